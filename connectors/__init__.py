@@ -1,0 +1,1 @@
+"""Spouts and sinks."""

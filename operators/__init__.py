@@ -1,0 +1,1 @@
+"""The built-in bolts. They are reached through `Stream`'s methods."""

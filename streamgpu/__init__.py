@@ -1,0 +1,1 @@
+"""Stream processing in Python, on compiled CPU and CUDA kernels."""

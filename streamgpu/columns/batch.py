@@ -1,0 +1,90 @@
+"""The micro-batch that passes between built-in bolts."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.columns import convert
+from streamgpu.columns.column import ArrowColumn, Column, StructColumn, WordColumn
+from streamgpu.columns.select import kept_rows, take_columns
+from streamgpu.devices.base import Buffer, Lane
+
+HIDDEN = "\0"
+"""Starts the name of a column that the engine carries and users never see."""
+TIME = HIDDEN + "time"
+"""Event time, as int64 microseconds. Never null in a kept row."""
+
+Path = tuple[str, ...]
+"""A column's name, then the names of the fields that lead into it."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """Columns of equal length. Neither a batch nor its buffers change once it has been passed on."""
+
+    rows: int
+    columns: dict[str, Column]
+    keep: Buffer | None = None
+    """A byte for each row, 0 if it has been dropped and 1 otherwise; None keeps all. So a filter moves no data."""
+
+    @staticmethod
+    def from_arrow(batch: pa.RecordBatch) -> "Batch":
+        columns = zip(batch.schema.names, batch.columns, strict=True)
+        return Batch(batch.num_rows, {name: ArrowColumn(array) for name, array in columns})
+
+    def to_arrow(self, lane: Lane) -> pa.RecordBatch:
+        """Return the kept rows on the host, hidden columns included."""
+        kept = self.compact(lane)
+        if not kept.columns:
+            return pa.record_batch([pa.nulls(kept.rows)], names=[""]).select([])
+        arrays = [convert.to_arrow(column, kept.rows, lane) for column in kept.columns.values()]
+        return pa.RecordBatch.from_arrays(arrays, names=list(kept.columns))
+
+    def column(self, path: Path) -> Column:
+        column = self.columns[path[0]]
+        for name in path[1:]:
+            if isinstance(column, StructColumn):
+                column = column.fields[name]
+            else:
+                assert isinstance(column, ArrowColumn)
+                column = ArrowColumn(pc.struct_field(column.array, [name]))
+        return column
+
+    def words(self, path: Path, lane: Lane) -> WordColumn:
+        """Return a column or nested field as kernels see it. Its type must have a `Kind`."""
+        return convert.to_words(self.column(path), lane)
+
+    def select(self, names: Iterable[str]) -> "Batch":
+        return Batch(self.rows, {name: self.columns[name] for name in names}, self.keep)
+
+    def compact(self, lane: Lane) -> "Batch":
+        """Return the kept rows alone, in order."""
+        if self.keep is None:
+            return self
+        indices, count = kept_rows(self.keep, self.rows, lane)
+        return Batch(self.rows, self.columns) if count == self.rows else self.take(indices, count, lane)
+
+    def take(self, indices: Buffer, count: int, lane: Lane) -> "Batch":
+        """Return the rows at `count` int64 indices on the device, each of which must be a kept row."""
+        return Batch(count, take_columns(self.columns, indices, count, lane))
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it keeps alive, near enough to bound a queue by."""
+        owners: dict[int, int] = {}
+        return _nbytes(list(self.columns.values()), owners) + sum(owners.values())
+
+
+def _nbytes(columns: Sequence[Column], owners: dict[int, int]) -> int:
+    total = 0
+    for column in columns:
+        if isinstance(column, ArrowColumn):
+            total += column.array.nbytes
+        elif isinstance(column, StructColumn):
+            total += _nbytes(list(column.fields.values()), owners)
+        else:
+            total += column.values.size
+            owners.update((owner.address, owner.size) for owner in column.owners)
+    return total

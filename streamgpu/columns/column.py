@@ -1,0 +1,86 @@
+"""A column is in Arrow on the host, or in words on a device. It is converted only when someone needs the other."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+import pyarrow as pa
+
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.lang import Bytes, address_of, inline
+
+WORD_BYTES = 8
+
+
+class Kind(Enum):
+    """How kernels see a value. Every value is widened to whole words, so that few kernels serve all types."""
+
+    INT = "int"
+    """One word. Integers (a uint64 as its bits), booleans as 0 or 1, times in their own unit, and the null type."""
+    FLOAT = "float"
+    """One word, a float64. A float32 column holds only values that a float32 can."""
+    STRING = "string"
+    """Two words: the address of its bytes on the device, then their count. Text and binary."""
+
+    @property
+    def words(self) -> int:
+        return 2 if self is Kind.STRING else 1
+
+
+def kind_of(type: pa.DataType) -> Kind | None:
+    """Return None for the types that kernels do not see, such as lists and decimals."""
+    types = pa.types
+    if types.is_dictionary(type):
+        return kind_of(type.value_type)
+    if types.is_integer(type) or types.is_boolean(type) or types.is_null(type):
+        return Kind.INT
+    if types.is_timestamp(type) or types.is_date(type) or types.is_time(type) or types.is_duration(type):
+        return Kind.INT
+    if types.is_floating(type):
+        return Kind.FLOAT
+    return Kind.STRING if type in _STRING_TYPES else None
+
+
+_STRING_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()}
+
+
+@dataclass(slots=True)
+class WordColumn:
+    """Values on a device. The words of a null row, or of one that its batch does not keep, may be anything."""
+
+    type: pa.DataType
+    values: Buffer
+    valid: Buffer | None = None
+    """A byte for each row, 0 for null and 1 otherwise. None means that no row is null."""
+    owners: tuple[Buffer, ...] = ()
+    """The buffers that a string column's addresses point into."""
+
+
+@dataclass(slots=True)
+class ArrowColumn:
+    """Values on the host."""
+
+    array: pa.Array
+    uploaded: tuple[Lane, WordColumn] | None = field(default=None, repr=False)
+    """Its words on the last lane that asked, so that neighbouring bolts share one upload."""
+
+    @property
+    def type(self) -> pa.DataType:
+        return self.array.type
+
+
+@dataclass(slots=True)
+class StructColumn:
+    """A struct whose fields are columns. Where the struct is null, so is every field."""
+
+    type: pa.DataType
+    fields: dict[str, "Column"]
+    valid: Buffer | None = None
+
+
+Column = WordColumn | ArrowColumn | StructColumn
+
+
+@inline
+def is_set(flags: Bytes, row: int) -> bool:
+    """In a kernel: whether a row is valid, or kept. A buffer that is None means that all are."""
+    return address_of(flags) == 0 or flags[row] != 0

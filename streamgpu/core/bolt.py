@@ -1,0 +1,81 @@
+"""The contract of a user's processing step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from types import MappingProxyType
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from streamgpu.core.time import Duration
+
+
+@dataclass
+class Context:
+    """What a task knows of its place in the job. The engine keeps it current."""
+
+    name: str
+    """The bolt's or sink's name."""
+    schema: pa.Schema
+    """The columns of the current input."""
+    task: int = 0
+    """This task's number, from 0."""
+    tasks: int = 1
+    """How many tasks the bolt has."""
+    input: str | None = None
+    """The name of the stream that the current batch came from."""
+    times: pa.Array | None = None
+    """During `Bolt.process`, the event time of each row, if the input has one."""
+    watermark: datetime | None = None
+    """No row still to come is earlier than this. None while the inputs have promised nothing."""
+
+
+class Collector(Protocol):
+    """Where a bolt puts its output."""
+
+    def emit(
+        self, data: Any, *, parents: Any = None, time: Any = None, stream: str | None = None, task: int | None = None
+    ) -> None:
+        """Send rows on: a record batch, a table, or a mapping of column names to arrays or lists.
+
+        Rows keep an event time through `parents` (for each row, the index of the input row that it came from) or
+        through `time` (timestamps or epoch milliseconds: one for all rows, or one for each). The input batch itself
+        needs neither. `stream` names one of the bolt's `outputs`. `task` picks the receiver on a direct grouping.
+        """
+
+    def hold(self, time: datetime | int | None) -> None:
+        """Keep this task's watermark at or before `time`, while it buffers rows of that time. None lets it go."""
+
+    def receivers(self, stream: str | None = None) -> int:
+        """Return how many tasks `task=` can choose from on the stream's direct grouping."""
+
+
+class Bolt(ABC):
+    """A processing step. Only `process` is required. Each task has its own copy, and a thread of its own."""
+
+    schema: pa.Schema | None = None
+    """The columns of its output; those of its input when not given."""
+
+    outputs: Mapping[str, pa.Schema] = MappingProxyType({})
+    """Further output streams by name, which `Stream.output` reads."""
+
+    tick_every: Duration | None = None
+    """How often `on_tick` is called, by the wall clock."""
+
+    def open(self, ctx: Context) -> None:  # noqa: B027
+        """Get ready. Called before any data is read."""
+
+    @abstractmethod
+    def process(self, batch: pa.RecordBatch, out: Collector) -> None:
+        """Handle a batch, which is never empty."""
+
+    def on_tick(self, out: Collector) -> None:  # noqa: B027
+        """Do what depends on the clock."""
+
+    def finish(self, out: Collector) -> None:  # noqa: B027
+        """Emit what is still buffered. Called when every input has ended."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what `open` took. Called once, however the run ends."""

@@ -1,0 +1,44 @@
+"""The errors that users see. Their kind tells whose mistake it is."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class StreamError(Exception):
+    """The base of every error that streamgpu raises."""
+
+
+class TopologyError(StreamError):
+    """A mistake in a topology or in a call, found before any data is read."""
+
+
+class DataError(StreamError):
+    """The data cannot be processed as asked: a bad record with nowhere to go, an overflow, a failed cast."""
+
+
+class ConnectorError(StreamError):
+    """An input or an output cannot be reached, read or written."""
+
+
+class BoltError(StreamError):
+    """A user's bolt, spout, sink or function raised, or broke its contract. `__cause__` is its exception."""
+
+
+class DeviceError(StreamError):
+    """A device is missing, is out of memory or has failed."""
+
+
+class EngineError(StreamError):
+    """A bug in streamgpu itself."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Return `Did you mean "x"? ` for the nearest of `known`, or nothing when none is near."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    near = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f'Did you mean "{by_folded[near[0]]}"? ' if near else ""
+
+
+def missing_extra(what: str, extra: str) -> str:
+    """Say how to install the extra that `what` needs."""
+    return f'{what} needs the "{extra}" extra. In a checkout of streamgpu, run: pip install ".[{extra}]"'

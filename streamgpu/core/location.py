@@ -1,0 +1,38 @@
+"""Finds the user's line, so that an error can point at it."""
+
+import linecache
+import os
+import sys
+from dataclasses import dataclass
+from types import FrameType
+
+from streamgpu.core.errors import TopologyError
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{os.path.basename(self.file)}:{self.line}  {text}".rstrip()
+
+
+def user_line() -> Location:
+    """Return the innermost line on the stack that is not the engine's."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and is_engine(frame):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def is_engine(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__", ""))
+    # A dataclass's generated __init__ has its module's globals, so it is passed over too.
+    return module.startswith("streamgpu.") and not module.startswith("streamgpu.topologies.")
+
+
+def mistake(message: str, where: Location | None = None) -> TopologyError:
+    """Make the error for a user's mistake, pointing at `where` or else at the user's current line."""
+    return TopologyError(f"{message}\n  {where or user_line()}")

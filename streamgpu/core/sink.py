@@ -1,0 +1,49 @@
+"""The contract of an output."""
+
+from abc import ABC, abstractmethod
+
+import pyarrow as pa
+
+from streamgpu.core.bolt import Context
+from streamgpu.core.time import Duration
+
+
+class Sink(ABC):
+    """Where a stream ends. Only `write` is required.
+
+    A run that ends well calls `open`, then `write` and `on_tick` any number of times, then `prepare`, `commit` and
+    `close`. A run that fails calls `abort` and `close` on every sink that it opened and has not committed.
+    """
+
+    tick_every: Duration | None = None
+    """How often `on_tick` is called, by the wall clock."""
+
+    # A sink has a thread to itself, since it may wait or hold a handle that is tied to its thread. Built-in sinks
+    # that only compute turn this off, and so stay within the run's `threads`.
+    _own_thread = True
+
+    def check(self, schema: pa.Schema) -> None:  # noqa: B027
+        """Raise TopologyError if rows of `schema` cannot be written. Called as the topology is built."""
+
+    def open(self, ctx: Context) -> None:  # noqa: B027
+        """Get ready for batches of `ctx.schema`. Called before any data is read."""
+
+    @abstractmethod
+    def write(self, batch: pa.RecordBatch) -> None:
+        """Take a batch, which is never empty. Waiting here slows the spouts."""
+
+    def on_tick(self) -> None:  # noqa: B027
+        """Do what depends on the clock, such as closing an old file."""
+
+    def prepare(self, checkpoint: int) -> bytes:
+        """Make all that was written durable, and return what `commit` needs to publish it."""
+        return b""
+
+    def commit(self, prepared: bytes) -> None:  # noqa: B027
+        """Publish what `prepare` made durable. Committing the same bytes twice must do no harm."""
+
+    def abort(self) -> None:  # noqa: B027
+        """Discard what was written and not yet prepared."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what `open` took."""

@@ -1,0 +1,51 @@
+"""The contract of a source. The engine owns the loop: it lists partitions, opens them and polls them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+Position = Any
+"""Where a partition stands, as a value that JSON can hold."""
+
+
+class Partition(ABC):
+    """An ordered run of records. Its methods are called one at a time, but not always from the same thread."""
+
+    @abstractmethod
+    def poll(self, max_bytes: int) -> pa.RecordBatch | None:
+        """Return what has arrived, about `max_bytes` of it at most, or None. Never blocks."""
+
+    @abstractmethod
+    def position(self) -> Position:
+        """Where to resume so that exactly the rows not yet returned are read."""
+
+    def finished(self) -> bool:
+        """Whether `poll` has returned the last row that there will ever be."""
+        return False
+
+    def lag(self) -> int | None:
+        """How many records are known to wait behind `position`, if that can be told without blocking."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Release what `Spout.open` took. Called once, however the run ends."""
+
+
+class Spout(ABC):
+    """A source of rows. One spout object may be run many times, so a run's state belongs in its partitions."""
+
+    schema: pa.Schema
+    """The columns of every batch that its partitions return."""
+
+    bounded: bool = False
+    """Whether every partition finishes."""
+
+    @abstractmethod
+    def partitions(self) -> Sequence[str]:
+        """Return the partitions' names, which must mean the same in every run."""
+
+    @abstractmethod
+    def open(self, partition: str, position: Position | None) -> Partition:
+        """Start reading at `position`, or at the spout's own start if it is None."""

@@ -1,0 +1,104 @@
+"""What the engine needs of a machine that runs kernels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamgpu.kernels.kernel import Kernel
+
+
+class Buffer(Protocol):
+    """Memory on a device, freed with its last reference. On the CPU it is a `pa.Buffer`."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def slice(self, offset: int, length: int, /) -> "Buffer":
+        """Return a view, which keeps the whole alive."""
+
+
+Argument = Buffer | int | float | None
+
+
+class Lane(ABC):
+    """A queue of work on a device, used by one task and so by one thread at a time.
+
+    Work takes effect in the order of the calls, but perhaps not before `download`, `read` or `wait` returns. A
+    buffer that this lane made may be dropped as soon as its last use is queued. Before another lane uses it, this
+    one must `wait`, and the other must `hold` it.
+    """
+
+    device: "Device"
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """Return uninitialised memory, aligned to 64 bytes. `nbytes` may be 0."""
+
+    @abstractmethod
+    def filled(self, nbytes: int, byte: int = 0) -> Buffer:
+        """Return memory in which every byte is `byte`."""
+
+    @abstractmethod
+    def staging(self, nbytes: int) -> pa.Buffer:
+        """Return writable host memory that `upload` takes, whole or sliced, with no further copy on the host."""
+
+    @abstractmethod
+    def upload(self, data: Any) -> Buffer:
+        """Return a contiguous host buffer's bytes on the device. Neither may change after: the CPU does not copy."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer) -> pa.Buffer:
+        """Wait, and return the bytes on the host. Neither may change after: the CPU does not copy."""
+
+    @abstractmethod
+    def write(self, words: Iterable[int]) -> Buffer:
+        """Return a few 64-bit control words (counters, addresses) on the device, which kernels may change."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer) -> list[int]:
+        """Wait, and return a few 64-bit control words."""
+
+    @abstractmethod
+    def launch(self, kernel: Kernel, threads: int, *arguments: Argument) -> None:
+        """Queue a kernel that has work for up to `threads` threads, compiling it if need be. 0 runs nothing."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Return when all queued work is done."""
+
+    @abstractmethod
+    def hold(self, owner: object) -> None:
+        """Keep `owner`, which holds another lane's buffers, alive until the work queued so far is done."""
+
+    def download_array(self, buffer: Buffer, dtype: Any = np.int64) -> NDArray[Any]:
+        return np.frombuffer(self.download(buffer), dtype)
+
+
+class Device(ABC):
+    """A machine that runs kernels. There is one object for each in a process, shared by all its jobs."""
+
+    name: str
+    """As users write it: "cpu", "cuda:0" or "emulated"."""
+    is_gpu: bool
+    """Whether it runs the CUDA side of kernels, and has memory of its own."""
+    batch_bytes: int
+    """The size of micro-batch that suits it."""
+
+    @abstractmethod
+    def lane(self) -> Lane:
+        """Return a new lane."""
+
+    @abstractmethod
+    def prepare(self, kernels: Iterable[Kernel]) -> None:
+        """Compile and load kernels ahead of their first launch, several at a time."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Name the hardware, for people."""

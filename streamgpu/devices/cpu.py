@@ -1,0 +1,104 @@
+"""The CPU as a device. Work runs at once on the calling thread, without the GIL."""
+
+import array
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from streamgpu.core.errors import EngineError
+from streamgpu.devices.base import Argument, Buffer, Device, Lane
+from streamgpu.kernels import native
+from streamgpu.kernels.build import build
+from streamgpu.kernels.kernel import Kernel
+
+_Loaded = tuple[Callable[[bytes], int], Callable[..., bytes]]
+
+
+def core_count() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class CpuDevice(Device):
+    name = "cpu"
+    is_gpu = False
+    batch_bytes = 4 << 20
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, _Loaded] = {}
+        self._lock = threading.Lock()
+
+    def lane(self) -> Lane:
+        return CpuLane(self)
+
+    def prepare(self, kernels: Iterable[Kernel]) -> None:
+        missing = [kernel for kernel in kernels if kernel.digest not in self._loaded]
+        for kernel, code in zip(missing, build(missing, native.host_target()), strict=True):
+            layout = struct.Struct("".join("d" if kind == "float" else "q" for kind in kernel.parameters))
+            with self._lock:
+                if kernel.digest not in self._loaded:
+                    self._loaded[kernel.digest] = native.load(code), layout.pack
+
+    def describe(self) -> str:
+        return f"{core_count()} cores, {native.host_cpu_name()}"
+
+    def loaded(self, kernel: Kernel) -> _Loaded:
+        if kernel.digest not in self._loaded:
+            self.prepare([kernel])
+        return self._loaded[kernel.digest]
+
+
+class CpuLane(Lane):
+    """Has no state, so unlike other lanes it may be shared between threads."""
+
+    device: CpuDevice
+
+    def __init__(self, device: CpuDevice) -> None:
+        self.device = device
+
+    def allocate(self, nbytes: int) -> pa.Buffer:
+        # Arrow's pool reuses pages, where NumPy would fault fresh ones in for every large buffer.
+        return pa.allocate_buffer(nbytes)
+
+    def filled(self, nbytes: int, byte: int = 0) -> pa.Buffer:
+        buffer = pa.allocate_buffer(nbytes)
+        ctypes.memset(buffer.address, byte, nbytes)
+        return buffer
+
+    def staging(self, nbytes: int) -> pa.Buffer:
+        return pa.allocate_buffer(nbytes)
+
+    def upload(self, data: Any) -> pa.Buffer:
+        return data if isinstance(data, pa.Buffer) else pa.py_buffer(data)
+
+    def download(self, buffer: Buffer) -> pa.Buffer:
+        return buffer
+
+    def write(self, words: Iterable[int]) -> pa.Buffer:
+        return pa.py_buffer(array.array("q", words))
+
+    def read(self, buffer: pa.Buffer) -> list[int]:
+        return memoryview(buffer).cast("q").tolist() if buffer.size else []
+
+    def launch(self, kernel: Kernel, threads: int, *arguments: Argument) -> None:
+        if threads <= 0:
+            return
+        call, pack = self.device.loaded(kernel)
+        if call(pack(*[0 if value is None else getattr(value, "address", value) for value in arguments])):
+            raise EngineError(f"kernel {kernel.name} raised an exception")
+
+    def wait(self) -> None:
+        pass
+
+    def hold(self, owner: object) -> None:
+        pass
+
+
+CPU = CpuDevice()
+HOST = CPU.lane()
+"""The lane for kernels that run on the host whatever the job's device is."""

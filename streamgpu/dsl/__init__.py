@@ -1,0 +1,1 @@
+"""Topology and Stream: what users build jobs with."""

@@ -1,0 +1,80 @@
+"""How built-in spouts hand the engine undecoded chunks, so that reading and decoding run on every core.
+
+Their partitions' `poll` returns a `Chunk` in place of a record batch. It is called under a lock, so it only decides
+which bytes come next. `Decoder.decode` does the rest, for many chunks of one partition at once and in any order.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from streamgpu.columns.batch import Batch
+from streamgpu.core.spout import Spout
+from streamgpu.devices.base import Lane
+from streamgpu.kernels.kernel import Kernel
+
+MAX_RECORD_BYTES = 16 << 20
+MAX_NESTING = 128
+
+Rows = NDArray[np.int64]
+
+
+class Chunk:
+    """A run of whole records, not yet decoded and perhaps not yet read. Its partition stays open until it is."""
+
+    nbytes: int
+    """Its size in the input, in the unit of `DecodingSpout.total_bytes`."""
+
+
+@dataclass(slots=True)
+class Decoded:
+    batch: Batch
+    """The wanted columns, in order, with a row for each record. Bad and skipped records are rows that are not kept."""
+    records: int
+    """What it adds to `rows_read`: the good, the bad and the skipped. A file's blank lines are none of these."""
+    payloads: Callable[[Rows], pa.Array]
+    """The records' bytes as a binary array, for any ascending rows: a row can still be rejected for its time."""
+    origins: Callable[[Rows, int], pa.Array]
+    """Where the rows came from, as strings, given the sum of `span` over the partition's earlier chunks."""
+    span: int = 0
+    """How many lines (or rows) of its partition it covers, where origins are numbered by them."""
+    skipped: int = 0
+    """Tombstones and empty messages."""
+    bad_rows: Rows = field(default_factory=lambda: np.empty(0, np.int64))
+    """In ascending order."""
+    reasons: pa.Array | None = None
+    """A string for each of `bad_rows`."""
+
+
+class Decoder(ABC):
+    """Decodes one spout's chunks for one task. Making one is cheap, and touches no input."""
+
+    name: str
+    """What it does, for `explain`: "decode JSON"."""
+    on_device: bool
+    """Whether it decodes in kernels on the lane's device. If not, it returns Arrow columns."""
+
+    def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
+        """Those that an ordinary chunk launches on the lane, to be compiled ahead and shown by `explain`."""
+        return ()
+
+    @abstractmethod
+    def decode(self, chunk: Any, lane: Lane) -> Decoded:
+        """Decode one of its spout's chunks. A bad record never raises; an unreadable input is a ConnectorError."""
+
+
+class DecodingSpout(Spout):
+    """A spout whose partitions return chunks."""
+
+    @abstractmethod
+    def decoder(self, wanted: pa.Schema) -> Decoder:
+        """`wanted` is `schema` less the columns and struct fields that the topology does not use. It may be empty."""
+
+    def total_bytes(self) -> int | None:
+        """The size of a bounded input, for progress. Called after `partitions`."""
+        return None

@@ -1,0 +1,1 @@
+"""The kernel language, and its compilers for the CPU and for CUDA."""

@@ -1,0 +1,1 @@
+"""From a topology's graph to stages, exchanges and devices."""

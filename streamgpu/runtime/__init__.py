@@ -1,0 +1,1 @@
+"""Tasks, channels and the threads that step them."""

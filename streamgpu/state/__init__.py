@@ -1,0 +1,1 @@
+"""Keyed tables and the hashing that places keys."""

@@ -1,0 +1,1 @@
+"""Ready-made jobs, which are also the examples."""
