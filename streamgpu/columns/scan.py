@@ -1,0 +1,50 @@
+"""Prefix sums, which turn counts into positions."""
+
+from streamgpu.columns.column import WORD_BYTES
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Longs, address_of, thread_count, thread_index
+
+_GPU_TILE = 64
+
+
+@kernel
+def sum_tiles(count: int, tile: int, values: Longs, sums: Longs) -> None:
+    for first in range(thread_index() * tile, count, thread_count() * tile):
+        total = 0
+        for at in range(first, min(first + tile, count)):
+            total += values[at]
+        sums[first // tile] = total
+
+
+@kernel
+def scan_tiles(count: int, tile: int, values: Longs, before: Longs, out: Longs) -> None:
+    """`before` has the sum ahead of each tile, and is None for one tile. The last tile also writes `out[count]`."""
+    for first in range(thread_index() * tile, count, thread_count() * tile):
+        total = before[first // tile] if address_of(before) != 0 else 0
+        for at in range(first, min(first + tile, count)):
+            out[at] = total
+            total += values[at]
+        if first + tile >= count:
+            out[count] = total
+
+
+def prefix_sums(values: Buffer, count: int, lane: Lane) -> Buffer:
+    """Return `count + 1` int64s: the sum ahead of each of `count` int64 values, then the sum of all. No waiting."""
+    if count == 0:
+        return lane.filled(WORD_BYTES)
+    tile = _GPU_TILE if lane.device.is_gpu else count
+    tiles = -(-count // tile)
+    before = None
+    if tiles > 1:
+        sums = lane.allocate(tiles * WORD_BYTES)
+        lane.launch(sum_tiles, tiles, count, tile, values, sums)
+        before = prefix_sums(sums, tiles, lane)
+    out = lane.allocate((count + 1) * WORD_BYTES)
+    lane.launch(scan_tiles, tiles, count, tile, values, before, out)
+    return out
+
+
+def read_total(sums: Buffer, count: int, lane: Lane) -> int:
+    """Wait for the last of `prefix_sums`."""
+    return lane.read(sums.slice(count * WORD_BYTES, WORD_BYTES))[0]

@@ -1,0 +1,92 @@
+"""Picks rows out of columns, in order."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, StructColumn, WordColumn, kind_of
+from streamgpu.columns.scan import prefix_sums, read_total
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Bytes, Longs, address_of, thread_count, thread_index
+
+_GPU_TILE = 32
+
+
+@kernel
+def count_kept(rows: int, tile: int, keep: Bytes, counts: Longs) -> None:
+    for first in range(thread_index() * tile, rows, thread_count() * tile):
+        count = 0
+        for row in range(first, min(first + tile, rows)):
+            count += keep[row]
+        counts[first // tile] = count
+
+
+@kernel
+def list_kept(rows: int, tile: int, keep: Bytes, starts: Longs, indices: Longs) -> None:
+    for first in range(thread_index() * tile, rows, thread_count() * tile):
+        at, end, row = starts[first // tile], starts[first // tile + 1], first
+        # Every row is written and only a kept one moves on, since a branch on `keep` would be mispredicted.
+        while at < end:
+            indices[at] = row
+            at += keep[row]
+            row += 1
+
+
+@kernel
+def gather(count: int, indices: Longs, words: int, values: Longs, valid: Bytes, out: Longs, out_valid: Bytes) -> None:
+    """`words` is 1 or 2 for each row, or 0 to move `valid` alone."""
+    if words == 1:
+        for at in range(thread_index(), count, thread_count()):
+            out[at] = values[indices[at]]
+    elif words == 2:
+        for at in range(thread_index(), count, thread_count()):
+            out[2 * at] = values[2 * indices[at]]
+            out[2 * at + 1] = values[2 * indices[at] + 1]
+    if address_of(valid) != 0:
+        for at in range(thread_index(), count, thread_count()):
+            out_valid[at] = valid[indices[at]]
+
+
+def kept_rows(keep: Buffer, rows: int, lane: Lane) -> tuple[Buffer, int]:
+    """Return the int64 indices of the rows whose byte is 1, and their count. Waits for the lane."""
+    if rows == 0:
+        return lane.allocate(0), 0
+    tile = _GPU_TILE if lane.device.is_gpu else rows
+    tiles = -(-rows // tile)
+    counts = lane.allocate(tiles * WORD_BYTES)
+    lane.launch(count_kept, tiles, rows, tile, keep, counts)
+    starts = prefix_sums(counts, tiles, lane)
+    count = read_total(starts, tiles, lane)
+    indices = lane.allocate(count * WORD_BYTES)
+    lane.launch(list_kept, tiles if count else 0, rows, tile, keep, starts, indices)
+    return indices, count
+
+
+def take_columns(columns: Mapping[str, Column], indices: Buffer, count: int, lane: Lane) -> dict[str, Column]:
+    """Each column stays where it is: one on the host is taken there, and so needs the indices downloaded."""
+    on_host: list[pa.Array] = []
+
+    def take(column: Column) -> Column:
+        if isinstance(column, ArrowColumn):
+            if not on_host:
+                host = lane.download(indices.slice(0, count * WORD_BYTES))
+                on_host.append(pa.Array.from_buffers(pa.int64(), count, [None, host]))
+            return ArrowColumn(take_array(column.array, on_host[0]))
+        valid = None if column.valid is None else lane.allocate(count)
+        if isinstance(column, StructColumn):
+            lane.launch(gather, 0 if valid is None else count, count, indices, 0, None, column.valid, None, valid)
+            return StructColumn(column.type, {name: take(field) for name, field in column.fields.items()}, valid)
+        words = 2 if kind_of(column.type) is Kind.STRING else 1
+        values = lane.allocate(count * words * WORD_BYTES)
+        lane.launch(gather, count, count, indices, words, column.values, column.valid, values, valid)
+        return WordColumn(column.type, values, valid, column.owners)
+
+    return {name: take(column) for name, column in columns.items()}
+
+
+def take_array(array: pa.Array, indices: pa.Array) -> pa.Array:
+    """Arrow has no `take` for its view types."""
+    if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
+        return array.cast(pa.large_binary()).take(indices).cast(array.type)
+    return array.take(indices)

@@ -1,0 +1,32 @@
+"""Serves pickled requests on standard input, one at a time, until it closes."""
+
+import importlib
+import os
+import pickle
+import signal
+import sys
+import traceback
+
+
+def serve() -> None:
+    # Ctrl-C reaches the whole process group, and a job that drains may still need a kernel.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # A library that prints must not corrupt the replies.
+    while True:
+        try:
+            backend, option, unit, parameters = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        try:
+            module = importlib.import_module(f"streamgpu.kernels.compiler.{backend}")
+            reply = module.compile_kernel(unit, parameters, option)
+        except Exception:
+            reply = traceback.format_exc()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve()
+    os._exit(0)  # Tearing LLVM down takes longer than some compiles.

@@ -1,0 +1,124 @@
+"""Turns units into Numba functions. The CPU and CUDA front ends differ only in what they pass to `Binder`."""
+
+import builtins
+import importlib
+import marshal
+import math
+import operator
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from numba import types
+
+from streamgpu.kernels.compiler.intrinsics import F64, I8, I32, I64, element
+from streamgpu.kernels.kernel import Intrinsic, Unit
+
+_ELEMENTS = {"Bytes": I8, "Int32s": I32, "Longs": I64, "Floats": F64}
+
+
+class PointerType(types.Type):  # type: ignore[misc]
+    """An address, which Numba's own pointer is not: loads through this one always give int64 or float64."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.value_type = types.float64 if name == "Floats" else types.int64
+
+
+TYPES = {"int": types.int64, "float": types.float64, "bool": types.boolean, "None": types.none} | {
+    name: PointerType(name) for name in _ELEMENTS
+}
+
+
+class Binder:
+    def __init__(self, extending: Any, jit: Callable[[FunctionType, str], Any], on_gpu: bool) -> None:
+        """`extending` is the front end's extension module; `jit` takes a function and its unit's `inlining`."""
+        self._extending = extending
+        self._jit = jit
+        self._on_gpu = on_gpu
+        self._bound: dict[str | Intrinsic, Any] = {}
+        _register_pointers(extending)
+
+    def bind(self, unit: Unit) -> Any:
+        """Functions are remembered, so those that kernels share are compiled once in a process."""
+        if unit.digest not in self._bound:
+            scope = {"__builtins__": builtins, "__name__": "kernel", "math": math, "ON_GPU": self._on_gpu}
+            for name, value in unit.names.items():
+                if isinstance(value, Unit):
+                    value = self.bind(value)
+                elif isinstance(value, Intrinsic):
+                    value = self.intrinsic(value)
+                scope[name] = value
+            self._bound[unit.digest] = self._jit(FunctionType(marshal.loads(unit.code), scope), unit.inlining)
+        return self._bound[unit.digest]
+
+    def intrinsic(self, declared: Intrinsic) -> Any:
+        if declared not in self._bound:
+            lower = getattr(importlib.import_module(declared.module), declared.name)
+
+            def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+                value = lower(builder, self._on_gpu, *arguments)
+                return context.get_dummy_value() if value is None else value
+
+            def typed(*given: Any) -> Any:
+                if not all(map(_accepts, declared.parameters, given)):
+                    return None
+                wanted = (TYPES.get(name, type) for name, type in zip(declared.parameters, given, strict=True))
+                return TYPES[declared.returns](*wanted), generate
+
+            # Numba reads the parameters from the function's signature, and packs *args into a tuple.
+            names = "".join(f"a{index}, " for index in range(len(declared.parameters)))
+            function = eval(f"lambda context, {names}: typed({names})", {"typed": typed, "__name__": "kernel"})
+            function.__name__ = function.__qualname__ = declared.name
+            self._bound[declared] = self._extending.intrinsic(function)
+        return self._bound[declared]
+
+
+def _accepts(name: str, given: Any) -> bool:
+    """Numba would convert a float to an int without a word, so only exact kinds pass."""
+    if name == "int":
+        return isinstance(given, types.Integer | types.Boolean)
+    return isinstance(given, PointerType) if name == "Pointer" else bool(given == TYPES[name])
+
+
+def _register_pointers(extending: Any) -> None:
+    @extending.register_model(PointerType)
+    class Model(extending.models.PrimitiveModel):  # type: ignore[misc]
+        def __init__(self, manager: Any, type: PointerType) -> None:
+            super().__init__(manager, type, I64)
+
+    @extending.type_callable(operator.getitem)  # type: ignore[untyped-decorator]
+    def type_load(context: Any) -> Any:
+        def typer(pointer: Any, index: Any) -> Any:
+            if isinstance(pointer, PointerType) and isinstance(index, types.Integer):
+                return pointer.value_type(pointer, types.int64)
+            return None
+
+        return typer
+
+    @extending.type_callable(operator.setitem)  # type: ignore[untyped-decorator]
+    def type_store(context: Any) -> Any:
+        def typer(pointer: Any, index: Any, value: Any) -> Any:
+            if not isinstance(pointer, PointerType) or not isinstance(index, types.Integer):
+                return None
+            if not _accepts("float" if pointer.name == "Floats" else "int", value):
+                return None
+            return types.none(pointer, types.int64, pointer.value_type)
+
+        return typer
+
+    @extending.lower_builtin(operator.getitem, PointerType, types.Integer)  # type: ignore[untyped-decorator]
+    def load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        stored = _ELEMENTS[signature.args[0].name]
+        address, index = arguments
+        value = builder.load(element(builder, address, index, stored))
+        return builder.zext(value, I64) if stored == I8 else builder.sext(value, I64) if stored == I32 else value
+
+    @extending.lower_builtin(operator.setitem, PointerType, types.Integer, types.Number)  # type: ignore[untyped-decorator]
+    def store(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, index, value = arguments
+        stored = _ELEMENTS[signature.args[0].name]
+        builder.store(
+            builder.trunc(value, stored) if stored in (I8, I32) else value, element(builder, address, index, stored)
+        )
+        return context.get_dummy_value()

@@ -1,0 +1,47 @@
+"""Loads compiled CPU kernels into this process."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from streamgpu.kernels.build import Target
+
+ENTRY = "streamgpu_entry"
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
+_engines: list[Any] = []  # Each owns the memory of a kernel's code.
+_lock = threading.Lock()
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+def host_cpu_name() -> str:
+    return str(_llvm().get_host_cpu_name())
+
+
+@functools.cache
+def host_target() -> Target:
+    """Code is tuned to this very CPU, so machines that share a cache folder must not share an entry."""
+    llvm = _llvm()
+    return Target("cpu", f"{llvm.get_process_triple()} {host_cpu_name()} {llvm.get_host_cpu_features().flatten()}")
+
+
+def load(code: bytes) -> Callable[[bytes], int]:
+    """Return the object file's entry, which takes the packed parameters and runs without the GIL."""
+    llvm = _llvm()
+    with _lock:
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines.append(engine)
+        return _Entry(engine.get_function_address(ENTRY))
