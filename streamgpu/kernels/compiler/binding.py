@@ -37,12 +37,14 @@ class Binder:
         self._jit = jit
         self._on_gpu = on_gpu
         self._bound: dict[str | Intrinsic, Any] = {}
+        self.math = math
+        """What the name `math` means in a kernel."""
         _register_pointers(extending)
 
     def bind(self, unit: Unit) -> Any:
         """Functions are remembered, so those that kernels share are compiled once in a process."""
         if unit.digest not in self._bound:
-            scope = {"__builtins__": builtins, "__name__": "kernel", "math": math, "ON_GPU": self._on_gpu}
+            scope = {"__builtins__": builtins, "__name__": "kernel", "math": self.math, "ON_GPU": self._on_gpu}
             for name, value in unit.names.items():
                 if isinstance(value, Unit):
                     value = self.bind(value)

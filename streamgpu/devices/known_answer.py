@@ -1,0 +1,83 @@
+"""A short check that a device gives the answers that Python does. It catches a broken compiler, driver or GPU."""
+
+import math
+
+import numpy as np
+
+from streamgpu.core.errors import DeviceError
+from streamgpu.devices.base import Device
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import (
+    Bytes,
+    Floats,
+    Longs,
+    atomic_add,
+    atomic_add_float,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_swap_if,
+    load8,
+    multiply_high,
+    signed,
+    thread_count,
+    thread_index,
+)
+
+_ROWS = 1500
+_MULTIPLIER = signed(0x9E3779B97F4A7C15)
+_DIVISOR = 1_000_003
+_MASK = 2**64 - 1
+_FILL = 0x5A
+
+
+@kernel
+def known_answers(rows: int, tenth: float, data: Bytes, ints: Longs, floats: Floats, words: Longs, sum: Floats) -> None:
+    """A row is the word at each byte of `data`. `words` has the rows' sum, least and greatest, and a count."""
+    for row in range(thread_index(), rows, thread_count()):
+        word = load8(data, row)
+        ints[row] = multiply_high(word, _MULTIPLIER) ^ (word * _MULTIPLIER + word // _DIVISOR)
+        # A fused multiply-add would change the first term.
+        floats[row] = (tenth * row - row / 10) + math.sqrt(row) * 1e-14
+        atomic_add(words, 0, word)
+        atomic_min(words, 1, word)
+        atomic_max(words, 2, word)
+        atomic_add_float(sum, 0, row / 4)
+        if row % 64 == 0:
+            seen = atomic_load(words, 3)
+            while atomic_swap_if(words, 3, seen, seen + 1) != seen:
+                seen = atomic_load(words, 3)
+
+
+def check_known_answers(device: Device) -> None:
+    """Raise a `DeviceError` that names what is wrong: copies, integers, floats or atomics."""
+    data = np.random.default_rng(0).bytes(_ROWS + 7)
+    rows = [int.from_bytes(data[row : row + 8], "little", signed=True) for row in range(_ROWS)]
+    lane = device.lane()
+    staged = lane.staging(len(data))
+    memoryview(staged).cast("B")[:] = data
+    uploaded, ints, floats = lane.upload(staged), lane.allocate(8 * _ROWS), lane.allocate(8 * _ROWS)
+    words, total = lane.write([0, 0, 0, 0]), lane.filled(8)
+    lane.launch(known_answers, _ROWS, _ROWS, 0.1, uploaded, ints, floats, words, total)
+
+    copied = uploaded.slice(3, 100), lane.upload(data), lane.filled(9, _FILL)
+    found = {
+        "copies": [lane.download(buffer).to_pybytes() for buffer in copied],
+        "integers": lane.download_array(ints).tolist(),
+        "floats": lane.download_array(floats, np.float64).tolist(),
+        "atomics": [*lane.read(words), *lane.download_array(total, np.float64)],
+    }
+    wanted = {
+        "copies": [data[3:103], data, bytes([_FILL] * 9)],
+        "integers": [_mixed(word) for word in rows],
+        "floats": [(0.1 * row - row / 10) + math.sqrt(row) * 1e-14 for row in range(_ROWS)],
+        "atomics": [signed(sum(rows) & _MASK), min(rows), max(rows), len(rows[::64]), sum(range(_ROWS)) / 4],
+    }
+    wrong = [name for name in wanted if found[name] != wanted[name]]
+    if wrong:
+        raise DeviceError(f'device "{device.name}" ({device.describe()}) gave wrong answers for {", ".join(wrong)}')
+
+
+def _mixed(word: int) -> int:
+    high = (word & _MASK) * (_MULTIPLIER & _MASK) >> 64
+    return signed((high ^ (word * _MULTIPLIER + word // _DIVISOR)) & _MASK)

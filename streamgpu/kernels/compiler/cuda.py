@@ -1,0 +1,114 @@
+"""Compiles a kernel to PTX with numba-cuda, which needs no GPU and no driver for it. Every parameter is 8 bytes."""
+# ruff: noqa: E402
+
+import math
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+# numba-cuda 0.30 reads np.row_stack, which NumPy 2.5 removed.
+vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))
+
+from llvmlite import ir
+from numba import cuda, types
+from numba.core.typing import Signature
+from numba.cuda import codegen, dispatcher, extending
+from numba.cuda.cudadrv import nvvm
+from numba.cuda.typing import templates
+
+from streamgpu.kernels.compiler.binding import TYPES, Binder
+from streamgpu.kernels.compiler.intrinsics import F64, I64
+from streamgpu.kernels.kernel import Unit
+from streamgpu.kernels.native import ENTRY
+
+_dispatchers: list[tuple[Any, str]] = []
+
+
+def _jit(function: FunctionType, inlining: str) -> Any:
+    jitted = cuda.jit(device=True)(function)
+    _dispatchers.append((jitted, inlining))
+    return jitted
+
+
+def _math() -> Any:
+    """Here Numba's floor, ceil and trunc give floats, where on the CPU, as in Python, they give ints."""
+    module = ModuleType("math")
+    vars(module).update(vars(math))
+    for name in ("floor", "ceil", "trunc"):
+        setattr(module, name, _giving_int(getattr(math, name)))
+    return module
+
+
+def _giving_int(rounding: Any) -> Any:
+    def rounded(value: Any) -> Any:
+        """Only its overload is ever called."""
+
+    @extending.overload(rounded)  # type: ignore[untyped-decorator]
+    def choose(value):  # type: ignore[no-untyped-def]  # Numba compares the annotations with the lambdas'.
+        return (lambda value: int(rounding(value))) if isinstance(value, types.Float) else (lambda value: value + 0)
+
+    return rounded
+
+
+def _linked_modules(library: Any) -> list[Any]:
+    """Numba lists a helper's module once for every path of calls to it, and NVVM then parses each copy."""
+    found, waiting = {}, [library]
+    while waiting:
+        linked = waiting.pop()
+        if linked not in found:
+            found[linked] = linked._module
+            waiting += linked._linking_libraries
+    return list(found.values())
+
+
+# Types make Numba's class of signature, where `type_callable` here accepts only numba-cuda's copy of it.
+templates.Signature = Signature
+codegen.CUDACodeLibrary.modules = property(_linked_modules)
+# Numba asks the driver for this on every call of a helper. The IR that it makes for our language does not depend on it.
+dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=(7, 5))
+_binder = Binder(extending, _jit, on_gpu=True)
+_binder.math = _math()
+
+
+def compile_kernel(unit: Unit, parameters: tuple[str, ...], option: str) -> bytes:
+    """`option` is a virtual architecture, such as "compute_80"."""
+    compiled = _binder.bind(unit).compile_device(tuple(TYPES[name] for name in parameters))
+    if compiled.signature.return_type != types.none:
+        raise TypeError(f"kernel {unit.name} returns a value")
+    modules = [_entry(compiled, parameters), *_modules(compiled)]
+    # A fused multiply-add rounds once where the CPU rounds twice.
+    ptx: bytes = nvvm.compile_ir([str(module) for module in modules], arch=option, opt=3, fma=False)
+    return ptx.rstrip(b"\0")
+
+
+def _entry(compiled: Any, parameters: tuple[str, ...]) -> Any:
+    module = compiled.target_context.create_module(ENTRY)
+    entry = ir.Function(
+        module, ir.FunctionType(ir.VoidType(), [F64 if p == "float" else I64 for p in parameters]), ENTRY
+    )
+    builder = ir.IRBuilder(entry.append_basic_block())
+    description = compiled.fndesc
+    body = description.declare_function(module)
+    description.call_conv.call_function(builder, body, description.restype, description.argtypes, entry.args)
+    builder.ret_void()
+    nvvm.set_cuda_kernel(entry)
+    return module
+
+
+def _modules(compiled: Any) -> list[Any]:
+    """Return the kernel's functions in the order of their names, rather than that of a set."""
+    inlining = {
+        overload.fndesc.mangled_name: mark
+        for jitted, mark in _dispatchers
+        if mark
+        for overload in jitted.overloads.values()
+    }
+    modules = compiled.library.modules
+    for module in modules:
+        for function in module.functions:
+            if not function.is_declaration:
+                function.linkage = "linkonce_odr"  # So that the PTX keeps no copy of what was inlined.
+                if function.name in inlining:
+                    function.attributes.add(inlining[function.name])
+    return sorted(modules, key=lambda module: [function.name for function in module.functions])
