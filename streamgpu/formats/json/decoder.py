@@ -1,0 +1,203 @@
+"""Decodes JSON records to columns on a device."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from streamgpu.columns import convert
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, StructColumn, WordColumn
+from streamgpu.columns.scan import scan_tiles, sum_tiles
+from streamgpu.core.errors import DataError
+from streamgpu.core.location import mistake
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.devices.cpu import HOST
+from streamgpu.formats.base import MAX_RECORD_BYTES, Rows
+from streamgpu.formats.json import passes
+from streamgpu.formats.json.layout import LAYOUT_WORDS
+from streamgpu.formats.json.lines import find_lines, line_starts
+from streamgpu.formats.json.lists import split_arrays, split_json_arrays
+from streamgpu.formats.json.numbers import powers_of_ten
+from streamgpu.formats.json.reasons import describe
+from streamgpu.formats.json.records import BAD_COUNT, EMPTY_COUNT, HAS_NULLS, decode_json
+from streamgpu.formats.json.table import READ_ESCAPED, READ_FLOAT, READ_TIME, READ_WHOLE, Constant, Node, Table
+from streamgpu.formats.json.tokens import MAX_LENGTH, MAX_START, NEWLINE, RETURN
+from streamgpu.kernels.kernel import Kernel
+
+PADDING = 128
+"""How many bytes must follow the input in its buffer, since kernels read many at a time."""
+
+_NO_ROWS: Rows = np.empty(0, np.int64)
+_USUAL_PASSES = {READ_FLOAT: passes.read_json_floats, READ_TIME: passes.read_json_times}
+
+
+@dataclass(slots=True)
+class JsonRows:
+    batch: Batch
+    """A row for each line or message. Empty and bad ones are not kept."""
+    empty: int
+    bad_rows: Rows
+    """In ascending order."""
+    reasons: pa.Array | None
+    """A string for each of `bad_rows`."""
+    payloads: Callable[[Rows], pa.Array]
+    """The bytes of any rows, less the line ending, as a binary array. It uses no lane, so any thread may call it."""
+
+
+def check_schema(schema: pa.Schema) -> None:
+    """Raise TopologyError if JSON cannot fill one of the columns."""
+    Table(pa.struct(schema))
+
+
+class JsonDecoder:
+    """Decodes for one task. `data` is host memory from `lane.staging`, with `PADDING` bytes to spare after `size`."""
+
+    def __init__(self, schema: pa.Schema, *, max_record_bytes: int = MAX_RECORD_BYTES) -> None:
+        if not 0 < max_record_bytes <= MAX_LENGTH:
+            raise mistake(f"max_record_bytes={max_record_bytes} must be more than 0 and less than 512 MiB.")
+        self._table = Table(pa.struct(schema))
+        self._powers = Constant(powers_of_ten())
+        self._max_record_bytes = max_record_bytes
+
+    def kernels(self, on_gpu: bool) -> list[Kernel]:
+        """Those that ordinary input launches on the lane. The rest are compiled if they are ever needed."""
+        usual = [decode_json, find_lines, *(_USUAL_PASSES[action] for action in sorted(self._table.passes))]
+        if on_gpu:
+            return [*usual, sum_tiles, scan_tiles]
+        return [*usual, split_json_arrays] if self._table.lists else usual
+
+    def decode_lines(self, data: pa.Buffer, size: int, lane: Lane) -> JsonRows:
+        """Return a row for each line of `data[:size]`. If the last has no newline, one is written in the padding."""
+        if size == 0:
+            return self.decode_messages(data, size, _NO_ROWS, _NO_ROWS, lane)
+        host = _padded(data, size)
+        if host[size - 1] != NEWLINE:
+            ctypes.memset(host.address + size, NEWLINE, 1)  # Arrow marks a slice read-only.
+            size += 1
+        uploaded = lane.upload(host)
+        starts, rows = line_starts(uploaded, size, lane)
+        on_host = None if lane.device.is_gpu else starts
+
+        def payloads(wanted: Rows) -> pa.Array:
+            bounds = HOST.download_array(line_starts(host, size, HOST)[0] if on_host is None else on_host)
+            first, end = bounds[wanted], bounds[wanted + 1] - 1
+            end -= (end > first) & (np.frombuffer(host, np.uint8)[end - 1] == RETURN)
+            return _gather(host, first, end - first)
+
+        decoding = _Decoding(self._table, self._powers, host, uploaded, rows, lane)
+        return decoding.run(starts, None, self._max_record_bytes).result(payloads)
+
+    def decode_messages(self, data: pa.Buffer, size: int, starts: Rows, lengths: Rows, lane: Lane) -> JsonRows:
+        """Return a row for each message within `data[:size]`. One whose length is 0 or -1 is empty."""
+        host = _padded(data, size)
+        places = lane.upload(np.concatenate((starts, lengths), dtype=np.int64))
+        half = len(starts) * WORD_BYTES
+        decoding = _Decoding(self._table, self._powers, host, lane.upload(host), len(starts), lane)
+        decoding.run(places.slice(0, half), places.slice(half, half), self._max_record_bytes)
+        return decoding.result(lambda wanted: _gather(host, starts[wanted], np.maximum(lengths[wanted], 0)))
+
+
+class _Decoding:
+    """The columns of one table, as they are filled from one chunk."""
+
+    def __init__(self, table: Table, powers: Constant, host: pa.Buffer, data: Buffer, rows: int, lane: Lane) -> None:
+        self._table, self._powers = table, powers
+        self._host, self._data, self._rows, self._lane = host, data, rows, lane
+        self._stride = rows + -rows % 8
+        self._values = lane.allocate(table.row_words * self._stride * WORD_BYTES)
+        self._valid = lane.allocate(len(table.nodes) * self._stride)
+        self._keep = lane.allocate(rows)
+        self._owners: tuple[Buffer, ...] = (data,)
+        self._control: list[int] = []
+        self._lists: dict[int, pa.Array] = {}
+        self._bad_rows, self._reasons = _NO_ROWS, None
+
+    def run(self, starts: Buffer, lengths: Buffer | None, max_bytes: int) -> "_Decoding":
+        lane, rows, nodes = self._lane, self._rows, len(self._table.nodes)
+        control = lane.filled((HAS_NULLS + nodes) * WORD_BYTES)
+        faults = lane.allocate(2 * rows * WORD_BYTES)
+        work = lane.allocate((rows * nodes if lane.device.is_gpu else 2 * nodes + 1 + LAYOUT_WORDS) * WORD_BYTES)
+        table = self._table.words.on(lane)
+        outputs = self._stride, self._values, self._valid, self._keep, control, faults
+        lane.launch(decode_json, rows, self._data, rows, starts, lengths, max_bytes, table, work, *outputs)
+        flags = self._control = lane.read(control)
+        if any(flags[READ_FLOAT:HAS_NULLS]):
+            given = self._data, rows, table, *outputs
+            if flags[READ_FLOAT]:
+                lane.launch(passes.read_json_floats, rows, *given, self._powers.on(lane))
+            if flags[READ_TIME]:
+                lane.launch(passes.read_json_times, rows, *given)
+            if flags[READ_WHOLE]:
+                lane.launch(passes.read_json_wholes, rows, *given)
+            if flags[READ_ESCAPED]:
+                self._owners = self._data, lane.allocate(self._data.size)
+                lane.launch(passes.read_json_escapes, rows, *given, self._owners[1])
+            self._control = lane.read(control)
+        if bad := self._control[BAD_COUNT]:
+            pairs = lane.download_array(faults.slice(0, 2 * bad * WORD_BYTES)).reshape(bad, 2)
+            self._add_bad(pairs[:, 0], describe(pairs[:, 1], self._table, max_bytes))
+        for node in self._table.lists:
+            self._lists[node.index] = self._decode_list(node)
+        if len(self._bad_rows) > bad:
+            keep = lane.download_array(self._keep, np.uint8).copy()
+            keep[self._bad_rows] = 0
+            self._keep = lane.upload(keep)
+        return self
+
+    def result(self, payloads: Callable[[Rows], pa.Array]) -> JsonRows:
+        empty = self._control[EMPTY_COUNT]
+        columns = {name: self._column(node, False) for name, node in self._table.root.fields.items()}
+        batch = Batch(self._rows, columns, self._keep if empty or len(self._bad_rows) else None)
+        return JsonRows(batch, empty, self._bad_rows, self._reasons, payloads)
+
+    def _add_bad(self, rows: Rows, reasons: pa.Array) -> None:
+        """A row keeps the first reason that it was given."""
+        if self._reasons is not None:
+            rows, reasons = np.concatenate((self._bad_rows, rows)), pa.concat_arrays((self._reasons, reasons))
+        self._bad_rows, first = np.unique(rows, return_index=True)
+        self._reasons = reasons.take(first)
+
+    def _buffers(self, node: Node) -> tuple[Buffer, Buffer]:
+        values = self._values.slice(node.place * self._stride * WORD_BYTES, node.words * self._rows * WORD_BYTES)
+        return values, self._valid.slice(node.index * self._stride, self._rows)
+
+    def _column(self, node: Node, bad_as_null: bool) -> Column:
+        if node.elements is not None:
+            return ArrowColumn(self._lists[node.index])
+        values, flags = self._buffers(node)
+        valid = flags if bad_as_null or self._control[HAS_NULLS + node.index] else None
+        if isinstance(node.type, pa.StructType):
+            fields = {name: self._column(field, bad_as_null) for name, field in node.fields.items()}
+            return StructColumn(node.type, fields, valid)
+        return WordColumn(node.type, values, valid, self._owners if node.words == 2 else ())
+
+    def _decode_list(self, node: Node) -> pa.Array:
+        """A bad element makes its row bad."""
+        assert node.elements is not None
+        tokens, valid = map(self._lane.download, self._buffers(node))
+        offsets, starts, lengths = split_arrays(self._host, self._rows, tokens, valid)
+        count = int(offsets[-1])
+        inner = _Decoding(node.elements, self._powers, self._host, self._host, count, HOST).run(
+            starts, lengths, MAX_LENGTH
+        )
+        if inner._reasons is not None:
+            self._add_bad(np.searchsorted(offsets, inner._bad_rows, "right") - 1, inner._reasons)
+        # Bad elements stay in the array, under rows that are not kept, so their words must not be read.
+        elements = convert.to_arrow(inner._column(node.elements.root, inner._reasons is not None), count, HOST)
+        bitmap = pa.py_buffer(np.packbits(np.frombuffer(valid, np.uint8), bitorder="little"))
+        bounds = pa.py_buffer(offsets if pa.types.is_large_list(node.type) else offsets.astype(np.int32))
+        return pa.Array.from_buffers(node.type, self._rows, [bitmap, bounds], children=[elements])
+
+
+def _padded(data: pa.Buffer, size: int) -> pa.Buffer:
+    if size >= MAX_START:
+        raise DataError(f"a chunk of JSON has {size} bytes, and the most is 4 GiB")
+    return data.slice(0, size + PADDING)
+
+
+def _gather(host: pa.Buffer, starts: Rows, lengths: Rows) -> pa.Array:
+    views = np.column_stack((starts + host.address, lengths))
+    return convert.to_arrow(WordColumn(pa.binary(), HOST.upload(views)), len(starts), HOST)

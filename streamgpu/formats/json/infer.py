@@ -1,0 +1,102 @@
+"""Infers a schema from sample records."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import pyarrow as pa
+
+from streamgpu.core.errors import ConnectorError
+from streamgpu.formats.base import MAX_NESTING
+from streamgpu.kernels.lang import INT_MAX, INT_MIN
+
+_TIMESTAMP = re.compile(
+    r"(?P<date>\d{4}-\d\d-\d\d)[Tt ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:[.,](?P<fraction>\d{1,9})0*)?)?"
+    r"(?P<zone>[Zz]|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?",
+    re.ASCII,
+)
+_NANOSECOND_YEARS = range(1678, 2262)
+_KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "strings", list: "arrays", dict: "objects"}
+
+
+def infer_schema(records: Sequence[bytes]) -> pa.Schema:
+    """Columns come in the order in which they are first seen. Records that are not JSON objects are passed over."""
+    objects = [value for value in map(_parse, records) if isinstance(value, dict)]
+    if not objects:
+        raise ConnectorError("there is no JSON object among the first records to infer a schema from. Pass schema=.")
+    return pa.schema(_fields(objects, ""))
+
+
+def _parse(record: bytes) -> Any:
+    try:
+        value = json.loads(bytes(record).decode("utf-8-sig"), parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        return None
+    level, depth = [value], 0
+    while level := [item for item in level if isinstance(item, list | dict)]:
+        level = [within for item in level for within in (item.values() if isinstance(item, dict) else item)]
+        depth += 1
+    return value if depth <= MAX_NESTING else None
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _fields(objects: list[dict[str, Any]], prefix: str) -> list[pa.Field]:
+    columns: dict[str, list[Any]] = {}
+    for members in objects:
+        for name, value in members.items():
+            columns.setdefault(name, []).append(value)
+    # A key with half a surrogate pair cannot be a column's name.
+    names = [name for name in columns if not re.search("[\ud800-\udfff]", name)]
+    return [pa.field(name, _type(columns[name], prefix + name)) for name in names]
+
+
+def _type(values: list[Any], path: str) -> pa.DataType:
+    values = [value for value in values if value is not None]
+    kinds = sorted({_KINDS[type(value)] for value in values})
+    if len(kinds) > 1:
+        raise ConnectorError(
+            f'column "{path}" has both {kinds[0]} and {kinds[1]}, so its type cannot be inferred. Pass schema=.'
+        )
+    if not values:
+        return pa.string()
+    if isinstance(values[0], dict):
+        return pa.struct(_fields(values, path + "."))
+    if isinstance(values[0], list):
+        return pa.list_(_type([element for value in values for element in value], path + "[]"))
+    if isinstance(values[0], str):
+        return _timestamp_type(values) or pa.string()
+    return pa.bool_() if isinstance(values[0], bool) else _number_type(values, path)
+
+
+def _number_type(values: list[int | float], path: str) -> pa.DataType:
+    if any(isinstance(value, float) for value in values):
+        return pa.float64()
+    if min(values) >= INT_MIN and max(values) <= INT_MAX:
+        return pa.int64()
+    if min(values) >= 0 and max(values) < 1 << 64:
+        return pa.uint64()
+    raise ConnectorError(
+        f'column "{path}" has integers that no 64-bit type holds. Pass schema=, with float64 if they may be rounded.'
+    )
+
+
+def _timestamp_type(values: list[str]) -> pa.DataType | None:
+    """Microseconds at least, since later records may have finer times than the sample has."""
+    zoned, fine, far = False, False, False
+    for value in values:
+        match = _TIMESTAMP.fullmatch(value)
+        if match is None:
+            return None
+        try:
+            year = datetime.fromisoformat(match["date"]).year
+        except ValueError:
+            return None
+        zoned |= match["zone"] is not None
+        fine |= len(match["fraction"] or "") > 6
+        far |= year not in _NANOSECOND_YEARS
+    return None if fine and far else pa.timestamp("ns" if fine else "us", "UTC" if zoned else None)

@@ -1,0 +1,91 @@
+"""Finds the lines of a chunk on the device."""
+
+from streamgpu.columns.column import WORD_BYTES
+from streamgpu.columns.scan import prefix_sums, read_total
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.formats.json.scan import HIGH_BITS, ONES
+from streamgpu.formats.json.tokens import NEWLINE
+from streamgpu.formats.json.vectors import WIDTH, bytes_between
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import (
+    ON_GPU,
+    Bytes,
+    Longs,
+    address_of,
+    count_ones,
+    inline,
+    load8,
+    shift_right,
+    thread_count,
+    thread_index,
+    trailing_zeros,
+)
+
+_BLOCK = 64
+_GPU_TILE = 4 * _BLOCK
+_GATHER = 0x0102040810204080
+"""Multiplying by it brings the lowest bit of each byte into the top byte."""
+
+
+@inline
+def _newlines(data: Bytes, at: int, stop: int) -> int:
+    """A bit for each newline in the block at `at` that is before `stop`."""
+    if ON_GPU:
+        bits, shift = 0, 0
+        while shift < _BLOCK:
+            word = load8(data, at + shift) ^ NEWLINE * ONES
+            zeros = ~((word & ~HIGH_BITS) + ~HIGH_BITS | word) & HIGH_BITS
+            bits |= shift_right(shift_right(zeros, 7) * _GATHER, 56) << shift
+            shift += 8
+    else:
+        bits = bytes_between(data, at, NEWLINE, NEWLINE) | bytes_between(data, at + WIDTH, NEWLINE, NEWLINE) << WIDTH
+    return bits if at + _BLOCK <= stop else bits & (1 << stop - at) - 1
+
+
+@kernel
+def find_lines(data: Bytes, size: int, tile: int, counts: Longs, starts: Longs) -> None:
+    """Count the newlines of each tile if `starts` is None. If not, `counts` has how many are before each tile, and the
+    place after each newline goes into `starts`, from its second word on. `starts` has a spare word at its end.
+    """
+    first = thread_index() * tile
+    while first < size:
+        at, stop = first, min(first + tile, size)
+        if address_of(starts) == 0:
+            count = 0
+            while at < stop:
+                count += count_ones(_newlines(data, at, stop))
+                at += _BLOCK
+            counts[first // tile] = count
+        else:
+            line = 1
+            if first == 0:
+                starts[0] = 0
+            else:
+                line += counts[first // tile]
+            while at < stop:
+                bits = _newlines(data, at, stop)
+                if not ON_GPU:
+                    # Whether a block has a newline cannot be predicted, so write one anyway, for the next to replace.
+                    starts[line] = at + trailing_zeros(bits) + 1
+                    line += bits != 0
+                    bits &= bits - 1
+                while bits != 0:
+                    starts[line] = at + trailing_zeros(bits) + 1
+                    line += 1
+                    bits &= bits - 1
+                at += _BLOCK
+        first += thread_count() * tile
+
+
+def line_starts(data: Buffer, size: int, lane: Lane) -> tuple[Buffer, int]:
+    """Return where each line starts, then `size`; and the count of lines. `data[:size]` must end with a newline."""
+    tile = _GPU_TILE if lane.device.is_gpu else size
+    tiles = -(-size // tile)
+    counts = lane.allocate(tiles * WORD_BYTES)
+    lane.launch(find_lines, tiles, data, size, tile, counts, None)
+    if tiles > 1:
+        counts = prefix_sums(counts, tiles, lane)
+    lines = read_total(counts, tiles, lane) if tiles > 1 else lane.read(counts)[0]
+    starts = lane.allocate((lines + 2) * WORD_BYTES)
+    lane.launch(find_lines, tiles, data, size, tile, counts, starts)
+    return starts, lines
