@@ -1,0 +1,200 @@
+"""Aggregation by key in tumbling and hopping windows, whole or in two phases.
+
+A partial task aggregates panes and passes them on in the partial form, and a final task merges those by key. Only
+the task that emits windows holds state: a partial one can be flushed at any moment.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import pyarrow as pa
+
+from streamgpu.columns import convert
+from streamgpu.columns.batch import TIME, Batch
+from streamgpu.columns.column import WORD_BYTES, WordColumn
+from streamgpu.core.errors import DataError
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MAX_DURATION_US, MILLISECOND_US, format_time
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import Kernel
+from streamgpu.kernels.lang import INT_MAX
+from streamgpu.operators.base import Operator
+from streamgpu.operators.windows import Window
+from streamgpu.state import overlap
+from streamgpu.state.accumulators import aggregate_of
+from streamgpu.state.buckets import sort_kernels
+from streamgpu.state.layout import Layout
+from streamgpu.state.panes import Panes
+from streamgpu.state.source import insert_kernels, partial_kernel, result_kernel
+from streamgpu.state.table import Selection, Table
+
+Phase = Literal["whole", "partial", "final"]
+
+_PARTIAL_BATCHES = 8
+"""A partial task flushes when its table is as large as this many of its device's micro-batches."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    function: str
+    """count, sum, min, max, mean or var."""
+    column: str | None
+    """None for a count of rows."""
+    type: pa.DataType | None
+    """The column's."""
+    ddof: int = 1
+    label: str = ""
+    """The user's name for the output, for errors. Empty when that is `name`."""
+
+
+class WindowAggregation:
+    """One bolt's aggregation, from which each of its tasks gets an operator."""
+
+    def __init__(self, bolt: str, window: Window, keys: pa.Schema, measures: Sequence[Measure]) -> None:
+        self.bolt = bolt
+        self.labels = {measure.name: measure.label or measure.name for measure in measures}
+        self.panes = Panes(window._size_us, window._every_us)
+        self.layout = Layout(keys, [(m.name, m.column, aggregate_of(m.function, m.type, m.ddof)) for m in measures])
+        self.schema = pa.schema([(out.name, out.type) for out in self.layout.results if out.name != TIME])
+
+    def kernels(self, phase: Phase, on_gpu: bool) -> list[Kernel]:
+        layout = self.layout
+        kernels = [*insert_kernels(layout, phase == "final", on_gpu), *Table.kernels(layout)]
+        if layout.string_cells:
+            kernels += [convert.measure_strings, convert.pack_strings, convert.view_strings]
+        if phase == "partial":
+            return [*kernels, partial_kernel(layout)]
+        kernels += [result_kernel(layout), *sort_kernels(on_gpu)]
+        if self.panes.overlap:
+            kernels += [overlap.plan_run, overlap.list_pairs, partial_kernel(layout)]
+            kernels += insert_kernels(layout, True, on_gpu)
+        return list(dict.fromkeys(kernels))
+
+    def operator(self, phase: Phase, lane: Lane) -> Operator:
+        return _Partial(self, lane) if phase == "partial" else _Windows(self, phase == "final", lane)
+
+
+class _Aggregator(Operator):
+    def __init__(self, plan: WindowAggregation, merging: bool, lane: Lane) -> None:
+        self._plan = plan
+        self._lane = lane
+        self._table = self._new_table(plan.panes, merging)
+        self._read_partials = partial_kernel(plan.layout)
+
+    def _new_table(self, panes: Panes, merging: bool) -> Table:
+        layout, lane = self._plan.layout, self._lane
+        return Table(layout, panes, insert_kernels(layout, merging, lane.device.is_gpu), merging, lane)
+
+    def _piece_rows(self, table: Table) -> int:
+        """How many of the table's records make a micro-batch, going by their mean size."""
+        row_bytes = max(table.mean_record_bytes(), len(self._plan.layout.results) * WORD_BYTES)
+        return max(self._lane.device.batch_bytes // row_bytes, 1)
+
+    def _pieces(self, table: Table, selection: Selection) -> Iterator[tuple[Buffer, int]]:
+        most = self._piece_rows(table)
+        for first in range(0, selection.count, most):
+            rows = min(most, selection.count - first)
+            yield selection.indices.slice(first * WORD_BYTES, rows * WORD_BYTES), rows
+
+    def _partials(self, indices: Buffer, rows: int) -> Batch:
+        panes, outputs = self._plan.panes, self._plan.layout.partial
+        return self._table.read(self._read_partials, outputs, indices, rows, panes.every_us, panes.cut_us)
+
+
+class _Partial(_Aggregator):
+    def __init__(self, plan: WindowAggregation, lane: Lane) -> None:
+        super().__init__(plan, False, lane)
+        self._table.replicate = True
+        self._first_open_pane = plan.panes.pane_at(BEFORE_ALL_US)
+
+    def process(self, batch: Batch) -> Iterable[Batch]:
+        self._table.add(batch)
+        return self.flush() if self._table.used_bytes > _PARTIAL_BATCHES * self._lane.device.batch_bytes else ()
+
+    def advance(self, watermark_us: int) -> Iterable[Batch]:
+        pane = self._plan.panes.pane_at(_past_all_windows(watermark_us))
+        if pane <= self._first_open_pane:
+            return ()
+        self._first_open_pane = pane
+        return self._close(pane)
+
+    def flush(self) -> Iterator[Batch]:
+        yield from self._emit(self._table.everything())
+        self._table.clear()
+
+    def _close(self, pane: int) -> Iterator[Batch]:
+        yield from self._emit(self._table.close(pane, pane))
+        self._table.sweep()
+
+    def _emit(self, selection: Selection | None) -> Iterator[Batch]:
+        for indices, rows in self._pieces(self._table, selection) if selection else ():
+            yield self._table.own_strings(self._partials(indices, rows), self._plan.layout.partial)
+
+
+class _Windows(_Aggregator):
+    def __init__(self, plan: WindowAggregation, merging: bool, lane: Lane) -> None:
+        super().__init__(plan, merging, lane)
+        self._read_results = result_kernel(plan.layout)
+        self._may_overflow = any(output.overflow for output in plan.layout.results)
+        self._first_open = plan.panes.first_open_window(BEFORE_ALL_US)
+        self._merged = self._new_table(Panes(plan.panes.every_us, plan.panes.every_us), merging=True)
+        """Where overlapping windows are put together. Each has the place of the first pane in it."""
+
+    def process(self, batch: Batch) -> Iterable[Batch]:
+        self._table.add(batch)
+        return ()
+
+    def advance(self, watermark_us: int) -> Iterable[Batch]:
+        start, stop = self._first_open, self._plan.panes.first_open_window(_past_all_windows(watermark_us))
+        if stop <= start:
+            return ()
+        self._first_open = stop
+        return self._close(start, stop)
+
+    def _close(self, start: int, stop: int) -> Iterator[Batch]:
+        table, panes = self._table, self._plan.panes
+        closed = table.close(before=2 * (stop - 1) + panes.span, floor=2 * stop)
+        if closed is not None and panes.overlap:
+            yield from self._merge(table.in_pane_order(closed), start, stop)
+        else:
+            yield from self._emit(table, closed)
+        table.sweep()
+
+    def _merge(self, ordered: Selection, start: int, stop: int) -> Iterator[Batch]:
+        merged, most = self._merged, self._piece_rows(self._table)
+        for run in overlap.runs_of_windows(self._table, ordered, self._plan.panes, start, stop, most, self._lane):
+            for rows, indices, starts, keep in run:
+                columns = self._partials(indices, rows).columns | {TIME: WordColumn(pa.int64(), starts)}
+                merged.add(Batch(rows, columns, keep))
+            if 2 * merged.count() >= most:
+                yield from self._emit(merged, merged.everything())
+                merged.clear()
+        yield from self._emit(merged, merged.everything())
+        merged.clear()
+
+    def _emit(self, table: Table, selection: Selection | None) -> Iterator[Batch]:
+        if selection is None:
+            return
+        panes, outputs = self._plan.panes, self._plan.layout.results
+        durations_ms = panes.every_us // MILLISECOND_US, panes.size_us // MILLISECOND_US
+        overflow = self._lane.write([INT_MAX]) if self._may_overflow else None
+        for indices, rows in self._pieces(table, table.in_pane_order(selection)):
+            batch = table.read(self._read_results, outputs, indices, rows, *durations_ms, overflow)
+            if overflow is not None and (first := self._lane.read(overflow)[0]) != INT_MAX:
+                raise self._overflow_error(batch, *divmod(first, len(outputs)))
+            yield table.own_strings(batch, outputs)
+
+    def _overflow_error(self, batch: Batch, row: int, output: int) -> DataError:
+        plan = self._plan
+        starts = batch.words(("window_start",), self._lane).values
+        start_us = self._lane.read(starts.slice(row * WORD_BYTES, WORD_BYTES))[0] * MILLISECOND_US
+        return DataError(
+            f'bolt "{plan.bolt}": the sum for "{plan.labels[plan.layout.results[output].name]}" overflows int64 in the '
+            f"window that starts at {format_time(start_us)}. Cast the column to float64 before summing it."
+        )
+
+
+def _past_all_windows(watermark_us: int) -> int:
+    """The window of a very late time may end after `AFTER_ALL_US`, which must still close it."""
+    return watermark_us if watermark_us < AFTER_ALL_US else AFTER_ALL_US + 2 * MAX_DURATION_US

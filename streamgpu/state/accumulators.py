@@ -1,0 +1,138 @@
+"""What each aggregate keeps in a record, as fragments of kernel source that call `arithmetic` and `strings`.
+
+In a fragment, `record` is the group's record, `{at}` the accumulator's first word, and `{count}` the number of
+values that are not null. `{values}` is the input column, and `{0}`, `{1}` are the columns of the partial form.
+"""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from streamgpu.columns.column import Kind, kind_of
+from streamgpu.core.errors import EngineError
+from streamgpu.kernels.lang import INT_MAX, INT_MIN
+from streamgpu.state.arithmetic import NO_PIVOT
+
+
+@dataclass(frozen=True)
+class Part:
+    """A column of the partial form."""
+
+    name: str
+    type: pa.DataType
+    read: str = "record[{at}]"
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    initial: tuple[int, ...]
+    update: str
+    """Adds one value that is not null."""
+    parts: tuple[Part, ...]
+    merge: str
+    """Adds one row of the partial form whose count is not 0."""
+
+    @property
+    def holds_string(self) -> bool:
+        return kind_of(self.parts[0].type) is Kind.STRING
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    accumulator: Accumulator
+    type: pa.DataType
+    read: str
+    valid: str | None = "{count} > 0"
+    overflow: str | None = None
+
+
+COUNT = Accumulator(
+    (0,), "atomic_add(record, {at}, 1)", (Part("count", pa.int64()),), "atomic_add(record, {at}, {0}[row])"
+)
+
+
+def aggregate_of(function: str, type: pa.DataType | None, ddof: int) -> Aggregate:
+    """`type` is the input's, and None for a count of rows."""
+    if function == "count":
+        return Aggregate(COUNT, pa.int64(), "record[{at}]", valid=None)
+    kind = None if type is None else kind_of(type)
+    unsigned = kind is Kind.INT and pa.types.is_uint64(getattr(type, "value_type", type))
+    if kind is not None and function in ("min", "max"):
+        return _string_extreme(function, type) if kind is Kind.STRING else _extreme(function, type, kind, unsigned)
+    if kind is Kind.INT and function in ("sum", "mean"):
+        return _integer_sum(function, unsigned)
+    if kind is Kind.FLOAT and function in ("sum", "mean"):
+        return _float_sum(function)
+    if kind in (Kind.INT, Kind.FLOAT) and function == "var":
+        return _variance(kind is Kind.FLOAT, unsigned, ddof)
+    raise EngineError(f"there is no {function} of {type}")
+
+
+def _integer_sum(function: str, unsigned: bool) -> Aggregate:
+    high = "0" if unsigned else "{values}[row] >> 63"
+    total = Accumulator(
+        (0, 0),
+        f"add_wide(record, {{at}}, {{values}}[row], {high})",
+        (Part("sum_low", pa.uint64()), Part("sum_high", pa.int64(), "record[{at} + 1]")),
+        "add_wide(record, {at}, {0}[row], {1}[row])",
+    )
+    if function == "mean":
+        return Aggregate(total, pa.float64(), "wide_mean(record, {at}, {count})")
+    return Aggregate(total, pa.int64(), "record[{at}]", overflow="overflows(record, {at})")
+
+
+def _float_sum(function: str) -> Aggregate:
+    total = Accumulator(
+        (0,),
+        "add_float(record, {at}, {values}[row])",
+        (Part("sum", pa.float64()),),
+        "add_float(record, {at}, {0}[row])",
+    )
+    read = "quotient(record[{at}], {count})" if function == "mean" else "one_nan(record[{at}])"
+    return Aggregate(total, pa.float64(), read)
+
+
+def _extreme(function: str, type: pa.DataType, kind: Kind, unsigned: bool) -> Aggregate:
+    """Keeps a rank: an int64 in the order of the values."""
+    rank, value = "{values}[row]", "record[{at}]"
+    if kind is Kind.FLOAT:
+        rank, value = f"float_rank(one_nan({rank}))", f"float_rank({value})"
+    elif unsigned:
+        rank, value = f"{rank} ^ INT_MIN", f"{value} ^ INT_MIN"
+    extreme = Accumulator(
+        (INT_MAX if function == "min" else INT_MIN,),
+        f"keep_{function}(record, {{at}}, {rank})",
+        (Part(f"{function}_rank", pa.int64()),),
+        f"keep_{function}(record, {{at}}, {{0}}[row])",
+    )
+    return Aggregate(extreme, type, value)
+
+
+def _string_extreme(function: str, type: pa.DataType) -> Aggregate:
+    sign = -1 if function == "min" else 1
+    extreme = Accumulator(
+        (0,),
+        f"keep_string(record, {{at}}, {sign}, {{values}}, row, rows, loans)",
+        (Part(function, pa.large_binary()),),
+        f"keep_string(record, {{at}}, {sign}, {{0}}, row, rows, loans)",
+    )
+    return Aggregate(extreme, type, "record[{at}]")
+
+
+def _variance(floats: bool, unsigned: bool, ddof: int) -> Aggregate:
+    """The partial form gives the mean as a pivot and a distance, which together are more exact than one float."""
+    distance = "float_distance" if floats else "int_distance"
+    value = "{values}[row] ^ INT_MIN" if unsigned else "{values}[row]"
+    moments = Accumulator(
+        (NO_PIVOT, 0, 0, 0, 0),
+        f"add_moments(record, {{at}}, 1, {distance}(record, {{at}}, {value}), 0.0)",
+        (
+            Part("pivot", pa.float64() if floats else pa.int64()),
+            Part("mean_distance", pa.float64(), "float_bits(mean_distance(record, {at}, {count}))"),
+            Part("spread", pa.float64(), "spread_of(record, {at}, {count})"),
+        ),
+        f"add_moments(record, {{at}}, {{count}}, {distance}(record, {{at}}, {{0}}[row]) + float_from_bits({{1}}[row]), "
+        "float_from_bits({2}[row]))",
+    )
+    read = f"quotient(spread_of(record, {{at}}, {{count}}), {{count}} - {ddof})"
+    return Aggregate(moments, pa.float64(), read, valid=f"{{count}} > {max(ddof, 0)}")

@@ -1,0 +1,91 @@
+"""Places a table's keys and accumulators in its records, and names the columns that are read out of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import HIDDEN, TIME
+from streamgpu.columns.column import Kind, kind_of
+from streamgpu.core.errors import EngineError
+from streamgpu.state.accumulators import COUNT, Accumulator, Aggregate
+from streamgpu.state.records import KEYS
+
+NULL_BITS = 32
+"""How many keys one word marks as null. The header serves the first so many, and more words follow the keys."""
+
+_BOUND = pa.timestamp("ms", "UTC")
+
+
+@dataclass(frozen=True)
+class Output:
+    """A column that is read out of records. `read` and the two conditions are kernel source."""
+
+    name: str
+    type: pa.DataType
+    read: str
+    valid: str | None = None
+    overflow: str | None = None
+
+    @property
+    def is_string(self) -> bool:
+        return kind_of(self.type) is Kind.STRING
+
+
+class Layout:
+    def __init__(self, keys: pa.Schema, measures: Sequence[tuple[str, str | None, Aggregate]]) -> None:
+        """Each measure is its output's name, its input column (None for rows), and what to compute."""
+        self.keys = keys
+        self.key_kinds = [kind_of(type) for type in keys.types]
+        if None in self.key_kinds:
+            raise EngineError(f"a table cannot have a key of {', '.join(map(str, keys.types))}")
+        self.key_end = KEYS + len(keys) + max(len(keys) - 1, 0) // NULL_BITS
+        self.width = self.key_end
+        """The words of a record."""
+        self.inputs: dict[str | None, dict[Accumulator, int]] = {}
+        """The first word of each input's accumulators. Its count comes first, and measures share what they can."""
+        for _, column, aggregate in measures:
+            placed = self.inputs.setdefault(column, {})
+            for accumulator in (COUNT, aggregate.accumulator):
+                if accumulator not in placed:
+                    placed[accumulator] = self.width
+                    self.width += len(accumulator.initial)
+        self.string_cells = [KEYS + index for index, kind in enumerate(self.key_kinds) if kind is Kind.STRING]
+        self.string_cells += [at for placed in self.inputs.values() for it, at in placed.items() if it.holds_string]
+
+        self.parts = [
+            Output(f"{HIDDEN}{part.name}({column or ''})", part.type, self._fill(part.read, column, accumulator))
+            for column, placed in self.inputs.items()
+            for accumulator in placed
+            for part in accumulator.parts
+        ]
+        key_outputs = [self._key(index) for index in range(len(keys))]
+        self.partial = [*key_outputs, *self.parts, Output(TIME, pa.int64(), "pane_end(record[PANE], every, cut) - 1")]
+        """The partial form: a row for each key and pane, stamped with the pane's last instant."""
+        self.results = [
+            Output("window_start", _BOUND, "last_window(record[PANE]) * every_ms"),
+            Output("window_end", _BOUND, "last_window(record[PANE]) * every_ms + size_ms"),
+            *key_outputs,
+            *(self._result(*measure) for measure in measures),
+            Output(TIME, pa.int64(), "(last_window(record[PANE]) * every_ms + size_ms) * MILLISECOND_US - 1"),
+        ]
+
+    def null_word(self, key: int) -> int:
+        """Return the word whose bit `key % NULL_BITS` marks this key as null."""
+        return KEYS - 1 if key < NULL_BITS else KEYS + len(self.keys) + key // NULL_BITS - 1
+
+    def _key(self, index: int) -> Output:
+        field = self.keys.field(index)
+        valid = f"record[{self.null_word(index)}] >> {index % NULL_BITS} & 1 == 0"
+        return Output(field.name, field.type, f"record[{KEYS + index}]", valid)
+
+    def _result(self, name: str, column: str | None, aggregate: Aggregate) -> Output:
+        valid, overflow = (
+            fragment and self._fill(fragment, column, aggregate.accumulator)
+            for fragment in (aggregate.valid, aggregate.overflow)
+        )
+        return Output(name, aggregate.type, self._fill(aggregate.read, column, aggregate.accumulator), valid, overflow)
+
+    def _fill(self, fragment: str, column: str | None, accumulator: Accumulator) -> str:
+        placed = self.inputs[column]
+        return fragment.format(at=placed[accumulator], count=f"record[{placed[COUNT]}]")

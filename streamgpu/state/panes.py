@@ -1,0 +1,54 @@
+"""Cuts time into panes, so that every window is a run of whole panes and a row is aggregated only once.
+
+Window `w` is `[w * every, w * every + size)`. Period `p` is `[p * every, (p + 1) * every)`, and is cut where windows
+end: pane `2p` comes before the cut and pane `2p + 1` after it. If `every` divides `size`, the odd panes are empty.
+So a window has about `2 * size / every` panes at most, however small the two durations' common divisor is.
+"""
+
+from streamgpu.kernels.lang import inline, multiply_high
+
+
+class Panes:
+    def __init__(self, size_us: int, every_us: int) -> None:
+        self.size_us = size_us
+        self.every_us = every_us
+        self.cut_us = size_us % every_us or every_us
+        self.span = 2 * (size_us // every_us) + (size_us % every_us != 0)
+        """Window `w` has this many panes from `2w` on."""
+        self.overlap = size_us > every_us
+        self.gaps = size_us < every_us
+        """Whether the odd panes are in no window."""
+        self.arguments = every_us, (1 << 64) // every_us, self.cut_us
+        """What `pane_of` takes after the time."""
+
+    def pane_at(self, time_us: int) -> int:
+        period, offset_us = divmod(time_us, self.every_us)
+        return 2 * period + (offset_us >= self.cut_us)
+
+    def first_open_window(self, watermark_us: int) -> int:
+        return (watermark_us - self.size_us) // self.every_us + 1
+
+
+@inline
+def pane_of(time: int, every: int, inverse: int, cut: int) -> int:
+    """`Panes.pane_at` with no division: multiplying by the inverse gives the quotient, or one less."""
+    sign = time >> 63
+    quotient = multiply_high(time ^ sign, inverse)
+    quotient += (time ^ sign) - quotient * every >= every
+    period = quotient ^ sign
+    return 2 * period + (time - period * every >= cut)
+
+
+@inline
+def pane_end(pane: int, every: int, cut: int) -> int:
+    return (pane >> 1) * every + (every if pane & 1 else cut)
+
+
+@inline
+def first_window(pane: int, span: int) -> int:
+    return (pane - span + 2) >> 1
+
+
+@inline
+def last_window(pane: int) -> int:
+    return pane >> 1

@@ -1,0 +1,110 @@
+"""Routes rows to tasks by the stable hash of their key, which `hashing` defines."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch, Path
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, StructColumn, WordColumn, is_set, kind_of
+from streamgpu.columns.select import gather
+from streamgpu.core.errors import EngineError
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import Kernel, kernel
+from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, multiply_high, thread_count, thread_index
+from streamgpu.state.buckets import group_rows, last_cursors, sort_kernels
+from streamgpu.state.hashing import GOLDEN, NULL_WORD, float_key, hash_bytes, mix
+
+
+@kernel
+def hash_numbers(rows: int, floats: int, keep: Bytes, values: Longs, valid: Bytes, hashes: Longs) -> None:
+    for row in range(thread_index(), rows, thread_count()):
+        word = NULL_WORD
+        if is_set(keep, row) and is_set(valid, row):
+            word = float_key(values[row]) if floats else values[row]
+        hashes[row] = mix(hashes[row] + GOLDEN + word)
+
+
+@kernel
+def hash_strings(rows: int, keep: Bytes, views: Longs, valid: Bytes, hashes: Longs) -> None:
+    for row in range(thread_index(), rows, thread_count()):
+        word = NULL_WORD
+        if is_set(keep, row) and is_set(valid, row):
+            word = hash_bytes(bytes_at(views[2 * row]), views[2 * row + 1], GOLDEN)
+        hashes[row] = mix(hashes[row] + GOLDEN + word)
+
+
+@kernel
+def choose_tasks(rows: int, key_groups: int, tasks: int, keep: Bytes, hashes: Longs, others: Longs) -> None:
+    """Replace each hash by its task, or by `tasks` for a dropped row. `others`, unless None, gets a second task."""
+    for row in range(thread_index(), rows, thread_count()):
+        task = multiply_high(hashes[row], key_groups) * tasks // key_groups
+        if address_of(others) != 0:
+            other = task + 1 + multiply_high(mix(hashes[row] + GOLDEN), tasks - 1)
+            others[row] = other if other < tasks else other - tasks
+        hashes[row] = task if is_set(keep, row) else tasks
+
+
+class KeyPartitioner:
+    """Has no state, so threads may share one."""
+
+    def __init__(self, types: Sequence[pa.DataType], key_groups: int) -> None:
+        self._kinds = [kind_of(type) for type in types]
+        self._key_groups = key_groups
+        if None in self._kinds:
+            raise EngineError(f"a key of {', '.join(map(str, types))} cannot be hashed")
+
+    def kernels(self, on_gpu: bool = False) -> list[Kernel]:
+        """A GPU needs two small kernels more, which are otherwise compiled when they are first launched."""
+        hashers = dict.fromkeys(hash_strings if kind is Kind.STRING else hash_numbers for kind in self._kinds)
+        return [*hashers, choose_tasks, gather, *sort_kernels(on_gpu), *([last_cursors] if on_gpu else [])]
+
+    def split(self, batch: Batch, keys: Sequence[Path], tasks: int, lane: Lane) -> list[Batch | None]:
+        """Return each task's kept rows in their order, or None if it has none. Waits for the lane."""
+        if batch.rows == 0:
+            return [None] * tasks
+        if tasks == 1:
+            kept = batch.compact(lane)
+            return [kept if kept.rows else None]
+        order, ends = group_rows(self._tasks(batch, keys, tasks, None, lane), batch.rows, tasks + 1, lane)
+        ends.pop()  # The last bucket has the dropped rows.
+        if ends[-1] == 0:
+            return [None] * tasks
+        # One gather and then views, so that the launches do not multiply with the tasks.
+        taken = batch.take(order, ends[-1], lane)
+        return [
+            Batch(end - start, _slice_all(taken.columns, start, end - start)) if end > start else None
+            for start, end in zip([0, *ends], ends, strict=False)
+        ]
+
+    def choices(self, batch: Batch, keys: Sequence[Path], tasks: int, lane: Lane) -> tuple[np.ndarray, np.ndarray]:
+        """Return two tasks for each row of a compacted batch: its key's owner, and another unless there is none."""
+        others = lane.allocate(batch.rows * WORD_BYTES)
+        owners = self._tasks(batch, keys, tasks, others, lane)
+        return lane.download_array(owners), lane.download_array(others)
+
+    def _tasks(self, batch: Batch, keys: Sequence[Path], tasks: int, others: Buffer | None, lane: Lane) -> Buffer:
+        rows, keep = batch.rows, batch.keep
+        hashes = lane.filled(rows * WORD_BYTES)
+        for path, kind in zip(keys, self._kinds, strict=True):
+            key = batch.words(path, lane)
+            if kind is Kind.STRING:
+                lane.launch(hash_strings, rows, rows, keep, key.values, key.valid, hashes)
+            else:
+                lane.launch(hash_numbers, rows, rows, int(kind is Kind.FLOAT), keep, key.values, key.valid, hashes)
+        lane.launch(choose_tasks, rows, rows, self._key_groups, tasks, keep, hashes, others)
+        return hashes
+
+
+def _slice_all(columns: dict[str, Column], start: int, rows: int) -> dict[str, Column]:
+    return {name: _slice(column, start, rows) for name, column in columns.items()}
+
+
+def _slice(column: Column, start: int, rows: int) -> Column:
+    if isinstance(column, ArrowColumn):
+        return ArrowColumn(column.array.slice(start, rows))
+    valid = None if column.valid is None else column.valid.slice(start, rows)
+    if isinstance(column, StructColumn):
+        return StructColumn(column.type, _slice_all(column.fields, start, rows), valid)
+    row_bytes = WORD_BYTES * (2 if kind_of(column.type) is Kind.STRING else 1)
+    return WordColumn(column.type, column.values.slice(start * row_bytes, rows * row_bytes), valid, column.owners)

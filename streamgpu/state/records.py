@@ -1,0 +1,128 @@
+"""The memory of a table, and the kernels that need not know its keys or aggregates.
+
+Records lie side by side in the order of their arrival, each `width` words: its pane, a header, its keys, its
+accumulators. The header's upper half is the tag (31 bits of the key's hash, then a 1) and its lower half marks the
+null keys. Slots index the records by linear probing from the tag's top bits. A slot is 0, or a tag and a record's
+index. Within one launch on a GPU, it may be a tag, `CLAIMED` and the row of the batch that brought the key.
+"""
+
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import (
+    INT_MAX,
+    INT_MIN,
+    Longs,
+    address_of,
+    atomic_add,
+    atomic_max,
+    atomic_min,
+    atomic_swap_if,
+    inline,
+    longs_at,
+    multiply_high,
+    prefetch,
+    shift_right,
+    thread_count,
+    thread_index,
+)
+from streamgpu.state.hashing import GOLDEN
+
+PANE, HEADER, KEYS = range(3)
+"""The words of a record."""
+COUNT, NEXT_ROW, ROWS_BEHIND = range(3)
+"""A table's control words."""
+
+TAG = -1 << 32
+NULLS = ~TAG
+CLAIMED = 1 << 31
+INDEX = CLAIMED - 1
+MAX_RECORDS = 1 << 30
+
+BLOCK_ROWS = 128
+"""How many rows the CPU prefetches for at a time: a word for each fills `scratch`."""
+ZONE_RECORDS = 64
+UNKNOWN_ZONE_BYTE = 0x80
+"""Makes a word that is less than every pane."""
+NOTHING_FOUND = 0, 0, INT_MAX, INT_MIN
+
+_FOUND, _EXPIRED, _FIRST_PANE, _LAST_PANE = range(4)
+_OCCUPIED = 1 << 32
+_PREFETCH_RECORDS = 16
+
+
+@inline
+def fold(word: int) -> int:
+    """A step of the tables' own hash. That is seeded and never stored, so it is free to be quicker than `mix`."""
+    return word * GOLDEN ^ multiply_high(word, GOLDEN)
+
+
+@inline
+def tag_of(hash: int) -> int:
+    return fold(hash) & TAG | _OCCUPIED
+
+
+@inline
+def record_at(records: Longs, index: int, width: int) -> Longs:
+    return longs_at(address_of(records) + 8 * width * index)
+
+
+@kernel
+def move_records(
+    count: int, width: int, floor: int, old: Longs, records: Longs, slots: Longs, shift: int, control: Longs
+) -> None:
+    """Add the records from pane `floor` on to an empty table."""
+    for source in range(thread_index(), count, thread_count()):
+        if source + _PREFETCH_RECORDS < count:
+            ahead = old[(source + _PREFETCH_RECORDS) * width + HEADER]
+            prefetch(address_of(slots) + 8 * shift_right(ahead, shift))
+        if old[source * width + PANE] >= floor:
+            index = atomic_add(control, COUNT, 1)
+            word = 0
+            while word < width:
+                records[index * width + word] = old[source * width + word]
+                word += 1
+            tag = old[source * width + HEADER] & TAG
+            at = shift_right(tag, shift)
+            while atomic_swap_if(slots, at, 0, tag | index) != 0:
+                at = at + 1 & shift_right(-1, shift)
+
+
+@kernel
+def find_records(
+    count: int,
+    width: int,
+    records: Longs,
+    floor: int,
+    before: int,
+    next_floor: int,
+    zones: Longs,
+    found: Longs,
+    out: Longs,
+) -> None:
+    """List the records of the panes from `floor` up to `before`, and count those below `next_floor`.
+
+    `zones` remembers the earliest pane that stays in each full run of records. Records arrive roughly in time order,
+    so closing one pane of thousands reads few of the others.
+    """
+    for zone in range(thread_index(), (count + ZONE_RECORDS - 1) // ZONE_RECORDS, thread_count()):
+        if zones[zone] >= before:
+            continue
+        start, end = zone * ZONE_RECORDS, min(zone * ZONE_RECORDS + ZONE_RECORDS, count)
+        wanted, expired, first, last, stays = 0, 0, INT_MAX, INT_MIN, INT_MAX
+        for index in range(start, end):
+            pane = records[index * width + PANE]
+            if floor <= pane < before:
+                wanted, expired = wanted + 1, expired + (pane < next_floor)
+                first, last = min(first, pane), max(last, pane)
+            stays = min(stays, pane if pane >= next_floor else INT_MAX)
+        if end - start == ZONE_RECORDS:
+            zones[zone] = stays
+        if wanted != 0:
+            atomic_add(found, _EXPIRED, expired)
+            atomic_min(found, _FIRST_PANE, first)
+            atomic_max(found, _LAST_PANE, last)
+            at = atomic_add(found, _FOUND, wanted)
+            end = at + wanted
+            while at < end:
+                out[at] = start
+                at += floor <= records[start * width + PANE] < before
+                start += 1

@@ -1,0 +1,254 @@
+"""Writes the kernels of a table's layout. They depend on kinds and functions, never on names, widths or durations.
+
+A key is a tuple like the start of a record: the pane, the null marks, then a word for each value (0 for null).
+Both machines call the same functions on keys and records. Only the loops around them differ.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from streamgpu.columns.column import Kind, is_set
+from streamgpu.core.time import MILLISECOND_US
+from streamgpu.kernels.kernel import Kernel, generate
+from streamgpu.kernels.lang import INT_MIN
+from streamgpu.state import arithmetic, hashing, panes, records, strings
+from streamgpu.state.layout import NULL_BITS, Layout, Output
+from streamgpu.state.records import HEADER, KEYS
+
+_NAMES = {
+    **{
+        name: value for module in (arithmetic, hashing, panes, records, strings) for name, value in vars(module).items()
+    },
+    "is_set": is_set,
+    "MILLISECOND_US": MILLISECOND_US,
+}
+
+_TABLE = "control: Longs, slots: Longs, shift: int, records: Longs, loans: Longs"
+_ROWS = "seed: int, every: int, inverse: int, cut: int, gaps: int, sealed: int, keep: Bytes, times: Longs"
+
+# Three passes over a block, so that its cache misses overlap, and so that no branch depends on `keep`.
+_INSERT = """
+def insert_rows(first: int, rows: int, capacity: int, {table}, {rows}{key_parameters}{value_parameters}) -> None:
+    picked = longs_at(address_of(scratch()))
+    panes = longs_at(address_of(scratch()))
+    tags = longs_at(address_of(scratch()))
+    count = control[COUNT]
+    while first < rows and count + BLOCK_ROWS <= capacity:
+        taken = 0
+        for row in range(first, min(first + BLOCK_ROWS, rows)):
+            pane = pane_of(times[row], every, inverse, cut)
+            kept = is_set(keep, row) & (pane & gaps == 0)
+            tag = key_tag(read_key(row, kept, pane{keys}), seed)
+            prefetch(address_of(slots) + 8 * shift_right(tag, shift))
+            picked[taken], panes[taken], tags[taken] = row, pane, tag
+            taken += kept
+        for item in range(taken):
+            prefetch(address_of(record_at(records, slots[shift_right(tags[item], shift)] & INDEX, {width})))
+        for item in range(taken):
+            row, tag = picked[item], tags[item]
+            key = read_key(row, True, panes[item]{keys})
+            if key[PANE] < sealed:
+                control[ROWS_BEHIND] += 1
+            at = shift_right(tag, shift)
+            while True:
+                slot = slots[at]
+                record = record_at(records, slot & INDEX, {width})
+                if slot & TAG == tag and same_key(key, stored_key(record)):
+                    break
+                if slot == 0:
+                    slots[at] = tag | count
+                    record = record_at(records, count, {width})
+                    start_record(record, key, tag, loans)
+                    count += 1
+                    break
+                at = at + 1 & shift_right(-1, shift)
+            accumulate(record, row, rows, loans{values})
+        first += BLOCK_ROWS
+    control[COUNT], control[NEXT_ROW] = count, first
+"""
+
+# A record that is being written cannot be read until the launch ends. So the thread that brings a new key claims a
+# slot in the name of its row, and others compare their keys with that row of the batch. Nobody waits.
+# A place is -1 for a dropped row, CLAIMED and the row to follow, or a record: under its slot + 1 if it is new.
+_CLAIM = """
+def claim_slots(rows: int, replicas: int, places: Longs, {table}, {rows}{key_parameters}) -> None:
+    for row in range(thread_index(), rows, thread_count()):
+        place = -1
+        pane = pane_of(times[row], every, inverse, cut) if is_set(keep, row) else 0
+        if is_set(keep, row) and pane & gaps == 0:
+            if pane < sealed:
+                atomic_add(control, ROWS_BEHIND, 1)
+            key = read_key(row, True, pane{keys})
+            tag = key_tag(key, seed + (row & replicas - 1) * GOLDEN)
+            at = shift_right(tag, shift)
+            while place < 0:
+                slot = atomic_load(slots, at)
+                if slot == 0:
+                    slot = atomic_swap_if(slots, at, 0, tag | CLAIMED | row)
+                index = slot & INDEX
+                if slot == 0:
+                    index = atomic_add(control, COUNT, 1)
+                    start_record(record_at(records, index, {width}), key, tag, loans)
+                    place = at + 1 << 32 | index
+                elif slot & TAG == tag:
+                    if slot & CLAIMED:
+                        other = read_key(index, True, pane_of(times[index], every, inverse, cut){keys})
+                    else:
+                        other = stored_key(record_at(records, index, {width}))
+                    if same_key(key, other):
+                        place = slot & (CLAIMED | INDEX)
+                at = at + 1 & shift_right(-1, shift)
+        places[row] = place
+"""
+
+_ADD = """
+def add_rows(rows: int, places: Longs, slots: Longs, records: Longs, loans: Longs{value_parameters}) -> None:
+    for row in range(thread_index(), rows, thread_count()):
+        place = places[row]
+        if place >= 0:
+            if place & TAG:
+                at = (place >> 32) - 1
+                slots[at] = slots[at] & TAG | place & INDEX
+            elif place & CLAIMED:
+                place = places[place & INDEX]
+            accumulate(record_at(records, place & INDEX, {width}), row, rows, loans{values})
+"""
+
+
+def insert_kernels(layout: Layout, merging: bool, on_gpu: bool) -> list[Kernel]:
+    """Return `insert_rows` for the CPU, or `claim_slots` and `add_rows`. They take the partial form if `merging`."""
+    keys = [name for index in range(len(layout.keys)) for name in (f"key{index}", f"key{index}_valid")]
+    values, body = _merge_body(layout) if merging else _update_body(layout)
+    blanks = {
+        "table": _TABLE,
+        "rows": _ROWS,
+        "width": layout.width,
+        "keys": _more(keys),
+        "values": _more(values),
+        "key_parameters": _more(map(_parameter, keys)),
+        "value_parameters": _more(map(_parameter, values)),
+    }
+    on_keys = _key_functions(layout, keys)
+    accumulate = _function("accumulate", ["record", "row", "rows", "loans", *values], body or ["pass"])
+    if on_gpu:
+        claim, add = on_keys + _CLAIM.format(**blanks), accumulate + _ADD.format(**blanks)
+        return [_kernel("claim_slots", claim), _kernel("add_rows", add)]
+    return [_kernel("insert_rows", on_keys + accumulate + _INSERT.format(**blanks))]
+
+
+def partial_kernel(layout: Layout) -> Kernel:
+    return _reader("read_partials", "every: int, cut: int", layout.partial, layout.width)
+
+
+def result_kernel(layout: Layout) -> Kernel:
+    """`overflow` gets the least of `row * outputs + output` among the values that do not fit."""
+    return _reader("read_results", "every_ms: int, size_ms: int, overflow: Longs", layout.results, layout.width)
+
+
+def _key_functions(layout: Layout, columns: list[str]) -> str:
+    words = range(layout.key_end)
+    cells = [word for word in words if word in layout.string_cells]
+
+    key = ["pane", *["0"] * (layout.key_end - 1)]
+    present = []
+    for index, kind in enumerate(layout.key_kinds):
+        # A dropped row's number does no harm, but its string may point anywhere.
+        present.append(f"has{index} = {'kept and ' * (kind is Kind.STRING)}is_set(key{index}_valid, row)")
+        value = {Kind.STRING: "view_of({}, row)", Kind.FLOAT: "float_key({}[row])"}.get(kind or Kind.INT, "{}[row]")
+        key[KEYS + index] = f"{value.format(f'key{index}')} if has{index} else 0"
+        key[layout.null_word(index)] += f" | (0 if has{index} else {1 << index % NULL_BITS})"
+
+    # Numba cannot build a long tuple across branches, so each word gets a name first.
+    read = [*present, *(f"word{word} = {key[word]}" for word in words)]
+    read.append(f"return {', '.join(f'word{word}' for word in words)}")
+
+    hashed = ["hash = seed ^ key[PANE] ^ key[HEADER] << 32"]
+    for word in words[KEYS:]:
+        hashed.append(f"hash = fold(hash) ^ {f'hash_string(key[{word}], seed)' if word in cells else f'key[{word}]'}")
+
+    differences = " | ".join(f"left[{word}] ^ right[{word}]" for word in words if word not in cells)
+    same = " and ".join([f"{differences} == 0", *(f"same_string(left[{word}], right[{word}])" for word in cells)])
+    stored = ", ".join(f"record[{word}]{' & NULLS' * (word == HEADER)}" for word in words)
+
+    start = [f"record[{word}] = key[{word}]{' | tag' * (word == HEADER)}" for word in words]
+    for placed in layout.inputs.values():
+        for accumulator, at in placed.items():
+            for word, initial in enumerate(accumulator.initial, at):
+                start.append(f"record[{word}] = {'INT_MIN' if initial == INT_MIN else initial}")
+    for word in cells:
+        start += [f"if key[{word}] != 0:", f"    note_loan(loans, record, {word})"]
+
+    return "".join(
+        [
+            _function("read_key", ["row", "kept", "pane", *columns], read),
+            _function("key_tag", ["key", "seed"], [*hashed, "return tag_of(fold(hash))"]),
+            _function("same_key", ["left", "right"], [f"return {same}"]),
+            _function("stored_key", ["record"], [f"return {stored}"]),
+            _function("start_record", ["record", "key", "tag", "loans"], start),
+        ]
+    )
+
+
+def _update_body(layout: Layout) -> tuple[list[str], list[str]]:
+    columns, body = [], []
+    for index, (column, placed) in enumerate(layout.inputs.items()):
+        values = f"input{index}"
+        lines = [accumulator.update.format(at=at, values=values) for accumulator, at in placed.items()]
+        if column is None:
+            body += lines
+        else:
+            columns += [values, f"{values}_valid"]
+            body += [f"if is_set({values}_valid, row):", *_indented(lines)]
+    return columns, body
+
+
+def _merge_body(layout: Layout) -> tuple[list[str], list[str]]:
+    columns: list[str] = []
+    body = []
+    for placed in layout.inputs.values():
+        count = f"part{len(columns)}[row]"
+        body.append(f"if {count} != 0:")
+        for accumulator, at in placed.items():
+            parts = [f"part{len(columns) + index}" for index in range(len(accumulator.parts))]
+            columns += parts
+            body += _indented([accumulator.merge.format(*parts, at=at, count=count)])
+    return columns, body
+
+
+def _reader(name: str, parameters: str, outputs: Sequence[Output], width: int) -> Kernel:
+    columns, body = [], [f"record = record_at(records, indices[row], {width})"]
+    for index, output in enumerate(outputs):
+        out = f"out{index}"
+        columns.append(out)
+        body.append(f"put_string({out}, row, {output.read})" if output.is_string else f"{out}[row] = {output.read}")
+        if output.valid:
+            columns.append(f"{out}_valid")
+            body.append(f"{out}_valid[row] = {output.valid}")
+        if output.overflow:
+            body += [f"if {output.overflow}:", f"    atomic_min(overflow, 0, row * {len(outputs)} + {index})"]
+    head = (
+        f"def {name}(rows: int, indices: Longs, records: Longs, {parameters}{_more(map(_parameter, columns))}) -> None:"
+    )
+    loop = ["for row in range(thread_index(), rows, thread_count()):", *_indented(body)]
+    return _kernel(name, "\n".join([head, *_indented(loop), ""]))
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(name: str, source: str) -> Kernel:
+    return generate(name, source, _NAMES)
+
+
+def _function(name: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+    return "\n".join(["", "@inline", f"def {name}({', '.join(parameters)}):", *_indented(body), "", ""])
+
+
+def _parameter(name: str) -> str:
+    return f"{name}: {'Bytes' if name.endswith('_valid') else 'Longs'}"
+
+
+def _more(items: Iterable[str]) -> str:
+    return "".join(f", {item}" for item in items)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

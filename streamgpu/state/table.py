@@ -1,0 +1,262 @@
+"""A hash table of accumulators by pane and key, which lives on its lane's device. `records` has its memory's layout.
+
+One table holds every pane, so nothing in Python grows with their number. Expired records stay where they are until
+they are half of the table, and then the others move to new memory.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamgpu.columns import convert
+from streamgpu.columns.batch import TIME, Batch
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, StructColumn, WordColumn, kind_of
+from streamgpu.core.errors import DeviceError, EngineError
+from streamgpu.devices.base import Argument, Buffer, Lane
+from streamgpu.kernels.kernel import Kernel
+from streamgpu.kernels.lang import INT_MAX, INT_MIN
+from streamgpu.state import records, strings
+from streamgpu.state.buckets import sort_items
+from streamgpu.state.layout import Layout, Output
+from streamgpu.state.panes import Panes
+from streamgpu.state.records import BLOCK_ROWS, MAX_RECORDS, ZONE_RECORDS
+
+_SEED = hash("streamgpu")
+"""Differs between processes, as Python's own hashes do, so that no prepared input collides."""
+
+_MIN_RECORDS = 1 << 10
+_SMALL_RECORDS = 1 << 16
+"""Up to here, memory matters less than time: a table grows faster, has more slots, and does not shrink."""
+_SPARE_STRING_BYTES = 1 << 20
+
+_REPLICAS = 32
+_FEW_GROUPS = 1 << 10
+_REPLICATED_BATCH_ROWS = 1 << 12
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Records of a table, by their indices on the device. It holds until the table next changes."""
+
+    indices: Buffer
+    count: int
+    first_pane: int
+    last_pane: int
+
+
+class Table:
+    def __init__(self, layout: Layout, panes: Panes, inserts: list[Kernel], merging: bool, lane: Lane) -> None:
+        """`inserts` are the layout's `insert_kernels`. If `merging`, they and `add` take the partial form."""
+        self.layout = layout
+        self.replicate = False
+        """Whether a group may have several records. On a GPU, that spreads the atomics of few groups."""
+        self._panes = panes
+        self._inserts = inserts
+        self._merging = merging
+        self._lane = lane
+        self._replicas = 1
+        self._floor = self._sealed = INT_MIN
+        """Panes below the floor have expired, and no row may come for one below the seal."""
+        self._next_capacity = _MIN_RECORDS
+        self._release()
+
+    @staticmethod
+    def kernels(layout: Layout) -> list[Kernel]:
+        """Return the kernels that a table launches besides those that it is given."""
+        for_strings = [strings.copy_loans, strings.list_cells] if layout.string_cells else []
+        return [records.move_records, records.find_records, *for_strings]
+
+    @property
+    def is_empty(self) -> bool:
+        return self._capacity == 0
+
+    @property
+    def used_bytes(self) -> int:
+        """What its records and strings take. On a GPU this may lag by a few batches."""
+        return self._count * self.layout.width * WORD_BYTES + self._arena.used_bytes
+
+    def mean_record_bytes(self) -> int:
+        return self.layout.width * WORD_BYTES + self._arena.used_bytes // max(self._count, 1)
+
+    def count(self) -> int:
+        """Return the number of records that have not expired. May wait for the lane."""
+        self._settle()
+        return self._count - self._expired
+
+    def add(self, batch: Batch) -> None:
+        """Accumulate the kept rows, leaving out those that are in no window."""
+        if batch.rows == 0:
+            return
+        lane, layout = self._lane, self.layout
+        # These keep uploaded strings alive, which the kernels reach by address alone.
+        keys = [batch.words((name,), lane) for name in layout.keys.names]
+        if self._merging:
+            inputs = [batch.words((part.name,), lane) for part in layout.parts]
+            values: list[Argument] = [column.values for column in inputs]
+        else:
+            inputs = [_input(batch, name, lane) for name in layout.inputs if name is not None]
+            values = [buffer for column in inputs for buffer in (column.values, column.valid)]
+        rows: list[Argument] = [_SEED, *self._panes.arguments, int(self._panes.gaps), self._sealed, batch.keep]
+        rows.append(batch.words((TIME,), lane).values)
+        rows += [buffer for column in keys for buffer in (column.values, column.valid)]
+        (self._add_on_gpu if lane.device.is_gpu else self._add_on_cpu)(batch.rows, rows, values)
+        if self._arena.used_bytes > self._string_limit_bytes:
+            self._rebuild(self._capacity, renew_strings=True)
+
+    def close(self, before: int, floor: int) -> Selection | None:
+        """Return the records of the panes below `before`, and let those below `floor` expire. Waits for the lane.
+
+        The caller reads the selection, and then calls `sweep`.
+        """
+        old_floor, self._floor, self._sealed = self._floor, floor, before
+        return self._find(old_floor, before)
+
+    def everything(self) -> Selection | None:
+        """Return every record that has not expired. Waits for the lane."""
+        return self._find(self._floor, INT_MAX)
+
+    def in_pane_order(self, selection: Selection) -> Selection:
+        count, first, last = selection.count, selection.first_pane, selection.last_pane
+        indices = sort_items(selection.indices, count, self.records, self.layout.width, first, last, self._lane)
+        return Selection(indices, count, first, last)
+
+    def read(self, reader: Kernel, outputs: list[Output], indices: Buffer, rows: int, *arguments: Argument) -> Batch:
+        """Return the records at `indices` as columns. Their strings are the table's, until `own_strings`."""
+        lane = self._lane
+        batch = Batch(rows, {})
+        buffers = []
+        for output in outputs:
+            values = lane.allocate(rows * (strings.VIEW_BYTES if output.is_string else WORD_BYTES))
+            valid = lane.allocate(rows) if output.valid else None
+            batch.columns[output.name] = WordColumn(output.type, values, valid)
+            buffers += [values] if valid is None else [values, valid]
+        lane.launch(reader, rows, rows, indices, self.records, *arguments, *buffers)
+        return batch
+
+    def own_strings(self, batch: Batch, outputs: list[Output]) -> Batch:
+        """Give a batch from `read` its own copy of its strings, so that it can outlive the table's."""
+        for output in outputs:
+            if output.is_string:
+                column = batch.words((output.name,), self._lane)
+                offsets, data = convert.packed_strings(column, batch.rows, self._lane)
+                self._lane.launch(convert.view_strings, batch.rows, batch.rows, offsets, data, column.values)
+                column.owners = (data,)
+        return batch
+
+    def sweep(self) -> None:
+        """Free the memory of expired records, if they are enough to pay for moving the others."""
+        live = self.count()
+        if live == 0:
+            self.clear()
+        elif self._expired >= live:
+            self._rebuild(min(self._count, max(2 * live, _SMALL_RECORDS)) + BLOCK_ROWS, renew_strings=True)
+
+    def clear(self) -> None:
+        if not self.is_empty:
+            self._next_capacity = min(self._count + BLOCK_ROWS, _SMALL_RECORDS)
+            self._release()
+
+    def _add_on_cpu(self, count: int, rows: list[Argument], values: list[Argument]) -> None:
+        """The kernel stops when the table is full, so that the table is sized by its groups and not by the batch."""
+        first = 0
+        while first < count:
+            if self._count + BLOCK_ROWS > self._capacity:
+                self._rebuild(self._capacity * (4 if 4 * self._capacity <= _SMALL_RECORDS else 2))
+            loans = self._loans(count - first)
+            self._lane.launch(self._inserts[0], 1, first, count, self._capacity, *self._memory(loans), *rows, *values)
+            first = self._read_control()
+            if loans is not None:
+                self._arena.adopt(loans)
+
+    def _add_on_gpu(self, count: int, rows: list[Argument], values: list[Argument]) -> None:
+        """Every row may be a new group. The true count is read only when that bound would fill the table."""
+        if self._count + self._unread_rows + count > self._capacity:
+            self._settle()
+            if self._count + 2 * count > self._capacity:
+                self._rebuild(self._count + 2 * count)
+        claim, add = self._inserts
+        places, loans = self._lane.allocate(count * WORD_BYTES), self._loans(count)
+        replicas = self._replicas if count >= _REPLICATED_BATCH_ROWS else 1
+        self._lane.launch(claim, count, count, replicas, places, *self._memory(loans), *rows)
+        self._lane.launch(add, count, count, places, self._slots, self.records, loans, *values)
+        self._unread_rows += count
+        if loans is not None:
+            self._arena.adopt(loans)
+
+    def _memory(self, loans: Buffer | None) -> tuple[Argument, ...]:
+        return self._control, self._slots, self._shift, self.records, loans
+
+    def _loans(self, rows: int) -> Buffer | None:
+        cells = len(self.layout.string_cells)
+        return self._arena.loans(rows * cells) if cells else None
+
+    def _settle(self) -> None:
+        if self._unread_rows:
+            self._read_control()
+            self._unread_rows = 0
+            if self.replicate:
+                self._replicas = _REPLICAS if self._count - self._expired <= _FEW_GROUPS * self._replicas else 1
+
+    def _read_control(self) -> int:
+        self._count, next_row, behind = self._lane.read(self._control)
+        if behind:
+            raise EngineError(f"{behind} rows reached a window after the watermark had closed their pane")
+        return next_row
+
+    def _find(self, floor: int, before: int) -> Selection | None:
+        if self.is_empty:
+            return None
+        self._settle()
+        lane, count = self._lane, self._count
+        found, indices = lane.write(records.NOTHING_FOUND), lane.allocate((count - self._expired) * WORD_BYTES)
+        table = count, self.layout.width, self.records
+        zones = -(-count // ZONE_RECORDS)
+        lane.launch(records.find_records, zones, *table, floor, before, self._floor, self._zones, found, indices)
+        count, expired, first, last = lane.read(found)
+        self._expired += expired
+        return Selection(indices, count, first, last) if count else None
+
+    def _rebuild(self, capacity: int, *, renew_strings: bool = False) -> None:
+        """Move the records that have not expired to new memory, with room for at least `capacity`."""
+        lane, layout = self._lane, self.layout
+        live, old, old_count = self.count(), self.records, self._count
+        if self.is_empty:
+            capacity = max(capacity, self._next_capacity)
+        capacity = 1 << (max(capacity, _MIN_RECORDS) - 1).bit_length()
+        if capacity > MAX_RECORDS:
+            raise DeviceError(f"one task cannot hold more than {MAX_RECORDS:,} groups. Raise the parallelism.")
+        slots = capacity * (4 if capacity <= _SMALL_RECORDS else 2)
+        renew_strings = renew_strings or self._expired > 0
+        self._capacity, self._count, self._expired = capacity, live, 0
+        self._shift = 65 - slots.bit_length()
+        self._slots = lane.filled(slots * WORD_BYTES)
+        self._zones = lane.filled(capacity // ZONE_RECORDS * WORD_BYTES, records.UNKNOWN_ZONE_BYTE)
+        self._control = lane.filled(3 * WORD_BYTES)
+        self.records = lane.allocate(capacity * layout.width * WORD_BYTES)
+        new = self.records, self._slots, self._shift, self._control
+        lane.launch(records.move_records, old_count, old_count, layout.width, self._floor, old, *new)
+        if renew_strings and layout.string_cells:
+            arena = strings.Arena(lane)
+            arena.adopt_all(self.records, live, layout.width, layout.string_cells)
+            self._arena = arena
+            self._string_limit_bytes = 2 * arena.used_bytes + self.records.size + _SPARE_STRING_BYTES
+
+    def _release(self) -> None:
+        self._capacity = self._count = self._expired = self._unread_rows = self._shift = 0
+        self.records: Buffer = self._lane.allocate(0)
+        self._slots = self._zones = self._control = self.records
+        self._arena = strings.Arena(self._lane)
+        self._string_limit_bytes = _SPARE_STRING_BYTES
+        """Replaced extremes pile up in the arena, so it is renewed each time that it has doubled."""
+
+
+def _input(batch: Batch, name: str, lane: Lane) -> WordColumn:
+    """A type that kernels do not see can still be counted, which needs only its nulls."""
+    column = batch.columns[name]
+    if kind_of(column.type) is not None:
+        return batch.words((name,), lane)
+    if isinstance(column, ArrowColumn):
+        valid = lane.upload(column.array.is_valid().to_numpy(zero_copy_only=False).view(np.uint8))
+        return WordColumn(column.type, lane.allocate(0), valid)
+    assert isinstance(column, StructColumn)
+    return WordColumn(column.type, lane.allocate(0), column.valid)

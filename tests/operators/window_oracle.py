@@ -1,0 +1,158 @@
+"""Windowed aggregation in plain Python, and a driver that runs the operators as the runtime does."""
+
+import math
+import random
+from collections import defaultdict
+from fractions import Fraction
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from streamgpu.columns.batch import TIME, Batch
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.operators.aggregate import Measure, WindowAggregation
+from streamgpu.operators.windows import hopping
+from streamgpu.state.partition import KeyPartitioner
+
+KEEP = "keep"
+
+
+class Job:
+    """`measures` are (function, column) or (function, column, ddof). A table has TIME, and perhaps KEEP."""
+
+    def __init__(self, schema, keys, measures, size_ms, every_ms=None):
+        self.size_ms, self.every_ms = size_ms, every_ms or size_ms
+        self.keys = keys
+        self.measures = [
+            Measure(f"m{index}", function, column, column and schema.field(column).type, *ddof, label=f"out{index}")
+            for index, (function, column, *ddof) in enumerate(measures)
+        ]
+        window = hopping(f"{self.size_ms}ms", every=f"{self.every_ms}ms")
+        self.key_schema = pa.schema([schema.field(key) for key in keys])
+        self.plan = WindowAggregation("totals", window, self.key_schema, self.measures)
+
+    def check(self, table, lane, batch_rows=None, tasks=None, seed=0):
+        found = self.run(table, lane, batch_rows, tasks, seed)
+        wanted = self.expected(table)
+        assert found.keys() == wanted.keys()
+        for group, values in wanted.items():
+            assert found[group] == values, group
+        return found
+
+    def run(self, table, lane, batch_rows=None, tasks=None, seed=0):
+        """Return {(window start, *keys): values}. With `tasks`, there are that many of each of two phases."""
+        rng = random.Random(seed)
+        finals = [self.plan.operator("final" if tasks else "whole", lane) for _ in range(tasks or 1)]
+        partials = [self.plan.operator("partial", lane) for _ in range(tasks or 0)]
+        partitioner = KeyPartitioner(self.key_schema.types, 256)
+        found, watermark = {}, BEFORE_ALL_US
+
+        def exchange(batches):
+            for batch in batches:
+                if rng.random() < 0.5:
+                    batch = Batch.from_arrow(batch.to_arrow(lane))
+                parts = partitioner.split(batch, [(key,) for key in self.keys], tasks, lane)
+                for final, part in zip(finals, parts, strict=True):
+                    assert part is None or not list(final.process(part))
+
+        for batch, promised in batches_of(table, batch_rows or len(table) or 1, lane):
+            if tasks:
+                exchange(rng.choice(partials).process(batch))
+                if rng.random() < 0.1:
+                    exchange(rng.choice(partials).flush())
+            else:
+                assert not list(finals[0].process(batch))
+            for partial in partials:
+                exchange(partial.advance(promised))
+            for final in finals:
+                self._collect(list(final.advance(promised)), watermark, promised, found, lane)
+            watermark = promised
+        return found
+
+    def _collect(self, batches, before_us, after_us, found, lane):
+        """Each window must come once, in order, and with the first watermark that reaches its end."""
+        ends = []
+        for batch in batches:
+            arrow = batch.to_arrow(lane)
+            arrow.validate(full=True)
+            assert arrow.schema == self.plan.schema.append(pa.field(TIME, pa.int64()))
+            for start, end, *rest, time in zip(*map(_values, arrow.columns), strict=True):
+                assert (end, time) == (start + self.size_ms, end * 1000 - 1)
+                assert before_us < end * 1000 and (end * 1000 <= after_us or after_us == AFTER_ALL_US)
+                group = (start, *map(_exact, rest[: len(self.keys)]))
+                assert group not in found
+                found[group] = [_exact(value) for value in rest[len(self.keys) :]]
+                ends.append(end)
+        assert ends == sorted(ends)
+
+    def expected(self, table):
+        columns = {name: _values(table[name]) for name in table.schema.names}
+        groups = defaultdict(list)
+        for row, time in enumerate(columns[TIME]):
+            if KEEP in columns and not columns[KEEP][row]:
+                continue
+            key = [columns[name][row] for name in self.keys]
+            key = [_exact(value + 0.0 if isinstance(value, float) else value) for value in key]
+            start = time // (self.every_ms * 1000) * self.every_ms
+            while (start + self.size_ms) * 1000 > time:
+                groups[start, *key].append(row)
+                start -= self.every_ms
+
+        def measure(it, rows):
+            values = rows if it.column is None else [columns[it.column][row] for row in rows]
+            return _aggregate(it.function, [value for value in values if value is not None], it.ddof)
+
+        return {group: [measure(it, rows) for it in self.measures] for group, rows in groups.items()}
+
+
+def batches_of(table, batch_rows, lane):
+    """Yield each batch with the boldest watermark that the rows after it allow."""
+    table = table.combine_chunks()
+    times = table[TIME].to_numpy()
+    kept = table[KEEP].to_numpy() if KEEP in table.schema.names else None
+    times = times if kept is None else np.where(kept, times, AFTER_ALL_US)
+    promises = np.minimum.accumulate(np.append(times, AFTER_ALL_US)[::-1])[::-1]
+    for first in range(0, len(table), batch_rows):
+        batch = Batch.from_arrow(table.slice(first, batch_rows).to_batches()[0])
+        if kept is not None:
+            batch.keep = lane.upload(kept[first : first + batch_rows].astype(np.uint8))
+        yield batch, int(promises[first + batch.rows])
+
+
+def _values(column):
+    return (column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column).to_pylist()
+
+
+def _exact(value):
+    """Make a NaN equal to a NaN, and -0.0 differ from 0.0."""
+    if isinstance(value, float) and (math.isnan(value) or (value == 0 and math.copysign(1, value) < 0)):
+        return ("float", repr(value))
+    return value
+
+
+def _rank(value):
+    if isinstance(value, float):
+        return (1,) if math.isnan(value) else (0, value, math.copysign(1, value))
+    return value
+
+
+def _aggregate(function, values, ddof):
+    if function == "count":
+        return len(values)
+    if not values or (function == "var" and len(values) <= ddof):
+        return None
+    if function in ("min", "max"):
+        return _exact((min if function == "min" else max)(values, key=_rank))
+    odd = [value for value in values if not math.isfinite(value)]
+    if odd:
+        return _exact(math.nan if function == "var" else sum(odd))
+    exact = [Fraction(value) if isinstance(value, float) else value for value in values]
+    total, count = sum(exact), len(values)
+    if function == "var":
+        spread = Fraction(count * sum(value * value for value in exact) - total * total, count)
+        return pytest.approx(float(spread / (count - ddof)), rel=1e-11, abs=0)
+    if not isinstance(values[0], float):
+        return total if function == "sum" else pytest.approx(total / count, rel=1e-15, abs=0)
+    divisor = count if function == "mean" else 1
+    return pytest.approx(float(total / divisor), abs=1e-13 * sum(map(abs, values)) / divisor)
