@@ -31,8 +31,6 @@ class CupyDriver(Driver):
             raise DeviceError(f'device "{self.name}" needs CuPy, which did not load: {error}') from error
         self.runtime, self.driver = runtime, driver
         self._ordinal = ordinal
-        self._context = -1
-        self._context = self.call(driver.ctxGetCurrent)
         facts = self.call(runtime.getDeviceProperties, ordinal)
         self._sm = 10 * facts["major"] + facts["minor"]
         self.description = f"{facts['name'].decode()}, {facts['totalGlobalMem'] / 2**30:.0f} GiB, sm_{self._sm}"
@@ -71,10 +69,9 @@ class CupyDriver(Driver):
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The current GPU belongs to the thread, and a user's code may have chosen another, which is put back."""
         try:
-            previous = self.driver.ctxGetCurrent()
-            if previous == self._context:
-                return function(*arguments)
-            self.runtime.setDevice(self._ordinal)
+            # CuPy keeps the GIL for getDevice and setDevice, but not for the calls on contexts.
+            previous = 0 if self.runtime.getDevice() == self._ordinal else self.driver.ctxGetCurrent()
+            self.runtime.setDevice(self._ordinal)  # This also gives a new thread its context.
             try:
                 return function(*arguments)
             finally:

@@ -5,10 +5,11 @@ import contextlib
 import struct
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
@@ -86,14 +87,17 @@ class CudaDevice(Device):
 class _Allocation:
     """Is freed in its lane's order, so after every use that the lane has queued."""
 
-    __slots__ = ("_address", "_stream")
+    __slots__ = ("_address",)
+    # The collector finalises a cycle in any order, so a stream that only this object kept might be destroyed first.
+    _streams: ClassVar[dict[int, Stream]] = {}
 
     def __init__(self, stream: Stream, address: int) -> None:
-        self._stream, self._address = stream, address
+        self._address = address
+        self._streams[id(self)] = stream
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
-            self._stream.free(self._address)
+            self._streams.pop(id(self)).free(self._address)
 
 
 class DeviceBuffer:
@@ -118,15 +122,13 @@ class CudaLane(Lane):
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
         self._held: deque[tuple[Event, object]] = deque()
+        self._unwaited: list[pa.Buffer] = []
+        """The host's end of each copy on the compute stream. They are small, or soon waited for."""
         self._max_blocks = max(1, device.driver.resident_threads // _BLOCK_THREADS)
         self._compute = device.driver.stream()
         self._copy = device.driver.stream()
-
-    def __del__(self) -> None:
-        # What is held must outlive the work that uses it. A fault is for those who wait for a result, and none is left.
-        if hasattr(self, "_copy") and not sys.is_finalizing():
-            with contextlib.suppress(DeviceError):
-                self.wait()
+        # Unlike `__del__`, this runs before what the lane holds is freed, even where they are in one cycle.
+        weakref.finalize(self, _finish, self._compute).atexit = False
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
         return self._allocate(nbytes, self._compute)
@@ -138,7 +140,6 @@ class CudaLane(Lane):
         return buffer
 
     def staging(self, nbytes: int) -> pa.Buffer:
-        self._release()
         return self.device.pinned.take(nbytes)
 
     def upload(self, data: Any) -> DeviceBuffer:
@@ -167,8 +168,11 @@ class CudaLane(Lane):
         if packed:
             host = self.device.pinned.take(len(packed))
             memoryview(host).cast("B")[:] = packed
+            self._unwaited.append(host)
             self._compute.copy_to_device(buffer.address, host.address, host.size)
-            self.hold(host)
+            if len(self._unwaited) > _MAX_HELD:
+                self.hold(self._unwaited)
+                self._unwaited = []
         self.device.count(writes=1, write_bytes=len(packed))
         return buffer
 
@@ -195,6 +199,7 @@ class CudaLane(Lane):
     def wait(self) -> None:
         self._compute.synchronize()  # It waits for every upload.
         self._held.clear()
+        self._unwaited.clear()
 
     def hold(self, owner: object) -> None:
         self._hold_until(self._compute.record(), owner)
@@ -208,19 +213,19 @@ class CudaLane(Lane):
         if not isinstance(buffer, DeviceBuffer):
             raise EngineError(f"a {type(buffer).__name__} is not memory of {self.device.name}")
         if host.size:
+            self._unwaited.append(host)  # Ctrl-C may end this call with the copy still to come.
             self._compute.copy_to_host(host.address, buffer.address, host.size)
-        try:
-            self.wait()
-        except BaseException:
-            self._held.append((self._compute.record(), host))  # After Ctrl-C the copy is still to come.
-            raise
+        self.wait()
 
     def _hold_until(self, event: Event, owner: object) -> None:
         self._held.append((event, owner))
         if len(self._held) > _MAX_HELD:
             self._held[0][0].synchronize()
-        self._release()
-
-    def _release(self) -> None:
         while self._held and self._held[0][0].done():
             self._held.popleft()
+
+
+def _finish(stream: Stream) -> None:
+    """A fault is for those who wait for a result, and a dropped lane has none."""
+    with contextlib.suppress(DeviceError):
+        stream.synchronize()

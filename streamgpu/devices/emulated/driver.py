@@ -102,6 +102,7 @@ class _Stream(Stream):
         self.lock = driver.lock
         self.finished = 0
         self._queued = 0
+        self._wanted = 0
         self._queue: deque[_Work] = deque()
         self._running = False
         self._driver = driver
@@ -148,11 +149,12 @@ class _Stream(Stream):
 
     def run_to(self, position: int) -> None:
         with self.lock:
+            self._wanted = max(self._wanted, position)
             if self._running:
-                return  # The collector has freed a buffer from within the loop below, which will get to it.
+                return  # The collector has called from within the loop below, which will see to it.
             self._running = True
             try:
-                while self._queue and (self.finished < position or self._queue[0].kind == "free"):
+                while self._queue and (self.finished < self._wanted or self._queue[0].kind == "free"):
                     work = self._queue.popleft()
                     self.finished += 1
                     if self.fault is None or work.kind != "work":

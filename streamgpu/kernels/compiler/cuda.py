@@ -44,7 +44,7 @@ def _giving_int(rounding: Any) -> Any:
     def rounded(value: Any) -> Any:
         """Only its overload is ever called."""
 
-    @extending.overload(rounded)  # type: ignore[untyped-decorator]
+    @extending.overload(rounded)
     def choose(value):  # type: ignore[no-untyped-def]  # Numba compares the annotations with the lambdas'.
         return (lambda value: int(rounding(value))) if isinstance(value, types.Float) else (lambda value: value + 0)
 
@@ -52,14 +52,20 @@ def _giving_int(rounding: Any) -> Any:
 
 
 def _linked_modules(library: Any) -> list[Any]:
-    """Numba lists a helper's module once for every path of calls to it, and NVVM then parses each copy."""
-    found, waiting = {}, [library]
-    while waiting:
-        linked = waiting.pop()
-        if linked not in found:
-            found[linked] = linked._module
-            waiting += linked._linking_libraries
-    return list(found.values())
+    """Return each module once, where Numba lists it for every path of calls to it and NVVM then parses each copy.
+
+    Callers come first, since the linker drops a function that nothing so far has called.
+    """
+    callees_first: dict[Any, Any] = {}
+
+    def visit(caller: Any) -> None:
+        if caller not in callees_first:
+            for callee in sorted(caller._linking_libraries, key=lambda callee: callee.name):
+                visit(callee)
+            callees_first[caller] = caller._module
+
+    visit(library)
+    return list(reversed(callees_first.values()))
 
 
 # Types make Numba's class of signature, where `type_callable` here accepts only numba-cuda's copy of it.
@@ -97,18 +103,17 @@ def _entry(compiled: Any, parameters: tuple[str, ...]) -> Any:
 
 
 def _modules(compiled: Any) -> list[Any]:
-    """Return the kernel's functions in the order of their names, rather than that of a set."""
     inlining = {
         overload.fndesc.mangled_name: mark
         for jitted, mark in _dispatchers
         if mark
         for overload in jitted.overloads.values()
     }
-    modules = compiled.library.modules
+    modules: list[Any] = compiled.library.modules
     for module in modules:
         for function in module.functions:
             if not function.is_declaration:
                 function.linkage = "linkonce_odr"  # So that the PTX keeps no copy of what was inlined.
                 if function.name in inlining:
                     function.attributes.add(inlining[function.name])
-    return sorted(modules, key=lambda module: [function.name for function in module.functions])
+    return modules
