@@ -1,1 +1,8 @@
 """Spouts and sinks."""
+
+from streamgpu.connectors.console import ConsoleSink
+from streamgpu.connectors.files import FileSink, FileSpout
+from streamgpu.connectors.kafka import KafkaSink, KafkaSpout
+from streamgpu.connectors.memory import MemorySink, MemorySpout
+
+__all__ = ["ConsoleSink", "FileSink", "FileSpout", "KafkaSink", "KafkaSpout", "MemorySink", "MemorySpout"]

@@ -1,1 +1,39 @@
 """Stream processing in Python, on compiled CPU and CUDA kernels."""
+
+from streamgpu.core.bolt import Bolt, Collector, Context
+from streamgpu.core.errors import BoltError, ConnectorError, DataError, DeviceError, StreamError, TopologyError
+from streamgpu.core.sink import Sink
+from streamgpu.core.spout import Partition, Spout
+from streamgpu.dsl.stream import Stream
+from streamgpu.dsl.topology import Topology
+from streamgpu.expr.api import Expr, coalesce, col, count, lit, when
+from streamgpu.operators.windows import hopping, tumbling
+from streamgpu.runtime.job import Job
+from streamgpu.runtime.report import Report
+
+__all__ = [
+    "Bolt",
+    "BoltError",
+    "Collector",
+    "ConnectorError",
+    "Context",
+    "DataError",
+    "DeviceError",
+    "Expr",
+    "Job",
+    "Partition",
+    "Report",
+    "Sink",
+    "Spout",
+    "Stream",
+    "StreamError",
+    "Topology",
+    "TopologyError",
+    "coalesce",
+    "col",
+    "count",
+    "hopping",
+    "lit",
+    "tumbling",
+    "when",
+]

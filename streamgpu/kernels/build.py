@@ -24,6 +24,14 @@ _MAX_COMPILERS = min(4, os.cpu_count() or 1)
 _IDLE_SECONDS = 30.0
 _PACKAGES = {"cpu": ("numba", "llvmlite"), "cuda": ("numba", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink")}
 
+# The package is made without running its __init__, which would import Arrow and the whole engine for nothing.
+_START = """
+import importlib.util, runpy, sys
+sys.path += sys.argv[1:]
+sys.modules["streamgpu"] = importlib.util.module_from_spec(importlib.util.find_spec("streamgpu"))
+runpy.run_module("streamgpu.kernels.compiler", run_name="__main__")
+"""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -94,11 +102,10 @@ class _Compiler:
         self.retire: threading.Timer | None = None
         # A job's folder leads the path, and a user's `random.py` there must not shadow the library's.
         paths = [*sys.path, str(Path(__file__).parents[2])]
-        start = "import runpy, sys; sys.path += sys.argv[1:]; runpy.run_module(%r, run_name='__main__')"
         # A user's NUMBA_* settings are for their own code, and are no part of the cache's key.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start % "streamgpu.kernels.compiler", *paths],
+            [sys.executable, "-P", "-c", _START, *paths],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment | {"OPENBLAS_NUM_THREADS": "1"},

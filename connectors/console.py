@@ -1,0 +1,31 @@
+"""Rows on standard output."""
+
+import sys
+
+import pyarrow as pa
+
+from streamgpu.core.bolt import Context
+from streamgpu.core.errors import ConnectorError
+from streamgpu.core.sink import Sink
+from streamgpu.formats.json.encoder import JsonEncoder
+
+
+class ConsoleSink(Sink):
+    """Prints each row as a line of JSON, which people and `jq` can both read."""
+
+    def check(self, schema: pa.Schema) -> None:
+        JsonEncoder(schema)
+
+    def open(self, ctx: Context) -> None:
+        self._encoder = JsonEncoder(ctx.schema)
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        lines = self._encoder.encode(batch, newline=True)
+        _, offsets, data = lines.buffers()
+        ends = memoryview(offsets).cast("q")
+        try:
+            # As text and in one call, since a notebook's stdout takes no bytes, and two sinks must not mix lines.
+            sys.stdout.write(str(memoryview(data)[ends[lines.offset] : ends[lines.offset + len(lines)]], "utf-8"))
+            sys.stdout.flush()
+        except OSError as error:
+            raise ConnectorError(f"standard output cannot be written: {error.strerror}") from error

@@ -1,0 +1,84 @@
+"""Tables in and out, for tests, scripts and notebooks."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import pyarrow as pa
+
+from streamgpu.columns.conform import plain_schema
+from streamgpu.core.bolt import Context
+from streamgpu.core.errors import StreamError
+from streamgpu.core.location import mistake
+from streamgpu.core.sink import Sink
+from streamgpu.core.spout import Partition, Position, Spout
+
+
+class MemorySpout(Spout):
+    """A table as one bounded partition, in batches of `batch_rows` or else of the size that suits the device."""
+
+    bounded = True
+
+    def __init__(self, table: pa.Table | pa.RecordBatch, *, batch_rows: int | None = None) -> None:
+        if not isinstance(table, pa.Table | pa.RecordBatch):
+            raise mistake(f"MemorySpout needs a pyarrow table, not {type(table).__name__}. Make one with pa.table().")
+        if batch_rows is not None and (not isinstance(batch_rows, Integral) or batch_rows < 1):
+            raise mistake(f"batch_rows={batch_rows!r} must be a whole number, 1 or more.")
+        self.schema = plain_schema(table.schema)
+        self._table = pa.table(table)
+        self._batch_rows = batch_rows
+
+    def partitions(self) -> Sequence[str]:
+        return ["0"]
+
+    def open(self, partition: str, position: Position | None) -> Partition:
+        return _Rows(self._table, self._batch_rows, position or 0)
+
+
+class _Rows(Partition):
+    def __init__(self, table: pa.Table, batch_rows: int | None, row: int) -> None:
+        self._table = table
+        self._batch_rows = batch_rows
+        self._row_bytes = max(1, table.nbytes // max(1, table.num_rows))
+        self._row = row
+
+    def poll(self, max_bytes: int) -> pa.RecordBatch | None:
+        if self.finished():
+            return None
+        rows = self._table.slice(self._row, self._batch_rows or max(1, max_bytes // self._row_bytes))
+        batch = rows.combine_chunks().to_batches()[0]
+        self._row += batch.num_rows
+        return batch
+
+    def position(self) -> Position:
+        return self._row
+
+    def finished(self) -> bool:
+        return bool(self._row >= self._table.num_rows)
+
+    def lag(self) -> int:
+        return int(self._table.num_rows - self._row)
+
+
+class MemorySink(Sink):
+    """Keeps every row of the latest run, so it is for output that fits in memory."""
+
+    _own_thread = False
+
+    def __init__(self) -> None:
+        self._schema: pa.Schema | None = None
+        self._batches: list[pa.RecordBatch] = []
+
+    def check(self, schema: pa.Schema) -> None:
+        self._schema = schema
+
+    def open(self, ctx: Context) -> None:
+        self._schema, self._batches = ctx.schema, []
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._batches.append(batch)
+
+    def table(self) -> pa.Table:
+        """Return the rows written so far. It may be called while the job runs."""
+        if self._schema is None:
+            raise StreamError("this MemorySink is in no topology. Pass it to a stream's .sink().")
+        return pa.Table.from_batches(self._batches.copy(), self._schema)

@@ -1,0 +1,3 @@
+from streamgpu.cli.main import main
+
+main()

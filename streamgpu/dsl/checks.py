@@ -1,0 +1,88 @@
+"""Checks of users' arguments, which point at the user's line."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import HIDDEN
+from streamgpu.columns.column import kind_of
+from streamgpu.columns.conform import plain_schema
+from streamgpu.core.errors import suggest
+from streamgpu.core.location import mistake
+from streamgpu.core.time import Duration, parse_duration
+from streamgpu.expr.errors import ExpressionError, UnknownColumnError
+from streamgpu.expr.resolve import Typed
+from streamgpu.planner.graph import Port
+
+MAX_PARALLELISM = 1024
+_SHOWN_COLUMNS = 40
+
+
+@contextmanager
+def reading(who: str, source: Port | str) -> Iterator[None]:
+    """Turn an expression's error into one that names both ends."""
+    try:
+        yield
+    except UnknownColumnError as error:
+        known = list(error.known)
+        shown = ", ".join(known[:_SHOWN_COLUMNS]) + (", ..." if len(known) > _SHOWN_COLUMNS else "")
+        raise mistake(
+            f'{who} reads column "{error.column}", which {source} does not have.\n'
+            f"{suggest(error.column, known)}Its columns are {shown}."
+        ) from None
+    except ExpressionError as error:
+        raise mistake(f"{who}: {error}") from None
+
+
+def instance(value: object, kind: type, what: str) -> None:
+    if isinstance(value, type) and issubclass(value, kind):
+        raise mistake(f"{what} is the class {value.__name__}. Pass an instance of it: {value.__name__}(...).")
+    if not isinstance(value, kind):
+        raise mistake(f"{what} must be a {kind.__name__}, not {type(value).__name__}.")
+
+
+def count(value: Any, what: str, most: int = MAX_PARALLELISM) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        raise mistake(f"{what}={value!r} must be a whole number from 1 to {most}.")
+    return int(value)
+
+
+def optional_count(value: Any, what: str) -> int | None:
+    return None if value is None else count(value, what)
+
+
+def optional_duration(value: Duration | None, what: str, *, allow_zero: bool = False) -> int | None:
+    return None if value is None else parse_duration(value, what, allow_zero=allow_zero)
+
+
+def name(value: object, what: str) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise mistake(f"{what} must be a string of printable characters, not {value!r}.")
+    return value
+
+
+def schema(value: object, what: str) -> pa.Schema:
+    if not isinstance(value, pa.Schema):
+        raise mistake(f'{what} must be a pyarrow schema, as in pa.schema({{"id": pa.int64()}}), not {value!r}.')
+    column_names(value.names, what)
+    return plain_schema(value)
+
+
+def column_names(names: Iterable[str], who: str) -> None:
+    seen = set()
+    for each in names:
+        if each in seen:
+            raise mistake(f'{who} has two columns named "{each}". Rename one.')
+        if each.startswith(HIDDEN):
+            raise mistake(f"{who} has a column named {each!r}. Names that start with {HIDDEN!r} are reserved.")
+        seen.add(each)
+
+
+def key(typed: Typed, who: str) -> None:
+    if kind_of(typed.type) is None:
+        raise mistake(
+            f"{who} cannot use {typed} as a key, since it is {typed.type}. A key is a number, string, boolean or time."
+        )

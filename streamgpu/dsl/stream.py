@@ -1,0 +1,233 @@
+"""The fluent calls. Each checks its arguments against the stream's schema, adds a bolt, and returns its output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from streamgpu.core.errors import TopologyError, suggest
+from streamgpu.core.groupings import Grouping, Kind
+from streamgpu.core.location import mistake
+from streamgpu.core.sink import Sink
+from streamgpu.dsl import checks
+from streamgpu.dsl.nodes import add_node, automatic_name, free_name
+from streamgpu.expr.api import Expr, as_expr, col
+from streamgpu.expr.resolve import Typed, resolve
+from streamgpu.operators.collector import MAIN
+from streamgpu.operators.stateless import BatchFunction
+from streamgpu.operators.windows import Window
+from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Keep, Port, Process, Read, Select, Step, Union, Write
+
+if TYPE_CHECKING:
+    from streamgpu.dsl.windowed import KeyedStream, WindowedStream
+
+
+@dataclass(frozen=True)
+class Input:
+    """A stream with its grouping, for `Topology.bolt`."""
+
+    _edge: Edge
+
+
+class Stream:
+    """Rows of one schema, on their way from a spout or a bolt. Any number of bolts and sinks may read it."""
+
+    def __init__(self, graph: Graph, port: Port) -> None:
+        self._graph = graph
+        self._port = port
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
+        return f'<Stream "{self._port.label}" of {columns}>'
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._port.schema
+
+    @property
+    def late(self) -> Stream:
+        """A spout's rows that came behind their partition's watermark. They have no event time."""
+        return self._side(LATE)
+
+    @property
+    def rejected(self) -> Stream:
+        """A spout's bad records: `payload`, `origin` and `reason`. If nothing reads it, a bad record ends the run."""
+        return self._side(REJECTED)
+
+    def output(self, name: str) -> Stream:
+        """One of the streams that this bolt declares in `Bolt.outputs`."""
+        node = self._port.node
+        known = [each for each in node.schemas if each != MAIN]
+        if name not in known:
+            listed = f"It has {', '.join(known)}." if known else "A Bolt declares them in `outputs`."
+            raise mistake(f'{node} has no output "{name}". {suggest(str(name), known)}{listed}')
+        return Stream(self._graph, Port(node, name))
+
+    def named(self, name: str) -> Stream:
+        """Name the bolt that makes this stream, in place of its automatic name."""
+        if self._port.name != MAIN:
+            raise mistake(f"{self._port} takes its name from {self._port.node}, and cannot have its own.")
+        if name != self._port.node.name:
+            self._port.node.name = free_name(self._graph, name)
+        return self
+
+    def filter(self, predicate: Expr) -> Stream:
+        """Keep the rows for which `predicate` is true. Null is not true."""
+        name = automatic_name(self._graph, "filter")
+        typed = self._resolve(f'bolt "{name}"', predicate)
+        if not (pa.types.is_boolean(typed.type) or pa.types.is_null(typed.type)):
+            raise mistake(f'bolt "{name}" needs a condition, but {typed} is {typed.type}. Compare it with something.')
+        return self._then(name, Keep(typed), self.schema)
+
+    def select(self, *columns: str | Expr, **named: Any) -> Stream:
+        """Keep only these columns and expressions. Event time stays with the rows, even if its column goes."""
+        name = automatic_name(self._graph, "select")
+        if not columns and not named:
+            raise mistake(f'bolt "{name}" selects no column.')
+        return self._project(name, self._columns(f'bolt "{name}"', columns, named))
+
+    def with_columns(self, *columns: Expr, **named: Any) -> Stream:
+        """Add columns, or replace those of the same name. Every expression sees the columns as they were."""
+        name = automatic_name(self._graph, "with_columns")
+        who = f'bolt "{name}"'
+        return self._project(name, self._columns(who, self.schema.names, {}) | self._columns(who, columns, named))
+
+    def map_batches(
+        self, function: Callable[[pa.RecordBatch], Any], *, schema: pa.Schema | None = None, one_to_one: bool = True
+    ) -> Stream:
+        """Replace each batch with `function(batch)`, which may be called from several threads at once.
+
+        It returns a batch, a table or a mapping of columns, in `schema` (by default the input's). Row n keeps the
+        event time of row n. With `one_to_one=False` it may add and drop rows, and they have no event time.
+        """
+        name = automatic_name(self._graph, "map_batches")
+        if not callable(function):
+            raise mistake(f'bolt "{name}" needs a function of a record batch, not {type(function).__name__}.')
+        output = self.schema if schema is None else checks.schema(schema, f'the schema of bolt "{name}"')
+        return self._then(name, BatchFunction(function, output, bool(one_to_one)), output)
+
+    def union(self, *others: Stream) -> Stream:
+        """All the rows of these streams, which have the same columns in any order."""
+        name = automatic_name(self._graph, "union")
+        for other in others:
+            checks.instance(other, Stream, f'an input of bolt "{name}"')
+            if _types(other.schema) != _types(self.schema):
+                raise mistake(f'bolt "{name}" needs the same columns on each side, but has\n  {self!r}\n  {other!r}')
+        edges = [Edge(stream._port) for stream in (self, *others)]
+        return Stream(self._graph, Port(add_node(self._graph, name, Union(), edges, {MAIN: self.schema})))
+
+    def key_by(self, *keys: str | Expr) -> KeyedStream:
+        """Group rows by these columns or expressions, for `window`."""
+        from streamgpu.dsl.windowed import KeyedStream
+
+        typed = self._columns("key_by", keys, {})
+        for each in typed.values():
+            checks.key(each, "key_by")
+        return KeyedStream(self, typed)
+
+    def window(self, window: Window, *, parallelism: int | None = None, device: str | None = None) -> WindowedStream:
+        """Group all rows by event time, with no key."""
+        return self.key_by().window(window, parallelism=parallelism, device=device)
+
+    def aggregate(self, **aggregates: Expr) -> Stream:
+        """Refused: an aggregate needs a window."""
+        return self.key_by().aggregate(**aggregates)
+
+    def sink(self, name: str, sink: Sink) -> None:
+        """Write every row to `sink`."""
+        who = f'sink "{free_name(self._graph, name)}"'
+        checks.instance(sink, Sink, who)
+        for node in self._graph.nodes:
+            if isinstance(node.step, Write) and node.step.sink is sink:
+                raise mistake(f"{who} is the same object as {node}. Give each its own, or join them with union().")
+        try:
+            sink.check(self.schema)
+        except TopologyError as error:
+            raise mistake(f"{who}: {str(error).rsplit(chr(10) + '  ', 1)[0]}") from None
+        step = Write(sink, checks.optional_duration(sink.tick_every, "tick_every"))
+        add_node(self._graph, name, step, [Edge(self._port)], {})
+
+    def shuffle_grouping(self) -> Input:
+        """Deal rows out evenly."""
+        return self._grouped(Grouping("shuffle"))
+
+    def local_or_shuffle_grouping(self) -> Input:
+        """Deal rows out evenly to the tasks in the sender's process, or to all if there are none there."""
+        return self._grouped(Grouping("local_or_shuffle"))
+
+    def fields_grouping(self, *fields: str) -> Input:
+        """Send all rows with the same values in these columns to the same task."""
+        return self._by_key("fields", fields)
+
+    def partial_key_grouping(self, *fields: str) -> Input:
+        """Share each key's rows between two tasks, by load, so that a hot key does not swamp one."""
+        return self._by_key("partial_key", fields)
+
+    def all_grouping(self) -> Input:
+        """Send every row to every task."""
+        return self._grouped(Grouping("all"))
+
+    def global_grouping(self) -> Input:
+        """Send every row to task 0."""
+        return self._grouped(Grouping("global"))
+
+    def direct_grouping(self) -> Input:
+        """Let the sending bolt choose, with `emit(..., task=)`."""
+        if not isinstance(self._port.node.step, Process):
+            raise mistake(f"direct_grouping() needs a Bolt that emits with task=, which {self._port.node} is not.")
+        return self._grouped(Grouping("direct"))
+
+    def custom_grouping(self, choose: Callable[[pa.RecordBatch, int], Any]) -> Input:
+        """`choose(batch, tasks)` returns each row's task. It may be called from several threads at once."""
+        if not callable(choose):
+            raise mistake(f"custom_grouping() needs a function of a batch and a count, not {type(choose).__name__}.")
+        return self._grouped(Grouping("custom", choose=choose))
+
+    def _grouped(self, grouping: Grouping) -> Input:
+        return Input(Edge(self._port, grouping))
+
+    def _by_key(self, kind: Kind, fields: tuple[str, ...]) -> Input:
+        who, names = f"{kind}_grouping", _flat(fields)
+        if not names or not all(isinstance(name, str) for name in names):
+            raise mistake(f"{who}() needs the names of one or more columns.")
+        keys = [self._resolve(who, col(name)) for name in names]
+        for typed in keys:
+            checks.key(typed, who)
+        paths = tuple(typed.path for typed in keys if typed.path)
+        return self._grouped(Grouping(kind, paths, tuple(typed.type for typed in keys)))
+
+    def _side(self, name: str) -> Stream:
+        node = self._port.node
+        if not isinstance(node.step, Read) or self._port.name != MAIN:
+            raise mistake(f".{name} belongs to a spout's own stream, and this is {self._port}.")
+        return Stream(self._graph, Port(node, name))
+
+    def _resolve(self, who: str, value: Any) -> Typed:
+        if callable(value) and not isinstance(value, Expr):
+            raise mistake(f'{who} needs an expression such as sg.col("x") > 0. For a function, use map_batches.')
+        with checks.reading(who, self._port):
+            return resolve(as_expr(value), self.schema)
+
+    def _columns(self, who: str, unnamed: Any, named: Mapping[str, Any]) -> dict[str, Typed]:
+        pairs = [(typed.name, typed) for typed in (self._resolve(who, value) for value in _flat(unnamed))]
+        pairs += [(name, self._resolve(who, value)) for name, value in named.items()]
+        checks.column_names((name for name, _ in pairs), who)
+        return dict(pairs)
+
+    def _project(self, name: str, columns: Mapping[str, Typed]) -> Stream:
+        return self._then(name, Select(columns), pa.schema({name: typed.type for name, typed in columns.items()}))
+
+    def _then(self, name: str, step: Step, schema: pa.Schema) -> Stream:
+        return Stream(self._graph, Port(add_node(self._graph, name, step, [Edge(self._port)], {MAIN: schema})))
+
+
+def _types(schema: pa.Schema) -> dict[str, pa.DataType]:
+    return {field.name: field.type for field in schema}
+
+
+def _flat(values: Any) -> list[Any]:
+    """Polars takes `("a", "b")` and `(["a", "b"])` alike."""
+    return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]

@@ -1,0 +1,155 @@
+"""A job: spouts, bolts and sinks, and the calls that run it."""
+
+import logging
+
+import pyarrow as pa
+
+from streamgpu.core.bolt import Bolt
+from streamgpu.core.location import mistake
+from streamgpu.core.spout import Spout
+from streamgpu.core.time import Duration, parse_duration
+from streamgpu.devices.cpu import core_count
+from streamgpu.devices.registry import check_device_name
+from streamgpu.dsl import checks
+from streamgpu.dsl.nodes import add_node, free_name
+from streamgpu.dsl.stream import Input, Stream
+from streamgpu.expr.api import col
+from streamgpu.expr.resolve import resolve
+from streamgpu.operators.collector import MAIN
+from streamgpu.operators.event_time import UNITS_PER_SECOND, EventTime
+from streamgpu.planner.explain import explain
+from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA, Graph, Port, Process, Read
+from streamgpu.planner.passes import make_plan
+from streamgpu.planner.plan import Plan
+from streamgpu.runtime.job import Job
+from streamgpu.runtime.report import Report
+from streamgpu.runtime.signals import run_to_end
+
+_MAX_KEY_GROUPS = 1 << 15
+_log = logging.getLogger("streamgpu")
+
+
+class Topology:
+    """`latency` is the target from a spout's read to a sink's write, apart from waits for windows.
+
+    Keys are hashed into `key_groups` groups, which is the most tasks that a keyed bolt can have.
+    """
+
+    def __init__(self, name: str, *, latency: Duration = "100ms", key_groups: int = 256) -> None:
+        self._graph = Graph(
+            checks.name(name, "a topology's name"),
+            parse_duration(latency, "latency"),
+            checks.count(key_groups, "key_groups", _MAX_KEY_GROUPS),
+        )
+
+    def __repr__(self) -> str:
+        return f'<Topology "{self.name}" of {", ".join(node.name for node in self._graph.nodes) or "nothing"}>'
+
+    @property
+    def name(self) -> str:
+        return self._graph.name
+
+    def spout(
+        self,
+        name: str,
+        spout: Spout,
+        *,
+        event_time: str | None = None,
+        time_unit: str | None = None,
+        max_delay: Duration | None = None,
+        parallelism: int | None = None,
+    ) -> Stream:
+        """Add a source.
+
+        `event_time` names a timestamp column, or one of integers since the epoch in `time_unit`: "s", "ms" (the
+        default), "us" or "ns". A row is late if it is more than `max_delay` behind an earlier row of its partition.
+        `parallelism` is how many chunks are decoded at once: by default, one for each thread.
+        """
+        who = f'spout "{free_name(self._graph, name)}"'
+        checks.instance(spout, Spout, who)
+        schema = checks.schema(getattr(spout, "schema", None), f"the schema of {who}")
+        step = Read(spout, _event_time(who, schema, event_time, time_unit, max_delay))
+        schemas = {MAIN: schema, LATE: schema, REJECTED: REJECTED_SCHEMA}
+        tasks = checks.optional_count(parallelism, "parallelism")
+        return Stream(self._graph, Port(add_node(self._graph, name, step, (), schemas, tasks)))
+
+    def bolt(
+        self, name: str, bolt: Bolt, *inputs: Input | Stream, parallelism: int = 1, device: str | None = None
+    ) -> Stream:
+        """Add a bolt that reads `inputs`, each a stream with its grouping. A bare stream is shuffled."""
+        who = f'bolt "{free_name(self._graph, name)}"'
+        checks.instance(bolt, Bolt, who)
+        if not inputs or not all(isinstance(each, Input | Stream) for each in inputs):
+            raise mistake(f"{who} needs one or more inputs, such as stream.shuffle_grouping().")
+        edges = [(each.shuffle_grouping() if isinstance(each, Stream) else each)._edge for each in inputs]
+        schema = edges[0].source.schema
+        if bolt.schema is not None:
+            schema = checks.schema(bolt.schema, f"the schema of {who}")
+        elif any(edge.source.schema != schema for edge in edges):
+            raise mistake(f"{who} has inputs with different columns, so it must declare its output's `schema`.")
+        schemas = {MAIN: schema} | {
+            checks.name(output, f"an output of {who}"): checks.schema(each, f'output "{output}" of {who}')
+            for output, each in bolt.outputs.items()
+        }
+        keyed = any(edge.grouping and edge.grouping.kind == "fields" for edge in edges)
+        most = min(self._graph.key_groups, checks.MAX_PARALLELISM) if keyed else checks.MAX_PARALLELISM
+        tasks = checks.count(parallelism, "parallelism", most)
+        if device is not None:
+            check_device_name(device)
+        step = Process(bolt, checks.optional_duration(bolt.tick_every, "tick_every"))
+        return Stream(self._graph, Port(add_node(self._graph, name, step, edges, schemas, tasks, device)))
+
+    def run(self, *, threads: int | None = None, device: str = "auto") -> Report:
+        """Run to the end of the input, or until Ctrl-C or SIGTERM stops it cleanly. A second signal ends it at once.
+
+        `threads` is how many run the built-in bolts: by default, one for each core. `device` is "auto", "cpu",
+        "cuda", "cuda:N" or "emulated".
+        """
+        return run_to_end(self._prepare(threads, device))
+
+    def start(self, *, threads: int | None = None, device: str = "auto") -> Job:
+        """Start in the background, with no signal handlers. On return the kernels are compiled and inputs open."""
+        job = self._prepare(threads, device)
+        job._launch()
+        return job
+
+    def explain(self, *, threads: int | None = None, device: str = "auto", kernels: bool = False) -> str:
+        """Say what `run` would run where, and why. `kernels=True` adds their source. No data is read."""
+        return explain(self._plan(threads, device), kernels=kernels)
+
+    def _plan(self, threads: int | None, device: str) -> Plan:
+        check_device_name(device)
+        return make_plan(self._graph, threads=checks.optional_count(threads, "threads") or core_count(), device=device)
+
+    def _prepare(self, threads: int | None, device: str) -> Job:
+        plan = self._plan(threads, device)
+        for node in plan.unused:
+            _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)
+        return Job(plan)
+
+
+def _event_time(
+    who: str, schema: pa.Schema, column: str | None, unit: str | None, max_delay: Duration | None
+) -> EventTime | None:
+    max_delay_us = checks.optional_duration(max_delay, "max_delay", allow_zero=True)
+    if column is None:
+        if unit is not None or max_delay is not None:
+            raise mistake(f"{who} has {'time_unit' if max_delay is None else 'max_delay'}, but no event_time.")
+        return None
+    if not isinstance(column, str):
+        raise mistake(f"the event_time of {who} must be a column's name, not {column!r}.")
+    with checks.reading("event_time", who):
+        typed = resolve(col(column), schema)
+    if unit is not None and unit not in UNITS_PER_SECOND:
+        raise mistake(f'time_unit={unit!r} must be "s", "ms", "us" or "ns".')
+    if pa.types.is_timestamp(typed.type):
+        if unit not in (None, typed.type.unit):
+            raise mistake(f'{who} has time_unit="{unit}", but "{column}" is {typed.type}, which has its own unit.')
+        unit = typed.type.unit
+    elif not pa.types.is_integer(typed.type):
+        raise mistake(
+            f'{who} has event_time="{column}", which is {typed.type}. It must be a timestamp or an integer. '
+            'For ISO 8601 text, give it the type pa.timestamp("ms", "UTC") in the schema.'
+        )
+    assert typed.path is not None
+    return EventTime(typed.path, typed.type, unit or "ms", max_delay_us)

@@ -1,0 +1,110 @@
+"""A plan as text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+
+from streamgpu.core.time import format_duration
+from streamgpu.expr.program import Filter, Project
+from streamgpu.formats.base import DecodingSpout
+from streamgpu.planner.graph import Aggregate, Process, Read, Union, Write
+from streamgpu.planner.plan import Aggregating, Calling, Computing, Exchange, Plan, Stage, Target
+
+_INDENT = "  "
+
+
+def explain(plan: Plan, *, kernels: bool = False) -> str:
+    graph = plan.graph
+    lines = [
+        f'topology "{graph.name}": latency {format_duration(graph.latency_us)}, {_count(plan.threads, "thread")}, '
+        f"{graph.key_groups} key groups"
+    ]
+    for stage in plan.stages:
+        lines += ["", f'stage "{stage.name}": {_count(stage.tasks, "task")} on {stage.device}, node local']
+        lines += _indented([f"(tasks: {stage.reasons[0]})", f"(device: {stage.reasons[1]})", *_head(stage)])
+        for name, targets in stage.ports.items():
+            body = list(_targets(targets, stage))
+            lines += _indented([f"{name}:", *_indented(body)] if name and body else body)
+    lines += [f"\n{node} is left out: nothing reads it" for node in plan.unused]
+    if kernels:
+        for kernel in {k.digest: k for stage in plan.stages for k in plan.kernels(stage)}.values():
+            lines += ["", f"# kernel {kernel.name}", kernel.source.rstrip()]
+    return "\n".join(lines)
+
+
+def _head(stage: Stage) -> Iterator[str]:
+    node, step = stage.head, stage.head.step
+    if isinstance(step, Read):
+        yield f"{node}: {type(step.spout).__name__}, {'bounded' if step.spout.bounded else 'unbounded'}"
+        action = "take from Arrow"
+        if isinstance(step.spout, DecodingSpout):
+            decoder = step.spout.decoder(stage.decoded)
+            action = decoder.name + (" in kernels" if decoder.on_device else " on the host")
+        yield f"{action}: {', '.join(_leaves(stage.decoded or ())) or 'no columns'}"
+        if step.time is not None:
+            delay = step.time.max_delay_us
+            lateness = "no row is late" if delay is None else f"max_delay {format_duration(delay)}"
+            yield f"event time: {'.'.join(step.time.path)} in {step.time.unit}, {lateness}"
+    elif isinstance(step, Process):
+        yield f"{node}: {type(step.bolt).__name__}, in Python on the host"
+    elif isinstance(step, Write):
+        yield f"{node}: {type(step.sink).__name__}"
+    elif isinstance(step, Union):
+        yield f"{node}: union of {', '.join(edge.source.label for edge in node.inputs)}"
+
+
+def _targets(targets: Sequence[Target], stage: Stage) -> Iterator[str]:
+    for target in targets:
+        if isinstance(target, Exchange):
+            lines = [_exchange(target, stage)]
+        else:
+            lines = [*_operator(target.operator), *_targets(target.targets, stage)]
+        yield from lines if len(targets) == 1 else ["branch:", *_indented(lines)]
+
+
+def _exchange(exchange: Exchange, stage: Stage) -> str:
+    notes = [str(exchange.grouping), *(["in the order read"] if exchange.ordered else [])]
+    if stage.device != "cpu":
+        notes.append("downloaded to the host" if exchange.to_host else "staying on the device")
+    return f'-> stage "{exchange.to.name}": {", ".join(notes)}'
+
+
+def _operator(operator: Computing | Calling | Aggregating) -> Iterator[str]:
+    if isinstance(operator, Calling):
+        function = operator.function.function
+        yield f'bolt "{operator.bolt}": {getattr(function, "__name__", type(function).__name__)}, in Python on the host'
+    elif isinstance(operator, Aggregating):
+        step = operator.node.step
+        assert isinstance(step, Aggregate)
+        phase = {"whole": "aggregate", "partial": "partial aggregate", "final": "final aggregate"}[operator.phase]
+        measures = (f"{m.function}({step.inputs[m.column] if m.column else ''})" for m in step.measures)
+        keys = f" by {', '.join(step.keys)}" if step.keys else ""
+        yield f"{operator.node}: {phase} in {step.window}{keys}: {', '.join(measures)}"
+    else:
+        steps = [text for step in operator.steps if (text := _step(step))]
+        fused = len(steps) > 1 and operator.program.kernels()
+        yield from ["fused:", *_indented(steps)] if fused else steps
+        yield from (f"(on the host, by Arrow: {part})" for part in operator.program.on_host)
+
+
+def _step(step: Filter | Project) -> str | None:
+    if isinstance(step, Filter):
+        return f'bolt "{step.bolt}": keep {step.predicate}'
+    computed = [f"{name} = {typed}" for name, typed in step.columns.items() if typed.path is None]
+    return f'bolt "{step.bolt}": compute {", ".join(computed)}' if computed else None
+
+
+def _leaves(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _leaves(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [_INDENT + line for line in lines]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,118 @@
+"""A topology as its user wrote it. Every node comes after its inputs, and its types have been checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from streamgpu.core.bolt import Bolt
+from streamgpu.core.groupings import Grouping
+from streamgpu.core.location import Location
+from streamgpu.core.sink import Sink
+from streamgpu.core.spout import Spout
+from streamgpu.expr.resolve import Typed
+from streamgpu.operators.aggregate import Measure
+from streamgpu.operators.collector import MAIN
+from streamgpu.operators.event_time import EventTime
+from streamgpu.operators.stateless import BatchFunction
+from streamgpu.operators.windows import Window
+
+LATE, REJECTED = "late", "rejected"
+REJECTED_SCHEMA = pa.schema({"payload": pa.binary(), "origin": pa.string(), "reason": pa.string()})
+
+
+@dataclass(frozen=True)
+class Read:
+    spout: Spout
+    time: EventTime | None
+
+
+@dataclass(frozen=True)
+class Keep:
+    predicate: Typed
+
+
+@dataclass(frozen=True)
+class Select:
+    columns: Mapping[str, Typed]
+
+
+@dataclass(frozen=True)
+class Union:
+    pass
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    window: Window
+    keys: Mapping[str, Typed]
+    inputs: Mapping[str, Typed]
+    """The columns that `measures` read."""
+    measures: tuple[Measure, ...]
+    results: Mapping[str, Typed]
+    """The output's columns, from the window's bounds, the keys and the measures."""
+
+
+@dataclass(frozen=True)
+class Process:
+    bolt: Bolt
+    tick_us: int | None
+
+
+@dataclass(frozen=True)
+class Write:
+    sink: Sink
+    tick_us: int | None
+
+
+Step = Read | Keep | Select | BatchFunction | Union | Aggregate | Process | Write
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    step: Step
+    where: Location
+    inputs: tuple["Edge", ...]
+    schemas: Mapping[str, pa.Schema]
+    """Of each output, by its name."""
+    parallelism: int | None = None
+    device: str | None = None
+
+    def __str__(self) -> str:
+        kind = "spout" if isinstance(self.step, Read) else "sink" if isinstance(self.step, Write) else "bolt"
+        return f'{kind} "{self.name}"'
+
+
+@dataclass(frozen=True)
+class Port:
+    """One output of a node."""
+
+    node: Node
+    name: str = MAIN
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.node.schemas[self.name]
+
+    @property
+    def label(self) -> str:
+        return f"{self.node.name}.{self.name}" if self.name else self.node.name
+
+    def __str__(self) -> str:
+        return f'stream "{self.label}"' if self.name else str(self.node)
+
+
+@dataclass(frozen=True)
+class Edge:
+    source: Port
+    grouping: Grouping | None = None
+    """None leaves the choice to the planner."""
+
+
+@dataclass
+class Graph:
+    name: str
+    latency_us: int
+    key_groups: int
+    nodes: list[Node] = field(default_factory=list)

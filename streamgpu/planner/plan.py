@@ -1,0 +1,128 @@
+"""What the runtime runs: stages of fused bolts, joined by exchanges."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from streamgpu.core.groupings import Grouping
+from streamgpu.expr.program import Filter, Program, Project
+from streamgpu.formats.base import DecodingSpout
+from streamgpu.kernels.kernel import Kernel
+from streamgpu.operators.aggregate import Phase, WindowAggregation
+from streamgpu.operators.collector import Output
+from streamgpu.operators.stateless import BatchFunction
+from streamgpu.planner.graph import Graph, Node, Port, Process, Read, Write
+from streamgpu.state.partition import KeyPartitioner
+
+
+@dataclass
+class Computing:
+    steps: list[Filter | Project]
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return Program(self.steps)
+
+
+@dataclass
+class Calling:
+    bolt: str
+    function: BatchFunction
+
+
+@dataclass
+class Aggregating:
+    aggregation: WindowAggregation
+    phase: Phase
+    node: Node
+
+
+@dataclass(eq=False)
+class Link:
+    """An operator in a stage, and all that reads it."""
+
+    operator: Computing | Calling | Aggregating
+    targets: list["Target"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Exchange:
+    """The way from one stage's tasks to another's."""
+
+    to: "Stage"
+    source: Port
+    grouping: Grouping
+    columns: Sequence[str] | None
+    """Those to send, of which a hidden one may be absent. None sends all."""
+    to_host: bool
+    """Whether it sends Arrow. If not, columns stay on the device that both stages use."""
+    ordered: bool = False
+    """Whether the tasks of a spout's stage put their output back in the order that it was read."""
+
+
+Target = Link | Exchange
+
+
+@dataclass(eq=False)
+class Stage:
+    """Bolts that run in one task, with no queue between them. It is the unit of parallelism."""
+
+    head: Node
+    tasks: int
+    device: str
+    reasons: list[str]
+    """Why that many tasks, and why that device."""
+    ports: dict[str, list[Target]] = field(default_factory=dict)
+    """What reads each output of the head."""
+    decoded: pa.Schema | None = None
+    """For a spout: the columns that it must produce."""
+    outputs: Mapping[str, Output] = field(default_factory=dict)
+    """For a user's bolt."""
+
+    @property
+    def name(self) -> str:
+        return self.head.name
+
+    @property
+    def takes_arrow(self) -> bool:
+        return isinstance(self.head.step, Process | Write)
+
+    def walk(self) -> Iterator[Target]:
+        for targets in self.ports.values():
+            yield from walk(targets)
+
+
+def walk(targets: Sequence[Target]) -> Iterator[Target]:
+    for target in targets:
+        yield target
+        if isinstance(target, Link):
+            yield from walk(target.targets)
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    threads: int
+    stages: list[Stage]
+    unused: list[Node]
+    """Built-in bolts whose output nothing reads. They are left out."""
+
+    def kernels(self, stage: Stage) -> list[Kernel]:
+        """Return those that an ordinary batch launches on the stage's device."""
+        on_gpu, step = stage.device != "cpu", stage.head.step
+        kernels: list[Kernel] = []
+        if isinstance(step, Read):
+            if isinstance(step.spout, DecodingSpout):
+                kernels += step.spout.decoder(stage.decoded).kernels(on_gpu)
+            kernels += step.time.kernels(on_gpu) if step.time else []
+        for target in stage.walk():
+            if isinstance(target, Exchange):
+                if target.grouping.keys and target.to.tasks > 1 and not (on_gpu and target.to_host):
+                    kernels += KeyPartitioner(target.grouping.key_types, self.graph.key_groups).kernels()
+            elif isinstance(target.operator, Computing):
+                kernels += target.operator.program.kernels()
+            elif isinstance(target.operator, Aggregating):
+                kernels += target.operator.aggregation.kernels(target.operator.phase, on_gpu)
+        return list({kernel.digest: kernel for kernel in kernels}.values())

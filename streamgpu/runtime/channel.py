@@ -1,0 +1,180 @@
+"""Bounded channels between tasks, and the one place where watermarks and barriers are aligned."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+
+INBOX_BYTES = 8 << 20
+_MIN_CHANNEL_BYTES = 256 << 10
+_OVERHEAD_BYTES = 2048  # Of a batch's Python objects, so that tiny batches are bounded too.
+_SMALL_BYTES = 64 << 10
+_MERGED_BYTES = 1 << 20
+
+
+@dataclass(slots=True)
+class Data:
+    batch: pa.RecordBatch | Batch
+    nbytes: int
+
+    @staticmethod
+    def of(batch: pa.RecordBatch | Batch) -> "Data":
+        return Data(batch, batch.nbytes + _OVERHEAD_BYTES)
+
+
+@dataclass(frozen=True, slots=True)
+class Watermark:
+    """No later row on this channel is earlier. `AFTER_ALL_US` is a channel's last message."""
+
+    time_us: int
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Cuts every channel at the same point of the input."""
+
+    number: int
+
+
+Message = Data | Watermark | Barrier
+
+
+class Channel:
+    """From one sender to one receiver, in order. `put` never waits: a sender stops making output while `full`."""
+
+    def __init__(self, inbox: "Inbox", input: int, wake_senders: Sequence[Callable[[], None]]) -> None:
+        self.inbox = inbox
+        self.input = input
+        """Which of the receiver's inputs it carries."""
+        self.wake_senders = wake_senders
+        self.messages: deque[Message] = deque()
+        self.nbytes = 0
+        self.watermark_us = BEFORE_ALL_US
+        self.at_barrier = False
+
+    @property
+    def full(self) -> bool:
+        return self.nbytes >= self.inbox.channel_bytes
+
+    def put(self, message: Message) -> None:
+        with self.inbox.lock:
+            if isinstance(message, Data):
+                self.nbytes += message.nbytes
+            elif isinstance(message, Watermark) and self.messages and isinstance(self.messages[-1], Watermark):
+                self.messages.pop()
+            self.messages.append(message)
+        self.inbox.wake()
+
+
+class Inbox:
+    """All the channels into one task."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.wake = wake
+        self.lock = threading.Lock()
+        self.channel_bytes = INBOX_BYTES
+        self._channels: deque[Channel] = deque()
+        self._watermark_us = BEFORE_ALL_US
+        self._barrier: Barrier | None = None
+
+    def connect(self, input: int, wake_senders: Sequence[Callable[[], None]]) -> Channel:
+        self._channels.append(Channel(self, input, wake_senders))
+        self.channel_bytes = max(_MIN_CHANNEL_BYTES, INBOX_BYTES // len(self._channels))
+        return self._channels[-1]
+
+    @property
+    def nbytes(self) -> int:
+        with self.lock:
+            return sum(channel.nbytes for channel in self._channels)
+
+    def take(self) -> tuple[Message, int] | None:
+        """Return the next message and the input that it came from, serving the channels in turn.
+
+        A watermark comes out when the least of all channels rises. A barrier comes out once, when every channel
+        that has not ended has reached it; until then, nothing behind it is taken.
+        """
+        with self.lock:
+            taken = self._next()
+            if taken is None:
+                return None
+            message, channel = taken
+            if not isinstance(message, Data):
+                return message, channel.input
+            was_full = channel.full
+            parts = _small_run(message, channel.messages)
+            channel.nbytes -= sum(part.nbytes for part in parts)
+        if was_full and not channel.full:
+            for wake in channel.wake_senders:
+                wake()
+        if len(parts) > 1:
+            message = Data.of(pa.concat_batches([part.batch for part in parts]))
+        return message, channel.input
+
+    def _next(self) -> tuple[Message, Channel] | None:
+        for _ in range(len(self._channels)):
+            channel = self._channels[0]
+            self._channels.rotate(-1)
+            if self._aligned():
+                return self._release(), channel
+            while channel.messages and not channel.at_barrier:
+                message = channel.messages.popleft()
+                if isinstance(message, Data):
+                    return message, channel
+                if isinstance(message, Barrier):
+                    channel.at_barrier, self._barrier = True, message
+                    continue
+                channel.watermark_us = message.time_us
+                least_us = min(each.watermark_us for each in self._channels)
+                if least_us > self._watermark_us:
+                    self._watermark_us = least_us
+                    return Watermark(least_us), channel
+        return (self._release(), self._channels[0]) if self._aligned() else None
+
+    def _aligned(self) -> bool:
+        if self._barrier is None:
+            return False
+        return all(channel.at_barrier or channel.watermark_us == AFTER_ALL_US for channel in self._channels)
+
+    def _release(self) -> Barrier:
+        barrier, self._barrier = self._barrier, None
+        assert barrier is not None
+        for channel in self._channels:
+            channel.at_barrier = False
+        return barrier
+
+
+def _small_run(first: Data, messages: deque[Message]) -> list[Data]:
+    """Take the small Arrow batches that already wait behind `first`: merging them costs no latency.
+
+    They may overtake a watermark, which only makes it later.
+    """
+    parts, nbytes, overtaken = [first], first.nbytes, None
+    if nbytes > _SMALL_BYTES or isinstance(first.batch, Batch):
+        return parts
+    while messages and nbytes < _MERGED_BYTES:
+        message = messages[0]
+        if isinstance(message, Watermark):
+            overtaken = message
+        elif isinstance(message, Data) and message.nbytes <= _SMALL_BYTES and _alike(message, first):
+            parts.append(message)
+            nbytes += message.nbytes
+        else:
+            break
+        messages.popleft()
+    if overtaken is not None:
+        messages.appendleft(overtaken)
+    return parts
+
+
+def _alike(left: Data, right: Data) -> bool:
+    if isinstance(left.batch, Batch) or isinstance(right.batch, Batch):
+        return False
+    # Merged dictionaries may not fit their index type.
+    return bool(left.batch.schema.equals(right.batch.schema)) and not any(
+        map(pa.types.is_dictionary, left.batch.schema.types)
+    )

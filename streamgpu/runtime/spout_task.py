@@ -1,0 +1,133 @@
+"""A task of a spout's stage: it decodes a chunk, waits for its turn in the sequence, then runs the stage's bolts."""
+
+import logging
+
+import numpy as np
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch
+from streamgpu.core.errors import DataError
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_time
+from streamgpu.formats.arrow import decode_arrow
+from streamgpu.formats.base import Chunk, DecodingSpout
+from streamgpu.operators.collector import MAIN
+from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA
+from streamgpu.planner.plan import Stage
+from streamgpu.runtime.channel import Watermark
+from streamgpu.runtime.feed import Counts, Feed
+from streamgpu.runtime.pipeline import Work
+from streamgpu.runtime.poller import Reader
+from streamgpu.runtime.sequencer import Ticket
+from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steps, Surroundings, Task
+
+_SHOWN_BYTES = 200
+_log = logging.getLogger("streamgpu")
+
+
+class SpoutTask(Task):
+    def __init__(self, stage: Stage, index: int, around: Surroundings, feed: Feed) -> None:
+        super().__init__(stage, index, around)
+        self._feed = feed
+        self._time = feed.read.time
+        spout = feed.read.spout
+        self._decoder = spout.decoder(stage.decoded) if isinstance(spout, DecodingSpout) else None
+        self.counts = Counts()
+
+    def run(self) -> Steps:
+        self.around.opened()
+        while not self.around.all_open():
+            yield WHEN_WOKEN
+        queue = self._feed.sequencer.queues[self.index]
+        while True:
+            next_step = self._decode_next()
+            while queue:
+                entry = queue.popleft()
+                if isinstance(entry, Ticket):
+                    yield from self._drive(self._process(entry))
+                elif isinstance(entry, Reader):
+                    self._feed.close(entry)
+                elif not (isinstance(entry, Watermark) and queue and isinstance(queue[0], Watermark)):
+                    yield from self._drive(self.pipeline.signal(entry))
+                    if entry == Watermark(AFTER_ALL_US):
+                        return
+                del entry  # Or an idle task would keep its last chunk alive.
+            yield next_step
+
+    def _decode_next(self) -> float:
+        clock, feed = self.around.clock, self._feed
+        polled = feed.poll(clock)
+        if isinstance(polled, float):
+            return polled if self.index == 0 else WHEN_WOKEN  # One task watches the clock, and a chunk wakes all.
+        number, reader, chunk = polled
+        started = clock()
+        with feed.blame:
+            if isinstance(chunk, Chunk):
+                assert self._decoder is not None
+                decoded = self._decoder.decode(chunk, self.lane)
+            else:
+                decoded = decode_arrow(chunk, self.stage.decoded, reader.name)
+        spread = self._time.measure(decoded.batch, self.lane) if self._time and decoded.batch.rows else None
+        any_bad = len(decoded.bad_rows) > 0 or (spread is not None and spread.untimed > 0)
+        fatal = any_bad and not self.pipeline.is_read(REJECTED)
+        ticket = Ticket(number, self.index, reader, decoded, spread, chunk.nbytes, clock() - started, fatal)
+        feed.sequencer.arrive(number, ticket)
+        return AGAIN
+
+    def _process(self, ticket: Ticket) -> Work:
+        started, counts, batch = self.around.clock(), self.counts, ticket.decoded.batch
+        counts.rows_read += ticket.decoded.records
+        counts.rows_skipped += ticket.decoded.skipped
+        counts.bytes_read += ticket.nbytes
+        yield from self._reject(ticket)
+        if self._time is not None and ticket.spread is not None:
+            self._check_unit(ticket.spread.largest_us)
+            batch, late = self._time.split(batch, ticket.spread, ticket.carried_us, self.lane)
+            if late is not None:
+                late = (late if self.pipeline.is_read(LATE) else late.select(())).compact(self.lane)
+                counts.rows_late += late.rows
+                counts.delay_needed_us = max(counts.delay_needed_us, ticket.spread.delay_needed_us(ticket.carried_us))
+                yield from self.pipeline.push(LATE, late)
+        if batch.rows:
+            yield from self.pipeline.push(MAIN, batch)
+        self._feed.sequencer.release(ticket, self.pipeline.take_held())
+        self._feed.poller.observe(ticket.nbytes, ticket.seconds + self.around.clock() - started)
+
+    def _reject(self, ticket: Ticket) -> Work:
+        decoded, rows, reasons = ticket.decoded, ticket.decoded.bad_rows, ticket.decoded.reasons
+        if self._time is not None and ticket.spread is not None and ticket.spread.untimed:
+            untimed, why = self._time.untimed_rows(ticket.spread, self.lane)
+            rows, reasons = np.concatenate([rows, untimed]), why if not len(rows) else pa.concat_arrays([reasons, why])
+            order = np.argsort(rows)
+            rows, reasons = rows[order], reasons.take(order)
+        if reasons is None or not len(rows):
+            return
+        if ticket.fatal:
+            rows, reasons = rows[:1], reasons[:1]
+        with self._feed.blame:
+            columns = [decoded.payloads(rows), decoded.origins(rows, ticket.first), reasons]
+        rejected = pa.record_batch(columns, schema=REJECTED_SCHEMA)
+        if ticket.fatal:
+            raise DataError(self._describe(**rejected.to_pylist()[0]))
+        self.counts.rows_rejected += len(rows)
+        yield from self.pipeline.push(REJECTED, Batch.from_arrow(rejected))
+
+    def _describe(self, payload: bytes | None, origin: str, reason: str) -> str:
+        payload = payload or b""
+        text = payload[:_SHOWN_BYTES].decode(errors="backslashreplace") + ("..." if len(payload) > _SHOWN_BYTES else "")
+        shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+        return (
+            f"{self.stage.head} read a bad record at {origin}: {reason}\n  {shown}\n"
+            "To set bad records aside and carry on, send the spout's .rejected stream to a sink, as in\n"
+            '  stream.rejected.sink("bad", FileSink("bad/", format="json"))'
+        )
+
+    def _check_unit(self, largest_us: int) -> None:
+        if self._feed.checked_unit or largest_us == BEFORE_ALL_US:
+            return
+        self._feed.checked_unit = True
+        assert self._time is not None
+        if unit := self._time.likelier_unit(largest_us):
+            _log.warning(
+                '%s reads "%s" in the unit "%s", which gives times such as %s. Did you mean time_unit="%s"?',
+                *(self.stage.head, ".".join(self._time.path), self._time.unit, format_time(largest_us), unit),
+            )

@@ -1,0 +1,63 @@
+"""Makes a plan's tasks, and the channels between them."""
+
+import functools
+import pickle
+from collections.abc import Mapping, Sequence
+
+from streamgpu.core.bolt import Bolt
+from streamgpu.core.location import mistake
+from streamgpu.planner.graph import Node, Process, Read, Write
+from streamgpu.planner.plan import Exchange, Plan, Stage
+from streamgpu.runtime.channel import Channel
+from streamgpu.runtime.feed import Feed
+from streamgpu.runtime.pipeline import Pipeline
+from streamgpu.runtime.receivers import BoltTask, MergeTask, Receiver, SinkTask
+from streamgpu.runtime.spout_task import SpoutTask
+from streamgpu.runtime.task import Surroundings, Task
+
+
+def make_tasks(stage: Stage, around: Surroundings, feed: Feed | None) -> list[Task]:
+    step, indices = stage.head.step, range(stage.tasks)
+    if isinstance(step, Read):
+        assert feed is not None
+        return [SpoutTask(stage, index, around, feed) for index in indices]
+    if isinstance(step, Process):
+        return [BoltTask(stage, index, around, bolt) for index, bolt in enumerate(_copies(stage.head, stage.tasks))]
+    return [(SinkTask if isinstance(step, Write) else MergeTask)(stage, index, around) for index in indices]
+
+
+def connect(plan: Plan, tasks: Mapping[Stage, Sequence[Task]], feeds: Mapping[Stage, Feed]) -> None:
+    """Give every task its pipeline. The feeds must have started."""
+    shared: dict[Exchange, Sequence[Channel]] = {}
+
+    def channels(senders: Sequence[Task], exchange: Exchange) -> list[Channel]:
+        input = [edge.source for edge in exchange.to.head.inputs].index(exchange.source)
+        wakers = [sender.wake for sender in senders]
+        return [task.inbox.connect(input, wakers) for task in tasks[exchange.to] if isinstance(task, Receiver)]
+
+    def channels_of(sender: Task, exchange: Exchange) -> Sequence[Channel]:
+        if not exchange.ordered:
+            return channels([sender], exchange)
+        if exchange not in shared:
+            shared[exchange] = channels(tasks[sender.stage], exchange)
+            feeds[sender.stage].sequencer.add_ordered(exchange, shared[exchange])
+        return shared[exchange]
+
+    for stage, instances in tasks.items():
+        for task in instances:
+            connector = functools.partial(channels_of, task)
+            task.pipeline = Pipeline(stage, task.index, plan.graph.key_groups, task.lane, connector)
+
+
+def _copies(node: Node, count: int) -> list[Bolt]:
+    import cloudpickle
+
+    assert isinstance(node.step, Process)
+    try:
+        pickled = cloudpickle.dumps(node.step.bolt)
+        return [pickle.loads(pickled) for _ in range(count)]
+    except Exception as error:
+        raise mistake(
+            f"{node} cannot be copied for its tasks: {error}. Make connections, files and locks in its open().",
+            node.where,
+        ) from error

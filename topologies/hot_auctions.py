@@ -1,0 +1,32 @@
+"""The reference job: bids of 100 or more, counted by auction in ten-second windows.
+
+streamgpu run topologies/hot_auctions.py --param source=bids.jsonl
+streamgpu run topologies/hot_auctions.py --param source=bids --param servers=localhost:9092
+"""
+
+from pathlib import Path
+
+import pyarrow as pa
+
+import streamgpu as sg
+from streamgpu.connectors import FileSink, FileSpout, KafkaSpout
+
+BID = pa.schema({"auction": pa.int64(), "price": pa.int64(), "ts": pa.int64()})
+
+
+def build(source: str, servers: str | None = None, stop: str | None = None, out: str = "out") -> sg.Topology:
+    """`source` is a file of JSON lines or, with `servers`, a topic. `stop="latest"` ends at the topic's end."""
+    spout = KafkaSpout(source, servers=servers, schema=BID, stop=stop) if servers else FileSpout(source, schema=BID)
+
+    topology = sg.Topology("hot-auctions", latency="100ms")
+    bids = topology.spout("bids", spout, event_time="ts", max_delay="2s")
+    (
+        bids.filter(sg.col("price") >= 100)
+        .key_by("auction")
+        .window(sg.tumbling("10s"))
+        .aggregate(bids=sg.count(), total=sg.col("price").sum(), top=sg.col("price").max())
+        .sink("out", FileSink(Path(out, "auctions"), format="parquet"))
+    )
+    bids.late.sink("late", FileSink(Path(out, "late"), format="json"))
+    bids.rejected.sink("bad", FileSink(Path(out, "bad"), format="json"))
+    return topology
