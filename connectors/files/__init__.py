@@ -1,0 +1,6 @@
+"""Files in and out: JSON lines, CSV and Parquet."""
+
+from streamgpu.connectors.files.sink import FileSink
+from streamgpu.connectors.files.spout import FileSpout
+
+__all__ = ["FileSink", "FileSpout"]

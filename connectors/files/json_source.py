@@ -1,0 +1,206 @@
+"""JSON lines. A poll only finds where a chunk ends, so one plain file is read and decoded on every core."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.connectors.files.content import STEP_BYTES, Content, File, PlainContent, open_text, resume
+from streamgpu.connectors.files.partition import INFERRED, SAMPLE_BYTES, Reader, Source, origins, sample_files
+from streamgpu.core.errors import ConnectorError
+from streamgpu.devices.base import Lane
+from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
+from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
+from streamgpu.formats.json.infer import infer_schema
+from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
+from streamgpu.kernels.kernel import Kernel
+
+_PROBE_BYTES = 4 << 10
+_SAMPLE_LINES = 10_000
+_LINE_END_BYTES = len(b"\r\n")
+
+
+class _LineNumbers:
+    """Turns a count of the partition's lines since it was opened into a line number of one of its files.
+
+    Lines are only counted as they are decoded. By the time that an origin is asked for, all earlier chunks have been.
+    """
+
+    def __init__(self, file: File, resumed_at: int, previous: "_LineNumbers | None") -> None:
+        self.file = file
+        self._resumed_at = resumed_at
+        self._lines_by_file: list[int] = previous._lines_by_file if previous else []
+        self._index = len(self._lines_by_file)
+        self._lines_by_file.append(0)
+        self._lock = threading.Lock()
+
+    def add(self, lines: int) -> None:
+        with self._lock:
+            self._lines_by_file[self._index] += lines
+
+    def origins(self, rows: Rows, lines_before: int) -> pa.Array:
+        return origins(self.file.path, rows + (lines_before + self._first_line))
+
+    @functools.cached_property
+    def _first_line(self) -> int:
+        line = 1 - sum(self._lines_by_file[: self._index])
+        if self._resumed_at:  # Counted only now, so that resuming does not read the file's start again.
+            content = open_text(self.file)
+            while data := content.peek(min(STEP_BYTES, self._resumed_at - content.offset)):
+                line += data.count(b"\n")
+                content.skip(len(data))
+        return line
+
+
+@dataclass(slots=True)
+class _Lines(Chunk):
+    numbers: _LineNumbers
+    offset: int
+    size: int
+    data: bytes | bytearray | None = None
+    """The text, if framing had to read it."""
+
+
+class _LineReader(Reader):
+    def __init__(self, file: File, offset: int, previous: "_LineReader | None", max_record_bytes: int) -> None:
+        self._content = open_text(file)
+        if offset:
+            resume(self._content, offset)
+        self._numbers: _LineNumbers = _LineNumbers(file, offset, previous._numbers if previous else None)
+        self._max_record_bytes = max_record_bytes
+
+    def next(self, max_bytes: int) -> _Lines | None:
+        content = self._content
+        offset, data = content.offset, None
+        if isinstance(content, PlainContent) and (size := _probe(content, max_bytes)):
+            content.skip(size)
+            self.done = content.offset == content.file.size
+        else:
+            data = _take_lines(content, max_bytes, self._max_record_bytes)
+            size = len(data)
+            self.done = not content.peek(1)
+        return _Lines(self._numbers, offset, size, data) if size else None
+
+    def position(self) -> dict[str, int]:
+        return {"offset": self._content.offset}
+
+    def progress(self) -> int:
+        return self._content.progress()
+
+
+class _LinesDecoder(Decoder):
+    name = "decode JSON"
+    on_device = True
+
+    def __init__(self, wanted: pa.Schema, inferred: bool, max_record_bytes: int) -> None:
+        self._json = JsonDecoder(wanted, max_record_bytes=max_record_bytes)
+        self._inferred = inferred
+        self._max_record_bytes = max_record_bytes
+
+    def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
+        return self._json.kernels(on_gpu)
+
+    def decode(self, chunk: _Lines, lane: Lane) -> Decoded:
+        numbers, size = chunk.numbers, chunk.size
+        data = lane.staging(size + PADDING)
+        if chunk.data is None:
+            numbers.file.read_into(data, chunk.offset, size)
+        else:
+            ctypes.memmove(data.address, pa.py_buffer(chunk.data).address, size)
+        rows = self._json.decode_lines(data, size, lane)
+        lines, reasons = rows.batch.rows, rows.reasons
+        numbers.add(lines)
+        if self._inferred and reasons is not None:
+            reasons = _blame_sample(reasons)
+        payloads = functools.partial(_shortened, rows.payloads, self._max_record_bytes)
+        return Decoded(
+            rows.batch, lines - rows.empty, payloads, numbers.origins, lines, bad_rows=rows.bad_rows, reasons=reasons
+        )
+
+
+class JsonSource(Source):
+    def __init__(self, schema: pa.Schema, *, inferred: bool, max_record_bytes: int) -> None:
+        super().__init__(schema, inferred=inferred, max_record_bytes=max_record_bytes)
+        check_schema(schema)
+
+    @staticmethod
+    def infer(paths: Sequence[str], max_record_bytes: int) -> pa.Schema | None:
+        files = sample_files(paths)
+        lines: list[bytes] = []
+        for file in files:
+            lines += _sample(open_text(file), _SAMPLE_LINES // len(files), SAMPLE_BYTES // len(files), max_record_bytes)
+        if not lines:
+            return None
+        try:
+            return infer_schema(lines)
+        except ConnectorError as error:
+            others = " and the other files" if len(files) > 1 else ""
+            raise ConnectorError(f'In "{files[0].path}"{others}, read as one JSON object a line, {error}') from None
+
+    def reader(self, file: File, position: dict[str, int] | None, previous: Any) -> Reader:
+        return _LineReader(file, position["offset"] if position else 0, previous, self.max_record_bytes)
+
+    def decoder(self, wanted: pa.Schema) -> Decoder:
+        return _LinesDecoder(wanted, self.inferred, self.max_record_bytes)
+
+
+def _probe(content: PlainContent, max_bytes: int) -> int:
+    """Return the size of the whole lines among the next `max_bytes`, having read only their end."""
+    left = content.file.size - content.offset
+    if left <= max_bytes:
+        return left
+    end, step = max_bytes, _PROBE_BYTES
+    while end > 0:
+        start = max(0, end - step)
+        found = content.file.read(content.offset + start, end - start).rfind(b"\n")
+        if found >= 0:
+            return start + found + 1
+        end, step = start, min(8 * step, STEP_BYTES)
+    return 0
+
+
+def _take_lines(content: Content, max_bytes: int, max_record_bytes: int) -> bytes | bytearray:
+    """Return whole lines, at least one. Of an overlong one, return just enough for the decoder to reject it."""
+    data = content.peek(max_bytes)
+    size = len(data) if len(data) < max_bytes else data.rfind(b"\n") + 1
+    if size:
+        content.skip(size)
+        return data[:size]
+    line, step = bytearray(), _PROBE_BYTES
+    while data := content.peek(step):
+        end = data.find(b"\n") + 1
+        size = end or len(data)
+        line += data[: min(size, max_record_bytes + _LINE_END_BYTES - len(line))]
+        content.skip(size)
+        if end:
+            break
+        step = min(8 * step, STEP_BYTES)
+    return line
+
+
+def _sample(content: Content, max_lines: int, max_bytes: int, max_record_bytes: int) -> list[bytes]:
+    lines: list[bytes] = []
+    while len(lines) < max_lines and max_bytes > 0 and (data := _take_lines(content, 1 << 16, max_record_bytes)):
+        split = (line.removesuffix(b"\r") for line in bytes(data).split(b"\n"))
+        found = [line for line in split if line.strip() and len(line) <= max_record_bytes]
+        lines += found
+        max_bytes -= sum(map(len, found))
+    return lines
+
+
+def _shortened(payloads: Callable[[Rows], pa.Array], max_record_bytes: int, rows: Rows) -> pa.Array:
+    """Cut overlong records to one length, since how much was read of them depends on where chunks fell."""
+    whole = payloads(rows)
+    starts = pc.binary_slice(whole, 0, min(OVERLONG_PAYLOAD_BYTES, max_record_bytes))
+    return pc.if_else(pc.greater(pc.binary_length(whole), max_record_bytes), starts, whole)
+
+
+def _blame_sample(reasons: pa.Array) -> pa.Array:
+    """Only a reason that names a column can be the sample's fault: the others are about syntax."""
+    about_type = pc.starts_with(reasons, 'column "')
+    return pc.if_else(about_type, pc.binary_join_element_wise(reasons, INFERRED, ""), reasons)

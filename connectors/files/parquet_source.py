@@ -1,0 +1,183 @@
+"""Parquet. A poll hands out rows by the footer alone; row groups are then read in parallel, each in bounded batches."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import ArrowColumn, Column
+from streamgpu.connectors.files.content import File
+from streamgpu.connectors.files.partition import Reader, Source, origins, sample_files
+from streamgpu.core.errors import ConnectorError
+from streamgpu.devices.base import Lane
+from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
+from streamgpu.formats.parquet.reader import RowGroups, arrange, fields_mismatch
+from streamgpu.formats.rejects import Rejects, cast_each
+
+_DECODED_VALUE_BYTES = 8
+_MAX_BATCH_ROWS = 1 << 17
+
+
+@dataclass(slots=True)
+class _Slice(Chunk):
+    path: str
+    groups: RowGroups
+    number: int
+    first_row: int
+    rows: int
+
+
+class _FooterReader(Reader):
+    def __init__(self, file: File, metadata: pq.FileMetaData | None, row: int) -> None:
+        self._file = file
+        self._metadata = metadata
+        self._rows: int = metadata.num_rows if metadata else 0
+        if row > self._rows:
+            raise ConnectorError(f'"{file.path}" is shorter than the {row} rows already read from it.')
+        self._row = row
+        self._next_group = self._next_group_row = 0
+        self._slices: Iterator[_Slice] = iter(())
+
+    def next(self, max_bytes: int) -> _Slice | None:
+        chunk = None
+        if self._row < self._rows:
+            if (chunk := next(self._slices, None)) is None:
+                self._slices = self._plan(max_bytes)
+                chunk = next(self._slices)
+            self._row += chunk.rows
+        self.done = self._row == self._rows
+        return chunk
+
+    def position(self) -> dict[str, int]:
+        return {"row": self._row}
+
+    def progress(self) -> int:
+        return self._file.size * self._row // self._rows
+
+    def _plan(self, max_bytes: int) -> Iterator[_Slice]:
+        """Cut the next row group into slices, or make one slice of several small groups."""
+        metadata: pq.FileMetaData = self._metadata
+        path, first = self._file.path, self._row
+        groups: list[int] = []
+        nbytes = rows = 0
+        while self._next_group < metadata.num_row_groups:
+            group = metadata.row_group(self._next_group)
+            size = max(group.total_byte_size, group.num_rows * group.num_columns * _DECODED_VALUE_BYTES)
+            if groups and nbytes + size > max_bytes:
+                break
+            if group.num_rows and self._next_group_row + group.num_rows > first:
+                groups.append(self._next_group)
+                nbytes, rows = nbytes + size, rows + group.num_rows
+            self._next_group += 1
+            self._next_group_row += group.num_rows
+        if not groups:
+            raise ConnectorError(f'"{path}" is a damaged Parquet file: its footer counts rows that no row group has.')
+        left = self._next_group_row - first
+        step = max(1, min(rows * max_bytes // max(nbytes, 1), rows, _MAX_BATCH_ROWS))
+        shared = RowGroups(path, metadata, groups, rows - left, step)
+        for number, start in enumerate(range(0, left, step)):
+            yield _Slice(path, shared, number, first + start, min(step, left - start))
+
+
+class _SliceDecoder(Decoder):
+    name = "decode Parquet"
+    on_device = False
+
+    def __init__(self, wanted: pa.Schema) -> None:
+        self._wanted = wanted
+
+    def decode(self, chunk: _Slice, lane: Lane) -> Decoded:
+        path, first_row = chunk.path, chunk.first_row
+        stored: dict[str, pa.Array] = {}
+        columns: dict[str, Column] = {}
+        rejects = Rejects(chunk.rows)
+        with _reading_parquet(path):
+            table = chunk.groups.take(chunk.number, self._wanted) if self._wanted.names else None
+            for field in self._wanted:
+                column = table[field.name]  # type: ignore[index]
+                array = stored[field.name] = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+                array = arrange(array, field.type)
+                if array.type != field.type:
+                    problem = f'column "{field.name}": its {array.type} value does not convert to {field.type}'
+                    array, bad = cast_each(array, field.type)
+                    rejects.add(bad, problem)
+                columns[field.name] = ArrowColumn(array)
+        keep, bad_rows, reasons = rejects.result(lane)
+        return Decoded(
+            Batch(chunk.rows, columns, keep),
+            chunk.rows,
+            lambda rows: _as_json(stored, rows),
+            lambda rows, _: origins(path, rows + first_row + 1),
+            bad_rows=bad_rows,
+            reasons=reasons,
+        )
+
+
+class ParquetSource(Source):
+    @staticmethod
+    def infer(paths: Sequence[str], max_record_bytes: int) -> pa.Schema | None:
+        schema = None
+        for file in sample_files(paths):
+            found = _read_footer(file.path)[1]
+            schema = found if schema is None else schema
+            _check_same(file.path, found, schema)
+        return schema
+
+    def reader(self, file: File, position: dict[str, int] | None, previous: Any) -> Reader:
+        metadata = None
+        if file.size:
+            metadata, found = _read_footer(file.path)
+            if self.inferred:
+                _check_same(file.path, found, self.schema)
+            elif problem := fields_mismatch(list(found), list(self.schema)):
+                raise ConnectorError(f'"{file.path}" {problem}.')
+        return _FooterReader(file, metadata, position["row"] if position else 0)
+
+    def decoder(self, wanted: pa.Schema) -> Decoder:
+        return _SliceDecoder(wanted)
+
+
+def _read_footer(path: str) -> tuple[pq.FileMetaData, pa.Schema]:
+    with _reading_parquet(path), pa.OSFile(path) as source, pq.ParquetFile(source) as file:
+        # Whether a column may be null is the writer's habit, and no difference between files.
+        return file.metadata, pa.schema([(field.name, field.type) for field in file.schema_arrow])
+
+
+def _check_same(path: str, found: pa.Schema, schema: pa.Schema) -> None:
+    if problem := fields_mismatch(list(found), list(found)):
+        raise ConnectorError(f'"{path}" {problem}.')
+    ours, theirs = ({field.name: field.type for field in fields} for fields in (found, schema))
+    for name in theirs | ours:
+        if ours.get(name) != theirs.get(name):
+            this, that = (f"has it as {types[name]}" if name in types else "lacks it" for types in (ours, theirs))
+            raise ConnectorError(
+                f'The files disagree about column "{name}": "{path}" {this}, and the first file {that}. Give schema= '
+                "with the columns that all the files have, and the types to cast them to."
+            )
+
+
+def _as_json(columns: dict[str, pa.Array], rows: Rows) -> pa.Array:
+    """A Parquet row has no bytes of its own, so its payload is the columns that were read, as a JSON object."""
+    taken = {name: array.take(rows) for name, array in columns.items()}
+    objects = ({name: _plain(array[row]) for name, array in taken.items()} for row in range(len(rows)))
+    return pa.array([json.dumps(one, default=str, ensure_ascii=False).encode() for one in objects], pa.binary())
+
+
+def _plain(value: pa.Scalar) -> Any:
+    try:
+        return value.as_py()
+    except (ValueError, OverflowError):  # Python has no nanoseconds, and no years past 9999.
+        return f"{getattr(value, 'value', '?')} ({value.type})"
+
+
+@contextmanager
+def _reading_parquet(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise ConnectorError(f'Cannot read "{path}" as Parquet: {str(error).strip()}') from error

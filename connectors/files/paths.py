@@ -1,0 +1,104 @@
+"""Turns what the user names into a list of files, and finds their format."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from streamgpu.core.errors import ConnectorError, suggest
+from streamgpu.core.location import Location, mistake
+
+FORMATS = ("json", "csv", "parquet")
+_BY_EXTENSION = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
+_PASSED_OVER = (".", "_")
+_WILDCARD = re.compile(r"[*?[]")
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(?=://)")
+
+
+def local_path(path: Any, what: str) -> str:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise mistake(f"{what} must be a path, as a str or a PathLike, not {path!r}.")
+    if url := _URL.match(text):
+        raise mistake(f"{what} must be a local path, not a {url[0]}:// address.")
+    return os.path.expanduser(text)
+
+
+def check_format(format: Any) -> None:
+    if format not in FORMATS:
+        raise mistake(
+            f'format={format!r} is not known. {suggest(str(format), FORMATS)}Give "json" (lines), "csv" or "parquet".'
+        )
+
+
+def list_files(patterns: Iterable[str]) -> list[str]:
+    """Return each file once, in name order, spelt as the user spelt its start."""
+    found: dict[str, str] = {}
+    for pattern in patterns:
+        with reading(pattern):
+            files = list(_expand(pattern))
+        if not files:
+            what = "the folder has no files" if os.path.isdir(pattern) else "no file matches it"
+            raise ConnectorError(f'Cannot read "{pattern}": {what}.')
+        for file in files:
+            found.setdefault(os.path.abspath(file), file)
+    return sorted(found.values())
+
+
+def format_by_extension(path: str) -> str | None:
+    return _BY_EXTENSION.get(os.path.splitext(path.lower().removesuffix(".gz"))[1])
+
+
+def common_format(files: Sequence[str], where: Location) -> str:
+    examples: dict[str, str] = {}
+    for file in files:
+        format = format_by_extension(file)
+        if format is None:
+            raise mistake(
+                f'The format of "{file}" cannot be told from its name. Give format="json", "csv" or "parquet", or a '
+                f"path or glob that matches only {', '.join(_BY_EXTENSION)} files.",
+                where,
+            )
+        examples.setdefault(format, file)
+    if len(examples) > 1:
+        mixed = ", ".join(f'"{file}" is {format}' for format, file in examples.items())
+        raise mistake(f"A FileSpout reads one format, but {mixed}. Use a glob, and a spout for each.", where)
+    return next(iter(examples))
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConnectorError(f'Cannot read "{error.filename or path}": {error.strerror or error}.') from error
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    # A name that exists is taken as it is, even if it has brackets.
+    wildcard = _WILDCARD.search(pattern)
+    if wildcard is None or os.path.lexists(pattern):
+        yield from _files_at(pattern)
+        return
+    fixed = pattern.rfind(os.sep, 0, wildcard.start()) + 1
+    asked_for = tuple(mark for mark in _PASSED_OVER if os.sep + mark in os.sep + pattern[fixed:])
+    for match in glob.glob(pattern, recursive=True):
+        parts = match[fixed:].split(os.sep)
+        if not any(part.startswith(_PASSED_OVER) and not part.startswith(asked_for) for part in parts):
+            yield from _files_at(match)
+
+
+def _files_at(path: str, parents: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
+    status = os.stat(path)
+    identity = status.st_dev, status.st_ino
+    if stat.S_ISREG(status.st_mode):
+        yield path
+    elif not stat.S_ISDIR(status.st_mode):
+        raise ConnectorError(f'Cannot read "{path}": it is a pipe or a device. Save its content to a file first.')
+    elif identity not in parents:  # A link may lead back up.
+        for name in os.listdir(path):
+            if not name.startswith(_PASSED_OVER):
+                yield from _files_at(os.path.join(path, name), (*parents, identity))

@@ -1,0 +1,1 @@
+"""CSV to columns and back."""

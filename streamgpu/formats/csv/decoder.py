@@ -1,0 +1,200 @@
+"""Scanned CSV records to columns. Arrow splits the well-formed ones into cells, which are then converted."""
+
+import codecs
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import ArrowColumn, Column
+from streamgpu.core.errors import EngineError
+from streamgpu.devices.base import Lane
+from streamgpu.formats.base import Rows
+from streamgpu.formats.csv.convert import convert
+from streamgpu.formats.csv.scan import (
+    CELLS,
+    END,
+    FAULT,
+    FAULT_CELL,
+    LINE_FEED,
+    LINES,
+    LONE_RETURN,
+    RETURN,
+    STRAY_QUOTE,
+    Records,
+)
+from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES, Rejects
+
+_SHOWN_CHARACTERS = 40
+_FAULTS = {
+    STRAY_QUOTE: "a quote opens the cell, and none closes it just before a comma or a line end",
+    LONE_RETURN: "a carriage return outside quotes has no line feed after it",
+}
+
+
+@dataclass(slots=True)
+class CsvRows:
+    """A row for each record. Blank lines have none."""
+
+    batch: Batch
+    lines: Rows
+    """The line that each row starts on, from 0."""
+    bad_rows: Rows
+    reasons: pa.Array | None
+    payloads: Callable[[Rows], pa.Array]
+
+
+class CsvDecoder:
+    def __init__(self, schema: pa.Schema, inferred_note: str | None, max_record_bytes: int) -> None:
+        """`inferred_note` ends the reason for a value that contradicts an inferred schema; None for a given one."""
+        self._schema = schema
+        self._inferred_note = inferred_note
+        self._max_record_bytes = max_record_bytes
+
+    def decode(self, records: Records, header: Sequence[str], lane: Lane) -> CsvRows:
+        text = _Text(records, len(header), self._max_record_bytes)
+        rejects = text.check(header)
+        parsed = np.flatnonzero(rejects.good)
+        # Each row's place among those parsed, where some were not.
+        places = pa.array(np.cumsum(rejects.good) - 1, mask=~rejects.good) if len(parsed) < text.rows else None
+        columns: dict[str, Column] = {}
+        for field, cells in zip(self._schema, self._cells(text, parsed, header), strict=True):
+            values, bad = convert(cells, field.type, exact=self._inferred_note is not None)
+            if len(bad):
+                shown = pc.utf8_slice_codeunits(cells.take(bad), 0, _SHOWN_CHARACTERS)
+                problem = f'" does not convert to {field.type}{self._inferred_note or ""}'
+                rejects.add(parsed[bad], f'column "{field.name}": "', shown, problem)
+            columns[field.name] = ArrowColumn(values if places is None else values.take(places))
+        keep, bad_rows, reasons = rejects.result(lane)
+        return CsvRows(Batch(text.rows, columns, keep), text.first_lines, bad_rows, reasons, text.payloads)
+
+    def sample(self, records: Records, header: Sequence[str]) -> dict[str, pa.Array]:
+        """Return the cells of the well-formed records, as strings."""
+        text = _Text(records, len(header), self._max_record_bytes)
+        cells = self._cells(text, np.flatnonzero(text.check(header).good), header)
+        return dict(zip(self._schema.names, cells, strict=True))
+
+    def _cells(self, text: "_Text", rows: Rows, header: Sequence[str]) -> list[pa.Array]:
+        places = {name: place for place, name in enumerate(header)}
+        return _split(text.joined(rows), len(rows), len(header), [places[name] for name in self._schema.names])
+
+
+class _Text:
+    """The records of a chunk that are not blank."""
+
+    def __init__(self, records: Records, columns: int, max_record_bytes: int) -> None:
+        self._data, words = records.data, records.words
+        self._max_record_bytes = max_record_bytes
+        data = np.frombuffer(self._data, np.uint8)
+        ends = np.minimum(words[END], len(data))
+        starts, first_lines = np.append(0, ends[:-1]), np.append(0, words[LINES, :-1])
+        stops = ends - (data[ends - 1] == LINE_FEED)
+        stops -= (stops > starts) & (data[stops - 1] == RETURN)
+        filled = stops > starts
+        if columns > 1 and len(lone := np.flatnonzero(filled & (words[CELLS] == 1))):
+            spaces = pc.match_substring_regex(_ranges(self._data, starts[lone], stops[lone]), r"^[ \t]+$")
+            filled[lone] = ~spaces.to_numpy(zero_copy_only=False)
+        kept = slice(None) if filled.all() else filled
+        self._starts, self._stops, self._ends = starts[kept], stops[kept], ends[kept]
+        self._words = words[:, kept]
+        self.first_lines = first_lines[kept]
+        self.rows = len(self._starts)
+
+    def check(self, header: Sequence[str]) -> Rejects:
+        """Reject the records that are not well-formed, whichever columns are wanted."""
+        rejects, words, limit = Rejects(self.rows), self._words, self._max_record_bytes
+        overlong = np.flatnonzero(self._stops - self._starts > limit)
+        rejects.add(overlong, f"the record is larger than the limit of {limit} bytes")
+        for fault, problem in _FAULTS.items():
+            if len(rows := np.flatnonzero(words[FAULT] == fault)):
+                names = pa.array([*(f'column "{name}"' for name in header), "past the last column"])
+                rejects.add(rows, names.take(np.minimum(words[FAULT_CELL, rows], len(header))), f": {problem}")
+        if len(rows := np.flatnonzero(words[CELLS] != len(header))):
+            cells, lines = words[CELLS, rows], words[LINES, rows] - self.first_lines[rows]
+            lacking = pa.array([*(f', so column "{name}" is missing' for name in header), ""])
+            rejects.add(
+                rows,
+                f"the header has {len(header)} {'cell' if len(header) == 1 else 'cells'} and this record has ",
+                pa.array(cells),
+                lacking.take(np.minimum(cells, len(header))),
+                pc.if_else(lines > 1, "; it spans several lines, perhaps through a stray quote", ""),
+            )
+        self._check_utf8(header, rejects)
+        return rejects
+
+    def joined(self, rows: Rows) -> pa.Buffer:
+        """Return the rows' bytes back to back, with their line endings."""
+        if (self._ends[rows] - self._starts[rows]).sum() == self._data.size:
+            return self._data
+        taken = _ranges(self._data, self._starts[rows], self._ends[rows])
+        return taken.buffers()[2][: taken.total_values_length]
+
+    def payloads(self, rows: Rows) -> pa.Array:
+        starts, stops = self._starts[rows], self._stops[rows]
+        kept = min(OVERLONG_PAYLOAD_BYTES, self._max_record_bytes)
+        stops = np.where(stops - starts > self._max_record_bytes, starts + kept, stops)
+        return _ranges(self._data, starts, stops).cast(pa.binary())
+
+    def _check_utf8(self, header: Sequence[str], rejects: Rejects) -> None:
+        if _is_utf8(self._data):
+            return
+        wrong = np.flatnonzero(np.frombuffer(self._data, np.uint8) != np.frombuffer(_mended(self._data), np.uint8))
+        rows = np.unique(np.searchsorted(self._ends, wrong, side="right"))
+        rows = rows[rejects.good[rows]]
+        data, everything = self.joined(rows), range(len(header))
+        before, after = (_split(text, len(rows), len(header), everything) for text in (data, _mended(data)))
+        for name, cells, mended in zip(header, before, after, strict=True):
+            changed = pc.not_equal(cells, mended).fill_null(False).to_numpy(zero_copy_only=False)
+            rejects.add(rows[changed], f'column "{name}": the text is not UTF-8')
+
+
+def _split(data: pa.Buffer, rows: int, columns: int, wanted: Sequence[int]) -> list[pa.Array]:
+    """Return the wanted cells of well-formed records as unchecked strings, null where empty or NA and not quoted."""
+    if not rows or not wanted:
+        return [pa.array([], pa.string()) for _ in wanted]
+    if data[:3].to_pybytes() == codecs.BOM_UTF8:  # Arrow would drop it, though it is not at the file's start.
+        data = pa.py_buffer(b"\n" + data.to_pybytes())
+    names = [str(place) for place in wanted]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=data.size + 1, column_names=list(map(str, range(columns)))
+        ),
+        pyarrow.csv.ParseOptions(newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(names, pa.string()),
+            include_columns=names,
+            null_values=["", "NA"],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    if table.num_rows != rows:
+        raise EngineError(f"Arrow found {table.num_rows} CSV records where the scanner found {rows}")
+    return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+
+
+def _ranges(data: pa.Buffer, starts: Rows, stops: Rows) -> pa.Array:
+    """Copy out ascending ranges that do not overlap."""
+    offsets = np.append(np.column_stack([starts, stops]), data.size)
+    with_gaps = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), data])
+    return with_gaps.take(np.arange(0, len(with_gaps), 2))
+
+
+def _is_utf8(data: pa.Buffer) -> bool:
+    offsets = pa.py_buffer(np.array([0, data.size], np.int64))
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, data]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _mended(data: pa.Buffer) -> pa.Buffer:
+    """Put a question mark in place of each byte that is not UTF-8."""
+    return pa.py_buffer(str(data, errors="surrogateescape").encode(errors="replace"))

@@ -1,0 +1,154 @@
+"""Finds where CSV records end, and which are malformed, so that Arrow is only given those that it cannot misread.
+
+A quote opens a cell only at the cell's start; elsewhere it is text. The cell must close just before a comma or a line
+end. If it does not, the quote was a stray one, and its record ends with the line that the quote is on.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from streamgpu.devices.cpu import HOST
+from streamgpu.formats.base import Rows
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Bytes, Longs, count_ones, inline, load8, trailing_zeros
+
+LINE_FEED, RETURN, QUOTE, COMMA = b'\n\r",'
+
+WELL_FORMED, STRAY_QUOTE, LONE_RETURN = range(3)
+
+# The words that describe a record. FAULT_CELL counts from 0; END and LINES from the start of the scan.
+END, LINES, CELLS, FAULT, FAULT_CELL = range(5)
+RECORD_WORDS = 5
+# The scanner's state is those words, for the record that it is in, and then these.
+_QUOTED, _RETREAT, _RETREAT_LINES, _AT, _COUNT = range(5, 10)
+_STATE_WORDS = 10
+
+_LOOK_AHEAD = len(b'"\r\n')
+_UNFINISHED = -1
+_EACH_BYTE = 0x0101010101010101
+_LOW_BITS = 0x7F7F7F7F7F7F7F7F
+
+
+@inline
+def _matches(word: int, byte: int) -> int:
+    """Set the top bit of each of the word's bytes that equals `byte`."""
+    difference = word ^ (byte * _EACH_BYTE)
+    return ~(((difference & _LOW_BITS) + _LOW_BITS) | difference | _LOW_BITS)
+
+
+@inline
+def _next_mark(data: Bytes, at: int, size: int) -> tuple[int, int]:
+    """Return the place of the next quote, return or line feed, or else `size`, and the count of commas before it."""
+    commas = 0
+    while at + 8 <= size:
+        word = load8(data, at)
+        marks = _matches(word, QUOTE) | _matches(word, LINE_FEED) | _matches(word, RETURN)
+        if marks != 0:
+            return at + (trailing_zeros(marks) >> 3), commas + count_ones(_matches(word, COMMA) & (marks - 1) & ~marks)
+        commas += count_ones(_matches(word, COMMA))
+        at += 8
+    while at < size and data[at] != QUOTE and data[at] != LINE_FEED and data[at] != RETURN:
+        commas += data[at] == COMMA
+        at += 1
+    return at, commas
+
+
+@inline
+def _ends_line(data: Bytes, at: int, size: int) -> bool:
+    if at < size and data[at] == RETURN:
+        at += 1
+    return at == size or data[at] == LINE_FEED
+
+
+@inline
+def _note_fault(state: Longs, fault: int) -> None:
+    if state[FAULT] != STRAY_QUOTE:
+        state[FAULT], state[FAULT_CELL] = fault, state[CELLS] - 1
+
+
+@inline
+def _scan_record(data: Bytes, at: int, size: int, base: int, last: int, state: Longs) -> int:
+    """Return the record's end, counted from `base`. If it needs more data, leave in `_AT` the place to go on from."""
+    while True:
+        at, commas = _next_mark(data, at, size)
+        if not state[_QUOTED]:
+            state[CELLS] += commas
+        if not last and at + _LOOK_AHEAD > size and (at == size or data[at] != LINE_FEED):
+            state[_AT] = at
+            return _UNFINISHED
+        byte = data[at] if at < size else LINE_FEED
+        if not state[_QUOTED]:
+            if byte == LINE_FEED:
+                state[LINES] += 1
+                return base + min(at + 1, size)
+            if byte == RETURN and not _ends_line(data, at, size):
+                _note_fault(state, LONE_RETURN)
+            elif byte == QUOTE and state[FAULT] != STRAY_QUOTE and (base + at == state[END] or data[at - 1] == COMMA):
+                state[_QUOTED], state[_RETREAT] = 1, 0
+        elif byte == LINE_FEED and at < size:
+            state[LINES] += 1
+            if not state[_RETREAT]:
+                state[_RETREAT], state[_RETREAT_LINES] = base + at + 1, state[LINES]
+        elif byte == QUOTE and at + 1 < size and data[at + 1] == QUOTE:
+            at += 1
+        elif byte != RETURN:
+            state[_QUOTED] = 0
+            if at == size or not (_ends_line(data, at + 1, size) or data[at + 1] == COMMA):
+                _note_fault(state, STRAY_QUOTE)
+                if state[_RETREAT]:
+                    state[LINES] = state[_RETREAT_LINES]
+                    return state[_RETREAT]
+        at = min(at + 1, size)
+
+
+@kernel
+def scan_records(data: Bytes, size: int, base: int, last: int, state: Longs, capacity: int, records: Longs) -> None:
+    """Serial, for the host. `data` starts `base` bytes into the scan, and `last` says that nothing follows it.
+
+    Word `w` of record `r` is `records[w * capacity + r]`.
+    """
+    at, count = state[_AT], 0
+    while count < capacity and state[END] < base + size:
+        end = _scan_record(data, at, size, base, last, state)
+        if end == _UNFINISHED:
+            break
+        state[END] = end
+        for word in range(RECORD_WORDS):
+            records[word * capacity + count] = state[word]
+        state[CELLS], state[FAULT] = 1, WELL_FORMED
+        at, count = end - base, count + 1
+    state[_COUNT] = count
+
+
+@dataclass(slots=True)
+class Records:
+    """Whole records, blank lines included. Of one overlong record, `data` may be only the start."""
+
+    data: pa.Buffer
+    words: Rows
+    """`words[END]`, `words[LINES]` and so on have a value for each record."""
+
+
+class Scanner:
+    """Scans text that starts with a record, and is given a piece at a time."""
+
+    def __init__(self) -> None:
+        self._state = np.zeros(_STATE_WORDS, np.int64)
+        self._state[CELLS] = 1
+        self._base = 0
+
+    def scan(self, data: pa.Buffer, last: bool, capacity: int) -> Rows:
+        """Return the words of up to `capacity` records. After the first piece, `capacity` must be 1."""
+        records = HOST.allocate(RECORD_WORDS * capacity * 8)
+        state = pa.py_buffer(self._state)
+        HOST.launch(scan_records, 1, data, data.size, self._base, int(last), state, capacity, records)
+        return HOST.download_array(records).reshape(RECORD_WORDS, capacity)[:, : self._state[_COUNT]]
+
+    def advance(self) -> int:
+        """After a piece in which no record ended: return how far into it the next piece must start."""
+        step = int(self._state[_AT]) - 1  # One byte is seen again, to tell whether a quote starts its cell.
+        self._base += step
+        self._state[_AT] = 1
+        return step

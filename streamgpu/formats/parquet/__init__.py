@@ -1,0 +1,1 @@
+"""Parquet to columns and back."""

@@ -1,0 +1,65 @@
+"""For formats that Arrow decodes, whose calls fail as a whole: finds the bad rows, so that they cost no others."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.formats.base import Rows
+
+OVERLONG_PAYLOAD_BYTES = 1024
+"""How much is kept of a record that is over the limit."""
+
+_SPLIT = 8
+
+
+class Rejects:
+    """The bad rows of one chunk. A row's first reason is the one that it keeps."""
+
+    def __init__(self, rows: int) -> None:
+        self.good = np.ones(rows, np.bool_)
+        self._rows: list[Rows] = []
+        self._reasons: list[pa.Array] = []
+
+    def add(self, rows: Rows, *parts: str | pa.Array) -> None:
+        """The reason is `parts` joined, each a string or an array with a value for each of `rows`."""
+        if len(rows):
+            texts = [part if isinstance(part, str) else part.cast(pa.string()) for part in parts]
+            new = self.good[rows]
+            self._reasons.append(pc.binary_join_element_wise(*texts, pa.repeat("", len(rows)), "").filter(new))
+            self._rows.append(rows[new])
+            self.good[rows] = False
+
+    def result(self, lane: Lane) -> tuple[Buffer | None, Rows, pa.Array | None]:
+        """Return the batch's `keep`, the bad rows in order, and their reasons."""
+        if not self._rows:
+            return None, np.empty(0, np.int64), None
+        rows = np.concatenate(self._rows)
+        order = np.argsort(rows)
+        return lane.upload(self.good.view(np.uint8)), rows[order], pa.concat_arrays(self._reasons).take(order)
+
+
+def cast_each(array: pa.Array, type: pa.DataType) -> tuple[pa.Array, Rows]:
+    """Cast safely. Return the result, null where a value does not convert, and those rows.
+
+    A part that fails is split and tried again, so the calls grow with the bad rows, and each row is seen a few times.
+    """
+    parts: list[pa.Array] = []
+    bad: list[int] = []
+
+    def cast(start: int, count: int) -> None:
+        part = array.slice(start, count)
+        try:
+            # A slice of a list still has all of its values, and the cast would look at them.
+            parts.append((pa.concat_arrays([part]) if array.type.num_fields else part).cast(type))
+        except pa.ArrowInvalid:
+            if count <= 1:
+                parts.append(pa.nulls(count, type))
+                bad.extend(range(start, start + count))
+                return
+            step = -(-count // _SPLIT)
+            for first in range(start, start + count, step):
+                cast(first, min(step, start + count - first))
+
+    cast(0, len(array))
+    return parts[0] if len(parts) == 1 else pa.concat_arrays(parts), np.array(bad, np.int64)

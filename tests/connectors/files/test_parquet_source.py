@@ -1,0 +1,137 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from streamgpu.connectors.files import FileSpout
+from streamgpu.core.errors import ConnectorError
+from streamgpu.devices.cpu import HOST
+from tests.connectors.files.driver import assert_resumes_anywhere, read
+
+
+def sample(rows):
+    return pa.table(
+        {
+            "id": range(rows),
+            "name": [None if i % 7 == 0 else f"n{i}" for i in range(rows)],
+            "tags": [[i] * (i % 3) for i in range(rows)],
+            "price": [Decimal(i) / 100 for i in range(rows)],
+            "at": [None if i % 5 == 0 else {"x": i, "in": {"y": -i, "z": "z"}} for i in range(rows)],
+            "at.x": [0.5] * rows,
+        }
+    )
+
+
+@pytest.mark.parametrize("group_rows", [3, 40, 100])
+@pytest.mark.parametrize("max_bytes", [1, 700, 5000, 1 << 20])
+def test_rows_and_their_numbers_at_any_size_of_chunk_and_row_group(tmp_path, group_rows, max_bytes):
+    path = tmp_path / "a.parquet"
+    pq.write_table(sample(100), path, row_group_size=group_rows)
+    spout = FileSpout(path)
+    found = read(spout, max_bytes)
+    assert found.table.equals(pq.read_table(path))
+    assert found.origins == [f"{path}:{row}" for row in range(1, 101)]
+    assert found.nbytes == spout.total_bytes() == path.stat().st_size
+
+
+def test_resumes_inside_row_groups_and_across_files(tmp_path):
+    pq.write_table(sample(50), tmp_path / "a.parquet", row_group_size=23)
+    pq.write_table(sample(50).slice(0, 0), tmp_path / "b.parquet")
+    (tmp_path / "c.parquet").touch()
+    pq.write_table(sample(50), tmp_path / "d.parquet", row_group_size=2)
+    assert_resumes_anywhere(FileSpout(tmp_path, ordered=True), 1000)
+
+
+def test_only_wanted_columns_and_fields_are_read(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(sample(20), path)
+    group = pq.read_metadata(path).row_group(0)
+    with path.open("r+b") as file:  # Wreck the others.
+        for column in map(group.column, range(group.num_columns)):
+            if column.path_in_schema in ("name", "at.in.z"):
+                file.seek(column.dictionary_page_offset)
+                file.write(b"\xff" * column.total_compressed_size)
+    spout = FileSpout(path)
+    at = pa.struct({"in": pa.struct({"y": pa.int64()}), "x": pa.int64()})
+    found = read(spout, wanted=pa.schema({"at": at, "at.x": pa.float64()}))
+    assert found.rows == [{"at": {"in": {"y": -i}, "x": i} if i % 5 else None, "at.x": 0.5} for i in range(20)]
+    assert read(spout, wanted=pa.schema({"at": pa.struct([])})).rows == [
+        {"at": {} if i % 5 else None} for i in range(20)
+    ]
+    assert read(spout, wanted=pa.schema([])).records == 20
+    with pytest.raises(ConnectorError, match=r"a\.parquet\" as Parquet"):
+        read(spout, 100)
+
+
+def test_a_huge_row_group_is_read_in_bounded_batches_by_many_threads(tmp_path):
+    rows = 2_000_000
+    pq.write_table(pa.table({"n": np.arange(rows)}), tmp_path / "a.parquet", row_group_size=rows)
+    spout = FileSpout(tmp_path)
+    partition = spout.open(spout.partitions()[0], None)
+    chunks = list(iter(lambda: partition.poll(1 << 18), None))
+    before = pa.total_allocated_bytes()
+
+    def decode(chunk):
+        values = spout.decoder(spout.schema).decode(chunk, HOST).batch.to_arrow(HOST)["n"].to_numpy()
+        assert pa.total_allocated_bytes() - before < 8 * rows // 2
+        return values[0], values[-1] + 1
+
+    with ThreadPoolExecutor(3) as pool:
+        starts, ends = zip(*pool.map(decode, chunks), strict=True)
+    assert (*starts, rows) == (0, *ends)
+
+
+def test_a_value_that_does_not_cast_costs_its_row_alone(tmp_path, lane):
+    stamps = pa.array([1000, 2000, 3001, 4000, 5000], pa.timestamp("ns"))
+    lists = [[1], [2], [3], [4], [500]]
+    pq.write_table(pa.table({"n": [1, 300, 3, None, 5], "t": stamps, "l": lists}), tmp_path / "a.parquet")
+    schema = pa.schema({"t": pa.timestamp("us", "UTC"), "n": pa.int8(), "l": pa.list_(pa.int8())})
+    found = read(FileSpout(tmp_path, schema=schema), lane=lane)
+    assert found.table.schema == schema
+    assert found.rows == [
+        {"t": datetime(1970, 1, 1, 0, 0, 0, 1, UTC), "n": 1, "l": [1]},
+        {"t": datetime(1970, 1, 1, 0, 0, 0, 4, UTC), "n": None, "l": [4]},
+    ]
+    assert [(line, json.loads(payload)["n"]) for line, payload in found.bad] == [(2, 300), (3, 3), (5, 5)]
+    assert [reason[:10] for reason in found.reasons] == ['column "n"', 'column "t"', 'column "l"']
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [({"n": ["x"]}, "has it as string, and the first file has it as int64"), ({"n": [1], "m": [1]}, 'column "m"')],
+)
+def test_files_that_disagree_are_named(tmp_path, other, message):
+    pq.write_table(pa.table({"n": [1]}), tmp_path / "a.parquet")
+    spout = FileSpout(tmp_path)
+    pq.write_table(pa.table(other), tmp_path / "b.parquet")
+    with pytest.raises(ConnectorError, match=message):
+        FileSpout(tmp_path)
+    with pytest.raises(ConnectorError, match=r"b\.parquet"):
+        read(spout)
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"nmae": pa.string()}, 'has no column "nmae"'),
+        ({"at": pa.struct({"w": pa.int64()})}, 'has no column "at.w"'),
+        ({"tags": pa.int64()}, "does not convert to int64"),
+    ],
+)
+def test_a_schema_that_the_file_cannot_fill_is_an_error(tmp_path, schema, message):
+    pq.write_table(sample(5), tmp_path / "a.parquet")
+    with pytest.raises(ConnectorError, match=message):
+        read(FileSpout(tmp_path, schema=pa.schema(schema)))
+
+
+def test_a_truncated_file_is_an_error(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(sample(5), path)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ConnectorError, match="as Parquet"):
+        FileSpout(path)
