@@ -1,0 +1,306 @@
+"""The expressions that users write. Names and arguments are Polars', and so is where a string means a column."""
+
+import builtins
+import math
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import pyarrow as pa
+
+from streamgpu.core.location import mistake
+from streamgpu.expr.arguments import check, check_choice
+from streamgpu.expr.constants import constant_of
+from streamgpu.expr.namespaces import StringFunctions, TimeFunctions
+from streamgpu.expr.syntax import Node, describe
+
+_PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
+
+
+class Expr:
+    """A value for each row, computed from its columns. Start with `col`, `lit`, `when`, `coalesce` or `count`."""
+
+    __array_ufunc__ = None  # So that `np.float64(2) * expr` comes to `__rmul__`.
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __repr__(self) -> builtins.str:
+        return describe(self._node)
+
+    def __bool__(self) -> NoReturn:
+        raise mistake(
+            f"`{self}` has a value for each row, so Python cannot take it as true or false. For `and`, `or` and `not`, "
+            "use &, | and ~, with parentheses round each comparison: (a > 1) & (b < 2). For `1 < a < 2`, use "
+            "a.is_between(1, 2); for `in`, a.is_in([...]); for `if`, sg.when(...).then(...)."
+        )
+
+    def _call(self, op: builtins.str, *others: Any, **options: Any) -> "Expr":
+        return Expr(Node(op, (self._node, *(lit(other)._node for other in others)), options))
+
+    def _compare(self, op: builtins.str, other: Any) -> "Expr":
+        if other is None:
+            raise mistake(f"`{self} {op} None` would be null in every row. Use .is_null() or .is_not_null().")
+        return self._call(op, other)
+
+    def __add__(self, other: Any) -> "Expr":
+        return self._call("+", other)
+
+    def __radd__(self, other: Any) -> "Expr":
+        return lit(other) + self
+
+    def __sub__(self, other: Any) -> "Expr":
+        return self._call("-", other)
+
+    def __rsub__(self, other: Any) -> "Expr":
+        return lit(other) - self
+
+    def __mul__(self, other: Any) -> "Expr":
+        return self._call("*", other)
+
+    def __rmul__(self, other: Any) -> "Expr":
+        return lit(other) * self
+
+    def __truediv__(self, other: Any) -> "Expr":
+        return self._call("/", other)
+
+    def __rtruediv__(self, other: Any) -> "Expr":
+        return lit(other) / self
+
+    def __floordiv__(self, other: Any) -> "Expr":
+        return self._call("//", other)
+
+    def __rfloordiv__(self, other: Any) -> "Expr":
+        return lit(other) // self
+
+    def __mod__(self, other: Any) -> "Expr":
+        return self._call("%", other)
+
+    def __rmod__(self, other: Any) -> "Expr":
+        return lit(other) % self
+
+    def __pow__(self, other: Any) -> "Expr":
+        return self.pow(other)
+
+    def __rpow__(self, other: Any) -> "Expr":
+        return as_expr(other).pow(self)
+
+    def __and__(self, other: Any) -> "Expr":
+        return self._call("&", other)
+
+    def __rand__(self, other: Any) -> "Expr":
+        return lit(other) & self
+
+    def __or__(self, other: Any) -> "Expr":
+        return self._call("|", other)
+
+    def __ror__(self, other: Any) -> "Expr":
+        return lit(other) | self
+
+    def __xor__(self, other: Any) -> "Expr":
+        return self._call("^", other)
+
+    def __rxor__(self, other: Any) -> "Expr":
+        return lit(other) ^ self
+
+    def __neg__(self) -> "Expr":
+        return self._call("negate")
+
+    def __invert__(self) -> "Expr":
+        return self._call("invert")
+
+    def __abs__(self) -> "Expr":
+        return self.abs()
+
+    def __eq__(self, other: object) -> "Expr":  # type: ignore[override]
+        return self._compare("==", other)
+
+    def __ne__(self, other: object) -> "Expr":  # type: ignore[override]
+        return self._compare("!=", other)
+
+    def __lt__(self, other: Any) -> "Expr":
+        return self._compare("<", other)
+
+    def __le__(self, other: Any) -> "Expr":
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Any) -> "Expr":
+        return self._compare(">", other)
+
+    def __ge__(self, other: Any) -> "Expr":
+        return self._compare(">=", other)
+
+    def alias(self, name: builtins.str) -> "Expr":
+        """Name the output column."""
+        return self._call("alias", name=check("name", name, str))
+
+    def is_null(self) -> "Expr":
+        return self._call("is_null")
+
+    def is_not_null(self) -> "Expr":
+        return self._call("is_not_null")
+
+    def fill_null(self, value: Any) -> "Expr":
+        return self._call("fill_null", value)
+
+    def is_nan(self) -> "Expr":
+        return self._call("is_nan")
+
+    def is_in(self, other: Iterable[Any]) -> "Expr":
+        """Whether it equals one of these plain values. Null gives null, and a None among them matches nothing."""
+        if isinstance(other, str | bytes) or not isinstance(other, Iterable):
+            raise mistake(f"is_in takes a collection of plain values, such as a list or a set, not {other!r}.")
+        return self._call("is_in", values=tuple(map(constant_of, other)))
+
+    def is_between(self, lower_bound: Any, upper_bound: Any, closed: builtins.str = "both") -> "Expr":
+        """`closed` is "both", "left", "right" or "none". A string as a bound is a column's name."""
+        check_choice("closed", closed, ("both", "left", "right", "none"))
+        low, high = as_expr(lower_bound), as_expr(upper_bound)
+        above = self >= low if closed in ("both", "left") else self > low
+        return above & (self <= high if closed in ("both", "right") else self < high)
+
+    def cast(self, dtype: Any, *, strict: bool = True) -> "Expr":
+        """Convert to an Arrow type, or to int, float, str or bool. With `strict=False`, what cannot be is null."""
+        target = _PYTHON_TYPES.get(dtype) if isinstance(dtype, type) else dtype
+        if not isinstance(target, pa.DataType):
+            raise mistake(f"{dtype!r} is not a type. Give one such as pa.int32(), or int, float, str or bool.")
+        return self._call("cast", dtype=target) if strict else self._call("cast", dtype=target, strict=False)
+
+    def abs(self) -> "Expr":
+        return self._call("abs")
+
+    def sign(self) -> "Expr":
+        return self._call("sign")
+
+    def floor(self) -> "Expr":
+        return self._call("floor")
+
+    def ceil(self) -> "Expr":
+        return self._call("ceil")
+
+    def round(self, decimals: int = 0, mode: builtins.str = "half_to_even") -> "Expr":
+        """`mode` is "half_to_even" or "half_away_from_zero"."""
+        check_choice("mode", mode, ("half_to_even", "half_away_from_zero"))
+        if check("decimals", decimals, int) < 0:
+            raise mistake(f"decimals={decimals} must be zero or more.")
+        return self._call("round", decimals=int(decimals), mode=mode)
+
+    def clip(self, lower_bound: Any = None, upper_bound: Any = None) -> "Expr":
+        """A bound that is None or null does not limit. A string as a bound is a column's name."""
+        return self._call("clip", as_expr(lower_bound), as_expr(upper_bound))
+
+    def pow(self, exponent: Any) -> "Expr":
+        return self._call("**", as_expr(exponent))
+
+    def sqrt(self) -> "Expr":
+        return self._call("sqrt")
+
+    def exp(self) -> "Expr":
+        return self._call("exp")
+
+    def log(self, base: Any = math.e) -> "Expr":
+        return self._call("log") if isinstance(base, float) and base == math.e else self._call("log", as_expr(base))
+
+    def log10(self) -> "Expr":
+        return self._call("log10")
+
+    def sin(self) -> "Expr":
+        return self._call("sin")
+
+    def cos(self) -> "Expr":
+        return self._call("cos")
+
+    def tan(self) -> "Expr":
+        return self._call("tan")
+
+    def sum(self) -> "Expr":
+        return self._call("sum")
+
+    def min(self) -> "Expr":
+        return self._call("min")
+
+    def max(self) -> "Expr":
+        return self._call("max")
+
+    def mean(self) -> "Expr":
+        return self._call("mean")
+
+    def count(self) -> "Expr":
+        """The number of values that are not null."""
+        return self._call("count")
+
+    def var(self, ddof: int = 1) -> "Expr":
+        """The variance, with the count less `ddof` as its divisor."""
+        if check("ddof", ddof, int) < 0:
+            raise mistake(f"ddof={ddof} must be zero or more.")
+        return self._call("var", ddof=int(ddof))
+
+    @property
+    def str(self) -> StringFunctions:
+        return StringFunctions(self)
+
+    @property
+    def dt(self) -> TimeFunctions:
+        return TimeFunctions(self)
+
+
+class When:
+    """A condition that waits for its `then`."""
+
+    def __init__(self, earlier: tuple[Node, ...], predicates: tuple[Any, ...]) -> None:
+        if not predicates:
+            raise mistake("when() needs a condition.")
+        condition = as_expr(predicates[0])
+        for predicate in predicates[1:]:
+            condition &= as_expr(predicate)
+        self._args = (*earlier, condition._node)
+
+    def then(self, statement: Any) -> "Then":
+        """The value where the condition is true. A string is a column's name: use `lit` for text."""
+        return Then(Node("when", (*self._args, as_expr(statement)._node, lit(None)._node)))
+
+
+class Then(Expr):
+    """Null where no condition is true, unless `otherwise` follows."""
+
+    def when(self, *predicates: Any) -> When:
+        return When(self._node.args[:-1], predicates)
+
+    def otherwise(self, statement: Any) -> Expr:
+        """The value where no condition is true. A string is a column's name: use `lit` for text."""
+        return Expr(Node("when", (*self._node.args[:-1], as_expr(statement)._node)))
+
+
+def col(name: str) -> Expr:
+    """A column. "a.b" is field b of struct a, unless a column has that very name."""
+    return Expr(Node("col", options={"name": check("name", name, str)}))
+
+
+def lit(value: Any, dtype: Any = None) -> Expr:
+    """The same value in every row."""
+    if isinstance(value, When):
+        raise mistake("when(...) needs a .then(...) after it.")
+    expr = value if isinstance(value, Expr) else Expr(Node("lit", options={"constant": constant_of(value)}))
+    return expr if dtype is None else expr.cast(dtype)
+
+
+def when(*predicates: Any) -> When:
+    """Start a choice: `when(a).then(x).when(b).then(y).otherwise(z)`. Several conditions must all be true."""
+    return When((), predicates)
+
+
+def coalesce(exprs: Any, *more_exprs: Any) -> Expr:
+    """The first that is not null. A string is a column's name."""
+    values = [*(exprs if isinstance(exprs, list | tuple) else [exprs]), *more_exprs]
+    if not values:
+        raise mistake("coalesce() needs at least one expression.")
+    return Expr(Node("coalesce", tuple(as_expr(value)._node for value in values)))
+
+
+def count() -> Expr:
+    """The number of rows, in `aggregate`."""
+    return Expr(Node("count"))
+
+
+def as_expr(value: Any) -> Expr:
+    """A string is a column, and any other plain value a literal."""
+    return col(value) if isinstance(value, str) else lit(value)

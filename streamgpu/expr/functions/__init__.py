@@ -1,0 +1,20 @@
+"""The rule of each operator and function: which types it takes, and the terms that compute it.
+
+A rule gets the terms of a node's arguments, with dictionaries decoded, and its options by name. It raises
+`ExpressionError` with the reason alone, to which the resolver adds the expression.
+"""
+
+from collections.abc import Callable
+
+from streamgpu.expr.functions import arithmetic, casts, comparison, logic, maths, strings, times
+from streamgpu.expr.terms import Term
+
+FUNCTIONS: dict[str, Callable[..., Term]] = {
+    "cast": casts.cast,
+    **arithmetic.FUNCTIONS,
+    **comparison.FUNCTIONS,
+    **logic.FUNCTIONS,
+    **maths.FUNCTIONS,
+    **strings.FUNCTIONS,
+    **times.FUNCTIONS,
+}

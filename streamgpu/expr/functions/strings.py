@@ -1,0 +1,85 @@
+"""The functions under `.str`. Those that only look at bytes, or narrow a view, run in the kernel."""
+
+from collections.abc import Callable
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.expr.functions.casts import cast, expect
+from streamgpu.expr.functions.integers import constant
+from streamgpu.expr.host import strings as host_strings
+from streamgpu.expr.host import times as host_times
+from streamgpu.expr.rows import text
+from streamgpu.expr.terms import Term, call, compute, literal, on_host, require_result
+from streamgpu.expr.types import BOOL, INT64, Family
+from streamgpu.kernels.lang import INT_MAX
+
+_REGEX_SYMBOLS = frozenset(r"\.+*?()|[]{}^$")
+
+
+def _text(term: Term) -> Term:
+    return expect(term, [Family.TEXT], pa.string())
+
+
+def _bytes(term: Term) -> Term:
+    return expect(term, [Family.TEXT, Family.BINARY], pa.string())
+
+
+def _rewrite(function: Callable[[pa.Array], pa.Array], term: Term) -> Term:
+    return on_host(term.type if term.type == pa.large_string() else pa.string(), function, _text(term))
+
+
+def contains(term: Term, pattern: str, literal: bool) -> Term:
+    if literal or not _REGEX_SYMBOLS & set(pattern):
+        return call(BOOL, text.contains, _bytes(term), _constant_text(pattern), costly=True)
+    return on_host(BOOL, partial(pc.match_substring_regex, pattern=host_strings.checked(pattern)), _text(term))
+
+
+def _constant_text(value: str) -> Term:
+    return literal(value.encode(), pa.string())
+
+
+def slice_chars(term: Term, offset: Term, length: Term | None = None) -> Term:
+    term = _text(term)
+    offset, length = (cast(expect(n, [Family.INTEGER], INT64), INT64) for n in (offset, length or constant(INT_MAX)))
+    return call(term.type, text.slice_chars, term, offset, length, costly=True)
+
+
+def strip_chars(term: Term, characters: str | None = None) -> Term:
+    return _rewrite(
+        pc.utf8_trim_whitespace if characters is None else partial(pc.utf8_trim, characters=characters), term
+    )
+
+
+def replace(every: bool, term: Term, pattern: str, value: str, literal: bool) -> Term:
+    return _rewrite(host_strings.replacer(pattern, value, literal, every), term)
+
+
+def split(term: Term, by: str) -> Term:
+    return on_host(pa.list_(pa.string()), partial(pc.split_pattern, pattern=by), _text(term))
+
+
+def to_datetime(term: Term, format: str | None, time_unit: str, time_zone: str | None, strict: bool) -> Term:
+    target = pa.timestamp(time_unit, time_zone or ("UTC" if host_times.has_offset(format) else None))
+    parsed = on_host(target, host_times.parser(format, target), _text(term))
+    wanted = "an ISO 8601 time" if format is None else "a time in that format"
+    return require_result(parsed, f"has text that is not {wanted} (strict=False gives null instead)", strict)
+
+
+FUNCTIONS: dict[str, Callable[..., Term]] = {
+    "str.len_bytes": lambda term: compute(INT64, "{0}[1]", _bytes(term)),
+    "str.len_chars": lambda term: call(INT64, text.count_chars, _text(term), costly=True),
+    "str.starts_with": lambda term, prefix: call(BOOL, text.starts_with, _bytes(term), _bytes(prefix)),
+    "str.ends_with": lambda term, suffix: call(BOOL, text.ends_with, _bytes(term), _bytes(suffix)),
+    "str.contains": contains,
+    "str.slice": slice_chars,
+    "str.to_lowercase": partial(_rewrite, pc.utf8_lower),
+    "str.to_uppercase": partial(_rewrite, pc.utf8_upper),
+    "str.strip_chars": strip_chars,
+    "str.replace": partial(replace, False),
+    "str.replace_all": partial(replace, True),
+    "str.extract": lambda term, pattern, group_index: _rewrite(host_strings.extractor(pattern, group_index), term),
+    "str.split": split,
+    "str.to_datetime": to_datetime,
+}

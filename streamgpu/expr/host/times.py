@@ -1,0 +1,169 @@
+"""Time zones, and times as text. Arrow's `strptime` is not used: it has no fractions, and takes February 30."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.host.strings import join
+from streamgpu.expr.types import SECOND_NS, bounds, tick_ns, zone_of
+from streamgpu.kernels.lang import INT_MAX
+
+_Function = Callable[[pa.Array], pa.Array]
+
+_FIRST_SECOND, _END_SECOND = -62_135_596_800, 253_402_300_800  # The years 1 to 9999.
+_DAY_SECONDS = 86_400
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_DIRECTIVE = re.compile(r"(%[.:]?[369]?.?)", re.DOTALL)
+_SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%y"}
+_OFFSET = r"(?:(?P<utc>[Zz])|(?P<sign>[+-])(?P<east_hours>[01]\d|2[0-3])(?::?(?P<east_minutes>[0-5]\d))?)"
+_FRACTION = r"(?P<fraction>\d{1,9})\d*"
+_ISO = (
+    r"(?P<year>\d{4})-(?P<month>\d\d)-(?P<day>\d\d)"
+    rf"(?:[Tt ](?P<hour>\d\d):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]{_FRACTION})?)? ?{_OFFSET}?)?"
+)
+_READ = {
+    "%Y": r"(?P<year>\d{4})",
+    "%y": r"(?P<short_year>\d\d)",
+    "%m": r"(?P<month>\d\d?)",
+    "%b": rf"(?i:(?P<month_name>{'|'.join(_MONTHS)}))",
+    "%B": rf"(?i:(?P<month_name>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|tember|ober|ember)?)",
+    "%d": r"(?P<day>\d\d?)",
+    "%e": r" ?(?P<day>\d\d?)",
+    "%a": r"(?i:mon|tue|wed|thu|fri|sat|sun)",
+    "%A": r"(?i:mon|tues|wednes|thurs|fri|satur|sun)(?i:day)",
+    "%H": r"(?P<hour>\d\d?)",
+    "%I": r"(?P<half_hour>1[0-2]|0?[1-9])",
+    "%p": r"(?i:(?P<pm>pm)|am)",
+    "%M": r"(?P<minute>\d\d?)",
+    "%S": r"(?P<second>\d\d?)",
+    "%z": _OFFSET,
+    "%:z": _OFFSET,
+    "%%": "%",
+    **{f"%{digits}f": _FRACTION for digits in ("", 3, 6, 9)},
+    **{f"%.{digits}f": rf"(?:\.{_FRACTION})?" for digits in ("", 3, 6, 9)},
+}
+_WRITTEN_BY_ARROW = {f"%{letter}" for letter in "YymbBdeaAHIpMSzZjuwGVUW%"}
+
+
+def check_zone(zone: str) -> None:
+    try:
+        pc.local_timestamp(pa.array([0], pa.timestamp("s", zone or "?")))
+    except pa.ArrowInvalid:
+        raise ExpressionError(f'"{zone}" is not a time zone. Give one such as "Europe/Paris" or "+05:30"') from None
+
+
+def within_years(array: pa.Array) -> pa.Array:
+    """Arrow's calendar wraps round further out. A day is spared at the ends of the type, for a zone's offset."""
+    tick, (low, high) = tick_ns(array.type), bounds(array.type)
+    spare = _DAY_SECONDS * SECOND_NS // tick
+    first = max(_FIRST_SECOND * SECOND_NS // tick, low + spare)
+    end = min(_END_SECOND * SECOND_NS // tick, high - spare)
+    ticks = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+    return pc.if_else(pc.and_(pc.greater_equal(ticks, first), pc.less(ticks, end)), array, None)
+
+
+def wall_clock(array: pa.Array) -> pa.Array:
+    return pc.local_timestamp(within_years(array))
+
+
+def from_wall_clock(array: pa.Array, zone: str) -> pa.Array:
+    """A time that a clock change repeats is the earlier, and one that it skips is the moment of the change."""
+    return pc.assume_timezone(within_years(array), zone, ambiguous="earliest", nonexistent="latest")
+
+
+def _pieces(format: str) -> list[str]:
+    """Text and directives, by turns."""
+    return _DIRECTIVE.split(_DIRECTIVE.sub(lambda found: _SHORTHANDS.get(found[0], found[0]), format))
+
+
+def has_offset(format: str | None) -> bool:
+    return bool({"%z", "%:z"} & set(_pieces(format or "")))
+
+
+def parser(format: str | None, target: pa.DataType) -> _Function:
+    """With no format, reads ISO 8601."""
+    if target.tz:
+        check_zone(target.tz)
+    pattern = _ISO
+    if format is not None:
+        pieces = _pieces(format)
+        if unknown := [piece for piece in pieces[1::2] if piece not in _READ]:
+            raise ExpressionError(f"{unknown[0]} cannot be read. These can: {' '.join([*_READ, *_SHORTHANDS])}")
+        pattern = "".join(_READ[piece] if at % 2 else re.escape(piece) for at, piece in enumerate(pieces))
+    names = re.findall(r"\(\?P<(\w+)>", pattern)
+    if not {"year", "short_year"} & set(names) or len(set(names)) < len(names):
+        raise ExpressionError("the format must have a year, and no part twice")
+    return partial(_parse, pattern=f"^{pattern}$", target=target)
+
+
+def _parse(array: pa.Array, pattern: str, target: pa.DataType) -> pa.Array:
+    found = pc.extract_regex(array, pattern)
+    parts = {field.name: part.fill_null("") for field, part in zip(found.type, found.flatten(), strict=True)}
+
+    def given(name: str) -> Any:
+        return np.asarray(pc.binary_length(parts[name])) > 0 if name in parts else np.zeros(len(array), bool)
+
+    def number(name: str, default: Any = 0) -> NDArray[np.int64]:
+        digits = pc.utf8_lpad(parts[name], 1, "0").cast(pa.int64()) if name in parts else 0
+        return np.where(given(name), np.asarray(digits), default)
+
+    year = number("year", (number("short_year") + 31) % 100 + 1969)
+    month = number("month", 1)
+    if "month_name" in parts:
+        names = pa.array(_MONTHS, pa.large_string())
+        month = np.asarray(pc.index_in(pc.utf8_lower(parts["month_name"]), names).fill_null(0)) + 1
+    day, hour = number("day", 1), number("hour", number("half_hour") % 12 + 12 * given("pm"))
+    minute, second = number("minute"), number("second")
+    months = (12 * (year - 1970) + month - 1).astype("datetime64[M]")
+    first, end = (each.astype("datetime64[D]").astype(np.int64) for each in (months, months + 1))
+    good = np.asarray(found.is_valid()) & (month >= 1) & (month <= 12) & (day >= 1) & (first + day <= end)
+    good &= (year >= 1) & (hour < 24) & (minute < 60) & (second < 60)
+    seconds = (first + day - 1) * _DAY_SECONDS + hour * 3600 + minute * 60 + second
+    if "sign" in parts:
+        east = number("east_hours") * 3600 + number("east_minutes") * 60
+        seconds -= np.where(np.asarray(pc.equal(parts["sign"], "-")), -east, east)
+    if zone := zone_of(target):
+        local = from_wall_clock(pa.array(seconds, pa.timestamp("s"), mask=~good), zone).view(pa.int64())
+        seconds = np.where(given("sign") | given("utc"), seconds, np.asarray(local.fill_null(0)))
+    per_second = SECOND_NS // tick_ns(target)
+    good &= np.abs(seconds) < INT_MAX // per_second
+    ticks = np.where(good, seconds, 0) * per_second
+    if "fraction" in parts:
+        ticks += np.asarray(pc.utf8_rpad(parts["fraction"], 9, "0").cast(pa.int64())) // tick_ns(target)
+    return pa.array(ticks, target, mask=~good)
+
+
+def formatter(format: str, type: pa.DataType) -> _Function:
+    """Arrow puts the fraction in %S, so it is given whole seconds, and fractions are written here."""
+    writers: list[str | int] = [""]  # A format for Arrow, or how many digits of the fraction.
+    for at, piece in enumerate(_pieces(format)):
+        if at % 2 and piece in _READ and piece.endswith("f"):
+            own = len(str(SECOND_NS // tick_ns(type))) - 1
+            digits = int(piece.strip("%.f") or (own if piece == "%.f" else 9))
+            writers += ["." if "." in piece else "", digits, ""] if digits else []
+        elif at % 2 and piece != "%:z" and piece not in _WRITTEN_BY_ARROW:
+            raise ExpressionError(f"{piece} is not a directive that can be written. For a percent sign, use %%")
+        else:
+            writers[-1] = f"{writers[-1]}{'%Ez' if at % 2 and piece == '%:z' else piece}"
+    return partial(_format, writers=[writer for writer in writers if writer] or [""])
+
+
+def _format(array: pa.Array, writers: list[str | int]) -> pa.Array:
+    array, tick = within_years(array), tick_ns(array.type)
+    seconds, rest = np.divmod(np.asarray(array.view(pa.int64()).fill_null(0)), SECOND_NS // tick)
+    whole = pa.array(seconds, pa.timestamp("s", array.type.tz or "UTC"), mask=np.asarray(array.is_null()))
+
+    def write(writer: str | int) -> pa.Array:
+        if isinstance(writer, str):
+            return pc.strftime(whole, writer).cast(pa.large_string())
+        digits = pa.array(rest * tick // 10 ** (9 - writer), mask=np.asarray(array.is_null()))
+        return pc.utf8_lpad(digits.cast(pa.large_string()), writer, "0")
+
+    return join([write(writer) for writer in writers])

@@ -1,0 +1,159 @@
+"""Fuses consecutive filters and projections into one kernel, or a few where the host must do some of the work."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow.compute as pc
+
+from streamgpu.columns.batch import HIDDEN, Batch, Path
+from streamgpu.columns.column import kind_of
+from streamgpu.devices.base import Lane
+from streamgpu.expr.functions.logic import as_condition
+from streamgpu.expr.resolve import Typed
+from streamgpu.expr.source import Check, can_fail
+from streamgpu.expr.stages import MASK, HostStage, KernelStage, Made, column_of, host_source
+from streamgpu.expr.syntax import describe, walk
+from streamgpu.expr.terms import Compute, Form, Host, Literal, Read, Term, stored
+from streamgpu.expr.types import BOOL
+from streamgpu.kernels.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Keeps the rows where the predicate is true. One that is not boolean is an `ExpressionError`."""
+
+    bolt: str
+    predicate: Typed
+
+
+@dataclass(frozen=True)
+class Project:
+    bolt: str
+    columns: Mapping[str, Typed]
+    """All the visible columns of its output, in order."""
+
+
+class Program:
+    """Shared by all tasks and threads. It raises just what its steps would, if each were a program of its own."""
+
+    def __init__(self, steps: Sequence[Filter | Project]) -> None:
+        fused = _Fusion(steps)
+        self._outputs = None if fused.columns is None else {name: stored(t) for name, t in fused.columns.items()}
+        self._mask = None if fused.keep.op is Form.KEPT else (fused.keep, MASK)
+        outputs = self._outputs or {}
+        roots = [*outputs.values(), fused.keep, *(check.term for check in fused.checks)]
+        terms = walk(roots, lambda term: term.children)
+        self._stages = _plan(terms, outputs, fused.keep, fused.checks)
+        sources = (term.source for term in terms if isinstance(term.op, Host) and term.source)
+        self.on_host: list[str] = list(dict.fromkeys(map(describe, sources)))
+        """The parts that Arrow evaluates on the host."""
+
+    def kernels(self) -> list[Kernel]:
+        return [stage.kernel for stage in self._stages if isinstance(stage, KernelStage)]
+
+    def run(self, batch: Batch, lane: Lane) -> Batch:
+        made: Made = {}
+        for stage in self._stages:
+            stage.run(batch, lane, made)
+        columns = batch.columns
+        if self._outputs is not None:
+            columns = {name: column_of(term, batch, made) for name, term in self._outputs.items()}
+            columns.update((name, column) for name, column in batch.columns.items() if name.startswith(HIDDEN))
+        return Batch(batch.rows, columns, batch.keep if self._mask is None else made[self._mask])
+
+
+class _Fusion:
+    """Rewrites each step's terms over the program's input, and notes which rows reach it."""
+
+    def __init__(self, steps: Sequence[Filter | Project]) -> None:
+        self.keep = Term(BOOL, Form.KEPT)
+        self.columns: dict[str, Term] | None = None
+        self.checks: list[Check] = []
+        self._reads: dict[Path, Term] = {}
+        for step in steps:
+            if isinstance(step, Filter):
+                passes = self._bind(as_condition(step.predicate.term), f'bolt "{step.bolt}" cannot apply its filter')
+                self.keep = Term(BOOL, Compute("{0} & {1}"), (self.keep, passes))
+            else:
+                self.columns = {
+                    name: self._bind(typed.term, f'bolt "{step.bolt}" cannot compute column "{name}"')
+                    for name, typed in step.columns.items()
+                }
+
+    def _bind(self, root: Term, context: str) -> Term:
+        bound: dict[Term, Term] = {}
+        for term in walk([root], lambda term: term.args):
+            op = term.op
+            if isinstance(op, Read):
+                bound[term] = self._read(term, op.path)
+            else:
+                skips = isinstance(op, Host) or (isinstance(op, Compute) and op.costly)
+                args = tuple(bound[arg] for arg in term.args)
+                bound[term] = replace(term, args=args, keep=self.keep if skips else None)
+        if can_fail(root):
+            self.checks.append(Check(bound[root], self.keep, context))
+        return bound[root]
+
+    def _read(self, term: Term, path: Path) -> Term:
+        if self.columns is not None and not path[0].startswith(HIDDEN):
+            column, fields = self.columns[path[0]], path[1:]
+            if not fields:
+                return column
+            if not isinstance(column.op, Read):
+                field = Host(partial(pc.struct_field, indices=list(fields)))
+                return replace(term, op=field, args=(column,), keep=self.keep)
+            path = column.op.path + fields
+        return self._reads.setdefault(path, Term(term.type, Read(path)))
+
+
+def _plan(
+    terms: Sequence[Term], outputs: Mapping[str, Term], keep: Term, checks: Sequence[Check]
+) -> list[KernelStage | HostStage]:
+    """Before each round on the host, a kernel makes its arguments. A later kernel computes afresh what it shares
+    with an earlier one, which costs less than a column in memory; so the last kernel alone reports faults."""
+    stages: list[KernelStage | HostStage] = []
+    made: set[Term] = set()
+    masked: set[Term] = set()
+
+    def launch(columns: Mapping[Term, str], masks: Sequence[Term], checks: Sequence[Check]) -> None:
+        new = [(t, name) for t, name in columns.items() if t not in made and not isinstance(t.op, Read | Host)]
+        masks = [mask for mask in masks if mask not in masked and mask.op is not Form.KEPT]
+        if new or masks or checks:
+            stages.append(KernelStage(new, masks, checks))
+            made.update(columns)
+            masked.update(masks)
+
+    rounds = _rounds(terms)
+    stage_of = {term: group for groups in rounds for group in groups.values() for term in group}
+    wanted = set(outputs.values())
+    for term in terms:
+        if not isinstance(term.op, Host):
+            wanted.update(term.args)
+        else:
+            wanted.update(arg for arg in map(host_source, term.args) if stage_of.get(arg) is not stage_of[term])
+    for groups in rounds:
+        args = (host_source(arg) for group in groups.values() for term in group for arg in term.args)
+        launch({arg: "argument" for arg in args if not isinstance(arg.op, Literal)}, list(groups), [])
+        stages.extend(HostStage(group, rows, wanted) for rows, group in groups.items())
+    launch({term: name for name, term in outputs.items() if kind_of(term.type)}, [keep], checks)
+    return stages
+
+
+def _rounds(terms: Sequence[Term]) -> list[dict[Term, list[Term]]]:
+    """Return the host's terms by the round in which their arguments are ready, then by the rows that reach them."""
+    ready: dict[Term, int] = {}
+    rounds: dict[int, dict[Term, list[Term]]] = defaultdict(lambda: defaultdict(list))
+    for term in terms:
+        if isinstance(term.op, Host) and term.keep is not None:
+            # One that reads another's result, for the same rows, follows it in the same round.
+            after = [
+                ready[arg] + (not isinstance(arg.op, Host) or arg.keep is not term.keep)
+                for arg in map(host_source, term.children)
+            ]
+            ready[term] = max(after)
+            rounds[ready[term]][term.keep].append(term)
+        else:
+            ready[term] = max((ready[child] for child in term.children), default=0)
+    return [rounds[number] for number in sorted(rounds)]

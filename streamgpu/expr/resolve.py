@@ -1,0 +1,88 @@
+"""Checks an expression against a schema, and gives it a type."""
+
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import HIDDEN, Path
+from streamgpu.expr.api import Expr, as_expr
+from streamgpu.expr.errors import ExpressionError, UnknownColumnError
+from streamgpu.expr.functions import FUNCTIONS
+from streamgpu.expr.functions.casts import decode
+from streamgpu.expr.syntax import AGGREGATES, Node, describe, nodes_of, walk, without_alias
+from streamgpu.expr.terms import Literal, Read, Term
+
+__all__ = ["ExpressionError", "Typed", "UnknownColumnError", "as_expr", "resolve"]
+
+
+@dataclass(frozen=True, eq=False)
+class Typed:
+    type: pa.DataType
+    name: str
+    """Its alias, or else the name of its leftmost column."""
+    paths: frozenset[Path]
+    """The columns and fields that it reads."""
+    path: Path | None
+    """Set if it is a column or field and nothing more, perhaps under an alias."""
+    text: str
+    term: Term = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def resolve(expr: Expr, schema: pa.Schema) -> Typed:
+    root = expr._node
+    terms: dict[Node, Term] = {}
+    for node in nodes_of(root):
+        terms[node] = _term(node, [terms[arg] for arg in node.args], schema)
+        for term in walk([terms[node]], lambda term: () if term.source else term.args):
+            term.source = term.source or node
+    paths = {node: term.op.path for node, term in terms.items() if node.op == "col" and isinstance(term.op, Read)}
+    term, path = terms[root], paths.get(without_alias(root))
+    return Typed(term.type, _name(root, paths), frozenset(paths.values()), path, describe(root), term)
+
+
+def _term(node: Node, args: list[Term], schema: pa.Schema) -> Term:
+    if node.op == "col":
+        path, type = _find(node.options["name"], schema)
+        return Term(type, Read(path))
+    if node.op == "lit":
+        constant = node.options["constant"]
+        return Term(constant.type, Literal(constant.value, constant.adapts))
+    if node.op == "alias":
+        return args[0]
+    if node.op in AGGREGATES:
+        raise ExpressionError(f"`{describe(node)}` is an aggregate, so it belongs in aggregate(), after a window.")
+    try:
+        return FUNCTIONS[node.op](*map(decode, args), **node.options)
+    except ExpressionError as error:
+        raise ExpressionError(f"In `{describe(node)}`: {str(error).rstrip('.')}.") from None
+
+
+def _find(name: str, schema: pa.Schema) -> tuple[Path, pa.DataType]:
+    """At each level the longest name that fits is tried first, since a field's own name may have dots."""
+    pending: list[tuple[Path, list[pa.Field], str]] = [((), list(schema), name)]
+    deepest: tuple[Path, list[pa.Field]] = (), list(schema)
+    while pending:
+        path, fields, rest = pending.pop()
+        exact = [field for field in fields if field.name == rest]
+        if len(exact) > 1:
+            raise ExpressionError(f'There are {len(exact)} columns named "{name}".')
+        if exact:
+            return (*path, rest), exact[0].type
+        if len(path) > len(deepest[0]):
+            deepest = path, fields
+        for parent in sorted(fields, key=lambda field: len(field.name)):
+            if pa.types.is_struct(parent.type) and rest.startswith(f"{parent.name}."):
+                pending.append(((*path, parent.name), list(parent.type), rest[len(parent.name) + 1 :]))
+    path, fields = deepest
+    raise UnknownColumnError(name, (".".join((*path, f.name)) for f in fields if not f.name.startswith(HIDDEN)))
+
+
+def _name(node: Node, paths: dict[Node, Path]) -> str:
+    while node.op not in ("alias", "col", "lit"):
+        node = node.args[1 if node.op == "when" else 0]
+    if node.op == "col":
+        return paths[node][-1]
+    return "literal" if node.op == "lit" else str(node.options["name"])

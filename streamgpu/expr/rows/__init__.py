@@ -1,0 +1,1 @@
+"""Functions of one row's values, in the kernel language, which generated kernels call."""

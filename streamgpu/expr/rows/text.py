@@ -1,0 +1,87 @@
+"""Strings as views: an address and a length in bytes. A null or dropped row has length 0, so any view is safe."""
+
+from streamgpu.expr.rows.intrinsics import choose, wrapping_add
+from streamgpu.kernels.lang import Bytes, bytes_at, inline, load8
+
+View = tuple[int, int]
+
+CONTINUATION_MASK = 0xC0
+CONTINUATION = 0x80
+
+
+@inline
+def same_bytes(left: int, right: int, count: int) -> bool:
+    a, b, at = bytes_at(left), bytes_at(right), 0
+    while at + 8 <= count and load8(a, at) == load8(b, at):
+        at += 8
+    while at < count and a[at] == b[at]:
+        at += 1
+    return at == count
+
+
+def text_equals(left: View, right: View) -> bool:
+    return left[1] == right[1] and same_bytes(left[0], right[0], left[1])
+
+
+def compare_text(left: View, right: View) -> int:
+    """By bytes, which for UTF-8 is by code points."""
+    a, b = bytes_at(left[0]), bytes_at(right[0])
+    shared, at = choose(left[1] < right[1], left[1], right[1]), 0
+    while at < shared and a[at] == b[at]:
+        at += 1
+    return a[at] - b[at] if at < shared else left[1] - right[1]
+
+
+def starts_with(text: View, prefix: View) -> bool:
+    return text[1] >= prefix[1] and same_bytes(text[0], prefix[0], prefix[1])
+
+
+def ends_with(text: View, suffix: View) -> bool:
+    return text[1] >= suffix[1] and same_bytes(text[0] + text[1] - suffix[1], suffix[0], suffix[1])
+
+
+def contains(text: View, part: View) -> bool:
+    if part[1] == 0:
+        return True
+    data, wanted, last = bytes_at(text[0]), bytes_at(part[0]), part[1] - 1
+    head, tail = wanted[0], wanted[last]
+    at = 0
+    while at + last < text[1]:
+        if (data[at] == head) & (data[at + last] == tail) and same_bytes(text[0] + at, part[0], last):
+            return True
+        at += 1
+    return False
+
+
+@inline
+def starts_char(data: Bytes, at: int) -> bool:
+    return data[at] & CONTINUATION_MASK != CONTINUATION
+
+
+def count_chars(text: View) -> int:
+    data, count = bytes_at(text[0]), 0
+    for at in range(text[1]):
+        count += choose(starts_char(data, at), 1, 0)
+    return count
+
+
+def skip_chars(text: View, at: int, count: int) -> int:
+    """Return the byte that is `count` characters after byte `at`, or the end."""
+    data = bytes_at(text[0])
+    while count > 0 and at < text[1]:
+        at += 1
+        while at < text[1] and not starts_char(data, at):
+            at += 1
+        count -= 1
+    return at
+
+
+def slice_chars(text: View, offset: int, length: int) -> View:
+    """The part of the slice that lies before the start of the text counts towards its length."""
+    length = choose(length < 0, 0, length)
+    if offset < 0:
+        offset += count_chars(text)
+        length = wrapping_add(length, choose(offset < 0, offset, 0))
+    start = skip_chars(text, 0, offset)
+    end = text[1] if length >= text[1] else skip_chars(text, start, length)
+    return wrapping_add(text[0], start), end - start

@@ -1,0 +1,156 @@
+"""The two kinds of pass that a program makes over a batch: a kernel's launch, and a visit to Arrow on the host."""
+
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, WordColumn, kind_of
+from streamgpu.columns.convert import to_words
+from streamgpu.core.errors import DataError
+from streamgpu.devices.base import Argument, Buffer, Lane
+from streamgpu.expr.source import FAULT_BITS, ROW_SHIFT, Check, KernelSource
+from streamgpu.expr.syntax import describe, walk
+from streamgpu.expr.terms import SAME, Form, Host, Literal, Read, Require, Term, host_type, stored
+from streamgpu.kernels.lang import INT_MAX
+
+Made = dict[Any, Any]
+"""What earlier stages made of a batch: a column under its term, and a byte a row under `(term, MASK)`."""
+MASK = "mask"
+
+_NO_ERROR = (INT_MAX,)
+_MAX_SHOWN_COLUMNS = 6
+_MAX_SHOWN_CHARS = 80
+
+
+def column_of(term: Term, batch: Batch, made: Made) -> Column:
+    if term in made:
+        column: Column = made[term]
+        return column
+    if isinstance(term.op, Read):
+        return batch.column(term.op.path)
+    assert isinstance(term.op, Literal)
+    return ArrowColumn(pa.repeat(pa.scalar(term.op.value, term.type), batch.rows))
+
+
+class KernelStage:
+    def __init__(self, columns: Sequence[tuple[Term, str]], masks: Sequence[Term], checks: Sequence[Check]) -> None:
+        self._source = source = KernelSource(columns, masks, checks)
+        self.kernel = source.kernel()
+        self._columns = [
+            (term, WORD_BYTES * (2 if _is_string(term) else 1), nullable, _viewed(term))
+            for (term, _), nullable in zip(columns, source.nullable, strict=True)
+        ]
+        self._masks = [(term, MASK) for term in masks]
+        # For each lane, since to share one upload between lanes would need a wait.
+        self._pools: weakref.WeakKeyDictionary[Lane, Buffer] = weakref.WeakKeyDictionary()
+
+    def run(self, batch: Batch, lane: Lane, made: Made) -> None:
+        source, rows = self._source, batch.rows
+        arguments: list[Argument] = [rows, batch.keep]
+        owners = {}
+        for term in source.inputs:
+            words = to_words(column_of(term, batch, made), lane)
+            arguments += words.values, words.valid
+            owners[term] = words.owners
+        pool = self._pool(lane) if source.pool else None
+        for term, row_bytes, nullable, viewed in self._columns:
+            made[term] = column = WordColumn(term.type, lane.allocate(rows * row_bytes))
+            arguments.append(column.values)
+            if nullable:
+                column.valid = lane.allocate(rows)
+                arguments.append(column.valid)
+            if viewed:
+                found = (owner for leaf in viewed for owner in owners.get(leaf, (pool,)) if owner is not None)
+                column.owners = tuple({id(owner): owner for owner in found}.values())
+        for key in self._masks:
+            made[key] = mask = lane.allocate(rows)
+            arguments.append(mask)
+        errors = lane.write(_NO_ERROR) if source.checks else None
+        lane.launch(self.kernel, rows, *arguments, errors, pool, *source.constants)
+        if errors is not None and (word := lane.read(errors)[0]) != INT_MAX:
+            raise self._error(word, batch, lane)
+
+    def _pool(self, lane: Lane) -> Buffer:
+        pool = self._pools.get(lane)
+        if pool is None:
+            pool = self._pools[lane] = lane.upload(np.frombuffer(self._source.pool, np.int64).copy())
+        return pool
+
+    def _error(self, word: int, batch: Batch, lane: Lane) -> DataError:
+        row, place = divmod(word, 1 << ROW_SHIFT)
+        check, fault = divmod(place, 1 << FAULT_BITS)
+        term = self._source.faults[fault - 1]
+        assert isinstance(term.op, Require) and term.source is not None
+        message = f"{self._source.checks[check].context}: `{describe(term.source)}` {term.op.reason}."
+        paths = [leaf.op.path for leaf in walk([term], lambda term: term.args) if isinstance(leaf.op, Read)]
+        columns = {".".join(path): batch.column(path) for path in paths[:_MAX_SHOWN_COLUMNS]}
+        if not columns:
+            return DataError(message)
+        values = Batch(batch.rows, columns).take(lane.write([row]), 1, lane).to_arrow(lane)
+        return DataError(f"{message} The row has {', '.join(f'{name} = {_show(values[name])}' for name in columns)}.")
+
+
+class HostStage:
+    """Evaluates host terms, in order, on the kept rows alone."""
+
+    def __init__(self, terms: Sequence[Term], keep: Term, wanted: Collection[Term]) -> None:
+        """`wanted` are the terms that something outside this stage reads."""
+        self._terms, self._keep = terms, keep
+        self._wanted = [term for term in terms if term in wanted]
+        sources = dict.fromkeys(host_source(arg) for term in terms for arg in term.args)
+        self._literals = {t: pa.scalar(t.op.value, t.type) for t in sources if isinstance(t.op, Literal)}
+        self._inputs = [term for term in sources if term not in terms and term not in self._literals]
+        self._types = {term: host_type(term.type) for term in sources}
+
+    def run(self, batch: Batch, lane: Lane, made: Made) -> None:
+        keep = batch.keep if self._keep.op is Form.KEPT else made[self._keep, MASK]
+        columns = {str(index): column_of(term, batch, made) for index, term in enumerate(self._inputs)}
+        kept = Batch(batch.rows, columns, keep).to_arrow(lane)
+        arrays = dict(zip(self._inputs, kept.columns, strict=True))
+        arrays |= {term: pa.repeat(scalar, kept.num_rows) for term, scalar in self._literals.items()}
+        for term in self._terms:
+            assert isinstance(term.op, Host)
+            args = (_as_type(arrays[source], self._types[source]) for source in map(host_source, term.args))
+            arrays[term] = term.op.function(*args)
+        places = None
+        if keep is not None and kept.num_rows < batch.rows:
+            flags = lane.download_array(keep.slice(0, batch.rows), np.uint8)
+            places = pa.array(np.cumsum(flags, dtype=np.int64) - 1, mask=flags == 0)
+        for term in self._wanted:
+            array = arrays[term] if places is None else arrays[term].take(places)
+            made[term] = ArrowColumn(_as_type(array, term.type))
+
+
+def host_source(term: Term) -> Term:
+    """Return the term whose column the host reads for this one. The host decodes dictionaries for itself."""
+    term = stored(term)
+    return term.args[0] if term.op == SAME and pa.types.is_dictionary(term.args[0].type) else term
+
+
+def _as_type(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    return array if array.type == type else array.cast(type)
+
+
+def _is_string(term: Term) -> bool:
+    return kind_of(term.type) is Kind.STRING
+
+
+def _viewed(root: Term) -> list[Term]:
+    """Return the columns and literals whose bytes a string term may point into."""
+    if not _is_string(root):
+        return []
+    terms = walk([root], lambda term: () if isinstance(term.op, Host) else filter(_is_string, term.args))
+    return [term for term in terms if isinstance(term.op, Read | Host | Literal)]
+
+
+def _show(array: pa.Array) -> str:
+    """Arrow prints any value, where Python has no object for some times."""
+    text = " ".join(_as_type(array, host_type(array.type)).to_string(skip_new_lines=True).split())
+    text = text.removeprefix("[").removesuffix("]")
+    return text if len(text) <= _MAX_SHOWN_CHARS else text[:_MAX_SHOWN_CHARS] + "..."

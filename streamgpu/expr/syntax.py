@@ -1,0 +1,95 @@
+"""An expression as the user wrote it, before any schema is known."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+
+AGGREGATES = ("count", "sum", "min", "max", "mean", "var")
+_INFIX = {"+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "&", "|", "^"}
+_PREFIX = {"negate": "-", "invert": "~"}
+_MAX_TEXT = 600
+_MAX_SHOWN_VALUES = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """`op` is an operator's symbol or a method's name, and `options` are its arguments that are not expressions."""
+
+    op: str
+    args: tuple["Node", ...] = field(default=(), repr=False)
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def walk(roots: Iterable[_Item], children: Callable[[_Item], Iterable[_Item]]) -> list[_Item]:
+    """Return each item once, after its children. No recursion, since users fold hundreds of terms into one."""
+    done: dict[_Item, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        item, expanded = stack.pop()
+        if expanded:
+            done[item] = None
+        elif item not in done:
+            stack.append((item, True))
+            stack.extend((child, False) for child in reversed(list(children(item))))
+    return list(done)
+
+
+def nodes_of(root: Node) -> list[Node]:
+    return walk([root], lambda node: node.args)
+
+
+def without_alias(node: Node) -> Node:
+    while node.op == "alias":
+        node = node.args[0]
+    return node
+
+
+def describe(root: Node) -> str:
+    """Return it much as it was written, with bare column names. The middle of a very long one is left out."""
+    texts: dict[Node, str] = {}
+    for node in nodes_of(root):
+        text = _text(node, [texts[arg] for arg in node.args])
+        texts[node] = text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT // 3]} ... {text[-_MAX_TEXT // 3 :]}"
+    return texts[root]
+
+
+def _text(node: Node, args: list[str]) -> str:
+    op, options = node.op, node.options
+    if "text" in options:  # An aggregate's result is shown as its call.
+        return str(options["text"])
+    if op == "col":
+        name: str = options["name"]
+        return name if all(part.isidentifier() for part in name.split(".")) else f"col({_show(name)})"
+    if op == "lit":
+        return str(options["constant"].text)
+    if op == "alias":
+        return args[0]
+    if op == "when":
+        branches = (f"when({test}).then({value})" for test, value in zip(args[:-1:2], args[1::2], strict=True))
+        return f"{'.'.join(branches)}.otherwise({args[-1]})"
+    if op == "coalesce" or not args:
+        return f"{op}({', '.join(args)})"
+    operands = [
+        f"({text})" if without_alias(arg).op in _INFIX or text.startswith(("-", "~")) else text
+        for arg, text in zip(node.args, args, strict=True)
+    ]
+    if op in _INFIX:
+        return f"{operands[0]} {op} {operands[1]}"
+    if op in _PREFIX:
+        return _PREFIX[op] + operands[0]
+    shown = [_show(value) if at == 0 else f"{name}={_show(value)}" for at, (name, value) in enumerate(options.items())]
+    return f"{operands[0]}.{op}({', '.join(args[1:] + shown)})"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, tuple):
+        more = [f"... {len(value)} in all"] if len(value) > _MAX_SHOWN_VALUES else []
+        return f"[{', '.join([item.text for item in value[:_MAX_SHOWN_VALUES]] + more)}]"
+    return quote(value) if isinstance(value, str) else str(value)
+
+
+def quote(text: str) -> str:
+    shown = repr(text)
+    return shown if '"' in text else f'"{shown[1:-1]}"'

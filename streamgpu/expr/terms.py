@@ -1,0 +1,177 @@
+"""The few typed operations that every expression is made of.
+
+A term is pure: for each row it has a value, or is null, or has a fault. A fault is passed along like a null, and
+becomes an error only if it reaches an output in a kept row. That is how a branch not taken never raises, with no
+branches in the kernel. It also means that each operation must be safe on any words, since it meets null and dropped
+rows too.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.columns.batch import Path
+from streamgpu.columns.column import kind_of
+from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.syntax import Node
+from streamgpu.expr.types import BOOL, Family, decoded, family_of
+
+
+@dataclass(frozen=True)
+class Read:
+    path: Path
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A parameter of the kernel. See `Constant` for the fields."""
+
+    value: Any
+    adapts: bool = False
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Kernel source, in which {0}, {1}... are the arguments. It is null where any of them is."""
+
+    template: str
+    uses: tuple[Callable[..., Any], ...] = ()
+    costly: bool = False
+    """Worth a branch to skip it in dropped rows."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """A function of Arrow arrays of the kept rows, in `host_type`. It must not raise, whatever their values are."""
+
+    function: Callable[..., pa.Array]
+    chooses: bool = False
+    """It is `Form.CHOOSE` for a type that kernels do not see, and has that rule for faults."""
+
+
+@dataclass(frozen=True)
+class Require:
+    """The first argument, with a fault where the second is true."""
+
+    reason: str
+
+
+class Form(Enum):
+    """Operations with their own rules for nulls and faults."""
+
+    KEPT = auto()
+    """Whether the incoming batch keeps the row."""
+    PRESENT = auto()
+    """Whether the argument is not null."""
+    HOLDS = auto()
+    """Whether the argument is true, as opposed to false or null."""
+    NULL_IF = auto()
+    """The first argument, but null where the second is true."""
+    CHOOSE = auto()
+    """The second argument where the first, which is never null, is true; otherwise the third."""
+    AND = auto()
+    OR = auto()
+
+
+SAME = Compute("{0}")
+
+
+@dataclass(eq=False)
+class Term:
+    type: pa.DataType
+    op: Read | Literal | Compute | Host | Require | Form
+    args: tuple["Term", ...] = field(default=(), repr=False)
+    source: Node | None = field(default=None, repr=False)
+    """The part of the user's expression that it came from."""
+    keep: "Term | None" = field(default=None, repr=False)
+    """Within a program, for a term that skips dropped rows: the rows that reach its step."""
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.type)
+
+    @property
+    def children(self) -> tuple["Term", ...]:
+        return self.args if self.keep is None else (*self.args, self.keep)
+
+
+def literal(value: Any, type: pa.DataType) -> Term:
+    return Term(type, Literal(value))
+
+
+def compute(type: pa.DataType, template: str, *args: Term, costly: bool = False) -> Term:
+    return Term(type, Compute(template, costly=costly), args)
+
+
+def call(type: pa.DataType, function: Callable[..., Any], *args: Term, costly: bool = False) -> Term:
+    """Apply a function that is written in the kernel language."""
+    template = f"{function.__name__}({', '.join(f'{{{index}}}' for index in range(len(args)))})"
+    return Term(type, Compute(template, (function,), costly), args)
+
+
+def relabel(term: Term, type: pa.DataType) -> Term:
+    """The same words, as another type."""
+    return term if term.type == type else Term(type, SAME, (term,))
+
+
+def require(value: Term, failed: Term, reason: str, strict: bool = True) -> Term:
+    """A fault where `failed` is true, or a null if not `strict`."""
+    return Term(value.type, Require(reason) if strict else Form.NULL_IF, (value, failed))
+
+
+def null_if(value: Term, condition: Term) -> Term:
+    return Term(value.type, Form.NULL_IF, (value, condition))
+
+
+def negation(term: Term) -> Term:
+    return compute(BOOL, "not {0}", term)
+
+
+def present(term: Term) -> Term:
+    return Term(BOOL, Form.PRESENT, (term,)) if kind_of(term.type) else holds(on_host(BOOL, pc.is_valid, term))
+
+
+def holds(term: Term) -> Term:
+    return Term(BOOL, Form.HOLDS, (term,))
+
+
+def choose(condition: Term, chosen: Term, other: Term) -> Term:
+    """`condition` must never be null."""
+    if kind_of(chosen.type):
+        return Term(chosen.type, Form.CHOOSE, (condition, chosen, other))
+    return on_host(chosen.type, pc.if_else, condition, chosen, other, chooses=True)
+
+
+def host_type(type: pa.DataType) -> pa.DataType:
+    """The type in which host functions get a column, so that each deals with one layout of strings."""
+    return {Family.TEXT: pa.large_string(), Family.BINARY: pa.large_binary()}.get(family_of(type), decoded(type))
+
+
+def on_host(type: pa.DataType, function: Callable[..., pa.Array], *args: Term, chooses: bool = False) -> Term:
+    """Tries the function on a null row, so that a bad pattern or type is found before any data is read."""
+    try:
+        function(*(pa.nulls(1, host_type(arg.type)) for arg in args))
+    except pa.ArrowException as error:
+        raise ExpressionError(str(error)) from None
+    return Term(type, Host(function, chooses), args)
+
+
+def require_result(result: Term, reason: str, strict: bool = True) -> Term:
+    """For a host function that gives null where it fails: a fault where it did so with no null argument."""
+    if not strict:
+        return result
+    failed = negation(present(result))
+    for arg in result.args:
+        failed = compute(BOOL, "{0} & {1}", failed, present(arg))
+    return require(result, failed, reason)
+
+
+def stored(term: Term) -> Term:
+    """Return the term whose column this one shares."""
+    while isinstance(term.op, Require):
+        term = term.args[0]
+    return term
