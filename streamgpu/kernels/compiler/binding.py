@@ -51,7 +51,8 @@ class Binder:
                 elif isinstance(value, Intrinsic):
                     value = self.intrinsic(value)
                 scope[name] = value
-            self._bound[unit.digest] = self._jit(FunctionType(marshal.loads(unit.code), scope), unit.inlining)
+            function = FunctionType(marshal.loads(unit.code), scope)
+            self._bound[unit.digest] = _ignoring_literals(self._jit(function, unit.inlining))
         return self._bound[unit.digest]
 
     def intrinsic(self, declared: Intrinsic) -> Any:
@@ -74,6 +75,17 @@ class Binder:
             function.__name__ = function.__qualname__ = declared.name
             self._bound[declared] = self._extending.intrinsic(function)
         return self._bound[declared]
+
+
+def _ignoring_literals(dispatcher: Any) -> Any:
+    """Numba would compile a function again for each constant that is passed to it, which LLVM folds anyway."""
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda given, named: template(tuple(map(_plain, given)), named)
+    return dispatcher
+
+
+def _plain(type: Any) -> Any:
+    return types.Tuple(tuple(map(_plain, type))) if isinstance(type, types.BaseTuple) else types.unliteral(type)
 
 
 def _accepts(name: str, given: Any) -> bool:
