@@ -13,12 +13,12 @@ vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))
 from llvmlite import ir
 from numba import cuda, types
 from numba.core.typing import Signature
-from numba.cuda import codegen, dispatcher, extending
+from numba.cuda import codegen, dispatcher, extending, target
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.typing import templates
 
 from streamgpu.kernels.compiler.binding import TYPES, Binder
-from streamgpu.kernels.compiler.intrinsics import F64, I64
+from streamgpu.kernels.compiler.intrinsics import F64, I64, call
 from streamgpu.kernels.kernel import Unit
 from streamgpu.kernels.native import ENTRY
 
@@ -68,6 +68,24 @@ def _linked_modules(library: Any) -> list[Any]:
     return list(reversed(callees_first.values()))
 
 
+def _remembering(resolve: Any) -> Any:
+    """Numba tries some forty templates for every `+`, on every pass over a function. The answer never changes."""
+    known: dict[Any, Any] = {}
+
+    def remembered(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
+        key = function, context, tuple(arguments), tuple(dict(keywords).items())
+        if key not in known:
+            known[key] = resolve(function, context, arguments, keywords)
+        return known[key]
+
+    return remembered
+
+
+types.Function.get_call_type = _remembering(types.Function.get_call_type)
+# NVVM's own remainder is x - y * trunc(x / y), which is not exact, and `%` and `//` on floats are built on it.
+ir.IRBuilder.frem = lambda builder, left, right: call(builder, "__nv_fmod", F64, left, right)
+# Else an integer power goes through a float, and loses bits.
+target.CUDATargetContext.implement_powi_as_math_call = False
 # Types make Numba's class of signature, where `type_callable` here accepts only numba-cuda's copy of it.
 templates.Signature = Signature
 codegen.CUDACodeLibrary.modules = property(_linked_modules)
