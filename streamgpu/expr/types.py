@@ -78,6 +78,11 @@ def bounds(type: pa.DataType) -> tuple[int, int]:
     return INT_MIN >> (64 - type.bit_width), INT_MAX >> (64 - type.bit_width)
 
 
+def digits_of(type: pa.DataType) -> tuple[int, int]:
+    """How many digits a decimal or an integer has before its point, and after."""
+    return (type.precision - type.scale, type.scale) if pa.types.is_decimal(type) else (len(str(bounds(type)[1])), 0)
+
+
 def zone_of(type: pa.DataType) -> str | None:
     """Return None where the wall clock is UTC's, as it is for a timestamp with no zone."""
     zone: str | None = getattr(type, "tz", None)

@@ -6,7 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from streamgpu.expr.errors import ExpressionError
-from streamgpu.expr.functions.casts import adapt, cast, digits_of, expect, unify
+from streamgpu.expr.functions.casts import adapt, cast, cast_beside, expect, unify, unify_operands
 from streamgpu.expr.functions.integers import OVERFLOWS, checked, constant, narrow, rescale, unfit
 from streamgpu.expr.host import casts as host_casts
 from streamgpu.expr.host import strings as host_strings
@@ -21,6 +21,7 @@ from streamgpu.expr.types import (
     MAX_DECIMAL_DIGITS,
     NUMBERS,
     Family,
+    digits_of,
     tick_ns,
 )
 
@@ -44,7 +45,7 @@ def arithmetic(op: str, left: Term, right: Term) -> Term:
     elif left.family is Family.DURATION and right.family in INSTANTS and op == "+":
         result = _shift(op, right, left)
     elif families == {Family.DURATION}:
-        result = _durations(op, *unify([left, right]))
+        result = _durations(op, *unify_operands(left, right))
     elif left.family is Family.DURATION and right.family in _SCALES:
         result = _scale(op, left, right)
     elif left.family in _SCALES and right.family is Family.DURATION and op == "*":
@@ -69,11 +70,11 @@ def _numbers(op: str, left: Term, right: Term) -> Term:
         return _floats(op, cast(left, FLOAT64), cast(right, FLOAT64))
     if Family.DECIMAL in families:
         return _decimals(op, left, right)
-    left, right = cast(left, INT64), cast(right, INT64)
+    left, right = cast_beside(left, INT64, right), cast_beside(right, INT64, left)
     if op != "**":
         return checked(op, left, right)
     value = call(INT64, numbers.power, left, right)
-    value = require(value, compute(BOOL, "{0} < 0", right), "raises an integer to a negative power (use a float)")
+    value = require(value, compute(BOOL, "{1} < 0", left, right), "raises an integer to a negative power (use a float)")
     return require(value, call(BOOL, numbers.power_overflows, left, right), OVERFLOWS)
 
 
@@ -108,7 +109,7 @@ def _between(left: Term, right: Term) -> Term:
     if left.family is right.family is Family.DATE:
         days = checked("-", cast(left, pa.date32()), cast(right, pa.date32()))
         return rescale(days, DAY_NS, tick_ns(pa.duration("ms")), pa.duration("ms"))
-    left, right = unify([left, right])
+    left, right = unify_operands(left, right)
     return checked("-", left, right, pa.duration(left.type.unit))
 
 
@@ -119,11 +120,13 @@ def _shift(op: str, instant: Term, duration: Term) -> Term:
             days, rest = divmod(duration.op.value * tick_ns(duration.type), DAY_NS)
             if not rest:
                 return narrow(checked(op, cast(instant, pa.date32()), literal(days, INT64)), pa.date32())
-        instant = cast(instant, pa.timestamp(duration.type.unit))
+        instant = cast_beside(instant, pa.timestamp(duration.type.unit), duration)
     duration = adapt(duration, pa.duration(instant.type.unit))
     unit = min(instant.type, duration.type, key=tick_ns).unit
     target = pa.timestamp(unit, instant.type.tz)
-    return checked(op, cast(instant, target), cast(duration, pa.duration(unit)), target)
+    return checked(
+        op, cast_beside(instant, target, duration), cast_beside(duration, pa.duration(unit), instant), target
+    )
 
 
 def _durations(op: str, left: Term, right: Term) -> Term | None:
@@ -137,7 +140,7 @@ def _scale(op: str, duration: Term, number: Term) -> Term | None:
     if op not in ("*", "/", "//"):
         return None
     if number.family is Family.INTEGER:
-        return checked("*" if op == "*" else "//", duration, cast(number, INT64), duration.type)
+        return checked("*" if op == "*" else "//", duration, cast_beside(number, INT64, duration), duration.type)
     ticks = _floats("*" if op == "*" else "//", cast(duration, FLOAT64), cast(number, FLOAT64))
     return cast(ticks, duration.type)
 

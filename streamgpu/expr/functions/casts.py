@@ -20,7 +20,9 @@ from streamgpu.expr.terms import (
     compute,
     literal,
     negation,
+    null_if,
     on_host,
+    present,
     relabel,
     require,
     require_result,
@@ -38,8 +40,8 @@ from streamgpu.expr.types import (
     UINT64,
     Family,
     are_comparable,
-    bounds,
     decoded,
+    digits_of,
     family_of,
     tick_ns,
     zone_of,
@@ -148,15 +150,34 @@ def adapt(term: Term, target: pa.DataType) -> Term:
     return term if value is None else literal(value, target)
 
 
+def cast_beside(term: Term, target: pa.DataType, other: Term) -> Term:
+    """Convert an operand, with no fault where the other is null: the result is null there in any case."""
+    may_fail = term.type != target and (UINT64 in (term.type, target) or term.family in TEMPORAL)
+    if may_fail and not isinstance(term.op, Literal):
+        term = null_if(term, negation(present(other)))
+    return cast(term, target)
+
+
 def unify(terms: Sequence[Term]) -> list[Term]:
-    """Bring values to the one type that holds them all. A literal widens a column's type only if it must."""
+    """Bring values to the one type that holds them all."""
+    terms, type = _meet(terms)
+    return [cast(term, type) for term in terms]
+
+
+def unify_operands(left: Term, right: Term) -> tuple[Term, Term]:
+    (left, right), type = _meet([left, right])
+    return cast_beside(left, type, right), cast_beside(right, type, left)
+
+
+def _meet(terms: Sequence[Term]) -> tuple[Sequence[Term], pa.DataType]:
+    """Return the terms, with literals adapted, and their common type. A literal widens it only if it must."""
     typed = [term for term in terms if term.family is not Family.NULL]
     fixed = [term.type for term in typed if not (isinstance(term.op, Literal) and term.op.adapts)]
     if fixed:
         own = _common_type(fixed)
         terms = [adapt(term, own) if term.family in (family_of(own), Family.INTEGER) else term for term in terms]
     types = [term.type for term in terms if term.family is not Family.NULL]
-    return [cast(term, _common_type(types)) for term in terms] if types else list(terms)
+    return terms, _common_type(types) if types else pa.null()
 
 
 def _common_type(types: Sequence[pa.DataType]) -> pa.DataType:
@@ -177,11 +198,6 @@ def _common_type(types: Sequence[pa.DataType]) -> pa.DataType:
     if len(families) == 1 and families <= TEMPORAL:
         return min(types, key=tick_ns)
     raise ExpressionError(f"{' and '.join(dict.fromkeys(map(str, types)))} have no type in common. Use .cast()")
-
-
-def digits_of(type: pa.DataType) -> tuple[int, int]:
-    """How many digits a decimal or an integer has before its point, and after."""
-    return (type.precision - type.scale, type.scale) if pa.types.is_decimal(type) else (len(str(bounds(type)[1])), 0)
 
 
 def _common_decimal(types: Sequence[pa.DataType]) -> pa.DataType:

@@ -11,6 +11,7 @@ from streamgpu.expr.constants import Constant, exactly
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.functions.casts import adapt, cast, unify
 from streamgpu.expr.functions.integers import constant
+from streamgpu.expr.host.casts import compare_decimals
 from streamgpu.expr.rows import numbers, sets, text
 from streamgpu.expr.terms import Term, call, choose, compute, holds, literal, negation, on_host
 from streamgpu.expr.types import (
@@ -48,8 +49,13 @@ def compare(op: str, left: Term, right: Term) -> Term:
     families = {left.family, right.family}
     if Family.DECIMAL in families and Family.FLOAT in families:
         return compare(op, cast(left, FLOAT64), cast(right, FLOAT64))
-    if families & {Family.DECIMAL, Family.OTHER}:
-        return on_host(BOOL, getattr(pc, _IN_ARROW[op]), *unify([left, right]))
+    if Family.DECIMAL in families:
+        return on_host(BOOL, partial(compare_decimals, name=_IN_ARROW[op]), left, right)
+    if Family.OTHER in families:
+        try:
+            return on_host(BOOL, getattr(pc, _IN_ARROW[op]), left, right)
+        except ExpressionError:
+            raise ExpressionError(f"{left.type} cannot be compared with {right.type}") from None
     if families <= STRINGS and op in ("==", "!="):
         same = call(BOOL, text.text_equals, left, right)
         return same if op == "==" else negation(same)

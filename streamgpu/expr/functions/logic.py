@@ -6,7 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from streamgpu.expr.errors import ExpressionError
-from streamgpu.expr.functions.casts import cast, decode, expect, unify
+from streamgpu.expr.functions.casts import cast, cast_beside, decode, expect, unify
 from streamgpu.expr.syntax import describe, walk
 from streamgpu.expr.terms import Form, Term, choose, compute, holds, negation, present
 from streamgpu.expr.types import BOOL, INT64, UINT64, Family, bounds
@@ -36,7 +36,7 @@ def connect(op: str, left: Term, right: Term) -> Term:
         return compute(BOOL, "{0} ^ {1}", *args) if op == "^" else Term(BOOL, Form.AND if op == "&" else Form.OR, args)
     if families == {Family.INTEGER}:
         type = UINT64 if UINT64 in (left.type, right.type) else INT64
-        return compute(type, f"{{0}} {op} {{1}}", cast(left, type), cast(right, type))
+        return compute(type, f"{{0}} {op} {{1}}", cast_beside(left, type, right), cast_beside(right, type, left))
     raise ExpressionError(
         f"{op} needs two booleans or two integers, not {left.type} and {right.type}. It binds tighter than a "
         f"comparison, so write (a > 1) {op} (b < 2)"

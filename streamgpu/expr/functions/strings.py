@@ -7,13 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.expr.functions.casts import cast, expect
-from streamgpu.expr.functions.integers import constant
 from streamgpu.expr.host import strings as host_strings
 from streamgpu.expr.host import times as host_times
 from streamgpu.expr.rows import text
 from streamgpu.expr.terms import Term, call, compute, literal, on_host, require_result
 from streamgpu.expr.types import BOOL, INT64, Family
-from streamgpu.kernels.lang import INT_MAX
 
 _REGEX_SYMBOLS = frozenset(r"\.+*?()|[]{}^$")
 
@@ -40,10 +38,10 @@ def _constant_text(value: str) -> Term:
     return literal(value.encode(), pa.string())
 
 
-def slice_chars(term: Term, offset: Term, length: Term | None = None) -> Term:
-    term = _text(term)
-    offset, length = (cast(expect(n, [Family.INTEGER], INT64), INT64) for n in (offset, length or constant(INT_MAX)))
-    return call(term.type, text.slice_chars, term, offset, length, costly=True)
+def slice_chars(term: Term, *limits: Term) -> Term:
+    """`limits` are the offset, and perhaps the length."""
+    term, numbers = _text(term), [cast(expect(limit, [Family.INTEGER], INT64), INT64) for limit in limits]
+    return call(term.type, text.chars_from if len(limits) == 1 else text.slice_chars, term, *numbers, costly=True)
 
 
 def strip_chars(term: Term, characters: str | None = None) -> Term:

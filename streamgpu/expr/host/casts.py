@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.expr.host.times import within_years
-from streamgpu.expr.types import INSTANTS, MAX_DECIMAL_DIGITS, Family, bounds, family_of
+from streamgpu.expr.types import INSTANTS, MAX_DECIMAL_DIGITS, Family, bounds, digits_of, family_of
 
 DECIMAL_OPERATORS = {"+": "add", "-": "subtract", "*": "multiply"}
 
@@ -80,6 +80,12 @@ def decimal_arithmetic(left: pa.Array, right: pa.Array, op: str, target: pa.Data
     limit = pa.scalar(10**target.precision, exact.type)
     fitting = pc.if_else(pc.less(pc.abs(exact), limit), exact, None)
     return fitting.cast(pa.decimal128(target.precision)).view(target)
+
+
+def compare_decimals(left: pa.Array, right: pa.Array, name: str) -> pa.Array:
+    """Arrow would look for a common type of 38 digits, and there may be none."""
+    sides = (side.cast(pa.decimal256(sum(digits_of(side.type)), digits_of(side.type)[1])) for side in (left, right))
+    return pc.call_function(name, list(sides))
 
 
 def decimal_function(array: pa.Array, name: str, **options: Any) -> pa.Array:

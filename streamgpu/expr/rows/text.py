@@ -76,6 +76,11 @@ def skip_chars(text: View, at: int, count: int) -> int:
     return at
 
 
+def chars_from(text: View, offset: int) -> View:
+    start = skip_chars(text, 0, offset + count_chars(text) if offset < 0 else offset)
+    return wrapping_add(text[0], start), text[1] - start
+
+
 def slice_chars(text: View, offset: int, length: int) -> View:
     """The part of the slice that lies before the start of the text counts towards its length."""
     length = choose(length < 0, 0, length)
