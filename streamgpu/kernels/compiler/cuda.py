@@ -13,7 +13,7 @@ vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))
 from llvmlite import ir
 from numba import cuda, types
 from numba.core.typing import Signature
-from numba.cuda import codegen, dispatcher, extending, target
+from numba.cuda import codegen, dispatcher, extending
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.typing import templates
 
@@ -84,8 +84,6 @@ def _remembering(resolve: Any) -> Any:
 types.Function.get_call_type = _remembering(types.Function.get_call_type)
 # NVVM's own remainder is x - y * trunc(x / y), which is not exact, and `%` and `//` on floats are built on it.
 ir.IRBuilder.frem = lambda builder, left, right: call(builder, "__nv_fmod", F64, left, right)
-# Else an integer power goes through a float, and loses bits.
-target.CUDATargetContext.implement_powi_as_math_call = False
 # Types make Numba's class of signature, where `type_callable` here accepts only numba-cuda's copy of it.
 templates.Signature = Signature
 codegen.CUDACodeLibrary.modules = property(_linked_modules)
@@ -100,10 +98,17 @@ def compile_kernel(unit: Unit, parameters: tuple[str, ...], option: str) -> byte
     compiled = _binder.bind(unit).compile_device(tuple(TYPES[name] for name in parameters))
     if compiled.signature.return_type != types.none:
         raise TypeError(f"kernel {unit.name} returns a value")
-    modules = [_entry(compiled, parameters), *_modules(compiled)]
     # A fused multiply-add rounds once where the CPU rounds twice.
-    ptx: bytes = nvvm.compile_ir([str(module) for module in modules], arch=option, opt=3, fma=False)
-    return ptx.rstrip(b"\0")
+    program = nvvm.CompilationUnit({"arch": option, "opt": 3, "fma": False})
+    for module in (_entry(compiled, parameters), *_modules(compiled)):
+        program.add_module(nvvm.llvm_replace(str(module)).encode())
+    try:
+        program.verify()
+        program.lazy_add_module(nvvm.LibDevice().get())
+        return bytes(program.compile().rstrip(b"\0"))
+    except Exception as error:
+        error.add_note(program.get_log())
+        raise
 
 
 def _entry(compiled: Any, parameters: tuple[str, ...]) -> Any:
