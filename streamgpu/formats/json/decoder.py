@@ -17,12 +17,11 @@ from streamgpu.devices.base import Buffer, Lane
 from streamgpu.devices.cpu import HOST
 from streamgpu.formats.base import MAX_RECORD_BYTES, Rows
 from streamgpu.formats.json import passes
-from streamgpu.formats.json.layout import LAYOUT_WORDS
 from streamgpu.formats.json.lines import find_lines, line_starts
 from streamgpu.formats.json.lists import split_arrays, split_json_arrays
 from streamgpu.formats.json.numbers import powers_of_ten
 from streamgpu.formats.json.reasons import describe
-from streamgpu.formats.json.records import BAD_COUNT, EMPTY_COUNT, HAS_NULLS, decode_json
+from streamgpu.formats.json.records import BAD_COUNT, EMPTY_COUNT, HAS_NULLS, decode_json, work_words
 from streamgpu.formats.json.table import READ_ESCAPED, READ_FLOAT, READ_TIME, READ_WHOLE, Constant, Node, Table
 from streamgpu.formats.json.tokens import MAX_LENGTH, MAX_START, NEWLINE, RETURN
 from streamgpu.kernels.kernel import Kernel
@@ -119,7 +118,7 @@ class _Decoding:
         lane, rows, nodes = self._lane, self._rows, len(self._table.nodes)
         control = lane.filled((HAS_NULLS + nodes) * WORD_BYTES)
         faults = lane.allocate(2 * rows * WORD_BYTES)
-        work = lane.allocate((rows * nodes if lane.device.is_gpu else 2 * nodes + 1 + LAYOUT_WORDS) * WORD_BYTES)
+        work = lane.allocate(work_words(nodes, rows, lane.device.is_gpu) * WORD_BYTES)
         table = self._table.words.on(lane)
         outputs = self._stride, self._values, self._valid, self._keep, control, faults
         lane.launch(decode_json, rows, self._data, rows, starts, lengths, max_bytes, table, work, *outputs)

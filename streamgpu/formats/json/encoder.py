@@ -1,5 +1,6 @@
 """Encodes record batches as JSON objects, on the host."""
 
+import ctypes
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -135,7 +136,7 @@ def _text_step(kind: int, text: bytes, array: pa.Array) -> _Step:
     first, size = int(bounds[0]), int(bounds[-1] - bounds[0])
     padded = HOST.allocate(size + WIDTH)
     if size:
-        np.frombuffer(padded, np.uint8)[:size] = np.frombuffer(data, np.uint8, size, first)
+        ctypes.memmove(padded.address, data.address + first, size)
     return _Step(kind, text, _with_offsets(array, bounds - first), padded)
 
 
@@ -172,5 +173,5 @@ def _run(steps: list[_Step], rows: int) -> tuple[np.ndarray, pa.Buffer]:
         (done,) = HOST.read(progress)
         if done == rows:
             return offsets, out
-        written, out = np.frombuffer(out, np.uint8, offsets[done]), HOST.allocate(2 * out.size)
-        np.frombuffer(out, np.uint8, len(written))[:] = written
+        full, out = out, HOST.allocate(2 * out.size)
+        ctypes.memmove(out.address, full.address, int(offsets[done]))

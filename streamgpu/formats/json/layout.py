@@ -1,91 +1,165 @@
-"""The CPU's short cut: most records differ from an earlier one in their values alone.
+"""The CPU's short cut: most records differ from their neighbours in their values alone.
 
-A layout is learned from a record that the complete parser has accepted. It is a step for each value that is not an
-object: the text between the value before and this one (keys, braces, spaces), and the node that the value fills. A last
-step has the text that ends the record. A record that has the same texts, with any well-formed values between them, is
-well-formed too and means the same. The texts stay where they are in the chunk, so a layout lasts for one launch.
+The model is a record that the complete parser has accepted. Its layout is the texts between its values: keys, braces
+and spaces. A record that has the same texts, with any well-formed values between them, is well-formed too and means
+the same. A tile of records is taken through the layout together, a value at a time. Within one record each step must
+wait for the last, but in a tile the steps of different records overlap, and what the model says is read only once.
+
+A tile's `places` are four arrays of `TILE` words: an order of its rows; then by row, the record's start, its end, and
+a cursor. Its `tokens` have a word for each node of each row.
 """
 
 from streamgpu.formats.base import MAX_NESTING
 from streamgpu.formats.json.parse import parse_value
-from streamgpu.formats.json.scan import next_byte, scan_scalar, scan_string
-from streamgpu.formats.json.table import NO_NODE, NODE_COUNT
+from streamgpu.formats.json.scan import next_byte, scan_scalar, scan_string, skip_plain
+from streamgpu.formats.json.table import FIRST_COLUMN, NO_NODE, NODE_COUNT
 from streamgpu.formats.json.tokens import (
     ARRAY,
     CLOSE_OBJECT,
     COLON,
+    DOT,
+    INTEGER,
+    MINUS,
+    NINE,
+    NUMBER,
     OBJECT,
     OPEN_ARRAY,
     OPEN_OBJECT,
     QUOTE,
+    STRING,
+    TAG_MASK,
+    ZERO,
     make_token,
     span,
 )
-from streamgpu.formats.json.vectors import WIDTH, bytes_differing
+from streamgpu.formats.json.vectors import WIDTH, bytes_between, bytes_differing
 from streamgpu.kernels.lang import Bytes, Longs, inline, outline, trailing_zeros
 
-_TEXT_AT, _TEXT_LENGTH, _NODE, _ROOM, _STEP_WORDS = range(5)
-LAYOUT_WORDS = 1024 * _STEP_WORDS
+TILE = 256
+ORDER, STARTS, ENDS, CURSORS, PLACE_WORDS = range(0, 5 * TILE, TILE)
+
+# What a step expects after its text, if not a tag. _END is the end of the record.
+_NOTHING, _END = -1, -2
+
+_Step = tuple[int, int, int, int, int]
+"""Where the model has the text; its length, `WIDTH` at most; the byte after the value; its node; its room to nest."""
 
 
 @outline
-def learn_layout(data: Bytes, at: int, end: int, table: Longs, found: Longs, layout: Longs, tokens: Longs) -> int:
-    """Learn from an object whose tokens are `found`. Return where the last step is, or -1 if there are too many.
-
-    `tokens` is for `follow_layout`, and gets those that no step changes: of objects, and of missing fields. It has a
-    spare word at its end, for the values that are no node's.
-    """
-    nodes = table[NODE_COUNT]
-    node = 0
-    while node < nodes:
-        tokens[node] = found[node]
-        node += 1
-    step, text, room = 0, at, MAX_NESTING
-    while at < end:
-        byte = data[at]
-        at = scan_string(data, at, end)[0] if byte == QUOTE else at + 1
-        room += (byte == CLOSE_OBJECT) - (byte == OPEN_OBJECT)
-        if byte == COLON:
-            at, byte = next_byte(data, at, end)
-            if byte != OPEN_OBJECT:
-                node = 0
-                while node < nodes and span(found[node])[0] != at:
-                    node += 1
-                layout[step + _TEXT_AT], layout[step + _TEXT_LENGTH] = text, at - text
-                layout[step + _NODE], layout[step + _ROOM] = node, room
-                step += _STEP_WORDS
-                if step == LAYOUT_WORDS:
-                    return -1
-                text = at = parse_value(data, at, end, room, NO_NODE, table, found)[0]
-    layout[step + _TEXT_AT], layout[step + _TEXT_LENGTH] = text, end - text
-    return step
+def _scan_any(data: Bytes, at: int, end: int, room: int, table: Longs) -> tuple[int, int]:
+    """Return the value's end and its tag, which is OBJECT or above for what no step takes."""
+    if at >= end:
+        return at, OBJECT
+    if data[at] != OPEN_ARRAY:
+        return scan_scalar(data, at, end)
+    stop, cause = parse_value(data, at, end, room, NO_NODE, table, table)
+    return stop, max(cause, ARRAY)
 
 
 @inline
-def follow_layout(data: Bytes, at: int, end: int, table: Longs, layout: Longs, last: int, tokens: Longs) -> bool:
-    """Fill `tokens` if the record is well-formed and has the layout. If not, it is for the complete parser to judge."""
-    step = 0
-    while True:
-        text, length = layout[step + _TEXT_AT], layout[step + _TEXT_LENGTH]
-        start = at + length
-        if start > end:
-            return False
-        while length > WIDTH:
-            length -= WIDTH
-            if bytes_differing(data, start - length - WIDTH, text) != 0:
-                return False
+def _quick_end(data: Bytes, at: int, end: int, expected: int, follower: int) -> int:
+    """The end of the value, if it is a plain string as expected, or a short number before `follower`. Otherwise -1."""
+    if expected == STRING:
+        stop = skip_plain(data, at + 1, end)
+        return stop + 1 if data[at] == QUOTE and data[stop] == QUOTE else -1
+    if expected != INTEGER and expected != NUMBER:
+        return -1
+    first = at + (data[at] == MINUS)
+    others = ~bytes_between(data, first, ZERO, NINE)
+    run = trailing_zeros(others)
+    if run == 0 or (data[first] == ZERO and run > 1):
+        return -1
+    if expected == NUMBER:
+        point, run = run, trailing_zeros(others & others - 1)
+        if data[first + point] != DOT or run == point + 1:
+            return -1
+    return first + run if data[first + run] == follower else -1
+
+
+@inline
+def _step(
+    data: Bytes, step: _Step, expected: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int
+) -> int:
+    text, length, follower, node, room = step
+    nodes, compared = table[NODE_COUNT], (1 << length) - 1
+    while first < live:
+        row = places[ORDER + first]
+        at, end = places[CURSORS + row], places[ENDS + row]
+        start, stop, tag = at + length, -1, expected
+        if start <= end and bytes_differing(data, at, text) & compared == 0:
+            if expected < 0:
+                stop = start if expected == _NOTHING or start == end else -1
+            else:
+                stop = _quick_end(data, start, end, expected, follower)
+                if stop < 0:
+                    stop, tag = _scan_any(data, start, end, room, table)
+                    stop = stop if tag < OBJECT else -1
+        if stop >= 0:
+            places[CURSORS + row] = stop
+            if node != NO_NODE:
+                tokens[row * nodes + node] = make_token(start, stop, tag)
+            first += 1
+        else:
+            live -= 1
+            places[ORDER + first], places[ORDER + live] = places[ORDER + live], row
+    return live
+
+
+@outline
+def _take_step(
+    data: Bytes, step: _Step, expected: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int
+) -> int:
+    """Take the rows from `first` to `live` in the order past a text, and the value after it.
+
+    Those that fail move behind the rest. Return the new `live`. The common cases get loops of their own.
+    """
+    if expected == INTEGER:
+        return _step(data, step, INTEGER, table, places, tokens, first, live)
+    if expected == STRING:
+        return _step(data, step, STRING, table, places, tokens, first, live)
+    if expected == _END:
+        return _step(data, step, _END, table, places, tokens, first, live)
+    return _step(data, step, expected, table, places, tokens, first, live)
+
+
+@outline
+def follow_layout(data: Bytes, model: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int) -> int:
+    """Of the rows from `first` to `live` in the order, fill the tokens of those that are laid out as the row `model`.
+
+    They move to the front. Return where they end. The others are for the complete parser to judge.
+    """
+    nodes, index = table[NODE_COUNT], first
+    while index < live:
+        places[CURSORS + places[ORDER + index]] = places[STARTS + places[ORDER + index]]
+        index += 1
+    at, end, room = places[STARTS + model], places[ENDS + model], MAX_NESTING
+    text = at
+    while text < end and first < live:
+        byte, expected, node, stop = data[at], _END, NO_NODE, end
+        if at < end:
+            room += (byte == CLOSE_OBJECT) - (byte == OPEN_OBJECT)
+            at = scan_string(data, at, end)[0] if byte == QUOTE else at + 1
+            if byte != COLON:
+                continue
+            at, byte = next_byte(data, at, end)
+            if byte == OPEN_OBJECT:
+                continue
+            stop, expected = _scan_any(data, at, end, room, table)
+            node = nodes - 1
+            while node != NO_NODE and span(tokens[model * nodes + node])[0] != at:
+                node -= 1
+        while at - text > WIDTH:
+            live = _take_step(data, (text, WIDTH, 0, NO_NODE, 0), _NOTHING, table, places, tokens, first, live)
             text += WIDTH
-        if trailing_zeros(bytes_differing(data, start - length, text)) < length:
-            return False
-        if step == last or start == end:
-            return (step == last) & (start == end)
-        at, tag = scan_scalar(data, start, end)
-        if tag > OBJECT:
-            if data[start] != OPEN_ARRAY:
-                return False
-            at, cause = parse_value(data, start, end, layout[step + _ROOM], NO_NODE, table, tokens)
-            if cause != 0:
-                return False
-            tag = ARRAY
-        tokens[layout[step + _NODE]] = make_token(start, at, tag)
-        step += _STEP_WORDS
+        live = _take_step(data, (text, at - text, data[stop], node, room), expected, table, places, tokens, first, live)
+        text = at = stop
+
+    # Objects and missing fields have no step, and are as in the model.
+    node = table[FIRST_COLUMN]
+    while node < nodes:
+        token, index = tokens[model * nodes + node], first
+        while index < live and (token == 0) | (token & TAG_MASK == OBJECT):
+            tokens[places[ORDER + index] * nodes + node] = token
+            index += 1
+        node += 1
+    return live

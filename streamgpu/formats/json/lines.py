@@ -22,6 +22,7 @@ from streamgpu.kernels.lang import (
 )
 
 _BLOCK = 64
+_SHORT_LINE = 32
 _GPU_TILE = 4 * _BLOCK
 _GATHER = 0x0102040810204080
 """Multiplying by it brings the lowest bit of each byte into the top byte."""
@@ -43,37 +44,32 @@ def _newlines(data: Bytes, at: int, stop: int) -> int:
 
 
 @kernel
-def find_lines(data: Bytes, size: int, tile: int, counts: Longs, starts: Longs) -> None:
-    """Count the newlines of each tile if `starts` is None. If not, `counts` has how many are before each tile, and the
-    place after each newline goes into `starts`, from its second word on. `starts` has a spare word at its end.
+def find_lines(data: Bytes, size: int, tile: int, before: Longs, counts: Longs, starts: Longs, room: int) -> None:
+    """Count each tile's newlines, and write the place after each into `starts`, from its second word on.
+
+    `before` has the count ahead of each tile, or is None for zeros. Writing stops when `room` words may not be enough.
     """
     first = thread_index() * tile
+    if first == 0 and room > 0:
+        starts[0] = 0
     while first < size:
         at, stop = first, min(first + tile, size)
-        if address_of(starts) == 0:
-            count = 0
-            while at < stop:
-                count += count_ones(_newlines(data, at, stop))
-                at += _BLOCK
-            counts[first // tile] = count
-        else:
-            line = 1
-            if first == 0:
-                starts[0] = 0
-            else:
-                line += counts[first // tile]
-            while at < stop:
-                bits = _newlines(data, at, stop)
+        line = ahead = 1 + (before[first // tile] if address_of(before) != 0 else 0)
+        while at < stop:
+            bits = _newlines(data, at, stop)
+            index, line = line, line + count_ones(bits)
+            if line < room:
                 if not ON_GPU:
                     # Whether a block has a newline cannot be predicted, so write one anyway, for the next to replace.
-                    starts[line] = at + trailing_zeros(bits) + 1
-                    line += bits != 0
+                    starts[index] = at + trailing_zeros(bits) + 1
+                    index += 1
                     bits &= bits - 1
                 while bits != 0:
-                    starts[line] = at + trailing_zeros(bits) + 1
-                    line += 1
+                    starts[index] = at + trailing_zeros(bits) + 1
+                    index += 1
                     bits &= bits - 1
-                at += _BLOCK
+            at += _BLOCK
+        counts[first // tile] = line - ahead
         first += thread_count() * tile
 
 
@@ -81,11 +77,17 @@ def line_starts(data: Buffer, size: int, lane: Lane) -> tuple[Buffer, int]:
     """Return where each line starts, then `size`; and the count of lines. `data[:size]` must end with a newline."""
     tile = _GPU_TILE if lane.device.is_gpu else size
     tiles = -(-size // tile)
-    counts = lane.allocate(tiles * WORD_BYTES)
-    lane.launch(find_lines, tiles, data, size, tile, counts, None)
-    if tiles > 1:
-        counts = prefix_sums(counts, tiles, lane)
-    lines = read_total(counts, tiles, lane) if tiles > 1 else lane.read(counts)[0]
-    starts = lane.allocate((lines + 2) * WORD_BYTES)
-    lane.launch(find_lines, tiles, data, size, tile, counts, starts)
+    counts, before = lane.allocate(tiles * WORD_BYTES), None
+    # One tile need not be counted first, unless its lines are unusually short.
+    room = size // _SHORT_LINE if tiles == 1 else 0
+    starts = lane.allocate(room * WORD_BYTES)
+    lane.launch(find_lines, tiles, data, size, tile, None, counts, starts, room)
+    if tiles == 1:
+        (lines,) = lane.read(counts)
+    else:
+        before = prefix_sums(counts, tiles, lane)
+        lines = read_total(before, tiles, lane)
+    if lines + 2 > room:
+        starts = lane.allocate((lines + 2) * WORD_BYTES)
+        lane.launch(find_lines, tiles, data, size, tile, before, counts, starts, lines + 2)
     return starts, lines

@@ -6,13 +6,15 @@ from streamgpu.formats.json.table import (
     HEADER_WORDS,
     MAX_NAME_BYTES,
     NAME_AT,
+    NAME_HEAD,
     NAME_LENGTH,
+    NAME_TAIL,
     NO_NODE,
     NODE_WORDS,
     PARENT,
     SLOT_MASK,
     SLOTS_AT,
-    mix,
+    first_slot,
 )
 from streamgpu.formats.json.text import unescape
 from streamgpu.formats.json.tokens import (
@@ -33,35 +35,37 @@ from streamgpu.formats.json.tokens import (
     TRUNCATED,
     make_token,
 )
-from streamgpu.kernels.lang import Bytes, Longs, inline, load8, outline, scratch, shift_right
+from streamgpu.kernels.lang import Bytes, Longs, count_ones, inline, load8, outline, scratch, shift_right
 
 _TO_OBJECT = CLOSE_OBJECT - CLOSE_ARRAY
 
 
 @inline
-def _name_word(data: Bytes, at: int, stop: int) -> int:
-    return load8(data, at) & shift_right(-1, 8 * max(at + 8 - stop, 0))
+def clear_tokens(found: Longs, count: int) -> None:
+    while count > 0:
+        count -= 1
+        found[count] = 0
 
 
 @inline
-def _find_field(table: Longs, parent: int, data: Bytes, start: int, stop: int) -> int:
-    state, at = parent, start
-    while at < stop:
-        state = mix(state, _name_word(data, at, stop))
-        at += 8
-    slot = state >> 32
+def find_field(table: Longs, parent: int, data: Bytes, start: int, stop: int) -> int:
+    """The node that has this name, or 0. A branch on which it is would often be mispredicted, so there is none."""
+    length = stop - start
+    size = 4 * min(length, 8)
+    mask = ~(-1 << size << size)
+    head, tail = load8(data, start) & mask, load8(data, max(stop - 8, start)) & mask
+    slot = first_slot(parent, length, head, tail)
     while True:
         node = table[table[SLOTS_AT] + (slot & table[SLOT_MASK])]
-        if node == 0:
-            return NO_NODE
         entry = HEADER_WORDS + node * NODE_WORDS
-        if (table[entry + NAME_LENGTH] == stop - start) & (table[entry + PARENT] == parent):
-            at, word = start, table[entry + NAME_AT]
-            while at < stop and table[word] == _name_word(data, at, stop):
-                at += 8
-                word += 1
-            if at >= stop:
-                return node
+        different = table[entry + NAME_HEAD] ^ head | table[entry + NAME_TAIL] ^ tail
+        different |= table[entry + NAME_LENGTH] ^ length | table[entry + PARENT] ^ parent
+        at = 8
+        while at + 8 < length and different == 0:
+            different = table[table[entry + NAME_AT] + (at >> 3)] ^ load8(data, start + at)
+            at += 8
+        if min(count_ones(different), node) == 0:  # An `or` would be compiled to two branches.
+            return node
         slot += 1
 
 
@@ -69,7 +73,7 @@ def _find_field(table: Longs, parent: int, data: Bytes, start: int, stop: int) -
 def _find_escaped_field(table: Longs, parent: int, data: Bytes, start: int, stop: int) -> int:
     name = scratch()
     length = unescape(data, start, stop, name, MAX_NAME_BYTES, False)
-    return _find_field(table, parent, name, 0, length) if length >= 0 else NO_NODE
+    return find_field(table, parent, name, 0, length) if length >= 0 else 0
 
 
 @outline
@@ -140,7 +144,8 @@ def parse_value(data: Bytes, at: int, end: int, room: int, node: int, table: Lon
                 if tag == ESCAPED:
                     node = _find_escaped_field(table, holder, data, at + 1, stop - 1)
                 else:
-                    node = _find_field(table, holder, data, at + 1, stop - 1)
+                    node = find_field(table, holder, data, at + 1, stop - 1)
+                node -= node == 0
             at, byte = next_byte(data, stop, end)
             if byte != COLON:
                 return at, NO_COLON

@@ -58,7 +58,7 @@ def _settle(
     cause: int, node: int, row: int, stride: int, valid: Bytes, keep: Bytes, control: Longs, faults: Longs
 ) -> None:
     valid[node * stride + row] = cause == 0
-    if cause != 0 and keep[row] != 0:
+    if cause != 0:
         reject(row, node << CAUSE_BITS | cause, keep, control, faults)
 
 

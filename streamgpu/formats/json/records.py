@@ -11,8 +11,9 @@ its byte of validity, for a pass of `passes`: so a job compiles only what its in
 """
 
 from streamgpu.formats.base import MAX_NESTING
-from streamgpu.formats.json.layout import follow_layout, learn_layout
-from streamgpu.formats.json.parse import parse_value
+from streamgpu.formats.json.layout import ENDS, ORDER, PLACE_WORDS, STARTS, TILE, follow_layout
+from streamgpu.formats.json.members import follow_members
+from streamgpu.formats.json.parse import clear_tokens, parse_value
 from streamgpu.formats.json.scan import next_byte
 from streamgpu.formats.json.table import (
     ACTIONS,
@@ -32,6 +33,7 @@ from streamgpu.formats.json.table import (
     SET_VIEW,
 )
 from streamgpu.formats.json.tokens import (
+    INTEGER,
     MINUS,
     NOT_OBJECT,
     OBJECT,
@@ -53,6 +55,7 @@ from streamgpu.kernels.lang import (
     atomic_load,
     atomic_max,
     below,
+    bytes_at,
     inline,
     load8,
     longs_at,
@@ -68,6 +71,10 @@ CAUSE_BITS = 8
 SAFE_DIGITS = 19
 """So many digits always fit in 64 unsigned bits."""
 
+_WORTHWHILE = 8
+"""A model is poor if it serves fewer than one in so many of the rows that are tried against it."""
+_POOR_MODELS = 2
+"""After so many, no more layouts are tried on a tile."""
 _EMPTY = -1
 _BYTE_ORDER_MARK = 0xBFBBEF
 
@@ -93,58 +100,105 @@ def read_digits(data: Bytes, at: int, stop: int) -> int:
 
 @inline
 def reject(row: int, fault: int, keep: Bytes, control: Longs, faults: Longs) -> None:
-    keep[row] = 0
-    at = 2 * atomic_add(control, BAD_COUNT, 1)
-    faults[at], faults[at + 1] = row, fault
-
-
-@inline
-def _store_row(
-    data: Bytes, tokens: Longs, table: Longs, row: int, stride: int, values: Longs, valid: Bytes, control: Longs
-) -> int:
-    """Return the fault of the first column that has one, or 0."""
-    node, nodes = table[FIRST_COLUMN], table[NODE_COUNT]
-    while node < nodes:
-        entry, token = HEADER_WORDS + node * NODE_WORDS, tokens[node]
-        action = table[entry + ACTIONS] >> 4 * (token & TAG_MASK) & 15
-        at = table[entry + PLACE] * stride + row
-        start, stop = span(token)
-        state = SET_VALID
-        if action == SET_INTEGER:
-            negative = int(data[start] == MINUS)
-            if stop - start - negative <= SAFE_DIGITS:
-                magnitude = read_digits(data, start + negative, stop)
-                if below(table[entry + MOST + negative], magnitude):
-                    return node << CAUSE_BITS | OUT_OF_RANGE
-                values[at] = (magnitude ^ -negative) + negative
-            else:
-                values[at], state = token, READ_WHOLE
-        elif action == SET_VIEW:
-            values[at + row], values[at + row + 1] = address_of(data) + start + 1, stop - start - 2
-        elif action == SET_BOOLEAN:
-            values[at] = stop - start == 4
-        elif action == REFUSE:
-            return node << CAUSE_BITS | token & TAG_MASK
-        else:
-            state = action
-            if action != SET_NULL:
-                values[at + row * (action == READ_ESCAPED)] = token
-        valid[node * stride + row] = state
-        if state != SET_VALID:
-            flag = HAS_NULLS + node if state == SET_NULL else state
-            if atomic_load(control, flag) == 0:
-                atomic_max(control, flag, 1)
-        node += 1
-    return 0
+    """A row keeps its first fault."""
+    if keep[row] != 0:
+        keep[row] = 0
+        at = 2 * atomic_add(control, BAD_COUNT, 1)
+        faults[at], faults[at + 1] = row, fault
 
 
 @outline
-def _parse_record(data: Bytes, start: int, end: int, table: Longs, found: Longs) -> int:
-    """Return its fault, or 0."""
-    node = 0
-    while node < table[NODE_COUNT]:
-        found[node] = 0
-        node += 1
+def _store_integers(
+    data: Bytes, tokens: Longs, nodes: int, most: int, words: Longs, states: Bytes, row: int, stop_row: int
+) -> int:
+    """Store a run of integers that are not negative and are `most` at most, and return the row that ends it.
+
+    This is the commonest work of all, and a loop of its own keeps it in registers.
+    """
+    index = 0
+    while row < stop_row:
+        start, stop = span(tokens[index])
+        if tokens[index] & TAG_MASK != INTEGER or stop - start > 16 or data[start] == MINUS:
+            break
+        value = read_digits(data, start, stop)
+        if below(most, value):
+            break
+        words[row], states[row] = value, SET_VALID
+        row += 1
+        index += nodes
+    return row
+
+
+@outline
+def _store_column(
+    data: Bytes,
+    node: int,
+    table: Longs,
+    tokens: Longs,
+    row: int,
+    stop_row: int,
+    stride: int,
+    values: Longs,
+    valid: Bytes,
+    keep: Bytes,
+    control: Longs,
+    faults: Longs,
+) -> None:
+    """Store one node's values for a tile of rows."""
+    entry, nodes = HEADER_WORDS + node * NODE_WORDS, table[NODE_COUNT]
+    actions = table[entry + ACTIONS]
+    words = longs_at(address_of(values) + 8 * table[entry + PLACE] * stride)
+    states = bytes_at(address_of(valid) + node * stride)
+    integer = INTEGER if actions >> 4 * INTEGER & 15 == SET_INTEGER else -1
+    index = node
+    if integer == INTEGER:
+        column, first = longs_at(address_of(tokens) + 8 * node), row
+        row = _store_integers(data, column, nodes, table[entry + MOST], words, states, row, stop_row)
+        index += (row - first) * nodes
+    while row < stop_row:
+        token = tokens[index]
+        start, stop = span(token)
+        state, cause = SET_VALID, 0
+        if token & TAG_MASK == integer:
+            negative = int(data[start] == MINUS)
+            if stop - start - negative <= SAFE_DIGITS:
+                magnitude = read_digits(data, start + negative, stop)
+                words[row] = -magnitude if negative else magnitude
+                if below(table[entry + MOST + negative], magnitude):
+                    state, cause = SET_NULL, OUT_OF_RANGE
+            else:
+                words[row], state = token, READ_WHOLE
+        else:
+            action = actions >> 4 * (token & TAG_MASK) & 15
+            if action == SET_VIEW:
+                words[2 * row], words[2 * row + 1] = address_of(data) + start + 1, stop - start - 2
+            elif action == SET_BOOLEAN:
+                words[row] = stop - start == 4
+            elif action == REFUSE:
+                state, cause = SET_NULL, token & TAG_MASK
+            else:
+                state = action
+                if action != SET_NULL:
+                    words[row << (action == READ_ESCAPED)] = token
+        states[row] = state
+        if state != SET_VALID:
+            flag = HAS_NULLS + node if state == SET_NULL else state
+            if cause != 0:
+                reject(row, node << CAUSE_BITS | cause, keep, control, faults)
+            elif atomic_load(control, flag) == 0 and keep[row] != 0:
+                atomic_max(control, flag, 1)
+        row += 1
+        index += nodes
+
+
+@inline
+def _parse_record(data: Bytes, start: int, end: int, is_line: bool, table: Longs, found: Longs) -> int:
+    """Return its fault, _EMPTY or 0. An `end` of -1 stands for a record that is too large."""
+    if end < 0:
+        return TOO_LARGE
+    if end == (next_byte(data, start, end)[0] if is_line else start):
+        return _EMPTY
+    clear_tokens(found, table[NODE_COUNT])
     at = start + 3 * ((load8(data, start) & 0xFFFFFF == _BYTE_ORDER_MARK) & (start + 3 <= end))
     at, cause = parse_value(data, at, end, MAX_NESTING, 0, table, found)
     if cause == 0:
@@ -153,6 +207,18 @@ def _parse_record(data: Bytes, start: int, end: int, table: Longs, found: Longs)
             return NOT_OBJECT * (table[FIRST_COLUMN] & (found[0] & TAG_MASK != OBJECT))
         cause = TRAILING
     return at - start << CAUSE_BITS | (cause if at < end else TRUNCATED)
+
+
+@inline
+def _bounds(data: Bytes, row: int, starts: Longs, lengths: Longs, max_bytes: int) -> tuple[int, int]:
+    start = starts[row]
+    if address_of(lengths) == 0:
+        end = starts[row + 1] - 1
+        end -= data[max(end - 1, start)] == RETURN
+    else:
+        start *= lengths[row] > 0
+        end = start + max(lengths[row], 0)
+    return start, end if end - start <= max_bytes else -1
 
 
 @kernel
@@ -171,51 +237,45 @@ def decode_json(
     control: Longs,
     faults: Longs,
 ) -> None:
-    """`lengths` is None for lines, each of which ends just before the next one starts.
+    """`lengths` is None for lines, each of which ends just before the next one starts. `work` has `work_words`."""
+    nodes, tile = table[NODE_COUNT], 1 if ON_GPU else TILE
+    first = thread_index() * tile
+    while first < rows:
+        count = min(tile, rows - first)
+        tokens = longs_at(address_of(work) + 8 * (nodes * first if ON_GPU else PLACE_WORDS))
+        if not ON_GPU:
+            row = 0
+            while row < count:
+                work[ORDER + row], keep[first + row] = row, 1
+                work[STARTS + row], work[ENDS + row] = _bounds(data, first + row, starts, lengths, max_bytes)
+                row += 1
+        done, chances = 0, _POOR_MODELS
+        while done < count:
+            row = 0 if ON_GPU else work[ORDER + done]
+            done += 1
+            found = longs_at(address_of(tokens) + 8 * nodes * row)
+            start, end = _bounds(data, first + row, starts, lengths, max_bytes)
+            fault = _parse_record(data, start, end, address_of(lengths) == 0, table, found)
+            keep[first + row] = fault != _EMPTY
+            if fault != 0:
+                clear_tokens(found, nodes)
+                if fault == _EMPTY:
+                    atomic_add(control, EMPTY_COUNT, 1)
+                else:
+                    reject(first + row, fault, keep, control, faults)
+            elif not ON_GPU:  # noqa: SIM102 (only a test of ON_GPU alone is settled at compile time)
+                if chances > 0 and found[0] & TAG_MASK == OBJECT:
+                    before, done = done, follow_layout(data, row, table, work, tokens, done, count)
+                    chances -= (done - before) * _WORTHWHILE <= count - before
+                    if chances == 0:
+                        done = follow_members(data, table, work, tokens, done, count)
+        node = table[FIRST_COLUMN]
+        while node < nodes:
+            _store_column(data, node, table, tokens, first, first + count, stride, values, valid, keep, control, faults)
+            node += 1
+        first += thread_count() * tile
 
-    `work` has a word for each node of each row on a GPU. On the CPU it has two for each node, one more, and a layout.
-    """
-    nodes = table[NODE_COUNT]
-    guessed, layout = longs_at(address_of(work) + 8 * nodes), longs_at(address_of(work) + 8 * (2 * nodes + 1))
-    last_step, misses, patience = -1, 0, 1
-    row = thread_index()
-    while row < rows:
-        start = starts[row]
-        if address_of(lengths) == 0:
-            end = starts[row + 1] - 1
-            if end > start and data[end - 1] == RETURN:
-                end -= 1
-        else:
-            end = start + lengths[row]
-        found, fault, followed = guessed, 0, False
-        if not ON_GPU:  # noqa: SIM102 (the compiler settles a test of ON_GPU alone)
-            if last_step >= 0 and end - start <= max_bytes:
-                followed = follow_layout(data, start, end, table, layout, last_step, guessed)
-        if followed:
-            misses = 0
-        elif end - start > max_bytes:
-            fault = TOO_LARGE
-        elif end <= start or (address_of(lengths) == 0 and next_byte(data, start, end)[0] == end):
-            fault = _EMPTY
-        else:
-            found = longs_at(address_of(work) + 8 * nodes * row * ON_GPU)
-            fault = _parse_record(data, start, end, table, found)
-            if not ON_GPU:
-                # Each lesson needs a longer run of misses, so input with no settled layout pays for few.
-                misses += 1
-                if (misses >= patience) & (fault == 0) & (found[0] & TAG_MASK == OBJECT):
-                    last_step = learn_layout(data, start, end, table, found, layout, guessed)
-                    misses, patience = 0, 2 * patience
-        if fault == 0:
-            fault = _store_row(data, found, table, row, stride, values, valid, control)
-        keep[row] = fault == 0
-        if fault != 0:
-            node = table[FIRST_COLUMN]
-            while node < nodes:
-                valid[node * stride + row] = 0
-                node += 1
-            if fault == _EMPTY:
-                atomic_add(control, EMPTY_COUNT, 1)
-            else:
-                reject(row, fault, keep, control, faults)
-        row += thread_count()
+
+def work_words(nodes: int, rows: int, on_gpu: bool) -> int:
+    """A GPU needs the tokens of every row. The CPU needs the places and tokens of one tile."""
+    return rows * nodes if on_gpu else PLACE_WORDS + min(rows, TILE) * nodes

@@ -73,6 +73,13 @@ def skip_digits(data: Bytes, at: int, end: int) -> int:
 
 
 @inline
+def not_plain(data: Bytes, at: int) -> int:
+    """On the CPU: a bit for each quote, backslash, control character and byte beyond ASCII."""
+    ends = bytes_between(data, at, QUOTE, QUOTE) | bytes_between(data, at, BACKSLASH, BACKSLASH)
+    return ends | bytes_between(data, at, LAST_ASCII + 1, SPACE - 1)
+
+
+@inline
 def skip_plain(data: Bytes, at: int, end: int) -> int:
     """Pass over ASCII that a string holds as it is. The result may be beyond `end`."""
     while at < end:
@@ -85,8 +92,7 @@ def skip_plain(data: Bytes, at: int, end: int) -> int:
                 return at + (trailing_zeros(others) >> 3)
             at += 8
         else:
-            others = bytes_between(data, at, QUOTE, QUOTE) | bytes_between(data, at, BACKSLASH, BACKSLASH)
-            others |= bytes_between(data, at, LAST_ASCII + 1, SPACE - 1)
+            others = not_plain(data, at)
             if others != 0:
                 return at + trailing_zeros(others)
             at += WIDTH

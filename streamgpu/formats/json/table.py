@@ -32,9 +32,11 @@ UNIT = 5
 """For a time, its ticks in a second (in a day, for a date). For a float, its bits of precision."""
 FORM = 6
 """Which text a time is read from. For a string, whether it is binary."""
-PARENT, AFTER, NAME_AT, NAME_LENGTH = 7, 8, 9, 10
+PARENT, AFTER = 7, 8
 """AFTER is the first node that is not within this one."""
-NODE_WORDS = 11
+NAME_AT, NAME_LENGTH, NAME_HEAD, NAME_TAIL = 9, 10, 11, 12
+"""The head and the tail are its first and last 8 bytes, or all that it has."""
+NODE_WORDS = 13
 
 # Actions. The first six are also what a value's byte of validity becomes: a later pass finds its work by that byte.
 SET_NULL, SET_VALID, READ_FLOAT, READ_TIME, READ_WHOLE, READ_ESCAPED = range(6)
@@ -55,9 +57,10 @@ _BINARY_TYPES = {pa.binary(), pa.large_binary(), pa.binary_view()}
 
 
 @inline
-def mix(state: int, word: int) -> int:
-    """A step of a name's hash, whose upper half is then its slot. Python runs it too: the low 64 bits agree."""
-    return (state ^ word ^ word >> 29 & 0xFFFFFFFF) * _MIX
+def first_slot(parent: int, length: int, head: int, tail: int) -> int:
+    """Where the search for a name starts, before masking. Python runs it too, and the bits that count agree."""
+    state = (head + parent) * _MIX + tail + length
+    return (state ^ state >> 32 & 0xFFFFFFFF) * _MIX >> 40
 
 
 class Constant:
@@ -125,17 +128,15 @@ class Table:
         return node
 
     def _pack(self, first_column: int) -> Any:
-        slots = [0] * (8 << len(self.nodes).bit_length())
+        slots = [0] * (16 << len(self.nodes).bit_length())
         slots_at = HEADER_WORDS + NODE_WORDS * len(self.nodes)
         names: list[int] = []
         for index, (entry, name) in enumerate(zip(self._entries, self._names, strict=True)):
-            words = np.frombuffer(name + bytes(-len(name) % WORD_BYTES), np.int64).tolist()
             entry[NAME_AT] = slots_at + len(slots) + len(names)
-            names += words
-            state = entry[PARENT]
-            for word in words:
-                state = mix(state, word)
-            slot = state >> 32
+            names += np.frombuffer(name + bytes(-len(name) % WORD_BYTES), np.int64).tolist()
+            head, tail = (signed(int.from_bytes(part, "little")) for part in (name[:WORD_BYTES], name[-WORD_BYTES:]))
+            entry[NAME_HEAD], entry[NAME_TAIL] = head, tail
+            slot = first_slot(entry[PARENT], len(name), head, tail)
             while slots[slot % len(slots)]:
                 slot += 1
             slots[slot % len(slots)] = index

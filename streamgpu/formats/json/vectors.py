@@ -11,7 +11,7 @@ _lowered = intrinsic("streamgpu.formats.json.vectors_ir")
 
 @_lowered
 def bytes_between(data: Bytes, at: int, low: int, high: int) -> int:
-    """Which bytes from `at` are in `low..high`, ends included."""
+    """Which bytes from `at` are in `low..high`, ends included. The range may wrap from 255 to 0."""
 
 
 @_lowered

@@ -1,0 +1,161 @@
+"""Rows, limits and reasons."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from streamgpu.core.errors import TopologyError
+from streamgpu.formats.base import MAX_NESTING
+from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
+from tests.formats.json.support import (
+    BAD,
+    EMPTY,
+    decode_lines,
+    decode_messages,
+    decode_text,
+    outcomes,
+    staged,
+)
+
+N = {"n": pa.int64()}
+
+
+def test_a_bad_line_costs_that_line_alone(lane):
+    rows = decode_text(b'{"n":1}\n{"n":2zz}\r\n{"n":004}\n{"n":3}', N, lane)
+    assert outcomes(rows, lane) == [{"n": 1}, BAD, BAD, {"n": 3}]
+    assert rows.payloads(np.arange(4)).to_pylist() == [b'{"n":1}', b'{"n":2zz}', b'{"n":004}', b'{"n":3}']
+
+
+def test_no_message_takes_another_s_row(lane):
+    rows = decode_messages([b'{"n":0}', b'{"n":1}{"n":2}', b"", None, b" ", b'\n{"n":\n3}\n'], N, lane)
+    assert outcomes(rows, lane) == [{"n": 0}, BAD, EMPTY, EMPTY, BAD, {"n": 3}]
+    assert rows.payloads(np.array([1, 2, 3])).to_pylist() == [b'{"n":1}{"n":2}', b"", b""]
+
+
+def test_zero_and_the_empty_string_are_not_null(lane):
+    rows = decode_lines([b'{"n":0,"s":""}', b'{"n":null}'], N | {"s": pa.string()}, lane)
+    assert outcomes(rows, lane) == [{"n": 0, "s": ""}, {"n": None, "s": None}]
+
+
+@pytest.mark.parametrize(
+    ("raw", "wanted"),
+    [
+        (b"", []),
+        (b"\n", [EMPTY]),
+        (b'\xef\xbb\xbf{"n":1}\r\n\r\n \t\n{}\r', [{"n": 1}, EMPTY, EMPTY, {"n": None}]),
+        (b"\n" * 5000, [EMPTY] * 5000),
+        (b'{"n":1', [BAD]),
+    ],
+    ids=["nothing", "newline", "windows", "newlines", "cut"],
+)
+def test_each_line_is_a_row(lane, raw, wanted):
+    rows = decode_text(raw, N | {"l": pa.list_(pa.string())}, lane)
+    assert outcomes(rows, lane) == [row | {"l": None} if isinstance(row, dict) else row for row in wanted]
+
+
+def test_lines_end_at_every_place_in_a_block(lane):
+    texts = ["x" * (length % 300) for length in range(0, 3000, 7)]
+    rows = decode_lines([json.dumps({"s": text}).encode() for text in texts], {"s": pa.string()}, lane)
+    assert outcomes(rows, lane) == [{"s": text} for text in texts]
+
+
+def test_a_slice_of_staging_memory_is_decoded_in_place(lane):
+    raw = b'{"n":7}\n{"n":8}'
+    data = staged(b"abc" + raw, lane).slice(3, len(raw) + PADDING)
+    assert outcomes(JsonDecoder(pa.schema(N)).decode_lines(data, len(raw), lane), lane) == [{"n": 7}, {"n": 8}]
+
+
+def test_clean_input_has_no_flags(lane):
+    batch = decode_lines([b'{"n":1,"m":null}', b'{"n":2}'], N | {"m": pa.int64()}, lane).batch
+    assert batch.keep is None and batch.columns["n"].valid is None and batch.columns["m"].valid is not None
+
+
+def test_with_no_columns_records_are_still_checked(lane):
+    rows = decode_lines([b'{"n":1}', b'{"n":}', b"[]", b'{"n":"x"}'], {}, lane)
+    assert rows.bad_rows.tolist() == [1, 2] and rows.batch.to_arrow(lane).num_rows == 2
+
+
+def test_the_last_of_equal_keys_wins(lane):
+    schema = N | {"o": pa.struct({"a": pa.int64(), "b": pa.int64()})}
+    records = [b'{"n":"x","o":{"a":1},"n":2,"o":{"b":3}}', b'{"o":{"a":1},"o":null,"n":1,"\\u006e":null}']
+    wanted = [{"n": 2, "o": {"a": None, "b": 3}}, {"n": None, "o": None}]
+    assert outcomes(decode_lines(records * 3, schema, lane), lane) == wanted * 3
+
+
+def test_many_columns_with_like_names(lane):
+    names = [f"a_common_prefix_{index:03}_and_a_suffix" for index in range(300)] + [f"c{index}" for index in range(99)]
+    record = {name: index for index, name in enumerate(names)}
+    records = [json.dumps(dict(items)).encode() for items in (record.items(), reversed(record.items()))]
+    wanted = dict(list(record.items())[::2])
+    assert outcomes(decode_lines(records * 2, dict.fromkeys(wanted, pa.int64()), lane), lane) == [wanted] * 4
+
+
+def test_unescaping_leaves_the_payload_alone(lane):
+    record = b'{"s":"a\\n\\u00e9\\ud83d\\ude00\\/","b":"\\udcff\\u00e9"}'
+    rows = decode_lines([record], {"s": pa.large_string(), "b": pa.binary()}, lane)
+    assert outcomes(rows, lane) == [{"s": "a\né😀/", "b": b"\xff\xc3\xa9"}]
+    assert rows.payloads(np.array([0])).to_pylist() == [record]
+
+
+def test_null_elements_are_kept(lane):
+    rows = decode_lines([b'{"a":[null,1]}', b'{"a":[ ]}', b"{}"], {"a": pa.large_list(pa.int8())}, lane)
+    assert outcomes(rows, lane) == [{"a": [None, 1]}, {"a": []}, {"a": None}]
+
+
+def test_records_over_the_size_limit(lane):
+    records = [b'{"n":1}', b'{"n":12}\r', b'{"n":123}', b'{"n":4}']
+    rows = decode_lines(records, N, lane, max_record_bytes=8)
+    assert outcomes(rows, lane) == [{"n": 1}, {"n": 12}, BAD, {"n": 4}]
+    assert rows.reasons.to_pylist() == ["the record is larger than the limit of 8 bytes"]
+
+
+@pytest.mark.parametrize(("opening", "closing"), [(b"[", b"]"), (b'{"x":', b"}"), (b'[{"x":', b"}]")])
+def test_records_over_the_nesting_limit(lane, opening, closing):
+    def nested(depth):
+        """Each has the layout of the first, at least until its brackets begin."""
+        pairs, odd = divmod(depth - 2, len(closing))
+        return b'{"o":{"x":' + opening * pairs + b"[" * odd + b"1" + b"]" * odd + closing * pairs + b'},"n":1}'
+
+    records = [nested(depth) for depth in (3, MAX_NESTING, MAX_NESTING + 1, 20_000, 70)]
+    mismatched = nested(MAX_NESTING).replace(b'},"n"', b'],"n"')
+    rows = decode_lines([*records, mismatched], N, lane)
+    assert outcomes(rows, lane) == [{"n": 1}, {"n": 1}, BAD, BAD, {"n": 1}, BAD]
+    assert rows.reasons[0].as_py().startswith("the record is nested more than 128 deep")
+
+
+def test_reasons_name_the_column_and_the_cause(lane):
+    inner = pa.struct({"u": pa.uint8(), "l": pa.list_(pa.struct({"s": pa.string()}))})
+    schema = N | {"o": inner, "t": pa.timestamp("ms"), "f": pa.float32()}
+    cases = {
+        b'{"n":"1"}': 'column "n" is int64, but the value is a string',
+        b'{"n":1.5}': 'column "n" is int64, but the number is not whole',
+        b'{"o":[]}': 'column "o" is a struct, but the value is an array',
+        b'{"o":{"u":256}}': 'column "o.u" is uint8, but the value is out of range',
+        b'{"o":{"l":{}}}': 'column "o.l" is a list, but the value is an object',
+        b'{"o":{"l":[{},{"s":true},{"s":1}]}}': 'column "o.l[].s" is string, but the value is a boolean',
+        b'{"o":{"l":[{"s":"\\ud800"}]}}': 'column "o.l[].s" is string, but the string has half of a surrogate pair',
+        b'{"t":"today"}': 'column "t" is timestamp[ms], but the string is not one in ISO 8601',
+        b'{"f":1e39}': 'column "f" is float, but the value is out of range',
+        b"[1]": "the record is not a JSON object",
+        b'{"n":1': "malformed JSON: the record ends too soon, at byte 7",
+        b'{"n":2zz}': "malformed JSON: expected a comma or a closing bracket, at byte 7",
+        b'{"x":"\xff"}': "malformed JSON: invalid UTF-8, at byte 7",
+        b'{"x":NaN}': "malformed JSON: expected a value, at byte 6",
+        b"{} {}": "malformed JSON: there is more after the record's end, at byte 4",
+    }
+    assert decode_lines(cases, schema, lane).reasons.to_pylist() == list(cases.values())
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"o": pa.struct({"l": pa.list_(pa.decimal128(9, 2))})}, r'column "o.l\[\]" has type decimal128'),
+        ({"d": pa.dictionary(pa.int8(), pa.int64())}, 'column "d" has type dictionary'),
+        ([("n", pa.int8()), ("n", pa.int8())], 'two columns named "n"'),
+    ],
+)
+def test_a_schema_that_json_cannot_fill(fields, message):
+    with pytest.raises(TopologyError, match=message):
+        check_schema(pa.schema(fields))

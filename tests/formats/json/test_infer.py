@@ -1,0 +1,65 @@
+"""An inferred schema reads every sampled record."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+from streamgpu.core.errors import ConnectorError
+from streamgpu.devices.cpu import HOST
+from streamgpu.formats.json.infer import infer_schema
+from tests.formats.json.support import decode_lines
+
+
+def records_of(values):
+    return [json.dumps({"v": value}).encode() for value in values]
+
+
+@pytest.mark.parametrize(
+    ("values", "type"),
+    [
+        ([1, None, -(2**63)], pa.int64()),
+        ([1, 2**63], pa.uint64()),
+        ([1, 2.5], pa.float64()),
+        ([True, None], pa.bool_()),
+        ([None], pa.string()),
+        ([[None, 1], []], pa.list_(pa.int64())),
+        ([[]], pa.list_(pa.string())),
+        (
+            [{"b": 1}, None, {"a": [{"c": 1}], "b": 0.5}],
+            pa.struct({"b": pa.float64(), "a": pa.list_(pa.struct({"c": pa.int64()}))}),
+        ),
+        (["2024-01-01 00:00:00", None], pa.timestamp("us")),
+        (["2024-01-01T00:00:00.5Z", "2024-01-01T00:00+05:30"], pa.timestamp("us", "UTC")),
+        (["2024-01-01T00:00:00.123456789Z"], pa.timestamp("ns", "UTC")),
+        (["2024-01-01T00:00:00.123456789Z", "0001-01-01T00:00:00Z"], pa.string()),
+        (["2024-01-01T00:00:00.1234567891"], pa.string()),
+        (["2024-01-01T00:00:00", "soon"], pa.string()),
+        (["2024-02-30T00:00:00"], pa.string()),
+        (["2024-01-01"], pa.string()),
+    ],
+)
+def test_types(values, type):
+    schema = infer_schema(records_of(values))
+    assert schema == pa.schema({"v": type})
+    assert decode_lines(records_of(values), schema, HOST).batch.to_arrow(HOST).num_rows == len(values)
+
+
+def test_bad_records_are_passed_over():
+    too_deep = [b'{"d":' + b"[" * depth + b"]" * depth + b"}" for depth in (128, 100_000)]
+    records = [b'{"b":1}', b'{"x":', b"[1]", b"", b'{"x":NaN}', b'{"x":"\xff"}', *too_deep, b'{"a":"z","\\ud800":1}']
+    assert infer_schema(records) == pa.schema({"b": pa.int64(), "a": pa.string()})
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        (records_of([{"a": [1]}, {"a": ["x"]}]), r'column "v.a\[\]" has both numbers and strings'),
+        (records_of([1, True]), 'column "v" has both booleans and numbers'),
+        (records_of([-1, 2**63]), 'column "v" has integers that no 64-bit type holds'),
+        ([b"1", b"{"], "no JSON object"),
+    ],
+)
+def test_what_cannot_be_inferred_asks_for_a_schema(records, message):
+    with pytest.raises(ConnectorError, match=message + ".*Pass schema="):
+        infer_schema(records)
