@@ -10,7 +10,6 @@ from typing import Literal
 
 import pyarrow as pa
 
-from streamgpu.columns import convert
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.core.errors import DataError
@@ -25,7 +24,7 @@ from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.buckets import sort_kernels
 from streamgpu.state.layout import Layout
 from streamgpu.state.panes import Panes
-from streamgpu.state.source import insert_kernels, partial_kernel, result_kernel
+from streamgpu.state.source import partial_kernel, result_kernel
 from streamgpu.state.table import Selection, Table
 
 Phase = Literal["whole", "partial", "final"]
@@ -60,15 +59,13 @@ class WindowAggregation:
 
     def kernels(self, phase: Phase, on_gpu: bool) -> list[Kernel]:
         layout = self.layout
-        kernels = [*insert_kernels(layout, phase == "final", on_gpu), *Table.kernels(layout)]
-        if layout.string_cells:
-            kernels += [convert.measure_strings, convert.pack_strings, convert.view_strings]
+        kernels = Table.kernels(layout, phase == "final", on_gpu)
         if phase == "partial":
             return [*kernels, partial_kernel(layout)]
         kernels += [result_kernel(layout), *sort_kernels(on_gpu)]
         if self.panes.overlap:
             kernels += [overlap.plan_run, overlap.list_pairs, partial_kernel(layout)]
-            kernels += insert_kernels(layout, True, on_gpu)
+            kernels += Table.kernels(layout, True, on_gpu)
         return list(dict.fromkeys(kernels))
 
     def operator(self, phase: Phase, lane: Lane) -> Operator:
@@ -76,15 +73,11 @@ class WindowAggregation:
 
 
 class _Aggregator(Operator):
-    def __init__(self, plan: WindowAggregation, merging: bool, lane: Lane) -> None:
+    def __init__(self, plan: WindowAggregation, table: Table, lane: Lane) -> None:
         self._plan = plan
+        self._table = table
         self._lane = lane
-        self._table = self._new_table(plan.panes, merging)
         self._read_partials = partial_kernel(plan.layout)
-
-    def _new_table(self, panes: Panes, merging: bool) -> Table:
-        layout, lane = self._plan.layout, self._lane
-        return Table(layout, panes, insert_kernels(layout, merging, lane.device.is_gpu), merging, lane)
 
     def _piece_rows(self, table: Table) -> int:
         """How many of the table's records make a micro-batch, going by their mean size."""
@@ -104,8 +97,7 @@ class _Aggregator(Operator):
 
 class _Partial(_Aggregator):
     def __init__(self, plan: WindowAggregation, lane: Lane) -> None:
-        super().__init__(plan, False, lane)
-        self._table.replicate = True
+        super().__init__(plan, Table(plan.layout, plan.panes, lane, replicate=True), lane)
         self._first_open_pane = plan.panes.pane_at(BEFORE_ALL_US)
 
     def process(self, batch: Batch) -> Iterable[Batch]:
@@ -134,15 +126,16 @@ class _Partial(_Aggregator):
 
 class _Windows(_Aggregator):
     def __init__(self, plan: WindowAggregation, merging: bool, lane: Lane) -> None:
-        super().__init__(plan, merging, lane)
+        super().__init__(plan, Table(plan.layout, plan.panes, lane), lane)
+        self._take = self._table.merge if merging else self._table.add
         self._read_results = result_kernel(plan.layout)
         self._may_overflow = any(output.overflow for output in plan.layout.results)
         self._first_open = plan.panes.first_open_window(BEFORE_ALL_US)
-        self._merged = self._new_table(Panes(plan.panes.every_us, plan.panes.every_us), merging=True)
+        self._merged = Table(plan.layout, Panes(plan.panes.every_us, plan.panes.every_us), lane)
         """Where overlapping windows are put together. Each has the place of the first pane in it."""
 
     def process(self, batch: Batch) -> Iterable[Batch]:
-        self._table.add(batch)
+        self._take(batch)
         return ()
 
     def advance(self, watermark_us: int) -> Iterable[Batch]:
@@ -166,7 +159,7 @@ class _Windows(_Aggregator):
         for run in overlap.runs_of_windows(self._table, ordered, self._plan.panes, start, stop, most, self._lane):
             for rows, indices, starts, keep in run:
                 columns = self._partials(indices, rows).columns | {TIME: WordColumn(pa.int64(), starts)}
-                merged.add(Batch(rows, columns, keep))
+                merged.merge(Batch(rows, columns, keep))
             if 2 * merged.count() >= most:
                 yield from self._emit(merged, merged.everything())
                 merged.clear()

@@ -44,8 +44,12 @@ def last_cursors(buckets: int, tiles: int, cursors: Longs, ends: Longs) -> None:
         ends[bucket] = cursors[bucket * tiles + tiles - 1]
 
 
+def scan_kernels(on_gpu: bool) -> list[Kernel]:
+    return [scan_tiles, sum_tiles] if on_gpu else [scan_tiles]
+
+
 def sort_kernels(on_gpu: bool) -> list[Kernel]:
-    return [deal_items, scan_tiles, *([sum_tiles] if on_gpu else [])]
+    return [deal_items, *scan_kernels(on_gpu)]
 
 
 def group_rows(bucket_of: Buffer, rows: int, buckets: int, lane: Lane) -> tuple[Buffer, list[int]]:

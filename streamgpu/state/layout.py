@@ -54,7 +54,7 @@ class Layout:
         self.string_cells += [at for placed in self.inputs.values() for it, at in placed.items() if it.holds_string]
 
         self.parts = [
-            Output(f"{HIDDEN}{part.name}({column or ''})", part.type, self._fill(part.read, column, accumulator))
+            Output(_part_name(part.name, column), part.type, self._fill(part.read, column, accumulator))
             for column, placed in self.inputs.items()
             for accumulator in placed
             for part in accumulator.parts
@@ -89,3 +89,7 @@ class Layout:
     def _fill(self, fragment: str, column: str | None, accumulator: Accumulator) -> str:
         placed = self.inputs[column]
         return fragment.format(at=placed[accumulator], count=f"record[{placed[COUNT]}]")
+
+
+def _part_name(part: str, column: str | None) -> str:
+    return HIDDEN + (part if column is None else f"{part}({column})")

@@ -5,7 +5,7 @@ end: pane `2p` comes before the cut and pane `2p + 1` after it. If `every` divid
 So a window has about `2 * size / every` panes at most, however small the two durations' common divisor is.
 """
 
-from streamgpu.kernels.lang import inline, multiply_high
+from streamgpu.kernels.lang import INT_MAX, INT_MIN, Longs, inline, multiply_high
 
 
 class Panes:
@@ -42,6 +42,22 @@ def pane_of(time: int, every: int, inverse: int, cut: int) -> int:
 @inline
 def pane_end(pane: int, every: int, cut: int) -> int:
     return (pane >> 1) * every + (every if pane & 1 else cut)
+
+
+def panes_of(times: Longs, first: int, count: int, every: int, inverse: int, cut: int, out: Longs) -> None:
+    """Neighbouring rows are mostly in one or two panes, and then a comparison for each is enough."""
+    earliest, latest = INT_MAX, INT_MIN
+    for at in range(count):
+        earliest, latest = min(earliest, times[first + at]), max(latest, times[first + at])
+    low, high = pane_of(earliest, every, inverse, cut), pane_of(latest, every, inverse, cut)
+    boundary = pane_end(low, every, cut)
+    # A dropped row's time may be anything, even one whose pane's end wraps around.
+    if earliest < boundary and pane_of(boundary, every, inverse, cut) >= high:
+        for at in range(count):
+            out[at] = low if times[first + at] < boundary else high
+    else:
+        for at in range(count):
+            out[at] = pane_of(times[first + at], every, inverse, cut)
 
 
 @inline

@@ -13,16 +13,15 @@ from streamgpu.devices.base import Buffer, Lane
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, multiply_high, thread_count, thread_index
 from streamgpu.state.buckets import group_rows, last_cursors, sort_kernels
+from streamgpu.state.flags import flag_at
 from streamgpu.state.hashing import GOLDEN, NULL_WORD, float_key, hash_bytes, mix
 
 
 @kernel
-def hash_numbers(rows: int, floats: int, keep: Bytes, values: Longs, valid: Bytes, hashes: Longs) -> None:
+def hash_numbers(rows: int, floats: int, values: Longs, valid: Bytes, hashes: Longs) -> None:
     for row in range(thread_index(), rows, thread_count()):
-        word = NULL_WORD
-        if is_set(keep, row) and is_set(valid, row):
-            word = float_key(values[row]) if floats else values[row]
-        hashes[row] = mix(hashes[row] + GOLDEN + word)
+        word = float_key(values[row]) if floats else values[row]
+        hashes[row] = mix(hashes[row] + GOLDEN + (word if flag_at(valid, row, values) else NULL_WORD))
 
 
 @kernel
@@ -91,7 +90,7 @@ class KeyPartitioner:
             if kind is Kind.STRING:
                 lane.launch(hash_strings, rows, rows, keep, key.values, key.valid, hashes)
             else:
-                lane.launch(hash_numbers, rows, rows, int(kind is Kind.FLOAT), keep, key.values, key.valid, hashes)
+                lane.launch(hash_numbers, rows, rows, int(kind is Kind.FLOAT), key.values, key.valid, hashes)
         lane.launch(choose_tasks, rows, rows, self._key_groups, tasks, keep, hashes, others)
         return hashes
 

@@ -18,7 +18,6 @@ from streamgpu.kernels.lang import (
     atomic_swap_if,
     inline,
     longs_at,
-    multiply_high,
     prefetch,
     shift_right,
     thread_count,
@@ -52,7 +51,7 @@ _PREFETCH_RECORDS = 16
 @inline
 def fold(word: int) -> int:
     """A step of the tables' own hash. That is seeded and never stored, so it is free to be quicker than `mix`."""
-    return word * GOLDEN ^ multiply_high(word, GOLDEN)
+    return (word ^ shift_right(word, 32)) * GOLDEN
 
 
 @inline

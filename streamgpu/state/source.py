@@ -12,6 +12,7 @@ from streamgpu.core.time import MILLISECOND_US
 from streamgpu.kernels.kernel import Kernel, generate
 from streamgpu.kernels.lang import INT_MIN
 from streamgpu.state import arithmetic, hashing, panes, records, strings
+from streamgpu.state.flags import flag_at
 from streamgpu.state.layout import NULL_BITS, Layout, Output
 from streamgpu.state.records import HEADER, KEYS
 
@@ -19,6 +20,7 @@ _NAMES = {
     **{
         name: value for module in (arithmetic, hashing, panes, records, strings) for name, value in vars(module).items()
     },
+    "flag_at": flag_at,
     "is_set": is_set,
     "MILLISECOND_US": MILLISECOND_US,
 }
@@ -26,29 +28,30 @@ _NAMES = {
 _TABLE = "control: Longs, slots: Longs, shift: int, records: Longs, loans: Longs"
 _ROWS = "seed: int, every: int, inverse: int, cut: int, gaps: int, sealed: int, keep: Bytes, times: Longs"
 
-# Three passes over a block, so that its cache misses overlap, and so that no branch depends on `keep`.
+# Separate passes over a block let the hashing vectorise and the cache misses overlap, with no branch on `keep`.
 _INSERT = """
 def insert_rows(first: int, rows: int, capacity: int, {table}, {rows}{key_parameters}{value_parameters}) -> None:
     picked = longs_at(address_of(scratch()))
     panes = longs_at(address_of(scratch()))
     tags = longs_at(address_of(scratch()))
-    count = control[COUNT]
+    count, behind = control[COUNT], 0
     while first < rows and count + BLOCK_ROWS <= capacity:
+        size = min(BLOCK_ROWS, rows - first)
+        panes_of(times, first, size, every, inverse, cut, panes)
+        for item in range(size):
+            row, pane = first + item, panes[item]
+            kept = flag_at(keep, row, times) & (pane & gaps == 0)
+            behind += kept & (pane < sealed)
+            tags[item] = key_tag(read_key(row, kept, pane{keys}), seed) * kept
         taken = 0
-        for row in range(first, min(first + BLOCK_ROWS, rows)):
-            pane = pane_of(times[row], every, inverse, cut)
-            kept = is_set(keep, row) & (pane & gaps == 0)
-            tag = key_tag(read_key(row, kept, pane{keys}), seed)
-            prefetch(address_of(slots) + 8 * shift_right(tag, shift))
-            picked[taken], panes[taken], tags[taken] = row, pane, tag
-            taken += kept
-        for item in range(taken):
+        for item in range(size):
             prefetch(address_of(record_at(records, slots[shift_right(tags[item], shift)] & INDEX, {width})))
-        for item in range(taken):
-            row, tag = picked[item], tags[item]
+            picked[taken] = item
+            taken += tags[item] != 0
+        for pick in range(taken):
+            item = picked[pick]
+            row, tag = first + item, tags[item]
             key = read_key(row, True, panes[item]{keys})
-            if key[PANE] < sealed:
-                control[ROWS_BEHIND] += 1
             at = shift_right(tag, shift)
             while True:
                 slot = slots[at]
@@ -64,7 +67,7 @@ def insert_rows(first: int, rows: int, capacity: int, {table}, {rows}{key_parame
                 at = at + 1 & shift_right(-1, shift)
             accumulate(record, row, rows, loans{values})
         first += BLOCK_ROWS
-    control[COUNT], control[NEXT_ROW] = count, first
+    control[COUNT], control[NEXT_ROW], control[ROWS_BEHIND] = count, first, behind
 """
 
 # A record that is being written cannot be read until the launch ends. So the thread that brings a new key claims a
@@ -153,7 +156,7 @@ def _key_functions(layout: Layout, columns: list[str]) -> str:
     present = []
     for index, kind in enumerate(layout.key_kinds):
         # A dropped row's number does no harm, but its string may point anywhere.
-        present.append(f"has{index} = {'kept and ' * (kind is Kind.STRING)}is_set(key{index}_valid, row)")
+        present.append(f"has{index} = {'kept and ' * (kind is Kind.STRING)}flag_at(key{index}_valid, row, key{index})")
         value = {Kind.STRING: "view_of({}, row)", Kind.FLOAT: "float_key({}[row])"}.get(kind or Kind.INT, "{}[row]")
         key[KEYS + index] = f"{value.format(f'key{index}')} if has{index} else 0"
         key[layout.null_word(index)] += f" | (0 if has{index} else {1 << index % NULL_BITS})"

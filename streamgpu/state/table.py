@@ -16,13 +16,14 @@ from streamgpu.devices.base import Argument, Buffer, Lane
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 from streamgpu.state import records, strings
-from streamgpu.state.buckets import sort_items
+from streamgpu.state.buckets import scan_kernels, sort_items
 from streamgpu.state.layout import Layout, Output
 from streamgpu.state.panes import Panes
 from streamgpu.state.records import BLOCK_ROWS, MAX_RECORDS, ZONE_RECORDS
+from streamgpu.state.source import insert_kernels
 
 _SEED = hash("streamgpu")
-"""Differs between processes, as Python's own hashes do, so that no prepared input collides."""
+"""Differs between processes, as Python's own hashes do, so that colliding keys are hard to prepare."""
 
 _MIN_RECORDS = 1 << 10
 _SMALL_RECORDS = 1 << 16
@@ -45,14 +46,12 @@ class Selection:
 
 
 class Table:
-    def __init__(self, layout: Layout, panes: Panes, inserts: list[Kernel], merging: bool, lane: Lane) -> None:
-        """`inserts` are the layout's `insert_kernels`. If `merging`, they and `add` take the partial form."""
+    def __init__(self, layout: Layout, panes: Panes, lane: Lane, *, replicate: bool = False) -> None:
+        """With `replicate`, a group may have several records. On a GPU, that spreads the atomics of few groups."""
         self.layout = layout
-        self.replicate = False
-        """Whether a group may have several records. On a GPU, that spreads the atomics of few groups."""
+        self._replicate = replicate
         self._panes = panes
-        self._inserts = inserts
-        self._merging = merging
+        self._inserts: dict[bool, list[Kernel]] = {}
         self._lane = lane
         self._replicas = 1
         self._floor = self._sealed = INT_MIN
@@ -60,11 +59,24 @@ class Table:
         self._next_capacity = _MIN_RECORDS
         self._release()
 
+    def _release(self) -> None:
+        self._capacity = self._count = self._expired = self._shift = 0
+        self._unread_rows = 0
+        """How many rows a GPU has been given since `_count` was read."""
+        self.records: Buffer = self._lane.allocate(0)
+        self._slots = self._zones = self._control = self.records
+        self._arena = strings.Arena(self._lane)
+        self._string_limit_bytes = _SPARE_STRING_BYTES
+        """Replaced extremes pile up in the arena, so it is renewed each time that it has doubled."""
+
     @staticmethod
-    def kernels(layout: Layout) -> list[Kernel]:
-        """Return the kernels that a table launches besides those that it is given."""
-        for_strings = [strings.copy_loans, strings.list_cells] if layout.string_cells else []
-        return [records.move_records, records.find_records, *for_strings]
+    def kernels(layout: Layout, merging: bool, on_gpu: bool) -> list[Kernel]:
+        """Return what a table launches to `merge`, or else to `add`, and to keep its memory."""
+        kernels = [*insert_kernels(layout, merging, on_gpu), records.move_records, records.find_records]
+        if layout.string_cells:
+            kernels += [strings.copy_loans, strings.list_cells, *scan_kernels(on_gpu)]
+            kernels += [convert.measure_strings, convert.pack_strings, convert.view_strings]
+        return kernels
 
     @property
     def is_empty(self) -> bool:
@@ -85,23 +97,13 @@ class Table:
 
     def add(self, batch: Batch) -> None:
         """Accumulate the kept rows, leaving out those that are in no window."""
-        if batch.rows == 0:
-            return
-        lane, layout = self._lane, self.layout
-        # These keep uploaded strings alive, which the kernels reach by address alone.
-        keys = [batch.words((name,), lane) for name in layout.keys.names]
-        if self._merging:
-            inputs = [batch.words((part.name,), lane) for part in layout.parts]
-            values: list[Argument] = [column.values for column in inputs]
-        else:
-            inputs = [_input(batch, name, lane) for name in layout.inputs if name is not None]
-            values = [buffer for column in inputs for buffer in (column.values, column.valid)]
-        rows: list[Argument] = [_SEED, *self._panes.arguments, int(self._panes.gaps), self._sealed, batch.keep]
-        rows.append(batch.words((TIME,), lane).values)
-        rows += [buffer for column in keys for buffer in (column.values, column.valid)]
-        (self._add_on_gpu if lane.device.is_gpu else self._add_on_cpu)(batch.rows, rows, values)
-        if self._arena.used_bytes > self._string_limit_bytes:
-            self._rebuild(self._capacity, renew_strings=True)
+        inputs = [_input(batch, name, self._lane) for name in self.layout.inputs if name is not None]
+        self._insert(batch, False, [buffer for column in inputs for buffer in (column.values, column.valid)])
+
+    def merge(self, batch: Batch) -> None:
+        """Accumulate the kept rows of the partial form."""
+        parts = [batch.words((part.name,), self._lane) for part in self.layout.parts]
+        self._insert(batch, True, [column.values for column in parts])
 
     def close(self, before: int, floor: int) -> Selection | None:
         """Return the records of the panes below `before`, and let those below `floor` expire. Waits for the lane.
@@ -149,32 +151,46 @@ class Table:
         if live == 0:
             self.clear()
         elif self._expired >= live:
-            self._rebuild(min(self._count, max(2 * live, _SMALL_RECORDS)) + BLOCK_ROWS, renew_strings=True)
+            self._rebuild(min(self._count, max(2 * live, _SMALL_RECORDS)) + BLOCK_ROWS)
 
     def clear(self) -> None:
         if not self.is_empty:
             self._next_capacity = min(self._count + BLOCK_ROWS, _SMALL_RECORDS)
             self._release()
 
-    def _add_on_cpu(self, count: int, rows: list[Argument], values: list[Argument]) -> None:
+    def _insert(self, batch: Batch, merging: bool, values: list[Argument]) -> None:
+        if batch.rows == 0:
+            return
+        lane, on_gpu = self._lane, self._lane.device.is_gpu
+        if merging not in self._inserts:
+            self._inserts[merging] = insert_kernels(self.layout, merging, on_gpu)
+        keys = [batch.words((name,), lane) for name in self.layout.keys.names]
+        rows: list[Argument] = [_SEED, *self._panes.arguments, int(self._panes.gaps), self._sealed, batch.keep]
+        rows.append(batch.words((TIME,), lane).values)
+        rows += [buffer for column in keys for buffer in (column.values, column.valid)]
+        (self._insert_on_gpu if on_gpu else self._insert_on_cpu)(self._inserts[merging], batch.rows, rows, values)
+        if self._arena.used_bytes > self._string_limit_bytes:
+            self._rebuild(self._capacity, renew_strings=True)
+
+    def _insert_on_cpu(self, kernels: list[Kernel], count: int, rows: list[Argument], values: list[Argument]) -> None:
         """The kernel stops when the table is full, so that the table is sized by its groups and not by the batch."""
         first = 0
         while first < count:
             if self._count + BLOCK_ROWS > self._capacity:
                 self._rebuild(self._capacity * (4 if 4 * self._capacity <= _SMALL_RECORDS else 2))
             loans = self._loans(count - first)
-            self._lane.launch(self._inserts[0], 1, first, count, self._capacity, *self._memory(loans), *rows, *values)
+            self._lane.launch(kernels[0], 1, first, count, self._capacity, *self._memory(loans), *rows, *values)
             first = self._read_control()
             if loans is not None:
                 self._arena.adopt(loans)
 
-    def _add_on_gpu(self, count: int, rows: list[Argument], values: list[Argument]) -> None:
+    def _insert_on_gpu(self, kernels: list[Kernel], count: int, rows: list[Argument], values: list[Argument]) -> None:
         """Every row may be a new group. The true count is read only when that bound would fill the table."""
         if self._count + self._unread_rows + count > self._capacity:
             self._settle()
             if self._count + 2 * count > self._capacity:
                 self._rebuild(self._count + 2 * count)
-        claim, add = self._inserts
+        claim, add = kernels
         places, loans = self._lane.allocate(count * WORD_BYTES), self._loans(count)
         replicas = self._replicas if count >= _REPLICATED_BATCH_ROWS else 1
         self._lane.launch(claim, count, count, replicas, places, *self._memory(loans), *rows)
@@ -194,7 +210,7 @@ class Table:
         if self._unread_rows:
             self._read_control()
             self._unread_rows = 0
-            if self.replicate:
+            if self._replicate:
                 self._replicas = _REPLICAS if self._count - self._expired <= _FEW_GROUPS * self._replicas else 1
 
     def _read_control(self) -> int:
@@ -240,14 +256,6 @@ class Table:
             arena.adopt_all(self.records, live, layout.width, layout.string_cells)
             self._arena = arena
             self._string_limit_bytes = 2 * arena.used_bytes + self.records.size + _SPARE_STRING_BYTES
-
-    def _release(self) -> None:
-        self._capacity = self._count = self._expired = self._unread_rows = self._shift = 0
-        self.records: Buffer = self._lane.allocate(0)
-        self._slots = self._zones = self._control = self.records
-        self._arena = strings.Arena(self._lane)
-        self._string_limit_bytes = _SPARE_STRING_BYTES
-        """Replaced extremes pile up in the arena, so it is renewed each time that it has doubled."""
 
 
 def _input(batch: Batch, name: str, lane: Lane) -> WordColumn:

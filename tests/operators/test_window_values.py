@@ -6,11 +6,15 @@ import math
 import random
 import struct
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
-from streamgpu.columns.batch import TIME
+from streamgpu.columns.batch import TIME, Batch
+from streamgpu.columns.column import WordColumn
+from streamgpu.core.time import AFTER_ALL_US
 from streamgpu.devices.cpu import HOST
+from streamgpu.state import source
 from tests.operators.window_oracle import KEEP, Job
 
 OTHER_NAN = struct.unpack("d", struct.pack("Q", 0xFFF8000000000123))[0]
@@ -74,6 +78,37 @@ def test_any_mix_of_keys_gives_the_oracles_groups(lane, seed):
     table = random_table(rng, 200 if lane.device.is_gpu else 1000)
     job = Job(SCHEMA, list(KEYS), COUNTS, 10, [10, 4][seed % 2])
     job.check(table, lane, rng.choice([40, 170, None]), seed // 2 or None, seed)
+
+
+def one_tag(hash):
+    return -1 << 32
+
+
+def test_keys_are_compared_in_full_when_every_hash_collides(lane, monkeypatch):
+    """The tag is the last slot's, so probing also wraps around."""
+    monkeypatch.setitem(source._NAMES, "tag_of", one_tag)
+    monkeypatch.setattr(source, "_kernel", source._kernel.__wrapped__)
+    names = table_of(name=[*TEXTS, None] * 2)
+    Job(SCHEMA, list(KEYS), COUNTS, 10).check(names, lane, 9)
+    Job(SCHEMA, list(KEYS), COUNTS, 10).check(random_table(random.Random(0), 300), lane, 100)
+
+
+@pytest.mark.parametrize(("keys", "measures"), [(list(KEYS), COUNTS), ([], MEASURES)])
+def test_the_words_of_null_and_dropped_rows_are_ignored(lane, keys, measures):
+    job = Job(SCHEMA, keys, measures, 10)
+    wild = np.array([2**63 - 1, -(2**63), 0x1234, 2**40, -1, 77])
+    batch = Batch.from_arrow(table_of(n=[None] * 3).to_batches()[0])
+    for name in (KEYS | VALUES).keys() - {"list"}:
+        batch.columns[name] = WordColumn(SCHEMA.field(name).type, lane.upload(wild), lane.upload(b"\1\1\0"))
+    batch.columns[TIME] = WordColumn(pa.int64(), lane.upload(wild))
+    batch.keep = lane.upload(b"\0\0\1")
+
+    whole = job.plan.operator("whole", lane)
+    whole.process(batch)
+
+    (result,) = whole.advance(AFTER_ALL_US)
+    (row,) = result.to_arrow(lane).select(job.plan.schema.names[2:]).to_pylist()
+    assert list(row.values()) == [None] * len(keys) + [1] + [0 if f == "count" else None for f, *_ in measures[1:]]
 
 
 @every_way
