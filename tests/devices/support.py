@@ -1,0 +1,28 @@
+"""What the tests of devices share."""
+
+from streamgpu.devices.cuda.device import CudaDevice
+from streamgpu.devices.emulated.driver import EmulatedDriver
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Longs, thread_count, thread_index
+
+
+def own_device(**options):
+    """An emulated device that no other test has used, so its counts start at 0."""
+    return CudaDevice("emulated", EmulatedDriver(**options), 1 << 20)
+
+
+def put(host, data):
+    memoryview(host).cast("B")[:] = data
+    return host
+
+
+@kernel
+def add_one(count: int, values: Longs, out: Longs) -> None:
+    for i in range(thread_index(), count, thread_count()):
+        out[i] = values[i] + 1
+
+
+def plus_one(lane, values):
+    out = lane.allocate(values.size)
+    lane.launch(add_one, values.size // 8, values.size // 8, values, out)
+    return out

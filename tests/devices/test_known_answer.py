@@ -1,0 +1,22 @@
+import pytest
+
+from streamgpu.core.errors import DeviceError
+from streamgpu.devices.cuda import code
+from streamgpu.devices.known_answer import check_known_answers
+from tests.devices.support import own_device
+
+
+def test_a_sound_device_passes(lane):
+    assert check_known_answers(lane.device) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sound", "broken", "wrong"),
+    [("mul.hi.u64", "mul.hi.s64", "integers"), ("mul.rn.f64", "mul.rz.f64", "floats"), (".max.s", ".max.u", "atomics")],
+)
+def test_a_miscompiled_instruction_is_found(sound, broken, wrong, monkeypatch):
+    compile = code.ptx
+    monkeypatch.setattr(code, "ptx", lambda kernels: [text.replace(sound, broken) for text in compile(kernels)])
+    with pytest.raises(DeviceError, match=f"wrong answers for {wrong}$"):
+        check_known_answers(own_device())
