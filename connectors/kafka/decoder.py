@@ -1,0 +1,86 @@
+"""Turns fetched record batches into rows: their values through the JSON decoder, and the rest as further columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import ArrowColumn
+from streamgpu.core.errors import ConnectorError
+from streamgpu.devices.base import Lane
+from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
+from streamgpu.formats.json.decoder import PADDING, JsonDecoder
+from streamgpu.formats.kafka.compression import join_payloads
+from streamgpu.formats.kafka.fields import HEADERS_TYPE, TIME_TYPE
+from streamgpu.formats.kafka.index import Batches, list_batches
+from streamgpu.formats.kafka.layout import BatchError
+from streamgpu.formats.kafka.records import check_batches, find_records, read_records
+from streamgpu.kernels.kernel import Kernel
+
+METADATA_TYPES = {
+    "key": pa.binary(),
+    "timestamp": TIME_TYPE,
+    "partition": pa.int32(),
+    "offset": pa.int64(),
+    "headers": HEADERS_TYPE,
+}
+
+HOST_KERNELS = list_batches, check_batches, find_records, join_payloads
+
+
+@dataclass(slots=True)
+class KafkaChunk(Chunk):
+    partition: int
+    first: int
+    stop: int
+    """Its records are those of `runs` from offset `first` to this one."""
+    runs: list[Batches]
+    nbytes: int
+
+
+class KafkaDecoder(Decoder):
+    name = "decode Kafka record batches and JSON"
+    on_device = True
+
+    def __init__(self, topic: str, wanted: pa.Schema, metadata: Mapping[str, str]) -> None:
+        """`metadata` gives a column's name for each of some `METADATA_TYPES`."""
+        self._topic = topic
+        self._names = wanted.names
+        self._metadata = {part: name for part, name in metadata.items() if name in wanted.names}
+        self._values = JsonDecoder(pa.schema(field for field in wanted if field.name not in metadata.values()))
+
+    def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
+        return [*(() if on_gpu else HOST_KERNELS), *self._values.kernels(on_gpu)]
+
+    def decode(self, chunk: KafkaChunk, lane: Lane) -> Decoded:
+        try:
+            records = read_records(chunk.runs, chunk.first, chunk.stop, self._metadata, lane, PADDING)
+        except BatchError as error:
+            where = f"offsets {chunk.first} to {chunk.stop - 1} of partition {chunk.partition}"
+            raise ConnectorError(f'Cannot read {where} of Kafka topic "{self._topic}": {error}.') from error
+        rows = self._values.decode_messages(records.data, records.size, records.starts, records.lengths, lane)
+        offsets, partition, batch = records.offsets, chunk.partition, rows.batch
+        if self._metadata:
+            arrays = dict(records.fields)
+            if "offset" in self._metadata:
+                arrays["offset"] = pa.array(offsets)
+            if "partition" in self._metadata:
+                arrays["partition"] = pa.repeat(pa.scalar(partition, pa.int32()), len(offsets))
+            columns = batch.columns | {name: ArrowColumn(arrays[part]) for part, name in self._metadata.items()}
+            batch = Batch(batch.rows, {name: columns[name] for name in self._names}, batch.keep)
+
+        def origins(chosen: Rows, ahead: int) -> pa.Array:
+            start = f"topic {self._topic}, partition {partition}, offset "
+            return pc.binary_join_element_wise(start, pa.array(offsets[chosen]).cast(pa.string()), "")
+
+        return Decoded(
+            batch,
+            len(offsets),
+            rows.payloads,
+            origins,
+            skipped=rows.empty,
+            bad_rows=rows.bad_rows,
+            reasons=rows.reasons,
+        )

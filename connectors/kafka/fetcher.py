@@ -1,0 +1,177 @@
+"""Fetches a topic's partitions ahead of their readers, into bounded buffers."""
+
+from collections import deque
+
+from streamgpu.connectors.kafka import io_thread
+from streamgpu.connectors.kafka.cluster import EARLIEST, LATEST, Cluster
+from streamgpu.connectors.kafka.replies import OFFSET_OUT_OF_RANGE, Fetched, Passing
+from streamgpu.connectors.kafka.router import Broker, Route, Router
+from streamgpu.connectors.kafka.wire import failure
+from streamgpu.core.errors import ConnectorError
+from streamgpu.formats.json.decoder import PADDING
+from streamgpu.formats.kafka.compression import MAX_PLAIN_BYTES
+from streamgpu.formats.kafka.index import Batches, index_batches
+from streamgpu.formats.kafka.table import BOUND, WEIGHT
+
+BUFFER_BYTES = 64 << 20
+"""For all partitions together."""
+_REPLY_BYTES = 8 << 20
+_USUAL_FETCH_BYTES = 1 << 20
+_MIN_FETCH_BYTES = 16 << 10
+_OBJECT_BYTES = 1 << 10  # What a fetch costs to keep, beyond its data.
+
+# A fetch waits at the broker for a message to arrive, and cannot be called back. So while some partition is left out
+# and may soon want to join, fetches wait only briefly, and then longer for as long as nothing happens.
+_MIN_WAIT_MS, _MAX_SHARED_WAIT_MS, _MAX_WAIT_MS = 2, 64, 500
+
+
+class Inbox(Route):
+    """What has been fetched for a partition. The I/O thread fills it and one reader empties it, with no lock."""
+
+    def __init__(self, number: int, offset: int, stop: int, end: int) -> None:
+        super().__init__(number)
+        self.next_offset = offset
+        """Where the next fetch starts."""
+        self.stop = stop
+        self.end = end
+        """The last stable offset, as last seen."""
+        self.asked_bytes = 0
+        self.starved = False
+        """Its reader has found it empty twice since its last fetch, and no partition was read in between."""
+        self.empty_after: int | None = None
+        """How many chunks had been taken from all partitions when it was last found empty."""
+        self.left_out = False
+        self._fetched: deque[tuple[Batches, int]] = deque()
+        self._put_bytes = self._taken_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._put_bytes - self._taken_bytes
+
+    def put(self, batches: Batches) -> None:
+        nbytes = batches.data.size + batches.table.nbytes + _OBJECT_BYTES
+        self._put_bytes += nbytes
+        self._fetched.append((batches, nbytes))
+
+    def take(self, max_bytes: int) -> list[Batches]:
+        """Return whole fetches while they fit, or else the start of the first. A whole one is decoded with no copy."""
+        self.asked_bytes = max_bytes
+        taken: list[Batches] = []
+        weight = bound = 0
+        while self._fetched:
+            batches, nbytes = self._fetched[0]
+            totals = batches.totals
+            weight, bound = weight + totals[WEIGHT], bound + totals[BOUND]
+            if weight > max_bytes or bound > MAX_PLAIN_BYTES:
+                if taken:
+                    break
+                batches, rest = batches.cut(max_bytes)
+                if rest is not None:
+                    self._fetched[0] = rest, nbytes
+                    return [batches]
+            taken.append(batches)
+            self._fetched.popleft()
+            self._taken_bytes += nbytes
+        return taken
+
+
+class Fetcher(Router[Inbox]):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster)
+        self.inboxes: dict[int, Inbox] = {}
+        """Replaced and never changed, so that the readers' threads may do so."""
+        self._chunks = 0
+        self._full = False
+
+    def take(self, inbox: Inbox, max_bytes: int) -> list[Batches]:
+        """For a reader's thread."""
+        taken, was_starved = inbox.take(max_bytes), inbox.starved
+        if taken:
+            self._chunks += 1
+            inbox.starved = False
+        else:
+            inbox.starved, inbox.empty_after = inbox.empty_after == self._chunks, self._chunks
+        if (taken or (inbox.starved and not was_starved)) and (inbox.left_out or self._full):
+            io_thread.post(self._wake)
+        return taken
+
+    async def choose(self, broker: Broker[Inbox]) -> list[Inbox]:
+        while True:
+            # Each partition has a share, but a batch comes whole however large it is, so the total is checked too.
+            # Even then one that is starved is served: the others may not be read until it has moved on.
+            full = self._full = sum(inbox.nbytes for inbox in self.inboxes.values()) >= BUFFER_BYTES
+            chosen = []
+            for inbox in broker.routes.values():
+                inbox.left_out = True  # Before looking, so that a reader who makes room now is sure to wake us.
+                if (inbox.starved and inbox.nbytes == 0) if full else inbox.nbytes < 2 * self._fetch_bytes(inbox):
+                    inbox.left_out = inbox.starved = False
+                    chosen.append(inbox)
+            if chosen:
+                return chosen
+            await broker.rest()
+
+    async def exchange(self, broker: Broker[Inbox], routes: list[Inbox]) -> None:
+        all_in = len(routes) == len(broker.routes)
+        wait_ms = min(_MIN_WAIT_MS << min(broker.quiet_rounds, 16), _MAX_WAIT_MS if all_in else _MAX_SHARED_WAIT_MS)
+        broker.quiet_rounds += 1
+        wanted = [(inbox.number, inbox.next_offset, self._fetch_bytes(inbox)) for inbox in routes]
+        inboxes, first = {inbox.number: inbox for inbox in routes}, True
+        for fetched in await broker.link.fetch(wanted, _REPLY_BYTES, wait_ms, PADDING):
+            inbox = inboxes[fetched.partition]
+            if inbox.broker is broker:  # Else it was closed meanwhile.
+                try:
+                    await self._receive(broker, inbox, fetched, first)
+                    inbox.failing_since = None
+                except Passing as error:
+                    if inbox.broker is broker:
+                        self.retry(inbox, str(error))
+            first = first and fetched.size == 0
+        if not all_in and not first:
+            broker.quiet_rounds = 0
+
+    def _wake(self) -> None:
+        for broker in self._brokers.values():
+            broker.woken.set()
+
+    def _fetch_bytes(self, inbox: Inbox) -> int:
+        """Two fetches may wait while a third arrives. One that is as large as a chunk needs no merging."""
+        share = BUFFER_BYTES // (3 * max(1, len(self.inboxes)))
+        return max(min(max(inbox.asked_bytes, _USUAL_FETCH_BYTES), share, _REPLY_BYTES), _MIN_FETCH_BYTES)
+
+    async def _receive(self, broker: Broker[Inbox], inbox: Inbox, fetched: Fetched, first: bool) -> None:
+        """`first` tells that no partition before it in the reply had data."""
+        if fetched.error == OFFSET_OUT_OF_RANGE:
+            raise await self._out_of_range(broker, inbox)
+        if fetched.error:
+            raise failure(fetched.error, f'read partition {inbox.number} of topic "{self._topic}"')
+        inbox.end = max(inbox.end, fetched.end)
+        if fetched.data is None:
+            return
+        batches, problem = index_batches(fetched.data, fetched.size, inbox.next_offset, inbox.stop, fetched.aborted)
+        if batches is not None:
+            inbox.next_offset = batches.next_offset
+            inbox.put(batches)
+            # The broker fills its reply in the order of the request, and sends a batch that is over the size asked
+            # for only to the first partition with data. So those that were served go to the back.
+            broker.routes[inbox.number] = broker.routes.pop(inbox.number)
+            if inbox.nbytes >= 2 * self._fetch_bytes(inbox):
+                broker.quiet_rounds = 0
+        if problem:
+            where = f'offset {inbox.next_offset} of partition {inbox.number} of Kafka topic "{self._topic}"'
+            raise ConnectorError(f"Cannot read {where}: {problem}.")
+        if batches is None and first:
+            raise Passing(f"the broker sends no whole record batch at offset {inbox.next_offset}")
+        if inbox.next_offset >= inbox.stop:
+            self.remove(inbox)
+
+    async def _out_of_range(self, broker: Broker[Inbox], inbox: Inbox) -> ConnectorError:
+        offset, number = inbox.next_offset, inbox.number
+        start, end = [(await broker.link.offsets([number], edge))[number] for edge in (EARLIEST, LATEST)]
+        return out_of_range(self._topic, number, offset, start, end)
+
+
+def out_of_range(topic: str, partition: int, offset: int, start: int, end: int) -> ConnectorError:
+    where = f'Offset {offset} is out of range in partition {partition} of Kafka topic "{topic}"'
+    if offset < start:
+        return ConnectorError(f"{where}, which now starts at {start}: {start - offset} records were deleted unread.")
+    return ConnectorError(f"{where}, which ends at {end}. The topic was truncated, or deleted and made again.")

@@ -1,0 +1,164 @@
+"""Keeps one connection busy for each leader, and moves partitions between them as leaders change.
+
+A partition belongs either to one broker's task or to the task that finds leaders, and only its owner hands it on. So
+it is never in two requests at once, which keeps its order and leaves no reply stale.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from streamgpu.connectors.kafka.cluster import Cluster
+from streamgpu.connectors.kafka.replies import Passing
+from streamgpu.connectors.kafka.settings import Address
+from streamgpu.connectors.kafka.wire import Link
+from streamgpu.core.errors import ConnectorError, EngineError, StreamError
+from streamgpu.core.time import SECOND_US, format_duration
+
+_MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 1.0
+
+
+class Route:
+    """A partition, as the I/O thread sees it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.broker: Broker[Any] | None = None
+        self.failing_since: float | None = None
+        """None if its last request went well."""
+
+
+_Route = TypeVar("_Route", bound=Route)
+
+
+@dataclass
+class Broker(Generic[_Route]):
+    link: Link
+    routes: dict[int, _Route] = field(default_factory=dict)
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
+    quiet_rounds: int = 0
+    """For the router's own count. It goes back to 0 when a partition joins."""
+
+    async def rest(self) -> None:
+        await self.woken.wait()
+        self.woken.clear()
+
+
+class Router(ABC, Generic[_Route]):
+    """Its methods run on the I/O thread, unless they say otherwise."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.error: StreamError | None = None
+        """What ended its work. Any thread may look."""
+        self._cluster = cluster
+        self._topic = cluster.settings.topic
+        self._brokers: dict[Address, Broker[_Route]] = {}
+        self._lost: list[_Route] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopped = self._searching = False
+
+    @abstractmethod
+    async def choose(self, broker: Broker[_Route]) -> list[_Route]:
+        """Wait until some of the broker's partitions have work, and return them."""
+
+    @abstractmethod
+    async def exchange(self, broker: Broker[_Route], routes: list[_Route]) -> None:
+        """Send one request, and handle its reply. Raising Passing retries all of `routes`."""
+
+    def add(self, route: _Route) -> None:
+        if not self._place(route):
+            self.retry(route, "it has no leader")
+
+    def remove(self, route: _Route) -> None:
+        if route.broker is not None:
+            del route.broker.routes[route.number]
+            route.broker = None
+        if route in self._lost:
+            self._lost.remove(route)
+
+    def retry(self, route: _Route, reason: str) -> None:
+        self.remove(route)
+        retry_us, now = self._cluster.settings.retry_us, time.monotonic()
+        if route.failing_since is None:
+            route.failing_since = now
+        if (now - route.failing_since) * SECOND_US > retry_us:
+            where = f'partition {route.number} of Kafka topic "{self._topic}"'
+            self.fail(ConnectorError(f"Gave up on {where} after {format_duration(retry_us)} (retry_for=): {reason}."))
+        self._lost.append(route)
+        if not self._searching:
+            self._searching = True
+            self._spawn(self._find_leaders())
+
+    def fail(self, error: StreamError) -> None:
+        self.error = self.error or error
+        self._stop()
+
+    async def close(self) -> None:
+        self._stop()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _stop(self) -> None:
+        self._stopped = True
+        for task in self._tasks:
+            task.cancel()
+
+    def _place(self, route: _Route) -> bool:
+        leader = self._cluster.leaders.get(route.number)
+        if leader is None:
+            return False
+        if leader not in self._brokers:
+            self._brokers[leader] = Broker(Link(leader, self._cluster.settings))
+            self._spawn(self._serve(self._brokers[leader]))
+        broker = route.broker = self._brokers[leader]
+        broker.routes[route.number] = route
+        broker.quiet_rounds = 0
+        broker.woken.set()
+        return True
+
+    async def _serve(self, broker: Broker[_Route]) -> None:
+        with closing(broker.link):
+            while True:
+                routes = await self.choose(broker)
+                try:
+                    await self.exchange(broker, routes)
+                except Passing as error:
+                    for route in routes:
+                        if route.broker is broker:
+                            self.retry(route, str(error))
+
+    async def _find_leaders(self) -> None:
+        while self._lost:
+            failing_s = time.monotonic() - max(route.failing_since or 0 for route in self._lost)
+            await asyncio.sleep(min(max(failing_s / 4, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS))
+            reason = None
+            try:
+                await self._cluster.refresh()
+            except Passing as error:
+                reason = str(error)
+            lost, self._lost = self._lost, []
+            for route in lost:
+                if reason or not self._place(route):
+                    self.retry(route, reason or "it has no leader")
+        self._searching = False
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        if self._stopped:
+            work.close()
+            return
+        task = asyncio.get_running_loop().create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.remove(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, StreamError):
+            self.fail(error)
+        elif error is not None:
+            bug = EngineError(f'the Kafka client for topic "{self._topic}" failed with {error!r}')
+            bug.__cause__ = error
+            self.fail(bug)

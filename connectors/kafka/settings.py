@@ -1,0 +1,102 @@
+"""What a spout and a sink both need to reach a topic. No message here repeats a value that may be a secret."""
+
+import re
+import ssl
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from streamgpu.core.errors import suggest
+from streamgpu.core.location import mistake
+from streamgpu.core.time import Duration, parse_duration
+
+_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
+_SERVER = re.compile(r"(?:\[([0-9A-Za-z:.%]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::(\d{1,5}))?", re.ASCII)
+_DEFAULT_PORT = 9092
+_PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
+_LOGIN = ("sasl_plain_username", "sasl_plain_password")
+_NEEDED_BY_MECHANISM = {
+    "PLAIN": _LOGIN,
+    "SCRAM-SHA-256": _LOGIN,
+    "SCRAM-SHA-512": _LOGIN,
+    "GSSAPI": (),
+    "OAUTHBEARER": ("sasl_oauth_token_provider",),
+}
+_TYPES: dict[str, type] = {
+    "client_id": str,
+    "security_protocol": str,
+    "ssl_context": ssl.SSLContext,
+    "sasl_mechanism": str,
+    "sasl_plain_username": str,
+    "sasl_plain_password": str,
+    "sasl_kerberos_service_name": str,
+    "sasl_kerberos_domain_name": str,
+    "sasl_oauth_token_provider": object,
+}
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    topic: str
+    servers: tuple[Address, ...]
+    retry_us: int
+    connection: Mapping[str, Any] = field(repr=False)
+    """Under aiokafka's names."""
+
+    @property
+    def server_list(self) -> str:
+        return ",".join(map(str, self.servers))
+
+
+def check_settings(
+    topic: str, servers: str | Sequence[str], format: str, retry_for: Duration, connection: Mapping[str, Any]
+) -> Settings:
+    if not isinstance(topic, str) or not _TOPIC.fullmatch(topic):
+        raise mistake(f'{topic!r} is not a Kafka topic\'s name: up to 249 letters, digits, ".", "_" and "-".')
+    if format != "json":
+        raise mistake(f'format={format!r} is not a format for Kafka. The only one is "json".')
+    return Settings(topic, _addresses(servers), parse_duration(retry_for, "retry_for"), _connection(connection))
+
+
+def _addresses(servers: str | Sequence[str]) -> tuple[Address, ...]:
+    entries = servers.split(",") if isinstance(servers, str) else servers if isinstance(servers, Sequence) else []
+    matches = [_SERVER.fullmatch(str(entry).strip()) for entry in entries]
+    addresses = [Address(match[1] or match[2], int(match[3] or _DEFAULT_PORT)) for match in matches if match]
+    if not addresses or len(addresses) < len(entries) or not all(0 < port < 1 << 16 for _, port in addresses):
+        raise mistake('servers= must be "host:port", or several in a list or with commas, with no scheme or user.')
+    return tuple(addresses)
+
+
+def _connection(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in given.items():
+        if name not in _TYPES:
+            near = suggest(name, [*_TYPES, "retry_for", "metadata", "start", "stop"])
+            raise mistake(
+                f'"{name}" is not a Kafka setting. {near}Those passed on to aiokafka are {", ".join(_TYPES)}.'
+            )
+        if value is not None and not isinstance(value, _TYPES[name]):
+            raise mistake(f"{name}= must be of type {_TYPES[name].__name__}, not {type(value).__name__}.")
+    settings = {name: value for name, value in given.items() if value is not None}
+    protocol = settings.get("security_protocol", "PLAINTEXT")
+    if protocol not in _PROTOCOLS:
+        raise mistake(f"security_protocol= must be one of {', '.join(_PROTOCOLS)}.")
+    # aiokafka would ignore these, and so connect with less protection than the user meant.
+    for name in settings:
+        if (layer := name.partition("_")[0].upper()) in ("SSL", "SASL") and layer not in protocol:
+            choices = " or ".join(f'"{choice}"' for choice in _PROTOCOLS if layer in choice)
+            raise mistake(f'{name}= has no effect with security_protocol="{protocol}". Set that to {choices}.')
+    if "SASL" in protocol:
+        mechanism = settings.setdefault("sasl_mechanism", "PLAIN")
+        if mechanism not in _NEEDED_BY_MECHANISM:
+            raise mistake(f"sasl_mechanism= must be one of {', '.join(_NEEDED_BY_MECHANISM)}.")
+        if missing := [f"{name}=" for name in _NEEDED_BY_MECHANISM[mechanism] if name not in settings]:
+            raise mistake(f'sasl_mechanism="{mechanism}" needs {" and ".join(missing)}.')
+    return {"client_id": "streamgpu", **settings}

@@ -1,0 +1,124 @@
+"""The spout that reads a Kafka topic."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from streamgpu.connectors.kafka.decoder import HOST_KERNELS, METADATA_TYPES, KafkaDecoder
+from streamgpu.connectors.kafka.settings import check_settings
+from streamgpu.core.errors import ConnectorError, suggest
+from streamgpu.core.location import mistake
+from streamgpu.core.spout import Partition, Position
+from streamgpu.core.time import MILLISECOND_US, Duration, from_datetime
+from streamgpu.devices.cpu import CPU
+from streamgpu.formats.base import Decoder, DecodingSpout
+from streamgpu.formats.json.decoder import check_schema
+from streamgpu.formats.kafka.index import MAX_OFFSET
+
+if TYPE_CHECKING:
+    from streamgpu.connectors.kafka.reader import TopicReader
+
+
+class KafkaSpout(DecodingSpout):
+    """Reads the committed messages of every partition of a topic. Each value is one JSON object of `schema`.
+
+    `start` is "earliest", "latest", or a time: a datetime, an ISO 8601 string or epoch milliseconds.
+    `stop="latest"` ends the run at the messages that were there when it began.
+    `metadata` adds columns for any of "key", "timestamp", "partition", "offset" and "headers"; a mapping renames them.
+    `retry_for` is how long a partition may be out of reach during a run.
+    `settings` are aiokafka's `security_protocol`, `ssl_context`, `sasl_*` and `client_id`.
+    """
+
+    def __init__(
+        self,
+        topic: str,
+        *,
+        servers: str | Sequence[str],
+        schema: pa.Schema,
+        format: str = "json",
+        start: str | datetime | int = "earliest",
+        stop: str | None = None,
+        metadata: Sequence[str] | Mapping[str, str] = (),
+        retry_for: Duration = "1m",
+        **settings: Any,
+    ) -> None:
+        self._settings = check_settings(topic, servers, format, retry_for, settings)
+        if not isinstance(schema, pa.Schema):
+            raise mistake(f"schema= must be a pyarrow schema, not {type(schema).__name__}.")
+        check_schema(schema)
+        if stop not in (None, "latest"):
+            raise mistake(f'stop={stop!r} must be "latest", or None to read for ever.')
+        self._start = _parse_start(start)
+        self._metadata = _metadata_columns(metadata, schema)
+        self._listed: TopicReader | None = None
+        self.schema = pa.schema([*schema, *((name, METADATA_TYPES[part]) for part, name in self._metadata.items())])
+        self.bounded = stop is not None
+
+    def __repr__(self) -> str:
+        return f"KafkaSpout({self._settings.topic!r}, servers={self._settings.server_list!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_listed": None}
+
+    def partitions(self) -> Sequence[str]:
+        """Also fixes where the partitions that are opened next start and stop."""
+        return [str(number) for number in self._list().starts]
+
+    def open(self, partition: str, position: Position | None) -> Partition:
+        listed, topic = self._listed or self._list(), self._settings.topic
+        if not partition.isdecimal() or int(partition) not in listed.starts:
+            raise ConnectorError(f'Kafka topic "{topic}" has no partition {partition}.')
+        if position is not None and not (type(position) is int and 0 <= position < MAX_OFFSET):
+            raise ConnectorError(f'{position!r} is not an offset in Kafka topic "{topic}".')
+        CPU.prepare(HOST_KERNELS)  # Here, since a compile would hold up the I/O thread.
+        return listed.open(int(partition), position)
+
+    def decoder(self, wanted: pa.Schema) -> Decoder:
+        return KafkaDecoder(self._settings.topic, wanted, self._metadata)
+
+    def _list(self) -> "TopicReader":
+        from streamgpu.connectors.kafka.reader import TopicReader
+
+        listed = self._listed = TopicReader(self._settings, self._start, self.bounded)
+        return listed
+
+
+def _parse_start(start: str | datetime | int) -> str | int:
+    """A time becomes epoch milliseconds, rounded up."""
+    if isinstance(start, str) and start in ("earliest", "latest"):
+        return start
+    try:
+        moment = datetime.fromisoformat(start) if isinstance(start, str) else start
+    except ValueError:
+        moment = None
+    if isinstance(moment, datetime):
+        return max(0, -(-from_datetime(moment) // MILLISECOND_US))
+    if type(moment) is int and 0 <= moment < 1 << 63:
+        return moment
+    raise mistake(
+        f'start={start!r} must be "earliest", "latest" or a time: a datetime, a string such as '
+        '"2024-03-01T12:00:00Z", or epoch milliseconds.'
+    )
+
+
+def _metadata_columns(metadata: Sequence[str] | Mapping[str, str], schema: pa.Schema) -> dict[str, str]:
+    parts = [metadata] if isinstance(metadata, str) else metadata
+    if not isinstance(parts, Sequence | Mapping):
+        raise mistake(f'metadata={metadata!r} must be a list such as ["key", "timestamp"], or a mapping to new names.')
+    columns: dict[str, str] = {}
+    for part in parts:
+        if not isinstance(part, str) or part not in METADATA_TYPES:
+            near = suggest(str(part), METADATA_TYPES)
+            raise mistake(f'A Kafka message has no "{part}". {near}metadata= takes {", ".join(METADATA_TYPES)}.')
+        name = parts[part] if isinstance(parts, Mapping) else part
+        if not isinstance(name, str) or not name:
+            raise mistake(f'metadata= gives "{part}" the name {name!r}, which is not a column\'s name.')
+        if name in schema.names or name in columns.values():
+            raise mistake(
+                f'The message\'s {part} would be a second column "{name}". '
+                f'Give it another name: metadata={{"{part}": "kafka_{part}"}}.'
+            )
+        columns[part] = name
+    return columns

@@ -1,0 +1,272 @@
+"""A connection to one broker, and the requests that we send on it. This module alone uses aiokafka's internals.
+
+aiokafka connects, shakes hands for TLS and SASL, agrees on versions, and encodes and decodes the small messages. After
+the handshake we read the socket ourselves, and the two messages that carry records are framed here, so that records
+are not copied. Import this module lazily, and use it on the I/O thread alone.
+"""
+
+import asyncio
+import io
+import logging
+import os
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from aiokafka import errors
+from aiokafka.conn import AIOKafkaConnection
+from aiokafka.protocol.admin import DescribeConfigsRequest
+from aiokafka.protocol.fetch import FetchRequest
+from aiokafka.protocol.metadata import MetadataRequest
+from aiokafka.protocol.offset import OffsetRequest
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.protocol.transaction import InitProducerIdRequest
+
+from streamgpu.connectors.kafka import io_thread, replies
+from streamgpu.connectors.kafka.receiver import Receiver
+from streamgpu.connectors.kafka.replies import Absent, Fetched, Passing
+from streamgpu.connectors.kafka.settings import Address, Settings
+from streamgpu.core.errors import ConnectorError
+from streamgpu.core.time import SECOND_US
+
+_Reply = TypeVar("_Reply")
+
+_CONNECT_SECONDS = 8
+_MAX_REPLY_BYTES = 256 << 20
+_FETCH_VERSION = 11
+_READ_COMMITTED = 1
+_ALL_REPLICAS = -1
+_CONSUMER = -1
+_TOPIC_RESOURCE = 2
+
+_INT32 = struct.Struct(">i")
+_TWO_INT32S = struct.Struct(">ii")
+_FETCH_HEAD = struct.Struct(">ihii")  # Throttle, error, session, topics.
+_FETCH_PARTITION = struct.Struct(">ihqqqi")  # Number, error, high watermark, last stable, log start, aborted.
+_ABORTED = struct.Struct(">qq")
+
+_LOGIN_ERRORS = errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError
+_NETWORK_ERRORS = OSError, TimeoutError, errors.KafkaConnectionError, errors.CorrelationIdError
+_VERSION_ERRORS = errors.IncompatibleBrokerVersion, NotImplementedError
+
+# Its debug lines hold the SASL exchange, password included, and its errors repeat ours. Users' own clients still log.
+logging.getLogger("aiokafka.conn").addFilter(lambda record: record.threadName != io_thread.NAME)
+
+
+def failure(code: int, what: str) -> Exception:
+    """Make the exception for a broker's error code. `what` completes "Kafka refused to"."""
+    if code in replies.PASSING:
+        return Passing(f"the broker answered {replies.PASSING[code]}")
+    if code == replies.TOPIC_NOT_AUTHORISED:
+        return ConnectorError(f"Kafka refused to {what}: this user is not authorised for the topic.")
+    known = errors.kafka_errors.get(code)
+    return ConnectorError(f"Kafka refused to {what}: error {code}{f', {known.message}' if known else ''}.")
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed with {error.reason}"
+    if isinstance(error, socket.gaierror):
+        return "its name does not resolve"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionResetError):
+        return os.strerror(error.errno).lower()
+    return "it closed the connection"
+
+
+class Link:
+    """Connects on first use, and again after a failure, which also renews a SASL session that has expired.
+
+    It carries one request at a time.
+    """
+
+    def __init__(self, address: Address, settings: Settings) -> None:
+        self.address = address
+        self._settings = settings
+        self._topic = settings.topic
+        self._timeout_s = min(30.0, max(5.0, settings.retry_us / SECOND_US))
+        self._connection: Any = None
+        self._receiver: Receiver | None = None
+        self._has_answered = False
+        self._quiet_until = 0.0
+
+    def close(self) -> None:
+        if self._connection is not None and self._connection._writer is not None:
+            # A polite close would wait to send what is buffered, to a broker that may have stalled.
+            self._connection._writer.transport.abort()
+            self._connection.close()
+        self._connection = self._receiver = None
+
+    async def metadata(self, create: bool) -> tuple[int, dict[int, Address], dict[int, Address | None]]:
+        """Return the topic's error code, the brokers by node, and each partition's leader."""
+        reply = await self._ask(MetadataRequest([self._topic], allow_auto_topic_creation=create))
+        brokers = {node: Address(host, port) for node, host, port, _ in reply.brokers}
+        [(code, _, _, partitions)] = reply.topics
+        return code, brokers, {number: brokers.get(leader) for _, number, leader, *_ in partitions}
+
+    async def offsets(self, partitions: Sequence[int], time_ms: int) -> dict[int, int]:
+        """Return the first committed offset at or after a time, or -1."""
+        wanted = [(self._topic, [(number, time_ms) for number in partitions])]
+        [(_, found)] = (await self._ask(OffsetRequest(_CONSUMER, _READ_COMMITTED, wanted))).topics
+        for number, code, _, _ in found:
+            if code:
+                raise failure(code, f'list the offsets of partition {number} of topic "{self._topic}"')
+        return {number: offset for number, _, _, offset in found}
+
+    async def max_batch_bytes(self) -> int | None:
+        """Return None if the broker will not say: many users may write to a topic and not read its settings."""
+        reply = await self._ask(DescribeConfigsRequest([(_TOPIC_RESOURCE, self._topic, ["max.message.bytes"])]))
+        [(code, _, _, _, entries)] = reply.resources
+        if code in replies.PASSING:
+            raise failure(code, "describe the topic")
+        return next((int(value) for name, value, *_ in entries if name == "max.message.bytes"), None)
+
+    async def new_producer(self) -> tuple[int, int]:
+        """Return the id and epoch of a new idempotent producer."""
+        reply = await self._ask(InitProducerIdRequest(None, 0))
+        if reply.error_code:
+            raise failure(reply.error_code, f'start a producer for topic "{self._topic}"')
+        return reply.producer_id, reply.producer_epoch
+
+    async def fetch(
+        self, wanted: Sequence[tuple[int, int, int]], max_bytes: int, wait_ms: int, padding: int
+    ) -> list[Fetched]:
+        """`wanted` has a partition, an offset and a size for each."""
+
+        async def read(receiver: Receiver, request: Any, end: int) -> list[Fetched]:
+            def sized(count: int, unit: int = 1) -> int:
+                if count * unit > end - receiver.position:
+                    raise errors.CorrelationIdError
+                return max(count, 0) * unit
+
+            throttle_ms, code, _, topics = await receiver.unpack(_FETCH_HEAD)
+            self._throttle(throttle_ms)
+            if code:
+                raise failure(code, f'fetch from topic "{self._topic}"')
+            found = []
+            for _ in range(topics):
+                await receiver.read(2 + len(self._topic))
+                for _ in range(*await receiver.unpack(_INT32)):
+                    number, code, _, stable, _, count = await receiver.unpack(_FETCH_PARTITION)
+                    listed = await receiver.read(sized(count, _ABORTED.size))
+                    _, size = await receiver.unpack(_TWO_INT32S)
+                    data, size = None, sized(size)
+                    if size:
+                        data = pa.allocate_buffer(size + padding)
+                        await receiver.read_into(memoryview(data).cast("B")[:size])
+                    found.append(Fetched(number, code, stable, list(_ABORTED.iter_unpack(listed)), data, size))
+            return found
+
+        return await self._exchange(FetchRequest(wait_ms, 1, max_bytes, _READ_COMMITTED, [(self._topic, wanted)]), read)
+
+    async def produce(self, batches: Mapping[int, pa.Buffer]) -> dict[int, int]:
+        """Send a batch to each partition, wait for every replica, and return the error codes."""
+        name = self._topic.encode()
+        topics: list[Any] = [struct.pack(f">ih{len(name)}si", 1, len(name), name, len(batches))]
+        for number, batch in batches.items():
+            topics += [_TWO_INT32S.pack(number, batch.size), memoryview(batch).cast("B")]
+        # The broker gives up on its replicas a little before we give up on it, and so can say why.
+        request = ProduceRequest(None, _ALL_REPLICAS, int(self._timeout_s * 800), [])
+        reply = await self._exchange(request, self._decode, topics)
+        return {number: code for _, partitions in reply.topics for number, code, *_ in partitions}
+
+    async def _ask(self, request: Any) -> Any:
+        return await self._exchange(request, self._decode)
+
+    async def _decode(self, receiver: Receiver, request: Any, end: int) -> Any:
+        reply = request.RESPONSE_TYPE.decode(io.BytesIO(await receiver.read(end - receiver.position)))
+        self._throttle(getattr(reply, "throttle_time_ms", 0))
+        return reply
+
+    def _throttle(self, throttle_ms: int) -> None:
+        """A broker over its quota answers at once, and then ignores the connection for this long."""
+        self._quiet_until = time.monotonic() + throttle_ms / 1000
+
+    async def _exchange(
+        self, request: Any, read: Callable[[Receiver, Any, int], Awaitable[_Reply]], topics: Sequence[Any] = ()
+    ) -> _Reply:
+        """`topics`, if given, replace the empty array that ends the request."""
+        if (quiet_s := self._quiet_until - time.monotonic()) > 0:
+            await asyncio.sleep(quiet_s)
+        try:
+            if self._receiver is None or self._receiver.closed:
+                self._receiver = await self._connect()
+            async with asyncio.timeout(self._timeout_s):
+                receiver, request = self._receiver, request.prepare(self._connection._versions)
+                correlation = self._send(request, topics)
+                size, echoed = await receiver.unpack(_TWO_INT32S)
+                if echoed != correlation or not _INT32.size <= size <= _MAX_REPLY_BYTES:
+                    raise errors.CorrelationIdError
+                end = receiver.position - _INT32.size + size
+                reply = await read(receiver, request, end)
+                if receiver.position != end:
+                    raise errors.CorrelationIdError
+            self._has_answered = True
+            return reply
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, Exception) or isinstance(error, Passing | ConnectorError):
+                raise
+            explained = self._explain(error)
+        # Outside the handler, so that the error does not carry the original and the credentials in its frames.
+        raise explained
+
+    async def _connect(self) -> Receiver:
+        self.close()
+        options = dict(self._settings.connection)
+        if "SSL" in options.get("security_protocol", "") and "ssl_context" not in options:
+            options["ssl_context"] = ssl.create_default_context()
+        connection = self._connection = AIOKafkaConnection(*self.address, **options)
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            await connection.connect()
+        oldest, newest = connection._versions.get(FetchRequest.API_KEY, (0, 0))
+        if not oldest <= _FETCH_VERSION <= newest:
+            raise errors.IncompatibleBrokerVersion
+        if not connection.connected():
+            raise ConnectionResetError
+        connection._read_task.cancel()
+        return Receiver(connection._writer.transport)
+
+    def _send(self, request: Any, topics: Sequence[Any]) -> int:
+        correlation: int = self._connection._next_correlation_id()
+        head = request.build_request_header(correlation, self._settings.connection["client_id"]).encode()
+        body = request.encode()
+        parts = [head, body[: -_INT32.size] if topics else body, *topics]
+        transport = self._connection._writer.transport
+        if transport.is_closing():
+            raise ConnectionResetError
+        transport.writelines([_INT32.pack(sum(map(len, parts))), *parts])
+        return correlation
+
+    def _explain(self, error: Exception) -> Exception:
+        where, options = f"Kafka at {self.address}", self._settings.connection
+        if isinstance(error, errors.SaslAuthenticationFailed):
+            return ConnectorError(
+                f"{where} refused the credentials for {options['sasl_mechanism']}. Check the user name and password."
+            )
+        if isinstance(error, _LOGIN_ERRORS):
+            return ConnectorError(
+                f"{where} does not take SASL {options['sasl_mechanism']}. Check security_protocol= and sasl_mechanism=."
+            )
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return ConnectorError(
+                f"{where} has a certificate that cannot be verified: {error.verify_message.rstrip('.')}. "
+                "Give an ssl_context= that trusts its authority."
+            )
+        if isinstance(error, _VERSION_ERRORS):
+            return ConnectorError(f"{where} has no version of the protocol in common with us. It must be 2.3 or later.")
+        if not isinstance(error, _NETWORK_ERRORS):
+            text = str(error)
+            if password := options.get("sasl_plain_password"):
+                text = text.replace(password, "***")
+            return ConnectorError(f"The connection to {where} failed with {type(error).__name__}: {text}")
+        reason = _reason(error)
+        if not self._has_answered and isinstance(error, ConnectionResetError | ssl.SSLError | errors.KafkaError):
+            reason += f' (is security_protocol="{options.get("security_protocol", "PLAINTEXT")}" right for this port?)'
+        kind = Passing if isinstance(error, TimeoutError) else Absent
+        return kind(f"the broker at {self.address} cannot be reached: {reason}")

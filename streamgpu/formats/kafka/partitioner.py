@@ -1,0 +1,90 @@
+"""Deals messages out to partitions, as Java's producer does: by the murmur2 hash of the key."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn
+from streamgpu.columns.convert import to_words
+from streamgpu.devices.cpu import HOST
+from streamgpu.formats.kafka.builder import MAX_RECORD_OVERHEAD, Messages, Run, key_length, record_size
+from streamgpu.formats.kafka.layout import HEADER_BYTES, NULL, read_little, varint_size
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Bytes, Longs, bytes_at
+
+SEED = 0x9747B28C
+MULTIPLIER = 0x5BD1E995
+LOW_32 = 0xFFFFFFFF
+LOW_31 = 0x7FFFFFFF
+
+
+def murmur2(data: Bytes, length: int) -> int:
+    state, whole = (SEED ^ length) & LOW_32, length & ~3
+    for at in range(0, whole, 4):
+        word = read_little(data, at, 4) * MULTIPLIER & LOW_32
+        state = (state * MULTIPLIER ^ (word ^ word >> 24) * MULTIPLIER) & LOW_32
+    if whole < length:
+        state = (state ^ read_little(data, whole, length - whole)) * MULTIPLIER & LOW_32
+    state = (state ^ state >> 13) * MULTIPLIER & LOW_32
+    return state ^ state >> 15
+
+
+@kernel
+def deal_messages(
+    count: int,
+    keys: Longs,
+    has_key: Bytes,
+    values: Longs,
+    partitions: int,
+    keyless: int,
+    chosen: Longs,
+    order: Longs,
+    ends: Longs,
+    sizes: Longs,
+) -> None:
+    """A stable counting sort of the rows, into `order`. `ends` and `sizes` start as zeros, one for each partition.
+
+    They take where each partition's rows end, and the most bytes that they need. A last word of `sizes` takes the
+    size of the largest record.
+    """
+    for row in range(count):
+        length = key_length(keys, has_key, row)
+        partition = keyless if length == NULL else (murmur2(bytes_at(keys[2 * row]), length) & LOW_31) % partitions
+        size = record_size(0, 0, length, values[2 * row + 1])
+        chosen[row] = partition
+        ends[partition] += 1
+        sizes[partition] += size + MAX_RECORD_OVERHEAD
+        sizes[partitions] = max(sizes[partitions], varint_size(size) + size)
+    ahead = 0
+    for partition in range(partitions):
+        ends[partition], ahead = ahead, ahead + ends[partition]
+    for row in range(count):
+        order[ends[chosen[row]]] = row
+        ends[chosen[row]] += 1
+
+
+@dataclass(slots=True)
+class Dealt:
+    runs: dict[int, Run]
+    """For each partition that got any."""
+    largest: int
+    """The size of a batch that holds the largest message alone."""
+
+
+def deal(keys: pa.Array | None, values: pa.Array, time_ms: int, partitions: int, keyless: int) -> Dealt:
+    """`keys` and `values` are binary arrays. Messages with no key go to the partition `keyless`."""
+    count = len(values)
+    messages = Messages(
+        None if keys is None else to_words(ArrowColumn(keys), HOST), to_words(ArrowColumn(values), HOST), time_ms
+    )
+    chosen, order = HOST.allocate(count * WORD_BYTES), HOST.allocate(count * WORD_BYTES)
+    ends, sizes = HOST.filled(partitions * WORD_BYTES), HOST.filled((partitions + 1) * WORD_BYTES)
+    HOST.launch(deal_messages, 1, count, *messages.buffers(), partitions, keyless, chosen, order, ends, sizes)
+    rows, edges = HOST.download_array(order), [0, *HOST.read(ends)]
+    *nbytes, largest = HOST.read(sizes)
+    runs = {
+        partition: Run(messages, rows[edges[partition] : edges[partition + 1]], size)
+        for partition, size in enumerate(nbytes)
+        if size
+    }
+    return Dealt(runs, HEADER_BYTES + largest)

@@ -1,0 +1,135 @@
+"""TLS, SASL, and brokers that refuse, move or go away."""
+
+import logging
+import ssl
+import subprocess
+import sys
+import traceback
+
+import pytest
+
+from streamgpu.connectors.kafka import KafkaSink
+from streamgpu.core.errors import ConnectorError
+from tests.connectors.kafka.clients import (
+    SCHEMA,
+    Read,
+    bounded,
+    numbered,
+    numbers_in,
+    opened,
+    read_all,
+    write,
+    writing,
+)
+from tests.kafka_broker import GUEST, PASSWORD, USER, KafkaBroker, free_ports, needs_broker
+
+pytestmark = needs_broker
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr("streamgpu.connectors.kafka.cluster._ABSENT_SECONDS", 0.3)
+
+
+def access(kafka, protocol, mechanism=None, user=USER, password=PASSWORD):
+    settings = {"servers": kafka.listeners[protocol], "security_protocol": protocol}
+    if "SSL" in protocol:
+        settings["ssl_context"] = ssl.create_default_context(cafile=kafka.certificate)
+    if mechanism:
+        settings |= {"sasl_mechanism": mechanism, "sasl_plain_username": user, "sasl_plain_password": password}
+    return settings
+
+
+@pytest.mark.parametrize(
+    ("protocol", "mechanism"), [("SSL", None), ("SASL_PLAINTEXT", "PLAIN"), ("SASL_SSL", "SCRAM-SHA-256")]
+)
+def test_rows_go_both_ways_over_tls_and_sasl_and_nothing_is_logged(kafka, protocol, mechanism, caplog):
+    caplog.set_level(logging.DEBUG)
+    topic, settings = kafka.create_topic(partitions=3), access(kafka, protocol, mechanism)
+    write(KafkaSink(topic, key="n", **settings), numbered(range(60_000)))
+    assert sorted(read_all(bounded(kafka, topic, **settings)).numbers) == list(range(60_000))
+    assert caplog.records == []
+
+
+REFUSALS = {
+    "wrong password": (lambda k: access(k, "SASL_PLAINTEXT", "PLAIN", password=PASSWORD + "!"), "refused the cred"),
+    "wrong for SCRAM": (lambda k: access(k, "SASL_SSL", "SCRAM-SHA-256", password=PASSWORD + "!"), "refused the cred"),
+    "other mechanism": (lambda k: access(k, "SASL_SSL", "SCRAM-SHA-512"), "does not take SASL SCRAM-SHA-512"),
+    "no SASL there": (lambda k: access(k, "SASL_PLAINTEXT", "PLAIN") | {"servers": k.servers}, "does not take SASL"),
+    "no rights": (lambda k: access(k, "SASL_PLAINTEXT", "PLAIN", GUEST), "not authorised"),
+    "unknown authority": (lambda k: access(k, "SSL") | {"ssl_context": None}, "certificate that cannot be verified"),
+    "SASL needed": (lambda k: {"servers": k.listeners["SASL_PLAINTEXT"]}, 'security_protocol="PLAINTEXT" right'),
+    "TLS needed": (lambda k: {"servers": k.listeners["SSL"]}, 'security_protocol="PLAINTEXT" right'),
+    "no TLS there": (lambda k: access(k, "SSL") | {"servers": k.servers}, 'security_protocol="SSL" right'),
+    "closed port": (lambda k: {"servers": f"127.0.0.1:{free_ports(1)[0]}"}, "cannot be reached: connection refused"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_a_refusal_is_one_clear_error_with_no_secret(kafka, name, caplog):
+    caplog.set_level(logging.DEBUG)
+    make, reason = REFUSALS[name]
+    topic, settings = kafka.create_topic(), make(kafka)
+    for attempt in (
+        bounded(kafka, topic, **settings).partitions,
+        lambda: write(KafkaSink(topic, **settings), numbered([1])),
+    ):
+        with pytest.raises(ConnectorError, match=reason) as caught:
+            attempt()
+        assert PASSWORD not in "".join(traceback.format_exception(caught.value))
+    assert caplog.records == []
+
+
+def test_an_unknown_topic_is_an_error_and_is_not_created(kafka):
+    with pytest.raises(ConnectorError, match=r'topic "no-such-topic" at .*: the topic does not exist'):
+        bounded(kafka, "no-such-topic").partitions()
+    assert "no-such-topic" not in kafka.admin.list_topics().topics
+
+
+def test_one_dead_server_in_the_list_does_no_harm(kafka):
+    servers = [f"127.0.0.1:{free_ports(1)[0]}", kafka.servers]
+    assert bounded(kafka, kafka.create_topic(partitions=2), servers=servers).partitions() == ["0", "1"]
+
+
+def test_a_process_ends_with_no_warnings(kafka):
+    script = """
+import gc, sys
+from streamgpu.core.errors import ConnectorError
+from streamgpu.connectors.kafka import KafkaSpout
+from tests.connectors.kafka.clients import SCHEMA, opened
+
+topic, servers, sasl = sys.argv[1:]
+with opened(KafkaSpout(topic, servers=servers, schema=SCHEMA)) as [partition]:
+    try:
+        login = {"security_protocol": "SASL_PLAINTEXT", "sasl_plain_username": "a", "sasl_plain_password": "b"}
+        KafkaSpout(topic, servers=[sasl, sasl], schema=SCHEMA, **login).partitions()
+    except ConnectorError:
+        print("refused", partition.poll(1))
+gc.collect()
+"""
+    arguments = kafka.create_topic(), kafka.servers, kafka.listeners["SASL_PLAINTEXT"]
+    command = [sys.executable, "-W", "default", "-c", script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=__file__.rpartition("tests")[0], timeout=120)
+    assert (done.stdout, done.stderr) == ("refused None\n", "")
+
+
+def test_a_change_of_leader_is_ridden_out_and_a_partition_with_none_is_given_up(kafka):
+    with KafkaBroker(join=kafka) as second:
+        moving, lost = second.create_topic(replicas=[second.node, kafka.node]), second.create_topic()
+        spout, stranded = bounded(kafka, moving, stop=None), bounded(kafka, lost, stop=None, retry_for="300ms")
+        with (
+            pytest.raises(ConnectorError, match=f'Gave up on partition 0 of Kafka topic "{lost}" after 300ms'),
+            writing(KafkaSink(lost, servers=kafka.servers, retry_for="300ms"), SCHEMA) as stranded_sink,
+            opened(stranded) as stranded_partitions,
+        ):
+            with writing(KafkaSink(moving, servers=kafka.servers), SCHEMA) as sink, opened(spout) as partitions:
+                sink.write(numbered(range(100)))
+                read = Read().until(spout, partitions, 100)
+                sink.write(numbered(range(100, 200)))
+                second.stop()
+                sink.write(numbered(range(200, 300)))
+                assert read.until(spout, partitions, 300).numbers == list(range(300))
+            assert numbers_in(kafka, moving) == list(range(300))
+            with pytest.raises(ConnectorError, match="Gave up on partition 0"):
+                Read().until(stranded, stranded_partitions)
+            stranded_sink.write(numbered([1]))

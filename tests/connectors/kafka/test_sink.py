@@ -1,0 +1,146 @@
+"""KafkaSink against a real broker, read back by confluent-kafka."""
+
+import json
+import random
+from collections import defaultdict
+from contextlib import closing
+from datetime import date
+
+import pyarrow as pa
+import pytest
+
+from streamgpu.connectors.kafka import KafkaSink
+from streamgpu.connectors.kafka.replies import Passing
+from streamgpu.core.bolt import Context
+from streamgpu.core.errors import ConnectorError
+from tests.connectors.kafka.clients import (
+    SCHEMA,
+    consume,
+    numbered,
+    numbers_in,
+    patiently,
+    produce,
+    write,
+    writing,
+)
+from tests.kafka_broker import needs_broker
+
+pytestmark = needs_broker
+
+
+def test_keys_land_where_a_murmur2_partitioner_puts_them_and_stay_in_order(kafka):
+    ours, theirs, rng = kafka.create_topic(partitions=7), kafka.create_topic(partitions=7), random.Random(2)
+    keys = ["".join(rng.choices("aé0_", k=rng.randrange(12))) for _ in range(5_000)]
+    table = pa.table({"k": keys, "n": range(5_000)})
+    write(KafkaSink(ours, servers=kafka.servers, key="k"), *table.to_batches(300))
+    messages = [{"key": row["k"], "value": json.dumps(row)} for row in table.to_pylist()]
+    produce(kafka, theirs, messages, partitioner="murmur2")
+
+    def by_partition(topic):
+        found = defaultdict(list)
+        for message in consume(kafka, topic):
+            found[message.partition()].append((message.key(), json.loads(message.value())))
+        return found
+
+    assert by_partition(ours) == by_partition(theirs)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (pa.array([0, -42, None]), [b"0", b"-42", None]),
+        (pa.array(["", None, "é"]).dictionary_encode(), [b"", None, "é".encode()]),
+        (pa.array([True, False]), [b"true", b"false"]),
+        (pa.array([1.5]), [b"1.5"]),
+        (pa.array([date(2024, 3, 1)]), [b"2024-03-01"]),
+        (pa.array([1_500], pa.timestamp("ms", "UTC")), [b"1970-01-01 00:00:01.500Z"]),
+        (pa.nulls(1), [None]),
+    ],
+)
+def test_a_key_is_its_text(kafka, keys, expected):
+    topic = kafka.create_topic()
+    write(KafkaSink(topic, servers=kafka.servers, key="k"), pa.record_batch({"k": keys}))
+    assert [message.key() for message in consume(kafka, topic)] == expected
+
+
+def test_rows_with_no_key_are_spread_over_the_partitions(kafka):
+    topic = kafka.create_topic(partitions=3)
+    write(KafkaSink(topic, servers=kafka.servers), *(numbered([n]) for n in range(6)))
+    assert sorted(message.partition() for message in consume(kafka, topic)) == [0, 0, 1, 1, 2, 2]
+
+
+def test_the_broker_may_create_the_topic(kafka):
+    write(KafkaSink("made-by-the-sink", servers=kafka.servers), numbered([1]))
+    assert numbers_in(kafka, "made-by-the-sink") == [1]
+
+
+def test_batches_fit_the_topics_limit_and_a_row_that_cannot_is_an_error(kafka):
+    topic = kafka.create_topic(settings={"max.message.bytes": "2000"})
+    sink = KafkaSink(topic, servers=kafka.servers)
+    write(sink, numbered(range(5_000)))
+    with pytest.raises(ConnectorError, match=r"too large .* max.message.bytes of 2,000"):
+        write(sink, pa.record_batch({"text": ["fits", "x" * 2_000]}))
+    assert numbers_in(kafka, topic) == list(range(5_000))
+
+
+def test_a_row_may_be_as_large_as_the_topic_allows(kafka):
+    topic = kafka.create_topic(settings={"max.message.bytes": str(4 << 20)})
+    texts = ["a", "b" * (3 << 20), "c"]
+    write(KafkaSink(topic, servers=kafka.servers), pa.record_batch({"text": texts}))
+    assert [json.loads(message.value())["text"] for message in consume(kafka, topic)] == texts
+
+
+def test_a_refused_batch_is_raised_by_every_later_call(kafka):
+    topic = kafka.create_topic(settings={"cleanup.policy": "compact"})  # It takes no message without a key.
+    with closing(KafkaSink(topic, servers=kafka.servers)) as sink:
+        sink.open(Context("out", SCHEMA))
+        sink.write(numbered([1]))
+        refused = f'refused to write to partition 0 of topic "{topic}"'
+        with pytest.raises(ConnectorError, match=refused):
+            for _ in patiently():
+                sink.on_tick()
+        for call in lambda: sink.write(numbered([2])), lambda: sink.prepare(0):
+            with pytest.raises(ConnectorError, match=refused):
+                call()
+        sink.abort()
+
+
+def test_a_batch_whose_acknowledgement_is_lost_is_written_once(kafka, monkeypatch):
+    from streamgpu.connectors.kafka.wire import Link
+
+    send, calls = Link.produce, []
+
+    async def lossy(link, batches):
+        calls.append(await send(link, batches))
+        if len(calls) % 2:
+            raise Passing("the reply was lost")
+        return calls[-1]
+
+    monkeypatch.setattr(Link, "produce", lossy)
+    topic = kafka.create_topic(settings={"max.message.bytes": "2000"})
+    write(KafkaSink(topic, servers=kafka.servers), numbered(range(300)), numbered(range(300, 500)))
+    assert len(calls) >= 10
+    assert numbers_in(kafka, topic) == list(range(500))
+
+
+def test_sequence_numbers_wrap_as_the_broker_expects(kafka):
+    topic = kafka.create_topic()
+    with writing(KafkaSink(topic, servers=kafka.servers), SCHEMA) as sink:
+        sink.write(numbered([0]))
+        sink.prepare(0)
+    with writing(KafkaSink(topic, servers=kafka.servers), SCHEMA) as sink:
+        sink._producer._outboxes[0].sequence = 2**31 - 3
+        for first in 1, 3, 5:
+            sink.write(numbered([first, first + 1]))
+            sink.prepare(0)
+    assert numbers_in(kafka, topic) == list(range(7))
+
+
+def test_a_write_waits_while_too_much_is_unacknowledged(kafka, monkeypatch):
+    monkeypatch.setattr("streamgpu.connectors.kafka.producer.BUFFER_BYTES", 1)
+    topic = kafka.create_topic(settings={"max.message.bytes": "2000"})
+    with writing(KafkaSink(topic, servers=kafka.servers), SCHEMA) as sink:
+        sink.write(numbered(range(20_000)))
+        sink.write(numbered([20_000]))
+        assert sink._producer._outboxes[0].sequence >= 20_000
+    assert numbers_in(kafka, topic) == list(range(20_001))
