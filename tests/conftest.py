@@ -4,6 +4,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from streamgpu.core.errors import DeviceError
+from streamgpu.devices.registry import get_device, gpu_count
+from tests.kafka_broker import kafka  # noqa: F401
+
+# Every kernel that the emulated device loads is also assembled to cubins for sm_80 and sm_90.
+os.environ.setdefault("STREAMGPU_ASSEMBLE", "1")
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 settings.register_profile(
@@ -12,29 +19,45 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def _device_names():
-    """`make gpu-check` sets STREAMGPU_TEST_DEVICES=cuda. A device that is named there must work."""
-    return os.environ.get("STREAMGPU_TEST_DEVICES", "cpu,emulated").split(",")
+def _unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
-def pytest_generate_tests(metafunc):
-    if "device_name" in metafunc.fixturenames:
-        slow = {"emulated": [pytest.mark.slow]}
-        names = [pytest.param(name, marks=slow.get(name, [])) for name in _device_names()]
-        metafunc.parametrize("device_name", names)
+def _devices():
+    """`make gpu-check` sets STREAMGPU_TEST_DEVICES=cuda. Otherwise a GPU is tested where there is one."""
+    names = os.environ.get("STREAMGPU_TEST_DEVICES") or "cpu,emulated" + (",cuda" if gpu_count() else "")
+    marks = {name: [pytest.mark.device, *([] if name == "cpu" else [pytest.mark.slow])] for name in names.split(",")}
+    return [pytest.param(name, marks=each) for name, each in marks.items()]
+
+
+@pytest.fixture(params=_devices())
+def device_name(request):
+    """Each device under test."""
+    try:
+        get_device(request.param)
+    except DeviceError as error:
+        if request.param != "emulated":
+            raise
+        _unavailable(str(error))
+    return request.param
 
 
 @pytest.fixture
 def lane(device_name):
-    """A lane on each device under test. Tests of whole topologies take `device_name` instead."""
-    from streamgpu.devices.registry import get_device
-
     return get_device(device_name).lane()
 
 
 @pytest.fixture(scope="session")
 def shared_data():
     if not SHARED_DATA.is_dir():
-        reason = "the public data sets are not in ../shared/data"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+        _unavailable("the public data sets are not in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture
+def duck():
+    """DuckDB, the oracle."""
+    duckdb = pytest.importorskip("duckdb")
+    with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as connection:
+        connection.execute("SET TimeZone = 'UTC'")
+        yield connection

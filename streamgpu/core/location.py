@@ -29,7 +29,8 @@ def user_line() -> Location:
 
 def is_engine(frame: FrameType) -> bool:
     module = str(frame.f_globals.get("__name__", ""))
-    # A dataclass's generated __init__ has its module's globals, so it is passed over too.
+    if module == "contextlib":  # It stands between our context managers and our own code.
+        return True
     return module.startswith("streamgpu.") and not module.startswith("streamgpu.topologies.")
 
 

@@ -1,14 +1,12 @@
 """Makes a plan's tasks, and the channels between them."""
 
 import functools
-import pickle
 from collections.abc import Mapping, Sequence
 
-from streamgpu.core.bolt import Bolt
-from streamgpu.core.location import mistake
-from streamgpu.planner.graph import Node, Process, Read, Write
+from streamgpu.planner.graph import Process, Read, Write
 from streamgpu.planner.plan import Exchange, Plan, Stage
 from streamgpu.runtime.channel import Channel
+from streamgpu.runtime.copies import copy_bolt
 from streamgpu.runtime.feed import Feed
 from streamgpu.runtime.pipeline import Pipeline
 from streamgpu.runtime.receivers import BoltTask, MergeTask, Receiver, SinkTask
@@ -22,7 +20,7 @@ def make_tasks(stage: Stage, around: Surroundings, feed: Feed | None) -> list[Ta
         assert feed is not None
         return [SpoutTask(stage, index, around, feed) for index in indices]
     if isinstance(step, Process):
-        return [BoltTask(stage, index, around, bolt) for index, bolt in enumerate(_copies(stage.head, stage.tasks))]
+        return [BoltTask(stage, index, around, bolt) for index, bolt in enumerate(copy_bolt(stage.head, stage.tasks))]
     return [(SinkTask if isinstance(step, Write) else MergeTask)(stage, index, around) for index in indices]
 
 
@@ -47,17 +45,3 @@ def connect(plan: Plan, tasks: Mapping[Stage, Sequence[Task]], feeds: Mapping[St
         for task in instances:
             connector = functools.partial(channels_of, task)
             task.pipeline = Pipeline(stage, task.index, plan.graph.key_groups, task.lane, connector)
-
-
-def _copies(node: Node, count: int) -> list[Bolt]:
-    import cloudpickle
-
-    assert isinstance(node.step, Process)
-    try:
-        pickled = cloudpickle.dumps(node.step.bolt)
-        return [pickle.loads(pickled) for _ in range(count)]
-    except Exception as error:
-        raise mistake(
-            f"{node} cannot be copied for its tasks: {error}. Make connections, files and locks in its open().",
-            node.where,
-        ) from error

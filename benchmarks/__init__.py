@@ -1,0 +1,1 @@
+"""The reference job beside its peers. See docs/benchmarks.md for the method."""
