@@ -9,6 +9,7 @@ import numba
 from llvmlite import ir
 from numba import extending, types
 from numba.core import codegen
+from numba.cpython import numbers
 
 from streamgpu.kernels.compiler.binding import TYPES, Binder
 from streamgpu.kernels.compiler.intrinsics import F64, I64
@@ -40,6 +41,8 @@ codegen.CPUCodeLibrary._optimize_functions = codegen.CPUCodeLibrary._optimize_fi
 codegen.JITCodeLibrary._finalize_specific = _skip
 codegen.JITCPUCodegen.set_env = codegen.JITCPUCodegen._add_module = _skip
 codegen.JITCodeLibrary.get_pointer_to_function = _link_only
+# Numba marks signed overflow as impossible, and LLVM builds on that. Our ints wrap.
+numbers._int_arith_flags = lambda type: []
 _binder = Binder(extending, _jit, on_gpu=False)
 
 

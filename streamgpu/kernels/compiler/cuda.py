@@ -14,6 +14,7 @@ from llvmlite import ir
 from numba import cuda, types
 from numba.core.typing import Signature
 from numba.cuda import codegen, dispatcher, extending
+from numba.cuda.cpython import numbers
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.typing import templates
 
@@ -89,6 +90,8 @@ templates.Signature = Signature
 codegen.CUDACodeLibrary.modules = property(_linked_modules)
 # Numba asks the driver for this on every call of a helper. The IR that it makes for our language does not depend on it.
 dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=(7, 5))
+# Numba marks signed overflow as impossible, and NVVM builds on that. Our ints wrap.
+numbers._int_arith_flags = lambda type: []
 _binder = Binder(extending, _jit, on_gpu=True)
 _binder.math = _math()
 
