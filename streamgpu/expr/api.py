@@ -256,7 +256,7 @@ class When:
 
     def then(self, statement: Any) -> "Then":
         """The value where the condition is true. A string is a column's name: use `lit` for text."""
-        return Then(Node("when", (*self._args, as_expr(statement)._node, lit(None)._node)))
+        return Then(Node("when", (*self._args, _branch(statement), lit(None)._node)))
 
 
 class Then(Expr):
@@ -267,7 +267,14 @@ class Then(Expr):
 
     def otherwise(self, statement: Any) -> Expr:
         """The value where no condition is true. A string is a column's name: use `lit` for text."""
-        return Expr(Node("when", (*self._node.args[:-1], as_expr(statement)._node)))
+        return Expr(Node("when", (*self._node.args[:-1], _branch(statement))))
+
+
+def _branch(statement: Any) -> Node:
+    """A string is marked, since if it names no column then text was probably meant."""
+    return (
+        Node("col", options={"name": statement, "bare": True}) if isinstance(statement, str) else lit(statement)._node
+    )
 
 
 def col(name: str) -> Expr:

@@ -9,7 +9,7 @@ from streamgpu.expr.api import Expr, as_expr
 from streamgpu.expr.errors import ExpressionError, UnknownColumnError
 from streamgpu.expr.functions import FUNCTIONS
 from streamgpu.expr.functions.casts import decode
-from streamgpu.expr.syntax import AGGREGATES, Node, describe, nodes_of, walk, without_alias
+from streamgpu.expr.syntax import AGGREGATES, Node, describe, nodes_of, quote, walk, without_alias
 from streamgpu.expr.terms import Literal, Read, Term
 
 __all__ = ["ExpressionError", "Typed", "UnknownColumnError", "as_expr", "resolve"]
@@ -45,7 +45,13 @@ def resolve(expr: Expr, schema: pa.Schema) -> Typed:
 
 def _term(node: Node, args: list[Term], schema: pa.Schema) -> Term:
     if node.op == "col":
-        path, type = _find(node.options["name"], schema)
+        try:
+            path, type = _find(node.options["name"], schema)
+        except UnknownColumnError as error:
+            if "bare" not in node.options:
+                raise
+            hint = f"In then() and otherwise(), a string names a column: for text, use sg.lit({quote(error.column)})."
+            raise ExpressionError(f"{error} {hint}") from None
         return Term(type, Read(path))
     if node.op == "lit":
         constant = node.options["constant"]

@@ -79,6 +79,8 @@ def _text(node: Node, args: list[str]) -> str:
         return f"{operands[0]} {op} {operands[1]}"
     if op in _PREFIX:
         return _PREFIX[op] + operands[0]
+    if node.args[0].op == "lit":
+        operands[0] = f"lit({args[0]})"
     shown = [_show(value) if at == 0 else f"{name}={_show(value)}" for at, (name, value) in enumerate(options.items())]
     return f"{operands[0]}.{op}({', '.join(args[1:] + shown)})"
 

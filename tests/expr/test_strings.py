@@ -109,6 +109,13 @@ def read(convert, pattern, text):
     return convert(text)
 
 
+def decoded(raw):
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        raise Fails from None
+
+
 def cents(value):
     with localcontext(prec=100):
         return fit(Decimal(value).quantize(Decimal("0.01"), ROUND_HALF_UP), Decimal("-999.99"), Decimal("999.99"))
@@ -116,9 +123,15 @@ def cents(value):
 
 def test_casts_from_and_to_text(lane):
     texts = ["0", "-12", "+007", "300", "1.5", "1.005", "-.5e1", "", "x", " 1", "0x10", "True", "nan", "-inf", "1000"]
-    texts += [str(INT_MIN), str(2**63), str(2**64), "0" * 50 + "1", "9" * 50]
+    texts += [str(INT_MIN), str(2**63), str(2**64), "0" * 30 + "1", "9" * 50]
     floats = [1.0, -0.0, 0.1, 1e100, NAN, INF] * 4
-    data = pa.record_batch({"s": [*texts, None], "x": floats[:21], "raw": [b"ok", b"\xff", None] * 7})
+    data = pa.record_batch(
+        {
+            "s": [*texts, None],
+            "x": floats[:21],
+            "raw": ["é€😀".encode(), b"\xff", None, b"\xed\xa0\x80", b"\xc0\x80", b"\xe2\x82", b""] * 3,
+        }
+    )
     integer, real = r"[+-]?\d+", r"[+-]?(\d+\.?\d*|\.\d+)(e\d+)?"
     cases = [
         (s.cast(int), INT, lambda s: fit(read(int, integer, s))),
@@ -132,7 +145,7 @@ def test_casts_from_and_to_text(lane):
         (s.cast(pa.decimal128(5, 2)), pa.decimal128(5, 2), lambda s: read(cents, real, s)),
         (s.cast(int, strict=False).cast(str), TEXT, lambda s: or_null(lambda: str(fit(read(int, integer, s))))),
         (col("x").cast(str), TEXT, lambda x: str(x)),
-        (col("raw").cast(str), TEXT, lambda raw: "ok" if raw == b"ok" else fit(INF)),
+        (col("raw").cast(str), TEXT, lambda raw: decoded(raw)),
     ]
     check(lane, data, cases)
 

@@ -97,6 +97,7 @@ def test_arithmetic_and_comparison_across_units(lane):
 
 def test_zones_follow_their_clock_changes(lane):
     changes = [datetime(2024, 3, 10, 7, tzinfo=UTC), datetime(2024, 11, 3, 6, tzinfo=UTC), EPOCH]
+    changes += [datetime(2040, 3, 11, 7, tzinfo=UTC), datetime(3024, 11, 7, 6, tzinfo=UTC)]  # These follow by rule.
     times = [millis(change) + 1_800_000 * step + 7 for change in changes for step in range(-12, 12)]
     data = pa.record_batch({"t": pa.array([*times, None, INT_MAX], MS)})
     local, zoned = t.dt.convert_time_zone("America/New_York"), pa.timestamp("ms", "America/New_York")
@@ -114,8 +115,8 @@ def test_zones_follow_their_clock_changes(lane):
         (local.dt.truncate("6h"), zoned, to_six_hours),
         (local.dt.truncate("1d"), zoned, lambda t: midnight(there(t))),
         (local.dt.truncate("1mo"), zoned, lambda t: midnight(there(t), day=1)),
-        (local.dt.strftime("%F %T%.f%:z"), TEXT, lambda t: there(t).isoformat(" ", "milliseconds")),
-        (local.dt.strftime("%a %e %b %I%p %6f%% %Z"), TEXT, lambda t: there(t).strftime("%a %e %b %I%p %f%% %Z")),
+        (local.cast(str), TEXT, lambda t: there(t).isoformat(" ", "milliseconds")),
+        (local.dt.strftime("%a %e %b %I%p %6f%% %Z%z"), TEXT, lambda t: there(t).strftime("%a %e %b %I%p %f%% %Z%z")),
     ]
     check(lane, data, cases)
 

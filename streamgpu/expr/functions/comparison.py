@@ -78,7 +78,7 @@ def compare(op: str, left: Term, right: Term) -> Term:
 
 def _check_comparable(left: pa.DataType, right: pa.DataType) -> None:
     families = family_of(left), family_of(right)
-    if not are_comparable(*families):
+    if not are_comparable(*families) or (Family.OTHER in families and left != right):
         hint = ". Give a datetime, or read the text with .str.to_datetime()"
         is_time_as_text = Family.TEXT in families and INSTANTS & set(families)
         raise ExpressionError(f"{left} cannot be compared with {right}{hint if is_time_as_text else ''}")

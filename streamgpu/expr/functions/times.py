@@ -10,6 +10,7 @@ from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.functions.casts import OUT_OF_YEARS, cast, days_of, expect, wall_clock
 from streamgpu.expr.functions.integers import checked, rescale
 from streamgpu.expr.host import times as host_times
+from streamgpu.expr.host.zones import find_zone
 from streamgpu.expr.namespaces import CALENDAR_PERIOD
 from streamgpu.expr.rows import calendar
 from streamgpu.expr.terms import Term, call, choose, compute, holds, literal, on_host, relabel, require_result
@@ -74,7 +75,7 @@ def _in_zone(wall: Term, target: pa.DataType) -> Term:
 
 def convert_time_zone(term: Term, time_zone: str) -> Term:
     term = _instant(term, (Family.TIMESTAMP,))
-    host_times.check_zone(time_zone)
+    find_zone(time_zone)
     return relabel(term, pa.timestamp(term.type.unit, time_zone))
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamgpu.expr.host.times import within_years
-from streamgpu.expr.types import INSTANTS, MAX_DECIMAL_DIGITS, Family, bounds, digits_of, family_of
+from streamgpu.expr.host.times import formatter, within_years
+from streamgpu.expr.types import MAX_DECIMAL_DIGITS, Family, bounds, digits_of, family_of
 
 DECIMAL_OPERATORS = {"+": "add", "-": "subtract", "*": "multiply"}
 
@@ -17,10 +17,14 @@ _FRACTION = r"(\d+\.?\d*|\.\d+)"
 _SPELLINGS = {
     Family.INTEGER: r"^[+-]?0*\d{1,20}$",
     Family.FLOAT: rf"(?i)^[+-]?({_FRACTION}(e[+-]?\d+)?|inf|infinity|nan)$",
-    Family.DECIMAL: rf"(?i)^[+-]?{_FRACTION}(e[+-]?\d{{1,2}})?$",
+    Family.DECIMAL: r"(?i)^[+-]?(\d{1,38}(\.\d{0,38})?|\.\d{1,38})(e[+-]?[0-2]?\d)?$",
     Family.BOOL: r"(?i)^(true|false|1|0)$",
-    Family.TIME: r"^([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,9})?)?$",
 }
+_TAIL = r"[\x80-\xBF]"
+_UTF8 = (
+    rf"^([\x00-\x7F]|[\xC2-\xDF]{_TAIL}|(\xE0[\xA0-\xBF]|\xED[\x80-\x9F]|[\xE1-\xEC\xEE\xEF]{_TAIL}){_TAIL}"
+    rf"|(\xF0[\x90-\xBF]|\xF4[\x80-\x8F]|[\xF1-\xF3]{_TAIL}){_TAIL}{_TAIL})*$"
+)
 
 
 def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
@@ -31,13 +35,17 @@ def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
         if family is Family.INTEGER:
             array = pc.replace_substring_regex(array, r"^([+-]?)0+(\d)", r"\1\2").cast(pa.decimal128(20))
             source = Family.DECIMAL
+    if source is Family.BINARY and family is Family.TEXT:
+        array = pc.if_else(pc.match_substring_regex(array, _UTF8), array, None)
     if source is Family.DECIMAL and family is Family.INTEGER:
         return _decimal_to_integer(array, target)
     if source is Family.DECIMAL and family is Family.FLOAT:
         array = array.cast(pa.large_string())  # Arrow's direct conversion can be one bit from the nearest float.
     if family is Family.DECIMAL:
         return _to_decimal(array, target)
-    if family is Family.TEXT and source in INSTANTS:
+    if family is Family.TEXT and source is Family.TIMESTAMP:
+        return formatter("%F %T%.f%:z" if array.type.tz else "%F %T%.f", array.type)(array)
+    if family is Family.TEXT and source is Family.DATE:
         array = within_years(array)
     if family is Family.TEXT and source is Family.FLOAT:
         return pc.replace_substring_regex(array.cast(pa.large_string()), r"^(-?\d+)$", r"\1.0")
@@ -52,15 +60,22 @@ def _decimal_to_integer(array: pa.Array, target: pa.DataType) -> pa.Array:
 
 def _to_decimal(array: pa.Array, target: pa.DataType) -> pa.Array:
     """Rounds half away from zero, as SQL does, where Arrow would refuse to lose a digit."""
+    source, (whole, scale) = family_of(array.type), digits_of(target)
+    if source in (Family.TEXT, Family.INTEGER, Family.FLOAT, Family.DECIMAL):
+        size = pc.abs(array.cast(pa.float64(), safe=False))
+        # This leaves only values at the very limit for the slow search. A NaN is not less than anything.
+        array = pc.if_else(pc.less_equal(size, 10.0**whole * (1 + 1e-12)), array, None)
+    if source is Family.TEXT:
+        # Cutting off the digits after the next one does not change which way it rounds.
+        array = array.cast(pa.decimal256(_WIDEST_DIGITS, scale + 1), safe=False)
+    elif source in (Family.INTEGER, Family.BOOL):
+        array = (array.cast(pa.int8()) if source is Family.BOOL else array).cast(pa.decimal256(20))
+    elif source is Family.FLOAT:
+        array = array.cast(pa.float64())
 
     def convert(part: pa.Array) -> pa.Array:
-        if family_of(part.type) is Family.TEXT:
-            part = part.cast(pa.decimal256(_WIDEST_DIGITS - 1, max(target.scale, MAX_DECIMAL_DIGITS - 1)))
-        elif pa.types.is_integer(part.type) or pa.types.is_boolean(part.type):
-            part = (part.cast(pa.int8()) if pa.types.is_boolean(part.type) else part).cast(pa.decimal256(20))
-        if pa.types.is_decimal(part.type) and part.type.scale > target.scale:
-            wide = part.cast(pa.decimal256(_WIDEST_DIGITS, part.type.scale))
-            part = pc.round(wide, target.scale, "half_towards_infinity")
+        if pa.types.is_decimal(part.type) and part.type.scale > scale:
+            part = pc.round(part.cast(pa.decimal256(_WIDEST_DIGITS, part.type.scale)), scale, "half_towards_infinity")
         return part.cast(target)
 
     return _or_null(convert, target, array)

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.host.strings import join
+from streamgpu.expr.host.zones import DAY_SECONDS, find_zone, from_wall_seconds, periods_of
 from streamgpu.expr.types import SECOND_NS, bounds, tick_ns, zone_of
 from streamgpu.kernels.lang import INT_MAX
 
 _Function = Callable[[pa.Array], pa.Array]
 
 _FIRST_SECOND, _END_SECOND = -62_135_596_800, 253_402_300_800  # The years 1 to 9999.
-_DAY_SECONDS = 86_400
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _DIRECTIVE = re.compile(r"(%[.:]?[369]?.?)", re.DOTALL)
 _SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%y"}
@@ -49,20 +49,14 @@ _READ = {
     **{f"%{digits}f": _FRACTION for digits in ("", 3, 6, 9)},
     **{f"%.{digits}f": rf"(?:\.{_FRACTION})?" for digits in ("", 3, 6, 9)},
 }
-_WRITTEN_BY_ARROW = {f"%{letter}" for letter in "YymbBdeaAHIpMSzZjuwGVUW%"}
-
-
-def check_zone(zone: str) -> None:
-    try:
-        pc.local_timestamp(pa.array([0], pa.timestamp("s", zone or "?")))
-    except pa.ArrowInvalid:
-        raise ExpressionError(f'"{zone}" is not a time zone. Give one such as "Europe/Paris" or "+05:30"') from None
+_WRITTEN_BY_ARROW = {f"%{letter}" for letter in "YymbBdeaAHIpMSjuwGVUW%"}
+_OF_ZONE = ("%z", "%:z", "%Z")
 
 
 def within_years(array: pa.Array) -> pa.Array:
     """Arrow's calendar wraps round further out. A day is spared at the ends of the type, for a zone's offset."""
     tick, (low, high) = tick_ns(array.type), bounds(array.type)
-    spare = _DAY_SECONDS * SECOND_NS // tick
+    spare = DAY_SECONDS * SECOND_NS // tick
     first = max(_FIRST_SECOND * SECOND_NS // tick, low + spare)
     end = min(_END_SECOND * SECOND_NS // tick, high - spare)
     ticks = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
@@ -70,12 +64,21 @@ def within_years(array: pa.Array) -> pa.Array:
 
 
 def wall_clock(array: pa.Array) -> pa.Array:
-    return pc.local_timestamp(within_years(array))
+    ticks, nulls, per_second = _unpack(array)
+    periods, at = periods_of(ticks // per_second, array.type.tz)
+    return pa.array(ticks + periods.offsets[at] * per_second, pa.timestamp(array.type.unit), mask=nulls)
 
 
 def from_wall_clock(array: pa.Array, zone: str) -> pa.Array:
-    """A time that a clock change repeats is the earlier, and one that it skips is the moment of the change."""
-    return pc.assume_timezone(within_years(array), zone, ambiguous="earliest", nonexistent="latest")
+    ticks, nulls, per_second = _unpack(array)
+    ticks = from_wall_seconds(ticks // per_second, zone) * per_second + ticks % per_second
+    return pa.array(ticks, pa.timestamp(array.type.unit, zone), mask=nulls)
+
+
+def _unpack(array: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.bool_], int]:
+    """Return timestamps' ticks, which are null or out of range, and how many ticks make a second."""
+    ticks = within_years(array).view(pa.int64())
+    return np.asarray(ticks.fill_null(0)), np.asarray(ticks.is_null()), SECOND_NS // tick_ns(array.type)
 
 
 def _pieces(format: str) -> list[str]:
@@ -90,7 +93,7 @@ def has_offset(format: str | None) -> bool:
 def parser(format: str | None, target: pa.DataType) -> _Function:
     """With no format, reads ISO 8601."""
     if target.tz:
-        check_zone(target.tz)
+        find_zone(target.tz)
     pattern = _ISO
     if format is not None:
         pieces = _pieces(format)
@@ -125,13 +128,12 @@ def _parse(array: pa.Array, pattern: str, target: pa.DataType) -> pa.Array:
     first, end = (each.astype("datetime64[D]").astype(np.int64) for each in (months, months + 1))
     good = np.asarray(found.is_valid()) & (month >= 1) & (month <= 12) & (day >= 1) & (first + day <= end)
     good &= (year >= 1) & (hour < 24) & (minute < 60) & (second < 60)
-    seconds = (first + day - 1) * _DAY_SECONDS + hour * 3600 + minute * 60 + second
+    seconds = (first + day - 1) * DAY_SECONDS + hour * 3600 + minute * 60 + second
     if "sign" in parts:
         east = number("east_hours") * 3600 + number("east_minutes") * 60
         seconds -= np.where(np.asarray(pc.equal(parts["sign"], "-")), -east, east)
     if zone := zone_of(target):
-        local = from_wall_clock(pa.array(seconds, pa.timestamp("s"), mask=~good), zone).view(pa.int64())
-        seconds = np.where(given("sign") | given("utc"), seconds, np.asarray(local.fill_null(0)))
+        seconds = np.where(given("sign") | given("utc"), seconds, from_wall_seconds(np.where(good, seconds, 0), zone))
     per_second = SECOND_NS // tick_ns(target)
     good &= np.abs(seconds) < INT_MAX // per_second
     ticks = np.where(good, seconds, 0) * per_second
@@ -141,29 +143,42 @@ def _parse(array: pa.Array, pattern: str, target: pa.DataType) -> pa.Array:
 
 
 def formatter(format: str, type: pa.DataType) -> _Function:
-    """Arrow puts the fraction in %S, so it is given whole seconds, and fractions are written here."""
-    writers: list[str | int] = [""]  # A format for Arrow, or how many digits of the fraction.
+    """Arrow is given the wall clock in whole seconds, as it puts the fraction in %S. The rest is written here."""
+    writers: list[str | int] = [""]  # A format for Arrow, one of _OF_ZONE, or how many digits of the fraction.
     for at, piece in enumerate(_pieces(format)):
-        if at % 2 and piece in _READ and piece.endswith("f"):
+        if at % 2 == 0 or piece in _WRITTEN_BY_ARROW:
+            writers[-1] = f"{writers[-1]}{piece}"
+        elif piece in _OF_ZONE:
+            writers += piece, ""
+        elif piece in _READ:
             own = len(str(SECOND_NS // tick_ns(type))) - 1
             digits = int(piece.strip("%.f") or (own if piece == "%.f" else 9))
             writers += ["." if "." in piece else "", digits, ""] if digits else []
-        elif at % 2 and piece != "%:z" and piece not in _WRITTEN_BY_ARROW:
-            raise ExpressionError(f"{piece} is not a directive that can be written. For a percent sign, use %%")
         else:
-            writers[-1] = f"{writers[-1]}{'%Ez' if at % 2 and piece == '%:z' else piece}"
+            raise ExpressionError(f"{piece} is not a directive that can be written. For a percent sign, use %%")
     return partial(_format, writers=[writer for writer in writers if writer] or [""])
 
 
 def _format(array: pa.Array, writers: list[str | int]) -> pa.Array:
-    array, tick = within_years(array), tick_ns(array.type)
-    seconds, rest = np.divmod(np.asarray(array.view(pa.int64()).fill_null(0)), SECOND_NS // tick)
-    whole = pa.array(seconds, pa.timestamp("s", array.type.tz or "UTC"), mask=np.asarray(array.is_null()))
+    ticks, nulls, per_second = _unpack(array)
+    seconds, rest = np.divmod(ticks, per_second)
+    periods, at = periods_of(seconds, zone_of(array.type) or "+00:00")
+    wall = pa.array(seconds + periods.offsets[at], pa.timestamp("s"), mask=nulls)
 
     def write(writer: str | int) -> pa.Array:
-        if isinstance(writer, str):
-            return pc.strftime(whole, writer).cast(pa.large_string())
-        digits = pa.array(rest * tick // 10 ** (9 - writer), mask=np.asarray(array.is_null()))
-        return pc.utf8_lpad(digits.cast(pa.large_string()), writer, "0")
+        if isinstance(writer, int):
+            digits = pa.array(rest * tick_ns(array.type) // 10 ** (9 - writer), mask=nulls)
+            return pc.utf8_lpad(digits.cast(pa.large_string()), writer, "0")
+        if writer not in _OF_ZONE:
+            return pc.strftime(wall, writer).cast(pa.large_string())
+        texts = [_offset_text(offset, ":" if ":" in writer else "") for offset in periods.offsets.tolist()]
+        if writer == "%Z":
+            texts = list(periods.names) if zone_of(array.type) else ["UTC"]
+        return pa.array(texts, pa.large_string()).take(pa.array(at, mask=nulls))
 
     return join([write(writer) for writer in writers])
+
+
+def _offset_text(seconds: int, separator: str) -> str:
+    hours, minutes = divmod(abs(seconds) // 60, 60)
+    return f"{'-' if seconds < 0 else '+'}{hours:02}{separator}{minutes:02}"

@@ -10,14 +10,16 @@ ERA_DAYS = 146_097
 EPOCH_DAY = 719_468
 """1970-01-01, in days from 0000-03-01."""
 EPOCH_YEAR = 1970
+SMALL = (1 << 18) - 1
+"""A mask that changes no count of days in an era. It shows the compiler that a division needs no sign or width."""
 
 
 def civil(days: int) -> tuple[int, int, int]:
     """Return the year, month and day."""
     era = (days + EPOCH_DAY) // ERA_DAYS
-    day_of_era = days + EPOCH_DAY - era * ERA_DAYS
-    year_of_era = (day_of_era - day_of_era // 1460 + day_of_era // 36_524 - day_of_era // 146_096) // 365
-    day_of_year = day_of_era - (365 * year_of_era + year_of_era // 4 - year_of_era // 100)
+    day_of_era = (days + EPOCH_DAY - era * ERA_DAYS) & SMALL
+    year_of_era = ((day_of_era - day_of_era // 1460 + day_of_era // 36_524 - day_of_era // 146_096) & SMALL) // 365
+    day_of_year = (day_of_era - (365 * year_of_era + year_of_era // 4 - year_of_era // 100)) & SMALL
     from_march = (5 * day_of_year + 2) // 153
     month = from_march + choose(from_march < 10, 3, -9)
     return era * 400 + year_of_era + choose(month <= 2, 1, 0), month, day_of_year - (153 * from_march + 2) // 5 + 1
