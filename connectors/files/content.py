@@ -45,6 +45,9 @@ class File:
         if view:
             raise ConnectorError(f'"{self.path}" was {"cut short" if same else "replaced"} while it was being read.')
 
+    def check_unchanged(self) -> None:
+        self.read(self.size - 1, 1)
+
     def read(self, offset: int, count: int) -> bytearray:
         data = bytearray(max(0, min(count, self.size - offset)))
         if data:

@@ -183,7 +183,10 @@ def _check_header(path: str, header: list[str], names: list[str], inferred: bool
             )
     for name, twin in itertools.pairwise(sorted(header)):
         if name == twin and name in known:
-            raise ConnectorError(f'"{path}" has more than one column named "{name}". Its header is {shown}.')
+            raise ConnectorError(
+                f'"{path}" has more than one column named "{name}". Its first line, which must be the header, is '
+                f"{shown}."
+            )
 
 
 def _separator_hint(text: str) -> str:

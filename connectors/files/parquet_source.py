@@ -25,7 +25,7 @@ _MAX_BATCH_ROWS = 1 << 17
 
 @dataclass(slots=True)
 class _Slice(Chunk):
-    path: str
+    file: File
     groups: RowGroups
     number: int
     first_row: int
@@ -62,7 +62,7 @@ class _FooterReader(Reader):
     def _plan(self, max_bytes: int) -> Iterator[_Slice]:
         """Cut the next row group into slices, or make one slice of several small groups."""
         metadata: pq.FileMetaData = self._metadata
-        path, first = self._file.path, self._row
+        first = self._row
         groups: list[int] = []
         nbytes = rows = 0
         while self._next_group < metadata.num_row_groups:
@@ -75,13 +75,11 @@ class _FooterReader(Reader):
                 nbytes, rows = nbytes + size, rows + group.num_rows
             self._next_group += 1
             self._next_group_row += group.num_rows
-        if not groups:
-            raise ConnectorError(f'"{path}" is a damaged Parquet file: its footer counts rows that no row group has.')
         left = self._next_group_row - first
         step = max(1, min(rows * max_bytes // max(nbytes, 1), rows, _MAX_BATCH_ROWS))
-        shared = RowGroups(path, metadata, groups, rows - left, step)
+        shared = RowGroups(self._file.path, metadata, groups, rows - left, step)
         for number, start in enumerate(range(0, left, step)):
-            yield _Slice(path, shared, number, first + start, min(step, left - start))
+            yield _Slice(self._file, shared, number, first + start, min(step, left - start))
 
 
 class _SliceDecoder(Decoder):
@@ -92,14 +90,15 @@ class _SliceDecoder(Decoder):
         self._wanted = wanted
 
     def decode(self, chunk: _Slice, lane: Lane) -> Decoded:
-        path, first_row = chunk.path, chunk.first_row
+        path, first_row = chunk.file.path, chunk.first_row
+        chunk.file.check_unchanged()  # Or the footer would describe other pages.
         stored: dict[str, pa.Array] = {}
         columns: dict[str, Column] = {}
         rejects = Rejects(chunk.rows)
         with _reading_parquet(path):
-            table = chunk.groups.take(chunk.number, self._wanted) if self._wanted.names else None
+            table = chunk.groups.take(chunk.number, self._wanted) if self._wanted.names else pa.table({})
             for field in self._wanted:
-                column = table[field.name]  # type: ignore[index]
+                column = table[field.name]
                 array = stored[field.name] = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
                 array = arrange(array, field.type)
                 if array.type != field.type:
@@ -144,6 +143,9 @@ class ParquetSource(Source):
 
 def _read_footer(path: str) -> tuple[pq.FileMetaData, pa.Schema]:
     with _reading_parquet(path), pa.OSFile(path) as source, pq.ParquetFile(source) as file:
+        rows = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        if sum(rows) != file.metadata.num_rows or min(rows, default=0) < 0:
+            raise pa.ArrowInvalid("its footer is damaged: the counts of rows do not add up.")
         # Whether a column may be null is the writer's habit, and no difference between files.
         return file.metadata, pa.schema([(field.name, field.type) for field in file.schema_arrow])
 
@@ -179,5 +181,5 @@ def _plain(value: pa.Scalar) -> Any:
 def _reading_parquet(path: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
         raise ConnectorError(f'Cannot read "{path}" as Parquet: {str(error).strip()}') from error

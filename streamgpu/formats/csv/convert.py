@@ -26,7 +26,9 @@ def check_schema(schema: pa.Schema) -> None:
     for field in schema:
         type = field.type
         readable = kind_of(type) is not None or _types.is_decimal(type)
-        if not readable or (_types.is_dictionary(type) and kind_of(type) is not Kind.STRING):
+        if _types.is_dictionary(type):  # A narrower index may not hold all the values of a chunk.
+            readable = kind_of(type) is Kind.STRING and type.index_type.bit_width >= 32
+        if not readable:
             raise mistake(
                 f'column "{field.name}" has type {type}, which cannot be read from CSV. Use an integer, float, '
                 "decimal, boolean, string, binary, timestamp, date, time or duration type."

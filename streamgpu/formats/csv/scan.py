@@ -93,6 +93,11 @@ def _scan_record(data: Bytes, at: int, size: int, base: int, last: int, state: L
                 state[_RETREAT], state[_RETREAT_LINES] = base + at + 1, state[LINES]
         elif byte == QUOTE and at + 1 < size and data[at + 1] == QUOTE:
             at += 1
+        elif byte == QUOTE and at + 2 < size and data[at + 1] == COMMA and data[at + 2] == QUOTE:
+            # One quoted cell after another: a short cut that halves the work where every cell is quoted.
+            state[CELLS] += 1
+            state[_RETREAT] = 0
+            at += 2
         elif byte != RETURN:
             state[_QUOTED] = 0
             if at == size or not (_ends_line(data, at + 1, size) or data[at + 1] == COMMA):

@@ -103,9 +103,9 @@ def arrange(array: pa.Array, wanted: pa.DataType) -> pa.Array:
         return array
     if not wanted.num_fields:
         return pa.array(np.full(len(array), {}), wanted, mask=array.is_null().to_numpy(zero_copy_only=False))
-    fields = dict(zip(array.type.names, array.flatten(), strict=True))
-    children = [arrange(fields[field.name], field.type) for field in wanted]
-    return pa.StructArray.from_arrays(children, wanted.names, mask=array.is_null())
+    children = [arrange(array.field(field.name), field.type) for field in wanted]
+    fields = [field.with_type(child.type) for field, child in zip(wanted, children, strict=True)]
+    return pa.StructArray.from_arrays(children, fields=fields, mask=array.is_null())
 
 
 def _leaves(wanted: pa.Schema, found: pa.Schema, paths: Sequence[Sequence[str]]) -> list[int]:

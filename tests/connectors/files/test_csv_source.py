@@ -96,6 +96,7 @@ def test_a_quote_that_never_closes_swallows_nothing(tmp_path, name):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_damaged_text_gives_one_answer_at_any_chunk_size_and_loses_no_line(tmp_path, seed):
     rng = random.Random(seed)
     pieces = [b"a", b"b,", b",", b'"', b',"', b'",', b"\n", b"\n", b"\r\n", b"\r", b"\xff", b"\0", b"x" * 9]
@@ -127,6 +128,7 @@ def test_an_overlong_record_is_one_rejection_whatever_is_inside_it(tmp_path, nam
     assert set(found.reasons) == {"the record is larger than the limit of 100 bytes"}
 
 
+@pytest.mark.slow
 def test_a_huge_record_is_not_held(tmp_path):
     path = tmp_path / "a.csv.gz"
     path.write_bytes(gzip.compress(b'id,name\n1,"') + gzip.compress(b"x" * (1 << 20)) * 64 + gzip.compress(b'"\n2,b\n'))
@@ -139,6 +141,7 @@ def test_a_huge_record_is_not_held(tmp_path):
     assert peak < 16 << 20
 
 
+@pytest.mark.slow
 def test_many_bad_rows(tmp_path):
     records = [b"%d,a", b"x%d,a", b"%d", b"%d,\xff", b'%d,"a"b']
     data = b"id,name\n" + b"".join(records[i % 5] % i + b"\n" for i in range(50_000))
@@ -214,6 +217,7 @@ def test_flights(shared_data):
 
 
 @pytest.mark.parametrize("name", ["flights_2013_03", "weather", "airports"])
+@pytest.mark.slow
 def test_inferred_tables_equal_duckdbs(shared_data, name):
     duckdb = pytest.importorskip("duckdb")
     path = shared_data / "flights" / f"{name}.csv"

@@ -84,6 +84,7 @@ def test_the_limit_on_a_record_is_exact(tmp_path, name, max_bytes):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+@pytest.mark.slow
 def test_a_huge_line_is_not_held(tmp_path, name):
     path = tmp_path / name
     if name.endswith(".gz"):

@@ -68,6 +68,14 @@ def test_only_wanted_columns_and_fields_are_read(tmp_path):
         read(spout, 100)
 
 
+def test_required_fields_of_a_null_struct_are_no_fault(tmp_path):
+    x, y = (pa.field(name, pa.int64(), nullable=False) for name in "xy")
+    pq.write_table(pa.table({"s": pa.array([None, {"x": 1, "y": 2}], pa.struct([x, y]))}), tmp_path / "a.parquet")
+    found = read(FileSpout(tmp_path, schema=pa.schema({"s": pa.struct([y, x])})))
+    assert (found.rows, found.rejected) == ([{"s": None}, {"s": {"y": 2, "x": 1}}], [])
+
+
+@pytest.mark.slow
 def test_a_huge_row_group_is_read_in_bounded_batches_by_many_threads(tmp_path):
     rows = 2_000_000
     pq.write_table(pa.table({"n": np.arange(rows)}), tmp_path / "a.parquet", row_group_size=rows)
@@ -127,6 +135,21 @@ def test_a_schema_that_the_file_cannot_fill_is_an_error(tmp_path, schema, messag
     pq.write_table(sample(5), tmp_path / "a.parquet")
     with pytest.raises(ConnectorError, match=message):
         read(FileSpout(tmp_path, schema=pa.schema(schema)))
+
+
+@pytest.mark.slow
+def test_a_damaged_footer_is_an_error_or_does_no_harm(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"n": range(5)}), path, row_group_size=3, store_schema=False, write_statistics=False)
+    whole, outcomes = path.read_bytes(), set()
+    for at in range(len(whole) - 8 - pq.read_metadata(path).serialized_size, len(whole)):
+        for bit in (1, 2, 128):
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
+            try:
+                outcomes.add(read(FileSpout(path, schema=pa.schema({"n": pa.int64()})), 16).records)
+            except ConnectorError:
+                outcomes.add("error")
+    assert outcomes == {5, "error"}
 
 
 def test_a_truncated_file_is_an_error(tmp_path):

@@ -49,6 +49,7 @@ def test_a_spout_reads_back_what_was_written(tmp_path, format, table):
     ("format", "reader"),
     [("json", "read_json(?)"), ("csv", "read_csv(?, allow_quoted_nulls = false)"), ("parquet", "read_parquet(?)")],
 )
+@pytest.mark.slow
 def test_duckdb_reads_it_and_never_sees_an_unfinished_file(tmp_path, format, reader):
     duckdb = pytest.importorskip("duckdb")
     write(FileSink(tmp_path, format=format), MIXED)
