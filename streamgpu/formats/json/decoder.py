@@ -86,6 +86,11 @@ class JsonDecoder:
             end -= (end > first) & (np.frombuffer(host, np.uint8)[end - 1] == RETURN)
             return _gather(host, first, end - first)
 
+        # Each line is a row in every column, so newlines alone would take many times their own size.
+        if size <= 2 * rows and size == rows + host.slice(0, size).to_pybytes().count(b"\r\n"):
+            zeros = lane.filled(2 * rows * WORD_BYTES)
+            columns = {name: _nulls(node, rows, zeros) for name, node in self._table.root.fields.items()}
+            return JsonRows(Batch(rows, columns, zeros.slice(0, rows)), rows, _NO_ROWS, None, payloads)
         decoding = _Decoding(self._table, self._powers, host, uploaded, rows, lane)
         return decoding.run(starts, None, self._max_record_bytes).result(payloads)
 
@@ -189,6 +194,15 @@ class _Decoding:
         bitmap = pa.py_buffer(np.packbits(np.frombuffer(valid, np.uint8), bitorder="little"))
         bounds = pa.py_buffer(offsets if pa.types.is_large_list(node.type) else offsets.astype(np.int32))
         return pa.Array.from_buffers(node.type, self._rows, [bitmap, bounds], children=[elements])
+
+
+def _nulls(node: Node, rows: int, zeros: Buffer) -> Column:
+    if node.elements is not None:
+        return ArrowColumn(pa.nulls(rows, node.type))
+    valid = zeros.slice(0, rows)
+    if pa.types.is_struct(node.type):
+        return StructColumn(node.type, {name: _nulls(field, rows, zeros) for name, field in node.fields.items()}, valid)
+    return WordColumn(node.type, zeros.slice(0, node.words * rows * WORD_BYTES), valid)
 
 
 def _padded(data: pa.Buffer, size: int) -> pa.Buffer:

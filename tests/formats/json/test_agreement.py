@@ -1,7 +1,6 @@
 """The decoder agrees with Python's json, on valid and damaged records and on public files."""
 
 import json
-import os
 import random
 
 import pyarrow as pa
@@ -38,14 +37,13 @@ SCHEMA = pa.schema(
     }
 )
 FLAT = pa.schema([SCHEMA.field(name) for name in ("n", "u", "s", "")])
-OTHER_KEYS = ["x", "nn", "N", "n\0", "deep", LONG_NAME.replace("one", "ten"), "\ud800"]
+OTHER_KEYS = ["x", "nn", "N", "n\0", "dee", LONG_NAME.replace("one", "ten"), "\ud800"]
 OTHER_TYPES = [pa.int64(), pa.float64(), pa.string(), pa.bool_(), pa.null(), INNER, pa.list_(INNER)]
 LETTERS = 'abc xyz/:,{}[]09"\\\n\t\0\x1f\x7fé߿€￿😀\U0010ffff'
 DAMAGE = [
     *(bytes([byte]) for byte in b'{}[]":,\\ \t\r\0\x1f0019-+.eEutn\x80\xc0\xe0\xed\xf4\xff'),
     *[b"", b"null", b"NaN", b"Infinity", b"\\ud800", b"\\u12", b"\xed\xa0\x80", b"\xf4\x90\x80\x80", b"\xe0\x9f\xbf"],
 ]
-SEEDS = range(int(os.environ.get("STREAMGPU_TEST_SEEDS", "2")))
 
 
 def write(type, shape, values):
@@ -54,11 +52,8 @@ def write(type, shape, values):
     if types.is_struct(type):
         members = [(field.name, field.type) for field in type if shape.random() < 0.8]
         members += shape.sample(members, len(members) // 4) if shape.random() < 0.2 else []
-        others = OTHER_TYPES[: 7 if type != INNER else 5]
-        members += [
-            (shape.choice(OTHER_KEYS[:4] if type == INNER else OTHER_KEYS), shape.choice(others))
-            for _ in range(shape.randrange(3))
-        ]
+        others = OTHER_TYPES if type.num_fields > INNER.num_fields else OTHER_TYPES[:-2]  # Else it would never end.
+        members += [(shape.choice(OTHER_KEYS), shape.choice(others)) for _ in range(shape.randrange(3))]
         shape.shuffle(members)
         spaces = shape.choice([[""], [""], ["", " "], ["", " ", "\t\r ", " " * 40]])
 
@@ -100,7 +95,7 @@ def damage(record, rng):
     return record[:at] + rng.choice(DAMAGE) + record[at + rng.randrange(2) :]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layouts", [1, 3, 10**9])
 @pytest.mark.parametrize("schema", [SCHEMA, FLAT], ids=["nested", "flat"])
 def test_valid_and_damaged_records(lane, schema, layouts, seed):

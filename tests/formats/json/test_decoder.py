@@ -45,7 +45,7 @@ def test_zero_and_the_empty_string_are_not_null(lane):
         (b"", []),
         (b"\n", [EMPTY]),
         (b'\xef\xbb\xbf{"n":1}\r\n\r\n \t\n{}\r', [{"n": 1}, EMPTY, EMPTY, {"n": None}]),
-        (b"\n" * 5000, [EMPTY] * 5000),
+        (b"\n" * 500 + b"{}\n", [EMPTY] * 500 + [{"n": None}]),
         (b'{"n":1', [BAD]),
     ],
     ids=["nothing", "newline", "windows", "newlines", "cut"],
@@ -53,6 +53,14 @@ def test_zero_and_the_empty_string_are_not_null(lane):
 def test_each_line_is_a_row(lane, raw, wanted):
     rows = decode_text(raw, N | {"l": pa.list_(pa.string())}, lane)
     assert outcomes(rows, lane) == [row | {"l": None} if isinstance(row, dict) else row for row in wanted]
+
+
+def test_newlines_alone_take_no_more_memory_with_more_columns(lane):
+    schema = {f"c{index}": pa.struct({"s": pa.string()}) for index in range(100)}
+    before = pa.total_allocated_bytes()
+    rows = decode_text(b"\n\r\n" * 5000, schema, lane)
+    assert pa.total_allocated_bytes() - before < 50 * rows.batch.rows
+    assert outcomes(rows, lane) == [EMPTY] * 10_000
 
 
 def test_lines_end_at_every_place_in_a_block(lane):
