@@ -50,7 +50,7 @@ _PREFETCH_RECORDS = 16
 
 @inline
 def fold(word: int) -> int:
-    """A step of the tables' own hash. That is seeded and never stored, so it is free to be quicker than `mix`."""
+    """A step of the tables' own hash. It is seeded and never leaves the process, so it need not be `mix`."""
     return (word ^ shift_right(word, 32)) * GOLDEN
 
 
