@@ -52,7 +52,7 @@ def _scan_any(data: Bytes, at: int, end: int, room: int, table: Longs) -> tuple[
         return at, OBJECT
     if data[at] != OPEN_ARRAY:
         return scan_scalar(data, at, end)
-    stop, cause = parse_value(data, at, end, room, NO_NODE, table, table)
+    stop, cause = parse_value(data, at, end, room, NO_NODE, table, table)  # With no node, it writes no token.
     return stop, max(cause, ARRAY)
 
 
