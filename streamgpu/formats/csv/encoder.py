@@ -12,8 +12,6 @@ _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 
 class CsvEncoder:
     def __init__(self, schema: pa.Schema) -> None:
-        # A null is an empty cell, but a blank line is no record.
-        self._null = "NA" if len(schema) == 1 else ""
         for field in schema:
             try:
                 self.encode(pa.record_batch([pa.nulls(1, field.type)], names=[field.name]))
@@ -25,11 +23,22 @@ class CsvEncoder:
         self.header = (",".join('"' + name.replace('"', '""') + '"' for name in schema.names) + "\n").encode()
 
     def encode(self, batch: pa.RecordBatch) -> pa.Buffer:
-        out = pa.BufferOutputStream()
         columns = [_writable(column) for column in batch.columns]
-        options = pyarrow.csv.WriteOptions(include_header=False, null_string=self._null)
+        if len(columns) == 1 and columns[0].null_count:
+            return _lone_column(columns[0])
+        out = pa.BufferOutputStream()
+        options = pyarrow.csv.WriteOptions(include_header=False)
         pyarrow.csv.write_csv(pa.record_batch(columns, names=batch.schema.names), out, options)
         return out.getvalue()
+
+
+def _lone_column(array: pa.Array) -> pa.Buffer:
+    """Write a null as NA, since an empty cell would make a blank line, which is no record."""
+    cells = array.cast(pa.string())
+    if array.type in (pa.string(), pa.large_string()):
+        cells = pc.binary_join_element_wise('"', pc.replace_substring(cells, '"', '""'), '"', "")
+    lines = pc.binary_join_element_wise(cells.fill_null("NA"), "\n", "")
+    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
 
 
 def _writable(array: pa.Array) -> pa.Array:

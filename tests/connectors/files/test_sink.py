@@ -38,7 +38,7 @@ def files(folder):
 
 
 @every_format
-@pytest.mark.parametrize("table", [MIXED, MIXED.select([3])], ids=["mixed", "one column"])
+@pytest.mark.parametrize("table", [MIXED, MIXED.select([3]), MIXED.select([0])], ids=["mixed", "text", "number"])
 def test_a_spout_reads_back_what_was_written(tmp_path, format, table):
     write(FileSink(tmp_path / "new" / "out", format=format), table, 2)
     assert len(os.listdir(tmp_path / "new" / "out")) == 1
