@@ -169,5 +169,5 @@ def test_deep_and_shared_trees_are_planned_without_recursion_or_blow_up():
 
     (kernel,) = program_of(NUMBERS.schema, {"deep": deep, "shared": shared}).kernels()
 
-    assert kernel.source.count("wrapping_add(") == 80
+    assert kernel.source.count("add_overflows(") == 80
     assert kernel.source.count(" == literal") == 1500

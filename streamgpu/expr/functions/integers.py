@@ -3,18 +3,13 @@
 import pyarrow as pa
 
 from streamgpu.expr.rows import numbers
-from streamgpu.expr.rows.intrinsics import wrapping_add, wrapping_multiply, wrapping_subtract
 from streamgpu.expr.terms import Term, call, compute, null_if, relabel, require
 from streamgpu.expr.types import BOOL, INT64, bounds
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 
 OVERFLOWS = "overflows 64 bits"
 
-_CHECKED = {
-    "+": (wrapping_add, numbers.add_overflows),
-    "-": (wrapping_subtract, numbers.subtract_overflows),
-    "*": (wrapping_multiply, numbers.multiply_overflows),
-}
+_TESTS = {"+": numbers.add_overflows, "-": numbers.subtract_overflows, "*": numbers.multiply_overflows}
 
 
 def checked(op: str, left: Term, right: Term, type: pa.DataType = INT64) -> Term:
@@ -24,8 +19,7 @@ def checked(op: str, left: Term, right: Term, type: pa.DataType = INT64) -> Term
     if op == "//":
         value = null_if(call(type, numbers.floor_divide, left, right), compute(BOOL, "{0} == 0", right))
         return require(value, call(BOOL, numbers.divide_overflows, left, right), OVERFLOWS)
-    function, overflows = _CHECKED[op]
-    return require(call(type, function, left, right), call(BOOL, overflows, left, right), OVERFLOWS)
+    return require(compute(type, f"{{0}} {op} {{1}}", left, right), call(BOOL, _TESTS[op], left, right), OVERFLOWS)
 
 
 def constant(value: int) -> Term:
@@ -49,7 +43,7 @@ def rescale(term: Term, from_ns: int, to_ns: int, target: pa.DataType, strict: b
         ticks = term if from_ns == to_ns else compute(INT64, f"{{0}} // {to_ns // from_ns}", term)
         return narrow(ticks, target, strict)
     factor = from_ns // to_ns
-    value, (low, high) = call(INT64, wrapping_multiply, term, constant(factor)), bounds(term.type)
+    value, (low, high) = compute(INT64, f"{{0}} * {factor}", term), bounds(term.type)
     if low * factor < INT_MIN or high * factor > INT_MAX:
         outside = compute(BOOL, f"({{0}} < {-(-INT_MIN // factor)}) | ({{0}} > {INT_MAX // factor})", term)
         value = require(value, outside, unfit(target), strict)

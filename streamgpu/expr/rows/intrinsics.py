@@ -22,21 +22,6 @@ def first_fault(earlier: int, later: int) -> int:
 
 
 @_lowered
-def wrapping_add(left: int, right: int) -> int:
-    """LLVM may assume that Numba's own sum does not overflow, and so remove the check for it."""
-
-
-@_lowered
-def wrapping_subtract(left: int, right: int) -> int:
-    """See `wrapping_add`."""
-
-
-@_lowered
-def wrapping_multiply(left: int, right: int) -> int:
-    """See `wrapping_add`."""
-
-
-@_lowered
 def floor(value: float) -> float:
     """A float, where `math.floor` gives an int."""
 

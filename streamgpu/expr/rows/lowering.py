@@ -16,18 +16,6 @@ def first_fault(b: Builder, on_gpu: bool, earlier: Value, later: Value) -> Value
     return b.select(b.icmp_signed("!=", earlier, I64(0)), earlier, later)
 
 
-def wrapping_add(b: Builder, on_gpu: bool, left: Value, right: Value) -> Value:
-    return b.add(left, right)
-
-
-def wrapping_subtract(b: Builder, on_gpu: bool, left: Value, right: Value) -> Value:
-    return b.sub(left, right)
-
-
-def wrapping_multiply(b: Builder, on_gpu: bool, left: Value, right: Value) -> Value:
-    return b.mul(left, right)
-
-
 def floor(b: Builder, on_gpu: bool, value: Value) -> Value:
     return call(b, "__nv_floor" if on_gpu else "llvm.floor.f64", F64, value)
 

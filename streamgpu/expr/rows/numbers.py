@@ -8,9 +8,6 @@ from streamgpu.expr.rows.intrinsics import (
     floor,
     fmod,
     rint,
-    wrapping_add,
-    wrapping_multiply,
-    wrapping_subtract,
 )
 from streamgpu.kernels.lang import INT_MAX, INT_MIN, below, float_bits, inline, multiply_high, shift_right
 
@@ -21,20 +18,20 @@ NAN_KEY = INT_MAX
 
 @inline
 def add_overflows(left: int, right: int) -> bool:
-    total = wrapping_add(left, right)
+    total = left + right
     return (left ^ total) & (right ^ total) < 0
 
 
 @inline
 def subtract_overflows(left: int, right: int) -> bool:
-    return (left ^ right) & (left ^ wrapping_subtract(left, right)) < 0
+    return (left ^ right) & (left ^ (left - right)) < 0
 
 
 @inline
 def multiply_overflows(left: int, right: int) -> bool:
     """The signed upper word of the product must be all copies of the lower word's sign."""
-    correction = wrapping_add((left >> 63) & right, (right >> 63) & left)
-    return wrapping_subtract(multiply_high(left, right), correction) != wrapping_multiply(left, right) >> 63
+    correction = ((left >> 63) & right) + ((right >> 63) & left)
+    return multiply_high(left, right) - correction != (left * right) >> 63
 
 
 @inline
@@ -55,8 +52,8 @@ def modulo(left: int, right: int) -> int:
 def power(base: int, exponent: int) -> int:
     result = 1
     while exponent > 0:
-        result = wrapping_multiply(result, choose(exponent & 1 != 0, base, 1))
-        base = wrapping_multiply(base, base)
+        result *= choose(exponent & 1 != 0, base, 1)
+        base *= base
         exponent >>= 1
     return result
 
@@ -66,8 +63,8 @@ def power_overflows(base: int, exponent: int) -> bool:
     while exponent > 0:
         factor = choose(exponent & 1 != 0, base, 1)
         overflows |= multiply_overflows(result, factor) | ((exponent > 1) & multiply_overflows(base, base))
-        result = wrapping_multiply(result, factor)
-        base = wrapping_multiply(base, base)
+        result *= factor
+        base *= base
         exponent >>= 1
     return overflows
 

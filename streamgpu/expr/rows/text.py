@@ -1,6 +1,6 @@
 """Strings as views: an address and a length in bytes. A null or dropped row has length 0, so any view is safe."""
 
-from streamgpu.expr.rows.intrinsics import choose, wrapping_add
+from streamgpu.expr.rows.intrinsics import choose
 from streamgpu.kernels.lang import Bytes, bytes_at, inline, load8
 
 View = tuple[int, int]
@@ -78,7 +78,7 @@ def skip_chars(text: View, at: int, count: int) -> int:
 
 def chars_from(text: View, offset: int) -> View:
     start = skip_chars(text, 0, offset + count_chars(text) if offset < 0 else offset)
-    return wrapping_add(text[0], start), text[1] - start
+    return text[0] + start, text[1] - start
 
 
 def slice_chars(text: View, offset: int, length: int) -> View:
@@ -86,7 +86,7 @@ def slice_chars(text: View, offset: int, length: int) -> View:
     length = choose(length < 0, 0, length)
     if offset < 0:
         offset += count_chars(text)
-        length = wrapping_add(length, choose(offset < 0, offset, 0))
+        length += choose(offset < 0, offset, 0)
     start = skip_chars(text, 0, offset)
     end = text[1] if length >= text[1] else skip_chars(text, start, length)
-    return wrapping_add(text[0], start), end - start
+    return text[0] + start, end - start
