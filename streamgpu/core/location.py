@@ -2,11 +2,14 @@
 
 import linecache
 import os
+import re
 import sys
 from dataclasses import dataclass
 from types import FrameType
 
 from streamgpu.core.errors import TopologyError
+
+_SECRET = re.compile(r"""((?:password|secret|token)\w*["']?\s*[=:]\s*[a-z]{0,2})(["'])(?:\\.|(?!\2).)*\2""", re.I)
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class Location:
     line: int
 
     def __str__(self) -> str:
-        text = linecache.getline(self.file, self.line).strip()
+        text = _SECRET.sub(r"\1\2***\2", linecache.getline(self.file, self.line).strip())
         return f"{os.path.basename(self.file)}:{self.line}  {text}".rstrip()
 
 
