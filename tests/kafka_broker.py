@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,6 +24,8 @@ VERSION = "4.4.0"
 USER, PASSWORD = "reader", "correct-horse-battery"
 GUEST = "guest"
 """Signs in by PLAIN with the same password, and may do nothing."""
+SHORT_SESSION_MS = 1_000
+"""How long a sign-in by SCRAM without TLS lasts."""
 
 needs_broker = [pytest.mark.kafka, pytest.mark.slow, pytest.mark.xdist_group("kafka")]
 """The `pytestmark` of a module whose tests take `kafka`."""
@@ -32,13 +35,20 @@ _POM = f"""<project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>streamgpu</groupId><artifactId>test-broker</artifactId><version>1</version>
   <dependencies>
-    <dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{VERSION}</version></dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{VERSION}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version>
+    </dependency>
   </dependencies>
 </project>
 """
 _SECURITY = "org.apache.kafka.common.security"
-# The quick compiler alone and the serial collector more than halve the CPU that a short-lived broker takes.
+# The quick compiler alone and the serial collector more than halve the CPU that a short-lived broker takes. The price
+# is slow TLS, so this broker is no good for measuring that.
 _JAVA = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
+_LOGGING = "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"
 
 
 class BrokerUnavailable(Exception):
@@ -48,7 +58,7 @@ class BrokerUnavailable(Exception):
 def jars():
     """Return the folder of Kafka's jars. It appears whole or not at all, and processes take turns to fetch it."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "streamgpu-tests"
-    folder = home / f"kafka-{VERSION}"
+    folder = home / f"kafka-{VERSION}-{zlib.crc32(_POM.encode()):08x}"
     home.mkdir(parents=True, exist_ok=True)
     with open(home / "kafka.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -100,7 +110,7 @@ class KafkaBroker:
     def __enter__(self):
         if not shutil.which("java"):
             raise BrokerUnavailable("java is not installed")
-        self._java = [*_JAVA, "-cp", f"{jars()}/*"]
+        self._java = [*_JAVA, _LOGGING, "-cp", f"{jars()}/*"]
         self._folder = Path(tempfile.mkdtemp(prefix="streamgpu-kafka-"))
         atexit.register(self.__exit__)
         try:
@@ -120,6 +130,10 @@ class KafkaBroker:
     def certificate(self):
         """The PEM file that a client must trust."""
         return str(self._folder / "broker.pem")
+
+    def segment(self, topic, partition=0):
+        """The file that holds a partition's first messages."""
+        return self._folder / "data" / f"{topic}-{partition}" / f"{0:020}.log"
 
     @property
     def admin(self):
@@ -218,6 +232,7 @@ class KafkaBroker:
             "ssl.keystore.password": PASSWORD,
             "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256",
             "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            "listener.name.sasl_plaintext.scram-sha-256.connections.max.reauth.ms": SHORT_SESSION_MS,
             "super.users": f"User:ANONYMOUS;User:{USER}",
         }
         users = f'user_{USER}="{PASSWORD}" user_{GUEST}="{PASSWORD}"'

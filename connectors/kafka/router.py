@@ -5,6 +5,7 @@ it is never in two requests at once, which keeps its order and leaves no reply s
 """
 
 import asyncio
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
@@ -20,6 +21,8 @@ from streamgpu.core.errors import ConnectorError, EngineError, StreamError
 from streamgpu.core.time import SECOND_US, format_duration
 
 _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 1.0
+_QUIET_SECONDS = 5  # An ordinary change of leader is over sooner, and is worth no warning.
+_log = logging.getLogger("streamgpu")
 
 
 class Route:
@@ -60,6 +63,7 @@ class Router(ABC, Generic[_Route]):
         self._lost: list[_Route] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = self._searching = False
+        self._warned_at = 0.0
 
     @abstractmethod
     async def choose(self, broker: Broker[_Route]) -> list[_Route]:
@@ -85,9 +89,12 @@ class Router(ABC, Generic[_Route]):
         retry_us, now = self._cluster.settings.retry_us, time.monotonic()
         if route.failing_since is None:
             route.failing_since = now
+        where = f'partition {route.number} of Kafka topic "{self._topic}"'
         if (now - route.failing_since) * SECOND_US > retry_us:
-            where = f'partition {route.number} of Kafka topic "{self._topic}"'
             self.fail(ConnectorError(f"Gave up on {where} after {format_duration(retry_us)} (retry_for=): {reason}."))
+        elif self._warned_at < route.failing_since < now - _QUIET_SECONDS:
+            self._warned_at = now
+            _log.warning("Retrying %s for up to %s: %s.", where, format_duration(retry_us), reason)
         self._lost.append(route)
         if not self._searching:
             self._searching = True

@@ -85,6 +85,11 @@ def batch_attributes(batch: Bytes) -> int:
 @inline
 def read_unsigned(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """Return a varint and where it ends. A bad one ends at `end + 1`, as does any that is read from there."""
+    if at + 1 < end:  # Nearly all have one byte or two.
+        if data[at] < MORE:
+            return data[at], at + 1
+        if data[at + 1] < MORE:
+            return data[at] & DIGIT | data[at + 1] << 7, at + 2
     value = bits = 0
     while at < end and bits < 64:
         byte = data[at]

@@ -79,7 +79,7 @@ class Read:
     rejected: list = field(default_factory=list)
     chunks: list = field(default_factory=list)
     records: int = 0
-    skipped: int = 0
+    decoder: object = None
 
     @property
     def numbers(self):
@@ -88,13 +88,13 @@ class Read:
     def poll(self, spout, partition, max_bytes=4 << 20):
         if (chunk := partition.poll(max_bytes)) is None:
             return
-        decoded = spout.decoder(spout.schema).decode(chunk, HOST)
+        self.decoder = self.decoder or spout.decoder(spout.schema)
+        decoded = self.decoder.decode(chunk, HOST)
         batch = decoded.batch.to_arrow(HOST)
         assert batch.schema == spout.schema
         self.rows += batch.to_pylist()
         self.chunks.append(chunk.nbytes)
         self.records += decoded.records
-        self.skipped += decoded.skipped
         bad = decoded.bad_rows
         self.rejected += zip(decoded.payloads(bad).to_pylist(), decoded.origins(bad, 0).to_pylist(), strict=True)
 

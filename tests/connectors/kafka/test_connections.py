@@ -1,9 +1,11 @@
 """TLS, SASL, and brokers that refuse, move or go away."""
 
 import logging
+import socket
 import ssl
 import subprocess
 import sys
+import time
 import traceback
 
 import pytest
@@ -21,7 +23,7 @@ from tests.connectors.kafka.clients import (
     write,
     writing,
 )
-from tests.kafka_broker import GUEST, PASSWORD, USER, KafkaBroker, free_ports, needs_broker
+from tests.kafka_broker import GUEST, PASSWORD, SHORT_SESSION_MS, USER, KafkaBroker, free_ports, needs_broker
 
 pytestmark = needs_broker
 
@@ -49,6 +51,17 @@ def test_rows_go_both_ways_over_tls_and_sasl_and_nothing_is_logged(kafka, protoc
     write(KafkaSink(topic, key="n", **settings), numbered(range(60_000)))
     assert sorted(read_all(bounded(kafka, topic, **settings)).numbers) == list(range(60_000))
     assert caplog.records == []
+
+
+def test_a_sasl_session_that_expires_is_renewed(kafka):
+    topic, settings = kafka.create_topic(), access(kafka, "SASL_PLAINTEXT", "SCRAM-SHA-256")
+    spout, read = bounded(kafka, topic, stop=None, **settings), Read()
+    with writing(KafkaSink(topic, **settings), SCHEMA) as sink, opened(spout) as partitions:
+        sink.write(numbered([1]))
+        read.until(spout, partitions, 1)
+        time.sleep(1.6 * SHORT_SESSION_MS / 1000)
+        sink.write(numbered([2]))
+        assert read.until(spout, partitions, 2).numbers == [1, 2]
 
 
 REFUSALS = {
@@ -86,6 +99,16 @@ def test_an_unknown_topic_is_an_error_and_is_not_created(kafka):
     assert "no-such-topic" not in kafka.admin.list_topics().topics
 
 
+def test_a_server_that_never_answers_is_given_up_and_holds_up_no_other(kafka, monkeypatch):
+    topic = kafka.create_topic()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        assert bounded(kafka, topic, servers=[address, kafka.servers]).partitions() == ["0"]
+        monkeypatch.setattr("streamgpu.connectors.kafka.cluster._START_SECONDS", 0.3)
+        with pytest.raises(ConnectorError, match=f"at {address}: no answer came"):
+            bounded(kafka, topic, servers=address).partitions()
+
+
 def test_one_dead_server_in_the_list_does_no_harm(kafka):
     servers = [f"127.0.0.1:{free_ports(1)[0]}", kafka.servers]
     assert bounded(kafka, kafka.create_topic(partitions=2), servers=servers).partitions() == ["0", "1"]
@@ -113,7 +136,8 @@ gc.collect()
     assert (done.stdout, done.stderr) == ("refused None\n", "")
 
 
-def test_a_change_of_leader_is_ridden_out_and_a_partition_with_none_is_given_up(kafka):
+def test_a_change_of_leader_is_ridden_out_and_a_partition_with_none_is_given_up(kafka, monkeypatch, caplog):
+    monkeypatch.setattr("streamgpu.connectors.kafka.router._QUIET_SECONDS", 0)
     with KafkaBroker(join=kafka) as second:
         moving, lost = second.create_topic(replicas=[second.node, kafka.node]), second.create_topic()
         spout, stranded = bounded(kafka, moving, stop=None), bounded(kafka, lost, stop=None, retry_for="300ms")
@@ -133,3 +157,5 @@ def test_a_change_of_leader_is_ridden_out_and_a_partition_with_none_is_given_up(
             with pytest.raises(ConnectorError, match="Gave up on partition 0"):
                 Read().until(stranded, stranded_partitions)
             stranded_sink.write(numbered([1]))
+    assert sum(lost in message for message in caplog.messages) <= 2  # Once each, for the spout and the sink.
+    assert any(message.startswith("Retrying partition 0") for message in caplog.messages)

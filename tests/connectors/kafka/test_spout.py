@@ -139,7 +139,7 @@ def test_only_committed_rows_are_read_and_an_open_transaction_does_not_hold_up_t
 @pytest.mark.parametrize("singly", [False, True])
 def test_every_position_resumes_exactly(kafka, singly):
     topic = kafka.create_topic()
-    produce(kafka, topic, map(value, range(6)), singly=singly, linger_ms=50)
+    produce(kafka, topic, map(value, range(6)), singly=singly, linger_ms=5_000)
     spout = bounded(kafka, topic)
     for position in range(7):
         assert read_all(spout, position=position).numbers == list(range(position, 6))
@@ -166,7 +166,7 @@ def test_the_end_is_fixed_when_partitions_are_listed(kafka):
 
 def test_starting_at_a_time_or_at_the_end(kafka):
     topic = kafka.create_topic()
-    produce(kafka, topic, [{"value": value(n), "timestamp": 1_000 * n} for n in range(1, 6)], linger_ms=50)
+    produce(kafka, topic, [{"value": value(n), "timestamp": 1_000 * n} for n in range(1, 6)], linger_ms=5_000)
     for start in 3_000, "1970-01-01T01:00:03+01:00", EPOCH + timedelta(seconds=2, microseconds=1):
         assert read_all(bounded(kafka, topic, start=start)).numbers == [3, 4, 5]
     assert read_all(bounded(kafka, topic, start=9_000)).numbers == []
@@ -193,6 +193,19 @@ def test_an_offset_out_of_range_is_an_error_and_never_a_reset(kafka, stop):
     assert read_all(bounded(kafka, topic)).numbers == [7, 8, 9]
 
 
+@pytest.mark.parametrize(("at", "reason"), [(68, "offset 1 fails its checksum"), (16, "offset 1 .* Kafka 0.10")])
+def test_damage_on_the_brokers_disk_stops_the_read(kafka, at, reason):
+    topic = kafka.create_topic()
+    produce(kafka, topic, [value(0), value(1)], singly=True)
+    spout, read = bounded(kafka, topic), Read()
+    with kafka.segment(topic).open("r+b") as file:
+        file.seek(len(file.read()) // 2 + at)
+        file.write(b"\1")
+    with opened(spout) as partitions, pytest.raises(ConnectorError, match=reason):
+        read.until(spout, partitions, max_bytes=1)
+    assert read.numbers == [0]
+
+
 def test_messages_larger_than_a_fetch_arrive_and_one_over_the_limit_is_rejected(kafka):
     topic = kafka.create_topic(partitions=2, settings={"max.message.bytes": str(20 << 20)})
     sizes = [3 << 20, 10 << 20, 17 << 20, 2 << 20, 1]
@@ -209,7 +222,7 @@ def test_prefetch_is_bounded_and_partitions_that_nobody_reads_starve_none(kafka,
     monkeypatch.setattr("streamgpu.connectors.kafka.fetcher._REPLY_BYTES", 50_000)
     topic = kafka.create_topic(partitions=8)
     messages = [{"value": value(n, filler="x" * 1_000), "partition": n % 8} for n in range(4_000)]
-    produce(kafka, topic, messages, batch_size=batch_size, linger_ms=100)
+    produce(kafka, topic, messages, batch_size=batch_size, linger_ms=5_000)
     spout = bounded(kafka, topic)
     with opened(spout) as partitions:
         for _ in patiently():
