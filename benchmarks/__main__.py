@@ -104,7 +104,7 @@ def _ratio(what: str, ratio: float, target: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", default=["file", "kafka", "start"], help="file, kafka, start or gpu")
-    parser.add_argument("--events", type=int, default=20_000_000, help="the large input; the small one is a tenth")
+    parser.add_argument("--events", type=int, default=10_000_000, help="the large input; the small one is a tenth")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {"file", "kafka", "start", "gpu"}:

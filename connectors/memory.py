@@ -40,12 +40,16 @@ class _Rows(Partition):
         self._batch_rows = batch_rows
         self._row_bytes = max(1, table.nbytes // max(1, table.num_rows))
         self._row = row
+        # Two chunks' dictionaries together may not fit their index type.
+        self._as_stored = any(map(pa.types.is_dictionary, table.schema.types))
 
     def poll(self, max_bytes: int) -> pa.RecordBatch | None:
         if self.finished():
             return None
         rows = self._table.slice(self._row, self._batch_rows or max(1, max_bytes // self._row_bytes))
-        batch = rows.combine_chunks().to_batches()[0]
+        batch = next(
+            each for each in (rows if self._as_stored else rows.combine_chunks()).to_batches() if each.num_rows
+        )
         self._row += batch.num_rows
         return batch
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -126,7 +126,7 @@ class Stream:
         typed = self._columns("key_by", keys, {})
         for each in typed.values():
             checks.key(each, "key_by")
-        return KeyedStream(self, typed)
+        return KeyedStream(self, {name: _plain(each) for name, each in typed.items()})
 
     def window(self, window: Window, *, parallelism: int | None = None, device: str | None = None) -> WindowedStream:
         """Group all rows by event time, with no key."""
@@ -222,6 +222,11 @@ class Stream:
 
     def _then(self, name: str, step: Step, schema: pa.Schema) -> Stream:
         return Stream(self._graph, Port(add_node(self._graph, name, step, [Edge(self._port)], {MAIN: schema})))
+
+
+def _plain(key: Typed) -> Typed:
+    """A dictionary key comes out decoded, since the values of many batches may not fit its index type."""
+    return replace(key, type=key.type.value_type) if pa.types.is_dictionary(key.type) else key
 
 
 def _types(schema: pa.Schema) -> dict[str, pa.DataType]:

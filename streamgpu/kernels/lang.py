@@ -6,8 +6,8 @@
 - A pointer has no length and no bounds check. Loading widens to `int`; storing truncates.
 - A kernel may use, by their global names, other plain functions, int, float and bool constants, the functions of
   `math`, and the intrinsics below. It cannot raise, allocate or recurse: it reports through a buffer.
-- Shifts by 64 or more, division by zero, `int()` of a float that does not fit, and `min` or `max` of a NaN give
-  different answers on the two machines. Guard against them.
+- Shifts by 64 or more, division by zero, `int()` of a float that does not fit, `min` or `max` of a NaN, `int ** int`
+  and `round(x, n)` give different answers on the two machines. Guard against them.
 - `for i in range(thread_index(), n, thread_count())` is a grid-stride loop on CUDA and a plain loop on the CPU,
   where a launch is one thread and the atomics are plain reads and writes. `if ON_GPU:` is settled at compile time.
 """
@@ -61,13 +61,13 @@ Pointer = Bytes | Int32s | Longs | Floats
 
 
 def inline(function: _Function) -> _Function:
-    """Always inline this function on the CPU. Unmarked ones are left to the compiler."""
+    """Always inline this function. Unmarked ones are left to the compiler."""
     function.__dict__["inlining"] = "alwaysinline"
     return function
 
 
 def outline(function: _Function) -> _Function:
-    """Never inline this function on the CPU: for large, rare paths, whose copies would slow the compiler."""
+    """Never inline this function: for large, rare paths, whose copies would slow the compiler."""
     function.__dict__["inlining"] = "noinline"
     return function
 

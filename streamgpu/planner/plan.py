@@ -120,7 +120,7 @@ class Plan:
         for target in stage.walk():
             if isinstance(target, Exchange):
                 if target.grouping.keys and target.to.tasks > 1 and not (on_gpu and target.to_host):
-                    kernels += KeyPartitioner(target.grouping.key_types, self.graph.key_groups).kernels()
+                    kernels += KeyPartitioner(target.grouping.key_types, self.graph.key_groups).kernels(on_gpu)
             elif isinstance(target.operator, Computing):
                 kernels += target.operator.program.kernels()
             elif isinstance(target.operator, Aggregating):

@@ -98,11 +98,11 @@ class Poller:
                 return Polled(reader, chunk)
         return None
 
-    def observe(self, nbytes: int, seconds: float) -> None:
+    def observe(self, seconds: float) -> None:
         """Size later batches by how long this one took."""
         if seconds > self._budget_seconds:
-            self._max_bytes = max(_MIN_BATCH_BYTES, min(self._max_bytes, nbytes // 2))
-        elif seconds < self._budget_seconds / 4 and nbytes > self._max_bytes // 2:
+            self._max_bytes = max(_MIN_BATCH_BYTES, self._max_bytes // 2)
+        elif seconds < self._budget_seconds / 4:
             self._max_bytes = min(self._most_bytes, self._max_bytes * 2)
 
     def close(self, reader: Reader) -> None:

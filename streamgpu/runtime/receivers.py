@@ -70,8 +70,10 @@ class MergeTask(Receiver):
     """Passes what it receives to its stage's built-in bolts."""
 
     def _on_batch(self, batch: pa.RecordBatch | Batch, input: int) -> Work:
-        yield from self.pipeline.push(MAIN, batch if isinstance(batch, Batch) else Batch.from_arrow(batch))
-        self.lane.hold(batch)
+        try:
+            yield from self.pipeline.push(MAIN, batch if isinstance(batch, Batch) else Batch.from_arrow(batch))
+        finally:
+            self.lane.hold(batch)
 
 
 class BoltTask(Receiver):

@@ -90,7 +90,7 @@ class SpoutTask(Task):
         if batch.rows:
             yield from self.pipeline.push(MAIN, batch)
         self._feed.sequencer.release(ticket, self.pipeline.take_held())
-        self._feed.poller.observe(ticket.nbytes, ticket.seconds + self.around.clock() - started)
+        self._feed.poller.observe(ticket.seconds + self.around.clock() - started)
 
     def _reject(self, ticket: Ticket) -> Work:
         decoded, rows, reasons = ticket.decoded, ticket.decoded.bad_rows, ticket.decoded.reasons

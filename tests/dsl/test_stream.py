@@ -102,3 +102,13 @@ def test_a_topology_can_be_run_again():
     for _ in range(2):
         assert topology.run().rows_written == 4
         assert out.table().equals(pa.table(EVENTS))
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_dictionary_keys_may_have_more_values_than_their_index_type(threads):
+    small = pa.dictionary(pa.int8(), pa.string())
+    keys = pa.chunked_array([pa.array([f"{chunk}-{n}" for n in range(100)], small) for chunk in range(3)])
+    topology, stream = source({"ts": [0] * 300, "key": keys}, 100, event_time="ts")
+    out = collect(stream.key_by("key").window(TEN).aggregate(n=sg.count()))
+    topology.run(threads=threads)
+    assert sorted(out.table()["key"].to_pylist()) == sorted(keys.to_pylist())

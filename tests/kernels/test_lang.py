@@ -124,3 +124,10 @@ def test_an_unsigned_literal_is_refused():
     wide = generate("wide", "def wide(out: Longs) -> None:\n    out[0] = out[1] * 0xFF51AFD7ED558CCD\n")
     with pytest.raises(EngineError, match="outside signed 64 bits"):
         assert wide.digest
+
+
+def test_integers_wrap(lane):
+    source = "def wraps(out: Longs) -> None:\n    if thread_index() == 0:\n        out[0] = out[0] + 1 > out[0]\n"
+    word = lane.write([INT_MAX])
+    lane.launch(generate("wraps", source), 1, word)
+    assert lane.read(word) == [0]

@@ -41,5 +41,5 @@ def test_batches_shrink_when_they_miss_the_budget_and_grow_back():
     sizes = []
     for seconds in (0.05, 0.05, 0.01, 0.001, 0.001, 0.001, 0.001):
         sizes.append(poller.poll(lambda: 0.0).chunk.nbytes)
-        poller.observe(sizes[-1], seconds)
+        poller.observe(seconds)
     assert [MEGABYTE // size for size in sizes] == [1, 2, 4, 4, 2, 1, 1]

@@ -18,6 +18,7 @@ _TIMESTAMP = re.compile(
     re.ASCII,
 )
 _NANOSECOND_YEARS = range(1678, 2262)
+_EXACT_FLOATS = 1 << 53
 _KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "strings", list: "arrays", dict: "objects"}
 
 
@@ -75,6 +76,10 @@ def _type(values: list[Any], path: str) -> pa.DataType:
 
 def _number_type(values: list[int | float], path: str) -> pa.DataType:
     if any(isinstance(value, float) for value in values):
+        if any(isinstance(value, int) and abs(value) > _EXACT_FLOATS for value in values):
+            raise ConnectorError(
+                f'column "{path}" has both fractions and integers that a float would round. Pass schema=.'
+            )
         return pa.float64()
     if min(values) >= INT_MIN and max(values) <= INT_MAX:
         return pa.int64()

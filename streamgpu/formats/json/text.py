@@ -11,6 +11,8 @@ from streamgpu.formats.json.tokens import (
 from streamgpu.kernels.lang import Bytes, below, inline, outline
 
 HIGH_SURROGATE, LOW_SURROGATE, SURROGATES = 0xD800, 0xDC00, 0x400
+RAW_BYTE = 0xEF00
+"""Added to a byte that is not UTF-8, it gives a private-use character. Most readers refuse a lone surrogate."""
 """The first of each half of a pair, and how many there are of each."""
 
 # The escapes of two bytes: byte i of the first word is the letter for byte i of the second.
@@ -58,7 +60,7 @@ def unescape(data: Bytes, at: int, stop: int, out: Bytes, room: int, binary: boo
     """Write the text of a well-formed string, less its quotes, and return its length, which is never more.
 
     Return -1 if it needs more than `room`, or has half a surrogate pair, which UTF-8 cannot hold. But in `binary`,
-    \\udc80 to \\udcff are the bytes 0x80 to 0xFF, as the encoder writes them.
+    \\uef80 to \\uefff are the bytes 0x80 to 0xFF, as the encoder writes them.
     """
     length = 0
     while at < stop:
@@ -71,10 +73,10 @@ def unescape(data: Bytes, at: int, stop: int, out: Bytes, room: int, binary: boo
                 if below(low - LOW_SURROGATE, SURROGATES):
                     code = 0x10000 + (code - HIGH_SURROGATE) * SURROGATES + low - LOW_SURROGATE
                     at += step
-            if not below(code - HIGH_SURROGATE, 2 * SURROGATES):
-                more = (code > LAST_ASCII) + (code > 0x7FF) + (code > 0xFFFF)
-            elif not (binary & below(code - LOW_SURROGATE - 0x80, 0x80)):
+            if below(code - HIGH_SURROGATE, 2 * SURROGATES):
                 return -1
+            if not (binary & below(code - RAW_BYTE - 0x80, 0x80)):
+                more = (code > LAST_ASCII) + (code > 0x7FF) + (code > 0xFFFF)
         else:
             at += 1
         if length + more >= room:

@@ -5,7 +5,7 @@ A step is `STEP_WORDS` words. It writes a fixed text (punctuation and a key), an
 
 from streamgpu.formats.json.scan import skip_plain
 from streamgpu.formats.json.table import DAY_SECONDS
-from streamgpu.formats.json.text import LOW_SURROGATE, SHORT_LETTERS, SHORT_VALUES, utf8_length
+from streamgpu.formats.json.text import RAW_BYTE, SHORT_LETTERS, SHORT_VALUES, utf8_length
 from streamgpu.formats.json.times import EPOCH_DAY, ERA_DAYS
 from streamgpu.formats.json.tokens import (
     BACKSLASH,
@@ -151,7 +151,7 @@ def _put_escape(out: Bytes, at: int, byte: int) -> int:
             return at + 2
         shift += 8
     out[at + 1] = LOWER_U
-    unit, place = byte + LOW_SURROGATE * (byte > LAST_ASCII), at + 5
+    unit, place = byte + RAW_BYTE * (byte > LAST_ASCII), at + 5
     while place > at + 1:
         out[place] = (unit & 15) + (ZERO if unit & 15 < 10 else LOWER_A - 10)
         unit >>= 4
@@ -161,7 +161,7 @@ def _put_escape(out: Bytes, at: int, byte: int) -> int:
 
 @inline
 def _put_string(out: Bytes, at: int, data: Bytes, start: int, stop: int) -> int:
-    """A byte that is no part of well-formed UTF-8 becomes \\udc80 to \\udcff. Reads `WIDTH` bytes beyond `stop`."""
+    """A byte that is no part of well-formed UTF-8 becomes \\uef80 to \\uefff. Reads `WIDTH` bytes beyond `stop`."""
     out[at] = QUOTE
     at += 1
     while start < stop:

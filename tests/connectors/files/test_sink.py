@@ -137,7 +137,7 @@ def test_the_rejected_stream_is_writable_in_every_format(tmp_path):
         write(FileSink(tmp_path / format, format=format), table)
     assert pq.read_table(tmp_path / "parquet").equals(table)
     with open(*files(tmp_path / "json"), encoding="utf-8") as file:
-        assert [json.loads(line)["payload"] for line in file] == ["caf\udce9", "é", "", None]
+        assert [json.loads(line)["payload"] for line in file] == ["caf\uefe9", "é", "", None]
     with open(*files(tmp_path / "csv"), encoding="utf-8") as file:
         assert [row["payload"] for row in csv.DictReader(file)] == ["caf\\xe9", "é", "", ""]
 

@@ -101,7 +101,7 @@ def test_many_columns_with_like_names(lane):
 
 
 def test_unescaping_leaves_the_payload_alone(lane):
-    record = b'{"s":"a\\n\\u00e9\\ud83d\\ude00\\/","b":"\\udcff\\u00e9"}'
+    record = b'{"s":"a\\n\\u00e9\\ud83d\\ude00\\/","b":"\\uefff\\u00e9"}'
     rows = decode_lines([record], {"s": pa.large_string(), "b": pa.binary()}, lane)
     assert outcomes(rows, lane) == [{"s": "a\né😀/", "b": b"\xff\xc3\xa9"}]
     assert rows.payloads(np.array([0])).to_pylist() == [record]

@@ -70,10 +70,13 @@ def test_no_byte_of_a_binary_value_is_lost():
     rng = random.Random(2)
     pieces = [b"a", b"\\", b"\n", "é".encode(), "😀".encode(), b"\xff", b"\x80", b"\xe2\x82", b"\xed\xa0\x80", b"\xf0"]
     values = [b"".join(rng.choices(pieces, k=rng.randrange(6))) for _ in range(500)]
-    assert [json.loads(text) for text in texts(values)] == [value.decode(errors="surrogateescape") for value in values]
+    private = {0xDC00 + byte: 0xEF00 + byte for byte in range(0x80, 0x100)}
+    expected = [value.decode(errors="surrogateescape").translate(private) for value in values]
+    assert [json.loads(text) for text in texts(values)] == expected
     batch = pa.record_batch({"v": values})
     raw = encode(batch, newline=True).buffers()[2].to_pybytes()
     assert decode_text(raw, batch.schema, HOST).batch.to_arrow(HOST) == batch
+    assert pytest.importorskip("pyarrow.json").read_json(pa.BufferReader(raw))["v"].to_pylist() == expected
 
 
 def test_timestamps_agree_with_datetime():
