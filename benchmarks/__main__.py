@@ -89,7 +89,9 @@ def _produce(servers: str, topic: str, input: Input) -> Input:
     """By an independent client, with its default batching."""
     from confluent_kafka import Producer
 
-    producer = Producer({"bootstrap.servers": servers, "enable.idempotence": True, "enable.metrics.push": False})
+    producer = Producer(
+        {"bootstrap.servers": servers, "enable.idempotence": True, "log_level": 3, "enable.metrics.push": False}
+    )
     for lines in bid_lines(input.events):
         for index, line in enumerate(lines.cast("binary").to_pylist()):
             producer.produce(topic, line[:-1], partition=index % _PARTITIONS)
@@ -104,7 +106,7 @@ def _ratio(what: str, ratio: float, target: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", default=["file", "kafka", "start"], help="file, kafka, start or gpu")
-    parser.add_argument("--events", type=int, default=10_000_000, help="the large input; the small one is a tenth")
+    parser.add_argument("--events", type=int, default=20_000_000, help="the large input; the small one is a tenth")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {"file", "kafka", "start", "gpu"}:

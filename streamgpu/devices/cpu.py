@@ -27,7 +27,7 @@ def core_count() -> int:
 class CpuDevice(Device):
     name = "cpu"
     is_gpu = False
-    batch_bytes = 4 << 20
+    batch_bytes = 2 << 20
 
     def __init__(self) -> None:
         self._loaded: dict[str, _Loaded] = {}
