@@ -1,8 +1,11 @@
 """The private contract between the runtime and the bolts that a task runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+import pyarrow as pa
+
+from streamgpu.checkpoints.model import StoredBolt, TaskState
 from streamgpu.columns.batch import Batch
 
 
@@ -24,3 +27,20 @@ class Operator(ABC):
     def flush(self) -> Iterable[Batch]:
         """Emit what is buffered but is not state, ahead of a barrier."""
         return ()
+
+    @property
+    def state_bytes(self) -> int:
+        """The memory that it holds between batches. It is asked after every batch, so it must be cheap."""
+        return 0
+
+
+class StatefulOperator(Operator):
+    """One whose state outlives a barrier."""
+
+    @abstractmethod
+    def snapshot(self) -> TaskState:
+        """Return a copy of the state on the host, which is the same from any device."""
+
+    @abstractmethod
+    def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
+        """Before any batch, take this task's rows of each part. Watermarks may then repeat what it has seen."""

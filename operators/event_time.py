@@ -20,7 +20,7 @@ from streamgpu.kernels.lang import INT_MIN, Bytes, Longs, address_of, thread_cou
 UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 # What stands in the time column of a row that has none.
-DROPPED, MISSING, OUT_OF_RANGE = INT_MIN, INT_MIN + 1, INT_MIN + 2
+DROPPED, MISSING, OUT_OF_RANGE, AHEAD = INT_MIN, INT_MIN + 1, INT_MIN + 2, INT_MIN + 3
 # The words that sum up a tile of rows.
 LARGEST, SMALLEST, DISORDER, UNTIMED, SPREAD_WORDS = 0, 1, 2, 3, 4
 _GPU_TILE = 128
@@ -37,6 +37,7 @@ def stamp(
     low: int,
     high: int,
     factor: int,
+    latest: int,
     times: Longs,
     spreads: Longs,
 ) -> None:
@@ -48,6 +49,10 @@ def stamp(
                 times[row] = DROPPED
             elif is_set(valid, row) and low <= values[row] <= high:
                 time = values[row] * factor if factor != 0 else values[row] // 1000
+                if time > latest:
+                    times[row] = AHEAD
+                    untimed += 1
+                    continue
                 times[row] = time
                 largest, smallest = max(largest, time), min(smallest, time)
                 disorder = max(disorder, largest - time)
@@ -103,7 +108,7 @@ class Spread:
     disorder_us: int
     """How far any row is behind the largest time before it in the chunk."""
     untimed: int
-    """Rows whose time is null or out of range."""
+    """Rows whose time is null, out of range or too far ahead."""
 
     def delay_needed_us(self, carried_us: int) -> int:
         return max(self.disorder_us, carried_us - self.smallest_us)
@@ -115,21 +120,24 @@ class EventTime:
     type: pa.DataType
     unit: str
     max_delay_us: int | None
+    max_ahead_us: int | None = None
+    idle_timeout_us: int | None = None
 
     def kernels(self, on_gpu: bool) -> list[Kernel]:
         return [stamp, judge, join_spreads] if on_gpu else [stamp, judge]
 
-    def measure(self, batch: Batch, lane: Lane) -> Spread:
+    def measure(self, batch: Batch, now_us: int, lane: Lane) -> Spread:
         """The batch must have a row. Waits for the lane."""
         column, rows = batch.words(self.path, lane), batch.rows
         factor = 10**6 // UNITS_PER_SECOND[self.unit]
         high = (AFTER_ALL_US - 1) // factor if factor else -INT_MIN - 1
         low = 0 if pa.types.is_unsigned_integer(self.type) else -high
+        latest = AFTER_ALL_US if self.max_ahead_us is None else now_us + self.max_ahead_us
         tile = _tile(rows, lane)
         tiles = -(-rows // tile)
         times, spreads = lane.allocate(rows * WORD_BYTES), lane.allocate(tiles * SPREAD_WORDS * WORD_BYTES)
         lane.launch(
-            stamp, tiles, rows, tile, column.values, column.valid, batch.keep, low, high, factor, times, spreads
+            stamp, tiles, rows, tile, column.values, column.valid, batch.keep, low, high, factor, latest, times, spreads
         )
         if tiles == 1:
             return Spread(times, None, *lane.read(spreads))
@@ -153,11 +161,12 @@ class EventTime:
     def untimed_rows(self, spread: Spread, lane: Lane) -> tuple[NDArray[np.int64], pa.Array]:
         """Return the rows that have no usable time, and the reason for each."""
         times = lane.download_array(spread.times)
-        rows = np.flatnonzero((times == MISSING) | (times == OUT_OF_RANGE))
+        rows = np.flatnonzero((times >= MISSING) & (times <= AHEAD))
         column = ".".join(self.path)
         reasons = [
             f'no event time: column "{column}" is null or missing',
             f'the event time in column "{column}" is out of range for the unit "{self.unit}"',
+            f'the event time in column "{column}" is more than max_ahead after the moment of reading',
         ]
         return rows, pa.array(reasons).take(times[rows] - MISSING)
 

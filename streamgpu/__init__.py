@@ -1,7 +1,17 @@
 """Stream processing in Python, on compiled CPU and CUDA kernels."""
 
 from streamgpu.core.bolt import Bolt, Collector, Context
-from streamgpu.core.errors import BoltError, ConnectorError, DataError, DeviceError, StreamError, TopologyError
+from streamgpu.core.errors import (
+    BoltError,
+    CheckpointError,
+    ConnectorError,
+    DataError,
+    DeviceError,
+    StateLimitError,
+    StreamError,
+    TopologyError,
+    TransientError,
+)
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Partition, Spout
 from streamgpu.dsl.stream import Stream
@@ -14,6 +24,7 @@ from streamgpu.runtime.report import Report
 __all__ = [
     "Bolt",
     "BoltError",
+    "CheckpointError",
     "Collector",
     "ConnectorError",
     "Context",
@@ -25,10 +36,12 @@ __all__ = [
     "Report",
     "Sink",
     "Spout",
+    "StateLimitError",
     "Stream",
     "StreamError",
     "Topology",
     "TopologyError",
+    "TransientError",
     "coalesce",
     "col",
     "count",

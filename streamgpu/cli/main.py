@@ -17,6 +17,7 @@ from streamgpu.cli.running import run_topology
 from streamgpu.core.errors import BoltError, EngineError, StreamError, TopologyError
 from streamgpu.core.location import is_engine
 from streamgpu.devices.registry import check_device_name
+from streamgpu.dsl.options import Options
 
 app = typer.Typer(
     help="Stream processing in Python, on compiled CPU and CUDA kernels.",
@@ -38,13 +39,34 @@ File = Annotated[Path, typer.Argument(help="A Python file with a `topology`, or 
 Params = Annotated[list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="An argument for `build`.")]
 Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="Threads for built-in bolts.", show_default="cores")]
 DeviceName = Annotated[str, typer.Option(callback=_device, help="auto, cpu, cuda, cuda:N or emulated.")]
+Checkpoint = Annotated[
+    str | None, typer.Option(metavar="FOLDER", help="Save state here, and resume from it. Or a URI.")
+]
+Interval = Annotated[str | None, typer.Option(metavar="DURATION", help="Time between checkpoints.", show_default="10s")]
+AtEnd = Annotated[str, typer.Option(help="At the end of the input: finish, or suspend to keep windows open.")]
+
+
+def _options(threads: int | None, device: str, checkpoint: str | None, interval: str | None, at_end: str) -> Options:
+    try:
+        return Options.checked(threads, device, checkpoint, interval, at_end)
+    except TopologyError as error:
+        raise typer.BadParameter(str(error).splitlines()[0]) from None
 
 
 @app.command()
-def run(file: File, params: Params = None, threads: Threads = None, device: DeviceName = "auto") -> None:
+def run(
+    file: File,
+    params: Params = None,
+    threads: Threads = None,
+    device: DeviceName = "auto",
+    checkpoint: Checkpoint = None,
+    checkpoint_interval: Interval = None,
+    at_end: AtEnd = "finish",
+) -> None:
     """Run a topology to the end of its input, or until Ctrl-C."""
+    options = _options(threads, device, checkpoint, checkpoint_interval, at_end)
     with _reported():
-        run_topology(load_topology(file, params or []), threads, device)
+        run_topology(load_topology(file, params or []), options)
 
 
 @app.command()
@@ -53,11 +75,15 @@ def explain(
     params: Params = None,
     threads: Threads = None,
     device: DeviceName = "auto",
+    checkpoint: Checkpoint = None,
+    checkpoint_interval: Interval = None,
+    at_end: AtEnd = "finish",
     kernels: Annotated[bool, typer.Option("--kernels", help="Also print the kernels' source.")] = False,
 ) -> None:
     """Show what would run where, and why."""
+    options = _options(threads, device, checkpoint, checkpoint_interval, at_end)
     with _reported():
-        print(load_topology(file, params or []).explain(threads=threads, device=device, kernels=kernels))
+        print(load_topology(file, params or [])._explain(options, kernels))
 
 
 @app.command()

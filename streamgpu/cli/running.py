@@ -4,13 +4,14 @@ import sys
 
 from streamgpu.cli.progress import watcher
 from streamgpu.connectors import ConsoleSink
+from streamgpu.dsl.options import Options
 from streamgpu.dsl.topology import Topology
 from streamgpu.planner.graph import Write
 from streamgpu.runtime.signals import run_to_end
 
 
-def run_topology(topology: Topology, threads: int | None, device: str) -> None:
-    job = topology._prepare(threads, device)
+def run_topology(topology: Topology, options: Options) -> None:
+    job = topology._prepare(options)
     with watcher() as watch:
         report = run_to_end(job, watch)
     # Where rows go to standard output, nothing else does.

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from types import MappingProxyType
 from typing import Any, Protocol
 
 import pyarrow as pa
 
+from streamgpu.core.errors import BoltError
+from streamgpu.core.state import State
 from streamgpu.core.time import Duration
 
 
@@ -24,12 +26,22 @@ class Context:
     """This task's number, from 0."""
     tasks: int = 1
     """How many tasks the bolt has."""
+    job_id: str | None = None
+    """The same in every run that shares a checkpoint store. None in a run that has no checkpoints."""
     input: str | None = None
     """The name of the stream that the current batch came from."""
     times: pa.Array | None = None
     """During `Bolt.process`, the event time of each row, if the input has one."""
     watermark: datetime | None = None
     """No row still to come is earlier than this. None while the inputs have promised nothing."""
+    _state: State | None = field(default=None, repr=False)
+
+    @property
+    def state(self) -> State:
+        """All of a bolt that survives a restore."""
+        if self._state is None:
+            raise BoltError("used ctx.state, which only a Bolt has.")
+        return self._state
 
 
 class Collector(Protocol):
@@ -73,6 +85,9 @@ class Bolt(ABC):
 
     def on_tick(self, out: Collector) -> None:  # noqa: B027
         """Do what depends on the clock."""
+
+    def on_timer(self, keys: pa.RecordBatch, out: Collector) -> None:  # noqa: B027
+        """Handle the keys whose timers the watermark has reached. `ctx.times` and `parents=` refer to these rows."""
 
     def finish(self, out: Collector) -> None:  # noqa: B027
         """Emit what is still buffered. Called when every input has ended."""

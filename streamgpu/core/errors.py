@@ -20,6 +20,18 @@ class ConnectorError(StreamError):
     """An input or an output cannot be reached, read or written."""
 
 
+class TransientError(ConnectorError):
+    """A fault that may pass, such as a broker that is down. With checkpoints, the job restarts from the last one."""
+
+
+class CheckpointError(StreamError):
+    """A checkpoint store is in use, is damaged, is of a newer format, or cannot be written."""
+
+
+class StateLimitError(StreamError):
+    """The bolts' state has outgrown the topology's `memory_limit`."""
+
+
 class BoltError(StreamError):
     """A user's bolt, spout, sink or function raised, or broke its contract. `__cause__` is its exception."""
 

@@ -11,8 +11,11 @@ from streamgpu.core.time import Duration
 class Sink(ABC):
     """Where a stream ends. Only `write` is required.
 
-    A run that ends well calls `open`, then `write` and `on_tick` any number of times, then `prepare`, `commit` and
-    `close`. A run that fails calls `abort` and `close` on every sink that it opened and has not committed.
+    After `open` come `write` and `on_tick`. At each checkpoint, and at the end of any run, `prepare` is called, and
+    `commit` follows once the checkpoint is durable: perhaps after further writes, but before the next `prepare`.
+
+    With checkpoints, a run first repeats the `commit` that the last run may not have finished, and then calls
+    `abort`. `abort` is never called while a commit is owed, so a run that fails in between calls only `close`.
     """
 
     tick_every: Duration | None = None
@@ -36,14 +39,14 @@ class Sink(ABC):
         """Do what depends on the clock, such as closing an old file."""
 
     def prepare(self, checkpoint: int) -> bytes:
-        """Make all that was written durable, and return what `commit` needs to publish it."""
+        """Make all that was written durable, and return what `commit` needs to publish it, or b"" for nothing."""
         return b""
 
     def commit(self, prepared: bytes) -> None:  # noqa: B027
-        """Publish what `prepare` made durable. Committing the same bytes twice must do no harm."""
+        """Publish what `prepare` made durable, perhaps in another process. Doing so twice must do no harm."""
 
     def abort(self) -> None:  # noqa: B027
-        """Discard what was written and not yet prepared."""
+        """Discard all that is not committed, whether this run wrote it or an earlier one with this `ctx.job_id`."""
 
     def close(self) -> None:  # noqa: B027
         """Release what `open` took."""

@@ -1,7 +1,7 @@
 """The contract of a source. The engine owns the loop: it lists partitions, opens them and polls them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -29,6 +29,10 @@ class Partition(ABC):
         """How many records are known to wait behind `position`, if that can be told without blocking."""
         return None
 
+    def caught_up(self) -> bool:
+        """Whether it is known to be at its end, just after `poll` gave None. False while it cannot be reached."""
+        return not self.lag()
+
     def close(self) -> None:  # noqa: B027
         """Release what `Spout.open` took. Called once, however the run ends."""
 
@@ -44,8 +48,18 @@ class Spout(ABC):
 
     @abstractmethod
     def partitions(self) -> Sequence[str]:
-        """Return the partitions' names, which must mean the same in every run."""
+        """Return the partitions' names, which must mean the same in every run.
+
+        An unbounded spout is asked again about once a second, for new ones. Those calls should not block.
+        """
 
     @abstractmethod
     def open(self, partition: str, position: Position | None) -> Partition:
         """Start reading at `position`, or at the spout's own start if it is None."""
+
+    def first_position(self, partition: str) -> Position | None:
+        """Where to start a partition that has appeared since the job first ran, if not at the spout's own start."""
+        return None
+
+    def committed(self, topology: str, positions: Mapping[str, Position]) -> None:  # noqa: B027
+        """Learn that no row before these positions will be asked for again. Called from a thread of its own."""

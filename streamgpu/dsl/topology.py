@@ -1,17 +1,19 @@
 """A job: spouts, bolts and sinks, and the calls that run it."""
 
 import logging
+from dataclasses import replace
 
 import pyarrow as pa
 
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.location import mistake
+from streamgpu.core.sizes import parse_size
 from streamgpu.core.spout import Spout
 from streamgpu.core.time import Duration, parse_duration
-from streamgpu.devices.cpu import core_count
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
 from streamgpu.dsl.nodes import add_node, free_name
+from streamgpu.dsl.options import Location, Options
 from streamgpu.dsl.stream import Input, Stream
 from streamgpu.expr.api import col
 from streamgpu.expr.resolve import resolve
@@ -32,14 +34,18 @@ _log = logging.getLogger("streamgpu")
 class Topology:
     """`latency` is the target from a spout's read to a sink's write, apart from waits for windows.
 
-    Keys are hashed into `key_groups` groups, which is the most tasks that a keyed bolt can have.
+    Keys are hashed into `key_groups` groups, which is the most tasks that a keyed bolt can have. The bolts'
+    state may take `memory_limit`, such as "2GB": by default, a quarter of the machine's memory.
     """
 
-    def __init__(self, name: str, *, latency: Duration = "100ms", key_groups: int = 256) -> None:
+    def __init__(
+        self, name: str, *, latency: Duration = "100ms", key_groups: int = 256, memory_limit: int | str | None = None
+    ) -> None:
         self._graph = Graph(
             checks.name(name, "a topology's name"),
             parse_duration(latency, "latency"),
             checks.count(key_groups, "key_groups", _MAX_KEY_GROUPS),
+            None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
         )
 
     def __repr__(self) -> str:
@@ -57,18 +63,24 @@ class Topology:
         event_time: str | None = None,
         time_unit: str | None = None,
         max_delay: Duration | None = None,
+        max_ahead: Duration | None = None,
+        idle_timeout: Duration | None = None,
         parallelism: int | None = None,
     ) -> Stream:
         """Add a source.
 
         `event_time` names a timestamp column, or one of integers since the epoch in `time_unit`: "s", "ms" (the
         default), "us" or "ns". A row is late if it is more than `max_delay` behind an earlier row of its partition.
+        One stamped over `max_ahead` after the moment of reading is rejected. A partition that has been at its end
+        for `idle_timeout` no longer holds windows open.
         `parallelism` is how many chunks are decoded at once: by default, one for each thread.
         """
         who = f'spout "{free_name(self._graph, name)}"'
         checks.instance(spout, Spout, who)
         schema = checks.schema(getattr(spout, "schema", None), f"the schema of {who}")
-        step = Read(spout, _event_time(who, schema, event_time, time_unit, max_delay))
+        step = Read(
+            spout, _with_clock(who, _event_time(who, schema, event_time, time_unit, max_delay), max_ahead, idle_timeout)
+        )
         schemas = {MAIN: schema, LATE: schema, REJECTED: REJECTED_SCHEMA}
         tasks = checks.optional_count(parallelism, "parallelism")
         return Stream(self._graph, Port(add_node(self._graph, name, step, (), schemas, tasks)))
@@ -99,33 +111,62 @@ class Topology:
         step = Process(bolt, checks.optional_duration(bolt.tick_every, "tick_every"))
         return Stream(self._graph, Port(add_node(self._graph, name, step, edges, schemas, tasks, device)))
 
-    def run(self, *, threads: int | None = None, device: str = "auto") -> Report:
+    def run(
+        self,
+        *,
+        threads: int | None = None,
+        device: str = "auto",
+        checkpoint: Location | None = None,
+        checkpoint_interval: Duration | None = None,
+        at_end: str = "finish",
+    ) -> Report:
         """Run to the end of the input, or until Ctrl-C or SIGTERM stops it cleanly. A second signal ends it at once.
 
         `threads` is how many run the built-in bolts: by default, one for each core. `device` is "auto", "cpu",
-        "cuda", "cuda:N" or "emulated".
+        "cuda", "cuda:N" or "emulated". With `checkpoint`, a folder or URI, the job saves its state there every
+        `checkpoint_interval` (10 s) and resumes from it. `at_end="suspend"` keeps windows open for a later run.
         """
-        return run_to_end(self._prepare(threads, device))
+        return run_to_end(self._prepare(Options.checked(threads, device, checkpoint, checkpoint_interval, at_end)))
 
-    def start(self, *, threads: int | None = None, device: str = "auto") -> Job:
+    def start(
+        self,
+        *,
+        threads: int | None = None,
+        device: str = "auto",
+        checkpoint: Location | None = None,
+        checkpoint_interval: Duration | None = None,
+        at_end: str = "finish",
+    ) -> Job:
         """Start in the background, with no signal handlers. On return the kernels are compiled and inputs open."""
-        job = self._prepare(threads, device)
+        job = self._prepare(Options.checked(threads, device, checkpoint, checkpoint_interval, at_end))
         job._launch()
         return job
 
-    def explain(self, *, threads: int | None = None, device: str = "auto", kernels: bool = False) -> str:
+    def explain(
+        self,
+        *,
+        threads: int | None = None,
+        device: str = "auto",
+        checkpoint: Location | None = None,
+        checkpoint_interval: Duration | None = None,
+        at_end: str = "finish",
+        kernels: bool = False,
+    ) -> str:
         """Say what `run` would run where, and why. `kernels=True` adds their source. No data is read."""
-        return explain(self._plan(threads, device), kernels=kernels)
+        return self._explain(Options.checked(threads, device, checkpoint, checkpoint_interval, at_end), kernels)
 
-    def _plan(self, threads: int | None, device: str) -> Plan:
-        check_device_name(device)
-        return make_plan(self._graph, threads=checks.optional_count(threads, "threads") or core_count(), device=device)
+    def _explain(self, options: Options, kernels: bool) -> str:
+        every_us = None if options.checkpoint is None else options.interval_us
+        return explain(self._plan(options), checkpoint_interval_us=every_us, kernels=kernels)
 
-    def _prepare(self, threads: int | None, device: str) -> Job:
-        plan = self._plan(threads, device)
+    def _plan(self, options: Options) -> Plan:
+        return make_plan(self._graph, threads=options.threads, device=options.device)
+
+    def _prepare(self, options: Options) -> Job:
+        plan = self._plan(options)
         for node in plan.unused:
             _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)
-        return Job(plan)
+        return Job(plan, options.open_store())
 
 
 def _event_time(
@@ -153,3 +194,15 @@ def _event_time(
         )
     assert typed.path is not None
     return EventTime(typed.path, typed.type, unit or "ms", max_delay_us)
+
+
+def _with_clock(
+    who: str, time: EventTime | None, max_ahead: Duration | None, idle_timeout: Duration | None
+) -> EventTime | None:
+    ahead_us = checks.optional_duration(max_ahead, "max_ahead", allow_zero=True)
+    idle_us = checks.optional_duration(idle_timeout, "idle_timeout")
+    if time is None and ahead_us is not None:
+        raise mistake(f"{who} has max_ahead, but no event_time.")
+    if (time is None or time.max_delay_us is None) and idle_us is not None:
+        raise mistake(f"{who} has idle_timeout, but no watermark for it to move. Give it event_time and max_delay.")
+    return time and replace(time, max_ahead_us=ahead_us, idle_timeout_us=idle_us)

@@ -83,7 +83,7 @@ class WindowedStream:
             column = None
             if call.input is not None:
                 # Aggregates of the same column share it. The space keeps the name apart from any key's.
-                column = f" {call.input.path or call_name}"
+                column = " " + (".".join(call.input.path) if call.input.path else call_name)
                 inputs[column] = call.input
             type = call.input.type if call.input else None
             measures.append(Measure(call_name, call.function, column, type, ddof=call.ddof, label=call_name))

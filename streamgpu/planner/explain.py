@@ -13,12 +13,14 @@ from streamgpu.planner.plan import Aggregating, Calling, Computing, Exchange, Pl
 _INDENT = "  "
 
 
-def explain(plan: Plan, *, kernels: bool = False) -> str:
+def explain(plan: Plan, *, checkpoint_interval_us: int | None = None, kernels: bool = False) -> str:
     graph = plan.graph
     lines = [
         f'topology "{graph.name}": latency {format_duration(graph.latency_us)}, {_count(plan.threads, "thread")}, '
         f"{graph.key_groups} key groups"
     ]
+    if checkpoint_interval_us is not None:
+        lines[0] += f", a checkpoint every {format_duration(checkpoint_interval_us)}"
     for stage in plan.stages:
         lines += ["", f'stage "{stage.name}": {_count(stage.tasks, "task")} on {stage.device}, node local']
         lines += _indented([f"(tasks: {stage.reasons[0]})", f"(device: {stage.reasons[1]})", *_head(stage)])
@@ -44,6 +46,8 @@ def _head(stage: Stage) -> Iterator[str]:
         if step.time is not None:
             delay = step.time.max_delay_us
             lateness = "no row is late" if delay is None else f"max_delay {format_duration(delay)}"
+            for name, limit in (("max_ahead", step.time.max_ahead_us), ("idle_timeout", step.time.idle_timeout_us)):
+                lateness += "" if limit is None else f", {name} {format_duration(limit)}"
             yield f"event time: {'.'.join(step.time.path)} in {step.time.unit}, {lateness}"
     elif isinstance(step, Process):
         yield f"{node}: {type(step.bolt).__name__}, in Python on the host"

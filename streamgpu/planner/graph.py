@@ -115,4 +115,5 @@ class Graph:
     name: str
     latency_us: int
     key_groups: int
+    memory_limit_bytes: int | None
     nodes: list[Node] = field(default_factory=list)

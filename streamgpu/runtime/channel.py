@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
-from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.core.time import BEFORE_ALL_US
 
 INBOX_BYTES = 8 << 20
 _MIN_CHANNEL_BYTES = 256 << 10
@@ -29,7 +29,7 @@ class Data:
 
 @dataclass(frozen=True, slots=True)
 class Watermark:
-    """No later row on this channel is earlier. `AFTER_ALL_US` is a channel's last message."""
+    """No later row on this channel is earlier. After `AFTER_ALL_US` only barriers come."""
 
     time_us: int
 
@@ -39,6 +39,8 @@ class Barrier:
     """Cuts every channel at the same point of the input."""
 
     number: int
+    last: bool = False
+    """Whether it is every channel's last message."""
 
 
 Message = Data | Watermark | Barrier
@@ -96,7 +98,7 @@ class Inbox:
         """Return the next message and the input that it came from, serving the channels in turn.
 
         A watermark comes out when the least of all channels rises. A barrier comes out once, when every channel
-        that has not ended has reached it; until then, nothing behind it is taken.
+        has reached it; until then, nothing behind it is taken.
         """
         with self.lock:
             taken = self._next()
@@ -136,9 +138,7 @@ class Inbox:
         return (self._release(), self._channels[0]) if self._aligned() else None
 
     def _aligned(self) -> bool:
-        if self._barrier is None:
-            return False
-        return all(channel.at_barrier or channel.watermark_us == AFTER_ALL_US for channel in self._channels)
+        return self._barrier is not None and all(channel.at_barrier for channel in self._channels)
 
     def _release(self) -> Barrier:
         barrier, self._barrier = self._barrier, None

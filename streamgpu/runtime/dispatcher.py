@@ -5,20 +5,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steps, Task
+from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steppable, Steps
 
 
 class Dispatcher:
-    def __init__(self, tasks: Sequence[Task], ended: Callable[[Task, BaseException | None], None]) -> None:
+    def __init__(self, tasks: Sequence[Steppable], ended: Callable[[Steppable, BaseException | None], None]) -> None:
         """`ended` is called once for each task, with its error if it failed."""
-        self._steps: dict[Task, Steps] = {task: task.run() for task in tasks}
+        self._steps: dict[Steppable, Steps] = {task: task.run() for task in tasks}
         self._ended = ended
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._ready = deque(tasks)
-        self._parked: dict[Task, float] = {}
+        self._parked: dict[Steppable, float] = {}
         """Until when. A task that is neither here nor ready is being stepped."""
-        self._woken: set[Task] = set()
+        self._woken: set[Steppable] = set()
         self._cancelled = False
 
     def start(self, threads: int, name: str) -> None:
@@ -26,7 +26,7 @@ class Dispatcher:
         for number in range(min(threads, len(self._steps))):
             threading.Thread(target=self._serve, name=f"streamgpu-{name}-{number}", daemon=True).start()
 
-    def wake(self, task: Task) -> None:
+    def wake(self, task: Steppable) -> None:
         with self._lock:
             if self._parked.pop(task, None) is None:
                 self._woken.add(task)  # It may be past the point where it would have seen the news.
@@ -58,7 +58,7 @@ class Dispatcher:
             else:
                 self._park(task, next_step)
 
-    def _next(self) -> Task | None:
+    def _next(self) -> Steppable | None:
         with self._lock:
             while self._steps:
                 now, soonest = time.monotonic(), min(self._parked.values(), default=WHEN_WOKEN)
@@ -75,14 +75,14 @@ class Dispatcher:
                 self._changed.wait(None if soonest == WHEN_WOKEN else min(soonest - now, threading.TIMEOUT_MAX))
             return None
 
-    def _park(self, task: Task, until: float) -> None:
+    def _park(self, task: Steppable, until: float) -> None:
         with self._lock:
             if until == AGAIN or task in self._woken or self._cancelled:
                 self._ready.append(task)
             else:
                 self._parked[task] = until
 
-    def _end(self, task: Task, error: BaseException | None) -> None:
+    def _end(self, task: Steppable, error: BaseException | None) -> None:
         with self._lock:
             del self._steps[task]
             self._changed.notify_all()

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from streamgpu.core.time import BEFORE_ALL_US, MILLISECOND_US
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MILLISECOND_US
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime.feed import Feed
-from streamgpu.runtime.receivers import Receiver, SinkTask
+from streamgpu.runtime.receivers import Receiver
+from streamgpu.runtime.sink_task import SinkTask
 from streamgpu.runtime.spout_task import SpoutTask
 from streamgpu.runtime.task import Task
 
@@ -40,7 +41,7 @@ def delays_needed(tasks: Tasks) -> dict[str, timedelta]:
 def _spout(feed: Feed, tasks: Sequence[Task]) -> dict[str, Any]:
     counts = [task.counts for task in tasks if isinstance(task, SpoutTask)]
     totals = {name: sum(getattr(each, name) for each in counts) for name in (*_ROW_COUNTS, "bytes_read")}
-    watermark_us, lag = feed.sequencer.watermark_us, feed.poller.lag
+    watermark_us, lag = feed.watermark_us, feed.partitions.lag
     progress = None
     if feed.total_bytes:
         progress = min(1.0, totals["bytes_read"] / feed.total_bytes)
@@ -48,7 +49,7 @@ def _spout(feed: Feed, tasks: Sequence[Task]) -> dict[str, Any]:
         progress = totals["rows_read"] / (totals["rows_read"] + lag)
     return totals | {
         "lag": lag,
-        "watermark_ms": None if watermark_us == BEFORE_ALL_US else watermark_us // MILLISECOND_US,
+        "watermark_ms": watermark_us // MILLISECOND_US if BEFORE_ALL_US < watermark_us < AFTER_ALL_US else None,
         "progress": progress,
     }
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from streamgpu.columns.batch import Batch
-from streamgpu.core.time import AFTER_ALL_US
 from streamgpu.devices.base import Lane
-from streamgpu.operators.base import Operator
+from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.stateless import Compute, MapBatches
 from streamgpu.planner.graph import Write
 from streamgpu.planner.plan import Aggregating, Calling, Computing, Exchange, Stage, Target
@@ -27,9 +26,8 @@ class _Pipe(Protocol):
 
 
 def carries(exchange: Exchange, message: Watermark | Barrier) -> bool:
-    """A sink has no use for a watermark other than the last, so it is not woken for one."""
-    is_sink = isinstance(exchange.to.head.step, Write)
-    return not is_sink or isinstance(message, Barrier) or message.time_us == AFTER_ALL_US
+    """A sink has no use for a watermark, so it is not woken for one."""
+    return isinstance(message, Barrier) or not isinstance(exchange.to.head.step, Write)
 
 
 class _Chained:
@@ -83,15 +81,21 @@ class Pipeline:
         """`connect` gives the task's channel to each receiver of an exchange."""
         self._held: list[Parcel] = []
         self._own_channels: list[Channel] = []
+        self.holders: list[tuple[str, Operator]] = []
+        """The operators that hold memory between batches, with their bolts' names."""
 
         def build(target: Target) -> _Pipe:
             if isinstance(target, Exchange):
                 channels = connect(target)
                 self._own_channels += [] if target.ordered else channels
                 return _Outlet(target, Router(target, task, key_groups, lane), channels, self._held)
-            return _Chained(_operator(target.operator, lane), [build(reader) for reader in target.targets])
+            operator = _operator(target.operator, lane)
+            if isinstance(target.operator, Aggregating):
+                self.holders.append((target.operator.node.name, operator))
+            return _Chained(operator, [build(reader) for reader in target.targets])
 
         self._ports = {name: [build(target) for target in targets] for name, targets in stage.ports.items()}
+        self.stateful = {bolt: operator for bolt, operator in self.holders if isinstance(operator, StatefulOperator)}
 
     @property
     def full(self) -> bool:

@@ -2,100 +2,118 @@
 
 import heapq
 import itertools
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import pyarrow as pa
 
 from streamgpu.columns.conform import conform
 from streamgpu.core.blame import Blame
-from streamgpu.core.errors import BoltError
-from streamgpu.core.spout import Partition, Spout
-from streamgpu.core.time import BEFORE_ALL_US
+from streamgpu.core.spout import Partition
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, SECOND_US
 from streamgpu.formats.base import Chunk
+from streamgpu.planner.graph import Read
+from streamgpu.runtime.pace import Pace
+from streamgpu.runtime.partitions import Partitions, Reader
 
 _MAX_OPEN_BOUNDED = 128  # Each may hold a file and a decompressor.
 _MIN_BATCH_BYTES = 64 << 10
 _FIRST_BACKOFF_SECONDS = 0.001
 _MAX_LINGER_SECONDS = 1.0
-
-
-@dataclass(eq=False)
-class Reader:
-    """An open partition."""
-
-    name: str
-    partition: Partition
-    backoff_seconds: float = 0.0
-    lag: int | None = None
-    largest_us: int = BEFORE_ALL_US
-    """With `span`, what the `Sequencer` carries from each chunk to the next."""
-    span: int = 0
+_DISCOVERY_SECONDS = 1.0
+_PAUSE_SECONDS = 0.005
+_MIN_LEAD_US = 10 * SECOND_US
 
 
 @dataclass(frozen=True, slots=True)
-class Polled:
-    reader: Reader
-    chunk: Chunk | pa.RecordBatch | None
-    """None says that the partition has finished."""
+class Change:
+    """What became of a partition, between two chunks."""
+
+    kind: Literal["joined", "idle", "finished", "gone"]
+    name: str
+    reader: Reader | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Silence:
+    """Every partition is idle, and the last row was read this long ago."""
+
+    quiet_us: int
 
 
 class Poller:
     """A micro-batch closes when it is full, or else after a quarter of the latency target. Not thread-safe."""
 
-    def __init__(self, spout: Spout, schema: pa.Schema, blame: Blame, latency_seconds: float, batch_bytes: int) -> None:
-        self._spout = spout
+    def __init__(
+        self,
+        read: Read,
+        schema: pa.Schema,
+        partitions: Partitions,
+        blame: Blame,
+        largest_us: Callable[[str, int], int],
+        pace: Pace,
+        notify: Callable[[Change | Silence], None],
+        latency_seconds: float,
+        batch_bytes: int,
+    ) -> None:
+        """`largest_us(name, default)` is how far a partition has got in event time."""
+        self._bounded = read.spout.bounded
         self._schema = schema
+        self._partitions = partitions
         self._blame = blame
+        self._largest_us = largest_us
+        self._pace = pace
+        self._notify = notify
+        time = read.time
+        self._lead_us = None if time is None or time.max_delay_us is None else max(time.max_delay_us, _MIN_LEAD_US)
+        self._idle_seconds = time.idle_timeout_us / SECOND_US if time and time.idle_timeout_us else None
         self._budget_seconds = latency_seconds / 4
         self._linger_seconds = min(self._budget_seconds, _MAX_LINGER_SECONDS)
         self._most_bytes = self._max_bytes = batch_bytes
-        self._unopened: deque[str] = deque()
-        self._open: dict[str, Reader] = {}
         self._turn = itertools.count()
+        self._silence_at = float("-inf")
+        self._live: set[Reader] = set()
         self._due: list[tuple[int, int, Reader]] = []
         """The earliest in event time first, which moves the watermark soonest and so keeps state small."""
         self._resting: list[tuple[float, int, Reader]] = []
+        self._paused: list[tuple[int, int, Reader]] = []
+        self._discover_at = self._recheck_at = self._last_row_at = float("inf")
 
-    def start(self) -> list[str]:
-        """List the partitions. An unbounded spout's are all opened now, so that "latest" means this moment."""
-        with self._blame:
-            names = list(self._spout.partitions())
-            if len(set(names)) < len(names):
-                raise BoltError(f"has partitions with the same name: {names}.")
-        self._unopened.extend(names)
+    def start(self, now: float) -> None:
+        """An unbounded spout's partitions are all opened now, so that "latest" means this moment."""
+        self._discover_at = float("inf") if self._bounded else now + _DISCOVERY_SECONDS
+        self._last_row_at = now
         self._open_more()
-        return names
+        self._resume_paused()
 
     @property
     def exhausted(self) -> bool:
-        return not (self._unopened or self._due or self._resting)
+        return self._bounded and not (self._partitions.unopened or self._live)
 
     @property
     def next_poll_at(self) -> float:
-        return self._resting[0][0] if self._resting else float("inf")
+        return min(self._discover_at, self._recheck_at, self._resting[0][0] if self._resting else float("inf"))
 
-    @property
-    def lag(self) -> int | None:
-        known = [reader.lag for reader in list(self._open.values()) if reader.lag is not None]
-        return sum(known) if known else None
-
-    def poll(self, clock: Callable[[], float]) -> Polled | None:
+    def poll(self, clock: Callable[[], float]) -> tuple[Reader, Chunk | pa.RecordBatch] | None:
         now = clock()
-        self._open_more()
+        if now >= self._discover_at:
+            self._discover(now)
         while self._resting and self._resting[0][0] <= now:
             self._make_due(heapq.heappop(self._resting)[2])
-        while self._due:
+        limit_us = self._resume_paused()
+        while self._open_more() or self._due:
             reader = heapq.heappop(self._due)[2]
-            with self._blame:
-                if reader.partition.finished():
-                    return Polled(reader, None)
-                chunk = self._gather(reader.partition, clock)
-                finished, reader.lag = reader.partition.finished(), reader.partition.lag()
-            self._schedule(reader, chunk, finished, now)
-            if chunk is not None:
-                return Polled(reader, chunk)
+            # An idle one holds nothing back, so it is polled: were it not, time would move on past its new rows.
+            if not reader.idle and self._largest_us(reader.name, BEFORE_ALL_US) > limit_us:
+                heapq.heappush(self._paused, (self._largest_us(reader.name, BEFORE_ALL_US), next(self._turn), reader))
+            elif (chunk := self._poll(reader, clock, now)) is not None:
+                self._last_row_at = now
+                return reader, chunk
+            elif not reader.has_backlog and limit_us < AFTER_ALL_US:
+                limit_us = self._resume_paused()
+        self._recheck_at = now + _PAUSE_SECONDS if self._paused else float("inf")
+        self._watch_silence(now)
         return None
 
     def observe(self, seconds: float) -> None:
@@ -105,45 +123,87 @@ class Poller:
         elif seconds < self._budget_seconds / 4:
             self._max_bytes = min(self._most_bytes, self._max_bytes * 2)
 
-    def close(self, reader: Reader) -> None:
-        del self._open[reader.name]
+    def leave_pace(self) -> None:
+        self._pace.behind_us[self] = AFTER_ALL_US
+
+    def _resume_paused(self) -> int:
+        """Return the time beyond which a partition waits for those that have a backlog."""
+        if self._lead_us is None:
+            return AFTER_ALL_US
+        behind = (self._largest_us(reader.name, BEFORE_ALL_US) for reader in self._live if reader.has_backlog)
+        self._pace.behind_us[self] = min(behind, default=AFTER_ALL_US)
+        limit_us = self._pace.slowest_us() + self._lead_us
+        while self._paused and self._paused[0][0] <= limit_us:
+            self._make_due(heapq.heappop(self._paused)[2])
+        return limit_us
+
+    def _poll(self, reader: Reader, clock: Callable[[], float], now: float) -> Chunk | pa.RecordBatch | None:
+        partition = reader.partition
         with self._blame:
-            reader.partition.close()
-
-    def close_all(self) -> None:
-        """Close every partition, and then raise the first error."""
-        errors = []
-        for reader in list(self._open.values()):
-            try:
-                self.close(reader)
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
-
-    def _open_more(self) -> None:
-        limit = _MAX_OPEN_BOUNDED if self._spout.bounded else float("inf")
-        while self._unopened and len(self._due) + len(self._resting) < limit:
-            name = self._unopened.popleft()
-            with self._blame:
-                self._open[name] = Reader(name, self._spout.open(name, None))
-            self._make_due(self._open[name])
-
-    def _make_due(self, reader: Reader) -> None:
-        heapq.heappush(self._due, (reader.largest_us, next(self._turn), reader))
-
-    def _schedule(self, reader: Reader, chunk: Chunk | pa.RecordBatch | None, finished: bool, now: float) -> None:
+            chunk = None if partition.finished() else self._gather(partition, clock)
+            finished, reader.lag = partition.finished(), partition.lag()
+            at_end = chunk is None and (finished or partition.caught_up())
+        if chunk is None and finished:
+            reader.has_backlog = False
+            self._live.remove(reader)
+            self._partitions.finish(reader)
+            self._notify(Change("finished", reader.name, reader))
+            return None
+        self._watch_idleness(reader, at_end, now)
         if chunk is None:
-            reader.backoff_seconds = min(self._linger_seconds, 2 * reader.backoff_seconds or _FIRST_BACKOFF_SECONDS)
-            rest_seconds = reader.backoff_seconds
-        else:
-            reader.backoff_seconds = 0.0
-            has_more = self._spout.bounded or reader.lag or chunk.nbytes >= self._max_bytes // 2
-            rest_seconds = 0.0 if has_more else self._linger_seconds
-        if finished or not rest_seconds:
+            reader.has_backlog = not at_end
+            self._rest(reader, now)
+            return None
+        reader.backoff_seconds = 0.0
+        reader.has_backlog = bool(self._bounded or reader.lag or chunk.nbytes >= self._max_bytes // 2)
+        if finished or reader.has_backlog:
             self._make_due(reader)
         else:
-            heapq.heappush(self._resting, (now + rest_seconds, next(self._turn), reader))
+            heapq.heappush(self._resting, (now + self._linger_seconds, next(self._turn), reader))
+        return chunk
+
+    def _watch_idleness(self, reader: Reader, at_end: bool, now: float) -> None:
+        if self._idle_seconds is None:
+            return
+        reader.polled_at = now
+        reader.quiet_since = None if not at_end else now if reader.quiet_since is None else reader.quiet_since
+        idle = reader.quiet_since is not None and now - reader.quiet_since >= self._idle_seconds
+        if idle != reader.idle:
+            reader.idle = idle
+            self._notify(Change("idle" if idle else "joined", reader.name))
+
+    def _watch_silence(self, now: float) -> None:
+        """Time moves on only to the moment at which every partition was last found at its end."""
+        if self._idle_seconds is None or self._bounded or now < self._silence_at:
+            return
+        if all(reader.idle for reader in self._live):
+            self._silence_at = now + self._linger_seconds
+            confirmed_at = min((reader.polled_at for reader in self._live), default=now)
+            self._notify(Silence(round((confirmed_at - self._last_row_at) * SECOND_US)))
+
+    def _discover(self, now: float) -> None:
+        self._discover_at = now + _DISCOVERY_SECONDS
+        new, gone = self._partitions.discover()
+        for name in new:
+            self._notify(Change("joined", name))
+        for name in gone:
+            self._notify(Change("gone", name))
+
+    def _open_more(self) -> bool:
+        """Return whether it opened any."""
+        before = len(self._live)
+        while self._partitions.unopened and not (self._bounded and len(self._live) >= _MAX_OPEN_BOUNDED):
+            reader = self._partitions.open_next()
+            self._live.add(reader)
+            self._make_due(reader)
+        return len(self._live) > before
+
+    def _make_due(self, reader: Reader) -> None:
+        heapq.heappush(self._due, (self._largest_us(reader.name, BEFORE_ALL_US), next(self._turn), reader))
+
+    def _rest(self, reader: Reader, now: float) -> None:
+        reader.backoff_seconds = min(self._linger_seconds, 2 * reader.backoff_seconds or _FIRST_BACKOFF_SECONDS)
+        heapq.heappush(self._resting, (now + reader.backoff_seconds, next(self._turn), reader))
 
     def _gather(self, partition: Partition, clock: Callable[[], float]) -> Chunk | pa.RecordBatch | None:
         """A live spout's small batches are merged. A bounded one has all that it needs to fill its own."""
@@ -157,6 +217,6 @@ class Poller:
                 break
             batches.append(batch)
             room -= batch.nbytes
-            if self._spout.bounded or room <= self._max_bytes // 2 or clock() >= deadline or partition.finished():
+            if self._bounded or room <= self._max_bytes // 2 or clock() >= deadline or partition.finished():
                 break
         return pa.concat_batches(batches) if len(batches) > 1 else batches[0] if batches else None

@@ -1,7 +1,7 @@
 """What a run did."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from streamgpu.core.time import format_duration
@@ -25,11 +25,21 @@ class Report:
     """For each spout that had late rows: the least `max_delay` that would have kept them all."""
     stopped: bool
     """Whether it was stopped, and did not reach the end of its input."""
+    suspended: bool
+    """Whether its open windows are kept in a checkpoint, for the next run."""
+    checkpoint: int | None
+    """The number of its last checkpoint."""
+    resumed_from: int | None
+    """The number of the checkpoint that it started from. The counts are of what it did after that."""
+    restarts: int
+    _was_finished: bool = field(repr=False)
+    _unread_spouts: tuple[str, ...] = field(repr=False)
 
     def __str__(self) -> str:
         rate = self.rows_read / self.seconds if self.seconds else 0
+        ending = "was stopped" if self.stopped else "reached the end of its input" if self.suspended else "finished"
         lines = [
-            f'Topology "{self.name}" {"was stopped" if self.stopped else "finished"} after {self.seconds:.2f} s.',
+            f'Topology "{self.name}" {ending} after {self.seconds:.2f} s.',
             f"  read     {self.rows_read:>14,} rows, {rate:,.0f} a second",
             f"  late     {self.rows_late:>14,}",
             f"  rejected {self.rows_rejected:>14,}",
@@ -39,6 +49,22 @@ class Report:
         for spout, delay in self.max_delay_needed.items():
             needed = format_duration(delay // timedelta(microseconds=1))
             lines.append(f'Spout "{spout}" would have kept its late rows with max_delay="{needed}".')
-        if self.stopped:
-            lines.append("With no checkpoint store it drained: open windows were closed and written as they stood.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._notes()])
+
+    def _notes(self) -> Iterator[str]:
+        if self._was_finished:
+            yield f"Checkpoint {self.resumed_from} marks this job as finished, so it read nothing."
+        elif self.resumed_from is not None:
+            yield f"It resumed from checkpoint {self.resumed_from}."
+        for spout in self._unread_spouts:
+            yield (
+                f'Spout "{spout}" has new input, which was not read. To read it all again, use a new checkpoint '
+                'folder. For a job that reads on in each run, use at_end="suspend" from the first.'
+            )
+        if self.restarts:
+            yield f"It restarted from a checkpoint {'once' if self.restarts == 1 else f'{self.restarts} times'}."
+        if self.suspended:
+            yield f"It is suspended in checkpoint {self.checkpoint}, with its open windows. Run it again to go on."
+        elif self.stopped:
+            why = "With no checkpoint store it" if self.checkpoint is None else "It"
+            yield f"{why} drained: open windows were closed and written as they stood."

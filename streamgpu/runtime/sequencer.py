@@ -2,16 +2,21 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.checkpoints.model import PartitionState, SpoutState
+from streamgpu.core.spout import Position
+from streamgpu.core.time import BEFORE_ALL_US
 from streamgpu.formats.base import Decoded
 from streamgpu.operators.event_time import Spread
 from streamgpu.planner.plan import Exchange
 from streamgpu.runtime.channel import Barrier, Channel, Watermark
+from streamgpu.runtime.pace import Pace
+from streamgpu.runtime.partitions import Reader
 from streamgpu.runtime.pipeline import Parcel, carries
-from streamgpu.runtime.poller import Reader
+from streamgpu.runtime.poller import Change, Silence
+from streamgpu.runtime.timeline import Timeline
 
 
 @dataclass(slots=True)
@@ -35,16 +40,29 @@ class Ticket:
     """Set in sequence, if the chunk moves the spout's watermark."""
 
 
-Entry = Ticket | Reader | Watermark | Barrier
-"""A reader stands for the end of its partition."""
+@dataclass(frozen=True)
+class Cut:
+    """A barrier, with where the partitions stood when it was put in the sequence."""
+
+    barrier: Barrier
+    positions: Mapping[str, tuple[Position | None, bool]]
+    at_end: bool
+
+
+Entry = Ticket | Change | Silence | Watermark | Cut
+Queued = Ticket | Reader | Watermark | Barrier
+"""A reader is a partition to close."""
 
 
 class Sequencer:
     """Gives each task its tickets, and the spout's signals among them, in one order that all tasks share."""
 
-    def __init__(self, partitions: Sequence[str], max_delay_us: int | None, wakers: Sequence[Callable[[], None]]):
-        self._largest_us = dict.fromkeys(partitions, BEFORE_ALL_US)
-        self._max_delay_us = max_delay_us
+    def __init__(
+        self, timeline: Timeline, spans: dict[str, int], pace: Pace, wakers: Sequence[Callable[[], None]]
+    ) -> None:
+        self._timeline = timeline
+        self._spans = spans
+        self._pace = pace
         self._wakers = wakers
         self._lock = threading.Lock()
         self._arrived: dict[int, Entry] = {}
@@ -52,8 +70,9 @@ class Sequencer:
         self._ordered: dict[Exchange, Sequence[Channel]] = {}
         self._issued = self._sequenced = self._sent = 0
         self._stuck = False
-        self.queues: list[deque[Entry]] = [deque() for _ in wakers]
-        self.watermark_us = BEFORE_ALL_US
+        self.queues: list[deque[Queued]] = [deque() for _ in wakers]
+        self.state_at_barrier = SpoutState(BEFORE_ALL_US, {})
+        pace.watermarks_us[self] = timeline.watermark_us
 
     def add_ordered(self, exchange: Exchange, channels: Sequence[Channel]) -> None:
         self._ordered[exchange] = channels
@@ -89,34 +108,52 @@ class Sequencer:
     def _sequence(self, number: int, entry: Entry) -> None:
         signal: Watermark | Barrier | None
         if isinstance(entry, Ticket):
-            reader = entry.reader
-            entry.carried_us, entry.first = reader.largest_us, reader.span
-            reader.span += entry.decoded.span
-            if entry.spread is not None:
-                self._largest_us[reader.name] = reader.largest_us = max(reader.largest_us, entry.spread.largest_us)
-            self.queues[entry.task].append(entry)
-            self._stuck = entry.fatal
-            signal = entry.watermark = None if entry.fatal else self._risen_watermark()
+            signal = self._carry(entry)
         else:
-            if isinstance(entry, Reader):
-                del self._largest_us[entry.name]
-                self.queues[0].append(entry)
-                signal = self._risen_watermark()
-            else:
-                signal = entry
+            signal = self._cut(entry) if isinstance(entry, Cut) else self._move(entry)
             self._send(number, (), signal)
         if signal is not None:
+            self._pace.watermarks_us[self] = self._timeline.watermark_us
             for queue in self.queues:
                 queue.append(signal)
 
-    def _risen_watermark(self) -> Watermark | None:
-        if self._max_delay_us is None or not self._largest_us:
-            return None
-        watermark_us = min(self._largest_us.values()) - self._max_delay_us
-        if not self.watermark_us < watermark_us < AFTER_ALL_US:
-            return None
-        self.watermark_us = watermark_us
-        return Watermark(watermark_us)
+    def _carry(self, ticket: Ticket) -> Watermark | None:
+        name = ticket.reader.name
+        ticket.carried_us, ticket.first = self._timeline.join(name), self._spans.get(name, 0)
+        self._spans[name] = ticket.first + ticket.decoded.span
+        if ticket.spread is not None:
+            self._timeline.saw(name, ticket.spread.largest_us)
+        self.queues[ticket.task].append(ticket)
+        self._stuck = ticket.fatal
+        ticket.watermark = None if ticket.fatal else _watermark(self._timeline.rise())
+        return ticket.watermark
+
+    def _move(self, entry: Change | Silence | Watermark) -> Watermark | None:
+        timeline = self._timeline
+        if isinstance(entry, Watermark):
+            timeline.watermark_us = entry.time_us
+            return entry
+        if isinstance(entry, Silence):
+            return _watermark(timeline.rise_in_silence(entry.quiet_us, self._pace.others_us(self)))
+        actions = {"joined": timeline.join, "idle": timeline.leave_out, "finished": timeline.finish}
+        actions.get(entry.kind, timeline.forget)(entry.name)
+        if entry.kind == "gone":
+            self._spans.pop(entry.name, None)
+        if entry.reader is not None:
+            self.queues[0].append(entry.reader)
+        return _watermark(timeline.rise())
+
+    def _cut(self, cut: Cut) -> Barrier:
+        timeline = self._timeline
+        active = set() if cut.at_end else timeline.active
+        partitions = {
+            name: PartitionState(
+                position, timeline.largest_us.get(name, BEFORE_ALL_US), self._spans.get(name, 0), done, name in active
+            )
+            for name, (position, done) in cut.positions.items()
+        }
+        self.state_at_barrier = SpoutState(timeline.watermark_us, partitions)
+        return cut.barrier
 
     def _send(self, number: int, parcels: Sequence[Parcel], signal: Watermark | Barrier | None) -> None:
         self._unsent[number] = parcels, signal
@@ -133,3 +170,7 @@ class Sequencer:
     def _wake_all(self) -> None:
         for wake in self._wakers:
             wake()
+
+
+def _watermark(time_us: int | None) -> Watermark | None:
+    return None if time_us is None else Watermark(time_us)

@@ -7,16 +7,17 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
 from streamgpu.core.errors import DataError
-from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_time
+from streamgpu.core.time import BEFORE_ALL_US, SECOND_US, format_time
 from streamgpu.formats.arrow import decode_arrow
 from streamgpu.formats.base import Chunk, DecodingSpout
 from streamgpu.operators.collector import MAIN
 from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA
 from streamgpu.planner.plan import Stage
-from streamgpu.runtime.channel import Watermark
+from streamgpu.runtime.channel import Barrier, Watermark
 from streamgpu.runtime.feed import Counts, Feed
+from streamgpu.runtime.ledger import Share
+from streamgpu.runtime.partitions import Reader
 from streamgpu.runtime.pipeline import Work
-from streamgpu.runtime.poller import Reader
 from streamgpu.runtime.sequencer import Ticket
 from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steps, Surroundings, Task
 
@@ -34,9 +35,8 @@ class SpoutTask(Task):
         self.counts = Counts()
 
     def run(self) -> Steps:
-        self.around.opened()
-        while not self.around.all_open():
-            yield WHEN_WOKEN
+        self._restore_operators()
+        self.around.ledger.arrive("opened")
         queue = self._feed.sequencer.queues[self.index]
         while True:
             next_step = self._decode_next()
@@ -46,16 +46,20 @@ class SpoutTask(Task):
                     yield from self._drive(self._process(entry))
                 elif isinstance(entry, Reader):
                     self._feed.close(entry)
-                elif not (isinstance(entry, Watermark) and queue and isinstance(queue[0], Watermark)):
+                elif isinstance(entry, Barrier):
                     yield from self._drive(self.pipeline.signal(entry))
-                    if entry == Watermark(AFTER_ALL_US):
+                    share = Share(self.stage.name, self.index, self._snapshot_operators(), counts=self.counts.rows())
+                    self.around.ledger.add(share)
+                    if entry.last:
                         return
+                elif not (queue and isinstance(queue[0], Watermark)):
+                    yield from self._drive(self.pipeline.signal(entry))
                 del entry  # Or an idle task would keep its last chunk alive.
             yield next_step
 
     def _decode_next(self) -> float:
-        clock, feed = self.around.clock, self._feed
-        polled = feed.poll(clock)
+        clock, feed = self.around.clocks.monotonic, self._feed
+        polled = feed.poll()
         if isinstance(polled, float):
             return polled if self.index == 0 else WHEN_WOKEN  # One task watches the clock, and a chunk wakes all.
         number, reader, chunk = polled
@@ -66,7 +70,8 @@ class SpoutTask(Task):
                 decoded = self._decoder.decode(chunk, self.lane)
             else:
                 decoded = decode_arrow(chunk, self.stage.decoded, reader.name)
-        spread = self._time.measure(decoded.batch, self.lane) if self._time and decoded.batch.rows else None
+        now_us = round(self.around.clocks.wall() * SECOND_US)
+        spread = self._time.measure(decoded.batch, now_us, self.lane) if self._time and decoded.batch.rows else None
         any_bad = len(decoded.bad_rows) > 0 or (spread is not None and spread.untimed > 0)
         fatal = any_bad and not self.pipeline.is_read(REJECTED)
         ticket = Ticket(number, self.index, reader, decoded, spread, chunk.nbytes, clock() - started, fatal)
@@ -74,7 +79,7 @@ class SpoutTask(Task):
         return AGAIN
 
     def _process(self, ticket: Ticket) -> Work:
-        started, counts, batch = self.around.clock(), self.counts, ticket.decoded.batch
+        started, counts, batch = self.around.clocks.monotonic(), self.counts, ticket.decoded.batch
         counts.rows_read += ticket.decoded.records
         counts.rows_skipped += ticket.decoded.skipped
         counts.bytes_read += ticket.nbytes
@@ -90,7 +95,7 @@ class SpoutTask(Task):
         if batch.rows:
             yield from self.pipeline.push(MAIN, batch)
         self._feed.sequencer.release(ticket, self.pipeline.take_held())
-        self._feed.poller.observe(ticket.seconds + self.around.clock() - started)
+        self._feed.poller.observe(ticket.seconds + self.around.clocks.monotonic() - started)
 
     def _reject(self, ticket: Ticket) -> Work:
         decoded, rows, reasons = ticket.decoded, ticket.decoded.bad_rows, ticket.decoded.reasons

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from streamgpu.planner.graph import Process, Read, Write
 from streamgpu.planner.plan import Exchange, Plan, Stage
+from streamgpu.runtime.bolt_task import BoltTask
 from streamgpu.runtime.channel import Channel
 from streamgpu.runtime.copies import copy_bolt
 from streamgpu.runtime.feed import Feed
 from streamgpu.runtime.pipeline import Pipeline
-from streamgpu.runtime.receivers import BoltTask, MergeTask, Receiver, SinkTask
+from streamgpu.runtime.receivers import MergeTask, Receiver
+from streamgpu.runtime.sink_task import SinkTask
 from streamgpu.runtime.spout_task import SpoutTask
 from streamgpu.runtime.task import Surroundings, Task
 

@@ -29,14 +29,14 @@ def test_the_watermark_is_the_least_of_the_channels():
 
 
 def test_nothing_behind_a_barrier_is_taken_until_all_channels_reach_it():
-    inbox, a, b, ended = channels(3)
+    inbox, a, b, last = channels(3)
     for message in data(1), Barrier(7), data(2):
         a.put(message)
     b.put(data(3))
     assert drain(inbox) == [[1], [3]]
     b.put(Barrier(7))
     assert drain(inbox) == []
-    ended.put(Watermark(AFTER_ALL_US))
+    last.put(Barrier(7))
     assert drain(inbox) == [Barrier(7), [2]]
 
 

@@ -4,6 +4,9 @@ import pyarrow as pa
 
 from streamgpu.connectors import MemorySpout
 from streamgpu.core.blame import Blame
+from streamgpu.planner.graph import Read
+from streamgpu.runtime.pace import Pace
+from streamgpu.runtime.partitions import Partitions
 from streamgpu.runtime.poller import Poller
 from tests.harness import Pushed
 
@@ -11,8 +14,11 @@ MEGABYTE = 1 << 20
 
 
 def started(spout):
-    poller = Poller(spout, spout.schema, Blame("spout"), latency_seconds=0.1, batch_bytes=MEGABYTE)
-    poller.start()
+    blame = Blame("spout")
+    partitions = Partitions(spout, blame, None)
+    partitions.start()
+    poller = Poller(Read(spout, None), spout.schema, partitions, blame, {}.get, Pace(), [].append, 0.1, MEGABYTE)
+    poller.start(0.0)
     return poller
 
 
@@ -20,12 +26,12 @@ def test_a_trickle_is_gathered_for_a_quarter_of_the_latency():
     spout = Pushed({"n": pa.int64()})
     poller = started(spout)
     spout.push(n=[1])
-    assert poller.poll(lambda: 0.0).chunk.num_rows == 1
+    assert poller.poll(lambda: 0.0)[1].num_rows == 1
     spout.push(n=[2])
     spout.push(n=[3])
     assert poller.poll(lambda: 0.024) is None
     assert poller.next_poll_at == 0.025
-    assert poller.poll(lambda: 0.025).chunk["n"].to_pylist() == [2, 3]
+    assert poller.poll(lambda: 0.025)[1]["n"].to_pylist() == [2, 3]
 
 
 def test_a_full_batch_does_not_wait():
@@ -33,13 +39,13 @@ def test_a_full_batch_does_not_wait():
     poller = started(spout)
     for _ in range(2):
         spout.push(n=pa.arange(0, MEGABYTE // 8))
-    assert [poller.poll(lambda: 0.0).chunk.nbytes for _ in range(2)] == [MEGABYTE, MEGABYTE]
+    assert [poller.poll(lambda: 0.0)[1].nbytes for _ in range(2)] == [MEGABYTE, MEGABYTE]
 
 
 def test_batches_shrink_when_they_miss_the_budget_and_grow_back():
     poller = started(MemorySpout(pa.table({"n": pa.arange(0, MEGABYTE)})))
     sizes = []
     for seconds in (0.05, 0.05, 0.01, 0.001, 0.001, 0.001, 0.001):
-        sizes.append(poller.poll(lambda: 0.0).chunk.nbytes)
+        sizes.append(poller.poll(lambda: 0.0)[1].nbytes)
         poller.observe(seconds)
     assert [MEGABYTE // size for size in sizes] == [1, 2, 4, 4, 2, 1, 1]

@@ -1,0 +1,1 @@
+"""Checkpoints: what they hold, their format, and the store that keeps them."""

@@ -1,0 +1,39 @@
+"""Keeps partitions near one another in event time. What one reads far ahead of the rest only piles up as state."""
+
+from collections.abc import Hashable, Iterable
+
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.operators.collector import MAIN
+from streamgpu.planner.graph import Aggregate, Node, Process, Read
+
+
+class Pace:
+    """Shared by the spouts whose rows meet in a bolt. Each member writes only its own entries."""
+
+    def __init__(self) -> None:
+        self.behind_us: dict[Hashable, int] = {}
+        """For each spout, the time that its slowest partition with a backlog has reached."""
+        self.watermarks_us: dict[Hashable, int] = {}
+
+    def slowest_us(self) -> int:
+        return min(self.behind_us.values(), default=AFTER_ALL_US)
+
+    def others_us(self, member: Hashable) -> int:
+        """The least watermark of the other spouts that have one and have not ended."""
+        others = (time_us for key, time_us in list(self.watermarks_us.items()) if key is not member)
+        return min((time_us for time_us in others if BEFORE_ALL_US < time_us < AFTER_ALL_US), default=BEFORE_ALL_US)
+
+
+def make_paces(nodes: Iterable[Node]) -> dict[Node, Pace]:
+    """Return each spout's. `nodes` are in the graph's order."""
+    upstream: dict[Node, set[Node]] = {}
+    paces: dict[Node, Pace] = {}
+    for node in nodes:
+        timed = (e.source for e in node.inputs if e.source.name == MAIN or not isinstance(e.source.node.step, Read))
+        upstream[node] = set().union(*(upstream[port.node] for port in timed))
+        if isinstance(node.step, Read):
+            upstream[node], paces[node] = {node}, Pace()
+        elif isinstance(node.step, Aggregate | Process):
+            joined, shared = {paces[spout] for spout in upstream[node]}, Pace()
+            paces |= {spout: shared for spout, pace in paces.items() if pace in joined}
+    return paces

@@ -1,0 +1,139 @@
+"""A spout's partitions through a run: listed, opened at their positions, found later, and closed."""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from streamgpu.checkpoints.model import PartitionState
+from streamgpu.core.blame import Blame
+from streamgpu.core.errors import BoltError
+from streamgpu.core.spout import Partition, Position, Spout
+
+_PROBE_BYTES = 64 << 10
+
+
+@dataclass(eq=False)
+class Reader:
+    """An open partition."""
+
+    name: str
+    partition: Partition
+    backoff_seconds: float = 0.0
+    lag: int | None = None
+    has_backlog: bool = True
+    quiet_since: float | None = None
+    """When it was first found at its end, with no row since."""
+    polled_at: float = 0.0
+    idle: bool = False
+
+
+class Partitions:
+    """Not thread-safe, but for `lag`."""
+
+    def __init__(self, spout: Spout, blame: Blame, restored: Mapping[str, PartitionState] | None) -> None:
+        self._spout = spout
+        self._blame = blame
+        self._restored = restored
+        self._positions = {name: state.position for name, state in (restored or {}).items()}
+        """Of those that are not open."""
+        self._finished = {name for name, state in (restored or {}).items() if state.finished}
+        self.unopened: deque[str] = deque()
+        self.open: dict[str, Reader] = {}
+
+    @property
+    def lag(self) -> int | None:
+        known = [reader.lag for reader in list(self.open.values()) if reader.lag is not None]
+        return sum(known) if known else None
+
+    def start(self) -> list[str]:
+        """Return those to read. One that was left unfinished is among them even if it is no longer listed."""
+        names = list(dict.fromkeys([*self._list(), *(self._positions.keys() - self._finished)]))
+        for name in names:
+            if name not in self._positions:
+                self._positions[name] = None if self._restored is None else self._first_position(name)
+        self._finished -= set(names)  # A file may have grown.
+        self.unopened.extend(names)
+        return names
+
+    def discover(self) -> tuple[list[str], list[str]]:
+        """Return the new ones, and the finished ones that are gone and are now forgotten."""
+        listed = self._list()
+        new = [name for name in listed if name not in self._positions]
+        self._positions |= {name: self._first_position(name) for name in new}
+        self.unopened.extend(new)
+        gone = sorted(self._finished - set(listed) - self.open.keys())
+        for name in gone:
+            self._finished.remove(name)
+            del self._positions[name]
+        return new, gone
+
+    def open_next(self) -> Reader:
+        name = self.unopened.popleft()
+        with self._blame:
+            self.open[name] = Reader(name, self._spout.open(name, self._positions[name]))
+        return self.open[name]
+
+    def finish(self, reader: Reader) -> None:
+        """It stays open until its last chunk has been decoded."""
+        with self._blame:
+            self._positions[reader.name] = reader.partition.position()
+        self._finished.add(reader.name)
+
+    def positions(self) -> dict[str, tuple[Position | None, bool]]:
+        """Return where each stands, and whether it has finished."""
+        with self._blame:
+            live = {name: each.partition.position() for name, each in self.open.items() if name not in self._finished}
+        return {name: (position, name in self._finished) for name, position in (self._positions | live).items()}
+
+    def stored(self, position: Position) -> Position:
+        """Return it as a later run will see it, and safe from changes to the partition's own."""
+        with self._blame:
+            try:
+                return json.loads(json.dumps(position, allow_nan=False))
+            except (TypeError, ValueError) as error:
+                raise BoltError(f"position() must give a value that JSON can hold: {error}.") from None
+
+    def any_unread(self) -> bool:
+        """For a spout that has ended: whether there is input beyond its positions. The positions do not move."""
+        for name in self._list():
+            with self._blame:
+                known = name in self._positions
+                partition = self._spout.open(name, self._positions[name] if known else self._spout.first_position(name))
+                try:
+                    if partition.lag() or (not partition.finished() and _has_rows(partition.poll(_PROBE_BYTES))):
+                        return True
+                finally:
+                    partition.close()
+        return False
+
+    def close(self, reader: Reader) -> None:
+        del self.open[reader.name]
+        with self._blame:
+            reader.partition.close()
+
+    def close_all(self) -> None:
+        """Close every partition, and then raise the first error."""
+        errors = []
+        for reader in list(self.open.values()):
+            try:
+                self.close(reader)
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _list(self) -> list[str]:
+        with self._blame:
+            names = list(self._spout.partitions())
+            if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+                raise BoltError(f"partitions() must give strings that differ, not {names}.")
+        return names
+
+    def _first_position(self, name: str) -> Position | None:
+        with self._blame:
+            return self._spout.first_position(name)
+
+
+def _has_rows(polled: object) -> bool:
+    return polled is not None and getattr(polled, "num_rows", 1) > 0

@@ -1,0 +1,89 @@
+"""Matches a checkpoint to a topology, by name, and refuses a change that would lose or miscount rows."""
+
+from streamgpu.checkpoints.model import Checkpoint, SpoutState
+from streamgpu.core.errors import TopologyError
+from streamgpu.core.location import mistake
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.planner.graph import Aggregate, Node, Process, Read, Write
+from streamgpu.planner.plan import Aggregating, Link, Plan
+
+AFRESH = "start afresh with a new checkpoint folder"
+
+
+def check_restorable(plan: Plan, checkpoint: Checkpoint) -> None:
+    header, graph = checkpoint.header, plan.graph
+    nodes = {node.name: node for node in graph.nodes if node not in plan.unused}
+    if header.topology != graph.name:
+        raise TopologyError(
+            f'the checkpoint is of topology "{header.topology}", not "{graph.name}". Keep that name, or {AFRESH}.'
+        )
+    if header.key_groups != graph.key_groups:
+        raise TopologyError(
+            f"the checkpoint has key_groups={header.key_groups}, and the topology {graph.key_groups}. "
+            f"Keep the first, or {AFRESH}."
+        )
+    _check_spouts(nodes, checkpoint)
+    for name, prepared in header.sinks.items():
+        if prepared and not checkpoint.committed and not (name in nodes and isinstance(nodes[name].step, Write)):
+            raise TopologyError(
+                f'sink "{name}" is gone, but has yet to commit the checkpoint. Run once more with it, then remove it.'
+            )
+    for name, stored in checkpoint.bolts.items():
+        kind = {"aggregate": Aggregate, "bolt": Process}[stored.facts[0]["kind"]]
+        if name in nodes and isinstance(nodes[name].step, kind):
+            continue
+        if any(part.rows for part in stored.parts.values()):
+            raise TopologyError(
+                f'the checkpoint has state for bolt "{name}", and the topology has no bolt of that name and kind. '
+                f'If it was renamed, call it "{name}" again. To drop its state, {AFRESH}.'
+            )
+        if name in nodes and isinstance(nodes[name].step, Aggregate | Process):
+            raise mistake(f'bolt "{name}" was of another kind in the checkpoint. Rename it.', nodes[name].where)
+    for link in (target for stage in plan.stages for target in stage.walk() if isinstance(target, Link)):
+        operator = link.operator
+        if isinstance(operator, Aggregating) and operator.node.name in checkpoint.bolts:
+            node = operator.node
+            if difference := operator.aggregation.difference_from(checkpoint.bolts[node.name]):
+                raise mistake(
+                    f"{node} cannot take its state from the checkpoint: {difference}. Undo that change and add the "
+                    f"new aggregate as a further bolt, or {AFRESH}.",
+                    node.where,
+                )
+
+
+def spout_state(plan: Plan, node: Node, checkpoint: Checkpoint) -> SpoutState | None:
+    """A spout that is new starts from the watermark of the bolts that it feeds, so that earlier rows are late."""
+    if node.name in checkpoint.header.spouts:
+        state = checkpoint.header.spouts[node.name]
+    else:
+        state = SpoutState(AFTER_ALL_US if checkpoint.header.status == "finished" else BEFORE_ALL_US, {})
+    reached = {node}
+    for each in plan.graph.nodes:
+        if any(edge.source.node in reached and _has_time(edge.source.node, edge.source.name) for edge in each.inputs):
+            reached.add(each)
+    stored = [checkpoint.bolts[each.name] for each in reached if each.name in checkpoint.bolts]
+    watermark_us = max([state.watermark_us, *(facts["watermark_us"] for bolt in stored for facts in bolt.facts)])
+    assert isinstance(node.step, Read)
+    time = node.step.time
+    if BEFORE_ALL_US < watermark_us < AFTER_ALL_US and (time is None or time.max_delay_us is None):
+        raise mistake(f"{node} must have event_time and max_delay, as the checkpoint has a watermark.", node.where)
+    if watermark_us == AFTER_ALL_US and state.watermark_us != AFTER_ALL_US:
+        raise mistake(f"{node} feeds a bolt whose input had ended in the checkpoint. Rename that bolt.", node.where)
+    if node.name in checkpoint.header.spouts or watermark_us > BEFORE_ALL_US:
+        return SpoutState(watermark_us, state.partitions)
+    return None
+
+
+def _has_time(node: Node, port: str) -> bool:
+    return not (isinstance(node.step, Read) and port)
+
+
+def _check_spouts(nodes: dict[str, Node], checkpoint: Checkpoint) -> None:
+    spouts = {name for name, node in nodes.items() if isinstance(node.step, Read)}
+    gone, new = sorted(checkpoint.header.spouts.keys() - spouts), sorted(spouts - checkpoint.header.spouts.keys())
+    if gone and new:
+        raise mistake(
+            f'spout "{new[0]}" is new and spout "{gone[0]}" is gone. If it was renamed it would read its input '
+            f'again, so call it "{gone[0]}". If not, make one change in this run and the other in the next.',
+            nodes[new[0]].where,
+        )

@@ -1,0 +1,68 @@
+"""A spout's watermark, from the largest time in each of its partitions."""
+
+from streamgpu.checkpoints.model import SpoutState
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+
+
+class Timeline:
+    def __init__(self, max_delay_us: int | None, restored: SpoutState, suspends: bool) -> None:
+        """`suspends` is whether a later run will read on from the end of this one's input."""
+        self._max_delay_us = max_delay_us
+        self._suspends = suspends
+        self._holding: dict[str, int] = {}
+        """The partitions that hold the watermark back."""
+        self.watermark_us = restored.watermark_us
+        self.largest_us = {name: state.largest_us for name, state in restored.partitions.items()}
+        self.active = {name for name, state in restored.partitions.items() if state.active}
+        self._latest_us = max(self.largest_us.values(), default=BEFORE_ALL_US)
+
+    @property
+    def has_time(self) -> bool:
+        return self._latest_us > BEFORE_ALL_US
+
+    def join(self, name: str) -> int:
+        """Return the partition's largest time. One that is new, or was left out, starts from the watermark."""
+        if name not in self._holding:
+            largest_us = self.largest_us.get(name, BEFORE_ALL_US)
+            if self._max_delay_us is not None and self.watermark_us > BEFORE_ALL_US:
+                largest_us = max(largest_us, self.watermark_us + self._max_delay_us)
+            self._holding[name] = self.largest_us[name] = largest_us
+        return self._holding[name]
+
+    def saw(self, name: str, largest_us: int) -> None:
+        if largest_us > BEFORE_ALL_US:
+            self.active.add(name)
+            self._holding[name] = self.largest_us[name] = max(self._holding[name], largest_us)
+            self._latest_us = max(self._latest_us, largest_us)
+
+    def leave_out(self, name: str) -> None:
+        self._holding.pop(name, None)
+
+    def finish(self, name: str) -> None:
+        # Where the next run will read on, a partition that gave rows in this one is likely to give more.
+        if not (self._suspends and name in self.active):
+            self.leave_out(name)
+
+    def forget(self, name: str) -> None:
+        self.leave_out(name)
+        self.largest_us.pop(name, None)
+        self.active.discard(name)
+
+    def rise(self) -> int | None:
+        """Return the watermark if it has risen."""
+        # With nothing new, how far it rose before a suspension would depend on the order in which partitions ended.
+        if self._max_delay_us is None or not self._holding or (self._suspends and not self.active):
+            return None
+        return self._rise_to(min(self._holding.values()) - self._max_delay_us)
+
+    def rise_in_silence(self, quiet_us: int, others_us: int) -> int | None:
+        """With every partition left out, time moves on with the clock, or with other spouts if this has seen none."""
+        if self._max_delay_us is None or self._holding:
+            return None
+        return self._rise_to(self._latest_us + quiet_us - self._max_delay_us if self.has_time else others_us)
+
+    def _rise_to(self, watermark_us: int) -> int | None:
+        if not self.watermark_us < watermark_us < AFTER_ALL_US:
+            return None
+        self.watermark_us = watermark_us
+        return watermark_us
