@@ -1,6 +1,7 @@
-"""`python -m benchmarks [file] [kafka] [start] [gpu]`. It needs a quiet machine."""
+"""`python -m benchmarks [file] [kafka] [start] [checkpoints] [restore] [soak] [gpu]`. It needs a quiet machine."""
 
 import argparse
+import functools
 import importlib.metadata
 import importlib.util
 import statistics
@@ -8,11 +9,13 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from benchmarks import long_runs
 from benchmarks.measure import Input, Result, checked_run, compare, run
 from streamgpu.devices.cpu import core_count
 from streamgpu.devices.registry import get_device
 from streamgpu.topologies.bids import bid_lines, write_bids
 
+_PARTS = ["file", "kafka", "start", "checkpoints", "restore", "soak", "gpu"]
 _PARTITIONS = 4
 _START_EVENTS = 150_000  # The first window closes at about this event.
 
@@ -23,7 +26,15 @@ class Suite:
         self._work = work
         # A GPU host need not have DuckDB.
         self._oracle = "duckdb" if importlib.util.find_spec("duckdb") else "pyarrow"
-        self._small, self._large = self._input(events // 10), self._input(events)
+        self._events = events
+
+    @functools.cached_property
+    def _small(self) -> Input:
+        return self._input(self._events // 10)
+
+    @functools.cached_property
+    def _large(self) -> Input:
+        return self._input(self._events)
 
     def file(self) -> None:
         ours, two, peer = ("streamgpu", 1), ("streamgpu", 2), (self._oracle, 1)
@@ -57,6 +68,19 @@ class Suite:
         print(f"\nFrom the start of the process to the results of {_START_EVENTS:,} events, written:")
         print(f"Cold kernel cache: {statistics.median(cold):.1f} s (target: at most 15)")
         print(f"Warm kernel cache: {statistics.median(warm):.2f} s (target: at most 2)")
+
+    def checkpoints(self) -> None:
+        plain, saving = ("streamgpu", 1), ("streamgpu-checkpoints", 1)
+        results = self._table("With a checkpoint every second", [plain, saving], self._small, self._large)
+        cpu = results[plain].per_cpu_second / results[saving].per_cpu_second - 1
+        wall = results[plain].per_second / results[saving].per_second - 1
+        print(f"They cost {cpu:.1%} in CPU and {wall:.1%} by the clock (target: under 10%)")
+
+    def restore(self) -> None:
+        long_runs.restore(self._work, self._rounds)
+
+    def soak(self) -> None:
+        long_runs.soak(self._work)
 
     def gpu(self) -> None:
         gpu, cpu = ("streamgpu-cuda", core_count()), ("streamgpu", core_count())
@@ -105,11 +129,11 @@ def _ratio(what: str, ratio: float, target: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["file", "kafka", "start"], help="file, kafka, start or gpu")
+    parser.add_argument("parts", nargs="*", default=_PARTS[:5], help=", ".join(_PARTS))
     parser.add_argument("--events", type=int, default=20_000_000, help="the large input; the small one is a tenth")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - {"file", "kafka", "start", "gpu"}:
+    if unknown := set(arguments.parts) - set(_PARTS):
         parser.error(f"unknown part: {', '.join(unknown)}")
     packages = [name for name in ("pyarrow", "duckdb", "confluent_kafka") if importlib.util.find_spec(name)]
     print(

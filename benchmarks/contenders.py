@@ -12,11 +12,13 @@ WINDOW_MS = 10_000
 _POLL_MESSAGES = 20_000
 
 
-def ours(device: str) -> Callable[..., None]:
+def ours(device: str, checkpoint_interval: str | None = None) -> Callable[..., None]:
     def run(source: str, out: Path, threads: int, servers: str | None = None) -> None:
         from streamgpu.topologies.hot_auctions import build
 
-        build(source, servers, "latest" if servers else None, str(out)).run(threads=threads, device=device)
+        topology = build(source, servers, "latest" if servers else None, str(out))
+        store = out / "state" if checkpoint_interval else None
+        topology.run(threads=threads, device=device, checkpoint=store, checkpoint_interval=checkpoint_interval)
 
     return run
 
@@ -110,6 +112,7 @@ def _file(out: Path) -> str:
 CONTENDERS: dict[str, Callable[..., None]] = {
     "streamgpu": ours("cpu"),
     "streamgpu-cuda": ours("cuda"),
+    "streamgpu-checkpoints": ours("cpu", "1s"),
     "duckdb": duckdb,
     "pyarrow": pyarrow,
     "confluent-kafka": confluent,
