@@ -82,8 +82,8 @@ class WindowedStream:
         for call_name, call in calls.items():
             column = None
             if call.input is not None:
-                # Aggregates of the same column share it. The space keeps the name apart from any key's.
-                column = " " + (".".join(call.input.path) if call.input.path else call_name)
+                # Aggregates of the same values share them. The space keeps the name apart from any key's.
+                column = " " + call.input.stable_name
                 inputs[column] = call.input
             type = call.input.type if call.input else None
             measures.append(Measure(call_name, call.function, column, type, ddof=call.ddof, label=call_name))

@@ -77,7 +77,7 @@ def _call(node: Node, schema: pa.Schema) -> AggregateCall:
     values = Expr(node.args[0])
     typed = resolve(values, schema)
     if function == "count" and kind_of(typed.type) is None:
-        typed = resolve(when(values.is_not_null()).then(True), schema)
+        typed = replace(resolve(when(values.is_not_null()).then(True), schema), node=typed.node)
     family = family_of(typed.type)
     hint = " Convert it first, with .cast(float)." if family is Family.DECIMAL else ""
     if function in ("sum", "mean", "var") and family not in _SUMMABLE:

@@ -9,6 +9,7 @@ from streamgpu.expr.api import Expr, as_expr
 from streamgpu.expr.errors import ExpressionError, UnknownColumnError
 from streamgpu.expr.functions import FUNCTIONS
 from streamgpu.expr.functions.casts import decode
+from streamgpu.expr.identity import stable_name
 from streamgpu.expr.syntax import AGGREGATES, Node, describe, nodes_of, quote, walk, without_alias
 from streamgpu.expr.terms import Literal, Read, Term
 
@@ -26,6 +27,12 @@ class Typed:
     """Set if it is a column or field and nothing more, perhaps under an alias."""
     text: str
     term: Term = field(repr=False)
+    node: Node = field(repr=False)
+
+    @property
+    def stable_name(self) -> str:
+        """What a checkpoint knows it by."""
+        return stable_name(self.node)
 
     def __str__(self) -> str:
         return self.text
@@ -40,7 +47,7 @@ def resolve(expr: Expr, schema: pa.Schema) -> Typed:
             term.source = term.source or node
     paths = {node: term.op.path for node, term in terms.items() if node.op == "col" and isinstance(term.op, Read)}
     term, path = terms[root], paths.get(without_alias(root))
-    return Typed(term.type, _name(root, paths), frozenset(paths.values()), path, describe(root), term)
+    return Typed(term.type, _name(root, paths), frozenset(paths.values()), path, describe(root), term, root)
 
 
 def _term(node: Node, args: list[Term], schema: pa.Schema) -> Term:

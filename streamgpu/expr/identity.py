@@ -1,0 +1,53 @@
+"""Names an expression for a checkpoint, which must know it again in another process and a later release.
+
+A column is its name, in JSON's quotes unless that is made of identifiers and dots. Anything else is its text, " #"
+and a digest. The text is only for people: it leaves things out, and its wording may change. The digest must not.
+"""
+
+import hashlib
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from streamgpu.expr.constants import Constant
+from streamgpu.expr.syntax import Node, describe, nodes_of, without_alias
+
+_DIGITS = 16
+_DIGEST = re.compile(rf" (#[0-9a-f]{{{_DIGITS}}})$")
+
+
+def stable_name(root: Node) -> str:
+    """Aliases make no difference, nor does the order of `is_in`'s values, which in a set varies between processes."""
+    root = without_alias(root)
+    if root.op == "col":
+        name: str = root.options["name"]
+        return name if all(part.isidentifier() for part in name.split(".")) else json.dumps(name, ensure_ascii=False)
+    ordered: dict[Node, Node] = {}
+    digests: dict[Node, str] = {}
+    for node in nodes_of(root):
+        options = {name: _ordered(value) for name, value in node.options.items() if name != "bare"}
+        ordered[node] = replace(node, args=tuple(ordered[arg] for arg in node.args), options=options)
+        shape = [node.op, [digests[arg] for arg in node.args], {name: _plain(each) for name, each in options.items()}]
+        digest = hashlib.sha256(json.dumps(shape, sort_keys=True).encode()).hexdigest()
+        digests[node] = digests[node.args[0]] if node.op == "alias" else digest
+    return f"{describe(ordered[root])} #{digests[root][:_DIGITS]}"
+
+
+def identity(name: str) -> str:
+    """Return the part of a stable name by which two are compared."""
+    return found[1] if (found := _DIGEST.search(name)) else name
+
+
+def readable(name: str) -> str:
+    return _DIGEST.sub("", name)
+
+
+def _ordered(option: Any) -> Any:
+    return tuple(sorted(option, key=_plain)) if type(option) is tuple else option
+
+
+def _plain(option: Any) -> Any:
+    if isinstance(option, Constant):
+        return [str(option.type), repr(option.value)]
+    return [_plain(each) for each in option] if isinstance(option, tuple) else str(option)
