@@ -1,15 +1,18 @@
 """Aggregation by key in tumbling and hopping windows, whole or in two phases.
 
 A partial task aggregates panes and passes them on in the partial form, and a final task merges those by key. Only
-the task that emits windows holds state: a partial one can be flushed at any moment.
+the task that emits windows holds state: a partial one can be flushed at any moment. `aggregate_state` says
+what a checkpoint holds.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import pyarrow as pa
 
+from streamgpu.checkpoints.model import Part, StoredBolt, TaskState
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.core.errors import DataError
@@ -17,12 +20,13 @@ from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MAX_DURATION_US, MI
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX
-from streamgpu.operators.base import Operator
+from streamgpu.operators.aggregate_state import PANES, StoredForm, partial_batch
+from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.windows import Window
 from streamgpu.state import overlap
 from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.buckets import sort_kernels
-from streamgpu.state.layout import Layout
+from streamgpu.state.layout import Layout, Output
 from streamgpu.state.panes import Panes
 from streamgpu.state.source import partial_kernel, result_kernel
 from streamgpu.state.table import Selection, Table
@@ -50,14 +54,23 @@ class Measure:
 class WindowAggregation:
     """One bolt's aggregation, from which each of its tasks gets an operator."""
 
-    def __init__(self, bolt: str, window: Window, keys: pa.Schema, measures: Sequence[Measure]) -> None:
+    def __init__(
+        self, bolt: str, window: Window, keys: pa.Schema, measures: Sequence[Measure], key_names: Sequence[str] = ()
+    ) -> None:
+        """`key_names` are what a checkpoint knows the keys by, if not their names in `keys`."""
         self.bolt = bolt
         self.labels = {measure.name: measure.label or measure.name for measure in measures}
         self.panes = Panes(window._size_us, window._every_us)
         self.layout = Layout(keys, [(m.name, m.column, aggregate_of(m.function, m.type, m.ddof)) for m in measures])
         self.schema = pa.schema([(out.name, out.type) for out in self.layout.results if out.name != TIME])
+        self.stored_form = StoredForm(bolt, self.panes, self.layout, key_names or keys.names, self.labels)
+
+    def difference_from(self, stored: StoredBolt) -> str | None:
+        """Say why it cannot take this state, if it cannot."""
+        return self.stored_form.difference_from(stored)
 
     def kernels(self, phase: Phase, on_gpu: bool) -> list[Kernel]:
+        """Those that only checkpoints need are left to the first snapshot or the restore, which come before any row."""
         layout = self.layout
         kernels = Table.kernels(layout, phase == "final", on_gpu)
         if phase == "partial":
@@ -79,6 +92,10 @@ class _Aggregator(Operator):
         self._lane = lane
         self._read_partials = partial_kernel(plan.layout)
 
+    @property
+    def state_bytes(self) -> int:
+        return self._table.held_bytes
+
     def _piece_rows(self, table: Table) -> int:
         """How many of the table's records make a micro-batch, going by their mean size."""
         row_bytes = max(table.mean_record_bytes(), len(self._plan.layout.results) * WORD_BYTES)
@@ -90,8 +107,8 @@ class _Aggregator(Operator):
             rows = min(most, selection.count - first)
             yield selection.indices.slice(first * WORD_BYTES, rows * WORD_BYTES), rows
 
-    def _partials(self, indices: Buffer, rows: int) -> Batch:
-        panes, outputs = self._plan.panes, self._plan.layout.partial
+    def _partials(self, indices: Buffer, rows: int, outputs: list[Output] | None = None) -> Batch:
+        panes, outputs = self._plan.panes, outputs or self._plan.layout.partial
         return self._table.read(self._read_partials, outputs, indices, rows, panes.every_us, panes.cut_us)
 
 
@@ -124,7 +141,7 @@ class _Partial(_Aggregator):
             yield self._table.own_strings(self._partials(indices, rows), self._plan.layout.partial)
 
 
-class _Windows(_Aggregator):
+class _Windows(_Aggregator, StatefulOperator):
     def __init__(self, plan: WindowAggregation, merging: bool, lane: Lane) -> None:
         super().__init__(plan, Table(plan.layout, plan.panes, lane), lane)
         self._take = self._table.merge if merging else self._table.add
@@ -133,21 +150,63 @@ class _Windows(_Aggregator):
         self._first_open = plan.panes.first_open_window(BEFORE_ALL_US)
         self._merged = Table(plan.layout, Panes(plan.panes.every_us, plan.panes.every_us), lane)
         """Where overlapping windows are put together. Each has the place of the first pane in it."""
+        self._watermark_us = self._emitted_until_us = BEFORE_ALL_US
+        self._saved: Part | None = None
+        """The last snapshot's rows, until the table changes."""
 
     def process(self, batch: Batch) -> Iterable[Batch]:
+        self._saved = None
         self._take(batch)
         return ()
 
     def advance(self, watermark_us: int) -> Iterable[Batch]:
+        self._watermark_us = max(self._watermark_us, watermark_us)
         start, stop = self._first_open, self._plan.panes.first_open_window(_past_all_windows(watermark_us))
         if stop <= start:
             return ()
         self._first_open = stop
         return self._close(start, stop)
 
+    def snapshot(self) -> TaskState:
+        form, table = self._plan.stored_form, self._table
+        if self._saved is None:
+            self._lane.device.prepare([self._read_partials])
+            found = table.everything()
+            # In a steady order, a key group that nothing has touched has the same bytes, and is not written again.
+            pieces = self._pieces(table, table.in_arrival_order(found)) if found else ()
+            self._saved = form.part(self._partials(*piece, form.outputs).to_arrow(self._lane) for piece in pieces)
+        return TaskState(form.facts(self._watermark_us, self._emitted_until_us), {PANES: self._saved})
+
+    def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
+        plan, device = self._plan, self._lane.device
+        batches = deque(batch for batch in read(PANES) if batch.num_rows)
+        device.prepare([self._read_partials, *(Table.kernels(plan.layout, True, device.is_gpu) if batches else ())])
+        if batches:
+            self._load(batches, plan.stored_form.columns_in(stored.parts[PANES]))
+        self._watermark_us, self._emitted_until_us = plan.stored_form.progress(stored)
+        # Only now, since overlapping windows keep panes that are closed to new rows.
+        self._first_open = plan.panes.first_open_window(_past_all_windows(self._watermark_us))
+        self._table.seal(*self._closed_by(self._first_open))
+
+    def _load(self, batches: deque[pa.RecordBatch], columns: dict[str, str]) -> None:
+        rows, nbytes = sum(batch.num_rows for batch in batches), sum(batch.nbytes for batch in batches)
+        most = min(self._piece_rows(self._table), max(batch.num_rows for batch in batches))
+        self._table.reserve(rows, most, nbytes)
+        while batches:
+            batch = batches.popleft()
+            for first in range(0, batch.num_rows, most):
+                self._table.merge(partial_batch(batch.slice(first, most), columns))
+
+    def _closed_by(self, first_open: int) -> tuple[int, int]:
+        """Return the first pane that is in no closed window, and the first that is in an open one."""
+        return 2 * (first_open - 1) + self._plan.panes.span, 2 * first_open
+
     def _close(self, start: int, stop: int) -> Iterator[Batch]:
         table, panes = self._table, self._plan.panes
-        closed = table.close(before=2 * (stop - 1) + panes.span, floor=2 * stop)
+        closed = table.close(*self._closed_by(stop))
+        if closed is not None:
+            self._saved = None
+            self._emitted_until_us = max(self._emitted_until_us, panes.end_us(closed.last_pane))
         if closed is not None and panes.overlap:
             yield from self._merge(table.in_pane_order(closed), start, stop)
         else:

@@ -2,6 +2,8 @@
 
 In a fragment, `record` is the group's record, `{at}` the accumulator's first word, and `{count}` the number of
 values that are not null. `{values}` is the input column, and `{0}`, `{1}` are the columns of the partial form.
+
+Checkpoints hold the partial form, so the names, types and meanings of its parts must never change.
 """
 
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ import pyarrow as pa
 
 from streamgpu.columns.column import Kind, kind_of
 from streamgpu.core.errors import EngineError
+from streamgpu.expr.terms import host_type
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 from streamgpu.state.arithmetic import NO_PIVOT
 
@@ -94,16 +97,16 @@ def _float_sum(function: str) -> Aggregate:
 
 def _extreme(function: str, type: pa.DataType, kind: Kind, unsigned: bool) -> Aggregate:
     """Keeps a rank: an int64 in the order of the values."""
-    rank, value = "{values}[row]", "record[{at}]"
+    rank, value = "{}[row]", "record[{at}]"
     if kind is Kind.FLOAT:
         rank, value = f"float_rank(one_nan({rank}))", f"float_rank({value})"
     elif unsigned:
         rank, value = f"{rank} ^ INT_MIN", f"{value} ^ INT_MIN"
     extreme = Accumulator(
         (INT_MAX if function == "min" else INT_MIN,),
-        f"keep_{function}(record, {{at}}, {rank})",
-        (Part(f"{function}_rank", pa.int64()),),
-        f"keep_{function}(record, {{at}}, {{0}}[row])",
+        f"keep_{function}(record, {{at}}, {rank.format('{values}')})",
+        (Part(function, host_type(type), f"{value} if {{count}} else 0"),),
+        f"keep_{function}(record, {{at}}, {rank.format('{0}')})",
     )
     return Aggregate(extreme, type, value)
 
@@ -113,7 +116,7 @@ def _string_extreme(function: str, type: pa.DataType) -> Aggregate:
     extreme = Accumulator(
         (0,),
         f"keep_string(record, {{at}}, {sign}, {{values}}, row, rows, loans)",
-        (Part(function, pa.large_binary()),),
+        (Part(function, host_type(type)),),
         f"keep_string(record, {{at}}, {sign}, {{0}}, row, rows, loans)",
     )
     return Aggregate(extreme, type, "record[{at}]")
@@ -122,17 +125,18 @@ def _string_extreme(function: str, type: pa.DataType) -> Aggregate:
 def _variance(floats: bool, unsigned: bool, ddof: int) -> Aggregate:
     """The partial form gives the mean as a pivot and a distance, which together are more exact than one float."""
     distance = "float_distance" if floats else "int_distance"
-    value = "{values}[row] ^ INT_MIN" if unsigned else "{values}[row]"
+    flip = " ^ INT_MIN" if unsigned else ""
+    pivot_type = pa.float64() if floats else pa.uint64() if unsigned else pa.int64()
     moments = Accumulator(
         (NO_PIVOT, 0, 0, 0, 0),
-        f"add_moments(record, {{at}}, 1, {distance}(record, {{at}}, {value}), 0.0)",
+        f"add_moments(record, {{at}}, 1, {distance}(record, {{at}}, {{values}}[row]{flip}), 0.0)",
         (
-            Part("pivot", pa.float64() if floats else pa.int64()),
+            Part("pivot", pivot_type, f"record[{{at}}]{flip} if {{count}} else 0"),
             Part("mean_distance", pa.float64(), "float_bits(mean_distance(record, {at}, {count}))"),
             Part("spread", pa.float64(), "spread_of(record, {at}, {count})"),
         ),
-        f"add_moments(record, {{at}}, {{count}}, {distance}(record, {{at}}, {{0}}[row]) + float_from_bits({{1}}[row]), "
-        "float_from_bits({2}[row]))",
+        f"add_moments(record, {{at}}, {{count}}, {distance}(record, {{at}}, {{0}}[row]{flip}) "
+        "+ float_from_bits({1}[row]), float_from_bits({2}[row]))",
     )
     read = f"quotient(spread_of(record, {{at}}, {{count}}), {{count}} - {ddof})"
     return Aggregate(moments, pa.float64(), read, valid=f"{{count}} > {max(ddof, 0)}")

@@ -59,6 +59,11 @@ class Layout:
             for accumulator in placed
             for part in accumulator.parts
         ]
+        self.parts_of = {
+            name: [_part_name(part.name, column) for part in (*aggregate.accumulator.parts, *COUNT.parts)]
+            for name, column, aggregate in measures
+        }
+        """The columns of the partial form that each measure is computed from."""
         key_outputs = [self._key(index) for index in range(len(keys))]
         self.partial = [*key_outputs, *self.parts, Output(TIME, pa.int64(), "pane_end(record[PANE], every, cut) - 1")]
         """The partial form: a row for each key and pane, stamped with the pane's last instant."""
@@ -92,4 +97,5 @@ class Layout:
 
 
 def _part_name(part: str, column: str | None) -> str:
-    return HIDDEN + (part if column is None else f"{part}({column})")
+    """An input's name may start with a space, which keeps it apart from the keys'."""
+    return f"{HIDDEN}{part}({(column or '').removeprefix(' ')})"

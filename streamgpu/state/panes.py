@@ -25,6 +25,9 @@ class Panes:
         period, offset_us = divmod(time_us, self.every_us)
         return 2 * period + (offset_us >= self.cut_us)
 
+    def end_us(self, pane: int) -> int:
+        return pane // 2 * self.every_us + (self.every_us if pane % 2 else self.cut_us)
+
     def first_open_window(self, watermark_us: int) -> int:
         return (watermark_us - self.size_us) // self.every_us + 1
 

@@ -123,7 +123,7 @@ class Arena:
     """Owns a table's strings, in chunks that never move. Replaced strings stay until the table takes a new arena."""
 
     def __init__(self, lane: Lane) -> None:
-        self.used_bytes = 0
+        self.used_bytes = self.held_bytes = 0
         self._lane = lane
         self._chunks: list[Buffer] = []
         self._free_bytes = 0
@@ -142,6 +142,7 @@ class Arena:
         if needed > self._free_bytes:
             self._free_bytes = max(needed, min(max(self.used_bytes, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES))
             self._chunks.append(lane.allocate(self._free_bytes))
+            self.held_bytes += self._free_bytes
         chunk = self._chunks[-1]
         lane.launch(copy_loans, count, loans, chunk.slice(chunk.size - self._free_bytes, needed))
         self._free_bytes -= needed

@@ -4,7 +4,7 @@ One table holds every pane, so nothing in Python grows with their number. Expire
 they are half of the table, and then the others move to new memory.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,7 @@ _MIN_RECORDS = 1 << 10
 _SMALL_RECORDS = 1 << 16
 """Up to here, memory matters less than time: a table grows faster, has more slots, and does not shrink."""
 _SPARE_STRING_BYTES = 1 << 20
+_SORTED_RECORDS = 1 << 20
 
 _REPLICAS = 32
 _FEW_GROUPS = 1 << 10
@@ -87,6 +88,11 @@ class Table:
         """What its records and strings take. On a GPU this may lag by a few batches."""
         return self._count * self.layout.width * WORD_BYTES + self._arena.used_bytes
 
+    @property
+    def held_bytes(self) -> int:
+        """All its memory, with the room that it has to grow."""
+        return self.records.size + self._slots.size + self._zones.size + self._arena.held_bytes
+
     def mean_record_bytes(self) -> int:
         return self.layout.width * WORD_BYTES + self._arena.used_bytes // max(self._count, 1)
 
@@ -94,6 +100,12 @@ class Table:
         """Return the number of records that have not expired. May wait for the lane."""
         self._settle()
         return self._count - self._expired
+
+    def reserve(self, rows: int, batch_rows: int, nbytes: int) -> None:
+        """Make room for `rows` new records, which come at most `batch_rows` at a time and take `nbytes` in Arrow."""
+        self._rebuild(self.count() + rows + (batch_rows if self._lane.device.is_gpu else BLOCK_ROWS))
+        padded_views = rows * len(self.layout.string_cells) * (strings.VIEW_BYTES + WORD_BYTES)
+        self._string_limit_bytes += 2 * (nbytes + padded_views)
 
     def add(self, batch: Batch) -> None:
         """Accumulate the kept rows, leaving out those that are in no window."""
@@ -110,12 +122,24 @@ class Table:
 
         The caller reads the selection, and then calls `sweep`.
         """
-        old_floor, self._floor, self._sealed = self._floor, floor, before
+        old_floor = self._floor
+        self.seal(before, floor)
         return self._find(old_floor, before)
+
+    def seal(self, before: int, floor: int) -> None:
+        """`close`, for a table that has no record below `floor` and whose closed panes have been read."""
+        self._floor, self._sealed = floor, before
 
     def everything(self) -> Selection | None:
         """Return every record that has not expired. Waits for the lane."""
         return self._find(self._floor, INT_MAX)
+
+    def in_arrival_order(self, selection: Selection) -> Selection:
+        """A GPU finds records in any order. They are sorted on the host, unless they are so many that it would show."""
+        if not self._lane.device.is_gpu or selection.count > _SORTED_RECORDS:
+            return selection
+        indices = self._lane.download_array(selection.indices.slice(0, selection.count * WORD_BYTES))
+        return replace(selection, indices=self._lane.upload(np.sort(indices)))
 
     def in_pane_order(self, selection: Selection) -> Selection:
         count, first, last = selection.count, selection.first_pane, selection.last_pane

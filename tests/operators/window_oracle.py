@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from streamgpu.checkpoints.model import StoredBolt, StoredPart
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.devices.cpu import HOST
 from streamgpu.operators.aggregate import Measure, WindowAggregation
 from streamgpu.operators.windows import hopping
 from streamgpu.state.partition import KeyPartitioner
@@ -32,19 +34,21 @@ class Job:
         self.key_schema = pa.schema([schema.field(key) for key in keys])
         self.plan = WindowAggregation("totals", window, self.key_schema, self.measures)
 
-    def check(self, table, lane, batch_rows=None, tasks=None, seed=0):
-        found = self.run(table, lane, batch_rows, tasks, seed)
+    def check(self, table, lane, batch_rows=None, tasks=None, seed=0, restores=0.0):
+        found = self.run(table, lane, batch_rows, tasks, seed, restores)
         wanted = self.expected(table)
         assert found.keys() == wanted.keys()
         for group, values in wanted.items():
             assert found[group] == values, group
         return found
 
-    def run(self, table, lane, batch_rows=None, tasks=None, seed=0):
-        """Return {(window start, *keys): values}. With `tasks`, there are that many of each of two phases."""
+    def run(self, table, lane, batch_rows=None, tasks=None, seed=0, restores=0.0):
+        """Return {(window start, *keys): values}. With `tasks`, there are that many of each of two phases.
+
+        After a batch, `restores` is the chance that new operators take over from a snapshot, in any number.
+        """
         rng = random.Random(seed)
-        finals = [self.plan.operator("final" if tasks else "whole", lane) for _ in range(tasks or 1)]
-        partials = [self.plan.operator("partial", lane) for _ in range(tasks or 0)]
+        finals, partials = self._operators(tasks, lane)
         partitioner = KeyPartitioner(self.key_schema.types, 256)
         found, watermark = {}, BEFORE_ALL_US
 
@@ -68,7 +72,19 @@ class Job:
             for final in finals:
                 self._collect(list(final.advance(promised)), watermark, promised, found, lane)
             watermark = promised
+            if restores and rng.random() < restores:
+                for partial in partials:
+                    exchange(partial.flush())
+                states, tasks = [final.snapshot() for final in finals], rng.choice([None, 1, 2, 3])
+                finals, partials = self._operators(tasks, lane)
+                restore(finals, states)
+                for final in finals:
+                    assert not list(final.advance(max(watermark - rng.randrange(10**7), BEFORE_ALL_US)))
         return found
+
+    def _operators(self, tasks, lane):
+        finals = [self.plan.operator("final" if tasks else "whole", lane) for _ in range(tasks or 1)]
+        return finals, [self.plan.operator("partial", lane) for _ in range(tasks or 0)]
 
     def _collect(self, batches, before_us, after_us, found, lane):
         """Each window must come once, in order, and with the first watermark that reaches its end."""
@@ -104,6 +120,27 @@ class Job:
             return _aggregate(it.function, [value for value in values if value is not None], it.ddof)
 
         return {group: [measure(it, rows) for it in self.measures] for group, rows in groups.items()}
+
+
+def stored_bolt(states):
+    parts = [state.parts["panes"] for state in states]
+    stored = StoredPart(parts[0].rows.schema, parts[0].keys, sum(len(part.rows) for part in parts))
+    return StoredBolt([state.facts for state in states], {"panes": stored})
+
+
+def restore(operators, states):
+    """Deal the tasks' rows out by key, as a store does."""
+    stored, shares = stored_bolt(states), [[] for _ in operators]
+    schema, keys = stored.parts["panes"].schema, stored.parts["panes"].keys
+    partitioner = KeyPartitioner([schema.field(key).type for key in keys], 256)
+    for state in states:
+        state.parts["panes"].rows.validate(full=True)
+        for batch in state.parts["panes"].rows.to_batches():
+            parts = partitioner.split(Batch.from_arrow(batch), [(key,) for key in keys], len(operators), HOST)
+            for share, part in zip(shares, parts, strict=True):
+                share += [part.to_arrow(HOST)] if part else []
+    for operator, share in zip(operators, shares, strict=True):
+        operator.restore(stored, {"panes": share}.get)
 
 
 def batches_of(table, batch_rows, lane):

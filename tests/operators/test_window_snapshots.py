@@ -1,0 +1,147 @@
+"""What a snapshot holds, and what a restore makes of it. The layouts, and so the kernels, are the other files'."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from streamgpu.columns.batch import TIME
+from streamgpu.core.errors import CheckpointError, EngineError
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.state.table import Table
+from tests.operators.test_window_memory import collect, memory, small_batches, wide_batch  # noqa: F401
+from tests.operators.test_window_shapes import batch, job, rows
+from tests.operators.test_window_values import COUNTS, KEYS, MEASURES, SCHEMA, random_table
+from tests.operators.window_oracle import Job, restore
+
+
+def panes(operator):
+    return operator.snapshot().parts["panes"]
+
+
+@pytest.mark.parametrize(("size_ms", "every_ms"), [(10, 10), (12, 3), (10, 4), (3, 7)])
+def test_restores_at_any_moment_change_no_window(lane, size_ms, every_ms):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        times = np.arange(-40, 40) * 1000 + rng.integers(0, 6000, 80)
+        table = rows(times, rng.integers(0, 6, 80), rng.integers(-(2**58), 2**58, 80))
+        job(size_ms, every_ms).check(table, lane, 4, seed=seed, restores=0.6)
+
+
+@pytest.mark.parametrize(("keys", "measures"), [(list(KEYS), COUNTS), ([], MEASURES)], ids=["keys", "measures"])
+def test_every_kind_of_key_and_accumulator_is_restored(lane, keys, measures):
+    for seed in range(3):
+        Job(SCHEMA, keys, measures, 10, 4).check(random_table(random.Random(seed), 40), lane, 5, seed=seed, restores=1)
+
+
+def test_the_stored_columns_hold_what_is_documented(lane):
+    whole = Job(SCHEMA, [], MEASURES, 10).plan.operator("whole", lane)
+    whole.process(wide_batch(n=[-7, 3], big=[2**64 - 1, 2**64 - 3], x=[1.5, -2.5], text=["b", "a"]))
+    whole.process(wide_batch(**{TIME: [10_000]}))
+    state = whole.snapshot()
+    full, empty = state.parts["panes"].rows.to_pylist()
+
+    for column, mean in {"n": -2, "big": 2**64 - 2, "x": -0.5}.items():
+        assert mean - full.pop(f"pivot({column})") == full.pop(f"mean_distance({column})")
+    assert full == {
+        "pane_last_us": 9999, "count()": 2, "count(list)": 0,
+        "count(n)": 2, "sum_low(n)": 2**64 - 4, "sum_high(n)": -1, "min(n)": -7, "spread(n)": 50,
+        "count(big)": 2, "sum_low(big)": 2**64 - 4, "sum_high(big)": 1, "spread(big)": 2,
+        "min(big)": 2**64 - 3, "max(big)": 2**64 - 1,
+        "count(x)": 2, "sum(x)": -1.0, "min(x)": -2.5, "max(x)": 1.5, "spread(x)": 8,
+        "count(text)": 2, "min(text)": "a", "max(text)": "b",
+    }
+    assert {name: value for name, value in empty.items() if value} == {"pane_last_us": 19_999, "count()": 1}
+    assert state.facts == {
+        "kind": "aggregate", "size_us": 10_000, "every_us": 10_000,
+        "watermark_us": BEFORE_ALL_US, "emitted_until_us": BEFORE_ALL_US,
+    }
+
+
+def test_keys_are_stored_plainly(lane):
+    whole = Job(SCHEMA, list(KEYS), COUNTS, 10).plan.operator("whole", lane)
+    whole.process(wide_batch(level=[-0.0], name=["é"], tag=["a"]))
+    part = panes(whole)
+
+    assert part.keys == tuple(f"key({name})" for name in KEYS)
+    assert [str(part.rows.schema.field(key).type) for key in part.keys] == [
+        *("uint64", "float", "large_string", "bool", "date32[day]", "large_string", "null")
+    ]
+    assert [part.rows[key][0].as_py() for key in part.keys] == [None, 0, "é", None, None, "a", None]
+    assert math.copysign(1, part.rows["key(level)"][0].as_py()) == 1
+
+
+def test_a_part_is_handed_back_until_the_table_changes_and_never_changes_itself(lane):
+    whole = job(10).plan.operator("whole", lane)
+    whole.process(batch([5000, 25_000], [1, 2], [3, 4]))
+    first = panes(whole)
+    before = first.rows.to_pylist()
+
+    list(whole.advance(9999))
+    assert panes(whole) is first and whole.snapshot().facts["watermark_us"] == 9999
+    list(whole.advance(10_000))
+    second = panes(whole)
+    assert second.rows.to_pylist() == before[1:]
+    list(whole.advance(20_000))
+    assert panes(whole) is second
+    whole.process(batch([25_000], [2], [5]))
+    assert panes(whole).rows["sum_low(n)"].to_pylist() == [9]
+    assert first.rows.to_pylist() == before
+
+
+@pytest.mark.usefixtures("small_batches")
+def test_untouched_rows_keep_their_order(lane):
+    whole = job(10).plan.operator("whole", lane)
+    keys = np.random.default_rng(0).permutation(3000)
+    whole.process(batch(keys * 0, keys, keys))
+    before = panes(whole).rows
+
+    whole.process(batch([0], [-1], [0]))
+
+    assert panes(whole).rows.slice(0, 3000) == before
+
+
+def test_a_restore_sizes_its_table_once(lane, monkeypatch):
+    plan, count = Job(SCHEMA, list(KEYS), COUNTS, 10).plan, 5000
+    whole, restored = plan.operator("whole", lane), plan.operator("final", lane)
+    names = [f"{row:0600}" for row in range(count)]
+    whole.process(wide_batch(name=names))
+    monkeypatch.setattr(lane.device, "batch_bytes", 256 << 10)
+    sizes, rebuild = [], Table._rebuild
+    monkeypatch.setattr(Table, "_rebuild", lambda table, size, **how: sizes.append(size) or rebuild(table, size, **how))
+
+    restore([restored], [whole.snapshot()])
+
+    assert len(sizes) == 1
+    assert sorted(collect(restored.advance(AFTER_ALL_US), lane)["name"].to_pylist()) == names
+
+
+def test_a_restored_task_still_refuses_a_row_for_a_closed_pane(lane):
+    plan = job(12, 3).plan
+    whole, restored = plan.operator("whole", lane), plan.operator("whole", lane)
+    whole.process(batch([5000]))
+    list(whole.advance(6000))
+    restore([restored], [whole.snapshot()])
+
+    with pytest.raises(EngineError, match="after the watermark had closed their pane"):
+        restored.process(batch([5000]))
+        list(restored.advance(AFTER_ALL_US))
+
+
+def test_tasks_that_were_saved_at_different_watermarks_are_refused(lane):
+    ahead, behind, restored = (job(10).plan.operator("final", lane) for _ in range(3))
+    list(ahead.advance(50_000))
+    with pytest.raises(CheckpointError, match='"totals" were saved at different watermarks'):
+        restore([restored], [ahead.snapshot(), behind.snapshot()])
+
+
+@pytest.mark.parametrize("phase", ["whole", "partial"])
+def test_state_bytes_is_the_memory_held(lane, memory, phase):  # noqa: F811
+    operator = Job(SCHEMA, list(KEYS), COUNTS, 10).plan.operator(phase, lane)
+    assert operator.state_bytes == 0
+    for step in range(3):
+        assert not list(operator.process(wide_batch(name=[f"{step} {row:0100}" for row in range(400)])))
+        assert operator.state_bytes == pytest.approx(memory(), abs=1024)
+    list(operator.advance(AFTER_ALL_US))
+    assert operator.state_bytes == 0
