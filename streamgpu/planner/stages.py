@@ -88,7 +88,8 @@ class _Cutter:
         source = node.inputs[0].source
         upstream, targets = self._ends[source]
         keys = pa.schema([(name, typed.type) for name, typed in step.keys.items()])
-        aggregation = WindowAggregation(node.name, step.window, keys, step.measures)
+        key_names = [typed.stable_name for typed in step.keys.values()]
+        aggregation = WindowAggregation(node.name, step.window, keys, step.measures, key_names)
         targets = _link(targets, Computing([Project(node.name, {**step.keys, **step.inputs})]))
         device, why = choose_device(node, self._device, upstream.device != CPU)
         stage = upstream
