@@ -1,0 +1,113 @@
+"""Tells from the names of a store's files which checkpoints count. It changes nothing."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from streamgpu.checkpoints import documents
+from streamgpu.checkpoints.documents import Damage
+from streamgpu.checkpoints.names import (
+    COMMITTED,
+    COMMITTING,
+    MANIFEST,
+    TEMPORARY,
+    CheckpointId,
+    RunId,
+    checkpoint_file,
+    run_file,
+)
+from streamgpu.checkpoints.storage import Storage
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What a run has taken over. It is durable before the run's sinks discard anything.
+
+    A manifest that it leaves out never counts again, since the output that it would commit is gone: one that was
+    passed over as damaged, or one that lands late, from a fenced run or from a write that seemed to fail.
+    """
+
+    run: RunId
+    serial: int
+    job_id: str
+    inherits: Sequence[CheckpointId]
+    first_number: int
+    """The run's own checkpoints count from this one on."""
+
+    @property
+    def name(self) -> str:
+        return self.run.record(self.serial)
+
+    def encode(self) -> bytes:
+        inherits = [id.file(MANIFEST) for id in self.inherits]
+        return documents.encode({"job_id": self.job_id, "inherits": inherits, "first_number": self.first_number})
+
+    def admits(self, id: CheckpointId) -> bool:
+        # A later run has checkpoints only if its own record has been lost.
+        return id in self.inherits or (id.run >= self.run and id.number >= self.first_number)
+
+
+class Listing:
+    """Our files at one moment."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names: set[str] = set()
+        """Temporary ones too."""
+        self.kinds: dict[CheckpointId, set[str]] = {}
+        self.runs: set[RunId] = set()
+        self._records: list[tuple[RunId, int]] = []
+        for name in names:
+            final = name.removesuffix(TEMPORARY)
+            if of_checkpoint := checkpoint_file(final):
+                id, kind = of_checkpoint
+                self.kinds.setdefault(id, set()).add(kind if name == final else TEMPORARY)
+                self.runs.add(id.run)
+            elif of_run := run_file(final):
+                run, serial = of_run
+                self.runs.add(run)
+                if serial is not None and name == final:
+                    self._records.append((run, serial))
+            else:
+                continue
+            self.names.add(name)
+
+    def has(self, id: CheckpointId, kind: str) -> bool:
+        return kind in self.kinds.get(id, ())
+
+    def was_written(self, id: CheckpointId) -> bool:
+        """Whether its manifest has ever appeared. The marks come after it."""
+        return any(self.has(id, kind) for kind in (MANIFEST, COMMITTING, COMMITTED))
+
+    def record(self, storage: Storage) -> tuple[RunRecord | None, list[str]]:
+        """Return the newest record that can be read, and what is wrong with any newer."""
+        damage = []
+        for run, serial in sorted(self._records, reverse=True):
+            try:
+                return _load_record(storage, run, serial), damage
+            except Damage as error:
+                damage.append(str(error))
+        return None, damage
+
+    def line(self, record: RunRecord | None) -> list[CheckpointId]:
+        """Return the checkpoints that count, whole or not, with the newest last."""
+        found = [id for id in self.kinds if self.was_written(id) and (record is None or record.admits(id))]
+        # Pruning takes the oldest, so an inherited one that has gone with none left before it is no loss.
+        oldest = min((id.number for id in found), default=0)
+        vanished = [id for id in record.inherits if id.number > oldest] if record else []
+        return sorted({*found, *vanished}, key=lambda id: (id.run, id.number))
+
+    def unfinished(self, record: RunRecord | None) -> list[CheckpointId]:
+        """Return those after the newest that counts, whose manifest has not appeared."""
+        newest = max((id.number for id in self.line(record)), default=0)
+        return sorted(id for id in self.kinds if id.number > newest and not self.was_written(id))
+
+
+def _load_record(storage: Storage, run: RunId, serial: int) -> RunRecord:
+    name = run.record(serial)
+    body = documents.load(storage, name)
+    try:
+        inherits = [checkpoint_file(each) for each in body["inherits"]]
+        if all(inherits):
+            return RunRecord(run, serial, body["job_id"], [each[0] for each in inherits if each], body["first_number"])
+    except (KeyError, TypeError):
+        pass
+    raise Damage(f"{name} is not a run's record")

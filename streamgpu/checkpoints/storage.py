@@ -1,0 +1,197 @@
+"""The few operations that the store needs of a folder: on a local disk, or in memory for simulations."""
+
+import fcntl
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from streamgpu.checkpoints.names import LOCK, TEMPORARY
+from streamgpu.core.errors import CheckpointError
+
+Data = bytes | memoryview
+
+# A run that has just been killed holds its lock until the system has taken its memory apart.
+_LOCK_PATIENCE_SECONDS = 1.0
+_LOCK_RETRY_SECONDS = 0.05
+
+
+class Storage(ABC):
+    """A flat folder. A call sees all that earlier calls did. Faults are OSError, or TransientError if they may pass."""
+
+    label: str
+    """Names it to people, with no secret."""
+
+    @abstractmethod
+    def put(self, name: str, chunks: Sequence[Data]) -> None:
+        """The file appears whole or not at all, and is durable on return. After a failure it may yet appear."""
+
+    @abstractmethod
+    def get(self, name: str, offset: int = 0, length: int | None = None) -> pa.Buffer:
+        """Return fewer bytes only at the end of the file. Raise FileNotFoundError if there is none."""
+
+    @abstractmethod
+    def list(self) -> Sequence[str]:
+        """Return the files' names, in any order, and none if there is no folder."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """It need not exist."""
+
+    @abstractmethod
+    def lock(self) -> Callable[[], None]:
+        """Make the folder, keep other runs out if it can be locked, and return what lets them in again."""
+
+    @contextmanager
+    def doing(self, action: str) -> Iterator[None]:
+        """Turn the system's errors into ours."""
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(self.failure(action, error)) from error
+
+    def failure(self, action: str, error: OSError) -> str:
+        return f'Cannot {action} "{self.label}": {str(error.strerror or error).rstrip(".")}.'
+
+    def _in_use(self) -> CheckpointError:
+        return CheckpointError(
+            f'The checkpoint store "{self.label}" is in use by another run. Stop that run first, or give each job a '
+            "folder of its own."
+        )
+
+
+class LocalStorage(Storage):
+    def __init__(self, folder: str) -> None:
+        self.label = folder
+        self._folder = os.path.abspath(os.path.expanduser(folder))
+
+    def put(self, name: str, chunks: Sequence[Data]) -> None:
+        path = os.path.join(self._folder, name)
+        with open(path + TEMPORARY, "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(path + TEMPORARY, path)
+        _sync_folder(self._folder)
+
+    def get(self, name: str, offset: int = 0, length: int | None = None) -> pa.Buffer:
+        with open(os.path.join(self._folder, name), "rb") as file:
+            left = max(0, os.fstat(file.fileno()).st_size - offset)
+            buffer = pa.allocate_buffer(left if length is None else min(left, length))
+            file.seek(offset)
+            return buffer.slice(0, file.readinto(buffer))
+
+    def list(self) -> Sequence[str]:
+        try:
+            with os.scandir(self._folder) as entries:
+                return [entry.name for entry in entries if not entry.is_dir(follow_symlinks=False)]
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError:
+            raise self._not_a_folder() from None
+
+    def delete(self, name: str) -> None:
+        try:
+            os.unlink(os.path.join(self._folder, name))
+        except FileNotFoundError:
+            return
+
+    def lock(self) -> Callable[[], None]:
+        try:
+            _make_folder(self._folder)
+        except (FileExistsError, NotADirectoryError):
+            raise self._not_a_folder() from None
+        file = open(os.path.join(self._folder, LOCK), "ab")  # noqa: SIM115
+        try:
+            self._wait_for_lock(file.fileno())
+        except BaseException:
+            file.close()
+            raise
+
+        def unlock() -> None:
+            with file:
+                fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if a user's code has forked.
+
+        return unlock
+
+    def _wait_for_lock(self, descriptor: int) -> None:
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while True:
+            try:
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise self._in_use() from None
+            time.sleep(_LOCK_RETRY_SECONDS)
+
+    def _not_a_folder(self) -> CheckpointError:
+        return CheckpointError(f'Checkpoints need a folder, and "{self.label}" is a file, or lies under one.')
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder)
+        _make_folder(parent)
+        os.makedirs(folder, exist_ok=True)
+        _sync_folder(parent)
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class MemoryStorage(Storage):
+    """Outlives the stores that are opened on it, as a disk outlives processes."""
+
+    label = "memory"
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self.before: Callable[[str, str], None] | None = None
+        """Called with "put" or "delete" and a name, ahead of each change. What it raises stops the change."""
+        self._holder: object | None = None
+        self._mutex = threading.Lock()
+
+    def put(self, name: str, chunks: Sequence[Data]) -> None:
+        if self.before is not None:
+            self.before("put", name)
+        self.files[name] = b"".join(chunks)
+
+    def get(self, name: str, offset: int = 0, length: int | None = None) -> pa.Buffer:
+        data = self.files.get(name)
+        if data is None:
+            raise FileNotFoundError(name)
+        return pa.py_buffer(data[offset : None if length is None else offset + length])
+
+    def list(self) -> Sequence[str]:
+        return tuple(self.files)
+
+    def delete(self, name: str) -> None:
+        if self.before is not None:
+            self.before("delete", name)
+        self.files.pop(name, None)
+
+    def lock(self) -> Callable[[], None]:
+        with self._mutex:
+            if self._holder is not None:
+                raise self._in_use()
+            holder = self._holder = object()
+
+        def unlock() -> None:
+            with self._mutex:
+                if self._holder is holder:
+                    self._holder = None
+
+        return unlock
+
+    def break_lock(self) -> None:
+        """What the death of a process does."""
+        self._holder = None

@@ -1,0 +1,240 @@
+"""One run's hold on a job's checkpoints: which to restore, how the next is written, and what is pruned.
+
+Every step that lets a sink commit or abort is a put followed by a look for a newer run's fence, and a new run puts its
+fence before it looks at anything. So either the older run stops, or the newer one sees what it put.
+"""
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Collection, Sequence
+from datetime import UTC, datetime
+
+from streamgpu.checkpoints import manifest as manifests
+from streamgpu.checkpoints.documents import Damage
+from streamgpu.checkpoints.history import Listing, RunRecord
+from streamgpu.checkpoints.locations import Location, find_storage
+from streamgpu.checkpoints.manifest import Manifest, StateFile
+from streamgpu.checkpoints.model import Checkpoint, Snapshot, Store
+from streamgpu.checkpoints.names import COMMITTED, COMMITTING, MANIFEST, CheckpointId, RunId
+from streamgpu.checkpoints.reader import StoredCheckpoint, check_file
+from streamgpu.checkpoints.storage import Data, Storage
+from streamgpu.checkpoints.writer import Base, StateWriter
+from streamgpu.core.errors import CheckpointError, EngineError, StreamError
+
+KEPT = 3
+
+_RECHECKED_BYTES = 1 << 20
+"""A file that is used again is read back once in as many checkpoints as it has of these."""
+_MARKS = (MANIFEST, COMMITTING, COMMITTED)
+_log = logging.getLogger("streamgpu")
+
+
+def open_store(location: Location) -> Store:
+    storage = find_storage(location)
+    with storage.doing("keep checkpoints in"):
+        unlock = storage.lock()
+        try:
+            return _Store(storage, unlock)
+        except BaseException:
+            unlock()
+            raise
+
+
+class _Store(Store):
+    def __init__(self, storage: Storage, unlock: Callable[[], None]) -> None:
+        self._storage = storage
+        self._unlock = unlock
+        self._closing = threading.Lock()
+        self._closed = False
+        self._base: Base | None = None
+        self._files_of: dict[CheckpointId, Collection[str]] = {}
+        self._unsure = False
+        """Whether a put that failed may yet land."""
+        self._serial = 0
+
+        listing = Listing(storage.list())
+        self._find_job_id(listing, listing.record(storage)[0])  # Refuses a newer format before anything is changed.
+        self._run = RunId(max((run.number for run in listing.runs), default=0) + 1, secrets.token_hex(4))
+        self._put(self._run.fence, [])
+        listing = self._look()
+        record, damage = listing.record(storage)
+        for each in damage:
+            _log.warning('In the checkpoint store "%s", %s. It is being replaced.', storage.label, each)
+        self.job_id = self._find_job_id(listing, record) or secrets.token_hex(8)
+        self._next = max([record.first_number if record else 1, *(id.number + 1 for id in listing.kinds)])
+        self._take_over(listing.line(record))
+
+    def latest(self) -> Checkpoint | None:
+        with self._storage.doing("restore from"):
+            self._base = None
+            listing = self._look()
+            line = listing.line(self._record)
+            if self._unsure:
+                self._take_over(line)
+            for id in listing.unfinished(self._record):
+                _log.warning("%s was never finished, and is passed over.", self._named(id))
+            if not line:
+                self._prune(listing)
+                return None
+            id, manifest = self._newest_whole(listing, line)
+            if id != line[-1]:
+                self._take_over(line[: line.index(id) + 1])
+            if any(manifest.header.sinks.values()) and not listing.has(id, COMMITTING):
+                self._put(id.file(COMMITTING), [])
+            self._files_of[id] = manifest.files
+            self._prune(self._look())
+            self._base = Base(manifest)
+            return StoredCheckpoint(self._storage, manifest, listing.has(id, COMMITTED))
+
+    def next_number(self) -> int:
+        return self._next
+
+    def write(self, snapshot: Snapshot) -> None:
+        header = snapshot.header
+        if header.number < self._next:
+            raise EngineError(f"checkpoint {header.number} is written where {self._next} is next")
+        id, self._next = CheckpointId(header.number, self._run), header.number + 1
+        unsure, self._unsure = self._unsure, True
+        writer = StateWriter(id, self._base, self._put, self._is_whole)
+        try:
+            try:
+                bolts = writer.write(snapshot)
+            except OSError:
+                self._discard(id)
+                raise
+            manifest = Manifest(self.job_id, datetime.now(UTC), header, bolts, writer.files)
+            self._put(id.file(MANIFEST), [manifests.encode(manifest)])
+            if any(header.sinks.values()):
+                self._put(id.file(COMMITTING), [])
+            self._look()
+        except OSError as error:
+            failure = self._storage.failure(f"write checkpoint {id.number} to", error)
+            raise CheckpointError(f"{failure} Earlier checkpoints are whole: mend that, and run again.") from error
+        self._files_of[id] = manifest.files
+        self._base, self._unsure = Base(manifest, writer.tables), unsure
+
+    def mark_committed(self, number: int) -> None:
+        ids = [id for id in self._files_of if id.number == number]
+        if not ids:
+            raise EngineError(f"checkpoint {number} is committed, but was neither written nor restored")
+        with self._storage.doing(f"record the commit of checkpoint {number} in"):
+            self._put(ids[0].file(COMMITTED), [])
+        with self._storage.doing("prune old checkpoints in"):
+            self._prune(self._look())
+
+    def close(self) -> None:
+        """It does not wait for a put that has begun. If that lands late, the next run's record leaves it out."""
+        with self._closing:
+            if not self._closed:
+                self._closed = True
+                with self._storage.doing("unlock"):
+                    self._unlock()
+
+    def _put(self, name: str, chunks: Sequence[Data]) -> None:
+        self._check_open()
+        self._storage.put(name, chunks)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CheckpointError(f'The checkpoint store "{self._storage.label}" has been closed.')
+
+    def _look(self) -> Listing:
+        """List the store, and fail unless this run still holds it."""
+        listing, label = Listing(self._storage.list()), self._storage.label
+        self._check_open()
+        if any(run > self._run for run in listing.runs):
+            raise CheckpointError(
+                f'A newer run has taken over the checkpoint store "{label}", so this one stops. If they are different '
+                "jobs, give each a folder of its own."
+            )
+        if self._run.fence not in listing.names:
+            raise CheckpointError(f'The checkpoint store "{label}" was emptied or replaced while the job ran.')
+        return listing
+
+    def _take_over(self, line: Sequence[CheckpointId]) -> None:
+        record = RunRecord(self._run, self._serial, self.job_id, line, self._next)
+        self._serial, self._unsure = self._serial + 1, True
+        self._put(record.name, [record.encode()])
+        self._look()
+        self._record, self._unsure = record, False
+
+    def _find_job_id(self, listing: Listing, record: RunRecord | None) -> str | None:
+        """A manifest's comes first, since its sinks' bytes were made under it."""
+        for id in reversed(listing.line(record)):
+            try:
+                return manifests.load(self._storage, id).job_id
+            except Damage:
+                continue  # `latest` names it.
+        return record.job_id if record else None
+
+    def _newest_whole(self, listing: Listing, line: Sequence[CheckpointId]) -> tuple[CheckpointId, Manifest]:
+        found: list[str] = []
+        for id in reversed(line):
+            try:
+                manifest = manifests.load(self._storage, id)
+                for name, file in manifest.files.items():
+                    check_file(self._storage, name, file)
+            except Damage as damage:
+                found.append(f"{self._named(id)} is damaged: {damage}.")
+                if id == line[0] or listing.has(id, COMMITTING) or not listing.was_written(id):
+                    raise CheckpointError("\n".join([*found, _way_out(listing, id, id != line[0])])) from None
+                continue
+            for each in found:
+                _log.warning("%s No sink had begun to commit it, so checkpoint %d is used.", each, id.number)
+            return id, manifest
+        raise AssertionError("the oldest is either whole or an error")
+
+    def _is_whole(self, name: str, file: StateFile) -> bool:
+        """Large files are read back in turns, and only measured in between."""
+        its_turn = (self._next + file.crc32) % (file.size // _RECHECKED_BYTES + 1) == 0
+        try:
+            check_file(self._storage, name, file, only_size=not its_turn)
+        except Damage as damage:
+            _log.warning('In the checkpoint store "%s", %s. Its rows are written again.', self._storage.label, damage)
+            return False
+        return True
+
+    def _prune(self, listing: Listing) -> None:
+        line = listing.line(self._record)
+        kept = line[-KEPT:]
+        self._files_of = {id: self._files_of[id] if id in self._files_of else self._state_files(id) for id in kept}
+        needed = {self._run.fence, self._record.name}
+        for id, files in self._files_of.items():
+            needed.update(files, (id.file(kind) for kind in _MARKS))
+        # Oldest first, and a mark after its manifest, so that a crash leaves no checkpoint that seems uncommitted.
+        first = [name for id in line[:-KEPT] for name in map(id.file, _MARKS) if name in listing.names]
+        for name in [*first, *sorted(listing.names.difference(needed, first), reverse=True)]:
+            self._check_open()
+            self._storage.delete(name)
+
+    def _state_files(self, id: CheckpointId) -> Collection[str]:
+        try:
+            return manifests.load(self._storage, id).files
+        except Damage as damage:
+            _log.warning("%s is damaged: %s. A newer one is whole.", self._named(id), damage)
+            return ()
+
+    def _discard(self, id: CheckpointId) -> None:
+        """A full disk must not stay full of a checkpoint that failed. Call it only if no manifest was attempted."""
+        try:
+            for name in Listing(self._storage.list()).names:
+                if name.startswith(id.file("")):
+                    self._storage.delete(name)
+        except (OSError, StreamError) as error:
+            _log.warning("The files of the checkpoint that failed are left for the next run to remove: %s", error)
+
+    def _named(self, id: CheckpointId) -> str:
+        return f'Checkpoint {id.number} in "{self._storage.label}"'
+
+
+def _way_out(listing: Listing, id: CheckpointId, has_earlier: bool) -> str:
+    ways = "Put the file back from a copy, or start afresh with a new checkpoint folder and new outputs."
+    if not has_earlier:
+        return f"There is no earlier checkpoint to go back to. {ways}"
+    if not listing.was_written(id):
+        return f"Sinks may have committed it, so going back to the one before could repeat their output. {ways}"
+    return (
+        f"Sinks have begun to commit it, so going back to the one before would repeat their output. {ways} "
+        f"To go back all the same, and accept repeated rows, delete {id.file(COMMITTING)}."
+    )
