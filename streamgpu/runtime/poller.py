@@ -176,7 +176,7 @@ class Poller:
         """Time moves on only to the moment at which every partition was last found at its end."""
         if self._idle_seconds is None or self._bounded or now < self._silence_at:
             return
-        if all(reader.idle for reader in self._live):
+        if all(reader.idle for reader in self._live) and now - self._last_row_at >= self._idle_seconds:
             self._silence_at = now + self._linger_seconds
             confirmed_at = min((reader.polled_at for reader in self._live), default=now)
             self._notify(Silence(round((confirmed_at - self._last_row_at) * SECOND_US)))
