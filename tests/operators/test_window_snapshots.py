@@ -40,7 +40,7 @@ def test_the_stored_columns_hold_what_is_documented(lane):
     whole.process(wide_batch(n=[-7, 3], big=[2**64 - 1, 2**64 - 3], x=[1.5, -2.5], text=["b", "a"]))
     whole.process(wide_batch(**{TIME: [10_000]}))
     state = whole.snapshot()
-    full, empty = state.parts["panes"].rows.to_pylist()
+    full, empty = state.parts["panes"].rows.sort_by("pane_last_us").to_pylist()
 
     for column, mean in {"n": -2, "big": 2**64 - 2, "x": -0.5}.items():
         assert mean - full.pop(f"pivot({column})") == full.pop(f"mean_distance({column})")
@@ -82,7 +82,7 @@ def test_a_part_is_handed_back_until_the_table_changes_and_never_changes_itself(
     assert panes(whole) is first and whole.snapshot().facts["watermark_us"] == 9999
     list(whole.advance(10_000))
     second = panes(whole)
-    assert second.rows.to_pylist() == before[1:]
+    assert second.rows.to_pylist() == [row for row in before if row["key(key)"] == 2]
     list(whole.advance(20_000))
     assert panes(whole) is second
     whole.process(batch([25_000], [2], [5]))

@@ -96,9 +96,9 @@ class Job:
             for start, end, *rest, time in zip(*map(_values, arrow.columns), strict=True):
                 assert (end, time) == (start + self.size_ms, end * 1000 - 1)
                 assert before_us < end * 1000 and (end * 1000 <= after_us or after_us == AFTER_ALL_US)
-                group = (start, *map(_exact, rest[: len(self.keys)]))
+                group = (start, *map(exact, rest[: len(self.keys)]))
                 assert group not in found
-                found[group] = [_exact(value) for value in rest[len(self.keys) :]]
+                found[group] = [exact(value) for value in rest[len(self.keys) :]]
                 ends.append(end)
         assert ends == sorted(ends)
 
@@ -109,7 +109,7 @@ class Job:
             if KEEP in columns and not columns[KEEP][row]:
                 continue
             key = [columns[name][row] for name in self.keys]
-            key = [_exact(value + 0.0 if isinstance(value, float) else value) for value in key]
+            key = [exact(value + 0.0 if isinstance(value, float) else value) for value in key]
             start = time // (self.every_ms * 1000) * self.every_ms
             while (start + self.size_ms) * 1000 > time:
                 groups[start, *key].append(row)
@@ -161,7 +161,7 @@ def _values(column):
     return (column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column).to_pylist()
 
 
-def _exact(value):
+def exact(value):
     """Make a NaN equal to a NaN, and -0.0 differ from 0.0."""
     if isinstance(value, float) and (math.isnan(value) or (value == 0 and math.copysign(1, value) < 0)):
         return ("float", repr(value))
@@ -180,14 +180,14 @@ def _aggregate(function, values, ddof):
     if not values or (function == "var" and len(values) <= ddof):
         return None
     if function in ("min", "max"):
-        return _exact((min if function == "min" else max)(values, key=_rank))
+        return exact((min if function == "min" else max)(values, key=_rank))
     odd = [value for value in values if not math.isfinite(value)]
     if odd:
-        return _exact(math.nan if function == "var" else sum(odd))
-    exact = [Fraction(value) if isinstance(value, float) else value for value in values]
-    total, count = sum(exact), len(values)
+        return exact(math.nan if function == "var" else sum(odd))
+    rationals = [Fraction(value) if isinstance(value, float) else value for value in values]
+    total, count = sum(rationals), len(values)
     if function == "var":
-        spread = Fraction(count * sum(value * value for value in exact) - total * total, count)
+        spread = Fraction(count * sum(value * value for value in rationals) - total * total, count)
         return pytest.approx(float(spread / (count - ddof)), rel=1e-11, abs=0)
     if not isinstance(values[0], float):
         return total if function == "sum" else pytest.approx(total / count, rel=1e-15, abs=0)

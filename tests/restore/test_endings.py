@@ -1,0 +1,79 @@
+"""A job that has finished, and one that outgrows its memory."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import streamgpu as sg
+from streamgpu.connectors import MemorySpout
+from tests.harness import Pushed, collect, rows, wait_until
+from tests.restore.support import Goes, totals
+from tests.restore.test_changes import CUT, TABLE, UNDISTURBED
+
+
+def test_a_finished_job_writes_nothing_again(tmp_path):
+    goes = Goes(TABLE, tmp_path)
+    goes.finish(totals, threads=1)
+
+    for threads in (2, 1):
+        report = goes.finish(totals, threads=threads)
+        assert (report.rows_read, report.rows_written) == (0, 0)
+        assert "marks this job as finished" in str(report) and "new input" not in str(report)
+    assert goes.rows() == UNDISTURBED
+
+
+def test_a_finished_job_says_each_time_that_it_has_new_input(tmp_path, caplog):
+    Goes(pa.table(TABLE).slice(0, CUT), tmp_path).finish(totals, threads=1)
+    goes = Goes(TABLE, tmp_path)
+
+    for report in (goes.suspend(None, totals, threads=1), goes.finish(totals, threads=1)):
+        assert 'Spout "in" has new input, which was not read' in str(report) and 'at_end="suspend"' in str(report)
+    assert (goes.read, goes.rows()) == (0, [])
+    assert caplog.text.count('spout "in" has new input') == 2
+
+
+def test_a_drained_job_is_finished(tmp_path):
+    topology, spout = sg.Topology("test"), Pushed(pa.table(TABLE).schema)
+    sink = collect(totals(topology.spout("in", spout, event_time="ts", max_delay="0s")))
+    spout.push(**TABLE)
+    job = topology.start(checkpoint=tmp_path, threads=1)
+    wait_until(lambda: job.metrics()["rows_read"])
+    assert not job.stop(drain=True).suspended
+    assert sorted(rows(sink)) == UNDISTURBED
+
+    spout.push(**TABLE)
+    report = topology.run(checkpoint=tmp_path, threads=1)
+    assert (report.rows_read, rows(sink)) == (0, []) and "new input" in str(report)
+
+
+def test_a_suspended_job_with_no_new_input_keeps_its_windows_open(tmp_path):
+    goes = Goes(TABLE, tmp_path)
+    written = [goes.suspend(CUT, totals, threads=threads).rows_written for threads in (1, 2, 1)]
+    goes.finish(totals, threads=1)
+    assert written == [1, 0, 0] and goes.rows() == UNDISTURBED
+
+
+def many_keys(count, memory_limit):
+    table = pa.table({"key": np.arange(count), "n": np.ones(count, np.int64), "ts": np.zeros(count, np.int64)})
+    topology = sg.Topology("test", memory_limit=memory_limit)
+    stream = topology.spout("in", MemorySpout(table, batch_rows=5000), event_time="ts", max_delay="0s")
+    collect(totals(stream, keys=[sg.col("n")]).named("small"), "few")
+    return topology, collect(totals(stream).named("large"))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_memory_limit_names_the_largest_bolt_and_loses_nothing(tmp_path, threads):
+    many_keys(1000, "2MB")[0].run(checkpoint=tmp_path, threads=threads, at_end="suspend")
+
+    with pytest.raises(sg.StreamError, match=r'(?s)bolt "large" holds .* of state.*raise Topology\(memory_limit=\)'):
+        many_keys(100_000, "2MB")[0].run(checkpoint=tmp_path, threads=threads)
+
+    topology, sink = many_keys(100_000, "100MB")
+    assert topology.run(checkpoint=tmp_path, threads=threads).rows_read == 99_000
+    assert np.array_equal(np.sort(sink.table()["key"]), np.arange(100_000))
+
+
+def test_restored_state_counts_towards_the_limit(tmp_path):
+    many_keys(100_000, None)[0].run(checkpoint=tmp_path, threads=1, at_end="suspend")
+    with pytest.raises(sg.StreamError, match='bolt "large" holds'):
+        many_keys(100_000, "2MB")[0].run(checkpoint=tmp_path, threads=1, at_end="suspend")
