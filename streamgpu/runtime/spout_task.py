@@ -55,6 +55,7 @@ class SpoutTask(Task):
                 elif not (queue and isinstance(queue[0], Watermark)):
                     yield from self._drive(self.pipeline.signal(entry))
                 del entry  # Or an idle task would keep its last chunk alive.
+                next_step = AGAIN  # A pause for a full channel may have used up a wake that was meant for the poll.
             yield next_step
 
     def _decode_next(self) -> float:
