@@ -5,7 +5,6 @@ the task that emits windows holds state: a partial one can be flushed at any mom
 what a checkpoint holds.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -177,25 +176,17 @@ class _Windows(_Aggregator, StatefulOperator):
             self._saved = form.part(self._partials(*piece, form.outputs).to_arrow(self._lane) for piece in pieces)
         return TaskState(form.facts(self._watermark_us, self._emitted_until_us), {PANES: self._saved})
 
-    def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
-        plan, device = self._plan, self._lane.device
-        batches = deque(batch for batch in read(PANES) if batch.num_rows)
-        device.prepare([self._read_partials, *(Table.kernels(plan.layout, True, device.is_gpu) if batches else ())])
-        if batches:
-            self._load(batches, plan.stored_form.columns_in(stored.parts[PANES]))
+    def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]], tasks: int) -> None:
+        plan, device, part = self._plan, self._lane.device, stored.parts[PANES]
+        device.prepare([self._read_partials, *(Table.kernels(plan.layout, True, device.is_gpu) if part.rows else ())])
+        columns, most = plan.stored_form.columns_in(part), self._piece_rows(self._table)
+        pieces = (batch.slice(first, most) for batch in read(PANES) for first in range(0, batch.num_rows, most))
+        # An even share is near enough, and to count its own rows first it would have to hold them all.
+        self._table.load((partial_batch(piece, columns) for piece in pieces), -(-part.rows // tasks))
         self._watermark_us, self._emitted_until_us = plan.stored_form.progress(stored)
         # Only now, since overlapping windows keep panes that are closed to new rows.
         self._first_open = plan.panes.first_open_window(_past_all_windows(self._watermark_us))
         self._table.seal(*self._closed_by(self._first_open))
-
-    def _load(self, batches: deque[pa.RecordBatch], columns: dict[str, str]) -> None:
-        rows, nbytes = sum(batch.num_rows for batch in batches), sum(batch.nbytes for batch in batches)
-        most = min(self._piece_rows(self._table), max(batch.num_rows for batch in batches))
-        self._table.reserve(rows, most, nbytes)
-        while batches:
-            batch = batches.popleft()
-            for first in range(0, batch.num_rows, most):
-                self._table.merge(partial_batch(batch.slice(first, most), columns))
 
     def _closed_by(self, first_open: int) -> tuple[int, int]:
         """Return the first pane that is in no closed window, and the first that is in an open one."""

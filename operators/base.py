@@ -42,5 +42,5 @@ class StatefulOperator(Operator):
         """Return a copy of the state on the host, which is the same from any device."""
 
     @abstractmethod
-    def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
-        """Before any batch, take this task's rows of each part. Watermarks may then repeat what it has seen."""
+    def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]], tasks: int) -> None:
+        """Before any batch, take its rows of each part, as one of `tasks`. Watermarks may then repeat what it saw."""

@@ -83,7 +83,7 @@ class Task(Steppable):
         for bolt, operator in self.pipeline.stateful.items():
             if restored is not None and bolt in restored.bolts:
                 read = functools.partial(restored.read, bolt, task=self.index, tasks=self.stage.tasks)
-                operator.restore(restored.bolts[bolt], read)
+                operator.restore(restored.bolts[bolt], read, self.stage.tasks)
 
     def _snapshot_operators(self) -> dict[str, TaskState]:
         stateful = self.pipeline.stateful if self.around.job_id is not None else {}

@@ -4,6 +4,7 @@ One table holds every pane, so nothing in Python grows with their number. Expire
 they are half of the table, and then the others move to new memory.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -101,12 +102,6 @@ class Table:
         self._settle()
         return self._count - self._expired
 
-    def reserve(self, rows: int, batch_rows: int, nbytes: int) -> None:
-        """Make room for `rows` new records, which come at most `batch_rows` at a time and take `nbytes` in Arrow."""
-        self._rebuild(self.count() + rows + (batch_rows if self._lane.device.is_gpu else BLOCK_ROWS))
-        padded_views = rows * len(self.layout.string_cells) * (strings.VIEW_BYTES + WORD_BYTES)
-        self._string_limit_bytes += 2 * (nbytes + padded_views)
-
     def add(self, batch: Batch) -> None:
         """Accumulate the kept rows, leaving out those that are in no window."""
         inputs = [_input(batch, name, self._lane) for name in self.layout.inputs if name is not None]
@@ -116,6 +111,15 @@ class Table:
         """Accumulate the kept rows of the partial form."""
         parts = [batch.words((part.name,), self._lane) for part in self.layout.parts]
         self._insert(batch, True, [column.values for column in parts])
+
+    def load(self, batches: Iterable[Batch], rows: int) -> None:
+        """`merge` about this many rows, each of a group of its own, into an empty table that is sized once."""
+        for batch in batches:
+            if self.is_empty:
+                self._rebuild(rows + (2 * batch.rows if self._lane.device.is_gpu else BLOCK_ROWS))
+            self._string_limit_bytes = INT_MAX  # No string is replaced, so a new arena would be no smaller.
+            self.merge(batch)
+        self._limit_strings()
 
     def close(self, before: int, floor: int) -> Selection | None:
         """Return the records of the panes below `before`, and let those below `floor` expire. Waits for the lane.
@@ -279,7 +283,10 @@ class Table:
             arena = strings.Arena(lane)
             arena.adopt_all(self.records, live, layout.width, layout.string_cells)
             self._arena = arena
-            self._string_limit_bytes = 2 * arena.used_bytes + self.records.size + _SPARE_STRING_BYTES
+            self._limit_strings()
+
+    def _limit_strings(self) -> None:
+        self._string_limit_bytes = 2 * self._arena.used_bytes + self.records.size + _SPARE_STRING_BYTES
 
 
 def _input(batch: Batch, name: str, lane: Lane) -> WordColumn:

@@ -140,7 +140,7 @@ def restore(operators, states):
             for share, part in zip(shares, parts, strict=True):
                 share += [part.to_arrow(HOST)] if part else []
     for operator, share in zip(operators, shares, strict=True):
-        operator.restore(stored, {"panes": share}.get)
+        operator.restore(stored, {"panes": share}.get, len(operators))
 
 
 def batches_of(table, batch_rows, lane):
