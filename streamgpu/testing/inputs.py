@@ -1,0 +1,157 @@
+"""What a test has pushed, and the spouts that replay it."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from streamgpu.columns.conform import conform
+from streamgpu.core.errors import BoltError, suggest
+from streamgpu.core.location import mistake
+from streamgpu.core.spout import Partition, Position, Spout
+from streamgpu.devices.base import Lane
+from streamgpu.formats.arrow import decode_arrow
+from streamgpu.formats.base import Chunk, Decoded, Decoder, DecodingSpout, Rows
+from streamgpu.formats.json.decoder import PADDING, JsonDecoder
+
+Records: TypeAlias = pa.RecordBatch | pa.BinaryArray
+"""Rows, or the bytes of one JSON record each."""
+
+
+@dataclass
+class Log:
+    """All that a partition has been given. It outlives a crash."""
+
+    pieces: list[Records] = field(default_factory=list)
+    bounds: list[int] = field(default_factory=lambda: [0])
+
+    def __len__(self) -> int:
+        return self.bounds[-1]
+
+    def append(self, records: Records) -> None:
+        if len(records):
+            self.pieces.append(records)
+            self.bounds.append(len(self) + len(records))
+
+    def read(self, first: int, max_bytes: int) -> Records:
+        """Return records from `first` on, up to the end of the piece that it is in."""
+        index = bisect.bisect_right(self.bounds, first) - 1
+        piece = self.pieces[index]
+        return piece.slice(first - self.bounds[index], max(1, max_bytes * len(piece) // max(1, piece.nbytes)))
+
+
+def as_records(rows: Any, spout: Spout, who: str) -> Records:
+    """Check what was given to `Harness.push`."""
+    schema = spout.schema
+    if isinstance(rows, list | tuple) and rows and all(isinstance(row, bytes) for row in rows):
+        if not isinstance(spout, DecodingSpout):
+            raise mistake(f"{who} is given rows, not bytes. Only a spout of files or of Kafka decodes them.")
+        return pa.array(rows, pa.binary())
+    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+        for name in (name for row in rows for name in row if name not in schema.names):
+            near = suggest(str(name), schema.names)
+            raise mistake(f'{who} has no column "{name}". {near}Its columns are {", ".join(schema.names)}.')
+        rows = {name: [row.get(name) for row in rows] for name in schema.names}
+    if not isinstance(rows, pa.RecordBatch | pa.Table | Mapping):
+        raise mistake(f"push() takes a list of dicts, a list of bytes, a dict of columns or a table, not {rows!r:.80}.")
+    try:
+        return conform(rows, schema)
+    except BoltError as error:
+        raise mistake(f"push() to {who} {str(error).partition(' Declare ')[0]}") from None
+
+
+class LogSpout(Spout):
+    """Stands in for a user's own spout. It is unbounded, since more may be pushed."""
+
+    def __init__(self, schema: pa.Schema, logs: Mapping[str, Log]) -> None:
+        self.schema = schema
+        self._logs = logs
+
+    def partitions(self) -> Sequence[str]:
+        return list(self._logs)
+
+    def open(self, partition: str, position: Position | None) -> Partition:
+        return _Cursor(self, partition, self._logs[partition], position or 0)
+
+    def serve(self, records: Records, partition: str, first: int) -> pa.RecordBatch | Chunk:
+        return _fitted(records, self.schema)
+
+
+class DecodingLogSpout(LogSpout, DecodingSpout):
+    """Stands in for a spout of files or of Kafka, and so takes bytes too."""
+
+    def serve(self, records: Records, partition: str, first: int) -> Chunk:
+        fitted = _fitted(records, self.schema) if isinstance(records, pa.RecordBatch) else records
+        return _Pushed(fitted, partition, first, records.nbytes)
+
+    def decoder(self, wanted: pa.Schema) -> Decoder:
+        return _PushedDecoder(wanted)
+
+
+class _Cursor(Partition):
+    def __init__(self, spout: LogSpout, name: str, log: Log, position: int) -> None:
+        self._spout = spout
+        self._name = name
+        self._log = log
+        self._position = position
+
+    def poll(self, max_bytes: int) -> pa.RecordBatch | Chunk | None:
+        if not self.lag():
+            return None
+        first, records = self._position, self._log.read(self._position, max_bytes)
+        self._position += len(records)
+        return self._spout.serve(records, self._name, first)
+
+    def position(self) -> Position:
+        return self._position
+
+    def lag(self) -> int:
+        return len(self._log) - self._position
+
+
+@dataclass(slots=True)
+class _Pushed(Chunk):
+    records: Records
+    partition: str
+    first: int
+    nbytes: int
+
+
+class _PushedDecoder(Decoder):
+    name = "decode what was pushed"
+    on_device = False
+
+    def __init__(self, wanted: pa.Schema) -> None:
+        self._wanted = wanted
+
+    def decode(self, chunk: _Pushed, lane: Lane) -> Decoded:
+        def origins(rows: Rows, ahead: int) -> pa.Array:
+            return pa.array([f"partition {chunk.partition}, row {chunk.first + row + 1}" for row in rows], pa.string())
+
+        if isinstance(chunk.records, pa.RecordBatch):
+            return replace(decode_arrow(chunk.records, self._wanted, chunk.partition), origins=origins)
+        messages = chunk.records.to_pylist()
+        joined, lengths = b"".join(messages), np.array(list(map(len, messages)), np.int64)
+        data = lane.staging(len(joined) + PADDING)
+        memoryview(data).cast("B")[: len(joined)] = joined
+        rows = JsonDecoder(self._wanted).decode_messages(data, len(joined), lengths.cumsum() - lengths, lengths, lane)
+        return Decoded(
+            rows.batch,
+            len(messages),
+            rows.payloads,
+            origins,
+            skipped=rows.empty,
+            bad_rows=rows.bad_rows,
+            reasons=rows.reasons,
+        )
+
+
+def _fitted(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """A restored topology may have other columns than were pushed. Those that are missing are null."""
+    if batch.schema.equals(schema):
+        return batch
+    names = batch.schema.names
+    return conform({f.name: batch[f.name] if f.name in names else pa.nulls(len(batch), f.type) for f in schema}, schema)

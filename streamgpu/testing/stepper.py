@@ -1,0 +1,105 @@
+"""Runs an execution on its caller's thread, in an order that a seed decides."""
+
+import contextlib
+import logging
+from random import Random
+
+from streamgpu.core.errors import StreamError
+from streamgpu.planner.plan import Plan
+from streamgpu.runtime.coordinator import Checkpointing
+from streamgpu.runtime.execution import Execution
+from streamgpu.runtime.poller import Poller
+from streamgpu.runtime.spout_task import SpoutTask
+from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Clocks, Steppable
+
+_log = logging.getLogger("streamgpu")
+
+
+class SteppedRun:
+    """Like a dispatcher, it steps only a member that was woken or is due, so a lost wake-up shows as a stall."""
+
+    def __init__(self, plan: Plan, checkpointing: Checkpointing, clocks: Clocks, random: Random) -> None:
+        self._clock = clocks.monotonic
+        self._random = random
+        self.due_at: dict[Steppable, float] = {}
+        """Of each member that has not ended."""
+        self._stepping: set[Steppable] = set()
+        self.execution = Execution(plan, checkpointing, clocks, self._wake)
+        self._steps = {member: member.run() for member in self.execution.members}
+        self.due_at = dict.fromkeys(self._steps, AGAIN)
+        self._spout_tasks = [member for member in self._steps if isinstance(member, SpoutTask)]
+        self.error: StreamError | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.error is not None or not self.due_at
+
+    def ready(self) -> list[Steppable]:
+        now = self._clock()
+        return [member for member, at in self.due_at.items() if at <= now and member not in self._stepping]
+
+    def step(self, member: Steppable) -> None:
+        """It may be called within another member's step, which is how a slow step is overtaken."""
+        self.due_at[member] = WHEN_WOKEN
+        self._stepping.add(member)
+        try:
+            next_step = next(self._steps[member], None)
+        except BaseException as error:
+            self._end(member, error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            return
+        finally:
+            self._stepping.remove(member)
+        if next_step is None:
+            self._end(member, None)
+        else:
+            self.due_at[member] = min(self.due_at[member], next_step)  # It may have been woken meanwhile.
+
+    def next_deadline(self) -> float:
+        """Return the time of the next tick or checkpoint."""
+        return min(at for member, at in self.due_at.items() if not isinstance(member, SpoutTask))
+
+    def settle(self) -> None:
+        """Read and process all that there is, with the clock standing still."""
+        calm, seen = 0, None
+        # One spout may act on what another found in the round before, so it takes two to show that all is done.
+        while calm < 2:
+            for task in self._spout_tasks:
+                _hurry(task._feed.poller)
+                self._wake(task)
+            while not self.over and (ready := self.ready()):
+                self.step(self._random.choice(ready))
+            progress = [(task.counts.rows_read, task._feed.watermark_us) for task in self._spout_tasks]
+            calm, seen = calm + 1 if progress == seen else 0, progress
+
+    def cancel(self) -> None:
+        """End every member that is left, as after an error."""
+        for member in self._random.sample(list(self.due_at), len(self.due_at)):
+            try:
+                self._steps[member].close()
+            except StreamError as error:
+                _log.error("While the job was ending: %s", error)
+            self._end(member, None)
+
+    def discard(self) -> None:
+        """Free a run that counts as killed, whose errors nobody could have heard."""
+        for member in self.due_at:
+            with contextlib.suppress(StreamError):
+                self._steps[member].close()
+        self.due_at = {}
+
+    def _wake(self, member: Steppable) -> None:
+        if member in self.due_at:
+            self.due_at[member] = AGAIN
+
+    def _end(self, member: Steppable, raised: BaseException | None) -> None:
+        del self.due_at[member]
+        error = self.execution.end(member, raised)
+        self.error = self.error or error
+
+
+def _hurry(poller: Poller) -> None:
+    """End the waits that only save a real job's time: between polls, and between looks for new partitions."""
+    poller._resting = sorted((AGAIN, turn, reader) for _, turn, reader in poller._resting)
+    poller._discover_at = poller._silence_at = AGAIN

@@ -1,0 +1,144 @@
+"""The topologies that are simulated, each with its input and the output that it must give."""
+
+import functools
+import itertools
+from collections import Counter
+from random import Random
+
+import pyarrow as pa
+
+import streamgpu as sg
+from streamgpu.connectors import FileSpout, MemorySink, MemorySpout
+from tests.simulation import oracle
+
+ROW = pa.schema({"id": pa.int64(), "key": pa.int64(), "value": pa.int64(), "ts": pa.int64()})
+INPUTS = 5
+"""Seeds share this many inputs, so that each undisturbed run serves many schedules."""
+
+
+class Scenario:
+    nights = ()
+    """For each run to the end of the input: how many rows each partition of each spout gets."""
+    bounded = ()
+    raw = False
+    """Whether its input is JSON, some of it malformed."""
+    found_later = ()
+    """The partitions that do not exist until their first rows arrive."""
+    idle_timeout = None
+    arrival_chance = 0.12
+    """That an unbounded spout gets more rows, at each turn."""
+
+    def build(self, tasks):
+        """`tasks()` gives a parallelism, which may differ in each run."""
+        topology = sg.Topology("simulated", key_groups=8)
+        spouts = {}
+        for name in self.nights[0]:
+            spout = FileSpout("never-read.jsonl", schema=ROW) if self.raw else MemorySpout(ROW.empty_table())
+            spouts[name] = topology.spout(
+                name, spout, event_time="ts", max_delay=f"{oracle.DELAY_MS}ms", idle_timeout=self.idle_timeout
+            )
+        _together(*(each.rejected for each in spouts.values())).sink("bad", MemorySink())
+        _together(*(each.late for each in spouts.values())).sink("late", MemorySink())
+        for name, stream in self.outputs(topology, tasks, **spouts).items():
+            stream.sink(name, MemorySink())
+        return topology
+
+    def input(self, seed):
+        return _input(self, seed % INPUTS)
+
+    def expected(self, seed):
+        verdicts = {name: oracle.judge(self.input(seed), name) for name in self.nights[0]}
+        return {
+            "bad": Counter((origin,) for each in verdicts.values() for origin in each.rejected),
+            "late": oracle.as_tuples(row for each in verdicts.values() for row in each.late),
+            **self.results(**{name: each.kept for name, each in verdicts.items()}),
+        }
+
+
+@functools.cache
+def _input(scenario, number):
+    random, ids = Random(number), itertools.count()
+    return [oracle.make_night(random, each, n, ids, raw=scenario.raw) for n, each in enumerate(scenario.nights)]
+
+
+def _together(first, *others):
+    return first.union(*others) if others else first
+
+
+def _totals(stream, window, tasks):
+    return (
+        stream.key_by("key").window(window, parallelism=tasks()).aggregate(rows=sg.count(), value=sg.col("value").sum())
+    )
+
+
+class Copy(Scenario):
+    """No state, so every row goes to a sink between any two checkpoints."""
+
+    nights = ({"live": {"a": 25, "b": 20, "c": 10}},)
+
+    def outputs(self, topology, tasks, live):
+        return {"copy": live}
+
+    def results(self, live):
+        return {"copy": oracle.as_tuples(live)}
+
+
+class Windows(Scenario):
+    """Files of JSON, into hopping windows and into a chain of tumbling ones."""
+
+    nights = ({"files": {"a": 30, "b": 20, "short": 3, "empty": 0}},)
+    bounded = ("files",)
+    raw = True
+
+    def outputs(self, topology, tasks, files):
+        chained = _totals(_totals(files, sg.tumbling("2s"), tasks), sg.tumbling("10s"), tasks)
+        return {"chained": chained, "hopping": _totals(files, sg.hopping("6s", every="2s"), tasks)}
+
+    def results(self, files):
+        return {
+            "chained": oracle.window_tuples(oracle.windows(oracle.windows(files, 2_000), 10_000)),
+            "hopping": oracle.window_tuples(oracle.windows(files, 6_000, 2_000)),
+        }
+
+
+class Union(Scenario):
+    """A bounded spout ends early, beside one that goes on."""
+
+    nights = ({"live": {"a": 25, "b": 20}, "history": {"x": 10, "y": 5}},)
+    bounded = ("history",)
+
+    def outputs(self, topology, tasks, live, history):
+        return {"totals": _totals(live.union(history), sg.tumbling("2s"), tasks)}
+
+    def results(self, live, history):
+        return {"totals": oracle.window_tuples(oracle.windows(live + history, 2_000))}
+
+
+class Nights(Scenario):
+    """`at_end="suspend"`, with a partition that misses a night and one that comes later."""
+
+    nights = (
+        {"files": {"a": 12, "b": 10}},
+        {"files": {"a": 10, "new": 8}},
+        {"files": {"a": 5, "b": 8, "new": 5}},
+    )
+    bounded = ("files",)
+
+    def outputs(self, topology, tasks, files):
+        return {"totals": _totals(files, sg.tumbling("10s"), tasks)}
+
+    def results(self, files):
+        return {"totals": oracle.window_tuples(oracle.windows(files, 10_000))}
+
+
+class Restless(Union):
+    """Partitions go idle, wake and appear. Which rows are late then depends on timing, so it has no one answer."""
+
+    nights = ({"live": {"a": 25, "b": 6, "new": 8}, "history": {"x": 4}},)
+    bounded = ()
+    found_later = ("new", "x")
+    idle_timeout = "60ms"
+    arrival_chance = 0.04
+
+
+SCENARIOS = {kind.__name__.lower(): kind() for kind in (Copy, Windows, Union, Nights)}

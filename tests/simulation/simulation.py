@@ -1,0 +1,320 @@
+"""One seeded life story of a job: the real runtime, store and operators, disturbed at random until the job is done.
+
+To look into a failure, run `Simulation(SCENARIOS[name], seed).run()` and read its `trace`.
+"""
+
+import math
+import re
+from collections import deque
+
+import streamgpu as sg
+from streamgpu.checkpoints.storage import MemoryStorage
+from streamgpu.formats.base import DecodingSpout
+from streamgpu.runtime.receivers import Receiver
+from streamgpu.runtime.spout_task import SpoutTask
+from streamgpu.testing import Harness
+from streamgpu.testing.inputs import DecodingLogSpout, Log, LogSpout
+from streamgpu.testing.outputs import TransactionalSink
+
+SINK_POINTS = [f"{when} {call}" for call in ("prepare", "commit", "abort") for when in ("before", "after")]
+RECOVERING, RUNNING, ENDING = "recovering", "running", "ending"
+_MOST_STEPS = 50_000
+_STEP_SECONDS = 0.002
+
+
+class Killed(BaseException):
+    """Unwinds the step in which the process died."""
+
+
+class Simulation(Harness):
+    """The harness, with a loop of its own in place of running until quiet. No timer is hurried."""
+
+    def __init__(self, scenario, seed, *, disturbed=True):
+        self.scenario = scenario
+        self.trace = []
+        self.points_passed, self.points_killed, self.events = set(), set(), set()
+        self.cursors, self.released = {}, {}
+        self.disturbed = disturbed
+        self._dead = self._overtaking = self._draining = False
+        self._kept_store = None
+        self._nights = deque(scenario.input(seed))
+        self._arriving = deque()
+        super().__init__(scenario.build(lambda: 1), seed=seed)
+
+    def restore(self):
+        """`run` does the starting."""
+
+    def _settle(self):
+        pass
+
+    def run(self):
+        """Return what each sink has committed."""
+        self._storage = _Storage(self)
+        self._strikes_left = self._random.randint(2, 5)
+        self._begin_night()
+        while True:
+            status = self._live()
+            self.trace.append(status)
+            if status == "night over":
+                self._begin_night()
+            # A finished job is sometimes run again, which must change nothing.
+            elif status == "finished" and not (self.disturbed and self.chance(0.15)):
+                return {name: self.output(name, committed=True) for name in self._sinks}
+
+    def chance(self, probability):
+        return self.disturbed and self._random.random() < probability
+
+    def point(self, name):
+        """A place at which the process may die, meet a fault, or be overtaken by other threads."""
+        if self._dead:
+            raise Killed
+        label = self._phase(), name
+        self.points_passed.add(label)
+        if self._strikes_left and self.chance(self._hazards[label[0]] * _weight(*label)):
+            self._strike(label)
+        if name != "step":
+            self._overtake()
+
+    def _strike(self, label):
+        # Only a call can fail, and only a job that has started can be asked to stop.
+        weights = {"kill": 7, "fail": 2 * (label[1] != "step"), "stop": 2 * (self._run is not None)}
+        [action] = self._random.choices(list(weights), list(weights.values()))
+        self.trace.append((action, label))
+        self.events.add(action)
+        self._strikes_left -= 1
+        if action == "kill":
+            self.points_killed.add(label)
+            self._dead = True
+            raise Killed
+        if action == "fail":
+            raise sg.TransientError("a simulated fault")
+        self._run.execution.coordinator.stop(drain=False)
+
+    def _begin_night(self):
+        """A bounded spout has all its input at once. An unbounded one's arrives while the job runs."""
+        for spout, partition, rows in self._nights.popleft():
+            if partition not in self.scenario.found_later:
+                self._logs[spout].setdefault(partition, Log())
+            self._arriving.append((spout, partition, rows))
+        for spout, partition, rows in [each for each in self._arriving if each[0] in self.scenario.bounded]:
+            self.push(spout, rows, partition=partition)
+        self._arriving = deque(each for each in self._arriving if each[0] not in self.scenario.bounded)
+        self._suspend_at_end = bool(self._nights)
+
+    def _live(self):
+        """Be one process, and return how it ended."""
+        try:
+            self._be_born()
+            run = self._run
+            while not run.over:
+                self._take_turn()
+            if isinstance(run.error, sg.TransientError) and self.chance(0.7):
+                run.cancel()
+                self._run, self._kept_store = None, self._store
+                return "restarted"
+            self._wind_up(run)
+        except Killed:
+            if self._run is not None:
+                self._kill(self._run)
+            return "killed"
+        except sg.TransientError:
+            return "failed"
+        coordinator = run.execution.coordinator
+        if coordinator.last.status == "finished":
+            return "finished"
+        return "stopped" if coordinator.stopped else "night over"
+
+    def _be_born(self):
+        random, vary = self._random, self.disturbed
+        self._dead = self._draining = False
+        self._hazards = {RECOVERING: random.choice([0, 0.03]), RUNNING: random.choice([0.01, 0.04]), ENDING: 0.03}
+        self.stall_chance = random.choice([0.2, 0.7])
+        self._interval_seconds = random.choice([0.02, 0.06, 0.2]) if vary else math.inf
+        self.cursors = {}
+        topology = self.scenario.build(lambda: random.randint(1, 3) if vary else 1)
+        self._start(topology, random.randint(1, 4) if vary else 1, "cpu")
+        members = self._run.execution.members
+        self._speeds = {member: random.choice([0.03, 0.3, 1, 1]) for member in members}
+        self._receivers = [member for member in members if isinstance(member, Receiver)]
+        self._readers = [member for member in members if isinstance(member, SpoutTask)]
+        for task in self._receivers:
+            if self.chance(0.5):
+                task.inbox.channel_bytes = 1
+
+    def _phase(self):
+        if self._run is None or not self._run.execution.coordinator._ledger.reading:
+            return RECOVERING
+        return ENDING if self._draining or all(task._feed.exhausted for task in self._readers) else RUNNING
+
+    def _take_turn(self):
+        run = self._run
+        if self._arriving and self._random.random() < self.scenario.arrival_chance:
+            self._deliver()
+        if not self._draining and self._all_read():
+            self._draining = True
+            run.execution.coordinator.stop(drain=True)
+        if run.ready():
+            self.point("step")
+            self._step_one()
+            self._elapsed_us += round(self._random.expovariate(1e-6 / _STEP_SECONDS) * (50 if self.chance(0.01) else 1))
+        else:
+            self._check_nothing_is_forgotten()
+            self._elapsed_us += math.ceil((min(run.due_at.values()) - self._monotonic()) * 1e6)
+            self.trace.append("waited")
+        assert len(self.trace) < _MOST_STEPS, "the job makes no progress"
+
+    def _deliver(self):
+        spout, partition, rows = self._arriving.popleft()
+        self.push(spout, rows, partition=partition)
+
+    def _all_read(self):
+        """Whether the time has come to drain. A job of bounded spouts alone ends by itself."""
+        if self._arriving or set(self._logs) == set(self.scenario.bounded):
+            return False
+        return all(
+            (spout, name) in self.cursors and self.cursors[spout, name].position() == len(log)
+            for spout in self._logs
+            for name, log in self._logs[spout].items()
+            if not any(task.stage.name == spout and task._feed.ended for task in self._readers)
+        )
+
+    def _step_one(self):
+        run = self._run
+        ready = run.ready()
+        if ready and not run.over:
+            member = self._random.choices(ready, [self._speeds[each] for each in ready])[0]
+            self.trace.append((member.name, getattr(member, "index", 0)))
+            run.step(member)
+            self._note_backpressure()
+        if self._dead:
+            raise Killed
+
+    def _note_backpressure(self):
+        if "barrier behind a full channel" not in self.events and any(
+            channel.at_barrier and channel.full for task in self._receivers for channel in task.inbox._channels
+        ):
+            self.events.add("barrier behind a full channel")
+
+    def _overtake(self):
+        """Let other members run in the middle of this one's step, as they do on real threads."""
+        if self._run is not None and not self._overtaking and self.chance(0.25):
+            self._overtaking = True
+            try:
+                for _ in range(self._random.randint(1, 8)):
+                    self._step_one()
+            finally:
+                self._overtaking = False
+
+    def _wall(self):
+        # A spout's task asks between taking a chunk and handing it in, so this makes chunks arrive out of order.
+        self._overtake()
+        return super()._wall()
+
+    def _check_nothing_is_forgotten(self):
+        """Nobody is ready. A later timer might cover up a lost wake-up, so look for one now."""
+        run = self._run
+        for task in self._receivers:
+            assert not any(channel.messages for channel in task.inbox._channels), f"{task.name} sleeps on a message"
+        for task in self._readers:
+            assert not any(task._feed.sequencer.queues), f"{task.name} sleeps on a chunk"
+            if task.index == 0 and not task._feed.exhausted:
+                assert run.due_at.get(task, math.inf) < math.inf, f"{task.name} will never poll again"
+        coordinator = run.execution.coordinator
+        between_checkpoints = run.due_at[coordinator] == coordinator._due_at and not self._draining
+        assert between_checkpoints, "the coordinator waits for what will never come"
+
+    def _open_store(self):
+        """A job that restarts itself, after a fault that may pass, keeps its store."""
+        kept, self._kept_store = self._kept_store, None
+        return kept or super()._open_store()
+
+    def _spout(self, name, original):
+        kind = _DecodingSpout if isinstance(original, DecodingSpout) else _Spout
+        spout = kind(original.schema, self._logs[name])
+        spout.name, spout.simulation, spout.bounded = name, self, name in self.scenario.bounded
+        return spout
+
+    def _sink(self, name, schema):
+        sink = _Sink(self._destinations[name], schema)
+        sink.simulation = self
+        return sink
+
+
+def _weight(phase, name):
+    """Evens out the odds, between points that are passed all the time and those that few runs reach."""
+    if name == "step":
+        return 0.05
+    rare = "checkpoint" in name or "commit" in name if phase == RECOVERING else "delete" in name
+    return (3 if rare else 1) * (3 if name.endswith("arrows") else 1)
+
+
+class _Storage(MemoryStorage):
+    def __init__(self, simulation):
+        super().__init__()
+        self._point = simulation.point
+        self.before = lambda operation, name: self._point(f"before {operation} {_pattern(name)}")
+
+    def put(self, name, chunks):
+        """A put that fails may have landed."""
+        super().put(name, chunks)
+        self._point(f"after put {_pattern(name)}")
+
+
+def _pattern(name):
+    """The kind of a stored file: its name less all that counts or is random."""
+    return re.sub(r"\b[0-9a-f]{8}\b|\d+", "N", name)
+
+
+class _Spout(LogSpout):
+    def open(self, partition, position):
+        simulation = self.simulation
+        assert (position or 0) >= simulation.released.get((self.name, partition), 0), "released rows were read again"
+        cursor = simulation.cursors[self.name, partition] = super().open(partition, position)
+        return _Fitful(cursor, self.bounded, simulation)
+
+    def committed(self, topology, positions):
+        self.simulation.released |= {(self.name, name): position for name, position in positions.items()}
+        self.simulation.point("released")
+
+
+class _DecodingSpout(_Spout, DecodingLogSpout):
+    pass
+
+
+class _Fitful(sg.Partition):
+    """It stalls, and cuts its batches anywhere."""
+
+    def __init__(self, cursor, bounded, simulation):
+        self._cursor, self._bounded = cursor, bounded
+        self._chance, self._stall_chance = simulation.chance, simulation.stall_chance
+
+    def poll(self, max_bytes):
+        if self._chance(self._stall_chance):
+            return None
+        return self._cursor.poll(100 if self._chance(0.2) else max_bytes)
+
+    def position(self):
+        return self._cursor.position()
+
+    def finished(self):
+        return self._bounded and not self.lag()
+
+    def lag(self):
+        return self._cursor.lag()
+
+
+class _Sink(TransactionalSink):
+    def prepare(self, checkpoint):
+        return self._between_points("prepare", checkpoint)
+
+    def commit(self, prepared):
+        self._between_points("commit", prepared)
+
+    def abort(self):
+        self._between_points("abort")
+
+    def _between_points(self, call, *arguments):
+        self.simulation.point(f"before {call}")
+        result = getattr(super(), call)(*arguments)
+        self.simulation.point(f"after {call}")
+        return result

@@ -1,0 +1,180 @@
+"""However a job is disturbed, it commits what an undisturbed one does."""
+
+import functools
+import itertools
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from streamgpu.runtime.channel import Data, Inbox
+from streamgpu.runtime.coordinator import Coordinator
+from streamgpu.runtime.sink_task import SinkTask
+from tests.harness import bag
+from tests.simulation.scenarios import INPUTS, SCENARIOS, Restless
+from tests.simulation.simulation import ENDING, RECOVERING, RUNNING, SINK_POINTS, Simulation
+
+# For each scenario. Set it higher for a longer search.
+SCHEDULES = int(os.environ.get("STREAMGPU_SCHEDULES", 100))
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulation")]
+
+
+def bags(outputs):
+
+    return {name: bag(table) for name, table in outputs.items()}
+
+
+@functools.cache
+def undisturbed(name, input):
+    return bags(Simulation(SCENARIOS[name], input, disturbed=False).run())
+
+
+def simulate(name, seed):
+    simulation = Simulation(SCENARIOS[name], seed)
+    try:
+        outputs = simulation.run()
+        assert bags(outputs) == undisturbed(name, seed % INPUTS), "the output differs"
+        if "copy" in outputs:
+            assert_each_partition_is_in_order(outputs["copy"], SCENARIOS[name].input(seed))
+    except Exception as error:
+        error.add_note(f"In Simulation(SCENARIOS[{name!r}], {seed})")
+        raise
+    return simulation
+
+
+def assert_each_partition_is_in_order(table, nights):
+    """Ids rise within a partition."""
+    partition_of = {row["id"]: partition for pushes in nights for _, partition, rows in pushes for row in rows}
+    for partition in set(partition_of.values()):
+        ids = [id for id in table["id"].to_pylist() if partition_of[id] == partition]
+        assert ids == sorted(ids)
+
+
+@functools.cache
+def search(name):
+    """Run a scenario's schedules, and return the points that were passed, those killed at, and what else befell."""
+    passed, killed, events = set(), set(), set()
+    for seed in range(SCHEDULES):
+        simulation = simulate(name, seed)
+        passed |= simulation.points_passed
+        killed |= simulation.points_killed
+        events |= simulation.events
+    return passed, killed, events
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_an_undisturbed_run_gives_what_the_oracle_does(name):
+    nonempty = set()
+    for input in range(INPUTS):
+        output = undisturbed(name, input)
+        origins = Counter((origin,) for _, origin, _ in output["bad"].elements())
+        assert output | {"bad": origins} == SCENARIOS[name].expected(input)
+        nonempty |= {sink for sink, rows in output.items() if rows}
+    assert nonempty == set(output)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_every_schedule_gives_the_undisturbed_output(name):
+    _, _, events = search(name)
+    assert events >= {"kill", "fail", "stop"}
+    assert name == "copy" or "barrier behind a full channel" in events
+
+
+def test_the_schedules_crash_at_every_point_of_the_protocol():
+    assert len(SCENARIOS) * SCHEDULES >= 500
+    passed, killed, _ = (set().union(*each) for each in zip(*map(search, SCENARIOS), strict=True))
+    # Outside recovery, a sink is aborted only by a job that is already failing.
+    failing = {(phase, point) for phase in (RUNNING, ENDING) for point in SINK_POINTS if "abort" in point}
+    assert killed >= {(phase, point) for phase in (RECOVERING, RUNNING, ENDING) for point in SINK_POINTS} - failing
+    assert {point for _, point in passed} == {point for _, point in killed}
+    for phase, operation in itertools.product(
+        (RECOVERING, RUNNING, ENDING), ("before put", "after put", "before delete")
+    ):
+        assert any(each == phase and point.startswith(f"{operation} checkpoint") for each, point in killed)
+
+
+def test_no_row_is_lost_or_repeated_when_partitions_go_idle_wake_and_appear():
+    scenario, answers = Restless(), set()
+    for seed in range(SCHEDULES // 4):
+        output = bags(Simulation(scenario, seed).run())
+        timed = [row for _, _, rows in scenario.input(seed)[0] for row in rows if row["ts"] is not None]
+        kept = [row for row in timed if tuple(row.values()) not in output["late"]]
+        assert len(kept) + output["late"].total() == len(timed), seed
+        assert output["totals"] == scenario.results(kept, [])["totals"], seed
+        assert output["late"] >= scenario.expected(seed)["late"], seed
+        answers.add((seed % INPUTS, len(kept)))
+    assert len(answers) > INPUTS, "timing never made a row late"
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    script = (
+        "from tests.simulation.test_schedules import SCENARIOS, simulate\n"
+        "print([simulate(name, 7).trace for name in SCENARIOS])"
+    )
+    root, environment = Path(__file__).parents[2], os.environ | {"PYTHONHASHSEED": "12345"}
+    there = subprocess.run([sys.executable, "-c", script], cwd=root, env=environment, capture_output=True, text=True)
+    here = [simulate(name, 7).trace for name in SCENARIOS]
+    assert there.stdout.strip() == str(here), there.stderr
+    assert here != [simulate(name, 7 + INPUTS).trace for name in SCENARIOS]
+
+
+def assert_caught(name, message):
+    with pytest.raises(AssertionError, match=message):
+        for seed in range(SCHEDULES):
+            simulate(name, seed)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """The undisturbed runs are made first, so that the bug cannot reach them."""
+    for name in ("copy", "union"):
+        for input in range(INPUTS):
+            undisturbed(name, input)
+    return monkeypatch.setattr
+
+
+def test_it_catches_rows_that_overtake_a_barrier_being_aligned(plant):
+    aligned = Inbox._next
+
+    def unaligned(self):
+        for channel in self._channels:
+            if channel.at_barrier and channel.messages and isinstance(channel.messages[0], Data):
+                return channel.messages.popleft(), channel
+        return aligned(self)
+
+    plant(Inbox, "_next", unaligned)
+    assert_caught("union", "the output differs")
+
+
+def test_it_catches_a_sink_that_commits_before_the_checkpoint_is_stored(plant):
+    prepare = SinkTask._share
+
+    def prepare_and_commit(self, barrier):
+        share = prepare(self, barrier)
+        self._sink.commit(share.prepared)
+        return share
+
+    plant(SinkTask, "_share", prepare_and_commit)
+    assert_caught("copy", "the output differs")
+
+
+def test_it_catches_a_commit_that_is_recorded_before_it_is_made(plant):
+    until = Coordinator._until
+
+    def record_and_wait(self, condition):
+        if self._ledger.durable > self._ledger.settled:
+            self._checkpointing.store.mark_committed(self._ledger.durable)
+        return until(self, condition)
+
+    plant(Coordinator, "_until", record_and_wait)
+    assert_caught("copy", "the output differs")
+
+
+def test_it_catches_a_sender_that_is_not_woken_when_there_is_room(plant):
+    connect = Inbox.connect
+    plant(Inbox, "connect", lambda self, input, wake_senders: connect(self, input, []))
+    assert_caught("union", "sleeps on|will never")
