@@ -27,7 +27,7 @@ bench: $(VENV)/.dev
 
 # Installs nothing, since a GPU host often has its own environment and no network: make gpu-check PYTHON=...
 gpu-check:
-	$(PYTHON) -c "from streamgpu.devices.registry import get_device; print(get_device('cuda').describe())"
+	$(PYTHON) -m streamgpu demo --device cuda
 	STREAMGPU_TEST_DEVICES=cuda $(PYTHON) -m pytest -m "device and not kafka" -p no:cacheprovider
 	$(PYTHON) -m benchmarks gpu
 

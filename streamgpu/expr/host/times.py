@@ -125,7 +125,7 @@ def _parse(array: pa.Array, pattern: str, target: pa.DataType) -> pa.Array:
     day, hour = number("day", 1), number("hour", number("half_hour") % 12 + 12 * given("pm"))
     minute, second = number("minute"), number("second")
     months = (12 * (year - 1970) + month - 1).astype("datetime64[M]")
-    first, end = (each.astype("datetime64[D]").astype(np.int64) for each in (months, months + 1))
+    first, end = (each.astype("datetime64[D]").astype(np.int64) for each in (months, months + np.timedelta64(1, "M")))
     good = np.asarray(found.is_valid()) & (month >= 1) & (month <= 12) & (day >= 1) & (first + day <= end)
     good &= (year >= 1) & (hour < 24) & (minute < 60) & (second < 60)
     seconds = (first + day - 1) * DAY_SECONDS + hour * 3600 + minute * 60 + second
