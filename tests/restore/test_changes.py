@@ -6,7 +6,7 @@ import pytest
 
 import streamgpu as sg
 from streamgpu.connectors import MemorySpout
-from tests.harness import collect
+from tests.harness import Pushed, collect, rows, wait_until
 from tests.restore.support import Goes, totals
 
 TABLE = {
@@ -281,6 +281,42 @@ def test_a_new_spout_starts_from_the_watermark_of_the_bolt_that_it_feeds(tmp_pat
     goes.written.append(sink.table())
     assert report.rows_late == 2
     assert [row[2:5] for row in goes.rows()] == [(1, 1, 1), (1, 3, 22), (2, 4, 46), (1, 2, 60)]
+
+
+def test_a_new_spout_may_not_feed_a_bolt_whose_input_has_ended(tmp_path):
+    def beside_an_endless_spout(*spouts):
+        topology, sink = topology_of(spouts=spouts)
+        collect(topology.spout("endless", Pushed({"n": pa.int64()})), "also")
+        return topology.start(checkpoint=tmp_path, threads=1), sink
+
+    job, sink = beside_an_endless_spout("in")
+    wait_until(lambda: len(sink.table()) == len(UNDISTURBED))
+    assert job.stop().suspended
+
+    with pytest.raises(sg.TopologyError, match=r'spout "new" feeds a bolt whose input had ended.* Rename that bolt'):
+        beside_an_endless_spout("in", "new")
+
+
+def test_a_longer_max_delay_does_not_open_a_window_again(tmp_path):
+    goes = Goes({"key": [1] * 4, "n": [1] * 4, "ts": [1000, 12_000, 2000, 12_000]}, tmp_path)
+    goes.suspend(2, totals, threads=1)
+    goes.max_delay = "1h"
+    assert goes.finish(totals, threads=1).rows_late == 1
+    assert goes.rows() == [(0, 10_000, 1, 1, 1, 1), (10_000, 20_000, 1, 2, 2, 1)]
+
+
+def test_a_further_aggregate_starts_empty_beside_the_first(tmp_path):
+    further = []
+
+    def both(stream):
+        first = totals(stream)
+        further.append(collect(totals(stream, sg.tumbling("1m"), keys=["other"]), "further"))
+        return first
+
+    goes = Goes(TABLE, tmp_path)
+    goes.suspend(CUT, totals, threads=1)
+    goes.finish(both, threads=1)
+    assert goes.rows() == UNDISTURBED and rows(further[0]) == [(0, 60_000, 0, 3, 60, 30)]
 
 
 def test_a_spout_may_go(tmp_path):

@@ -9,6 +9,9 @@ import pyarrow as pa
 import pytest
 
 import streamgpu as sg
+from streamgpu.columns.batch import TIME
+from tests.operators import test_window_values as values
+from tests.operators.window_oracle import Job
 from tests.restore.support import Goes, by_window, every_aggregate, expected, on_time, random_rows, totals
 
 INT64_MAX = 2**63 - 1
@@ -49,6 +52,31 @@ def test_a_checkpoint_of_one_device_restores_on_another(tmp_path, device_name, s
     check_random_goes(seed, tmp_path, [device_name, "cpu", device_name, device_name])
 
 
+@pytest.mark.slow
+def test_every_type_of_key_is_restored_to_the_task_that_gets_its_rows(tmp_path):
+    keys = list(values.KEYS)
+    once = values.random_table(random.Random(0), 60).select(keys).append_column("ts", pa.array([0] * 60))
+    table = pa.concat_tables([once] * 3)
+    goes = Goes(table, tmp_path)
+    goes.suspend(60, lambda stream: totals(stream, keys=keys, parallelism=2, rows=sg.count()))
+    goes.suspend(120, lambda stream: totals(stream, keys=keys, parallelism=7, rows=sg.count()))
+    goes.finish(lambda stream: totals(stream, keys=keys, parallelism=3, rows=sg.count()))
+
+    table = table.rename_columns({"ts": TIME})
+    assert by_window(goes.written, len(keys)) == Job(table.schema, keys, values.COUNTS, 10_000).expected(table)
+
+
+def test_one_more_row_rewrites_little_of_the_state(tmp_path):
+    goes = Goes({"key": [*range(20_000), 0], "n": [1] * 20_001, "ts": [0] * 20_001}, tmp_path)
+    goes.suspend(20_000, totals, threads=1)
+    before = {path: path.stat().st_size for path in tmp_path.glob("*.arrows")}
+
+    goes.suspend(20_001, totals, threads=2)
+
+    written = sum(path.stat().st_size for path in tmp_path.glob("*.arrows") if path not in before)
+    assert 0 < written < sum(before.values()) / 100
+
+
 def in_two_goes(columns, upto, window, folder, batch_rows, device, key_type=None):
     """Return {(window start, key): [rows, total, top]}."""
     zeros = [0] * len(columns["ts"])
@@ -79,13 +107,13 @@ def test_zeros_and_nans_are_each_one_group(tmp_path, device_name, batch_rows):
     # Each kind meets its other spelling only after the restore.
     columns = {"key": [-0.0, -math.nan, None, 0.0, math.nan], "ts": [0] * 5}
     found = in_two_goes(columns, 3, None, tmp_path, batch_rows, device_name, pa.float64())
-    assert {key: values[0] for (_, key), values in found.items()} == {0.0: 2, ("float", "nan"): 2, None: 1}
+    assert {key: each[0] for (_, key), each in found.items()} == {0.0: 2, ("float", "nan"): 2, None: 1}
 
 
 @every_way
 def test_a_sum_may_be_saved_in_overflow(tmp_path, device_name, batch_rows):
-    for order, values in enumerate(itertools.permutations([INT64_MAX, 1, -1])):
-        found = in_two_goes({"n": values, "ts": [0] * 3}, 2, None, tmp_path / str(order), batch_rows, device_name)
+    for order, terms in enumerate(itertools.permutations([INT64_MAX, 1, -1])):
+        found = in_two_goes({"n": terms, "ts": [0] * 3}, 2, None, tmp_path / str(order), batch_rows, device_name)
         assert found == {(0, 0): [3, INT64_MAX, INT64_MAX]}
 
 
