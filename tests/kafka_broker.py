@@ -9,13 +9,14 @@ import base64
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import time
 import uuid
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,10 @@ _POM = f"""<project>
       <groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{VERSION}</version>
     </dependency>
     <dependency>
+      <groupId>org.apache.kafka</groupId><artifactId>kafka-tools</artifactId><version>{VERSION}</version>
+      <exclusions><exclusion><groupId>*</groupId><artifactId>*</artifactId></exclusion></exclusions>
+    </dependency>
+    <dependency>
       <groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version>
     </dependency>
   </dependencies>
@@ -47,7 +52,7 @@ _POM = f"""<project>
 _SECURITY = "org.apache.kafka.common.security"
 # The quick compiler alone and the serial collector more than halve the CPU that a short-lived broker takes. The price
 # is slow TLS, so this broker is no good for measuring that.
-_JAVA = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
+_JAVA = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Dfile.encoding=UTF-8"]
 _LOGGING = "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"
 
 
@@ -166,6 +171,22 @@ class KafkaBroker:
             self._process.wait()
             self._process = None
 
+    @contextmanager
+    def stalled(self):
+        """Its connections stay open, and it answers none."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def tool(self, name, *arguments, input=""):
+        """Run one of Kafka's own commands against it, such as "ConsoleProducer", and return what that prints."""
+        command = [*self._java, f"org.apache.kafka.tools.{name}", "--bootstrap-server", self.servers, *arguments]
+        done = subprocess.run(command, input=input.encode(), capture_output=True, timeout=_START_SECONDS)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.decode()
+
     def create_topic(self, name=None, *, partitions=1, replicas=None, settings=None):
         """Return its name once it can be written. `replicas` lists the nodes of each partition, the leader first."""
         from confluent_kafka import TopicPartition
@@ -218,6 +239,7 @@ class KafkaBroker:
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
             "transaction.state.log.num.partitions": 1,
+            "transaction.abort.timed.out.transaction.cleanup.interval.ms": 200,
             "group.initial.rebalance.delay.ms": 0,
             "log.cleaner.backoff.ms": 200,
             "log.cleaner.dedupe.buffer.size": 4 << 20,

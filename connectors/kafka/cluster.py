@@ -11,32 +11,41 @@ from typing import TypeVar
 from streamgpu.connectors.kafka.replies import UNKNOWN_TOPIC, Absent, Passing
 from streamgpu.connectors.kafka.settings import Address, Settings
 from streamgpu.connectors.kafka.wire import Link, failure
-from streamgpu.core.errors import ConnectorError
+from streamgpu.core.errors import ConnectorError, TransientError
 
 _Result = TypeVar("_Result")
 
 EARLIEST, LATEST = -2, -1
 """The times that stand for a partition's two ends."""
 
-_START_SECONDS = 10
+START_SECONDS = 10
+QUIET_SECONDS = 5
+"""An ordinary change of leader is over sooner, and is worth no warning."""
 _ABSENT_SECONDS = 2  # A topic that was just made takes a moment to reach every broker.
-_PAUSE_SECONDS = 0.1
+_MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 1.0
 _SPARE_BROKERS = 2
+
+
+def pause_seconds(failing_seconds: float, least: float = _MIN_PAUSE_SECONDS) -> float:
+    """How long to wait before another try."""
+    return min(max(failing_seconds / 4, least), _MAX_PAUSE_SECONDS)
 
 
 class Cluster:
     def __init__(self, settings: Settings, *, create_topic: bool) -> None:
-        """`create_topic` lets the broker make a missing topic, if it is set up to."""
+        """`create_topic` lets the broker make a topic that is missing at the start, if it is set up to."""
         self.settings = settings
         self.leaders: dict[int, Address | None] = {}
-        self._brokers: list[Address] = []
+        self.brokers = list(settings.servers)
+        self.topic_id: str | None = None
+        self._no_topic = False
         self._create_topic = create_topic
 
     async def start(self, step: Callable[[], Awaitable[_Result]]) -> _Result:
         """Find the leaders and then take `step`, trying again for a few seconds at most."""
-        began, reason = time.monotonic(), f"no answer came within {_START_SECONDS} s"
+        began, reason = time.monotonic(), f"no answer came within {START_SECONDS} s"
         try:
-            async with asyncio.timeout(_START_SECONDS):
+            async with asyncio.timeout(START_SECONDS):
                 while True:
                     try:
                         await self.refresh()
@@ -45,18 +54,28 @@ class Cluster:
                         reason = str(error)
                         if isinstance(error, Absent) and time.monotonic() - began > _ABSENT_SECONDS:
                             break
-                    await asyncio.sleep(_PAUSE_SECONDS)
+                    await asyncio.sleep(2 * _MIN_PAUSE_SECONDS)
         except TimeoutError:
             pass  # It is reported below, with the last reason.
-        raise ConnectorError(
-            f'Cannot open Kafka topic "{self.settings.topic}" at {self.settings.server_list}: {reason}.'
-        )
+        raise self.give_up(f'Cannot open Kafka topic "{self.settings.topic}" at {self.settings.server_list}: {reason}.')
+
+    def give_up(self, message: str) -> ConnectorError:
+        """Make the error for a failure that has lasted too long. It may yet pass, unless the topic is not there."""
+        return (ConnectorError if self._no_topic else TransientError)(message)
 
     async def refresh(self) -> None:
+        await self.ask_any(self.refresh_from)
+
+    async def ask_any(self, request: Callable[[Link], Awaitable[_Result]]) -> _Result:
         """Ask several brokers at once and take the first answer, so that a dead one costs no time."""
-        spare = [broker for broker in self._brokers if broker not in self.settings.servers]
+
+        async def ask(address: Address) -> _Result:
+            with closing(Link(address, self.settings)) as link:
+                return await request(link)
+
+        spare = [broker for broker in self.brokers if broker not in self.settings.servers]
         addresses = [*self.settings.servers, *random.sample(spare, min(len(spare), _SPARE_BROKERS))]
-        tasks = [asyncio.create_task(self._refresh_from(address)) for address in addresses]
+        tasks = [asyncio.create_task(ask(address)) for address in addresses]
         failures = []
         try:
             for task in asyncio.as_completed(tasks):
@@ -95,11 +114,15 @@ class Cluster:
             groups[leader].append(number)
         return groups
 
-    async def _refresh_from(self, address: Address) -> None:
-        with closing(Link(address, self.settings)) as link:
-            code, brokers, leaders = await link.metadata(self._create_topic)
-        if code == UNKNOWN_TOPIC:
+    async def refresh_from(self, link: Link) -> None:
+        topic, found = self.settings.topic, await link.metadata(self._create_topic)
+        self._no_topic = found.error == UNKNOWN_TOPIC
+        if self._no_topic:
             raise (Passing if self._create_topic else Absent)("the topic does not exist")
-        if code:
-            raise failure(code, f'describe topic "{self.settings.topic}"')
-        self._brokers, self.leaders = list(brokers.values()), leaders
+        if found.error:
+            raise failure(found.error, f'describe topic "{topic}"')
+        if self.topic_id and found.topic_id and found.topic_id != self.topic_id:
+            raise ConnectorError(f'Kafka topic "{topic}" was deleted and made again during the run.')
+        self.topic_id, self.leaders = self.topic_id or found.topic_id, found.leaders
+        self.brokers = found.brokers or self.brokers
+        self._create_topic = False

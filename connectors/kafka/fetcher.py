@@ -1,16 +1,19 @@
 """Fetches a topic's partitions ahead of their readers, into bounded buffers."""
 
+import threading
+import time
 from collections import deque
 
 from streamgpu.connectors.kafka import io_thread
 from streamgpu.connectors.kafka.cluster import EARLIEST, LATEST, Cluster
+from streamgpu.connectors.kafka.position import AFRESH
 from streamgpu.connectors.kafka.replies import OFFSET_OUT_OF_RANGE, Fetched, Passing
 from streamgpu.connectors.kafka.router import Broker, Route, Router
 from streamgpu.connectors.kafka.wire import failure
 from streamgpu.core.errors import ConnectorError
 from streamgpu.formats.json.decoder import PADDING
 from streamgpu.formats.kafka.compression import MAX_PLAIN_BYTES
-from streamgpu.formats.kafka.index import Batches, index_batches
+from streamgpu.formats.kafka.index import MAX_OFFSET, Batches, index_batches
 from streamgpu.formats.kafka.table import BOUND, WEIGHT
 
 BUFFER_BYTES = 64 << 20
@@ -23,24 +26,34 @@ _OBJECT_BYTES = 1 << 10  # What a fetch costs to keep, beyond its data.
 # A fetch waits at the broker for a message to arrive, and cannot be called back. So while some partition is left out
 # and may soon want to join, fetches wait only briefly, and then longer for as long as nothing happens.
 _MIN_WAIT_MS, _MAX_SHARED_WAIT_MS, _MAX_WAIT_MS = 2, 64, 500
+_FRESH_SECONDS = 3 * _MAX_WAIT_MS / 1000  # How long a broker's word on a partition's end holds.
+_PAUSED_SECONDS = 3.0  # A partition that is not read for this long gives up its buffer to those that are.
 
 
 class Inbox(Route):
-    """What has been fetched for a partition. The I/O thread fills it and one reader empties it, with no lock."""
+    """What has been fetched for a partition. The I/O thread fills it and one reader empties it."""
 
     def __init__(self, number: int, offset: int, stop: int, end: int) -> None:
         super().__init__(number)
+        self.offset = offset
+        """Where the reader stands."""
         self.next_offset = offset
         """Where the next fetch starts."""
         self.stop = stop
         self.end = end
         """The last stable offset, as last seen."""
+        self.confirmed = MAX_OFFSET, 0.0
+        """The partition's end with its open transactions, and when a fetch last said so."""
         self.asked_bytes = 0
         self.starved = False
         """Its reader has found it empty twice since its last fetch, and no partition was read in between."""
         self.empty_after: int | None = None
         """How many chunks had been taken from all partitions when it was last found empty."""
         self.left_out = False
+        self.polled_at = time.monotonic()
+        self.parked = False
+        """Its buffer was taken away, and nothing is fetched until it is polled again."""
+        self._lock = threading.Lock()
         self._fetched: deque[tuple[Batches, int]] = deque()
         self._put_bytes = self._taken_bytes = 0
 
@@ -48,14 +61,32 @@ class Inbox(Route):
     def nbytes(self) -> int:
         return self._put_bytes - self._taken_bytes
 
+    @property
+    def caught_up(self) -> bool:
+        """Rows in an open transaction are a backlog: were time to move on past them, they would come late."""
+        high, seen_at = self.confirmed
+        return self.offset >= high and self.failing_since is None and time.monotonic() - seen_at < _FRESH_SECONDS
+
     def put(self, batches: Batches) -> None:
         nbytes = batches.data.size + batches.table.nbytes + _OBJECT_BYTES
         self._put_bytes += nbytes
         self._fetched.append((batches, nbytes))
 
     def take(self, max_bytes: int) -> list[Batches]:
+        with self._lock:
+            self.asked_bytes, self.polled_at, self.parked = max_bytes, time.monotonic(), False
+            if taken := self._take(max_bytes):
+                self.offset = min(taken[-1].next_offset, self.stop)
+            return taken
+
+    def park(self) -> None:
+        """Forget what was fetched. No fetch for it may be under way."""
+        with self._lock:
+            self._fetched.clear()
+            self._taken_bytes, self.next_offset, self.parked = self._put_bytes, self.offset, True
+
+    def _take(self, max_bytes: int) -> list[Batches]:
         """Return whole fetches while they fit, or else the start of the first. A whole one is decoded with no copy."""
-        self.asked_bytes = max_bytes
         taken: list[Batches] = []
         weight = bound = 0
         while self._fetched:
@@ -85,13 +116,14 @@ class Fetcher(Router[Inbox]):
 
     def take(self, inbox: Inbox, max_bytes: int) -> list[Batches]:
         """For a reader's thread."""
+        was_parked = inbox.parked
         taken, was_starved = inbox.take(max_bytes), inbox.starved
         if taken:
             self._chunks += 1
             inbox.starved = False
         else:
             inbox.starved, inbox.empty_after = inbox.empty_after == self._chunks, self._chunks
-        if (taken or (inbox.starved and not was_starved)) and (inbox.left_out or self._full):
+        if (taken or was_parked or (inbox.starved and not was_starved)) and (inbox.left_out or self._full):
             io_thread.post(self._wake)
         return taken
 
@@ -99,10 +131,14 @@ class Fetcher(Router[Inbox]):
         while True:
             # Each partition has a share, but a batch comes whole however large it is, so the total is checked too.
             # Even then one that is starved is served: the others may not be read until it has moved on.
-            full = self._full = sum(inbox.nbytes for inbox in self.inboxes.values()) >= BUFFER_BYTES
+            if self._is_full() and any(inbox.starved for inbox in broker.routes.values()):
+                self._park_paused()
+            full = self._full = self._is_full()
             chosen = []
             for inbox in broker.routes.values():
                 inbox.left_out = True  # Before looking, so that a reader who makes room now is sure to wake us.
+                if inbox.parked:
+                    continue
                 if (inbox.starved and inbox.nbytes == 0) if full else inbox.nbytes < 2 * self._fetch_bytes(inbox):
                     inbox.left_out = inbox.starved = False
                     chosen.append(inbox)
@@ -129,6 +165,20 @@ class Fetcher(Router[Inbox]):
         if not all_in and not first:
             broker.quiet_rounds = 0
 
+    def _is_full(self) -> bool:
+        return sum(inbox.nbytes for inbox in self.inboxes.values()) >= BUFFER_BYTES
+
+    def _park_paused(self) -> None:
+        """Or those that are read would get a fetch only each time that they had run dry."""
+        paused_before = time.monotonic() - _PAUSED_SECONDS
+        for inbox in self.inboxes.values():
+            all_fetched = inbox.next_offset >= inbox.stop
+            if inbox.nbytes and inbox.polled_at < paused_before and (inbox.left_out or all_fetched):
+                inbox.park()
+                inbox.left_out = True
+                if inbox.broker is None:
+                    self.add(inbox)
+
     def _wake(self) -> None:
         for broker in self._brokers.values():
             broker.woken.set()
@@ -145,6 +195,7 @@ class Fetcher(Router[Inbox]):
         if fetched.error:
             raise failure(fetched.error, f'read partition {inbox.number} of topic "{self._topic}"')
         inbox.end = max(inbox.end, fetched.end)
+        inbox.confirmed = max(inbox.end, fetched.high), time.monotonic()
         if fetched.data is None:
             return
         batches, problem = index_batches(fetched.data, fetched.size, inbox.next_offset, inbox.stop, fetched.aborted)
@@ -173,5 +224,8 @@ class Fetcher(Router[Inbox]):
 def out_of_range(topic: str, partition: int, offset: int, start: int, end: int) -> ConnectorError:
     where = f'Offset {offset} is out of range in partition {partition} of Kafka topic "{topic}"'
     if offset < start:
-        return ConnectorError(f"{where}, which now starts at {start}: {start - offset} records were deleted unread.")
+        return ConnectorError(
+            f"{where}, which now starts at {start}: {start - offset} records were deleted unread. "
+            f"To go on without them, {AFRESH}."
+        )
     return ConnectorError(f"{where}, which ends at {end}. The topic was truncated, or deleted and made again.")

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
@@ -33,53 +34,78 @@ _REQUEST_BYTES = 8 << 20
 _RUN_BYTES = 256  # What a run costs to keep, beyond its messages.
 
 
+@dataclass
+class Identity:
+    """Who the broker takes a batch to be from."""
+
+    producer_id: int
+    epoch: int
+    transactional_id: str = ""
+    sequences: dict[int, int] = field(default_factory=dict)
+    """The next for each partition."""
+
+
 class Outbox(Route):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.runs: deque[Run] = deque()
         self.in_flight: Built | None = None
-        self.sequence = 0
 
 
 class Producer(Router[Outbox]):
-    """Making one connects. That, `send`, `check` and `flush` are for the sink's thread."""
+    """Making one connects. That, `deal`, `send`, `check` and `flush` are for the sink's thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    identity: Identity
+    """With `transactional`, its owner sets this, while nothing is waiting to be sent."""
+
+    def __init__(self, settings: Settings, *, transactional: bool) -> None:
         super().__init__(Cluster(settings, create_topic=True))
-        self._max_bytes, self._identity = io_thread.run(self._cluster.start(self._introduce))
+        self._max_bytes = io_thread.run(self.cluster.start(lambda: self._introduce(transactional)))
         CPU.prepare([deal_messages, append_records, seal_batch])  # Here, since a compile would hold up the I/O thread.
-        self._outboxes = [Outbox(number) for number in range(len(self._cluster.leaders))]
+        self._outboxes = [Outbox(number) for number in range(len(self.cluster.leaders))]
         self._changed = threading.Condition()
         self._waiting_bytes = 0
+        self._written: dict[int, tuple[int, int]] = {}
         # A write's memory is freed with the last of its runs. These are its size and their count, by its id.
         self._writes: dict[int, tuple[int, int]] = {}
         self._turn = time.time_ns() // 1000  # So that short jobs do not all fill the first partition.
         for outbox in self._outboxes:
             io_thread.post(self.add, outbox)
 
-    def send(self, keys: pa.Array | None, values: pa.Array) -> None:
+    def deal(self, keys: pa.Array | None, values: pa.Array) -> dict[int, Run]:
+        """Wait for room, and return what `send` takes: each partition's messages."""
         self._wait(lambda: self._waiting_bytes < BUFFER_BYTES)
         self._turn += 1
         count = len(self._outboxes)
         dealt = deal(keys, values, time.time_ns() // 1_000_000, count, self._turn % count)
         if self._max_bytes is not None and dealt.largest > self._max_bytes:
             raise self._too_large(dealt.largest)
-        nbytes = sum(run.nbytes + _RUN_BYTES for run in dealt.runs.values())
+        return dealt.runs
+
+    def send(self, runs: dict[int, Run]) -> None:
+        nbytes = sum(run.nbytes + _RUN_BYTES for run in runs.values())
         with self._changed:
             self._waiting_bytes += nbytes
-        io_thread.post(self._enqueue, dealt.runs, nbytes)
+        io_thread.post(self._enqueue, runs, nbytes)
 
     def check(self) -> None:
         if self.error is not None:
             raise self.error
 
-    def flush(self) -> None:
+    def flush(self) -> dict[int, tuple[int, int]]:
+        """Return the first and last offset that each partition has got since the flush before."""
         self._wait(lambda: self._waiting_bytes == 0)
+        written, self._written = self._written, {}
+        return written
 
     def fail(self, error: StreamError) -> None:
         with self._changed:
             super().fail(error)
             self._changed.notify_all()
+
+    async def close(self) -> None:
+        self.fail(ConnectorError(f'The sink for Kafka topic "{self._topic}" has been aborted or closed.'))
+        await super().close()
 
     async def choose(self, broker: Broker[Outbox]) -> list[Outbox]:
         while not (ready := [outbox for outbox in broker.routes.values() if outbox.in_flight or outbox.runs]):
@@ -87,7 +113,7 @@ class Producer(Router[Outbox]):
         chosen, nbytes, max_bytes = [], 0, min(self._max_bytes or _BATCH_BYTES, _BATCH_BYTES)
         for outbox in ready:
             if outbox.in_flight is None:
-                outbox.in_flight = build_batch(outbox.runs, max_bytes, *self._identity, outbox.sequence)
+                outbox.in_flight = self._build(outbox, max_bytes)
             chosen.append(outbox)
             broker.routes[outbox.number] = broker.routes.pop(outbox.number)  # To the back, for fairness.
             nbytes += outbox.in_flight.data.size
@@ -97,27 +123,41 @@ class Producer(Router[Outbox]):
 
     async def exchange(self, broker: Broker[Outbox], routes: list[Outbox]) -> None:
         sent = {outbox: outbox.in_flight for outbox in routes if outbox.in_flight}
-        codes = await broker.link.produce({outbox.number: batch.data for outbox, batch in sent.items()})
+        batches = {outbox.number: batch.data for outbox, batch in sent.items()}
+        answers = await broker.link.produce(batches, self.identity.transactional_id)
         for outbox, batch in sent.items():
-            code = codes[outbox.number]
+            code, offset = answers[outbox.number]
             if code == MESSAGE_TOO_LARGE:
                 self._max_bytes = None  # If we knew it, it has changed.
                 raise self._too_large(batch.data.size)
             if code in (0, DUPLICATE_SEQUENCE):
-                outbox.sequence = (outbox.sequence + batch.records) % SEQUENCES
-                outbox.in_flight = outbox.failing_since = None
-                self._release(batch.emptied)
+                self._acknowledge(outbox, batch, offset)
                 continue
             error = failure(code, f'write to partition {outbox.number} of topic "{self._topic}"')
             if not isinstance(error, Passing):
                 raise error
             self.retry(outbox, str(error))
 
-    async def _introduce(self) -> tuple[int | None, tuple[int, int]]:
-        """Return the topic's limit on a batch, and a producer id and epoch."""
-        leader, *_ = self._cluster.by_leader(self._cluster.leaders)
-        with closing(Link(leader, self._cluster.settings)) as link:
-            return await link.max_batch_bytes(), await link.new_producer()
+    async def _introduce(self, transactional: bool) -> int | None:
+        """Return the topic's limit on a batch."""
+        leader, *_ = self.cluster.by_leader(self.cluster.leaders)
+        with closing(Link(leader, self.cluster.settings)) as link:
+            if not transactional:
+                self.identity = Identity(*await link.new_producer())
+            return await link.max_batch_bytes()
+
+    def _build(self, outbox: Outbox, max_bytes: int) -> Built:
+        who = self.identity
+        sequence = who.sequences.setdefault(outbox.number, 0)
+        return build_batch(outbox.runs, max_bytes, who.producer_id, who.epoch, sequence, bool(who.transactional_id))
+
+    def _acknowledge(self, outbox: Outbox, batch: Built, offset: int) -> None:
+        sequences, number = self.identity.sequences, outbox.number
+        sequences[number] = (sequences[number] + batch.records) % SEQUENCES
+        first, _ = self._written.get(number, (offset, offset))
+        self._written[number] = first, offset + batch.records - 1
+        outbox.in_flight = outbox.failing_since = None
+        self._release(batch.emptied)
 
     def _enqueue(self, runs: dict[int, Run], nbytes: int) -> None:
         for number, run in runs.items():

@@ -1,13 +1,18 @@
 """One run's view of a topic: where its partitions start and end, and their readers."""
 
 import threading
+from collections.abc import Mapping
 
 from streamgpu.connectors.kafka import io_thread
-from streamgpu.connectors.kafka.cluster import EARLIEST, LATEST, Cluster
+from streamgpu.connectors.kafka.cluster import Cluster
 from streamgpu.connectors.kafka.decoder import KafkaChunk
 from streamgpu.connectors.kafka.fetcher import Fetcher, Inbox, out_of_range
+from streamgpu.connectors.kafka.group import Group
+from streamgpu.connectors.kafka.listing import Extent, Listing
+from streamgpu.connectors.kafka.position import make_position, offset_of
 from streamgpu.connectors.kafka.settings import Settings
-from streamgpu.core.spout import Partition
+from streamgpu.core.errors import ConnectorError
+from streamgpu.core.spout import Partition, Position
 from streamgpu.formats.kafka.index import MAX_OFFSET
 from streamgpu.formats.kafka.table import SIZE
 
@@ -17,26 +22,58 @@ class TopicReader:
 
     def __init__(self, settings: Settings, start: str | int, bounded: bool) -> None:
         """`start` is "earliest", "latest" or epoch milliseconds."""
-        self._cluster = Cluster(settings, create_topic=False)
+        cluster = self._cluster = Cluster(settings, create_topic=False)
+        self._topic = settings.topic
+        self._start = start
         self._bounded = bounded
+        self._listing = Listing(cluster)
         self._fetchers: list[Fetcher] = []
+        self._groups: dict[str, Group] = {}
         self._lock = threading.Lock()
-        self.starts, self._ends = io_thread.run(self._cluster.start(lambda: self._list(start)))
+        io_thread.run(cluster.start(lambda: self._listing.add(cluster.leaders, start)))
 
-    def open(self, number: int, offset: int | None) -> "PartitionReader":
-        offset, end = self.starts[number] if offset is None else offset, self._ends[number]
-        if self._bounded and offset > end:
-            raise out_of_range(self._cluster.settings.topic, number, offset, 0, end)
-        inbox = Inbox(number, offset, end if self._bounded else MAX_OFFSET, end)
+    @property
+    def watching(self) -> bool:
+        """Whether new partitions are being added to `names`."""
+        return not self._bounded and bool(self._fetchers)
+
+    @property
+    def names(self) -> list[str]:
+        return [str(number) for number in self._listing.extents]
+
+    def position(self, offset: int) -> Position:
+        return make_position(self._topic, self._cluster.topic_id, offset)
+
+    def first_position(self, name: str) -> Position:
+        return self.position(self._extent(name).first)
+
+    def open(self, name: str, position: Position | None) -> "PartitionReader":
+        offset = None if position is None else self._offset(position)
+        self._extent(name)
+        number = int(name)
+        if not self._bounded:
+            self._bring_up_to_date(number)
+        extent = self._extent(name)
+        offset = extent.start if offset is None else offset
+        if self._bounded and offset > extent.end:
+            raise out_of_range(self._topic, number, offset, 0, extent.end)
+        inbox = Inbox(number, offset, extent.end if self._bounded else MAX_OFFSET, extent.end)
         with self._lock:
             # A request can name a partition only once, so a second reader of it needs connections of its own.
             fetcher = next((each for each in self._fetchers if number not in each.inboxes and not each.error), None)
             if fetcher is None:
                 self._fetchers.append(fetcher := Fetcher(self._cluster))
+                if not self._bounded:
+                    io_thread.post(fetcher.spawn, self._listing.watch())
             fetcher.inboxes = fetcher.inboxes | {number: inbox}
             if offset < inbox.stop:
                 io_thread.post(fetcher.add, inbox)
-        return PartitionReader(self, fetcher, inbox, offset)
+        return PartitionReader(self, fetcher, inbox)
+
+    def commit(self, group: str, positions: Mapping[str, Position]) -> None:
+        if group not in self._groups:
+            self._groups[group] = Group(self._cluster, group)
+        self._groups[group].commit({int(name): self._offset(position) for name, position in positions.items()})
 
     def release(self, fetcher: Fetcher, inbox: Inbox) -> None:
         with self._lock:
@@ -49,44 +86,50 @@ class TopicReader:
             self._fetchers.remove(fetcher)
         io_thread.run(fetcher.close())
 
-    async def _list(self, start: str | int) -> tuple[dict[int, int], dict[int, int]]:
-        numbers = sorted(self._cluster.leaders)
-        ends = await self._cluster.offsets(LATEST, numbers)
-        if start == "latest":
-            return {number: ends[number] for number in numbers}, ends
-        found = await self._cluster.offsets(start if isinstance(start, int) else EARLIEST, numbers)
-        return {
-            number: ends[number] if found[number] < 0 else min(found[number], ends[number]) for number in numbers
-        }, ends
+    def _offset(self, position: Position) -> int:
+        return offset_of(position, self._topic, self._cluster.topic_id)
+
+    def _extent(self, name: str) -> Extent:
+        if not name.isdecimal() or int(name) not in self._listing.extents:
+            raise ConnectorError(f'Kafka topic "{self._topic}" has no partition {name}.')
+        return self._listing.extents[int(name)]
+
+    def _bring_up_to_date(self, number: int) -> None:
+        """This waits for the broker only as a run starts, and never for a partition that was found during one."""
+        with self._lock:
+            readers = [number in fetcher.inboxes for fetcher in self._fetchers]
+        if not readers:
+            io_thread.run(self._cluster.start(self._listing.update_ends))
+        elif any(readers):  # A second run of the same spout, beside the first, has a start of its own.
+            io_thread.run(self._cluster.start(lambda: self._listing.add([number], self._start)))
 
 
 class PartitionReader(Partition):
-    """Its position is the next offset to read."""
-
-    def __init__(self, topic: TopicReader, fetcher: Fetcher, inbox: Inbox, offset: int) -> None:
+    def __init__(self, topic: TopicReader, fetcher: Fetcher, inbox: Inbox) -> None:
         self._topic = topic
         self._fetcher = fetcher
         self._inbox = inbox
-        self._offset = offset
 
     def poll(self, max_bytes: int) -> KafkaChunk | None:
         error = self._fetcher.error  # Seen first, so that all that was fetched before it is returned first.
-        runs = self._fetcher.take(self._inbox, max_bytes)
+        first, runs = self._inbox.offset, self._fetcher.take(self._inbox, max_bytes)
         if not runs:
             if error is not None and not self.finished():
                 raise error
             return None
-        first, self._offset = self._offset, min(runs[-1].next_offset, self._inbox.stop)
-        return KafkaChunk(self._inbox.number, first, self._offset, runs, sum(run.totals[SIZE] for run in runs))
+        return KafkaChunk(self._inbox.number, first, self._inbox.offset, runs, sum(run.totals[SIZE] for run in runs))
 
-    def position(self) -> int:
-        return self._offset
+    def position(self) -> Position:
+        return self._topic.position(self._inbox.offset)
 
     def finished(self) -> bool:
-        return self._offset >= self._inbox.stop
+        return self._inbox.offset >= self._inbox.stop
 
     def lag(self) -> int:
-        return max(0, min(self._inbox.end, self._inbox.stop) - self._offset)
+        return max(0, min(self._inbox.end, self._inbox.stop) - self._inbox.offset)
+
+    def caught_up(self) -> bool:
+        return self.finished() or self._inbox.caught_up
 
     def close(self) -> None:
         self._topic.release(self._fetcher, self._inbox)

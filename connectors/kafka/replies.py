@@ -4,11 +4,28 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from streamgpu.core.errors import ConnectorError
+
 OFFSET_OUT_OF_RANGE = 1
 UNKNOWN_TOPIC = 3
 MESSAGE_TOO_LARGE = 10
-TOPIC_NOT_AUTHORISED = 29
 DUPLICATE_SEQUENCE = 46
+UNKNOWN_TRANSACTION = 49
+CONCURRENT_TRANSACTIONS = 51
+NOT_ATTEMPTED = 55
+UNKNOWN_PRODUCER = 59
+
+FENCED = 47, 48, 90, 120
+"""INVALID_PRODUCER_EPOCH, INVALID_TXN_STATE, PRODUCER_FENCED and TRANSACTION_ABORTABLE."""
+
+REFUSALS = {
+    25: "the group has members of its own",
+    29: "this user is not authorised for the topic",
+    30: "this user is not authorised for the group",
+    50: "transaction_timeout= is above the broker's transaction.max.timeout.ms",
+    53: 'this user is not authorised for transactional ids that start with "streamgpu-". Allow them, or set '
+    'guarantee="at_least_once"',
+}
 
 # Kept here since aiokafka does not know most of the codes above 72.
 PASSING = {
@@ -42,6 +59,16 @@ class Absent(Passing):
     """No broker or no topic is there. As a job starts, that is more likely a mistake than a moment."""
 
 
+class Busy(Passing):
+    """The coordinator is still ending a transaction, which takes a few milliseconds."""
+
+
+class Fenced(ConnectorError):
+    """The broker no longer takes this producer's word on its transaction."""
+
+    code: int
+
+
 @dataclass(slots=True)
 class Fetched:
     """One partition's share of a fetch."""
@@ -50,6 +77,8 @@ class Fetched:
     error: int
     end: int
     """The last stable offset."""
+    high: int
+    """Beyond `end` while a transaction is open."""
     aborted: list[tuple[int, int]]
     data: pa.Buffer | None
     """`size` bytes of record batches, then the padding. It is a buffer of its own, which pins no other's data."""

@@ -13,15 +13,13 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from streamgpu.connectors.kafka.cluster import Cluster
+from streamgpu.connectors.kafka.cluster import QUIET_SECONDS, Cluster, pause_seconds
 from streamgpu.connectors.kafka.replies import Passing
 from streamgpu.connectors.kafka.settings import Address
 from streamgpu.connectors.kafka.wire import Link
-from streamgpu.core.errors import ConnectorError, EngineError, StreamError
+from streamgpu.core.errors import EngineError, StreamError
 from streamgpu.core.time import SECOND_US, format_duration
 
-_MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 1.0
-_QUIET_SECONDS = 5  # An ordinary change of leader is over sooner, and is worth no warning.
 _log = logging.getLogger("streamgpu")
 
 
@@ -57,7 +55,7 @@ class Router(ABC, Generic[_Route]):
     def __init__(self, cluster: Cluster) -> None:
         self.error: StreamError | None = None
         """What ended its work. Any thread may look."""
-        self._cluster = cluster
+        self.cluster = cluster
         self._topic = cluster.settings.topic
         self._brokers: dict[Address, Broker[_Route]] = {}
         self._lost: list[_Route] = []
@@ -86,19 +84,20 @@ class Router(ABC, Generic[_Route]):
 
     def retry(self, route: _Route, reason: str) -> None:
         self.remove(route)
-        retry_us, now = self._cluster.settings.retry_us, time.monotonic()
+        retry_us, now = self.cluster.settings.retry_us, time.monotonic()
         if route.failing_since is None:
             route.failing_since = now
         where = f'partition {route.number} of Kafka topic "{self._topic}"'
         if (now - route.failing_since) * SECOND_US > retry_us:
-            self.fail(ConnectorError(f"Gave up on {where} after {format_duration(retry_us)} (retry_for=): {reason}."))
-        elif self._warned_at < route.failing_since < now - _QUIET_SECONDS:
+            message = f"Gave up on {where} after {format_duration(retry_us)} (retry_for=): {reason}."
+            self.fail(self.cluster.give_up(message))
+        elif self._warned_at < route.failing_since < now - QUIET_SECONDS:
             self._warned_at = now
             _log.warning("Retrying %s for up to %s: %s.", where, format_duration(retry_us), reason)
         self._lost.append(route)
         if not self._searching:
             self._searching = True
-            self._spawn(self._find_leaders())
+            self.spawn(self._find_leaders())
 
     def fail(self, error: StreamError) -> None:
         self.error = self.error or error
@@ -108,18 +107,27 @@ class Router(ABC, Generic[_Route]):
         self._stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` until the router stops. Its error is the router's."""
+        if self._stopped:
+            work.close()
+            return
+        task = asyncio.get_running_loop().create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
     def _stop(self) -> None:
         self._stopped = True
         for task in self._tasks:
             task.cancel()
 
     def _place(self, route: _Route) -> bool:
-        leader = self._cluster.leaders.get(route.number)
+        leader = self.cluster.leaders.get(route.number)
         if leader is None:
             return False
         if leader not in self._brokers:
-            self._brokers[leader] = Broker(Link(leader, self._cluster.settings))
-            self._spawn(self._serve(self._brokers[leader]))
+            self._brokers[leader] = Broker(Link(leader, self.cluster.settings))
+            self.spawn(self._serve(self._brokers[leader]))
         broker = route.broker = self._brokers[leader]
         broker.routes[route.number] = route
         broker.quiet_rounds = 0
@@ -140,10 +148,10 @@ class Router(ABC, Generic[_Route]):
     async def _find_leaders(self) -> None:
         while self._lost:
             failing_s = time.monotonic() - max(route.failing_since or 0 for route in self._lost)
-            await asyncio.sleep(min(max(failing_s / 4, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS))
+            await asyncio.sleep(pause_seconds(failing_s))
             reason = None
             try:
-                await self._cluster.refresh()
+                await self.cluster.refresh()
             except Passing as error:
                 reason = str(error)
             lost, self._lost = self._lost, []
@@ -151,14 +159,6 @@ class Router(ABC, Generic[_Route]):
                 if reason or not self._place(route):
                     self.retry(route, reason or "it has no leader")
         self._searching = False
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        if self._stopped:
-            work.close()
-            return
-        task = asyncio.get_running_loop().create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._ended)
 
     def _ended(self, task: "asyncio.Task[None]") -> None:
         self._tasks.remove(task)

@@ -78,7 +78,9 @@ def _addresses(servers: str | Sequence[str]) -> tuple[Address, ...]:
 def _connection(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if name not in _TYPES:
-            near = suggest(name, [*_TYPES, "retry_for", "metadata", "start", "stop"])
+            near = suggest(
+                name, [*_TYPES, "retry_for", "metadata", "start", "stop", "group", "guarantee", "transaction_timeout"]
+            )
             raise mistake(
                 f'"{name}" is not a Kafka setting. {near}Those passed on to aiokafka are {", ".join(_TYPES)}.'
             )

@@ -1,5 +1,6 @@
 """The sink that writes a Kafka topic."""
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,24 +8,36 @@ import pyarrow as pa
 
 from streamgpu.columns.column import Kind, kind_of
 from streamgpu.connectors.kafka import io_thread
+from streamgpu.connectors.kafka.prepared import Prepared
+from streamgpu.connectors.kafka.replies import Fenced
 from streamgpu.connectors.kafka.settings import check_settings
 from streamgpu.core.bolt import Context
-from streamgpu.core.errors import suggest
+from streamgpu.core.errors import ConnectorError, TopologyError, suggest
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
-from streamgpu.core.time import Duration
+from streamgpu.core.time import MILLISECOND_US, Duration, parse_duration
 from streamgpu.formats.json.encoder import JsonEncoder
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka.producer import Producer
+    from streamgpu.connectors.kafka.transactions import Transactions
+
+_GUARANTEES = "exactly_once", "at_least_once"
+_log = logging.getLogger("streamgpu")
 
 
 class KafkaSink(Sink):
-    """Writes each row to a topic as one JSON object. A run that ends well has written every row exactly once.
+    """Writes each row to a topic as one JSON object.
+
+    With checkpoints it is exactly-once: read-committed readers see the rows of a checkpoint when that is complete.
+    With `guarantee="at_least_once"`, or with no checkpoints, they see rows at once, and a run after a failure repeats
+    some. `guarantee="exactly_once"` refuses to run without checkpoints.
 
     `key` names the column that is the message's key and picks its partition, as in Java's producer. Text and binary
     keys are their bytes; others are their text, so 42 is b"42". The column stays in the value too.
-    `retry_for` is how long a partition may be out of reach during a run.
+    `transaction_timeout` is how long rows wait for their commit. A job that has crashed must be back within it.
+    `accept_loss` is the number of a checkpoint whose transaction has expired, to go on without its rows.
+    `retry_for` is how long a broker may be out of reach during a run.
     `settings` are aiokafka's `security_protocol`, `ssl_context`, `sasl_*` and `client_id`.
     """
 
@@ -37,14 +50,27 @@ class KafkaSink(Sink):
         servers: str | Sequence[str],
         key: str | None = None,
         format: str = "json",
+        guarantee: str | None = None,
+        transaction_timeout: Duration = "15m",
+        accept_loss: int | None = None,
         retry_for: Duration = "1m",
         **settings: Any,
     ) -> None:
         self._settings = check_settings(topic, servers, format, retry_for, settings)
         if key is not None and not isinstance(key, str):
             raise mistake(f"key={key!r} must be the name of one column.")
+        if guarantee is not None and guarantee not in _GUARANTEES:
+            raise mistake(f'guarantee={guarantee!r} must be "exactly_once" or "at_least_once".')
+        self._timeout_us = parse_duration(transaction_timeout, "transaction_timeout")
+        if not 0 < self._timeout_us // MILLISECOND_US < 1 << 31:
+            raise mistake(f"transaction_timeout={transaction_timeout!r} must be from 1 ms to 24 days.")
+        if accept_loss is not None and type(accept_loss) is not int:
+            raise mistake(f"accept_loss={accept_loss!r} must be the number of the checkpoint that the error named.")
         self._key = key
+        self._guarantee = guarantee
+        self._accept_loss = accept_loss
         self._producer: Producer | None = None
+        self._transactions: Transactions | None = None
 
     def __repr__(self) -> str:
         return f"KafkaSink({self._settings.topic!r}, servers={self._settings.server_list!r})"
@@ -64,29 +90,71 @@ class KafkaSink(Sink):
     def open(self, ctx: Context) -> None:
         from streamgpu.connectors.kafka.producer import Producer
 
+        if self._guarantee == "exactly_once" and ctx.job_id is None:
+            raise TopologyError('guarantee="exactly_once" needs checkpoints. Run with checkpoint=, or --checkpoint.')
+        self._ctx = ctx
+        self._exactly_once = ctx.job_id is not None and self._guarantee != "at_least_once"
         self._encoder = JsonEncoder(ctx.schema)
-        self._producer = Producer(self._settings)
+        self._producer = Producer(self._settings, transactional=self._exactly_once)
+        if self._exactly_once:
+            self._use_transactions()
 
     def write(self, batch: pa.RecordBatch) -> None:
         assert self._producer is not None
         keys = None if self._key is None else batch[self._key]
         if keys is not None and kind_of(keys.type) is not Kind.STRING:
             keys = keys.cast(pa.large_string())
-        self._producer.send(keys, self._encoder.encode(batch, newline=False))
+        values = self._encoder.encode(batch, newline=False)
+        if self._exactly_once:
+            self._use_transactions().write(keys, values)
+        else:
+            self._producer.send(self._producer.deal(keys, values))
 
     def on_tick(self) -> None:
         assert self._producer is not None
         self._producer.check()
+        if self._transactions is not None:
+            self._transactions.check_age()
 
     def prepare(self, checkpoint: int) -> bytes:
         assert self._producer is not None
+        if self._exactly_once:
+            return self._use_transactions().prepare(checkpoint)
         self._producer.flush()
         return b""
 
+    def commit(self, prepared: bytes) -> None:
+        """Whatever the guarantee is now, since the run that prepared it may have had another."""
+        if not prepared:
+            return
+        transaction = Prepared.decode(prepared)
+        try:
+            self._use_transactions().commit(transaction)
+        except Fenced as error:
+            loss, number = transaction.loss(error.code), transaction.checkpoint
+            if number != self._accept_loss:
+                raise ConnectorError(
+                    f"{loss} To go on without them, give this sink accept_loss={number}. To write all output again, "
+                    "start afresh with a new checkpoint folder."
+                ) from None
+            _log.warning("%s Going on without them (accept_loss=%d).", loss, number)
+
     def abort(self) -> None:
-        self.close()
+        """Rows that were written outside a transaction cannot be taken back."""
+        if self._transactions is not None:
+            self._transactions.abort()
 
     def close(self) -> None:
-        producer, self._producer = self._producer, None
+        producer, transactions, self._producer, self._transactions = self._producer, self._transactions, None, None
         if producer is not None:
             io_thread.run(producer.close())
+        if transactions is not None:
+            transactions.close()
+
+    def _use_transactions(self) -> "Transactions":
+        from streamgpu.connectors.kafka.transactions import Transactions
+
+        if self._transactions is None:
+            assert self._producer is not None and self._ctx.job_id is not None
+            self._transactions = Transactions(self._producer, self._ctx.job_id, self._ctx.name, self._timeout_us)
+        return self._transactions

@@ -2,20 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
 from streamgpu.connectors.kafka.decoder import HOST_KERNELS, METADATA_TYPES, KafkaDecoder
 from streamgpu.connectors.kafka.settings import check_settings
-from streamgpu.core.errors import ConnectorError, suggest
+from streamgpu.core.errors import suggest
 from streamgpu.core.location import mistake
 from streamgpu.core.spout import Partition, Position
 from streamgpu.core.time import MILLISECOND_US, Duration, from_datetime
 from streamgpu.devices.cpu import CPU
 from streamgpu.formats.base import Decoder, DecodingSpout
 from streamgpu.formats.json.decoder import check_schema
-from streamgpu.formats.kafka.index import MAX_OFFSET
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka.reader import TopicReader
@@ -27,6 +26,8 @@ class KafkaSpout(DecodingSpout):
     `start` is "earliest", "latest", or a time: a datetime, an ISO 8601 string or epoch milliseconds.
     `stop="latest"` ends the run at the messages that were there when it began.
     `metadata` adds columns for any of "key", "timestamp", "partition", "offset" and "headers"; a mapping renames them.
+    `group` is the consumer group that shows the job's offsets to Kafka's tools: "streamgpu-" and the topology's name
+    by default, and none if False. The spout never joins it or reads from it.
     `retry_for` is how long a partition may be out of reach during a run.
     `settings` are aiokafka's `security_protocol`, `ssl_context`, `sasl_*` and `client_id`.
     """
@@ -41,6 +42,7 @@ class KafkaSpout(DecodingSpout):
         start: str | datetime | int = "earliest",
         stop: str | None = None,
         metadata: Sequence[str] | Mapping[str, str] = (),
+        group: str | Literal[False] | None = None,
         retry_for: Duration = "1m",
         **settings: Any,
     ) -> None:
@@ -50,6 +52,9 @@ class KafkaSpout(DecodingSpout):
         check_schema(schema)
         if stop not in (None, "latest"):
             raise mistake(f'stop={stop!r} must be "latest", or None to read for ever.')
+        if not (group is None or group is False or (isinstance(group, str) and group)):
+            raise mistake(f"group={group!r} must be the name of a consumer group, or False for none.")
+        self._group = group
         self._start = _parse_start(start)
         self._metadata = _metadata_columns(metadata, schema)
         self._listed: TopicReader | None = None
@@ -63,17 +68,20 @@ class KafkaSpout(DecodingSpout):
         return self.__dict__ | {"_listed": None}
 
     def partitions(self) -> Sequence[str]:
-        """Also fixes where the partitions that are opened next start and stop."""
-        return [str(number) for number in self._list().starts]
+        """During an unbounded run this answers from memory. Otherwise it fixes where the next run starts and stops."""
+        listed = self._listed
+        return (listed if listed is not None and listed.watching else self._list()).names
 
     def open(self, partition: str, position: Position | None) -> Partition:
-        listed, topic = self._listed or self._list(), self._settings.topic
-        if not partition.isdecimal() or int(partition) not in listed.starts:
-            raise ConnectorError(f'Kafka topic "{topic}" has no partition {partition}.')
-        if position is not None and not (type(position) is int and 0 <= position < MAX_OFFSET):
-            raise ConnectorError(f'{position!r} is not an offset in Kafka topic "{topic}".')
         CPU.prepare(HOST_KERNELS)  # Here, since a compile would hold up the I/O thread.
-        return listed.open(int(partition), position)
+        return (self._listed or self._list()).open(partition, position)
+
+    def first_position(self, partition: str) -> Position:
+        return (self._listed or self._list()).first_position(partition)
+
+    def committed(self, topology: str, positions: Mapping[str, Position]) -> None:
+        if self._group is not False and positions:
+            (self._listed or self._list()).commit(self._group or f"streamgpu-{topology}", positions)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
         return KafkaDecoder(self._settings.topic, wanted, self._metadata)

@@ -1,4 +1,4 @@
-"""A connection to one broker, and the requests that we send on it. This module alone uses aiokafka's internals.
+"""A connection to one broker, and the requests sent on it. With metadata.py, it alone uses aiokafka's internals.
 
 aiokafka connects, shakes hands for TLS and SASL, agrees on versions, and encodes and decodes the small messages. After
 the handshake we read the socket ourselves, and the two messages that carry records are framed here, so that records
@@ -20,17 +20,19 @@ import pyarrow as pa
 from aiokafka import errors
 from aiokafka.conn import AIOKafkaConnection
 from aiokafka.protocol.admin import DescribeConfigsRequest
+from aiokafka.protocol.commit import OffsetCommitRequest
+from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.fetch import FetchRequest
-from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.protocol.transaction import InitProducerIdRequest
+from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnRequest, InitProducerIdRequest
 
 from streamgpu.connectors.kafka import io_thread, replies
+from streamgpu.connectors.kafka.metadata import Described, DescribeTopic, described
 from streamgpu.connectors.kafka.receiver import Receiver
-from streamgpu.connectors.kafka.replies import Absent, Fetched, Passing
+from streamgpu.connectors.kafka.replies import Absent, Busy, Fenced, Fetched, Passing
 from streamgpu.connectors.kafka.settings import Address, Settings
-from streamgpu.core.errors import ConnectorError
+from streamgpu.core.errors import ConnectorError, TransientError
 from streamgpu.core.time import SECOND_US
 
 _Reply = TypeVar("_Reply")
@@ -61,10 +63,25 @@ def failure(code: int, what: str) -> Exception:
     """Make the exception for a broker's error code. `what` completes "Kafka refused to"."""
     if code in replies.PASSING:
         return Passing(f"the broker answered {replies.PASSING[code]}")
-    if code == replies.TOPIC_NOT_AUTHORISED:
-        return ConnectorError(f"Kafka refused to {what}: this user is not authorised for the topic.")
+    if code == replies.CONCURRENT_TRANSACTIONS:
+        return Busy("the broker answered CONCURRENT_TRANSACTIONS")
+    if code in replies.REFUSALS:
+        return ConnectorError(f"Kafka refused to {what}: {replies.REFUSALS[code]}.")
+    if code in replies.FENCED:
+        return _fenced(code, what)
+    if code in (replies.UNKNOWN_PRODUCER, replies.UNKNOWN_TRANSACTION):
+        return TransientError(f"Kafka refused to {what}: it has forgotten this producer, as it does one that is idle.")
     known = errors.kafka_errors.get(code)
     return ConnectorError(f"Kafka refused to {what}: error {code}{f', {known.message}' if known else ''}.")
+
+
+def _fenced(code: int, what: str) -> Fenced:
+    error = Fenced(
+        f"Kafka refused to {what}: another run of this job has taken over, or the transaction outlasted "
+        "transaction_timeout=. Its rows are in no checkpoint, so the next run writes them again."
+    )
+    error.code = code
+    return error
 
 
 def _reason(error: BaseException) -> str:
@@ -102,12 +119,8 @@ class Link:
             self._connection.close()
         self._connection = self._receiver = None
 
-    async def metadata(self, create: bool) -> tuple[int, dict[int, Address], dict[int, Address | None]]:
-        """Return the topic's error code, the brokers by node, and each partition's leader."""
-        reply = await self._ask(MetadataRequest([self._topic], allow_auto_topic_creation=create))
-        brokers = {node: Address(host, port) for node, host, port, _ in reply.brokers}
-        [(code, _, _, partitions)] = reply.topics
-        return code, brokers, {number: brokers.get(leader) for _, number, leader, *_ in partitions}
+    async def metadata(self, create: bool) -> Described:
+        return described(await self._ask(DescribeTopic(self._topic, create)))
 
     async def offsets(self, partitions: Sequence[int], time_ms: int) -> dict[int, int]:
         """Return the first committed offset at or after a time, or -1."""
@@ -126,12 +139,38 @@ class Link:
             raise failure(code, "describe the topic")
         return next((int(value) for name, value, *_ in entries if name == "max.message.bytes"), None)
 
-    async def new_producer(self) -> tuple[int, int]:
-        """Return the id and epoch of a new idempotent producer."""
-        reply = await self._ask(InitProducerIdRequest(None, 0))
+    async def coordinator(self, kind: int, key: str) -> Address:
+        reply = await self._ask(FindCoordinatorRequest(key, kind))
+        if reply.error_code:
+            raise failure(reply.error_code, f'find the coordinator of "{key}"')
+        return Address(reply.host, reply.port)
+
+    async def commit_offsets(self, group: str, offsets: Mapping[int, int]) -> None:
+        """As one who is no member of the group."""
+        topics = [(self._topic, [(number, offset, "") for number, offset in offsets.items()])]
+        generation, retention = OffsetCommitRequest.DEFAULT_GENERATION_ID, OffsetCommitRequest.DEFAULT_RETENTION_TIME
+        reply = await self._ask(OffsetCommitRequest(group, generation, "", retention, topics))
+        if codes := [code for _, partitions in reply.topics for _, code in partitions if code]:
+            raise failure(codes[0], "commit offsets")
+
+    async def new_producer(self, transactional_id: str | None = None, timeout_ms: int = 0) -> tuple[int, int]:
+        """Return a producer id and epoch. Whoever held `transactional_id` is fenced, and its transaction aborted."""
+        reply = await self._ask(InitProducerIdRequest(transactional_id, timeout_ms))
         if reply.error_code:
             raise failure(reply.error_code, f'start a producer for topic "{self._topic}"')
         return reply.producer_id, reply.producer_epoch
+
+    async def add_to_transaction(self, name: str, producer_id: int, epoch: int, partitions: Sequence[int]) -> None:
+        """Begins one if none is open."""
+        reply = await self._ask(AddPartitionsToTxnRequest(name, producer_id, epoch, [(self._topic, partitions)]))
+        if codes := [code for _, answers in reply.errors for _, code in answers if code]:
+            cause = min(codes, key=lambda code: code == replies.NOT_ATTEMPTED)
+            raise failure(cause, f'write to topic "{self._topic}" in a transaction')
+
+    async def commit_transaction(self, name: str, producer_id: int, epoch: int) -> None:
+        code = (await self._ask(EndTxnRequest(name, producer_id, epoch, True))).error_code
+        if code:
+            raise (_fenced if code == replies.UNKNOWN_TRANSACTION else failure)(code, f'commit transaction "{name}"')
 
     async def fetch(
         self, wanted: Sequence[tuple[int, int, int]], max_bytes: int, wait_ms: int, padding: int
@@ -152,28 +191,28 @@ class Link:
             for _ in range(topics):
                 await receiver.read(2 + len(self._topic))
                 for _ in range(*await receiver.unpack(_INT32)):
-                    number, code, _, stable, _, count = await receiver.unpack(_FETCH_PARTITION)
-                    listed = await receiver.read(sized(count, _ABORTED.size))
+                    number, code, high, stable, _, count = await receiver.unpack(_FETCH_PARTITION)
+                    aborted = list(_ABORTED.iter_unpack(await receiver.read(sized(count, _ABORTED.size))))
                     _, size = await receiver.unpack(_TWO_INT32S)
                     data, size = None, sized(size)
                     if size:
                         data = pa.allocate_buffer(size + padding)
                         await receiver.read_into(memoryview(data).cast("B")[:size])
-                    found.append(Fetched(number, code, stable, list(_ABORTED.iter_unpack(listed)), data, size))
+                    found.append(Fetched(number, code, stable, high, aborted, data, size))
             return found
 
         return await self._exchange(FetchRequest(wait_ms, 1, max_bytes, _READ_COMMITTED, [(self._topic, wanted)]), read)
 
-    async def produce(self, batches: Mapping[int, pa.Buffer]) -> dict[int, int]:
-        """Send a batch to each partition, wait for every replica, and return the error codes."""
+    async def produce(self, batches: Mapping[int, pa.Buffer], transactional_id: str) -> dict[int, tuple[int, int]]:
+        """Send a batch to each partition, wait for every replica, and return each one's error code and offset."""
         name = self._topic.encode()
         topics: list[Any] = [struct.pack(f">ih{len(name)}si", 1, len(name), name, len(batches))]
         for number, batch in batches.items():
             topics += [_TWO_INT32S.pack(number, batch.size), memoryview(batch).cast("B")]
         # The broker gives up on its replicas a little before we give up on it, and so can say why.
-        request = ProduceRequest(None, _ALL_REPLICAS, int(self._timeout_s * 800), [])
+        request = ProduceRequest(transactional_id or None, _ALL_REPLICAS, int(self._timeout_s * 800), [])
         reply = await self._exchange(request, self._decode, topics)
-        return {number: code for _, partitions in reply.topics for number, code, *_ in partitions}
+        return {number: (code, offset) for _, partitions in reply.topics for number, code, offset, *_ in partitions}
 
     async def _ask(self, request: Any) -> Any:
         return await self._exchange(request, self._decode)

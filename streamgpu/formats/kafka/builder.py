@@ -29,6 +29,7 @@ from streamgpu.formats.kafka.layout import (
     PRODUCER_EPOCH,
     PRODUCER_ID,
     RECORD_COUNT,
+    TRANSACTIONAL,
     varint_size,
     write_int,
     write_varint,
@@ -120,13 +121,21 @@ def append_records(
 
 @kernel
 def seal_batch(
-    out: Bytes, size: int, records: int, base_time: int, max_time: int, producer: int, epoch: int, sequence: int
+    out: Bytes,
+    size: int,
+    records: int,
+    base_time: int,
+    max_time: int,
+    producer: int,
+    epoch: int,
+    sequence: int,
+    attributes: int,
 ) -> None:
     write_int(out, BASE_OFFSET, 8, 0)
     write_int(out, LENGTH, 4, size - LEADER_EPOCH)
     write_int(out, LEADER_EPOCH, 4, NULL)
     out[MAGIC] = FORMAT
-    write_int(out, ATTRIBUTES, 2, PLAIN)
+    write_int(out, ATTRIBUTES, 2, attributes)
     write_int(out, LAST_OFFSET_DELTA, 4, records - 1)
     write_int(out, BASE_TIME, 8, base_time)
     write_int(out, MAX_TIME, 8, max_time)
@@ -145,7 +154,9 @@ class Built:
     """The runs whose last rows it holds."""
 
 
-def build_batch(runs: deque[Run], max_bytes: int, producer: int, epoch: int, sequence: int) -> Built:
+def build_batch(
+    runs: deque[Run], max_bytes: int, producer: int, epoch: int, sequence: int, transactional: bool = False
+) -> Built:
     """Take up to `max_bytes` of messages from the front of `runs`. One that is larger gets a batch to itself."""
     capacity = HEADER_BYTES
     for run in runs:
@@ -172,5 +183,6 @@ def build_batch(runs: deque[Run], max_bytes: int, producer: int, epoch: int, seq
         if len(run.rows):
             break
         emptied.append(runs.popleft())
-    HOST.launch(seal_batch, 1, out, size, records, base_time, max_time, producer, epoch, sequence)
+    attributes = PLAIN | (TRANSACTIONAL if transactional else 0)
+    HOST.launch(seal_batch, 1, out, size, records, base_time, max_time, producer, epoch, sequence, attributes)
     return Built(out.slice(0, size), records, emptied)

@@ -1,6 +1,7 @@
 """confluent-kafka as the independent client, and the engine's loop in miniature."""
 
 import json
+import ssl
 import time
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import pytest
 from streamgpu.connectors.kafka import KafkaSpout
 from streamgpu.core.bolt import Context
 from streamgpu.devices.cpu import HOST
+from tests.kafka_broker import PASSWORD, USER
 
 confluent = pytest.importorskip("confluent_kafka")
 pytest.importorskip("aiokafka")
@@ -42,10 +44,46 @@ def produce(broker, topic, messages, *, singly=False, **settings):
     assert client.flush(PATIENCE_SECONDS) == 0 and errors == []
 
 
-def consume(broker, topic):
+def access(kafka, protocol, mechanism=None, user=USER, password=PASSWORD):
+    settings = {"servers": kafka.listeners[protocol], "security_protocol": protocol}
+    if "SSL" in protocol:
+        settings["ssl_context"] = ssl.create_default_context(cafile=kafka.certificate)
+    if mechanism:
+        settings |= {"sasl_mechanism": mechanism, "sasl_plain_username": user, "sasl_plain_password": password}
+    return settings
+
+
+def end_of(broker, topic, isolation="read_committed"):
+    """The sum of its partitions' ends."""
+    from confluent_kafka.admin import OffsetSpec
+
+    numbers = broker.admin.list_topics(topic).topics[topic].partitions
+    asked = {confluent.TopicPartition(topic, number): OffsetSpec.latest() for number in numbers}
+    for _ in patiently():
+        ends = broker.admin.list_offsets(asked, isolation_level=confluent.IsolationLevel[isolation.upper()]).values()
+        if not any(end.exception() for end in ends):  # A broker that has just started may not lead them yet.
+            break
+    return sum(end.result().offset for end in ends)
+
+
+def has_open_transaction(broker, topic):
+    return end_of(broker, topic) < end_of(broker, topic, "read_uncommitted")
+
+
+def at(topic, offset):
+    """A position."""
+    return {"topic": topic, "topic_id": None, "offset": offset}
+
+
+def consume(broker, topic, isolation="read_committed"):
     """Return all of a topic's messages, in order within each partition."""
     settings = {"group.id": "oracle", "enable.partition.eof": True, "enable.auto.commit": False, "check.crcs": True}
-    settings |= {"bootstrap.servers": broker.servers, "fetch.wait.max.ms": 10, "log_level": 0}
+    settings |= {
+        "bootstrap.servers": broker.servers,
+        "isolation.level": isolation,
+        "fetch.wait.max.ms": 10,
+        "log_level": 0,
+    }
     with closing(confluent.Consumer(settings)) as client:
         left, found = set(client.list_topics(topic).topics[topic].partitions), []
         client.assign([confluent.TopicPartition(topic, number, confluent.OFFSET_BEGINNING) for number in left])
@@ -67,6 +105,12 @@ def patiently():
         yield
         time.sleep(0.001)
     raise TimeoutError
+
+
+def eventually(condition):
+    for _ in patiently():
+        if condition():
+            break
 
 
 def bounded(broker, topic, **arguments):
@@ -138,5 +182,15 @@ def numbered(numbers):
     return pa.record_batch({"n": pa.array(numbers, pa.int64())})
 
 
-def numbers_in(broker, topic):
-    return [json.loads(message.value())["n"] for message in consume(broker, topic)]
+@contextmanager
+def running(sink, job_id, restored=b"", name="out"):
+    """Start a sink as a run with checkpoints does."""
+    with closing(sink):
+        sink.open(Context(name, SCHEMA, job_id=job_id))
+        sink.commit(restored)
+        sink.abort()
+        yield sink
+
+
+def numbers_in(broker, topic, isolation="read_committed"):
+    return [json.loads(message.value())["n"] for message in consume(broker, topic, isolation)]

@@ -10,6 +10,7 @@ import pytest
 
 import streamgpu as sg
 from streamgpu.connectors import KafkaSink, KafkaSpout
+from tests.harness import source
 
 SCHEMA = pa.schema({"n": pa.int64(), "key": pa.string()})
 SERVERS = "127.0.0.1:1"
@@ -32,6 +33,8 @@ def spout(topic="t", **arguments):
         ({"start": "soon"}, '"earliest", "latest" or a time'),
         ({"start": -1}, '"earliest", "latest" or a time'),
         ({"stop": "earliest"}, 'must be "latest"'),
+        ({"group": ""}, "name of a consumer group"),
+        ({"group": True}, "or False for none"),
         ({"retry_for": 5}, "not a duration"),
         ({"metadata": ["ofset"]}, 'Did you mean "offset"'),
         ({"metadata": ["key"]}, 'second column "key"'),
@@ -50,6 +53,34 @@ def test_a_mistake_is_named_at_the_users_line(arguments, message):
         spout(**arguments)
     assert "test_arguments.py" in str(caught.value)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"guarantee": "at_most_once"}, 'must be "exactly_once" or "at_least_once"'),
+        ({"guarante": "exactly_once"}, 'Did you mean "guarantee"'),
+        ({"transaction_timeout": "30d"}, "from 1 ms to 24 days"),
+        ({"accept_loss": True}, "the number of the checkpoint"),
+    ],
+)
+def test_a_mistake_in_a_sinks_guarantee_is_named(arguments, message):
+    with pytest.raises(sg.TopologyError, match=message):
+        KafkaSink("t", servers=SERVERS, **arguments)
+
+
+def test_exactly_once_is_refused_without_checkpoints():
+    pytest.importorskip("aiokafka")
+    topology, rows = source({"n": [1]})
+    rows.sink("out", KafkaSink("t", servers=SERVERS, guarantee="exactly_once"))
+    with pytest.raises(sg.TopologyError, match='sink "out": guarantee="exactly_once" needs checkpoints'):
+        topology.run(device="cpu")
+
+
+@pytest.mark.parametrize("prepared", [b"\xff", b"[]", b'{"files": []}', b'{"kafka": 2}'])
+def test_what_another_sink_prepared_is_refused(prepared):
+    with pytest.raises(sg.ConnectorError, match="this KafkaSink cannot read"):
+        KafkaSink("t", servers=SERVERS).commit(prepared)
 
 
 def test_a_password_on_the_users_line_is_not_repeated():

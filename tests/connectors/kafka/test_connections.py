@@ -1,8 +1,8 @@
 """TLS, SASL, and brokers that refuse, move or go away."""
 
+import json
 import logging
 import socket
-import ssl
 import subprocess
 import sys
 import time
@@ -11,19 +11,24 @@ import traceback
 import pytest
 
 from streamgpu.connectors.kafka import KafkaSink
-from streamgpu.core.errors import ConnectorError
+from streamgpu.core.errors import ConnectorError, TransientError
 from tests.connectors.kafka.clients import (
     SCHEMA,
     Read,
+    access,
+    at,
     bounded,
+    confluent,
+    eventually,
     numbered,
     numbers_in,
     opened,
     read_all,
+    running,
     write,
     writing,
 )
-from tests.kafka_broker import GUEST, PASSWORD, SHORT_SESSION_MS, USER, KafkaBroker, free_ports, needs_broker
+from tests.kafka_broker import GUEST, PASSWORD, SHORT_SESSION_MS, KafkaBroker, free_ports, needs_broker
 
 pytestmark = needs_broker
 
@@ -31,15 +36,6 @@ pytestmark = needs_broker
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr("streamgpu.connectors.kafka.cluster._ABSENT_SECONDS", 0.3)
-
-
-def access(kafka, protocol, mechanism=None, user=USER, password=PASSWORD):
-    settings = {"servers": kafka.listeners[protocol], "security_protocol": protocol}
-    if "SSL" in protocol:
-        settings["ssl_context"] = ssl.create_default_context(cafile=kafka.certificate)
-    if mechanism:
-        settings |= {"sasl_mechanism": mechanism, "sasl_plain_username": user, "sasl_plain_password": password}
-    return settings
 
 
 @pytest.mark.parametrize(
@@ -89,14 +85,23 @@ def test_a_refusal_is_one_clear_error_with_no_secret(kafka, name, caplog):
     ):
         with pytest.raises(ConnectorError, match=reason) as caught:
             attempt()
+        assert isinstance(caught.value, TransientError) == ("cannot be reached" in str(caught.value))
         assert PASSWORD not in "".join(traceback.format_exception(caught.value))
     assert caplog.records == []
 
 
 def test_an_unknown_topic_is_an_error_and_is_not_created(kafka):
-    with pytest.raises(ConnectorError, match=r'topic "no-such-topic" at .*: the topic does not exist'):
+    with pytest.raises(ConnectorError, match=r'topic "no-such-topic" at .*: the topic does not exist') as caught:
         bounded(kafka, "no-such-topic").partitions()
+    assert not isinstance(caught.value, TransientError)
     assert "no-such-topic" not in kafka.admin.list_topics().topics
+
+
+def test_a_broker_that_gives_no_topic_ids_is_read_by_name(kafka, monkeypatch):
+    monkeypatch.setattr("streamgpu.connectors.kafka.metadata._VERSION", 1_000)
+    topic = kafka.create_topic()
+    write(KafkaSink(topic, servers=kafka.servers), numbered([1, 2]))
+    assert read_all(bounded(kafka, topic), position=at(topic, 1) | {"topic_id": "from-a-newer-broker"}).numbers == [2]
 
 
 def test_a_server_that_never_answers_is_given_up_and_holds_up_no_other(kafka, monkeypatch):
@@ -104,7 +109,7 @@ def test_a_server_that_never_answers_is_given_up_and_holds_up_no_other(kafka, mo
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         assert bounded(kafka, topic, servers=[address, kafka.servers]).partitions() == ["0"]
-        monkeypatch.setattr("streamgpu.connectors.kafka.cluster._START_SECONDS", 0.3)
+        monkeypatch.setattr("streamgpu.connectors.kafka.cluster.START_SECONDS", 0.3)
         with pytest.raises(ConnectorError, match=f"at {address}: no answer came"):
             bounded(kafka, topic, servers=address).partitions()
 
@@ -136,26 +141,54 @@ gc.collect()
     assert (done.stdout, done.stderr) == ("refused None\n", "")
 
 
-def test_a_change_of_leader_is_ridden_out_and_a_partition_with_none_is_given_up(kafka, monkeypatch, caplog):
-    monkeypatch.setattr("streamgpu.connectors.kafka.router._QUIET_SECONDS", 0)
+def move_transaction_coordinator(kafka, node, folder):
+    """The first broker keeps a replica, and so takes over again when `node` stops."""
+    log, plan = "__transaction_state", folder / "plan.json"
+    plan.write_text(json.dumps({"partitions": [{"topic": log, "partition": 0, "replicas": [node, kafka.node]}]}))
+    kafka.tool("reassign.ReassignPartitionsCommand", "--execute", "--reassignment-json-file", plan)
+
+    def moved():
+        kafka.admin.elect_leaders(confluent.ElectionType.PREFERRED, [confluent.TopicPartition(log, 0)]).result()
+        return kafka.admin.list_topics(log).topics[log].partitions[0].leader == node
+
+    eventually(moved)
+
+
+def test_a_change_of_leader_is_ridden_out_and_a_partition_with_none_is_given_up(kafka, monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr("streamgpu.connectors.kafka.router.QUIET_SECONDS", 0)
     with KafkaBroker(join=kafka) as second:
-        moving, lost = second.create_topic(replicas=[second.node, kafka.node]), second.create_topic()
+        moving, exact = (second.create_topic(replicas=[second.node, kafka.node]) for _ in range(2))
+        lost = second.create_topic()
         spout, stranded = bounded(kafka, moving, stop=None), bounded(kafka, lost, stop=None, retry_for="300ms")
         with (
-            pytest.raises(ConnectorError, match=f'Gave up on partition 0 of Kafka topic "{lost}" after 300ms'),
+            pytest.raises(TransientError, match=f'Gave up on partition 0 of Kafka topic "{lost}" after 300ms'),
             writing(KafkaSink(lost, servers=kafka.servers, retry_for="300ms"), SCHEMA) as stranded_sink,
             opened(stranded) as stranded_partitions,
         ):
-            with writing(KafkaSink(moving, servers=kafka.servers), SCHEMA) as sink, opened(spout) as partitions:
-                sink.write(numbered(range(100)))
+            with (
+                writing(KafkaSink(moving, servers=kafka.servers), SCHEMA) as plain,
+                running(KafkaSink(exact, servers=kafka.servers), exact) as transactional,
+                opened(spout) as partitions,
+            ):
+
+                def write_both(first):
+                    for sink in plain, transactional:
+                        sink.write(numbered(range(first, first + 100)))
+
+                write_both(0)
                 read = Read().until(spout, partitions, 100)
-                sink.write(numbered(range(100, 200)))
+                move_transaction_coordinator(kafka, second.node, tmp_path)
+                prepared = transactional.prepare(1)
+                write_both(100)
                 second.stop()
-                sink.write(numbered(range(200, 300)))
+                write_both(200)
+                transactional.commit(prepared)
+                transactional.commit(transactional.prepare(2))
                 assert read.until(spout, partitions, 300).numbers == list(range(300))
-            assert numbers_in(kafka, moving) == list(range(300))
-            with pytest.raises(ConnectorError, match="Gave up on partition 0"):
+            assert numbers_in(kafka, moving) == numbers_in(kafka, exact) == list(range(300))
+            with pytest.raises(TransientError, match="Gave up on partition 0"):
                 Read().until(stranded, stranded_partitions)
+            assert not stranded_partitions[0].caught_up()
             stranded_sink.write(numbered([1]))
     assert sum(lost in message for message in caplog.messages) <= 2  # Once each, for the spout and the sink.
     assert any(message.startswith("Retrying partition 0") for message in caplog.messages)

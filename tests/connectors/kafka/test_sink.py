@@ -45,6 +45,18 @@ def test_keys_land_where_a_murmur2_partitioner_puts_them_and_stay_in_order(kafka
     assert by_partition(ours) == by_partition(theirs)
 
 
+def test_keys_land_where_javas_console_producer_puts_them(kafka):
+    ours, theirs, rng = kafka.create_topic(partitions=7), kafka.create_topic(partitions=7), random.Random(16)
+    keys = ["", *map(str, range(100)), *("".join(rng.choices("aé0_語", k=rng.randrange(1, 20))) for _ in range(500))]
+    write(KafkaSink(ours, servers=kafka.servers, key="k"), pa.record_batch({"k": keys}))
+    lines = "".join(f"{key}\t{{}}\n" for key in keys)
+    kafka.tool("ConsoleProducer", "--topic", theirs, "--reader-property", "parse.key=true", input=lines)
+
+    found, expected = (sorted((m.key(), m.partition()) for m in consume(kafka, topic)) for topic in (ours, theirs))
+    assert found == expected
+    assert (len(found), {partition for _, partition in found}) == (len(keys), set(range(7)))
+
+
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
@@ -110,8 +122,8 @@ def test_a_batch_whose_acknowledgement_is_lost_is_written_once(kafka, monkeypatc
 
     send, calls = Link.produce, []
 
-    async def lossy(link, batches):
-        calls.append(await send(link, batches))
+    async def lossy(*arguments):
+        calls.append(await send(*arguments))
         if len(calls) % 2:
             raise Passing("the reply was lost")
         return calls[-1]
@@ -129,7 +141,7 @@ def test_sequence_numbers_wrap_as_the_broker_expects(kafka):
         sink.write(numbered([0]))
         sink.prepare(0)
     with writing(KafkaSink(topic, servers=kafka.servers), SCHEMA) as sink:
-        sink._producer._outboxes[0].sequence = 2**31 - 3
+        sink._producer.identity.sequences[0] = 2**31 - 3
         for first in 1, 3, 5:
             sink.write(numbered([first, first + 1]))
             sink.prepare(0)
@@ -142,5 +154,5 @@ def test_a_write_waits_while_too_much_is_unacknowledged(kafka, monkeypatch):
     with writing(KafkaSink(topic, servers=kafka.servers), SCHEMA) as sink:
         sink.write(numbered(range(20_000)))
         sink.write(numbered([20_000]))
-        assert sink._producer._outboxes[0].sequence >= 20_000
+        assert sink._producer.identity.sequences[0] >= 20_000
     assert numbers_in(kafka, topic) == list(range(20_001))

@@ -2,7 +2,7 @@
 
 import random
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
@@ -12,9 +12,11 @@ from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.cpu import HOST
 from tests.connectors.kafka.clients import (
     Read,
+    at,
     bounded,
     confluent,
     consume,
+    eventually,
     opened,
     patiently,
     produce,
@@ -92,13 +94,13 @@ def test_compaction_gaps_leave_position_and_lag_exact(kafka, max_bytes):
     produce(kafka, topic, [{"key": "z", "value": value(10)}])  # Past the end. It closes the segment, for the cleaner.
     for _ in patiently():
         with closing(spout.open("0", None)) as partition:
-            assert (partition.position(), partition.lag()) == (0, 10)
+            assert (partition.position()["offset"], partition.lag()) == (0, 10)
             read = Read().until(spout, [partition], max_bytes=max_bytes)
-            assert (partition.position(), partition.lag()) == (10, 0)
+            assert (partition.position()["offset"], partition.lag()) == (10, 0)
         if len(read.rows) <= 4:
             break
     assert read.rows == [{"n": offset, "offset": offset} for offset in (0, 1, 5, 9)]
-    assert read_all(spout, position=3).numbers == [5, 9, 10]
+    assert read_all(spout, position=at(topic, 3)).numbers == [5, 9, 10]
 
 
 @pytest.mark.parametrize("max_bytes", [1, 1 << 20])
@@ -130,7 +132,7 @@ def test_only_committed_rows_are_read_and_an_open_transaction_does_not_hold_up_t
     produce(kafka, topic, [value(5)])
     assert read_all(spout, max_bytes).numbers == [1, 2]
     live = bounded(kafka, topic, stop=None)
-    with opened(live, 3) as [partition]:
+    with opened(live, at(topic, 3)) as [partition]:
         assert partition.lag() == 2
         client.commit_transaction()
         assert Read().until(live, [partition], 2, max_bytes).numbers == [4, 5]
@@ -142,10 +144,10 @@ def test_every_position_resumes_exactly(kafka, singly):
     produce(kafka, topic, map(value, range(6)), singly=singly, linger_ms=5_000)
     spout = bounded(kafka, topic)
     for position in range(7):
-        assert read_all(spout, position=position).numbers == list(range(position, 6))
+        assert read_all(spout, position=at(topic, position)).numbers == list(range(position, 6))
     with opened(spout) as [partition]:
         read = Read().until(spout, [partition], 1, max_bytes=1)
-        assert len(read.rows) == partition.position() == 6 - partition.lag() == (1 if singly else 6)
+        assert len(read.rows) == partition.position()["offset"] == 6 - partition.lag() == (1 if singly else 6)
         again = spout.open("0", partition.position())  # While the first is still open.
         assert Read().until(spout, [again]).numbers == Read().until(spout, [partition]).numbers
         again.close()
@@ -173,7 +175,7 @@ def test_starting_at_a_time_or_at_the_end(kafka):
 
     spout = bounded(kafka, topic, start="latest", stop=None)
     with opened(spout) as [partition]:
-        assert (partition.position(), partition.lag(), partition.poll(1)) == (5, 0, None)
+        assert (partition.position()["offset"], partition.lag(), partition.poll(1)) == (5, 0, None)
         produce(kafka, topic, [value(6)])
         assert Read().until(spout, [partition], 1).numbers == [6]
         assert not partition.finished()
@@ -187,19 +189,19 @@ def test_an_offset_out_of_range_is_an_error_and_never_a_reset(kafka, stop):
     deleted.result()
     spout = bounded(kafka, topic, stop=stop)
     with pytest.raises(ConnectorError, match="starts at 7: 5 records were deleted"):
-        read_all(spout, position=2)
+        read_all(spout, position=at(topic, 2))
     with pytest.raises(ConnectorError, match=r"Offset 11 is out of range .* ends at 10"):
-        read_all(spout, position=11)
+        read_all(spout, position=at(topic, 11))
     assert read_all(bounded(kafka, topic)).numbers == [7, 8, 9]
 
 
-@pytest.mark.parametrize(("at", "reason"), [(68, "offset 1 fails its checksum"), (16, "offset 1 .* Kafka 0.10")])
-def test_damage_on_the_brokers_disk_stops_the_read(kafka, at, reason):
+@pytest.mark.parametrize(("place", "reason"), [(68, "offset 1 fails its checksum"), (16, "offset 1 .* Kafka 0.10")])
+def test_damage_on_the_brokers_disk_stops_the_read(kafka, place, reason):
     topic = kafka.create_topic()
     produce(kafka, topic, [value(0), value(1)], singly=True)
     spout, read = bounded(kafka, topic), Read()
     with kafka.segment(topic).open("r+b") as file:
-        file.seek(len(file.read()) // 2 + at)
+        file.seek(len(file.read()) // 2 + place)
         file.write(b"\1")
     with opened(spout) as partitions, pytest.raises(ConnectorError, match=reason):
         read.until(spout, partitions, max_bytes=1)
@@ -236,6 +238,26 @@ def test_prefetch_is_bounded_and_partitions_that_nobody_reads_starve_none(kafka,
             assert max(read.chunks) <= max(20_000, batch_size + 100)
 
 
+@pytest.mark.parametrize("stop", [None, "latest"])
+def test_paused_partitions_give_up_their_buffers_and_lose_nothing(kafka, monkeypatch, stop):
+    monkeypatch.setattr("streamgpu.connectors.kafka.fetcher.BUFFER_BYTES", 300_000)
+    monkeypatch.setattr("streamgpu.connectors.kafka.fetcher._PAUSED_SECONDS", 0)
+    topic, counts = kafka.create_topic(partitions=5), [100, 100, 100, 400, 400]
+    rows = [(number, n) for number, count in enumerate(counts) for n in range(count)]
+    messages = [{"value": value(n, filler="x" * 1_000), "partition": number} for number, n in rows]
+    produce(kafka, topic, messages, batch_size=110_000, linger_ms=5_000)
+    spout = bounded(kafka, topic, stop=stop)
+    with ExitStack() as stack:
+        paused = [stack.enter_context(closing(spout.open(name, None))) for name in spout.partitions()[:4]]
+        eventually(lambda: sum(partition._inbox.nbytes for partition in paused) >= 300_000)
+        active = stack.enter_context(closing(spout.open("4", None)))
+        read = Read().until(spout, [active], 1, max_bytes=1)
+        eventually(lambda: active._inbox.nbytes)  # It is fetched ahead, and not only when it has run dry.
+        assert read.until(spout, [active], 400).numbers == list(range(400))
+        for partition, count in zip(paused, counts, strict=False):
+            assert Read().until(spout, [partition], count).numbers == list(range(count))
+
+
 def test_what_has_arrived_is_merged_into_one_chunk(kafka):
     topic = kafka.create_topic()
     spout = bounded(kafka, topic, stop=None)
@@ -244,6 +266,6 @@ def test_what_has_arrived_is_merged_into_one_chunk(kafka):
         for _ in patiently():
             if partition._inbox.next_offset == 20 and partition._inbox._fetched[-1][0].next_offset == 20:
                 break
-        assert (partition.position(), partition.lag()) == (0, 20)
+        assert (partition.position()["offset"], partition.lag()) == (0, 20)
         read = Read().until(spout, [partition], 20)
     assert (read.numbers, len(read.chunks)) == (list(range(20)), 1)

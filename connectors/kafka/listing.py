@@ -1,0 +1,59 @@
+"""A topic's partitions, and where each begins and ends. It grows as partitions are added."""
+
+import asyncio
+import random
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+
+from streamgpu.connectors.kafka.cluster import EARLIEST, LATEST, Cluster
+from streamgpu.connectors.kafka.replies import Passing
+from streamgpu.connectors.kafka.wire import Link
+
+_WATCH_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Extent:
+    first: int
+    start: int
+    """Where the spout's `start` lies."""
+    end: int
+    """The last stable offset."""
+
+
+class Listing:
+    """Its methods run on the I/O thread."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.extents: dict[int, Extent] = {}
+        """Replaced and never changed, so that any thread may look."""
+        self._cluster = cluster
+
+    async def add(self, numbers: Iterable[int], start: str | int) -> None:
+        """`start` is "earliest", "latest" or epoch milliseconds."""
+        numbers = sorted(numbers)
+        firsts = await self._cluster.offsets(EARLIEST, numbers)
+        ends = await self._cluster.offsets(LATEST, numbers)
+        if isinstance(start, int):
+            found = await self._cluster.offsets(start, numbers)
+            starts = {number: ends[number] if found[number] < 0 else found[number] for number in numbers}
+        else:
+            starts = ends if start == "latest" else firsts
+        self.extents = self.extents | {n: Extent(firsts[n], min(starts[n], ends[n]), ends[n]) for n in numbers}
+
+    async def update_ends(self) -> None:
+        ends = await self._cluster.offsets(LATEST, list(self.extents))
+        self.extents = self.extents | {number: replace(self.extents[number], end=end) for number, end in ends.items()}
+
+    async def watch(self) -> None:
+        """Add new partitions for ever. It ends only with an error, such as that the topic was made again."""
+        while True:
+            # Another broker is tried after a failure. If none can be reached, it is for the fetches to say so.
+            link = Link(random.choice(self._cluster.brokers), self._cluster.settings)
+            with closing(link), suppress(Passing):
+                while True:
+                    await asyncio.sleep(_WATCH_SECONDS)
+                    await self._cluster.refresh_from(link)
+                    if new := self._cluster.leaders.keys() - self.extents.keys():
+                        await self.add(new, "earliest")

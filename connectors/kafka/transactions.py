@@ -1,0 +1,207 @@
+"""Puts the rows of each checkpoint into one Kafka transaction.
+
+A sink has three transactional ids and uses them in turn. A run claims them all as it starts, which raises their epochs:
+that aborts what earlier runs left open, and makes the broker refuse those runs from then on. They are not claimed
+again for each transaction, since a claim also aborts the transaction of a later run, and so would let an earlier one
+that is still alive do harm.
+
+A commit names only an id and an epoch, so repeating it would commit whatever that id has open. But an id is used
+again only after the two transactions that followed it were prepared, and so the first of them committed, and no
+restore goes back past a commit.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from streamgpu.connectors.kafka import io_thread
+from streamgpu.connectors.kafka.cluster import START_SECONDS
+from streamgpu.connectors.kafka.coordinator import TRANSACTION, Coordinator
+from streamgpu.connectors.kafka.prepared import Prepared
+from streamgpu.connectors.kafka.producer import Identity, Producer
+from streamgpu.connectors.kafka.replies import Fenced
+from streamgpu.connectors.kafka.wire import Link
+from streamgpu.core.errors import ConnectorError
+from streamgpu.core.time import MILLISECOND_US, SECOND_US, format_duration
+
+_IDS = 3
+# Shares of the timeout. Until a transaction is in a checkpoint, giving it up loses nothing.
+_OLD, _TOO_OLD = 0.5, 0.9
+_TIDY_SECONDS = 5
+_log = logging.getLogger("streamgpu")
+
+
+@dataclass
+class _Open:
+    identity: Identity
+    began_at: float
+    partitions: set[int] = field(default_factory=set)
+    rows: int = 0
+
+
+class Transactions:
+    """For the sink's thread."""
+
+    def __init__(self, producer: Producer, job_id: str, sink: str, timeout_us: int) -> None:
+        self._producer = producer
+        self._settings = producer.cluster.settings
+        self._timeout_us = timeout_us
+        self._names = [f"streamgpu-{job_id}-{sink}-{number}" for number in range(_IDS)]
+        self._coordinators: dict[str, Coordinator] = {}
+        self._identities: list[Identity] = []
+        """The next to be used comes first."""
+        self._open: _Open | None = None
+        self._owed: Prepared | None = None
+        self._committed: Prepared | None = None
+        self._replayed: Prepared | None = None
+        self._discarded: Prepared | None = None
+        self._warned = False
+
+    def write(self, keys: pa.Array | None, values: pa.Array) -> None:
+        if not self._identities:
+            self.abort()
+        runs = self._producer.deal(keys, values)
+        if self._open is None:
+            self._open = _Open(self._identities[0], time.monotonic())
+            self._producer.identity = self._open.identity
+        if new := runs.keys() - self._open.partitions:
+            self._open.partitions |= new
+            io_thread.run(self._add(self._open.identity, new))
+        self._open.rows += len(values)
+        self._producer.send(runs)
+
+    def check_age(self) -> None:
+        if self._open is None:
+            return
+        share = (time.monotonic() - self._open.began_at) * SECOND_US / self._timeout_us
+        if share < _OLD or (share < _TOO_OLD and self._warned):
+            return
+        what = f'A transaction on Kafka topic "{self._settings.topic}" has waited for a checkpoint for'
+        timeout = f"transaction_timeout={format_duration(self._timeout_us)!r}"
+        advice = "Raise that, or lower checkpoint_interval."
+        if share >= _TOO_OLD:
+            raise ConnectorError(f"{what} nearly all of {timeout}. The next run writes its rows again. {advice}")
+        self._warned = True
+        _log.warning("%s half of %s, and a crash must be made good within the rest. %s", what, timeout, advice)
+
+    def prepare(self, checkpoint: int) -> bytes:
+        if (current := self._open) is None:
+            return b""
+        offsets, identity = self._producer.flush(), current.identity
+        # Naming a partition again changes nothing, and fails if the transaction is gone.
+        io_thread.run(self._add(identity, [min(current.partitions)]))
+        self.check_age()
+        self._owed = Prepared(
+            checkpoint,
+            identity.transactional_id,
+            identity.producer_id,
+            identity.epoch,
+            format_duration(self._timeout_us),
+            self._settings.topic,
+            current.rows,
+            [[number, *offsets[number]] for number in sorted(offsets)],
+        )
+        self._open = None
+        self._identities.append(self._identities.pop(0))
+        return self._owed.encode()
+
+    def commit(self, prepared: Prepared) -> None:
+        """Raise Fenced if it cannot be committed any more."""
+        if self._is_repeat(prepared):
+            return
+        self._owed = prepared
+        try:
+            io_thread.run(self._end(prepared))
+        except Fenced:
+            self._owed = None
+            raise
+        self._owed, self._committed = None, prepared
+        if not self._identities:
+            self._replayed = prepared
+
+    def abort(self) -> None:
+        """The first call claims the ids. A later one ends this run's writing, and touches no other run's."""
+        if not self._identities:
+            # The cluster makes its log of transactions on first use, which may outlast a short retry_for.
+            retry_us = max(self._settings.retry_us, START_SECONDS * SECOND_US)
+            self._identities = [io_thread.run(self._claim(name, retry_us)) for name in self._names]
+            self._committed = None
+        elif self._open is not None or self._owed is not None:
+            io_thread.run(self._producer.close())
+            io_thread.run(self._tidy(abort_owed=True))
+
+    def close(self) -> None:
+        """Call it once the producer has stopped."""
+        io_thread.run(self._tidy(abort_owed=False))
+        if (owed := self._owed) is not None:
+            message = (
+                'Checkpoint %d leaves a transaction open on Kafka topic "%s". The next run settles it, and must start '
+                "within %s of its first row, or %d rows may be lost. Readers wait until then."
+            )
+            _log.warning(message, owed.checkpoint, owed.topic, owed.timeout, owed.rows)
+
+    def _is_repeat(self, prepared: Prepared) -> bool:
+        """The broker is not asked again, since the id may have been claimed or used since."""
+        who = prepared.producer_id, prepared.epoch
+        ours = any(who == (identity.producer_id, identity.epoch) for identity in self._identities)
+        return prepared == self._replayed or (ours and prepared not in (self._owed, self._discarded))
+
+    async def _tidy(self, abort_owed: bool) -> None:
+        """A run may be ending because the broker is away, so this is brief, and must not hide the run's own error."""
+        doomed = [] if self._open is None else [(self._open.identity, min(self._open.partitions))]
+        if abort_owed and self._owed is not None:
+            doomed.append((self._identities[-1], self._owed.offsets[0][0]))
+            self._owed, self._discarded = None, self._owed
+        committed, self._committed, self._open = self._committed, None, None
+        try:
+            async with asyncio.timeout(_TIDY_SECONDS):
+                for identity, partition in doomed:
+                    await self._abort(identity, partition)
+                # The broker answers a commit before readers can see it, and a repeat of it only once they can.
+                if committed is not None:
+                    await self._end(committed)
+        except Fenced:
+            pass  # It has expired, or a later run has taken over and dealt with it.
+        except (TimeoutError, ConnectorError) as error:
+            if doomed:
+                message = (
+                    'A transaction on Kafka topic "%s" could not be aborted, so readers may wait for the next run or '
+                    "for it to expire: %s"
+                )
+                _log.warning(message, self._settings.topic, str(error) or "no answer came.")
+        finally:
+            for coordinator in self._coordinators.values():
+                coordinator.close()
+
+    async def _abort(self, identity: Identity, partition: int) -> None:
+        """A claim, unlike a plain abort, also shuts out a batch that is still on its way to the broker."""
+        try:
+            await self._add(identity, [partition])
+        except Fenced:
+            return  # The id is no longer ours to claim.
+        await self._claim(identity.transactional_id, self._settings.retry_us)
+
+    async def _claim(self, name: str, retry_us: int) -> Identity:
+        timeout_ms = self._timeout_us // MILLISECOND_US
+        claimed = await self._coordinator(name).ask(lambda link: link.new_producer(name, timeout_ms), retry_us)
+        return Identity(*claimed, name)
+
+    async def _add(self, identity: Identity, partitions: Collection[int]) -> None:
+        who = identity.transactional_id, identity.producer_id, identity.epoch
+        await self._ask(who[0], lambda link: link.add_to_transaction(*who, sorted(partitions)))
+
+    async def _end(self, prepared: Prepared) -> None:
+        who = prepared.transactional_id, prepared.producer_id, prepared.epoch
+        await self._ask(who[0], lambda link: link.commit_transaction(*who))
+
+    async def _ask(self, name: str, request: Callable[[Link], Awaitable[None]]) -> None:
+        await self._coordinator(name).ask(request, self._settings.retry_us)
+
+    def _coordinator(self, name: str) -> Coordinator:
+        if name not in self._coordinators:
+            self._coordinators[name] = Coordinator(self._producer.cluster, TRANSACTION, name)
+        return self._coordinators[name]
