@@ -17,6 +17,9 @@ from streamgpu.checkpoints.names import (
 )
 from streamgpu.checkpoints.storage import Storage
 
+KEPT = 3
+"""How many of the newest checkpoints outlive a pruning."""
+
 
 @dataclass(frozen=True)
 class RunRecord:
@@ -79,7 +82,7 @@ class Listing:
 
     def record(self, storage: Storage) -> tuple[RunRecord | None, list[str]]:
         """Return the newest record that can be read, and what is wrong with any newer."""
-        damage = []
+        damage: list[str] = []
         for run, serial in sorted(self._records, reverse=True):
             try:
                 return _load_record(storage, run, serial), damage

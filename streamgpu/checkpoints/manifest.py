@@ -70,7 +70,7 @@ def encode(manifest: Manifest) -> bytes:
         "status": header.status,
         "topology": header.topology,
         "key_groups": header.key_groups,
-        "spouts": {name: _encode_spout(spout) for name, spout in header.spouts.items()},
+        "spouts": {name: encode_spout(spout) for name, spout in header.spouts.items()},
         "sinks": {name: base64.b64encode(prepared).decode() for name, prepared in header.sinks.items()},
         "files": [{"name": name, "size": size, "crc32": f"{crc:08x}"} for name, (size, crc) in manifest.files.items()],
         "bolts": {
@@ -96,7 +96,7 @@ def load(storage: Storage, id: CheckpointId) -> Manifest:
     return manifest
 
 
-def _encode_spout(spout: SpoutState) -> dict[str, Any]:
+def encode_spout(spout: SpoutState) -> dict[str, Any]:
     partitions = {
         name: {
             "position": each.position,

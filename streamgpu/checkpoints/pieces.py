@@ -5,6 +5,7 @@ none for a small group.
 """
 
 import hashlib
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -22,7 +23,10 @@ SLAB_BYTES = 16 << 20
 """About how much is gathered at a time. A larger group becomes several pieces."""
 END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
-_HASHED_ROWS = 1 << 20
+_MOST_PASSES = 8
+"""A large table is copied a range of groups at a time, so that it is never there twice."""
+_HASHED_ROWS = 1 << 18
+_OPTIONS = pa.ipc.IpcWriteOptions(metadata_version=pa.ipc.MetadataVersion.V5, use_legacy_format=False, allow_64bit=True)
 _DIGEST_LETTERS = 32
 _KEEPS_GIL_BYTES = 2047  # hashlib lets go of it for any more.
 _SMALL_BYTES = 64 << 10
@@ -46,62 +50,101 @@ def digest(message: memoryview) -> str:
 
 def cut(part: Part, task: int, key_groups: int) -> Iterator[Slab]:
     """Rows keep their order within a group, so a group that has not changed gives the same bytes again."""
-    if part.rows.num_rows == 0:
+    table = part.rows
+    if table.num_rows == 0:
         return
-    # There is more than one batch only if a column's strings are too long for one.
-    for batch in part.rows.combine_chunks().to_batches():
-        order, counts = _order(batch, part.keys, task, key_groups)
-        most = max(1, SLAB_BYTES * batch.num_rows // max(1, batch.nbytes))
-        # A power of two, so that the cuts in a large group seldom move.
-        most = 1 << most.bit_length() - 1
+    fitting = max(1, SLAB_BYTES * table.num_rows // max(1, table.nbytes))
+    most = 1 << (fitting.bit_length() - 1)  # A power of two, so that the cuts in a large group seldom move.
+    if not part.keys:
+        owner = task if part.keys is None else 0
+        for start in range(0, table.num_rows, most):
+            for batch in _joined(table.slice(start, most)):
+                yield _slab(batch, np.arange(batch.num_rows), [(owner, batch.num_rows)])
+        return
+    groups = _groups(table, part.keys, key_groups)
+    passes = min(_MOST_PASSES, -(-table.num_rows // fitting))
+    step = -(-key_groups // passes)
+    for first in range(0, key_groups, step):
+        if step == key_groups:
+            yield from _slabs(_joined(table), groups, most)
+        else:
+            chosen = (groups >= first) & (groups < first + step)
+            yield from _slabs(_joined(table.filter(chosen)), groups[chosen], most)
+
+
+def _joined(table: pa.Table) -> Sequence[pa.RecordBatch]:
+    """There is more than one batch only if a column's strings are too long for one."""
+    return table.combine_chunks().to_batches() if table.num_rows else ()
+
+
+def _groups(table: pa.Table, keys: Sequence[str], key_groups: int) -> np.ndarray:
+    partitioner = KeyPartitioner([table.schema.field(key).type for key in keys], key_groups)
+    CPU.prepare(partitioner.kernels())
+    only_keys, paths, found = table.select(list(dict.fromkeys(keys))), [(key,) for key in keys], []
+    for start in range(0, table.num_rows, _HASHED_ROWS):
+        for batch in _joined(only_keys.slice(start, _HASHED_ROWS)):
+            # With a task for each group, a key's task is its group.
+            groups, _ = partitioner.choices(Batch.from_arrow(batch), paths, key_groups, HOST)
+            found.append(groups.astype(np.min_scalar_type(key_groups - 1)))  # NumPy sorts short integers by radix.
+    return np.concatenate(found)
+
+
+def _slabs(batches: Sequence[pa.RecordBatch], groups: np.ndarray, most: int) -> Iterator[Slab]:
+    """Of `most` rows or fewer."""
+    for batch in batches:
+        own, groups = groups[: batch.num_rows], groups[batch.num_rows :]
+        order = np.argsort(own, kind="stable")
         sizes: list[tuple[int, int]] = []
         start = end = 0
-        for owner, count in counts:
+        for group, count in enumerate(np.bincount(own).tolist()):
             for done in range(0, count, most):
                 rows = min(most, count - done)
                 if end + rows - start > most:
                     yield _slab(batch, order[start:end], sizes)
                     start, sizes = end, []
-                sizes.append((owner, rows))
+                sizes.append((group, rows))
                 end += rows
         if sizes:
             yield _slab(batch, order[start:end], sizes)
 
 
-def _order(
-    batch: pa.RecordBatch, keys: Sequence[str] | None, task: int, key_groups: int
-) -> tuple[np.ndarray, list[tuple[int, int]]]:
-    """Return the rows' indices by owner, and each owner with its count."""
-    if not keys:
-        return np.arange(batch.num_rows), [(task if keys is None else 0, batch.num_rows)]
-    partitioner = KeyPartitioner([batch.schema.field(key).type for key in keys], key_groups)
-    CPU.prepare(partitioner.kernels())
-    groups = np.empty(batch.num_rows, np.min_scalar_type(key_groups - 1))  # NumPy sorts short integers by radix.
-    counts = np.zeros(key_groups, np.int64)
-    for start in range(0, batch.num_rows, _HASHED_ROWS):
-        some = Batch.from_arrow(batch.slice(start, _HASHED_ROWS))
-        # With a task for each group, a key's task is its group.
-        found, _ = partitioner.choices(some, [(key,) for key in keys], key_groups, HOST)
-        groups[start : start + some.rows] = found
-        counts += np.bincount(found, minlength=key_groups)
-    return np.argsort(groups, kind="stable"), [(group, count) for group, count in enumerate(counts.tolist()) if count]
-
-
 def _slab(batch: pa.RecordBatch, order: np.ndarray, sizes: Sequence[tuple[int, int]]) -> Slab:
-    indices, chunks, at = pa.array(order), [], 0
-    for _, rows in sizes:
-        chunks.append(indices.slice(at, rows))
-        at += rows
-    # Each chunk of indices gets buffers of its own. Slices of one would be padded with their neighbours' bytes.
-    taken = pa.Table.from_batches([batch]).take(pa.chunked_array(chunks))
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
-        writer.write_table(taken)
-    data = memoryview(sink.getvalue()).cast("B")
+    gathered = _gather(batch, order, [rows for _, rows in sizes])
+    measured = pa.MockOutputStream()
+    _write_stream(gathered, measured)
+    buffer = pa.allocate_buffer(measured.size())
+    _write_stream(gathered, pa.FixedSizeBufferWriter(buffer))
+    data = memoryview(buffer).cast("B")
     ends = list(_message_ends(data))  # The first is the schema's.
     if len(ends) != len(sizes) + 1:
         raise EngineError(f"rows of {batch.schema.types} cannot be checkpointed")
     return Slab(data, [(*size, start, end) for size, start, end in zip(sizes, ends, ends[1:], strict=False)])
+
+
+def _gather(batch: pa.RecordBatch, order: np.ndarray, counts: Sequence[int]) -> pa.Table:
+    """Return the rows in a table that is written as one message for each count.
+
+    Arrow pads a slice with its neighbour's bytes, which would change its digest. Only whole words with no nulls need
+    no padding. The other columns get buffers of their own for each message, and so does the first, to mark the cuts.
+    """
+    indices, table = pa.array(order), pa.Table.from_batches([batch])
+    starts = itertools.accumulate(counts, initial=0)
+    chunked = pa.chunked_array([indices.slice(start, rows) for start, rows in zip(starts, counts, strict=False)])
+    words = [at for at, column in enumerate(batch.columns) if at and _is_words(column)]
+    others = [at for at in range(batch.num_columns) if at not in words]
+    columns = dict(zip(others, table.select(others).take(chunked).columns, strict=True))
+    if words:
+        columns.update(zip(words, table.select(words).take(indices).columns, strict=True))
+    return pa.Table.from_arrays([columns[at] for at in range(batch.num_columns)], schema=batch.schema)
+
+
+def _is_words(column: pa.Array) -> bool:
+    return bool(pa.types.is_primitive(column.type) and column.null_count == 0 and column.type.bit_width == 64)
+
+
+def _write_stream(table: pa.Table, sink: pa.NativeFile) -> None:
+    with pa.ipc.new_stream(sink, table.schema, options=_OPTIONS) as writer:
+        writer.write_table(table)
 
 
 def _message_ends(stream: memoryview) -> Iterator[int]:

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 from streamgpu.checkpoints import manifest as manifests
 from streamgpu.checkpoints.documents import Damage
-from streamgpu.checkpoints.history import Listing, RunRecord
+from streamgpu.checkpoints.history import KEPT, Listing, RunRecord
 from streamgpu.checkpoints.locations import Location, find_storage
 from streamgpu.checkpoints.manifest import Manifest, StateFile
 from streamgpu.checkpoints.model import Checkpoint, Snapshot, Store
@@ -21,8 +21,6 @@ from streamgpu.checkpoints.reader import StoredCheckpoint, check_file
 from streamgpu.checkpoints.storage import Data, Storage
 from streamgpu.checkpoints.writer import Base, StateWriter
 from streamgpu.core.errors import CheckpointError, EngineError, StreamError
-
-KEPT = 3
 
 _RECHECKED_BYTES = 1 << 20
 """A file that is used again is read back once in as many checkpoints as it has of these."""

@@ -13,6 +13,7 @@ from streamgpu.checkpoints.model import Part, Snapshot
 from streamgpu.checkpoints.names import CheckpointId
 from streamgpu.checkpoints.pieces import END_OF_STREAM, Slab, cut, digest
 from streamgpu.checkpoints.storage import Data
+from streamgpu.core.errors import EngineError
 
 FILE_BYTES = 32 << 20
 """A file is closed once it is this large."""
@@ -64,6 +65,8 @@ class StateWriter:
 
     def _write_part(self, bolt: str, name: str, shares: Sequence[Part], key_groups: int) -> PartEntry:
         schema = shares[0].rows.schema
+        if not all(share.rows.schema.equals(schema) for share in shares):
+            raise EngineError(f'the tasks of bolt "{bolt}" have different schemas for "{name}"')
         earlier = self._earlier_pieces(bolt, name, shares[0], key_groups)
         pieces: list[Piece] = []
         for task, share in enumerate(shares):

@@ -12,10 +12,11 @@ from typing import Annotated
 
 import typer
 
+from streamgpu.cli import checkpoints
 from streamgpu.cli.loading import load_topology
 from streamgpu.cli.running import run_topology
 from streamgpu.core.errors import BoltError, EngineError, StreamError, TopologyError
-from streamgpu.core.location import is_engine
+from streamgpu.core.location import is_engine, redact
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl.options import Options
 
@@ -25,6 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(checkpoints.app, name="checkpoints")
 
 
 def _device(name: str) -> str:
@@ -137,7 +139,7 @@ def _print_cause(error: StreamError) -> None:
     trace = cause.__traceback__
     while trace is not None and is_engine(trace.tb_frame) and not isinstance(error, EngineError):
         trace = trace.tb_next
-    traceback.print_exception(type(cause), cause, trace)
+    print(redact("".join(traceback.format_exception(type(cause), cause, trace))), end="", file=sys.stderr)
 
 
 def _exit_at_once(status: int) -> None:

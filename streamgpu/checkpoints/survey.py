@@ -1,0 +1,99 @@
+"""Describes a store to people, in values that JSON can hold. It takes no lock and changes nothing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from streamgpu.checkpoints import manifest as manifests
+from streamgpu.checkpoints.documents import Damage
+from streamgpu.checkpoints.history import KEPT, Listing
+from streamgpu.checkpoints.manifest import Manifest, StateFile
+from streamgpu.checkpoints.names import COMMITTED, COMMITTING, MANIFEST, CheckpointId
+from streamgpu.checkpoints.reader import check_file
+from streamgpu.checkpoints.storage import Storage
+
+
+def survey(storage: Storage, number: int | None = None) -> list[dict[str, Any]] | None:
+    """Describe each checkpoint, or one, with the newest last. Return None if the folder is not a store."""
+    with storage.doing("read"):
+        while True:
+            listing = Listing(storage.list())
+            if not listing.names:
+                return None
+            record, record_damage = listing.record(storage)
+            line = listing.line(record)
+            # One that is being pruned has lost its manifest first.
+            line = [id for id in line if id in line[-KEPT:] or listing.has(id, MANIFEST)]
+            checked: dict[str, list[str]] = {}
+            found = {id: _describe(storage, listing, id, checked) for id in line if number in (None, id.number)}
+            if record_damage or any(each["damage"] for each in found.values()):
+                # What a running job has pruned meanwhile is not damage.
+                later = Listing(storage.list())
+                if record_damage and not later.names.issuperset(listing.names):
+                    continue
+                pruned = [id for id in found if listing.has(id, MANIFEST) and not later.has(id, MANIFEST)]
+                found = {id: each for id, each in found.items() if not (each["damage"] and id in pruned)}
+                if pruned and not found and number is None:
+                    continue
+            unfinished = [id for id in listing.unfinished(record) if number in (None, id.number)]
+            return [
+                *found.values(),
+                *({"number": id.number, "condition": "unfinished", "damage": []} for id in unfinished),
+            ]
+
+
+def _describe(storage: Storage, listing: Listing, id: CheckpointId, checked: dict[str, list[str]]) -> dict[str, Any]:
+    commit = COMMITTED if listing.has(id, COMMITTED) else COMMITTING if listing.has(id, COMMITTING) else "not begun"
+    try:
+        manifest = manifests.load(storage, id)
+    except Damage as error:
+        return {"number": id.number, "condition": "damaged", "damage": [str(error)], "commit": commit}
+    for name, file in manifest.files.items():
+        if name not in checked:
+            checked[name] = list(_damage(storage, name, file))
+    damage = [each for name in manifest.files for each in checked[name]]
+    header = manifest.header
+    return {
+        "number": id.number,
+        "condition": "damaged" if damage else "whole",
+        "damage": damage,
+        "commit": commit,
+        "written_at": manifest.written_at.isoformat(timespec="milliseconds"),
+        "status": header.status,
+        "topology": header.topology,
+        "job_id": manifest.job_id,
+        "key_groups": header.key_groups,
+        "manifest": id.file(MANIFEST),
+        "bytes": sum(file.size for file in manifest.files.values()),
+        "new_bytes": sum(file.size for name, file in manifest.files.items() if name.startswith(id.file(""))),
+        "spouts": {name: manifests.encode_spout(spout) for name, spout in header.spouts.items()},
+        "bolts": _bolts(manifest),
+        "sinks": {
+            name: {"prepared_bytes": len(prepared), "pending": bool(prepared) and commit != COMMITTED}
+            for name, prepared in header.sinks.items()
+        },
+    }
+
+
+def _damage(storage: Storage, name: str, file: StateFile) -> Iterator[str]:
+    try:
+        check_file(storage, name, file)
+    except Damage as error:
+        yield str(error)
+
+
+def _bolts(manifest: Manifest) -> dict[str, Any]:
+    return {
+        name: {
+            "tasks": bolt.facts,
+            "parts": {
+                name: {
+                    "rows": part.rows,
+                    "bytes": sum(piece.size for piece in part.pieces),
+                    "keys": None if part.keys is None else list(part.keys),
+                    "columns": {field.name: str(field.type) for field in part.schema},
+                }
+                for name, part in bolt.parts.items()
+            },
+        }
+        for name, bolt in manifest.bolts.items()
+    }

@@ -1,0 +1,154 @@
+"""`streamgpu checkpoints`: what a store holds. It may be read while its job runs."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from streamgpu.checkpoints.locations import find_storage
+from streamgpu.checkpoints.survey import survey
+from streamgpu.core.errors import StreamError
+from streamgpu.core.sizes import format_size
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, to_datetime
+
+app = typer.Typer(help="Show what a checkpoint store holds.", no_args_is_help=True)
+
+Store = Annotated[str, typer.Argument(help="The folder or URI that was given to --checkpoint.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_LISTED = ("number", "condition", "damage", "commit", "written_at", "status", "topology", "bytes", "new_bytes")
+_SHOWN_PARTITIONS = 50
+
+
+@app.command("list")
+def list_checkpoints(store: Store, as_json: AsJson = False) -> None:
+    """List the checkpoints, oldest first, and check their files."""
+    found = [{field: each.get(field) for field in _LISTED} for each in _survey(store, None)]
+    if as_json:
+        print(json.dumps(found, indent=2))
+    elif not found:
+        print("The store has no checkpoint yet.")
+    else:
+        _table(["Number", "Written (UTC)", "Status", "State", "New", "Commit", "Condition"], list(map(_row, found)))
+        for each in found:
+            for damage in each["damage"] or ():
+                print(f"Checkpoint {each['number']} is damaged: {damage}.")
+
+
+@app.command()
+def inspect(
+    store: Store,
+    number: Annotated[int | None, typer.Argument(min=1, help="Which checkpoint.", show_default="the newest")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a checkpoint's positions, state and pending commits. Exits with 1 unless it is whole."""
+    found = _survey(store, number)
+    if number is None:
+        found = [each for each in found if each["condition"] != "unfinished"]
+    if not found:
+        _fail(f"The store has no checkpoint {number or 'yet'}. `streamgpu checkpoints list` shows what it has.", 2)
+    if as_json:
+        print(json.dumps(found[-1], indent=2))
+    else:
+        _show(found[-1])
+    raise typer.Exit(0 if found[-1]["condition"] == "whole" else 1)
+
+
+def _survey(store: str, number: int | None) -> list[dict[str, Any]]:
+    try:
+        storage = find_storage(store)
+        found = survey(storage, number)
+    except StreamError as error:
+        _fail(f"{type(error).__name__}: {error}", 1)
+    if found is None:
+        _fail(f'There is no checkpoint store at "{storage.label}".', 2)
+    return found
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def _row(found: dict[str, Any]) -> list[object]:
+    sizes = [None if found[field] is None else format_size(found[field]) for field in ("bytes", "new_bytes")]
+    written = found["written_at"] and _to_seconds(found["written_at"])
+    return [found["number"], written, found["status"], *sizes, found["commit"], found["condition"]]
+
+
+def _show(found: dict[str, Any]) -> None:
+    print(f"Checkpoint {found['number']} is {found['condition']}.")
+    for damage in found["damage"]:
+        print(f"  {damage}")
+    if "topology" not in found:
+        return
+    print(f'Topology "{found["topology"]}", {found["status"]}, with {found["key_groups"]} key groups.')
+    print(
+        f"Written {_to_seconds(found['written_at'])} UTC. State: {format_size(found['bytes'])}, "
+        f"of which {format_size(found['new_bytes'])} is new."
+    )
+    for name, spout in found["spouts"].items():
+        _show_spout(name, spout)
+    parts = [
+        [name, len(bolt["tasks"]), *_part_cells(part, bolt["parts"].get(part))]
+        for name, bolt in found["bolts"].items()
+        for part in bolt["parts"] or [None]
+    ]
+    if parts:
+        print()
+        _table(["Bolt", "Tasks", "Part", "Rows", "Size", "Keys"], parts)
+    if found["sinks"]:
+        print()
+        _table(["Sink", "Commit"], [[name, _commit(sink)] for name, sink in found["sinks"].items()])
+
+
+def _show_spout(name: str, spout: dict[str, Any]) -> None:
+    print(f'\nSpout "{name}", watermark {_time(spout["watermark_us"]) or "none yet"}')
+    partitions = sorted(spout["partitions"].items(), key=lambda item: item[1]["finished"])
+    rows = [
+        [name, _time(each["largest_us"]), "yes" if each["finished"] else "no", json.dumps(each["position"])]
+        for name, each in partitions[:_SHOWN_PARTITIONS]
+    ]
+    _table(["Partition", "Largest time", "Finished", "Position"], rows)
+    if len(partitions) > len(rows):
+        print(f"There are {len(partitions) - len(rows):,} more, which --json shows.")
+
+
+def _part_cells(name: str | None, part: dict[str, Any] | None) -> list[object]:
+    if part is None:
+        return [None] * 4
+    keys = "(per task)" if part["keys"] is None else ", ".join(part["keys"]) or None
+    return [name, f"{part['rows']:,}", format_size(part["bytes"]), keys]
+
+
+def _commit(sink: dict[str, Any]) -> str:
+    return "pending" if sink["pending"] else "committed" if sink["prepared_bytes"] else "nothing to commit"
+
+
+def _time(time_us: int) -> str | None:
+    if time_us <= BEFORE_ALL_US:
+        return None
+    if time_us >= AFTER_ALL_US:
+        return "at the end"
+    moment = to_datetime(time_us)
+    return f"{time_us} us" if moment is None else moment.isoformat().replace("+00:00", "Z")
+
+
+def _to_seconds(written_at: str) -> str:
+    return written_at.partition(".")[0].replace("T", " ")
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Plain columns, never wrapped, so that they can be piped and searched."""
+    lines = [titles, *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _cell(value: object) -> str:
+    """A file's name may hold anything."""
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else ascii(text)

@@ -1,0 +1,116 @@
+"""`streamgpu checkpoints`."""
+
+import json
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from typer.testing import CliRunner
+
+from streamgpu.checkpoints.storage import MemoryStorage
+from streamgpu.checkpoints.store import open_store
+from streamgpu.checkpoints.survey import survey
+from streamgpu.cli.main import app
+from tests.checkpoints.support import commit, fill, snapshot, state
+
+
+def checkpoints(*arguments):
+    return CliRunner().invoke(app, ["checkpoints", *map(str, arguments)], catch_exceptions=False)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.fixture
+def running(tmp_path):
+    """A store that a run holds, with checkpoints 2 to 4 committed and 5 pending."""
+    store = open_store(tmp_path)
+    for _ in range(4):
+        commit(store)
+    store.write(snapshot(5, state(5), status="suspended"))
+    before = contents(tmp_path)
+    yield tmp_path
+    assert contents(tmp_path) == before
+    store.mark_committed(5)
+    store.close()
+
+
+def test_list_shows_each_checkpoint_while_its_job_runs(running):
+    found = json.loads(checkpoints("list", running, "--json").stdout)
+    assert [(each["number"], each["status"], each["commit"], each["condition"]) for each in found] == [
+        *((number, "running", "committed", "whole") for number in (2, 3, 4)),
+        (5, "suspended", "committing", "whole"),
+    ]
+    assert found[-1]["new_bytes"] == next(running.glob("*00000005*.arrows")).stat().st_size
+    assert abs(datetime.fromisoformat(found[-1]["written_at"]) - datetime.now(UTC)) < timedelta(hours=1)
+    lines = checkpoints("list", running).stdout.splitlines()
+    assert len(lines) == 5
+    assert re.fullmatch(r"5 +[-\d]{10} [:\d]{8} +suspended +[\d.]+ kB +\d+ B +committing +whole", lines[-1])
+
+
+def test_inspect_shows_positions_rows_and_pending_commits(running):
+    text = checkpoints("inspect", running).stdout
+    assert "Checkpoint 5 is whole." in text
+    assert 'Spout "in", watermark 1970-01-01T00:00:05Z' in text
+    assert '{"offset": 5}' in text
+    assert re.search(r"count +1 +rows +40 .* key\n", text)
+    assert re.search(r"out +pending", text)
+    found = json.loads(checkpoints("inspect", running, 3, "--json").stdout)
+    assert found["spouts"]["in"]["partitions"]["p"]["position"] == {"offset": 3}
+    assert found["bolts"]["count"]["parts"]["rows"]["columns"] == {"key": "int64", "value": "int64"}
+    assert found["sinks"] == {"out": {"prepared_bytes": 7, "pending": False}}
+
+
+def test_damage_and_unfinished_checkpoints_are_named(tmp_path):
+    fill(tmp_path, 3)
+    (rows,), (manifest,) = tmp_path.glob("*00000002*.arrows"), tmp_path.glob("*00000003*.json")
+    rows.write_bytes(b"")
+    manifest.rename(tmp_path / (manifest.name.replace("00000003", "00000004") + ".tmp"))
+    found = json.loads(checkpoints("list", tmp_path, "--json").stdout)
+    assert [each["condition"] for each in found] == ["whole", "damaged", "damaged", "unfinished"]
+    assert f"Checkpoint 2 is damaged: {rows.name} is shorter" in checkpoints("list", tmp_path).stdout
+    for number, text in [([], f"{manifest.name} is missing"), ([2], rows.name), ([4], "is unfinished")]:
+        result = checkpoints("inspect", tmp_path, *number)
+        assert (result.exit_code, text in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("command", ["list", "inspect"])
+def test_a_wrong_path_is_a_mistake_and_creates_nothing(command, tmp_path):
+    for folder in (tmp_path, tmp_path / "missing"):
+        result = checkpoints(command, folder)
+        assert (result.exit_code, result.stderr) == (2, f'There is no checkpoint store at "{folder}".\n')
+    assert not contents(tmp_path)
+    (tmp_path / "file").touch()
+    assert "need a folder" in checkpoints(command, tmp_path / "file").stderr
+
+
+def test_a_number_that_is_not_there_is_a_mistake(tmp_path):
+    fill(tmp_path, 0)
+    assert checkpoints("list", tmp_path).stdout == "The store has no checkpoint yet.\n"
+    assert checkpoints("inspect", tmp_path).exit_code == 2
+    fill(tmp_path, 1)
+    result = checkpoints("inspect", tmp_path, 7)
+    assert (result.exit_code, "no checkpoint 7" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("meanwhile", [1, 5])
+@pytest.mark.parametrize("after_reads", range(6))
+def test_what_the_job_prunes_meanwhile_is_not_damage(after_reads, meanwhile):
+    class Busy(MemoryStorage):
+        reads_left = -1
+
+        def get(self, *arguments):
+            self.reads_left -= 1
+            if self.reads_left == -1:
+                for _ in range(meanwhile):
+                    commit(store, state(0, store.next_number()))
+            return super().get(*arguments)
+
+    storage = Busy()
+    store = open_store(storage)
+    for _ in range(3):
+        commit(store)
+    storage.reads_left = after_reads
+    assert {each["condition"] for each in survey(storage)} == {"whole"}
+    assert store.next_number() == 4 + meanwhile
