@@ -1,13 +1,12 @@
 """The sink that writes files."""
 
 import contextlib
-import errno
 import json
 import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import BinaryIO
@@ -15,6 +14,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from streamgpu.connectors.files.paths import check_format, local_path
+from streamgpu.connectors.files.pending import fence, pending_prefix, publish, remove_if_empty, sync_folder
 from streamgpu.connectors.files.writers import EXTENSIONS, Writer, check_schema, make_writer
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError
@@ -39,6 +39,7 @@ class FileSink(Sink):
     """Writes JSON lines, CSV or Parquet files into `folder`. A file appears whole or not at all.
 
     A file is closed when it reaches about `max_file_bytes`, when its first row is `max_file_age` old, and at the end.
+    With checkpoints it is also closed at each one, and appears when that is complete, so each row is written once.
     """
 
     _own_thread = False
@@ -62,6 +63,13 @@ class FileSink(Sink):
         self._max_age_seconds = age_us / SECOND_US
         self._current: _OpenFile | None = None
         self._pending = ""
+        self._holds_back = False
+        self._number = 0
+        self._closed: list[str] = []
+        """The files that wait for the next checkpoint."""
+        self._prepared: list[str] = []
+        self._earlier: list[str] = []
+        """The pending folders of this job's earlier runs."""
 
     def __repr__(self) -> str:
         return f"FileSink({self._folder!r}, format={self._format!r})"
@@ -73,16 +81,23 @@ class FileSink(Sink):
 
     def open(self, ctx: Context) -> None:
         self._schema = ctx.schema
+        self._holds_back = ctx.job_id is not None
+        self._closed, self._prepared = [], []
         # Numbers carry on from the folder's last, and the token keeps apart writers that run at the same time.
         self._token = secrets.token_hex(6)
+        prefix = pending_prefix(ctx)
         with self._writing():
             with contextlib.suppress(FileExistsError):  # Something that is not a folder: listing it says so.
                 os.makedirs(self._folder)
-            numbers = (int(match[1]) for match in map(_NUMBERED.match, os.listdir(self._folder)) if match)
-            self._number = max(numbers, default=0)
-            # A hidden folder, since DuckDB's `*` matches hidden files.
-            self._pending = f".pending-{self._token}"
+                sync_folder(os.path.dirname(os.path.abspath(self._folder)))
+            names = os.listdir(self._folder)
+            self._number = _last_number(names)
+            # Listed only now, so that a run which has itself been fenced cannot remove a later one's folder.
+            self._earlier = [name for name in names if self._holds_back and name.startswith(prefix)]
+            self._pending = prefix + self._token
             os.mkdir(self._path(self._pending))
+            if self._holds_back:
+                sync_folder(self._folder)
 
     def write(self, batch: pa.RecordBatch) -> None:
         slices = 1 + batch.nbytes * _SLICES_PER_FILE // self._max_file_bytes
@@ -100,34 +115,37 @@ class FileSink(Sink):
             self._roll()
 
     def prepare(self, checkpoint: int) -> bytes:
-        return json.dumps({"pending": self._pending, "files": self._finish()}).encode()
+        self._finish()
+        if not self._closed:
+            return b""
+        with self._writing():
+            sync_folder(self._path(self._pending))
+        self._prepared, self._closed = self._closed, []
+        return json.dumps({"pending": self._pending, "files": self._prepared}).encode()
 
     def commit(self, prepared: bytes) -> None:
-        files = json.loads(prepared)
-        self._publish(files["pending"], files["files"])
+        if prepared:
+            files = json.loads(prepared)
+            self._number = max(self._number, _last_number(files["files"]))  # They may be an earlier run's.
+            with self._writing():
+                publish(self._folder, files["pending"], files["files"])
+            self._prepared = []
 
     def abort(self) -> None:
-        current, self._current = self._current, None
-        if current is None:
-            return
-        # Closing flushes, which fails again on a full disk. These bytes are not wanted.
-        with contextlib.suppress(OSError):
-            current.writer.discard()
-        with contextlib.suppress(OSError):
-            current.file.close()
-        with self._writing(), contextlib.suppress(FileNotFoundError):
-            os.remove(self._path(self._pending, current.name))
+        if self._holds_back:
+            self._closed, self._prepared = self._closed + self._prepared, []
+        self._discard()
+        with self._writing():
+            while self._earlier:
+                fence(self._folder, self._earlier.pop())
 
     def close(self) -> None:
-        self.abort()
+        """A file that was prepared stays, for a later commit."""
+        self._discard()
         pending, self._pending = self._pending, ""
         if pending:
             with self._writing():
-                try:
-                    os.rmdir(self._path(pending))
-                except OSError as error:  # A file that was prepared stays, for a later commit.
-                    if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
-                        raise
+                remove_if_empty(self._path(pending))
 
     def _start(self) -> _OpenFile:
         self._number += 1
@@ -142,28 +160,34 @@ class FileSink(Sink):
         return self._current
 
     def _roll(self) -> None:
-        self._publish(self._pending, self._finish())
+        self._finish()
+        if not self._holds_back:
+            self.commit(self.prepare(0))
 
-    def _finish(self) -> list[str]:
-        """Make the open file whole and durable, and return its name, if there is one."""
-        current = self._current
-        if current is None:
-            return []
-        with self._writing():
-            current.writer.finish()
-            current.file.flush()
-            os.fsync(current.file.fileno())
-            current.file.close()
-            _sync_folder(self._path(self._pending))
-        self._current = None
-        return [current.name]
+    def _finish(self) -> None:
+        """Make the open file whole and durable, if there is one."""
+        if (current := self._current) is not None:
+            with self._writing():
+                current.writer.finish()
+                current.file.flush()
+                os.fsync(current.file.fileno())
+                current.file.close()
+            self._current = None
+            self._closed.append(current.name)
 
-    def _publish(self, pending: str, names: list[str]) -> None:
-        with self._writing():
-            for name in names:
-                if not os.path.exists(self._path(name)):
-                    os.rename(self._path(pending, name), self._path(name))
-                _sync_folder(self._folder)
+    def _discard(self) -> None:
+        """Remove what has not been prepared."""
+        current, self._current = self._current, None
+        if current is not None:
+            # Closing flushes, which fails again on a full disk. These bytes are not wanted.
+            with contextlib.suppress(OSError):
+                current.writer.discard()
+            with contextlib.suppress(OSError):
+                current.file.close()
+            self._closed.append(current.name)
+        while self._closed:
+            with self._writing(), contextlib.suppress(FileNotFoundError):
+                os.remove(self._path(self._pending, self._closed.pop()))
 
     def _path(self, *names: str) -> str:
         return os.path.join(self._folder, *names)
@@ -173,12 +197,11 @@ class FileSink(Sink):
         try:
             yield
         except OSError as error:
-            raise ConnectorError(f'Cannot write to folder "{self._folder}": {error.strerror or error}.') from error
+            why = error.strerror or error
+            if isinstance(error, FileNotFoundError) and self._holds_back:
+                why = f'"{self._pending}" is gone. It was removed, or a later run of this job has taken over'
+            raise ConnectorError(f'Cannot write to folder "{self._folder}": {why}.') from error
 
 
-def _sync_folder(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _last_number(names: Iterable[str]) -> int:
+    return max((int(match[1]) for match in map(_NUMBERED.match, names) if match), default=0)
