@@ -13,6 +13,7 @@ from streamgpu.core.errors import ConnectorError
 STEP_BYTES = 1 << 20
 """How much is held at a time of bytes that are only passed over."""
 
+_PROBE_BYTES = 4 << 10
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _GZIP_READ_BYTES = 128 << 10
@@ -24,6 +25,11 @@ class File:
 
     It holds no descriptor between reads, since a job may be part of the way through thousands of files.
     """
+
+    followed = False
+    """Whether it may be renamed or truncated at any moment, so that nothing can be left to be read later."""
+    growing = False
+    """Whether more may be written after `size`."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -44,6 +50,22 @@ class File:
                 os.close(descriptor)
         if view:
             raise ConnectorError(f'"{self.path}" was {"cut short" if same else "replaced"} while it was being read.')
+
+    def keep_to_lines(self, start: int) -> None:
+        """Leave out a last line that has no end yet. Nothing before `start` is left out."""
+        self.size = start + self.whole_lines(start, self.size - start)
+        self.growing = True
+
+    def whole_lines(self, offset: int, count: int) -> int:
+        """Return the size of the whole lines among `count` bytes, having read only their end."""
+        step = _PROBE_BYTES
+        while count > 0:
+            start = max(0, count - step)
+            found = self.read(offset + start, count - start).rfind(b"\n")
+            if found >= 0:
+                return start + found + 1
+            count, step = start, min(8 * step, STEP_BYTES)
+        return 0
 
     def check_unchanged(self) -> None:
         self.read(self.size - 1, 1)
@@ -149,9 +171,13 @@ class GzipContent(Content):
                 raise ConnectorError(f'"{self.file.path}" is a truncated gzip file: it ends in the middle of its data.')
 
 
+def is_gzip(file: File) -> bool:
+    return file.read(0, len(_GZIP_MAGIC)) == _GZIP_MAGIC
+
+
 def open_text(file: File) -> Content:
     """Return a cursor at the start of the text, past any byte-order mark."""
-    content = GzipContent(file) if file.read(0, len(_GZIP_MAGIC)) == _GZIP_MAGIC else PlainContent(file)
+    content = GzipContent(file) if is_gzip(file) else PlainContent(file)
     start = content.peek(len(codecs.BOM_UTF32_BE))
     if start.startswith(_WIDE_MARKS):
         raise ConnectorError(f'"{file.path}" is in UTF-16 or UTF-32. Save it as UTF-8.')

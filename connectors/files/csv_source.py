@@ -1,5 +1,6 @@
 """CSV. Whether a newline ends a record depends on all before it, so framing is serial. Parsing is parallel."""
 
+import contextlib
 import csv
 import itertools
 from collections.abc import Sequence
@@ -12,11 +13,22 @@ from streamgpu.connectors.files.content import STEP_BYTES, Content, File, open_t
 from streamgpu.connectors.files.partition import INFERRED, SAMPLE_BYTES, Reader, Source, origins, sample_files
 from streamgpu.core.errors import ConnectorError, suggest
 from streamgpu.devices.base import Lane
-from streamgpu.formats.base import Chunk, Decoded, Decoder
+from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
 from streamgpu.formats.csv.convert import check_schema
 from streamgpu.formats.csv.decoder import CsvDecoder
 from streamgpu.formats.csv.infer import infer_type
-from streamgpu.formats.csv.scan import END, FAULT, LINES, LONE_RETURN, STRAY_QUOTE, Records, Scanner
+from streamgpu.formats.csv.scan import (
+    CELLS,
+    END,
+    FAULT,
+    LINE_FEED,
+    LINES,
+    LONE_RETURN,
+    STRAY_QUOTE,
+    WELL_FORMED,
+    Records,
+    Scanner,
+)
 
 _PROBE_BYTES = 4 << 10
 _MAX_HEADER_BYTES = 1 << 20
@@ -35,34 +47,93 @@ class _Records(Chunk):
 
 
 class _RecordReader(Reader):
-    def __init__(self, file: File, position: dict[str, int] | None, max_record_bytes: int) -> None:
+    """Its position is `offset` and `line`, with `header` if the file is followed.
+
+    After a last record that has no line end, `unended` has the same for its start, and whether it had all its cells.
+    """
+
+    def __init__(self, file: File, position: dict[str, Any] | None, max_record_bytes: int) -> None:
         self._content = open_text(file)
         self._max_record_bytes = max_record_bytes
         self._line = 1
-        self.header = self._read_header()
-        if position is not None:
-            resume(self._content, position["offset"])
-            self._line = position["line"]
+        self._unended: dict[str, Any] | None = None
+        self._inherited: list[str] = position.get("header", []) if position else []
+        self.header = self._find_header()
+        if position is not None and position["offset"] > self._content.offset:
+            self._resume(position)
 
     def next(self, max_bytes: int) -> _Records | None:
-        content, chunk = self._content, None
-        if data := content.peek(max_bytes):
-            text = pa.py_buffer(data)
-            words = Scanner().scan(text, len(data) < max_bytes, len(data) // _BYTES_PER_RECORD + _PROBE_BYTES)
-            if words.size:
-                records = Records(text[: words[END, -1]], words)
-            else:
-                records = _peek_record(content, self._max_record_bytes)
-            chunk = _Records(content.file.path, self.header, self._line, records)
-            self._pass(records)
+        content = self._content
+        records = self._peek_records(max_bytes) if self.header or not content.file.growing else None
+        if records is None:
+            self.done = True
+            return None
+        chunk = _Records(content.file.path, self.header, self._line, records)
+        start, words = content.offset, records.words
+        self._pass(records)
         self.done = not content.peek(1)
+        self._unended = None
+        if self.done and records.data.size == words[END, -1] and records.data[-1] != LINE_FEED:
+            offset, lines = (int(words[word, -2]) if words.shape[1] > 1 else 0 for word in (END, LINES))
+            whole = bool(words[CELLS, -1] == len(self.header) and words[FAULT, -1] == WELL_FORMED)
+            self._unended = {"offset": start + offset, "line": chunk.first_line + lines, "whole": whole}
         return chunk
 
-    def position(self) -> dict[str, int]:
-        return {"offset": self._content.offset, "line": self._line}
+    def position(self) -> dict[str, Any]:
+        position: dict[str, Any] = {"offset": self._content.offset, "line": self._line}
+        if self._unended:
+            position["unended"] = self._unended
+        if self._content.file.followed:
+            position["header"] = self.header or self._inherited
+        return position
 
     def progress(self) -> int:
         return self._content.progress()
+
+    def _peek_records(self, max_bytes: int) -> Records | None:
+        content = self._content
+        if not (data := content.peek(max_bytes)):
+            return None
+        capacity = len(data) // _BYTES_PER_RECORD + _PROBE_BYTES
+        words = _scan(Scanner(), data, len(data) < max_bytes, content.file.growing, capacity)
+        if words.size:
+            return Records(pa.py_buffer(data)[: words[END, -1]], words)
+        return _peek_record(content, self._max_record_bytes)
+
+    def _resume(self, position: dict[str, Any]) -> None:
+        content, unended = self._content, position.get("unended")
+        if unended:
+            resume(content, unended["offset"])
+            self._content = content.fork()
+        resume(self._content, position["offset"])
+        self._line = position["line"]
+        if not unended:
+            return
+        added = self._content.peek(_LINE_END_BYTES)
+        if added.startswith((b"\n", b"\r\n")):
+            self._content.skip(added.index(b"\n") + 1)
+        elif not added:
+            self._unended = unended
+        elif not unended["whole"]:  # It was rejected, so it can be read again.
+            self._content, self._line = content, unended["line"]
+        else:
+            raise ConnectorError(
+                f"The record at {content.file.path}:{unended['line']} had no line end when it was read, and has been "
+                "continued since, so the row that was read may be cut short. To keep that row and go on, put a line "
+                f"end after the file's first {position['offset']} bytes. To correct it, start afresh."
+            )
+
+    def _find_header(self) -> list[str]:
+        """A file that follows another at the same name goes on with that one's header, if it has none of its own."""
+        if not self._inherited:
+            return self._read_header()
+        start = self._content.fork()
+        with contextlib.suppress(ConnectorError):  # It is a bad record then, and is rejected as one.
+            header = self._read_header()
+            if not header or set(header) & set(self._inherited):
+                return header
+        self._content, self._line = start, 1
+        return self._inherited
 
     def _pass(self, records: Records) -> None:
         self._content.skip(int(records.words[END, -1]))
@@ -80,6 +151,8 @@ class _RecordReader(Reader):
             return []
         where = f"The header at {content.file.path}:{self._line}"
         record = _peek_record(content, _MAX_HEADER_BYTES)
+        if record is None:
+            return []
         self._pass(record)
         if record.words[FAULT, 0] == LONE_RETURN:
             raise ConnectorError(f"{where} has a carriage return in it. Lines must end with LF or CRLF.")
@@ -117,6 +190,8 @@ class _RecordsDecoder(Decoder):
 
 
 class CsvSource(Source):
+    header_lines = 1
+
     def __init__(self, schema: pa.Schema, *, inferred: bool, max_record_bytes: int) -> None:
         super().__init__(schema, inferred=inferred, max_record_bytes=max_record_bytes)
         check_schema(schema)
@@ -143,7 +218,7 @@ class CsvSource(Source):
             return None
         return pa.schema({name: infer_type(pa.chunked_array(parts, pa.string())) for name, parts in cells.items()})
 
-    def reader(self, file: File, position: dict[str, int] | None, previous: Any) -> Reader:
+    def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> Reader:
         reader = _RecordReader(file, position, self.max_record_bytes)
         if reader.header:
             _check_header(file.path, reader.header, self.schema.names, self.inferred)
@@ -153,15 +228,29 @@ class CsvSource(Source):
         return _RecordsDecoder(CsvDecoder(wanted, INFERRED if self.inferred else None, self.max_record_bytes))
 
 
-def _peek_record(content: Content, max_record_bytes: int) -> Records:
-    """Return the next record, however long, holding no more of it than shows that it is overlong."""
+def _scan(scanner: Scanner, data: bytes | bytearray, at_end: bool, growing: bool, capacity: int) -> Rows:
+    """The end of a growing file is that of a line, but perhaps not of a record."""
+    if at_end and growing:
+        # The scanner wants to see past a quote. Nothing after a line feed changes what it makes of one before it.
+        return scanner.scan(pa.py_buffer(data + b"  "), False, capacity)
+    return scanner.scan(pa.py_buffer(data), at_end, capacity)
+
+
+def _peek_record(content: Content, max_record_bytes: int) -> Records | None:
+    """Return the next record, however long, holding no more of it than shows that it is overlong.
+
+    Return None if a growing file ends inside its quotes, unless it is overlong already.
+    """
     ahead, scanner, step = content.fork(), Scanner(), _PROBE_BYTES
     while True:
         data = ahead.peek(step)
-        words = scanner.scan(pa.py_buffer(data), len(data) < step, 1)
+        waits = content.file.growing and content.file.size - content.offset <= max_record_bytes
+        words = _scan(scanner, data, len(data) < step, waits, 1)
         if words.size:
             size = min(int(words[END, 0]), max_record_bytes + _LINE_END_BYTES + 1)
             return Records(pa.py_buffer(content.peek(size)), words)
+        if len(data) < step:
+            return None
         ahead.skip(scanner.advance())
         step = min(8 * step, STEP_BYTES)
 

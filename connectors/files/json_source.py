@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,6 +22,10 @@ from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
 from streamgpu.kernels.kernel import Kernel
 
 _PROBE_BYTES = 4 << 10
+_DENSITY_BYTES = 1 << 10
+_CELLS_PER_BYTE = 2
+_SHORTEST_LINE_BYTES = len(b"0\n")
+_NEWLINE = ord("\n")
 _SAMPLE_LINES = 10_000
 _LINE_END_BYTES = len(b"\r\n")
 
@@ -57,9 +62,23 @@ class _LineNumbers:
         return line
 
 
+@dataclass(frozen=True, slots=True)
+class _KnownLines:
+    """Numbers one chunk of a followed file, whose earlier lines may be gone by the time that an origin is asked for."""
+
+    file: File
+    first_line: int
+
+    def add(self, lines: int) -> None:
+        pass
+
+    def origins(self, rows: Rows, lines_before: int) -> pa.Array:
+        return origins(self.file.path, rows + self.first_line)
+
+
 @dataclass(slots=True)
 class _Lines(Chunk):
-    numbers: _LineNumbers
+    numbers: _LineNumbers | _KnownLines
     offset: int
     size: int
     data: bytes | bytearray | None = None
@@ -67,30 +86,52 @@ class _Lines(Chunk):
 
 
 class _LineReader(Reader):
-    def __init__(self, file: File, offset: int, previous: "_LineReader | None", max_record_bytes: int) -> None:
-        self._content = open_text(file)
-        if offset:
-            resume(self._content, offset)
-        self._numbers: _LineNumbers = _LineNumbers(file, offset, previous._numbers if previous else None)
-        self._max_record_bytes = max_record_bytes
+    """Its position is `offset`, with `line` if the file is followed."""
+
+    def __init__(
+        self, file: File, position: dict[str, Any], previous: "_LineReader | None", source: "JsonSource"
+    ) -> None:
+        self._max_record_bytes = source.max_record_bytes
+        self._columns = source.columns
+        self._content = _resumed(file, position["offset"], self._max_record_bytes)
+        resumed_at = position["offset"] and self._content.offset
+        self._numbers: _LineNumbers = _LineNumbers(file, resumed_at, previous._numbers if previous else None)
+        self._line: int = position.get("line", 1)
 
     def next(self, max_bytes: int) -> _Lines | None:
         content = self._content
-        offset, data = content.offset, None
-        if isinstance(content, PlainContent) and (size := _probe(content, max_bytes)):
+        file, offset, data = content.file, content.offset, None
+        max_bytes = self._fewer_if_dense(max_bytes)
+        if isinstance(content, PlainContent) and not file.followed and (size := _probe(content, max_bytes)):
             content.skip(size)
-            self.done = content.offset == content.file.size
+            self.done = content.offset == file.size
         else:
             data = _take_lines(content, max_bytes, self._max_record_bytes)
             size = len(data)
             self.done = not content.peek(1)
-        return _Lines(self._numbers, offset, size, data) if size else None
+        if not size:
+            return None
+        if data is None or not file.followed:
+            return _Lines(self._numbers, offset, size, data)
+        chunk = _Lines(_KnownLines(file, self._line), offset, size, data)
+        cut_short = content.offset - offset > size
+        self._line += 1 if cut_short else int(np.count_nonzero(np.frombuffer(data, np.uint8) == _NEWLINE))
+        return chunk
 
-    def position(self) -> dict[str, int]:
-        return {"offset": self._content.offset}
+    def position(self) -> dict[str, Any]:
+        return {"offset": self._content.offset} | ({"line": self._line} if self._content.file.followed else {})
 
     def progress(self) -> int:
         return self._content.progress()
+
+    def _fewer_if_dense(self, max_bytes: int) -> int:
+        """Each line takes a cell in every column, so a chunk of lines far shorter than a row must be a small one."""
+        if self._columns <= _CELLS_PER_BYTE * _SHORTEST_LINE_BYTES or max_bytes <= _PROBE_BYTES:
+            return max_bytes
+        sample = self._content.peek(_DENSITY_BYTES)
+        cells = sample.count(b"\n") * self._columns
+        allowed = len(sample) * _CELLS_PER_BYTE
+        return max_bytes if cells <= allowed else max(_PROBE_BYTES, max_bytes * allowed // cells)
 
 
 class _LinesDecoder(Decoder):
@@ -113,13 +154,20 @@ class _LinesDecoder(Decoder):
         else:
             ctypes.memmove(data.address, pa.py_buffer(chunk.data).address, size)
         rows = self._json.decode_lines(data, size, lane)
-        lines, reasons = rows.batch.rows, rows.reasons
+        reasons, kept = rows.reasons, rows.lines
+        lines = rows.batch.rows + rows.left_out
         numbers.add(lines)
         if self._inferred and reasons is not None:
             reasons = _blame_sample(reasons)
         payloads = functools.partial(_shortened, rows.payloads, self._max_record_bytes)
         return Decoded(
-            rows.batch, lines - rows.empty, payloads, numbers.origins, lines, bad_rows=rows.bad_rows, reasons=reasons
+            rows.batch,
+            rows.batch.rows - rows.empty,
+            payloads,
+            lambda which, before: numbers.origins(which if kept is None else kept[which], before),
+            lines,
+            bad_rows=rows.bad_rows,
+            reasons=reasons,
         )
 
 
@@ -127,6 +175,7 @@ class JsonSource(Source):
     def __init__(self, schema: pa.Schema, *, inferred: bool, max_record_bytes: int) -> None:
         super().__init__(schema, inferred=inferred, max_record_bytes=max_record_bytes)
         check_schema(schema)
+        self.columns = _leaves(pa.struct(schema))
 
     @staticmethod
     def infer(paths: Sequence[str], max_record_bytes: int) -> pa.Schema | None:
@@ -142,26 +191,40 @@ class JsonSource(Source):
             others = " and the other files" if len(files) > 1 else ""
             raise ConnectorError(f'In "{files[0].path}"{others}, read as one JSON object a line, {error}') from None
 
-    def reader(self, file: File, position: dict[str, int] | None, previous: Any) -> Reader:
-        return _LineReader(file, position["offset"] if position else 0, previous, self.max_record_bytes)
+    def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> Reader:
+        return _LineReader(file, position or {"offset": 0}, previous, self)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
         return _LinesDecoder(wanted, self.inferred, self.max_record_bytes)
 
 
+def _leaves(type: pa.DataType) -> int:
+    return sum(_leaves(field.type) for field in type) if pa.types.is_struct(type) else 1
+
+
+def _resumed(file: File, offset: int, max_record_bytes: int) -> Content:
+    """Return a cursor at `offset`, or at the start of its line if that was read half written and has been continued.
+
+    That cannot repeat a row: of a line and a longer one that starts with it, only one can be a well-formed record.
+    """
+    content = open_text(file)
+    if offset <= content.offset:
+        return content
+    resume(content, max(content.offset, offset - max_record_bytes - _LINE_END_BYTES - 1))
+    earlier = content.fork()
+    resume(content, offset - 1)
+    around = content.peek(_PROBE_BYTES)
+    resume(content, offset)
+    if not around.partition(b"\n")[0][1:].strip():
+        return content
+    earlier.skip(earlier.peek(offset - earlier.offset).rfind(b"\n") + 1)
+    return earlier
+
+
 def _probe(content: PlainContent, max_bytes: int) -> int:
     """Return the size of the whole lines among the next `max_bytes`, having read only their end."""
     left = content.file.size - content.offset
-    if left <= max_bytes:
-        return left
-    end, step = max_bytes, _PROBE_BYTES
-    while end > 0:
-        start = max(0, end - step)
-        found = content.file.read(content.offset + start, end - start).rfind(b"\n")
-        if found >= 0:
-            return start + found + 1
-        end, step = start, min(8 * step, STEP_BYTES)
-    return 0
+    return left if left <= max_bytes else content.file.whole_lines(content.offset, max_bytes)
 
 
 def _take_lines(content: Content, max_bytes: int, max_record_bytes: int) -> bytes | bytearray:

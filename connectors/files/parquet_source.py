@@ -57,7 +57,10 @@ class _FooterReader(Reader):
         return {"row": self._row}
 
     def progress(self) -> int:
-        return self._file.size * self._row // self._rows
+        return self._file.size * self._row // max(self._rows, 1)
+
+    def relies_on(self) -> int:
+        return self._file.size
 
     def _plan(self, max_bytes: int) -> Iterator[_Slice]:
         """Cut the next row group into slices, or make one slice of several small groups."""
@@ -127,7 +130,7 @@ class ParquetSource(Source):
             _check_same(file.path, found, schema)
         return schema
 
-    def reader(self, file: File, position: dict[str, int] | None, previous: Any) -> Reader:
+    def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> Reader:
         metadata = None
         if file.size:
             metadata, found = _read_footer(file.path)

@@ -1,13 +1,17 @@
 """Reads one file after another, and the contract that each format keeps for it."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.connectors.files.content import File
+from streamgpu.connectors.files.marks import Mark
+from streamgpu.connectors.files.paths import status_of
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.spout import Partition, Position
 from streamgpu.formats.base import Chunk, Decoder, Rows
@@ -15,6 +19,7 @@ from streamgpu.formats.base import Chunk, Decoder, Rows
 SAMPLE_FILES = 16
 SAMPLE_BYTES = 4 << 20
 INFERRED = " (the schema was inferred from a sample; give schema= to set the types)"
+_log = logging.getLogger("streamgpu")
 
 
 class Reader(ABC):
@@ -28,16 +33,22 @@ class Reader(ABC):
         """Return None only if it is now done. The partition sets the chunk's `nbytes`."""
 
     @abstractmethod
-    def position(self) -> dict[str, int]:
+    def position(self) -> dict[str, Any]:
         """What `Source.reader` needs to carry on from here."""
 
     @abstractmethod
     def progress(self) -> int:
         """How many of the file's stored bytes are behind it."""
 
+    def relies_on(self) -> int:
+        """How many of them must stay as they are for its position to hold."""
+        return self.progress()
+
 
 class Source(ABC):
     """How files of one format are read."""
+
+    header_lines = 0
 
     def __init__(self, schema: pa.Schema, *, inferred: bool, max_record_bytes: int) -> None:
         """Raise TopologyError if the format cannot fill `schema`."""
@@ -51,7 +62,7 @@ class Source(ABC):
         """Return the schema that a bounded sample suggests, or None if the files are empty."""
 
     @abstractmethod
-    def reader(self, file: File, position: dict[str, int] | None, previous: Any) -> Reader:
+    def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> Reader:
         """`previous` is the reader of the partition's last file, or None for the first that it opens."""
 
     @abstractmethod
@@ -59,46 +70,91 @@ class Source(ABC):
 
 
 class FilePartition(Partition):
-    """Its position is None before the first poll, then `{"file": path, "at": what the format needs}`."""
+    """Its position has an entry for each file that it has begun, by its real path.
 
-    def __init__(self, source: Source, paths: Sequence[str], position: Position | None) -> None:
+    An entry is `{"at": what the format needs, "mark": of the bytes behind that, "done": whether they were all}`.
+    """
+
+    def __init__(self, source: Callable[[], Source], files: Mapping[str, str], position: Position | None) -> None:
+        """`files` gives the path to read and to show for each real path, in order."""
         self._source = source
-        self._paths = paths
-        self._start = position
-        self._index = 0
-        self._reader: Reader | None = None
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._waiting: deque[tuple[str, str]] = deque()
+        self._current: tuple[str, File, Reader] | None = None
+        self._previous: Reader | None = None
         self._counted_bytes = 0
-        if position is not None:
-            if position["file"] not in paths:
-                raise ConnectorError(f'Cannot resume: "{position["file"]}" is no longer among the input files.')
-            self._index = paths.index(position["file"])
+        for name, entry in (position or {}).items():
+            if not entry["done"] and (name not in files or status_of(files[name]) is None):
+                raise ConnectorError(
+                    f'Cannot resume: "{name}" had not been read to its end, and is no longer among the input files. '
+                    "Put it back, or start afresh with a new checkpoint folder."
+                )
+        for name, path in files.items():
+            entry = (position or {}).get(name)
+            if entry is None or _has_more(path, entry):
+                self._waiting.append((name, path))
+            if entry is not None:
+                self._entries[name] = entry
+        self._warn_of_disorder(files)
 
     def poll(self, max_bytes: int) -> Any:
         while not self.finished():
-            reader = self._current()
+            reader = (self._current or self._begin())[2]
             chunk = reader.next(max(1, max_bytes))
             if chunk is not None:
                 progress = reader.progress()
                 chunk.nbytes, self._counted_bytes = progress - self._counted_bytes, progress
+            if reader.done:
+                self._note_position()
+                self._current, self._previous = None, reader
+            if chunk is not None:
                 return chunk
         return None
 
     def position(self) -> Position:
-        if self._reader is None:
-            return self._start
-        return {"file": self._paths[self._index], "at": self._reader.position()}
+        self._note_position()
+        return dict(self._entries)
 
     def finished(self) -> bool:
-        return self._reader is not None and self._reader.done and self._index == len(self._paths) - 1
+        return self._current is None and not self._waiting
 
-    def _current(self) -> Reader:
-        if self._reader is None:
-            self._reader = self._source.reader(File(self._paths[self._index]), self._start and self._start["at"], None)
-        elif self._reader.done:
-            self._reader = self._source.reader(File(self._paths[self._index + 1]), None, self._reader)
-            self._index += 1
-            self._counted_bytes = 0
-        return self._reader
+    def _begin(self) -> tuple[str, File, Reader]:
+        name, path = self._waiting.popleft()
+        file, entry = File(path), self._entries.get(name)
+        reader = self._source().reader(file, entry and entry["at"], self._previous)
+        self._counted_bytes = reader.progress() if entry else 0
+        self._current = name, file, reader
+        return self._current
+
+    def _note_position(self) -> None:
+        if self._current is not None:
+            name, file, reader = self._current
+            mark = Mark.of(file, file.size if reader.done else reader.relies_on())
+            self._entries[name] = {"at": reader.position(), "mark": mark, "done": reader.done}
+
+    def _warn_of_disorder(self, files: Mapping[str, str]) -> None:
+        names = list(files)
+        last = max((index for index, name in enumerate(names) if name in self._entries), default=0)
+        if early := [files[name] for name in names[:last] if name not in self._entries]:
+            _log.warning(
+                '"%s"%s is new, but sorts before "%s", which an earlier run read. It is read now, so rows may be late.',
+                *(early[0], f" (with {len(early) - 1} more)" if early[1:] else "", files[names[last]]),
+            )
+
+
+def _has_more(path: str, entry: dict[str, Any]) -> bool:
+    """Raise if the file is not the one that `entry` is of. One that was read to its end may have been deleted."""
+    if status_of(path) is None:
+        return False
+    file, mark = File(path), Mark(*entry["mark"])
+    if not mark.fits(file):
+        what = "it is shorter than" if file.size < mark.size else "it no longer starts with"
+        raise ConnectorError(
+            f'Cannot resume "{path}": {what} the {mark.size} bytes already read from it, so it was replaced, truncated '
+            "or rewritten since the checkpoint. Put the old file back and give new data a new name, or start afresh "
+            "with a new checkpoint folder."
+        )
+    return not entry["done"] or file.size > mark.size
 
 
 def origins(path: str, numbers: Rows) -> pa.Array:

@@ -1,5 +1,7 @@
 """Turns what the user names into a list of files, and finds their format."""
 
+import errno
+import functools
 import glob
 import os
 import re
@@ -8,8 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from streamgpu.connectors.files.rotation import unstamped
 from streamgpu.core.errors import ConnectorError, suggest
 from streamgpu.core.location import Location, mistake
+
+Signature = tuple[int, int, int]
+"""Differs if a file has been written to or replaced."""
 
 FORMATS = ("json", "csv", "parquet")
 _BY_EXTENSION = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
@@ -34,22 +40,33 @@ def check_format(format: Any) -> None:
         )
 
 
-def list_files(patterns: Iterable[str]) -> list[str]:
-    """Return each file once, in name order, spelt as the user spelt its start."""
+def list_files(patterns: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """Return each file once, in name order, and the patterns that match none.
+
+    A file's real path, which is the same in every run, leads to its path as the user spelt its start.
+    """
     found: dict[str, str] = {}
+    unmatched = []
+    real_folder = functools.cache(os.path.realpath)
     for pattern in patterns:
         with reading(pattern):
-            files = list(_expand(pattern))
+            files = sorted(_expand(pattern))
         if not files:
-            what = "the folder has no files" if os.path.isdir(pattern) else "no file matches it"
-            raise ConnectorError(f'Cannot read "{pattern}": {what}.')
+            unmatched.append(pattern)
         for file in files:
-            found.setdefault(os.path.abspath(file), file)
-    return sorted(found.values())
+            folder, name = os.path.split(file)
+            real = os.path.realpath(file) if os.path.islink(file) else os.path.join(real_folder(folder), name)
+            found.setdefault(real, file)
+    return dict(sorted(found.items(), key=lambda item: os.path.abspath(item[1]))), unmatched
+
+
+def nothing_at(pattern: str) -> str:
+    why = "no file matches it" if _WILDCARD.search(pattern) else os.strerror(errno.ENOENT)
+    return f'Cannot read "{pattern}": {"the folder has no files" if os.path.isdir(pattern) else why}.'
 
 
 def format_by_extension(path: str) -> str | None:
-    return _BY_EXTENSION.get(os.path.splitext(path.lower().removesuffix(".gz"))[1])
+    return _BY_EXTENSION.get(os.path.splitext(unstamped(path.lower()))[1])
 
 
 def common_format(files: Sequence[str], where: Location) -> str:
@@ -77,6 +94,20 @@ def reading(path: str) -> Iterator[None]:
         raise ConnectorError(f'Cannot read "{error.filename or path}": {error.strerror or error}.') from error
 
 
+def status_of(path: str, *, follow_links: bool = True) -> os.stat_result | None:
+    """Return None if there is no such file."""
+    try:
+        return os.stat(path, follow_symlinks=follow_links)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ConnectorError(f'Cannot read "{path}": {error.strerror or error}.') from error
+
+
+def signature(status: os.stat_result) -> Signature:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _expand(pattern: str) -> Iterator[str]:
     # A name that exists is taken as it is, even if it has brackets.
     wildcard = _WILDCARD.search(pattern)
@@ -92,13 +123,21 @@ def _expand(pattern: str) -> Iterator[str]:
 
 
 def _files_at(path: str, parents: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
-    status = os.stat(path)
+    status = status_of(path)
+    if status is None:
+        if parents and os.path.islink(path):
+            raise ConnectorError(f'Cannot read "{path}": it is a link to a file that does not exist.')
+        return
     identity = status.st_dev, status.st_ino
     if stat.S_ISREG(status.st_mode):
         yield path
     elif not stat.S_ISDIR(status.st_mode):
         raise ConnectorError(f'Cannot read "{path}": it is a pipe or a device. Save its content to a file first.')
     elif identity not in parents:  # A link may lead back up.
-        for name in os.listdir(path):
+        try:
+            names = os.listdir(path)
+        except FileNotFoundError:  # It has just been removed.
+            return
+        for name in names:
             if not name.startswith(_PASSED_OVER):
                 yield from _files_at(os.path.join(path, name), (*parents, identity))

@@ -1,7 +1,9 @@
 """The spout that reads files."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,26 +15,30 @@ from streamgpu.connectors.files.paths import (
     format_by_extension,
     list_files,
     local_path,
+    nothing_at,
 )
+from streamgpu.connectors.files.watch import Watch
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.location import mistake, user_line
 from streamgpu.core.spout import Partition, Position
-from streamgpu.formats.base import MAX_RECORD_BYTES, Decoder, DecodingSpout
+from streamgpu.devices.base import Lane
+from streamgpu.formats.base import MAX_RECORD_BYTES, Decoded, Decoder, DecodingSpout
 
 _Path = str | os.PathLike[str]
 _ALL_FILES = "files"
+_UNMATCHED = "nothing at "
 _LARGEST_RECORD_BYTES = 256 << 20
+_log = logging.getLogger("streamgpu")
 
 
 class FileSpout(DecodingSpout):
     """Reads JSON lines, CSV or Parquet, from a file, a folder, a glob or a list of these. Text may be gzipped.
 
     With no `schema`, one is inferred from a sample, here and now. With no `format`, the extension gives it. Each file
-    is a partition, unless `ordered` makes one partition of them all, in name order. A JSON or CSV record of more than
+    is a partition, unless `ordered` makes one partition of them all, in name order. With `follow` it never ends, and
+    reads what is appended, through rotations, and files that appear. A JSON or CSV record of more than
     `max_record_bytes` is rejected.
     """
-
-    bounded = True
 
     def __init__(
         self,
@@ -40,6 +46,7 @@ class FileSpout(DecodingSpout):
         *,
         schema: pa.Schema | None = None,
         format: str | None = None,
+        follow: bool = False,
         ordered: bool = False,
         max_record_bytes: int = MAX_RECORD_BYTES,
     ) -> None:
@@ -52,51 +59,118 @@ class FileSpout(DecodingSpout):
             raise mistake(f"schema has two columns of one name: {', '.join(schema.names)}.")
         if type(max_record_bytes) is not int or not 0 < max_record_bytes <= _LARGEST_RECORD_BYTES:
             raise mistake(f"max_record_bytes={max_record_bytes!r} must be a whole number from 1 to 2**28.")
+        if follow and ordered:
+            raise mistake("follow=True cannot be ordered=True: a followed file has no end for the next to wait for.")
         if format is not None:
             check_format(format)
-        elif all(map(format_by_extension, self._patterns)):
+        self.bounded = not follow
+        self._watch = Watch(self._patterns, format, self._source_for) if follow else None
+        self._given_format = format
+        if format is None and all(map(format_by_extension, self._patterns)):
             format = common_format(self._patterns, user_line())
+        self._format = format
         self._ordered = ordered
         self._max_record_bytes = max_record_bytes
         self._where = user_line()
-        self._files: list[str] = []
+        self._files: dict[str, str] = {}
         self._inferred = schema is None
-        if schema is None:
-            format = format or common_format(self._listed(), self._where)
-            schema = _source_type(format).infer(self._listed(), max_record_bytes)
-            if schema is None:
-                raise ConnectorError(f'"{self._patterns[0]}" is empty, so its columns are not known. Give schema=.')
-        self.schema = schema
-        self._known_source = self._make_source(format) if format else None
+        self.schema = self._infer() if schema is None else schema
+        self._known_source: Source | None = None
+        if self._format:
+            self._source()
 
     def __repr__(self) -> str:
         return f"FileSpout({self._patterns[0] if len(self._patterns) == 1 else self._patterns!r})"
 
     def partitions(self) -> Sequence[str]:
-        self._files = list_files(self._patterns)
-        return [_ALL_FILES] if self._ordered else list(self._files)
+        """A file's partition is named by its real path.
+
+        A path that matches nothing is a mistake in a job's first run, but not once its files have been read and
+        removed. So it is listed as a partition, which can be opened only at `first_position`.
+        """
+        if self._watch is not None:
+            return self._watch.partitions()
+        self._files, unmatched = list_files(self._patterns)
+        return [*map(_unmatched_name, unmatched), *([_ALL_FILES] if self._ordered else self._files)]
+
+    def first_position(self, partition: str) -> Position | None:
+        return {} if partition.startswith(_UNMATCHED) else None
 
     def open(self, partition: str, position: Position | None) -> Partition:
-        return FilePartition(self._source(), self._listed() if self._ordered else [partition], position)
+        if position and ("modified" in position) != (self._watch is not None and self._watch.is_tail(partition)):
+            raise ConnectorError(f'Cannot resume "{partition}" with another follow= than the checkpoint has.')
+        if self._watch is not None:
+            return self._watch.open(partition, position)
+        if partition.startswith(_UNMATCHED):
+            for pattern in (each for each in self._patterns if _unmatched_name(each) == partition):
+                if position is None:
+                    raise ConnectorError(nothing_at(pattern))
+                _log.warning('There are no files at "%s".', pattern)
+            return FilePartition(self._source, {}, None)
+        files = self._listed() if partition == _ALL_FILES else {partition: self._files.get(partition, partition)}
+        return FilePartition(self._source, files, position)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
+        if self._format is None and not self._listed():
+            return _LaterDecoder(lambda: self._source().decoder(wanted))
         return self._source().decoder(wanted)
 
-    def total_bytes(self) -> int:
-        return sum(File(path).size for path in self._listed())
+    def total_bytes(self) -> int | None:
+        return sum(File(path).size for path in self._listed().values()) if self.bounded else None
 
-    def _listed(self) -> list[str]:
-        self._files = self._files or list_files(self._patterns)
+    def _listed(self) -> dict[str, str]:
+        self._files = (self._files if self.bounded else None) or list_files(self._patterns)[0]
         return self._files
+
+    def _inputs(self) -> list[str]:
+        """A follower passes over files of no known format, such as those that are being written under another name."""
+        paths = list(self._listed().values())
+        if self.bounded or self._given_format:
+            return paths
+        return [path for path in paths if format_by_extension(path)] or paths
+
+    def _infer(self) -> pa.Schema:
+        self._files, unmatched = list_files(self._patterns)
+        if unmatched and (self.bounded or not self._files):
+            raise ConnectorError(nothing_at(unmatched[0]) + ("" if self.bounded else " To wait for one, give schema=."))
+        self._format = self._format or common_format(self._inputs(), self._where)
+        schema = _source_type(self._format).infer(self._inputs(), self._max_record_bytes)
+        if schema is None:
+            raise ConnectorError(f'"{self._patterns[0]}" is empty, so its columns are not known. Give schema=.')
+        return schema
 
     def _source(self) -> Source:
         """A folder does not show its format until it is listed."""
         if self._known_source is None:
-            self._known_source = self._make_source(common_format(self._listed(), self._where))
+            self._format = self._format or common_format(self._inputs(), self._where)
+            kind = _source_type(self._format)
+            self._known_source = kind(self.schema, inferred=self._inferred, max_record_bytes=self._max_record_bytes)
         return self._known_source
 
-    def _make_source(self, format: str) -> Source:
-        return _source_type(format)(self.schema, inferred=self._inferred, max_record_bytes=self._max_record_bytes)
+    def _source_for(self, path: str) -> Source | None:
+        """For a follower, whose first file may be the one to show its format."""
+        format = self._given_format or format_by_extension(path)
+        self._format = self._format or format
+        return self._source() if format is not None and format == self._format else None
+
+
+class _LaterDecoder(Decoder):
+    """For a folder that has no files yet to show its format."""
+
+    name = "decode files"
+    on_device = False
+
+    def __init__(self, make: Callable[[], Decoder]) -> None:
+        self._make = make
+        self._decoder: Decoder | None = None
+
+    def decode(self, chunk: Any, lane: Lane) -> Decoded:
+        self._decoder = self._decoder or self._make()
+        return self._decoder.decode(chunk, lane)
+
+
+def _unmatched_name(pattern: str) -> str:
+    return _UNMATCHED + os.path.abspath(pattern)
 
 
 def _source_type(format: str) -> type[Source]:

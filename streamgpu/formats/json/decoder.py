@@ -29,14 +29,18 @@ from streamgpu.kernels.kernel import Kernel
 PADDING = 128
 """How many bytes must follow the input in its buffer, since kernels read many at a time."""
 
+_SPARSE_BYTES = 16 << 20
+_SPARSE_GROWTH = 16
+"""Empty lines are given no rows if the columns would take more than both: those bytes, and the input times this."""
 _NO_ROWS: Rows = np.empty(0, np.int64)
+_SPACE, _TAB = b" \t"
 _USUAL_PASSES = {READ_FLOAT: passes.read_json_floats, READ_TIME: passes.read_json_times}
 
 
 @dataclass(slots=True)
 class JsonRows:
     batch: Batch
-    """A row for each line or message. Empty and bad ones are not kept."""
+    """A row for each line or message, but see `lines`. Empty and bad ones are not kept."""
     empty: int
     bad_rows: Rows
     """In ascending order."""
@@ -44,6 +48,9 @@ class JsonRows:
     """A string for each of `bad_rows`."""
     payloads: Callable[[Rows], pa.Array]
     """The bytes of any rows, less the line ending, as a binary array. It uses no lane, so any thread may call it."""
+    lines: Rows | None = None
+    """The line of each row, from 0, if empty lines were left out."""
+    left_out: int = 0
 
 
 def check_schema(schema: pa.Schema) -> None:
@@ -91,6 +98,8 @@ class JsonDecoder:
             zeros = lane.filled(2 * rows * WORD_BYTES)
             columns = {name: _nulls(node, rows, zeros) for name, node in self._table.root.fields.items()}
             return JsonRows(Batch(rows, columns, zeros.slice(0, rows)), rows, _NO_ROWS, None, payloads)
+        if rows * self._table.row_words * WORD_BYTES > max(_SPARSE_BYTES, _SPARSE_GROWTH * size):
+            return self._decode_sparse(data, size, lane.download_array(starts)[: rows + 1], lane)
         decoding = _Decoding(self._table, self._powers, host, uploaded, rows, lane)
         return decoding.run(starts, None, self._max_record_bytes).result(payloads)
 
@@ -102,6 +111,18 @@ class JsonDecoder:
         decoding = _Decoding(self._table, self._powers, host, lane.upload(host), len(starts), lane)
         decoding.run(places.slice(0, half), places.slice(half, half), self._max_record_bytes)
         return decoding.result(lambda wanted: _gather(host, starts[wanted], np.maximum(lengths[wanted], 0)))
+
+    def _decode_sparse(self, data: pa.Buffer, size: int, bounds: Rows, lane: Lane) -> JsonRows:
+        """Return a row for each line that is not blank. `bounds` has where each line starts, then `size`."""
+        text = np.frombuffer(data, np.uint8, size)
+        filled = (text != NEWLINE) & (text != RETURN) & (text != _SPACE) & (text != _TAB)
+        overlong = np.diff(bounds) > self._max_record_bytes
+        lines = np.flatnonzero(np.logical_or.reduceat(filled, bounds[:-1]) | overlong)
+        starts, ends = bounds[lines], bounds[lines + 1] - 1
+        ends -= text[ends - 1] == RETURN
+        rows = self.decode_messages(data, size, starts, ends - starts, lane)
+        rows.lines, rows.left_out = lines, len(bounds) - 1 - len(lines)
+        return rows
 
 
 class _Decoding:

@@ -67,7 +67,7 @@ def test_a_poll_reads_only_a_probe_and_the_decoder_reads_the_rest_once(tmp_path,
     spout = FileSpout(path, schema=SCHEMA)
     partition = spout.open(str(path), None)
     chunks = list(iter(lambda: partition.poll(1 << 20), None))
-    assert sum(counts) < 20_000
+    assert sum(counts) < 100_000  # With the sample by which its position knows the file.
     counts.clear()
     assert sum(spout.decoder(SCHEMA).decode(chunk, HOST).records for chunk in chunks) == 500_000
     assert sum(counts) == path.stat().st_size
@@ -151,3 +151,26 @@ def test_earthquakes(shared_data):
     assert rows == [json.loads(line) for line in path.read_text().splitlines()]
     days = collections.Counter(row["properties"]["time"] // 86_400_000 for row in rows)
     assert [days[day] for day in sorted(days)] == [198, 231, 242, 259, 301, 249, 213, 14]
+
+
+WIDE = pa.schema({f"c{column}": pa.int64() for column in range(30)})
+
+
+def test_blank_lines_among_wide_rows_take_no_cells(tmp_path, lane):
+    row = json.dumps(dict.fromkeys(WIDE.names, 7)).encode() + b"\r\n"
+    data = row * 10 + b"\n" * 70_000 + b" \t\r\n" * 9 + b"bad\r\n" + b" " * 999 + b"\n" + row + b"\n"
+    spout = FileSpout(save(tmp_path / "a.jsonl", data), schema=WIDE, max_record_bytes=500)
+    found = read(spout, lane=lane)
+    assert (found.lines, found.rows[-1]) == ([*range(1, 11), 70_022], json.loads(row))
+    assert found.bad == [(70_020, b"bad"), (70_021, b" " * 500)]
+    assert found.bad == read(spout, 5000).bad
+    chunk = spout.open(*spout.partitions(), None).poll(1 << 20)
+    assert (chunk.nbytes, spout.decoder(WIDE).decode(chunk, lane).batch.rows) == (len(data), 13)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_very_short_lines_come_in_small_chunks(tmp_path, name):
+    spout = FileSpout(save(tmp_path / name, b"{}\n" * 100_000), schema=WIDE)
+    sizes = [len(batch) for batch in read(spout, 100_000).batches]
+    assert sum(sizes) == 100_000
+    assert max(sizes) * len(WIDE) < 3 * 100_000

@@ -35,7 +35,7 @@ def tree(tmp_path, monkeypatch):
 )
 def test_each_file_is_a_partition(tree, path, files):
     spout = FileSpout(path)
-    assert spout.partitions() == [f"in/{file}" for file in files]
+    assert spout.partitions() == [os.path.realpath(f"in/{file}") for file in files]
     assert read(spout).origins == [f"in/{file}:2" for file in files]
 
 
@@ -67,7 +67,7 @@ def test_a_missing_input_is_found_only_when_it_is_needed(tree, path, message):
     os.mkfifo("pipe.csv")
     spout = FileSpout(path, schema=SCHEMA)
     with pytest.raises(ConnectorError, match=message):
-        spout.partitions()
+        read(spout)
     with pytest.raises(ConnectorError, match=message):
         FileSpout(path)
 
@@ -101,6 +101,7 @@ def test_an_unknown_or_mixed_format_points_at_the_users_line(tree):
         ({"format": "jsonl"}, 'Did you mean "json"'),
         ({"schema": {"n": int}}, "pyarrow schema"),
         ({"schema": pa.schema([("n", pa.int8())] * 2)}, "two columns"),
+        ({"follow": True, "ordered": True}, "cannot be ordered"),
         ({"max_record_bytes": 0}, "max_record_bytes"),
     ],
 )

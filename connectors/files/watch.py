@@ -1,0 +1,198 @@
+"""What the partitions of a following spout share: which files there are, and which partition has each."""
+
+import contextlib
+import functools
+import logging
+import os
+import stat
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from streamgpu.connectors.files.content import File, is_gzip
+from streamgpu.connectors.files.partition import Source
+from streamgpu.connectors.files.paths import Signature, format_by_extension, list_files, reading, signature, status_of
+from streamgpu.connectors.files.rotation import unstamped
+from streamgpu.connectors.files.tail import PATIENCE_SECONDS, Files, Tail
+from streamgpu.connectors.files.track import Descriptors, MovedError, Track, lead_of
+from streamgpu.connectors.files.whole import WholeFile, was_replaced
+from streamgpu.core.errors import ConnectorError
+from streamgpu.core.spout import Partition, Position
+
+_SEARCHES = 2
+"""A file that is renamed during one search for it is missed."""
+_log = logging.getLogger("streamgpu")
+
+
+class Watch:
+    """All that must outlast a run is in the partitions' positions. The engine opens them all before it polls any."""
+
+    def __init__(self, patterns: Sequence[str], format: str | None, source: Callable[[str], Source | None]) -> None:
+        """`format` is the one that the user gave. `source` gives the spout's source, if a file is of its format."""
+        self._patterns = patterns
+        self._format = format
+        self._source = source
+        self.descriptors = Descriptors()
+        self._files: dict[str, str] = {}
+        self._tails: dict[str, Tail] = {}
+        self._by_stem: dict[str, list[Tail]] = {}
+        self._inodes: set[int] = set()
+        """Of the tracks."""
+        self._wholes: dict[str, WholeFile] = {}
+        self._read: dict[str, tuple[Signature | None, dict[str, Any]]] = {}
+        """The whole files that have been read, as they were last seen, with their positions."""
+        self._listed: set[str] | None = None
+        """None as a run starts, when nothing is known of what earlier runs have read."""
+        self._warned: set[str] = set()
+
+    def partitions(self) -> list[str]:
+        self._files = list_files(self._patterns)[0]
+        self._warned &= self._files.keys()
+        self.reconcile()
+        self._read = {name: read for name, read in list(self._read.items()) if self._is_as_read(name)}
+        owned = {track.path for tail in self._tails.values() for track in tail.tracks if not track.astray}
+        known = self._read.keys() | self._wholes.keys() | self._tails.keys()
+        # The engine opens a name that has finished again only once it has been missing from a list.
+        others = self._files.keys() - known - owned - (self._listed or set())
+        names = [name for name in self._files if name in known or (name in others and self._is_input(name))]
+        self._listed = set(names)
+        return names
+
+    def open(self, name: str, position: Position | None) -> Partition:
+        if name in self._tails or name in self._wholes:
+            raise ConnectorError(f'"{self.shown(name)}" is being followed by this FileSpout already. Make another.')
+        source = self._source(self.shown(name))
+        if source is None:
+            raise ConnectorError(f'Cannot resume "{self.shown(name)}": it is not of the format of the other files.')
+        if not self.is_tail(name):
+            self._read.pop(name, None)
+            self._wholes[name] = WholeFile(name, position, source, self)
+            return self._wholes[name]
+        self._tails[name] = Tail(name, position, source, self)
+        self._by_stem.setdefault(self._tails[name].stem, []).append(self._tails[name])
+        return self._tails[name]
+
+    def closed(self, name: str, finished: bool) -> None:
+        if (tail := self._tails.pop(name, None)) is not None:
+            self._by_stem[tail.stem].remove(tail)
+            if not self._by_stem[tail.stem]:
+                del self._by_stem[tail.stem]
+        if (whole := self._wholes.pop(name, None)) is not None and whole.was_read:
+            self._read[name] = None, whole.position()[name]
+        if not finished:  # The run is ending.
+            self._listed = None
+
+    def is_tail(self, name: str) -> bool:
+        """Whether a file of this name is followed as it grows, and not read once, whole."""
+        return not name.lower().endswith(".gz") and (self._format or format_by_extension(self.shown(name))) != "parquet"
+
+    def shown(self, path: str) -> str:
+        return self._files.get(path, path)
+
+    def reconcile(self) -> None:
+        # A rotation may be under way. What it disturbs is put right by the next poll, which comes here again.
+        with contextlib.suppress(MovedError), reading(self._patterns[0]):
+            self._reconcile()
+
+    def is_taken(self, path: str, status: os.stat_result) -> bool:
+        for tail in self._tails.values() if status.st_ino in self._inodes else ():
+            for track in tail.tracks:
+                if track.inode == status.st_ino and (own := track.status()) and own.st_dev == status.st_dev:
+                    return True
+        return self._original(path) is not None
+
+    def _reconcile(self) -> None:
+        # The shortest first, since the others may be its rotated names.
+        tails = sorted(self._tails.values(), key=lambda tail: len(tail.name))
+        nearby = functools.cache(self._nearby)
+        lost = [(tail, track) for tail in tails for track in tail.tracks if track.astray or track.status() is None]
+        for _ in range(_SEARCHES):
+            if lost:
+                self._files = list_files(self._patterns)[0]
+                nearby.cache_clear()
+                lost = [(tail, track) for tail, track in lost if not tail.find_renamed(track, nearby(_folder(tail)))]
+        unplaced = {track for _, track in lost}
+        self._inodes = {track.inode for tail in tails for track in tail.tracks if track not in unplaced}
+        for tail, track in lost:
+            tail.find_copy(track, self._free(nearby(_folder(tail))))
+            if track in tail.tracks:
+                self._inodes.add(track.inode)
+        for tail in tails:
+            if tail.may_have_missed_rotation():
+                tail.take_missed(self._free(nearby(_folder(tail))))
+            tail.take_name()
+            self._inodes.update(track.inode for track in tail.tracks)
+
+    def _free(self, files: Files) -> Files:
+        return {path: at for path, at in files.items() if at.st_ino not in self._inodes and path not in self._read}
+
+    def _nearby(self, folder: str) -> Files:
+        """Where a rotated file is looked for: beside its name, and among all the spout's files."""
+        try:
+            beside = [os.path.join(folder, name) for name in os.listdir(folder)]
+        except (FileNotFoundError, NotADirectoryError):
+            beside = []
+        found = {path: status_of(path, follow_links=False) for path in {*beside, *self._files}}
+        return {path: status for path, status in found.items() if status and stat.S_ISREG(status.st_mode)}
+
+    def _original(self, path: str) -> Track | None:
+        """Return the track that the file at `path` is a copy of, perhaps gzipped and perhaps not yet complete."""
+        stems = (path[:end] for end in range(path.rfind(os.sep) + 1, len(path)))
+        for tail in (tail for stem in stems for tail in self._by_stem.get(stem, ())):
+            for track in tail.tracks if tail.may_have_copy_at(path) else ():
+                try:
+                    file = File(path)
+                    # One that is out of place has just been rotated, and this may be where it went.
+                    if track.status() is None or path == track.path + ".gz":
+                        return track
+                    if track.leads(file) if is_gzip(file) else not track.gzipped and track.starts_with(file):
+                        return track
+                except (ConnectorError, MovedError):  # It is changing, so it is judged at a later look.
+                    return track
+        return None
+
+    def _is_input(self, name: str) -> bool:
+        """For a file that no partition has."""
+        if (status := status_of(name)) is None:
+            return False
+        shown = self.shown(name)
+        settled = self._listed is not None and time.time() - status.st_ctime > PATIENCE_SECONDS
+        source = self._source(shown)
+        if source is None:
+            self._warn(name, f'"{shown}" is not read, since by its name it is not of the format of this spout.')
+        elif name.endswith(".gz") and unstamped(name) != name.removesuffix(".gz"):
+            # Its name will change again, and a partition that has finished cannot follow that.
+            if settled and not self.is_taken(name, status):
+                self._warn(name, f'"{shown}" is not read, since it was rotated and gzipped before it was followed.')
+        elif (original := self._original(name)) is not None:
+            with contextlib.suppress(ConnectorError):
+                if settled and lead_of(File(name), source.header_lines):
+                    self._warn(name, f'"{shown}" is not read, since it is a copy of "{self.shown(original.path)}".')
+        else:
+            return not self.is_taken(name, status)
+        return False
+
+    def _is_as_read(self, name: str) -> bool:
+        seen, entry = self._read[name]
+        status = status_of(name)
+        if status is None or name not in self._files:
+            return False
+        if signature(status) != seen:
+            if was_replaced(self.shown(name), entry):
+                return False
+            if status.st_size > entry["mark"][0]:
+                raise ConnectorError(
+                    f'"{self.shown(name)}" has grown since it was read, and a gzip file cannot be followed. With '
+                    "checkpoints, the next run reads on from where it ended."
+                )
+            self._read[name] = signature(status), entry
+        return True
+
+    def _warn(self, name: str, message: str) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            _log.warning("%s", message)
+
+
+def _folder(tail: Tail) -> str:
+    return os.path.dirname(tail.name)

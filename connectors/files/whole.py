@@ -1,0 +1,103 @@
+"""The partition of a Parquet or gzip file that a follower has found. It waits until the file is whole."""
+
+import logging
+import os
+import time
+from typing import Any
+
+from streamgpu.connectors.files.content import File, GzipContent, is_gzip
+from streamgpu.connectors.files.marks import Mark
+from streamgpu.connectors.files.partition import FilePartition, Source
+from streamgpu.connectors.files.paths import Signature, signature, status_of
+from streamgpu.connectors.files.tail import PATIENCE_SECONDS, Neighbours
+from streamgpu.core.errors import ConnectorError
+from streamgpu.core.spout import Partition, Position
+
+_PARQUET_MAGIC = b"PAR1"
+_CHECK_BYTES = 8 << 20
+_log = logging.getLogger("streamgpu")
+
+
+class WholeFile(Partition):
+    """Its position is that of a `FilePartition`."""
+
+    def __init__(self, name: str, position: Position | None, source: Source, neighbours: Neighbours) -> None:
+        self.name = name
+        self._shown = neighbours.shown(name)
+        self._source = source
+        self._neighbours = neighbours
+        self._partition: FilePartition | None = None
+        self._seen: Signature | None = None
+        self._checking: GzipContent | None = None
+        self._warn_at = float("inf")
+        self._passed_over = False
+        if position and not (position[name]["done"] and was_replaced(self._shown, position[name])):
+            self._partition = FilePartition(lambda: source, {name: self._shown}, position)
+
+    @property
+    def was_read(self) -> bool:
+        return self._partition is not None and self._partition.finished()
+
+    def poll(self, max_bytes: int) -> Any:
+        if self._partition is None and self._is_ready():
+            self._partition = FilePartition(lambda: self._source, {self.name: self._shown}, None)
+        return self._partition and self._partition.poll(max_bytes)
+
+    def position(self) -> Position:
+        return self._partition and self._partition.position()
+
+    def finished(self) -> bool:
+        return self._passed_over or self.was_read
+
+    def caught_up(self) -> bool:
+        return self._partition is None and self._checking is None
+
+    def close(self) -> None:
+        self._neighbours.closed(self.name, self.finished())
+
+    def _is_ready(self) -> bool:
+        status = status_of(self.name)
+        if status is None:
+            _log.warning('"%s" was removed before it could be read.', self._shown)
+            self._passed_over = True
+            return False
+        if signature(status) != self._seen:
+            self._seen, self._warn_at = signature(status), time.monotonic() + PATIENCE_SECONDS
+            file = File(self._shown)
+            self._checking = GzipContent(file) if is_gzip(file) else None
+            if not self.name.lower().endswith(".gz") and _has_footer(file):
+                return True
+        if self._checking is not None and self._inflates():
+            return self._is_new(status)
+        if time.monotonic() >= self._warn_at and self._checking is None:
+            self._warn_at = float("inf")
+            _log.warning('"%s" is half written or damaged. It will be read if it becomes whole.', self._shown)
+        return False
+
+    def _inflates(self) -> bool:
+        """Only its end shows that a gzip file is whole. Each call goes a step towards that, so that none takes long."""
+        assert self._checking is not None
+        try:
+            self._checking.skip(_CHECK_BYTES)
+            return not self._checking.peek(1)
+        except ConnectorError:  # The warning says so, if it lasts.
+            self._checking = None
+            return False
+
+    def _is_new(self, status: os.stat_result) -> bool:
+        self._neighbours.reconcile()
+        self._passed_over = self._neighbours.is_taken(self.name, status)
+        return not self._passed_over
+
+
+def was_replaced(path: str, entry: dict[str, Any]) -> bool:
+    """Whether a file that was read to its end has given way to another, which is then read as a new one."""
+    if status_of(path) is None or Mark(*entry["mark"]).fits(File(path)):
+        return False
+    _log.warning('"%s" was replaced after it had been read. It is read again, as a new file.', path)
+    return True
+
+
+def _has_footer(file: File) -> bool:
+    count = len(_PARQUET_MAGIC)
+    return file.size > 2 * count and file.read(file.size - count, count) == _PARQUET_MAGIC
