@@ -5,7 +5,8 @@ from numbers import Integral
 
 import pyarrow as pa
 
-from streamgpu.columns.conform import plain_schema
+from streamgpu.columns.conform import conform
+from streamgpu.columns.types import plain_schema
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import StreamError
 from streamgpu.core.location import mistake
@@ -23,8 +24,12 @@ class MemorySpout(Spout):
             raise mistake(f"MemorySpout needs a pyarrow table, not {type(table).__name__}. Make one with pa.table().")
         if batch_rows is not None and (not isinstance(batch_rows, Integral) or batch_rows < 1):
             raise mistake(f"batch_rows={batch_rows!r} must be a whole number, 1 or more.")
+        if len(set(table.schema.names)) < table.num_columns:
+            raise mistake(f"the table has two columns of one name: {', '.join(table.schema.names)}.")
         self.schema = plain_schema(table.schema)
-        self._table = pa.table(table)
+        self._table = pa.Table.from_batches(
+            [conform(b, self.schema) for b in pa.table(table).to_batches()], self.schema
+        )
         self._batch_rows = batch_rows
 
     def partitions(self) -> Sequence[str]:
@@ -40,16 +45,12 @@ class _Rows(Partition):
         self._batch_rows = batch_rows
         self._row_bytes = max(1, table.nbytes // max(1, table.num_rows))
         self._row = row
-        # Two chunks' dictionaries together may not fit their index type.
-        self._as_stored = any(map(pa.types.is_dictionary, table.schema.types))
 
     def poll(self, max_bytes: int) -> pa.RecordBatch | None:
         if self.finished():
             return None
         rows = self._table.slice(self._row, self._batch_rows or max(1, max_bytes // self._row_bytes))
-        batch = next(
-            each for each in (rows if self._as_stored else rows.combine_chunks()).to_batches() if each.num_rows
-        )
+        batch = rows.combine_chunks().to_batches()[0]
         self._row += batch.num_rows
         return batch
 

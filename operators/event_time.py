@@ -170,11 +170,18 @@ class EventTime:
         ]
         return rows, pa.array(reasons).take(times[rows] - MISSING)
 
-    def likelier_unit(self, time_us: int) -> str | None:
-        """Return the other unit in which an integer time would fall between 2001 and 2100, if there is one."""
+    def sample(self, batch: Batch, spread: Spread, lane: Lane) -> int | None:
+        """Return one of the chunk's integer times as it was written, even if all are out of range."""
         if not pa.types.is_integer(self.type):
             return None
-        value = time_us * UNITS_PER_SECOND[self.unit] // 10**6
+        if spread.largest_us > BEFORE_ALL_US:
+            return spread.largest_us * UNITS_PER_SECOND[self.unit] // 10**6
+        if not spread.untimed or not len(rows := np.flatnonzero(lane.download_array(spread.times) == OUT_OF_RANGE)):
+            return None
+        return lane.read(batch.words(self.path, lane).values.slice(int(rows[0]) * WORD_BYTES, WORD_BYTES))[0]
+
+    def likelier_unit(self, value: int) -> str | None:
+        """Return the other unit in which the value would fall between 2001 and 2100, if there is one."""
         likely = (unit for unit, scale in UNITS_PER_SECOND.items() if 10**9 <= value // scale < 41 * 10**8)
         return next((unit for unit in likely if unit != self.unit), None)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from streamgpu.core.errors import StreamError, TopologyError, suggest
-from streamgpu.dsl.topology import Topology
+from streamgpu.dsl.topology import BEING_LOADED, Topology
 
 _MODULE = "streamgpu_job"
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -25,6 +25,7 @@ def load_topology(file: Path, params: Sequence[str]) -> Topology:
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     module.__file__ = str(file.resolve())
     sys.path.insert(0, str(file.resolve().parent))  # As Python does for a script, so that it can import its neighbours.
+    loading = BEING_LOADED.set(True)
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
         return _find(file, vars(module), given)
@@ -32,6 +33,8 @@ def load_topology(file: Path, params: Sequence[str]) -> Topology:
         raise
     except Exception as error:
         raise TopologyError(f"{file} raised {type(error).__name__}: {error}") from error
+    finally:
+        BEING_LOADED.reset(loading)
 
 
 def _find(file: Path, names: Mapping[str, Any], given: Mapping[str, str]) -> Topology:

@@ -1,17 +1,14 @@
 """Holds what users' code returns to the schema that it declared."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from streamgpu.columns.types import cast_exactly, leaves
 from streamgpu.core.errors import BoltError
-
-
-def plain_schema(schema: pa.Schema) -> pa.Schema:
-    """Names and types alone. Any column may hold nulls, and metadata does not travel with a stream."""
-    return pa.schema([(field.name, field.type) for field in schema])
 
 
 def conform(data: Any, schema: pa.Schema) -> pa.RecordBatch:
@@ -46,12 +43,28 @@ def as_array(values: Any, type: pa.DataType | None = None) -> pa.Array:
         return pa.array(values.copy())  # Arrow would share the memory, which its owner may well reuse.
     if isinstance(values, str | bytes):
         raise TypeError("a single string is not a column")
-    # Told to make integers, Arrow would cut Python's floats short without a word.
-    return pa.array(values, None if type is None or pa.types.is_signed_integer(type) else type)
+    if type is None:
+        return pa.array(values)
+    values = values if hasattr(values, "__len__") else list(values)
+    # Told the type, Arrow would cut floats short and drop unknown fields without a word. So it infers one, unless it
+    # cannot, as for a uint64 above 2**63 or a map.
+    if any(pa.types.is_integer(leaf) or pa.types.is_floating(leaf) for leaf in leaves(type)) or type.num_fields:
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            if (inferred := pa.array(values)).type == type or _castable(inferred.type, type):
+                return inferred
+    return pa.array(values, type)
+
+
+def _castable(source: pa.DataType, target: pa.DataType) -> bool:
+    try:
+        pa.array([], source).cast(target)
+    except pa.ArrowException:
+        return False
+    return True
 
 
 def _column(values: Any, field: pa.Field) -> pa.Array:
     try:
-        return as_array(values, field.type).cast(field.type)
+        return cast_exactly(as_array(values, field.type), field.type)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise BoltError(f'gave values for column "{field.name}" that are not {field.type}: {error}') from None

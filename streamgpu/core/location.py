@@ -9,7 +9,9 @@ from types import FrameType
 
 from streamgpu.core.errors import TopologyError
 
-_SECRET = re.compile(r"""((?:password|secret|token)\w*["']?\s*[=:]\s*[a-z]{0,2})(["'])(?:\\.|(?!\2).)*\2""", re.I)
+_SECRET_WORD = re.compile(r"""(?:password|secret|token)\w*["']?\s*[=:]""", re.I)
+_STRING = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1""")
+_CREDENTIALS = re.compile(r"""(?<=[^\s"'/:@]:)(?!//)[^\s"'@]+(?=@)""")
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,18 @@ class Location:
     line: int
 
     def __str__(self) -> str:
-        text = _SECRET.sub(r"\1\2***\2", linecache.getline(self.file, self.line).strip())
+        text = redact(linecache.getline(self.file, self.line).strip())
         return f"{os.path.basename(self.file)}:{self.line}  {text}".rstrip()
+
+
+def redact(text: str) -> str:
+    """Hide, on each line of source, every string after a name such as `password`, and the secret in `user:secret@`."""
+
+    def hide(line: str) -> str:
+        start = word.end() if (word := _SECRET_WORD.search(line)) else len(line)
+        return _CREDENTIALS.sub("***", line[:start] + _STRING.sub(r"\1***\1", line[start:]))
+
+    return "\n".join(map(hide, text.split("\n")))
 
 
 def user_line() -> Location:

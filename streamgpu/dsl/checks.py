@@ -1,5 +1,6 @@
 """Checks of users' arguments, which point at the user's line."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import HIDDEN
 from streamgpu.columns.column import kind_of
-from streamgpu.columns.conform import plain_schema
+from streamgpu.columns.types import plain_schema
 from streamgpu.core.errors import suggest
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration, parse_duration
@@ -42,6 +43,16 @@ def instance(value: object, kind: type, what: str) -> None:
         raise mistake(f"{what} is the class {value.__name__}. Pass an instance of it: {value.__name__}(...).")
     if not isinstance(value, kind):
         raise mistake(f"{what} must be a {kind.__name__}, not {type(value).__name__}.")
+
+
+def plain_methods(value: object, contract: type, who: str) -> None:
+    """Calling a generator or a coroutine runs none of it, so its rows would be lost."""
+    for method in (name for name, member in vars(contract).items() if inspect.isfunction(member)):
+        function = getattr(value, method)
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise mistake(f"{method}() of {who} is async, and must be a plain method. It may block.")
+        if inspect.isgeneratorfunction(function):
+            raise mistake(f"{method}() of {who} has a yield, and must be a plain method. A bolt calls out.emit().")
 
 
 def count(value: Any, what: str, most: int = MAX_PARALLELISM) -> int:

@@ -140,6 +140,7 @@ class Stream:
         """Write every row to `sink`."""
         who = f'sink "{free_name(self._graph, name)}"'
         checks.instance(sink, Sink, who)
+        checks.plain_methods(sink, Sink, who)
         for node in self._graph.nodes:
             if isinstance(node.step, Write) and node.step.sink is sink:
                 raise mistake(f"{who} is the same object as {node}. Give each its own, or join them with union().")
@@ -225,7 +226,7 @@ class Stream:
 
 
 def _plain(key: Typed) -> Typed:
-    """A dictionary key comes out decoded, since the values of many batches may not fit its index type."""
+    """A dictionary key comes out decoded, which is how tables and checkpoints hold it."""
     return replace(key, type=key.type.value_type) if pa.types.is_dictionary(key.type) else key
 
 

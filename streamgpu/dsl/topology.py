@@ -1,6 +1,7 @@
 """A job: spouts, bolts and sinks, and the calls that run it."""
 
 import logging
+from contextvars import ContextVar
 from dataclasses import replace
 
 import pyarrow as pa
@@ -27,6 +28,8 @@ from streamgpu.runtime.job import Job
 from streamgpu.runtime.report import Report
 from streamgpu.runtime.signals import run_to_end
 
+BEING_LOADED = ContextVar("being_loaded", default=False)
+"""Whether the command line is importing a job's file."""
 _MAX_KEY_GROUPS = 1 << 15
 _log = logging.getLogger("streamgpu")
 
@@ -91,6 +94,7 @@ class Topology:
         """Add a bolt that reads `inputs`, each a stream with its grouping. A bare stream is shuffled."""
         who = f'bolt "{free_name(self._graph, name)}"'
         checks.instance(bolt, Bolt, who)
+        checks.plain_methods(bolt, Bolt, who)
         if not inputs or not all(isinstance(each, Input | Stream) for each in inputs):
             raise mistake(f"{who} needs one or more inputs, such as stream.shuffle_grouping().")
         edges = [(each.shuffle_grouping() if isinstance(each, Stream) else each)._edge for each in inputs]
@@ -137,7 +141,7 @@ class Topology:
         checkpoint_interval: Duration | None = None,
         at_end: str = "finish",
     ) -> Job:
-        """Start in the background, with no signal handlers. On return the kernels are compiled and inputs open."""
+        """Start in the background, with no signal handlers. On return its inputs are open."""
         job = self._prepare(Options.checked(threads, device, checkpoint, checkpoint_interval, at_end))
         job._launch()
         return job
@@ -163,6 +167,11 @@ class Topology:
         return make_plan(self._graph, threads=options.threads, device=options.device)
 
     def _prepare(self, options: Options) -> Job:
+        if BEING_LOADED.get():
+            raise mistake(
+                "the streamgpu command runs this file's topology, so the file must not run it as well. "
+                'Put this line under `if __name__ == "__main__":`.'
+            )
         plan = self._plan(options)
         for node in plan.unused:
             _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NoReturn
 
 import pyarrow as pa
 
@@ -44,6 +45,9 @@ class KeyedStream:
         """Refused: an aggregate needs a window."""
         raise mistake('aggregate() needs a window. Put .window(sg.tumbling("10s")) or the like before it.')
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"key_by() is followed by .window(...).aggregate(...), not by .{name}")
+
 
 class WindowedStream:
     """What `window` returns."""
@@ -73,6 +77,9 @@ class WindowedStream:
         schema = pa.schema({output: typed.type for output, typed in step.results.items()})
         node = add_node(graph, name, step, [Edge(source)], {MAIN: schema}, self._parallelism, self._device)
         return Stream(graph, Port(node))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"window() is followed by .aggregate(...), not by .{name}")
 
     def _step(self, name: str, aggregates: Mapping[str, Expr]) -> Aggregate:
         schema = self._stream.schema

@@ -5,14 +5,29 @@ import pyarrow.compute as pc
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.select import take_array
+from streamgpu.core.errors import TopologyError
 from streamgpu.formats.base import Decoded, Rows
 from streamgpu.formats.json.encoder import JsonEncoder
 
 
+def rows_as_json(batch: pa.RecordBatch, rows: Rows) -> pa.Array:
+    """Return the payloads of rejected rows that were never bytes. A value that JSON has no form for is its text."""
+    columns = [_encodable(take_array(column, pa.array(rows))) for column in batch.columns]
+    picked = pa.record_batch(columns, names=batch.schema.names)
+    return JsonEncoder(picked.schema).encode(picked, newline=False).cast(pa.binary())
+
+
+def _encodable(column: pa.Array) -> pa.Array:
+    try:
+        JsonEncoder(pa.schema([("", column.type)]))
+    except TopologyError:
+        return pa.array([None if value is None else str(value) for value in column.to_pylist()], pa.string())
+    return column
+
+
 def decode_arrow(batch: pa.RecordBatch, wanted: pa.Schema, partition: str) -> Decoded:
     def payloads(rows: Rows) -> pa.Array:
-        picked = pa.record_batch([take_array(column, pa.array(rows)) for column in batch.columns], schema=batch.schema)
-        return JsonEncoder(batch.schema).encode(picked, newline=False).cast(pa.binary())
+        return rows_as_json(batch, rows)
 
     def origins(rows: Rows, first: int) -> pa.Array:
         numbers = pa.array(rows + first + 1).cast(pa.string())

@@ -148,8 +148,12 @@ class _Pool:
 
     def _compile(self, key: str, kernel: Kernel, target: Target) -> bytes:
         try:
-            with self._borrow(target.backend) as compiler:
-                code = compiler.compile(kernel, target)
+            try:
+                with self._borrow(target.backend) as compiler:
+                    code = compiler.compile(kernel, target)
+            except EngineError:  # A signal may have ended it while it was idle, or before it could ignore one.
+                with self._borrow(target.backend, fresh=True) as compiler:
+                    code = compiler.compile(kernel, target)
             if isinstance(code, str):
                 raise EngineError(f"kernel {kernel.name} did not compile for {target.backend}:\n{code}")
             cache.put(key, code)
@@ -159,9 +163,9 @@ class _Pool:
                 del self._running[key]
 
     @contextmanager
-    def _borrow(self, backend: str) -> Iterator[_Compiler]:
+    def _borrow(self, backend: str, *, fresh: bool = False) -> Iterator[_Compiler]:
         with self._lock:
-            compiler = next((idle for idle in reversed(self._idle) if idle.backend == backend), None)
+            compiler = next((idle for idle in reversed(self._idle) if idle.backend == backend and not fresh), None)
             if compiler is not None and compiler.retire is not None:
                 self._idle.remove(compiler)
                 compiler.retire.cancel()

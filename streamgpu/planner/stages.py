@@ -79,7 +79,8 @@ class _Cutter:
             stage.outputs = {name: self._output(Port(node, name)) for name in node.schemas}
         for edge in node.inputs:
             wanted = {path[0] for path in reads(node, edge, self._needs)}
-            columns = [name for name in edge.source.schema.names if name in wanted]
+            schema = Port(node).schema if isinstance(node.step, graph.Union) else edge.source.schema
+            columns = [name for name in schema.names if name in wanted]
             columns += [] if isinstance(node.step, graph.Write) else [TIME]
             columns += [RECEIVER] if edge.grouping and edge.grouping.kind == "direct" else []
             self._exchange(*self._ends[edge.source], stage, edge, columns)

@@ -32,6 +32,8 @@ class Watermark:
     """No later row on this channel is earlier. After `AFTER_ALL_US` only barriers come."""
 
     time_us: int
+    latest_us: int = BEFORE_ALL_US
+    """With `AFTER_ALL_US`: the latest event time that any spout upstream read. Timers run on to there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,7 @@ class Inbox:
         self.lock = threading.Lock()
         self.channel_bytes = INBOX_BYTES
         self._channels: deque[Channel] = deque()
-        self._watermark_us = BEFORE_ALL_US
+        self._watermark_us = self._latest_us = BEFORE_ALL_US
         self._barrier: Barrier | None = None
 
     def connect(self, input: int, wake_senders: Sequence[Callable[[], None]]) -> Channel:
@@ -131,10 +133,11 @@ class Inbox:
                     channel.at_barrier, self._barrier = True, message
                     continue
                 channel.watermark_us = message.time_us
+                self._latest_us = max(self._latest_us, message.latest_us)
                 least_us = min(each.watermark_us for each in self._channels)
                 if least_us > self._watermark_us:
                     self._watermark_us = least_us
-                    return Watermark(least_us), channel
+                    return Watermark(least_us, self._latest_us), channel
         return (self._release(), self._channels[0]) if self._aligned() else None
 
     def _aligned(self) -> bool:
@@ -174,7 +177,4 @@ def _small_run(first: Data, messages: deque[Message]) -> list[Data]:
 def _alike(left: Data, right: Data) -> bool:
     if isinstance(left.batch, Batch) or isinstance(right.batch, Batch):
         return False
-    # Merged dictionaries may not fit their index type.
-    return bool(left.batch.schema.equals(right.batch.schema)) and not any(
-        map(pa.types.is_dictionary, left.batch.schema.types)
-    )
+    return bool(left.batch.schema.equals(right.batch.schema))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from streamgpu.checkpoints.model import SpoutState
+from streamgpu.columns.types import leaves
 from streamgpu.core.blame import Blame
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, SECOND_US
 from streamgpu.devices.registry import get_device
@@ -54,7 +55,9 @@ class Feed:
         assert isinstance(stage.head.step, Read)
         self.read = stage.head.step
         self.blame = Blame(str(stage.head))
-        self.partitions = Partitions(self.read.spout, self.blame, restored.partitions if restored else None)
+        # A spout that is new to the job may be given a watermark, but begins at its own start.
+        has_run = around.restored is not None and stage.name in around.restored.header.spouts
+        self.partitions = Partitions(self.read.spout, self.blame, restored.partitions if restored and has_run else None)
         self._around = around
         self._pace = pace
         self._suspends = suspends
@@ -71,6 +74,8 @@ class Feed:
             latency_us / SECOND_US,
             get_device(stage.device).batch_bytes,
         )
+        if isinstance(self.read.spout, DecodingSpout):
+            self.poller.limit_columns(sum(1 for field in stage.decoded or () for _ in leaves(field.type)))
         self._lock = threading.Lock()
         self._orders: deque[Watermark | Barrier] = deque()
         self._wakers: Sequence[Callable[[], None]] = ()

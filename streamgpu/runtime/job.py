@@ -62,7 +62,7 @@ class Job:
             "checkpoints": checkpoints if self._checkpointing else None,
         }  # fmt: skip
 
-    def stop(self, drain: bool = False) -> Report:
+    def stop(self, *, drain: bool = False) -> Report:
         """Stop reading, deliver all that was read, and wait for the end.
 
         Open windows are kept in a last checkpoint, for the next run. With `drain=True`, or with no checkpoints, they

@@ -8,6 +8,7 @@ from typing import Literal
 
 import pyarrow as pa
 
+from streamgpu.columns.column import WORD_BYTES
 from streamgpu.columns.conform import conform
 from streamgpu.core.blame import Blame
 from streamgpu.core.spout import Partition
@@ -22,6 +23,8 @@ _MIN_BATCH_BYTES = 64 << 10
 _FIRST_BACKOFF_SECONDS = 0.001
 _MAX_LINGER_SECONDS = 1.0
 _DISCOVERY_SECONDS = 1.0
+_DECODED_GROWTH = 16
+_SHORT_RECORD_BYTES = 16
 _PAUSE_SECONDS = 0.005
 _MIN_LEAD_US = 10 * SECOND_US
 
@@ -70,7 +73,7 @@ class Poller:
         self._idle_seconds = time.idle_timeout_us / SECOND_US if time and time.idle_timeout_us else None
         self._budget_seconds = latency_seconds / 4
         self._linger_seconds = min(self._budget_seconds, _MAX_LINGER_SECONDS)
-        self._most_bytes = self._max_bytes = batch_bytes
+        self._most_bytes = self._max_bytes = self._most_rows = batch_bytes
         self._turn = itertools.count()
         self._silence_at = float("-inf")
         self._live: set[Reader] = set()
@@ -116,11 +119,16 @@ class Poller:
         self._watch_silence(now)
         return None
 
-    def observe(self, seconds: float) -> None:
-        """Size later batches by how long this one took."""
-        if seconds > self._budget_seconds:
+    def limit_columns(self, columns: int) -> None:
+        """Short records with many absent fields decode to far more than their size, so wide batches start small."""
+        self._most_rows = _DECODED_GROWTH * self._most_bytes // (WORD_BYTES * max(columns, 1))
+        self._max_bytes = max(_MIN_BATCH_BYTES, min(self._most_bytes, self._most_rows * _SHORT_RECORD_BYTES))
+
+    def observe(self, seconds: float, rows: int = 0) -> None:
+        """Size later batches by how long this one took, and by how large it was as columns."""
+        if seconds > self._budget_seconds or rows > self._most_rows:
             self._max_bytes = max(_MIN_BATCH_BYTES, self._max_bytes // 2)
-        elif seconds < self._budget_seconds / 4:
+        elif seconds < self._budget_seconds / 4 and rows <= self._most_rows // 2:
             self._max_bytes = min(self._most_bytes, self._max_bytes * 2)
 
     def leave_pace(self) -> None:

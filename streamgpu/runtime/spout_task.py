@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
 from streamgpu.core.errors import DataError
-from streamgpu.core.time import BEFORE_ALL_US, SECOND_US, format_time
+from streamgpu.core.time import SECOND_US
 from streamgpu.formats.arrow import decode_arrow
 from streamgpu.formats.base import Chunk, DecodingSpout
 from streamgpu.operators.collector import MAIN
@@ -84,9 +84,9 @@ class SpoutTask(Task):
         counts.rows_read += ticket.decoded.records
         counts.rows_skipped += ticket.decoded.skipped
         counts.bytes_read += ticket.nbytes
+        self._check_unit(ticket)
         yield from self._reject(ticket)
         if self._time is not None and ticket.spread is not None:
-            self._check_unit(ticket.spread.largest_us)
             batch, late = self._time.split(batch, ticket.spread, ticket.carried_us, self.lane)
             if late is not None:
                 late = (late if self.pipeline.is_read(LATE) else late.select(())).compact(self.lane)
@@ -96,7 +96,7 @@ class SpoutTask(Task):
         if batch.rows:
             yield from self.pipeline.push(MAIN, batch)
         self._feed.sequencer.release(ticket, self.pipeline.take_held())
-        self._feed.poller.observe(ticket.seconds + self.around.clocks.monotonic() - started)
+        self._feed.poller.observe(ticket.seconds + self.around.clocks.monotonic() - started, ticket.decoded.batch.rows)
 
     def _reject(self, ticket: Ticket) -> Work:
         decoded, rows, reasons = ticket.decoded, ticket.decoded.bad_rows, ticket.decoded.reasons
@@ -127,13 +127,12 @@ class SpoutTask(Task):
             '  stream.rejected.sink("bad", FileSink("bad/", format="json"))'
         )
 
-    def _check_unit(self, largest_us: int) -> None:
-        if self._feed.checked_unit or largest_us == BEFORE_ALL_US:
+    def _check_unit(self, ticket: Ticket) -> None:
+        time = self._time
+        if self._feed.checked_unit or time is None or ticket.spread is None:
             return
-        self._feed.checked_unit = True
-        assert self._time is not None
-        if unit := self._time.likelier_unit(largest_us):
-            _log.warning(
-                '%s reads "%s" in the unit "%s", which gives times such as %s. Did you mean time_unit="%s"?',
-                *(self.stage.head, ".".join(self._time.path), self._time.unit, format_time(largest_us), unit),
-            )
+        value = time.sample(ticket.decoded.batch, ticket.spread, self.lane)
+        self._feed.checked_unit = value is not None
+        if value is not None and (unit := time.likelier_unit(value)):
+            message = '%s reads "%s" in the unit "%s", but it has values such as %d. Did you mean time_unit="%s"?'
+            _log.warning(message, self.stage.head, ".".join(time.path), time.unit, value, unit)

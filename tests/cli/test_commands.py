@@ -63,6 +63,8 @@ def test_run_keeps_standard_output_for_rows(tmp_path):
     [
         (TABLE + 'numbers.filter(sg.col("m") > 0)', [], 2, ["TopologyError", 'job.py:8  numbers.filter(sg.col("m")']),
         (TABLE + "undefined", [], 2, ['job.py", line 8', "NameError"]),
+        (TABLE + 'numbers.sink("out", ConsoleSink())\ntopology.run()', [], 2, ["__main__", "job.py:9"]),
+        (TABLE + 'KafkaSpout("t", sasl_plain_password=str("hunter2"))', [], 2, ['password=str("***")']),
         (TABLE, ["--device", "gpu"], 2, ["cuda"]),
         (TABLE + "numbers.map_batches(lambda b: 1 / 0)", [], 1, ['job.py", line 8', '"map_batches-1" raised Zero']),
         (
@@ -72,13 +74,14 @@ def test_run_keeps_standard_output_for_rows(tmp_path):
             ["ConnectorError", "x.csv"],
         ),
     ],
-    ids=["topology", "python", "flag", "bolt", "input"],
+    ids=["topology", "python", "run twice", "secret", "flag", "bolt", "input"],
 )
 def test_errors_have_their_status_and_none_of_our_frames(tmp_path, job, arguments, status, texts):
     found, _, err = finish(launch(tmp_path, job, "run", "job.py", *arguments))
     assert found == status
     assert [text for text in texts if text not in err] == []
     assert "streamgpu/runtime" not in err
+    assert "hunter2" not in err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -89,6 +92,16 @@ def test_the_first_signal_drains(tmp_path, number):
     status, out, err = finish(process)
     assert (status, json.loads(out)["rows"]) == (0, 2)
     assert "drained" in err
+
+
+@pytest.mark.slow
+def test_a_signal_to_every_process_still_drains_with_kernels_left_to_compile(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "STREAMGPU_CACHE", str(tmp_path / "cache"))
+    process = launch(tmp_path, "NAP = 0\n" + LIVE, "run", "job.py", start_new_session=True)
+    wait_until((tmp_path / "started").exists)
+    os.killpg(process.pid, signal.SIGTERM)
+    status, out, _ = finish(process)
+    assert (status, json.loads(out)["rows"]) == (0, 2)
 
 
 def test_the_second_signal_exits_at_once_and_plain_lines_show_progress(tmp_path):

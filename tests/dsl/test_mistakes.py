@@ -18,6 +18,16 @@ class Same(sg.Bolt):
         out.emit(batch)
 
 
+class Yields(sg.Bolt):
+    def process(self, batch, out):
+        yield batch
+
+
+class Awaits(sg.Sink):
+    async def write(self, batch):
+        pass
+
+
 OTHER = "other", MemorySpout(TABLE)
 
 
@@ -56,6 +66,8 @@ MISTAKES = [
     (lambda t, s: t.spout(*OTHER, event_time="ts", max_delay="2"), "max_delay='2' is not a duration"),
     (lambda t, s: t.spout(*OTHER, event_time="ts", time_unit="sec"), "time_unit='sec'"),
     (lambda t, s: t.spout(*OTHER, max_delay="2s"), "no event_time"),
+    (lambda t, s: t.bolt("b", Yields(), s), 'process() of bolt "b" has a yield'),
+    (lambda t, s: s.sink("out", Awaits()), 'write() of sink "out" is async'),
     (lambda t, s: t.bolt("b", Same()), "one or more inputs"),
     (lambda t, s: t.bolt("b", Same(), s, parallelism=0), "parallelism=0"),
     (lambda t, s: t.bolt("b", Same(), s.fields_grouping("nmae")), 'Did you mean "name"?'),

@@ -1,5 +1,7 @@
 """The fluent calls, end to end."""
 
+from decimal import Decimal
+
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -112,3 +114,37 @@ def test_dictionary_keys_may_have_more_values_than_their_index_type(threads):
     out = collect(stream.key_by("key").window(TEN).aggregate(n=sg.count()))
     topology.run(threads=threads)
     assert sorted(out.table()["key"].to_pylist()) == sorted(keys.to_pylist())
+
+
+def test_a_function_after_a_union_sees_the_columns_in_the_unions_order():
+    topology, left = source({"x": [1], "y": [10]})
+    both = left.union(topology.spout("right", MemorySpout(pa.table({"y": [20], "x": [2]}))))
+    out = collect(both.map_batches(lambda batch: pa.record_batch(batch.columns, schema=both.schema)))
+    topology.run()
+    assert sorted(rows(out)) == [(1, 10), (2, 20)]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([["a"], ["b"], []], pa.list_(pa.string_view())),
+        pa.array([{"s": "a"}, None, {"s": "c"}], pa.struct({"s": pa.string_view()})),
+        pc.run_end_encode(pa.array(["a", "a", "b"])),
+        pa.array([b"0" * 16, b"1" * 16, None], pa.uuid()),
+        pa.array([[("k", 1)], [], None], pa.map_(pa.string(), pa.int64())),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_any_type_passes_through_a_filter_and_into_a_rejected_payload(column):
+    topology, stream = source({"ts": [1, None, 3], "v": column}, event_time="ts")
+    out, bad = collect(stream.filter(sg.col("ts") > 1)), collect(stream.rejected, "bad")
+    topology.run()
+    assert out.table()["v"].to_pylist() == column.to_pylist()[2:]
+    assert rows(bad)[0][0].startswith(b'{"ts":null,"v":')
+
+
+def test_a_decimal_may_round_up_a_digit_and_cast_text_is_utc():
+    topology, stream = source({"d": pa.array([Decimal("9.9")], pa.decimal128(2, 1)), "t": ["1970-01-01T00:00:01"]})
+    out = collect(stream.select(sg.col("d").ceil(), sg.col("t").cast(pa.timestamp("ms", "America/New_York"))))
+    topology.run()
+    assert rows(out) == [(Decimal(10), 1000)]

@@ -49,3 +49,14 @@ def test_batches_shrink_when_they_miss_the_budget_and_grow_back():
         sizes.append(poller.poll(lambda: 0.0)[1].nbytes)
         poller.observe(seconds)
     assert [MEGABYTE // size for size in sizes] == [1, 2, 4, 4, 2, 1, 1]
+
+
+def test_batches_of_many_columns_are_bounded_by_their_decoded_size():
+    poller = started(MemorySpout(pa.table({"n": pa.arange(0, MEGABYTE)})))
+    poller.limit_columns(200)
+    sizes = []
+    for _ in range(4):
+        sizes.append(poller.poll(lambda: 0.0)[1].num_rows)
+        poller.observe(0.0, sizes[-1])
+    assert max(sizes) * 200 * 8 <= 32 * MEGABYTE
+    assert sizes[-1] * 200 * 8 <= 16 * MEGABYTE

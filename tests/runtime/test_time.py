@@ -132,11 +132,12 @@ def test_every_unit_floors_into_the_same_windows(device_name, times, unit):
 
 
 @pytest.mark.parametrize(
-    ("value", "unit"), [(1_700_000_000, "s"), (1_700_000_000_000_000, "us"), (1_700_000_000_000, None)]
+    ("value", "unit"),
+    [(1_700_000_000, "s"), (1_700_000_000_000_000, "us"), (17 * 10**17, "ns"), (1_700_000_000_000, None)],
 )
 def test_times_that_look_like_another_unit_get_a_warning(caplog, value, unit):
     topology, stream = source({"ts": [value]}, event_time="ts")
-    collect(stream)
+    collect(stream.rejected)
     topology.run()
     assert (f'Did you mean time_unit="{unit}"?' in caplog.text) if unit else not caplog.text
 

@@ -125,7 +125,8 @@ def _cast_temporal(term: Term, target: pa.DataType, strict: bool) -> Term:
 
 
 def _parse_instant(term: Term, target: pa.DataType, strict: bool) -> Term:
-    moment = target if pa.types.is_timestamp(target) else pa.timestamp("s")
+    # Text with no offset is UTC whatever the target's zone, as it is when a spout reads it.
+    moment = pa.timestamp(target.unit, target.tz and "UTC") if pa.types.is_timestamp(target) else pa.timestamp("s")
     parsed = on_host(moment, host_times.parser(None, moment), term)
     return cast(require_result(parsed, "has text that is not an ISO 8601 time", strict), target, strict)
 

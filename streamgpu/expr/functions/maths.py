@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from streamgpu.expr.functions.arithmetic import negate
 from streamgpu.expr.functions.casts import cast, expect
 from streamgpu.expr.functions.integers import constant, unfit
@@ -13,6 +15,7 @@ from streamgpu.expr.terms import Term, call, choose, compute, holds, literal, on
 from streamgpu.expr.types import BOOL, FLOAT64, INT64, UINT64, Family
 
 _NUMBERS = (Family.INTEGER, Family.FLOAT, Family.DECIMAL)
+_DECIMAL128_DIGITS, _DECIMAL256_DIGITS = 38, 76
 _MAX_DECIMALS = 308
 
 
@@ -21,6 +24,10 @@ def _as_float(term: Term) -> Term:
 
 
 def _of_decimal(term: Term, name: str, **options: Any) -> Term:
+    if name == "round":  # 9.9 may become 10.0, so it gets a digit more where the type has room for one.
+        wider = pa.decimal256 if term.type.precision > _DECIMAL128_DIGITS else pa.decimal128
+        if term.type.precision not in (_DECIMAL128_DIGITS, _DECIMAL256_DIGITS):
+            term = cast(term, wider(term.type.precision + 1, term.type.scale), strict=True)
     result = on_host(term.type, partial(host_casts.decimal_function, name=name, **options), term)
     return require_result(result, unfit(term.type))
 

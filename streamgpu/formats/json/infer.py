@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -19,6 +20,8 @@ _TIMESTAMP = re.compile(
 )
 _NANOSECOND_YEARS = range(1678, 2262)
 _EXACT_FLOATS = 1 << 53
+_CLEAR_MAJORITY = 0.9
+_MAX_FIELDS = 1000
 _KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "strings", list: "arrays", dict: "objects"}
 
 
@@ -51,6 +54,9 @@ def _fields(objects: list[dict[str, Any]], prefix: str) -> list[pa.Field]:
     for members in objects:
         for name, value in members.items():
             columns.setdefault(name, []).append(value)
+    if len(columns) > _MAX_FIELDS:
+        where = f'column "{prefix[:-1]}" has' if prefix else "the records have"
+        raise ConnectorError(f"{where} {len(columns):,} different keys, too many to be columns. Pass schema=.")
     # A key with half a surrogate pair cannot be a column's name.
     names = [name for name in columns if not re.search("[\ud800-\udfff]", name)]
     return [pa.field(name, _type(columns[name], prefix + name)) for name in names]
@@ -58,11 +64,14 @@ def _fields(objects: list[dict[str, Any]], prefix: str) -> list[pa.Field]:
 
 def _type(values: list[Any], path: str) -> pa.DataType:
     values = [value for value in values if value is not None]
-    kinds = sorted({_KINDS[type(value)] for value in values})
+    kinds = Counter(_KINDS[type(value)] for value in values).most_common()
     if len(kinds) > 1:
-        raise ConnectorError(
-            f'column "{path}" has both {kinds[0]} and {kinds[1]}, so its type cannot be inferred. Pass schema=.'
-        )
+        if kinds[0][1] < _CLEAR_MAJORITY * len(values):
+            first, second = sorted(kind for kind, _ in kinds[:2])
+            raise ConnectorError(
+                f'column "{path}" has both {first} and {second}, so its type cannot be inferred. Pass schema=.'
+            )
+        values = [value for value in values if _KINDS[type(value)] == kinds[0][0]]  # The others are bad records.
     if not values:
         return pa.string()
     if isinstance(values[0], dict):

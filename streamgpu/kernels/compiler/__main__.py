@@ -9,8 +9,9 @@ import traceback
 
 
 def serve() -> None:
-    # Ctrl-C reaches the whole process group, and a job that drains may still need a kernel.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Ctrl-C, `timeout` and systemd signal every process of a job, and one that drains may still need a kernel.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not corrupt the replies.
     while True:

@@ -63,3 +63,13 @@ def test_bad_records_are_passed_over():
 def test_what_cannot_be_inferred_asks_for_a_schema(records, message):
     with pytest.raises(ConnectorError, match=message + ".*Pass schema="):
         infer_schema(records)
+
+
+def test_a_stray_value_does_not_decide_a_columns_type():
+    assert infer_schema(records_of([*range(20), "oops"])) == pa.schema({"v": pa.int64()})
+
+
+@pytest.mark.parametrize("values", [[0.5, 2**53 + 1], [{f"user-{n}": 1} for n in range(1001)]], ids=["rounds", "keys"])
+def test_a_schema_that_would_do_harm_is_not_inferred(values):
+    with pytest.raises(ConnectorError, match=r'column "v".*Pass schema='):
+        infer_schema(records_of(values))

@@ -1,0 +1,17 @@
+import pytest
+
+from streamgpu.core.location import redact
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ('f("t", sasl_plain_password="a\\"b")', 'f("t", sasl_plain_password="***")'),
+        ("f(token=os.environ.get('T', 'abc'))", "f(token=os.environ.get('***', '***'))"),
+        ('{"secret_key": "abc"}', '{"secret_key": "***"}'),
+        ('f("me:abc@host:9092", "s3://me:a/c@bucket")', 'f("me:***@host:9092", "s3://me:***@bucket")'),
+        ('sg.col("token") > "localhost:9092"', 'sg.col("token") > "localhost:9092"'),
+    ],
+)
+def test_secrets_are_hidden_and_nothing_else(line, shown):
+    assert redact(line) == shown
