@@ -132,7 +132,7 @@ class Sequencer:
         timeline = self._timeline
         if isinstance(entry, Watermark):
             timeline.watermark_us = entry.time_us
-            return entry
+            return Watermark(entry.time_us, timeline.latest_us)
         if isinstance(entry, Silence):
             return _watermark(timeline.rise_in_silence(entry.quiet_us, self._pace.others_us(self)))
         actions = {"joined": timeline.join, "idle": timeline.leave_out, "finished": timeline.finish}

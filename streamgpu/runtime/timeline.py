@@ -14,11 +14,11 @@ class Timeline:
         self.watermark_us = restored.watermark_us
         self.largest_us = {name: state.largest_us for name, state in restored.partitions.items()}
         self.active = {name for name, state in restored.partitions.items() if state.active}
-        self._latest_us = max(self.largest_us.values(), default=BEFORE_ALL_US)
+        self.latest_us = max(self.largest_us.values(), default=BEFORE_ALL_US)
 
     @property
     def has_time(self) -> bool:
-        return self._latest_us > BEFORE_ALL_US
+        return self.latest_us > BEFORE_ALL_US
 
     def join(self, name: str) -> int:
         """Return the partition's largest time. One that is new, or was left out, starts from the watermark."""
@@ -33,7 +33,7 @@ class Timeline:
         if largest_us > BEFORE_ALL_US:
             self.active.add(name)
             self._holding[name] = self.largest_us[name] = max(self._holding[name], largest_us)
-            self._latest_us = max(self._latest_us, largest_us)
+            self.latest_us = max(self.latest_us, largest_us)
 
     def leave_out(self, name: str) -> None:
         self._holding.pop(name, None)
@@ -59,7 +59,7 @@ class Timeline:
         """With every partition left out, time moves on with the clock, or with other spouts if this has seen none."""
         if self._max_delay_us is None or self._holding:
             return None
-        return self._rise_to(self._latest_us + quiet_us - self._max_delay_us if self.has_time else others_us)
+        return self._rise_to(self.latest_us + quiet_us - self._max_delay_us if self.has_time else others_us)
 
     def _rise_to(self, watermark_us: int) -> int | None:
         if not self.watermark_us < watermark_us < AFTER_ALL_US:
