@@ -7,6 +7,7 @@ from streamgpu.core.errors import (
     ConnectorError,
     DataError,
     DeviceError,
+    EngineError,
     StateLimitError,
     StreamError,
     TopologyError,
@@ -14,6 +15,7 @@ from streamgpu.core.errors import (
 )
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Partition, Spout
+from streamgpu.core.state import KeyedState, ListState, State
 from streamgpu.dsl.stream import Stream
 from streamgpu.dsl.topology import Topology
 from streamgpu.expr.api import Expr, coalesce, col, count, lit, when
@@ -30,12 +32,16 @@ __all__ = [
     "Context",
     "DataError",
     "DeviceError",
+    "EngineError",
     "Expr",
     "Job",
+    "KeyedState",
+    "ListState",
     "Partition",
     "Report",
     "Sink",
     "Spout",
+    "State",
     "StateLimitError",
     "Stream",
     "StreamError",

@@ -3,7 +3,6 @@
 streamgpu run topologies/word_count.py --param path=README.md
 """
 
-from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -61,14 +60,15 @@ class Count(sg.Bolt):
     schema = pa.schema({"word": pa.string(), "count": pa.int64()})
 
     def open(self, ctx: sg.Context) -> None:
-        self.counts: Counter[str] = Counter()
+        self.counts = ctx.state.keyed("counts", pa.schema({"count": pa.int64()}))
 
     def process(self, batch: pa.RecordBatch, out: sg.Collector) -> None:
         words, counts = pc.value_counts(batch["word"]).flatten()
-        self.counts.update(dict(zip(words.to_pylist(), counts.to_pylist(), strict=True)))
+        before = self.counts.get(words)["count"].fill_null(0)
+        self.counts.put(words, {"count": pc.add(before, counts)})
 
     def finish(self, out: sg.Collector) -> None:
-        out.emit({"word": list(self.counts), "count": list(self.counts.values())})
+        out.emit(self.counts.table())
 
 
 def build(path: str) -> sg.Topology:

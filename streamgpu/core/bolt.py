@@ -31,7 +31,7 @@ class Context:
     input: str | None = None
     """The name of the stream that the current batch came from."""
     times: pa.Array | None = None
-    """During `Bolt.process`, the event time of each row, if the input has one."""
+    """During `Bolt.process`, each row's event time, if the input has one. During `on_timer`, each timer's."""
     watermark: datetime | None = None
     """No row still to come is earlier than this. None while the inputs have promised nothing."""
     _state: State | None = field(default=None, repr=False)
@@ -77,7 +77,7 @@ class Bolt(ABC):
     """How often `on_tick` is called, by the wall clock."""
 
     def open(self, ctx: Context) -> None:  # noqa: B027
-        """Get ready. Called before any data is read."""
+        """Get ready, and declare what `ctx.state` keeps. Called before any data is read."""
 
     @abstractmethod
     def process(self, batch: pa.RecordBatch, out: Collector) -> None:
@@ -87,10 +87,13 @@ class Bolt(ABC):
         """Do what depends on the clock."""
 
     def on_timer(self, keys: pa.RecordBatch, out: Collector) -> None:  # noqa: B027
-        """Handle the keys whose timers the watermark has reached. `ctx.times` and `parents=` refer to these rows."""
+        """Handle the keys whose timers the watermark has reached: a row for each timer, in time order.
+
+        `ctx.times` and `parents=` refer to these rows. The watermark goes on only once they have been handled.
+        """
 
     def finish(self, out: Collector) -> None:  # noqa: B027
-        """Emit what is still buffered. Called when every input has ended."""
+        """Emit what is still buffered. Called once, when every input has ended and every timer has fired."""
 
     def close(self) -> None:  # noqa: B027
         """Release what `open` took. Called once, however the run ends."""

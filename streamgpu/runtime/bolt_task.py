@@ -1,20 +1,35 @@
 """A task of a user's bolt."""
 
-import pyarrow as pa
+import functools
+import logging
+from dataclasses import replace
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.checkpoints.model import Part, TaskState
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.core.blame import Blame
 from streamgpu.core.bolt import Bolt
-from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, to_datetime
+from streamgpu.core.errors import BoltError
+from streamgpu.core.groupings import GLOBAL
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_time, to_datetime
 from streamgpu.operators.collector import BoltCollector
 from streamgpu.planner.graph import Process
 from streamgpu.planner.plan import Stage
-from streamgpu.runtime.channel import Watermark
+from streamgpu.runtime.channel import Barrier, Watermark
+from streamgpu.runtime.ledger import Share
 from streamgpu.runtime.pipeline import Work
 from streamgpu.runtime.receivers import Receiver
 from streamgpu.runtime.task import Steps, Surroundings
+from streamgpu.state.user.bolt_state import NOTHING_RESTORED, BoltState, Restored
+from streamgpu.state.user.call import Call
 
 _UTC_MICROSECONDS = pa.timestamp("us", "UTC")
+# A round fires the timers that are due as it starts. Those that they set wait for the next.
+_ROUNDS_PAST_THE_END = 10
+_ROUNDS_AT_ONE_TIME = 1000
+_log = logging.getLogger("streamgpu")
 
 
 class BoltTask(Receiver):
@@ -24,52 +39,177 @@ class BoltTask(Receiver):
         assert isinstance(stage.head.step, Process)
         super().__init__(stage, index, around, stage.head.step.tick_us)
         self._bolt = bolt
-        self._ctx = self._context()
-        self._out = BoltCollector(stage.outputs)
+        self._call = Call()
+        self._out = BoltCollector(stage.outputs, self._call)
         self._blame = Blame(self.name)
-        self._input_watermark_us = BEFORE_ALL_US
+        self._input = Watermark(BEFORE_ALL_US)
+        self._parts: dict[str, Part] = {}
+        """Those of the last checkpoint that have not changed since."""
 
     def run(self) -> Steps:
+        inputs = [(edge.source.label, edge.grouping or GLOBAL) for edge in self.stage.head.inputs]
+        self._state = BoltState(inputs, self._call, self.index, self.stage.tasks, self.around.key_groups)
+        self._ctx = replace(self._context(), _state=self._state)
+        restored = self._restore_watermark()
         with self._blame:
+            self._state.begin(restored, getattr(self._bolt.on_timer, "__func__", None) is not Bolt.on_timer)
             self._bolt.open(self._ctx)
         try:
+            with self._blame:
+                self._state.seal()
+            self._restore_hold()
             yield from self._receive()
         finally:
-            with self._blame:
-                self._bolt.close()
+            try:
+                with self._blame:
+                    self._bolt.close()
+            finally:
+                del self._bolt, self._ctx, self._state, self._parts  # A job that is kept must not keep its state.
+
+    def _restore_watermark(self) -> Restored:
+        checkpoint, name = self.around.restored, self.stage.name
+        if checkpoint is None or name not in checkpoint.bolts:
+            return NOTHING_RESTORED
+        stored = checkpoint.bolts[name]
+        facts = stored.facts[0]  # At a barrier, every task has had the same watermarks.
+        self._input = Watermark(facts["watermark_us"], facts["latest_us"])
+        self._show_watermark(self._reached_us())
+        schemas = {name: part.schema for name, part in stored.parts.items() if part.rows}
+        read = functools.partial(checkpoint.read, name, task=self.index, tasks=self.stage.tasks)
+        return Restored(schemas, read, self._input.time_us)
+
+    def _restore_hold(self) -> None:
+        checkpoint = self.around.restored
+        if checkpoint is not None and self.stage.name in checkpoint.bolts:
+            holds_us = [facts["held_us"] for facts in checkpoint.bolts[self.stage.name].facts]
+            if len(holds_us) == self.stage.tasks:
+                self._out.held_us = holds_us[self.index]
+            elif self._state.restored_rows:  # Any of them may be the row that a task held the watermark for.
+                self._out.held_us = min(holds_us)
+
+    def _restore_operators(self) -> None:
+        """The bolts downstream start with no watermark from this task, and an ended input will send no other."""
+        super()._restore_operators()
+        for _ in self._pass_on():
+            pass  # Nothing has been emitted, and the windows that this watermark closes were closed before.
 
     def _on_batch(self, batch: pa.RecordBatch, input: int) -> Work:
         source, times = self.stage.head.inputs[input].source, None
         if TIME in batch.schema.names:
             batch, times = batch.drop_columns(TIME), batch[TIME]
         self._ctx.input, self._ctx.schema = source.label, source.schema
-        self._ctx.times = None if times is None else times.view(_UTC_MICROSECONDS)
-        self._out.begin(batch, times)
+        self._begin(batch, times, input)
         with self._blame:
             self._bolt.process(batch, self._out)
-        self._ctx.times = None
-        return self._pass_on()
+        return self._after_call()
 
     def _on_tick(self) -> Work:
-        if self._input_watermark_us < AFTER_ALL_US:
-            with self._blame:
-                self._bolt.on_tick(self._out)
-        return self._pass_on()
+        if self._input.time_us == AFTER_ALL_US:
+            return iter(())
+        with self._blame:
+            self._bolt.on_tick(self._out)
+        return self._after_call()
 
     def _on_watermark(self, watermark: Watermark) -> Work:
-        self._input_watermark_us = watermark.time_us
+        if watermark.time_us <= self._input.time_us:
+            return  # It was seen before the restore.
+        self._input = replace(watermark, latest_us=max(watermark.latest_us, self._input.time_us))
+        self._show_watermark(self._reached_us())
+        yield from self._fire_due()
         if watermark.time_us == AFTER_ALL_US:
+            yield from self._fire_the_rest()
+            self._state.advance(self._out.held_us)
+            self._state.finishing = True
             with self._blame:
                 self._bolt.finish(self._out)
             self._out.hold(None)
-        else:
-            self._ctx.watermark = to_datetime(watermark.time_us)
-        return self._pass_on()
+            yield from self._deliver()
+        yield from self._pass_on()
 
-    def _pass_on(self) -> Work:
+    def _share(self, barrier: Barrier) -> Share:
+        share = super()._share(barrier)
+        if self.around.job_id is None:
+            return share
+        for name, holder in self._state.holders.items():
+            if holder.changed:
+                self._parts[name] = Part(pa.Table.from_batches([holder.snapshot()]), holder.keys)
+                holder.changed = False
+        facts = {"watermark_us": self._input.time_us, "latest_us": self._input.latest_us, "held_us": self._out.held_us}
+        state = TaskState({"kind": "bolt", **facts}, {name: self._parts[name] for name in self._state.holders})
+        return replace(share, bolts={**share.bolts, self.stage.name: state})
+
+    def _reached_us(self) -> int:
+        """Return how far event time has come. At the end, that is to the latest row that the spouts read.
+
+        No watermark was later, so what fires does not depend on which of them this task happened to see.
+        """
+        return self._input.latest_us if self._input.time_us == AFTER_ALL_US else self._input.time_us
+
+    def _show_watermark(self, time_us: int) -> None:
+        self._ctx.watermark = to_datetime(time_us)
+
+    def _begin(self, batch: pa.RecordBatch | None, times: pa.Array | None, input: int | None = None) -> None:
+        self._call.begin(batch, times, input)
+        self._ctx.times = None if times is None else times.view(_UTC_MICROSECONDS)
+
+    def _after_call(self) -> Work:
+        yield from self._deliver()
+        yield from self._fire_due()
+        yield from self._pass_on()
+
+    def _fire_due(self) -> Work:
+        timers, until_us = self._state.timers, self._reached_us()
+        furthest_us, stalls = BEFORE_ALL_US, 0
+        while timers is not None and timers.next_us <= until_us:
+            furthest_us, stalls = (timers.next_us, 0) if timers.next_us > furthest_us else (furthest_us, stalls + 1)
+            if stalls == _ROUNDS_AT_ONE_TIME:
+                raise BoltError(
+                    f"{self.name} has set timers for {format_time(furthest_us)} or earlier {stalls} times over from "
+                    "on_timer(), so time cannot move on. Set each for a time after ctx.times."
+                )
+            yield from self._fire_round(until_us)
+
+    def _fire_the_rest(self) -> Work:
+        """A timer may set another, but one that always does must not keep the job from ending."""
+        timers = self._state.timers
+        if timers is None:
+            return
+        for _ in range(_ROUNDS_PAST_THE_END):
+            yield from self._fire_round(AFTER_ALL_US)
+        if len(timers):
+            _log.warning(
+                "%s still had timers after %d rounds of them past the end of its input, and %d were dropped. To stop "
+                "sooner, set none in on_timer() where ctx.times is after ctx.watermark.",
+                *(self.name, _ROUNDS_PAST_THE_END, len(timers)),
+            )
+            timers.clear()
+
+    def _fire_round(self, until_us: int) -> Work:
+        assert self._state.timers is not None
+        for keys, times in self._state.timers.take_due(until_us):
+            # One that was set behind the watermark takes the watermark's time, so that it can still emit.
+            self._begin(keys, pc.max_element_wise(times, self._out.passed_us))
+            with self._blame:
+                self._bolt.on_timer(keys, self._out)
+            yield from self._deliver()
+
+    def _deliver(self) -> Work:
+        self._begin(None, None)
+        self._account()
         for port, batch in self._out.drain():
             yield from self.pipeline.push(port, Batch.from_arrow(batch))
-        watermark_us = min(self._input_watermark_us, self._out.held_us)
+
+    def _pass_on(self) -> Work:
+        watermark_us = min(self._input.time_us, self._out.held_us)
         if watermark_us > self._out.passed_us:
             self._out.passed_us = watermark_us
-            yield from self.pipeline.signal(Watermark(watermark_us))
+            self._state.advance(watermark_us)
+            ended = watermark_us == AFTER_ALL_US
+            yield from self.pipeline.signal(self._input if ended else Watermark(watermark_us))
+        self._account()
+
+    def _account(self) -> None:
+        for name, holder in self._state.holders.items():
+            if holder.changed:
+                self._parts.pop(name, None)
+        self.around.budget.update(self.stage.name, self, self._state.nbytes)

@@ -1,0 +1,1 @@
+"""`ctx.state`: what a user's bolt keeps, on the host."""

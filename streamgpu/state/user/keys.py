@@ -1,0 +1,114 @@
+"""Reads the keys that a bolt hands to its state, and holds them to its grouping."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.columns.batch import Batch, Path
+from streamgpu.columns.conform import as_array
+from streamgpu.columns.types import cast_exactly
+from streamgpu.core.errors import BoltError
+from streamgpu.core.groupings import Grouping
+from streamgpu.devices.cpu import HOST
+from streamgpu.kernels.kernel import Kernel
+from streamgpu.state.partition import KeyPartitioner
+from streamgpu.state.user.call import Call
+from streamgpu.state.user.index import move_slots, probe_keys
+from streamgpu.state.user.types import stored_type
+
+KEY = "key:"
+"""Starts the stored name of a key's column, which ends in its place in the grouping."""
+
+Inputs = Sequence[tuple[str, Grouping]]
+"""The name and the grouping of each of a bolt's inputs."""
+
+
+def why_unkeyed(inputs: Inputs) -> str | None:
+    """Return what keeps a bolt with these inputs from having keys, if anything does."""
+    first_name, first = inputs[0]
+    for name, grouping in inputs:
+        if grouping.kind != "fields":
+            return f'fields_grouping() on every input, and "{name}" has a {grouping}'
+        if grouping.keys != dict(inputs)[name].keys:  # The task could not tell which key a row came by.
+            return f'one grouping for each stream, and "{name}" has two. Put a select() in front of one'
+        if list(map(stored_type, grouping.key_types)) != list(map(stored_type, first.key_types)):
+            return (
+                f'keys of the same types on every input, and "{first_name}" is grouped by '
+                f'({", ".join(map(str, first.key_types))}) but "{name}" by ({", ".join(map(str, grouping.key_types))})'
+            )
+    return None
+
+
+class Keys:
+    def __init__(self, inputs: Inputs, call: Call, task: int, tasks: int, key_groups: int) -> None:
+        first = inputs[0][1]
+        self.declared = pa.schema(zip(map(".".join, first.keys), first.key_types, strict=True))
+        """As `table` and `on_timer` give them: named after the first input's."""
+        self.stored = pa.schema((f"{KEY}{index}", stored_type(type)) for index, type in enumerate(first.key_types))
+        self._paths = [grouping.keys for _, grouping in inputs]
+        self._call = call
+        self._task, self._tasks = task, tasks
+        self._partitioner = KeyPartitioner(self.stored.types, key_groups)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def kernels(self) -> list[Kernel]:
+        return [probe_keys, move_slots, *(self._partitioner.kernels() if self._tasks > 1 else ())]
+
+    def arrays(self, keys: Any) -> list[pa.Array]:
+        """Return a user's keys in the stored types."""
+        columns = zip(self._columns(keys), self.declared, self.stored.types, strict=True)
+        arrays = [_canonical(values, field.name, type) for values, field, type in columns]
+        if len({len(array) for array in arrays}) > 1:
+            raise BoltError("gave key columns of different lengths.")
+        # The rows that it was called with are its own.
+        if self._tasks > 1 and keys is not self._call.batch and len(arrays[0]):
+            self._check_owned(pa.RecordBatch.from_arrays(arrays, schema=self.stored))
+        return arrays
+
+    def _columns(self, keys: Any) -> list[Any]:
+        wanted = ", ".join(self.declared.names)
+        if not isinstance(keys, pa.RecordBatch | pa.Table | Mapping):
+            if len(self) > 1:
+                raise BoltError(f"gave a {type(keys).__name__} as keys, not a batch with the columns {wanted}.")
+            return [keys]
+        names = list(keys) if isinstance(keys, Mapping) else keys.schema.names
+        for paths in self._paths[self._call.input or 0], self._paths[0]:
+            if all(path[0] in names or ".".join(path) in names for path in paths):
+                return [_lookup(keys, names, path) for path in paths]
+        raise BoltError(f"gave keys with the columns {', '.join(map(str, names))}, but is grouped by {wanted}.")
+
+    def _check_owned(self, keys: pa.RecordBatch) -> None:
+        paths = [(name,) for name in self.stored.names]
+        owners, _ = self._partitioner.choices(Batch.from_arrow(keys), paths, self._tasks, HOST)
+        if len(strays := np.flatnonzero(owners != self._task)):
+            key = ", ".join(f"{name}={keys[at][strays[0]].as_py()!r}" for at, name in enumerate(self.declared.names))
+            raise BoltError(
+                f"used the key {key} in task {self._task}, but it belongs to task {owners[strays[0]]}. A task has "
+                "state only for the keys that its fields_grouping() sends it."
+            )
+
+
+def _lookup(keys: Any, names: Sequence[str], path: Path) -> Any:
+    if path[0] in names and (len(path) == 1 or pa.types.is_struct(as_array(keys[path[0]]).type)):
+        return pc.struct_field(as_array(keys[path[0]]), list(path[1:])) if path[1:] else keys[path[0]]
+    return keys[".".join(path)]
+
+
+def _canonical(values: Any, name: str, type: pa.DataType) -> pa.Array:
+    """With one zero and one NaN, keys are equal if their bytes are."""
+    try:
+        array = cast_exactly(as_array(values, type), type)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise BoltError(f'gave values for key "{name}" that are not a column of {type}: {error}') from None
+    if not pa.types.is_floating(type):
+        return array
+    floats = array.to_numpy(zero_copy_only=False).copy()
+    with np.errstate(invalid="ignore"):
+        floats[floats == 0] = 0
+        floats[np.isnan(floats)] = np.nan
+    return pa.array(floats, type, mask=array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None)
