@@ -62,4 +62,7 @@ class Spout(ABC):
         return None
 
     def committed(self, topology: str, positions: Mapping[str, Position]) -> None:  # noqa: B027
-        """Learn that no row before these positions will be asked for again. Called from a thread of its own."""
+        """Learn that a checkpoint has these positions. Called from a thread of its own.
+
+        Earlier rows are asked for again only if that checkpoint is found damaged. If they are gone, `open` must raise.
+        """
