@@ -1,0 +1,60 @@
+"""A checkpoint of format 1 restores in every release. What it should give is worked out here from the input alone."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from streamgpu.columns.batch import TIME
+from streamgpu.connectors import FileSink
+from tests.operators.window_oracle import Job
+from tests.restore.format_1 import MAX_DELAY_MS, ROWS, SAVED_ROWS, TABLE, TIMER_MS, TTL_MS, build
+from tests.restore.support import by_window, on_time
+
+FIXTURE = Path(__file__).with_name("format-1")
+ON_TIME = TABLE.filter(on_time(TABLE, MAX_DELAY_MS))
+SAVED_WATERMARK_MS = max(TABLE["ts"].to_pylist()[:SAVED_ROWS]) - MAX_DELAY_MS
+
+HOPPING = [("count", None), ("sum", "n"), ("min", "n"), ("max", "n"), ("var", "n")]
+HOPPING += [("mean", "big"), ("min", "big"), ("var", "big"), ("sum", "x"), ("max", "x"), ("var", "x")]
+HOPPING += [("min", "text"), ("max", "text"), ("sum", "computed")]
+TUMBLING = [("count", None), ("sum", "n"), ("max", "n")]
+
+
+def windows_left_open(keys, measures, size_ms, every_ms):
+    computed = pa.array([None if n is None else n % 7 + 1 for n in ON_TIME["n"].to_pylist()])
+    table = ON_TIME.append_column("computed", computed).append_column(TIME, pc.multiply(ON_TIME["ts"], 1000))
+    windows = Job(table.schema, keys, measures, size_ms, every_ms).expected(table)
+    return {group: values for group, values in windows.items() if group[0] + size_ms > SAVED_WATERMARK_MS}
+
+
+def all_visits():
+    rows, timers, ever, streaks = Counter(), set(), Counter(), {}
+    for name, time in zip(ON_TIME["name"].to_pylist(), ON_TIME["ts"].to_pylist(), strict=True):
+        streak, written = streaks.get(name, (0, time))
+        streaks[name] = (streak + 1 if time < written + TTL_MS else 1), time
+        ever[name] += 1
+        rows.update([("ever", name, ever[name]), ("streak", name, streaks[name][0]), ("seen", name, time)])
+        timers.add(("timer", name, time + TIMER_MS))
+    return rows + Counter(timers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("threads", "parallelism"), [(1, 1), (2, 2), (2, 4)])
+def test_the_fixture_restores(tmp_path, device_name, threads, parallelism):
+    folder = shutil.copytree(FIXTURE, tmp_path / "copy")
+    topology, hopping, tumbling = build(TABLE, FileSink(folder / "visits", format="json"), parallelism)
+
+    report = topology.run(threads=threads, device=device_name, checkpoint=folder / "store")
+
+    assert (report.resumed_from, report.rows_read) == (2, ROWS - SAVED_ROWS)
+    assert report.rows_late == on_time(TABLE, MAX_DELAY_MS)[SAVED_ROWS:].count(False) > 0
+    assert by_window([hopping], 2) == windows_left_open(["name", "level"], HOPPING, 20, 8)
+    assert by_window([tumbling], 1) == windows_left_open(["id"], TUMBLING, 16, 16)
+    # The first run's rows were prepared and never committed, so they are here only if this run has published them.
+    lines = [json.loads(line) for path in (folder / "visits").iterdir() for line in path.read_bytes().splitlines()]
+    assert Counter((line["what"], line.get("name"), line["value"]) for line in lines) == all_visits()
