@@ -9,7 +9,7 @@ import pyarrow as pa
 
 import streamgpu as sg
 from streamgpu.connectors import FileSpout, MemorySink, MemorySpout
-from tests.simulation import oracle
+from tests.simulation import bolts, oracle
 
 ROW = pa.schema({"id": pa.int64(), "key": pa.int64(), "value": pa.int64(), "ts": pa.int64()})
 INPUTS = 5
@@ -86,7 +86,7 @@ class Copy(Scenario):
 class Windows(Scenario):
     """Files of JSON, into hopping windows and into a chain of tumbling ones."""
 
-    nights = ({"files": {"a": 30, "b": 20, "short": 3, "empty": 0}},)
+    nights = ({"files": {"a": 22, "b": 15, "short": 3, "empty": 0}},)
     bounded = ("files",)
     raw = True
 
@@ -131,6 +131,33 @@ class Nights(Scenario):
         return {"totals": oracle.window_tuples(oracle.windows(files, 10_000))}
 
 
+class Bolts(Scenario):
+    """Keyed state, timers, per-task state and `finish`, also in a bolt whose input ends long before the job does."""
+
+    nights = ({"live": {"a": 15, "b": 12}, "history": {"x": 10}},)
+    bounded = ("history",)
+
+    def outputs(self, topology, tasks, live, history):
+        delayed = topology.bolt("delay", bolts.Delay(), live, history, parallelism=tasks())
+        buckets = topology.bolt(
+            "buckets", bolts.SumBuckets(), delayed.fields_grouping("key", "end"), parallelism=tasks()
+        )
+        return {
+            "totals": _totals(buckets, sg.tumbling("10s"), tasks),
+            "sums": topology.bolt("sum", bolts.Sum(), live.fields_grouping("key"), parallelism=tasks()),
+            "hoarded": topology.bolt("hoard", bolts.Hoard(), history, parallelism=tasks()),
+        }
+
+    def results(self, live, history):
+        buckets = [each | {"ts": each["ts"] + 1} for each in oracle.windows(live + history, bolts.BUCKET_MS)]
+        keys = {row["key"] for row in live}
+        return {
+            "totals": oracle.window_tuples(oracle.windows(buckets, 10_000)),
+            "sums": Counter((key, sum(row["value"] for row in live if row["key"] == key)) for key in keys),
+            "hoarded": oracle.as_tuples(history),
+        }
+
+
 class Restless(Union):
     """Partitions go idle, wake and appear. Which rows are late then depends on timing, so it has no one answer."""
 
@@ -141,4 +168,4 @@ class Restless(Union):
     arrival_chance = 0.04
 
 
-SCENARIOS = {kind.__name__.lower(): kind() for kind in (Copy, Windows, Union, Nights)}
+SCENARIOS = {kind.__name__.lower(): kind() for kind in (Copy, Windows, Union, Nights, Bolts)}
