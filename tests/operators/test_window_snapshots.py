@@ -30,6 +30,7 @@ def test_restores_at_any_moment_change_no_window(lane, size_ms, every_ms):
 
 
 @pytest.mark.parametrize(("keys", "measures"), [(list(KEYS), COUNTS), ([], MEASURES)], ids=["keys", "measures"])
+@pytest.mark.slow
 def test_every_kind_of_key_and_accumulator_is_restored(lane, keys, measures):
     for seed in range(3):
         Job(SCHEMA, keys, measures, 10, 4).check(random_table(random.Random(seed), 40), lane, 5, seed=seed, restores=1)

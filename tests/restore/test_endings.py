@@ -61,6 +61,7 @@ def many_keys(count, memory_limit):
     return topology, collect(totals(stream).named("large"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_memory_limit_names_the_largest_bolt_and_loses_nothing(tmp_path, threads):
     many_keys(1000, "2MB")[0].run(checkpoint=tmp_path, threads=threads, at_end="suspend")
@@ -73,6 +74,7 @@ def test_the_memory_limit_names_the_largest_bolt_and_loses_nothing(tmp_path, thr
     assert np.array_equal(np.sort(sink.table()["key"]), np.arange(100_000))
 
 
+@pytest.mark.slow
 def test_restored_state_counts_towards_the_limit(tmp_path):
     many_keys(100_000, None)[0].run(checkpoint=tmp_path, threads=1, at_end="suspend")
     with pytest.raises(sg.StreamError, match='bolt "large" holds'):

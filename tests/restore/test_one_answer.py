@@ -17,6 +17,7 @@ from tests.restore.support import Goes, by_window, every_aggregate, expected, on
 INT64_MAX = 2**63 - 1
 SHAPES_MS = [(10, 10), (12, 3), (10, 4), (3, 7)]
 
+pytestmark = pytest.mark.slow
 every_way = pytest.mark.parametrize("batch_rows", [None, 1])
 
 
@@ -40,19 +41,16 @@ def check_random_goes(seed, folder, devices):
     assert [report.suspended for report in reports] == [True] * (len(devices) - 1) + [False]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_threads_and_parallelism_may_change_at_each_restore(tmp_path, seed):
     check_random_goes(seed, tmp_path, ["cpu"] * 4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", [100, 101])
 def test_a_checkpoint_of_one_device_restores_on_another(tmp_path, device_name, seed):
     check_random_goes(seed, tmp_path, [device_name, "cpu", device_name, device_name])
 
 
-@pytest.mark.slow
 def test_every_type_of_key_is_restored_to_the_task_that_gets_its_rows(tmp_path):
     keys = list(values.KEYS)
     once = values.random_table(random.Random(0), 60).select(keys).append_column("ts", pa.array([0] * 60))
@@ -102,7 +100,6 @@ def test_overlapping_windows_each_count_all_their_rows(tmp_path, device_name, ba
 
 
 @every_way
-@pytest.mark.slow
 def test_zeros_and_nans_are_each_one_group(tmp_path, device_name, batch_rows):
     # Each kind meets its other spelling only after the restore.
     columns = {"key": [-0.0, -math.nan, None, 0.0, math.nan], "ts": [0] * 5}
@@ -124,7 +121,6 @@ def test_a_sum_that_ends_in_overflow_is_an_error(tmp_path, device_name, batch_ro
         in_two_goes({"n": [INT64_MAX, 1], "ts": [0, 0]}, upto, None, tmp_path, batch_rows, device_name)
 
 
-@pytest.mark.slow
 def test_windows_of_windows_with_no_key(tmp_path):
     def build(stream):
         seconds = totals(stream, sg.tumbling("1s"))
