@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from streamgpu.checkpoints.model import Header, Snapshot, Status, Store, TaskState
+from streamgpu.core.errors import BoltError
 from streamgpu.planner.graph import Graph
 from streamgpu.runtime.channel import Barrier
 from streamgpu.runtime.feed import Feed
@@ -136,6 +137,8 @@ class Coordinator(Steppable):
         for share in sorted(shares, key=lambda share: share.task):
             for name, state in share.bolts.items():
                 bolts.setdefault(name, []).append(state)
+                if _form(state) != _form(bolts[name][0]):
+                    raise BoltError(f'the tasks of bolt "{name}" declare different state. Declare the same in each.')
         header = Header(
             number=number,
             status=status,
@@ -153,3 +156,7 @@ class Coordinator(Steppable):
     def _wake(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             task.wake()
+
+
+def _form(state: TaskState) -> dict[str, object]:
+    return {name: part.rows.schema for name, part in state.parts.items()}
