@@ -1,0 +1,42 @@
+"""A task's state with no job around it, and a bolt that is made of functions."""
+
+import pyarrow as pa
+
+import streamgpu as sg
+from streamgpu.connectors import MemorySink, MemorySpout
+from streamgpu.core.groupings import Grouping
+from streamgpu.state.user.bolt_state import NOTHING_RESTORED, BoltState
+from streamgpu.state.user.call import Call
+
+N = pa.schema({"n": pa.int64()})
+EVENT = pa.schema({"k": pa.int64(), "ts": pa.int64()})
+
+
+def open_state(*key_types):
+    """Its keys are named k0, k1 and so on."""
+    grouping = Grouping("fields", tuple((f"k{index}",) for index in range(len(key_types))), key_types)
+    state = BoltState([("in", grouping)], Call(), 0, 1, 256)
+    state.begin(NOTHING_RESTORED, has_on_timer=True)
+    return state
+
+
+def bolt(schema=None, *, declare=lambda state: None, **methods):
+    """In its methods, `self.state` is `ctx.state`, and `self.kept` is what `declare` returned."""
+
+    def open(self, ctx):
+        self.ctx, self.state, self.kept = ctx, ctx.state, declare(ctx.state)
+
+    return type("Made", (sg.Bolt,), {"schema": schema, "open": open, "process": lambda *_: None, **methods})()
+
+
+def keyed_job(made, tasks=1, *, schema=EVENT, key="k", max_delay="0s", then=lambda stream: stream):
+    """Spout "in", bolt "b" and sink "out", for a `Harness`. With no `key`, the grouping is a shuffle."""
+    topology = sg.Topology("test")
+    stream = topology.spout("in", MemorySpout(schema.empty_table()), event_time="ts", max_delay=max_delay)
+    grouped = stream.fields_grouping(key) if key else stream
+    then(topology.bolt("b", made, grouped, parallelism=tasks)).sink("out", MemorySink())
+    return topology
+
+
+def milliseconds(times):
+    return [time // 1000 for time in times.cast(pa.int64()).to_pylist()]
