@@ -42,6 +42,8 @@ def simulate(name, seed):
             assert_each_partition_is_in_order(outputs["copy"], SCENARIOS[name].input(seed))
     except Exception as error:
         error.add_note(f"In Simulation(SCENARIOS[{name!r}], {seed})")
+        if simulation._run is not None:
+            simulation.crash()
         raise
     return simulation
 
