@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import pyarrow as pa
@@ -99,15 +100,18 @@ class BoltTask(Receiver):
             batch, times = batch.drop_columns(TIME), batch[TIME]
         self._ctx.input, self._ctx.schema = source.label, source.schema
         self._begin(batch, times, input)
-        with self._blame:
-            self._bolt.process(batch, self._out)
+        self._call(self._bolt.process, batch)
         return self._after_call()
+
+    def _call(self, method: Callable[..., object], *arguments: pa.RecordBatch) -> None:
+        with self._blame:
+            if isinstance(method(*arguments, self._out), pa.RecordBatch | pa.Table | Mapping):
+                raise BoltError(f"{method.__name__}() returned rows, which would be lost. Pass them to out.emit().")
 
     def _on_tick(self) -> Work:
         if self._input.time_us == AFTER_ALL_US:
             return iter(())
-        with self._blame:
-            self._bolt.on_tick(self._out)
+        self._call(self._bolt.on_tick)
         return self._after_call()
 
     def _on_watermark(self, watermark: Watermark) -> Work:
@@ -120,8 +124,7 @@ class BoltTask(Receiver):
             yield from self._fire_the_rest()
             self._state.advance(self._out.held_us)
             self._state.finishing = True
-            with self._blame:
-                self._bolt.finish(self._out)
+            self._call(self._bolt.finish)
             self._out.hold(None)
             yield from self._deliver()
         yield from self._pass_on()
@@ -189,8 +192,7 @@ class BoltTask(Receiver):
         for keys, times in self._state.timers.take_due(until_us):
             # One that was set behind the watermark takes the watermark's time, so that it can still emit.
             self._begin(keys, pc.max_element_wise(times, self._out.passed_us))
-            with self._blame:
-                self._bolt.on_timer(keys, self._out)
+            self._call(self._bolt.on_timer, keys)
             yield from self._deliver()
 
     def _deliver(self) -> Work:

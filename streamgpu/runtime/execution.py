@@ -92,7 +92,8 @@ class Execution:
         # Beside an unbounded spout a job has no end to suspend at, and a bounded one must not hold its windows open.
         suspends = suspend_at_end and all(read.spout.bounded for read in reads.values())
         paces = make_paces(plan.graph.nodes)
-        states = {stage: self.restored and recovery.spout_state(plan, stage.head, self.restored) for stage in reads}
+        restored = self.restored
+        states = {stage: recovery.spout_state(plan, stage.head, restored) if restored else None for stage in reads}
         latency_us = plan.graph.latency_us
         return {stage: Feed(stage, around, states[stage], paces[stage.head], latency_us, suspends) for stage in reads}
 

@@ -131,6 +131,11 @@ class Poller:
         elif seconds < self._budget_seconds / 4 and rows <= self._most_rows // 2:
             self._max_bytes = min(self._most_bytes, self._max_bytes * 2)
 
+    def hurry(self) -> None:
+        """End the waits between polls and between looks for new partitions, for a driver whose clock stands still."""
+        self._resting = sorted((float("-inf"), turn, reader) for _, turn, reader in self._resting)
+        self._discover_at = self._silence_at = float("-inf")
+
     def leave_pace(self) -> None:
         self._pace.behind_us[self] = AFTER_ALL_US
 

@@ -28,7 +28,7 @@ _log = logging.getLogger("streamgpu")
 class SpoutTask(Task):
     def __init__(self, stage: Stage, index: int, around: Surroundings, feed: Feed) -> None:
         super().__init__(stage, index, around)
-        self._feed = feed
+        self.feed = feed
         self._time = feed.read.time
         spout = feed.read.spout
         self._decoder = spout.decoder(stage.decoded) if isinstance(spout, DecodingSpout) else None
@@ -37,7 +37,7 @@ class SpoutTask(Task):
     def run(self) -> Steps:
         self._restore_operators()
         self.around.ledger.arrive("opened")
-        queue = self._feed.sequencer.queues[self.index]
+        queue = self.feed.sequencer.queues[self.index]
         while True:
             next_step = self._decode_next()
             while queue:
@@ -45,7 +45,7 @@ class SpoutTask(Task):
                 if isinstance(entry, Ticket):
                     yield from self._drive(self._process(entry))
                 elif isinstance(entry, Reader):
-                    self._feed.close(entry)
+                    self.feed.close(entry)
                 elif isinstance(entry, Barrier):
                     yield from self._drive(self.pipeline.signal(entry))
                     share = Share(self.stage.name, self.index, self._snapshot_operators(), counts=self.counts.rows())
@@ -59,7 +59,7 @@ class SpoutTask(Task):
             yield next_step
 
     def _decode_next(self) -> float:
-        clock, feed = self.around.clocks.monotonic, self._feed
+        clock, feed = self.around.clocks.monotonic, self.feed
         polled = feed.poll()
         if isinstance(polled, float):
             return polled if self.index == 0 else WHEN_WOKEN  # One task watches the clock, and a chunk wakes all.
@@ -95,8 +95,8 @@ class SpoutTask(Task):
                 yield from self.pipeline.push(LATE, late)
         if batch.rows:
             yield from self.pipeline.push(MAIN, batch)
-        self._feed.sequencer.release(ticket, self.pipeline.take_held())
-        self._feed.poller.observe(ticket.seconds + self.around.clocks.monotonic() - started, ticket.decoded.batch.rows)
+        self.feed.sequencer.release(ticket, self.pipeline.take_held())
+        self.feed.poller.observe(ticket.seconds + self.around.clocks.monotonic() - started, ticket.decoded.batch.rows)
 
     def _reject(self, ticket: Ticket) -> Work:
         decoded, rows, reasons = ticket.decoded, ticket.decoded.bad_rows, ticket.decoded.reasons
@@ -109,7 +109,7 @@ class SpoutTask(Task):
             return
         if ticket.fatal:
             rows, reasons = rows[:1], reasons[:1]
-        with self._feed.blame:
+        with self.feed.blame:
             columns = [decoded.payloads(rows), decoded.origins(rows, ticket.first), reasons]
         rejected = pa.record_batch(columns, schema=REJECTED_SCHEMA)
         if ticket.fatal:
@@ -129,10 +129,10 @@ class SpoutTask(Task):
 
     def _check_unit(self, ticket: Ticket) -> None:
         time = self._time
-        if self._feed.checked_unit or time is None or ticket.spread is None:
+        if self.feed.checked_unit or time is None or ticket.spread is None:
             return
         value = time.sample(ticket.decoded.batch, ticket.spread, self.lane)
-        self._feed.checked_unit = value is not None
+        self.feed.checked_unit = value is not None
         if value is not None and (unit := time.likelier_unit(value)):
             message = '%s reads "%s" in the unit "%s", but it has values such as %d. Did you mean time_unit="%s"?'
             _log.warning(message, self.stage.head, ".".join(time.path), time.unit, value, unit)

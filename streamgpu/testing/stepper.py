@@ -8,7 +8,6 @@ from streamgpu.core.errors import StreamError
 from streamgpu.planner.plan import Plan
 from streamgpu.runtime.coordinator import Checkpointing
 from streamgpu.runtime.execution import Execution
-from streamgpu.runtime.poller import Poller
 from streamgpu.runtime.spout_task import SpoutTask
 from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Clocks, Steppable
 
@@ -66,11 +65,11 @@ class SteppedRun:
         # One spout may act on what another found in the round before, so it takes two to show that all is done.
         while calm < 2:
             for task in self._spout_tasks:
-                _hurry(task._feed.poller)
+                task.feed.poller.hurry()
                 self._wake(task)
             while not self.over and (ready := self.ready()):
                 self.step(self._random.choice(ready))
-            progress = [(task.counts.rows_read, task._feed.watermark_us) for task in self._spout_tasks]
+            progress = [(task.counts.rows_read, task.feed.watermark_us) for task in self._spout_tasks]
             calm, seen = calm + 1 if progress == seen else 0, progress
 
     def cancel(self) -> None:
@@ -97,9 +96,3 @@ class SteppedRun:
         del self.due_at[member]
         error = self.execution.end(member, raised)
         self.error = self.error or error
-
-
-def _hurry(poller: Poller) -> None:
-    """End the waits that only save a real job's time: between polls, and between looks for new partitions."""
-    poller._resting = sorted((AGAIN, turn, reader) for _, turn, reader in poller._resting)
-    poller._discover_at = poller._silence_at = AGAIN

@@ -194,3 +194,10 @@ def test_running_does_not_freeze_what_a_local_class_refers_to():
     for factor[0] in (2, 3):
         topology.run()
         assert rows(out) == [(factor[0],)]
+
+
+def test_rows_that_are_returned_and_not_emitted_are_an_error():
+    topology, stream = source({"n": [1]})
+    collect(topology.bolt("b", Calls(lambda batch, out: batch), stream))
+    with pytest.raises(sg.BoltError, match=r"returned rows.*out\.emit"):
+        topology.run()
