@@ -100,10 +100,10 @@ class BoltTask(Receiver):
             batch, times = batch.drop_columns(TIME), batch[TIME]
         self._ctx.input, self._ctx.schema = source.label, source.schema
         self._begin(batch, times, input)
-        self._call(self._bolt.process, batch)
+        self._invoke(self._bolt.process, batch)
         return self._after_call()
 
-    def _call(self, method: Callable[..., object], *arguments: pa.RecordBatch) -> None:
+    def _invoke(self, method: Callable[..., object], *arguments: pa.RecordBatch) -> None:
         with self._blame:
             if isinstance(method(*arguments, self._out), pa.RecordBatch | pa.Table | Mapping):
                 raise BoltError(f"{method.__name__}() returned rows, which would be lost. Pass them to out.emit().")
@@ -111,7 +111,7 @@ class BoltTask(Receiver):
     def _on_tick(self) -> Work:
         if self._input.time_us == AFTER_ALL_US:
             return iter(())
-        self._call(self._bolt.on_tick)
+        self._invoke(self._bolt.on_tick)
         return self._after_call()
 
     def _on_watermark(self, watermark: Watermark) -> Work:
@@ -124,7 +124,7 @@ class BoltTask(Receiver):
             yield from self._fire_the_rest()
             self._state.advance(self._out.held_us)
             self._state.finishing = True
-            self._call(self._bolt.finish)
+            self._invoke(self._bolt.finish)
             self._out.hold(None)
             yield from self._deliver()
         yield from self._pass_on()
@@ -192,7 +192,7 @@ class BoltTask(Receiver):
         for keys, times in self._state.timers.take_due(until_us):
             # One that was set behind the watermark takes the watermark's time, so that it can still emit.
             self._begin(keys, pc.max_element_wise(times, self._out.passed_us))
-            self._call(self._bolt.on_timer, keys)
+            self._invoke(self._bolt.on_timer, keys)
             yield from self._deliver()
 
     def _deliver(self) -> Work:

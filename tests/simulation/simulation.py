@@ -144,7 +144,7 @@ class Simulation(Harness):
     def _phase(self):
         if self._run is None or not self._run.execution.coordinator._ledger.reading:
             return RECOVERING
-        return ENDING if self._draining or all(task._feed.exhausted for task in self._readers) else RUNNING
+        return ENDING if self._draining or all(task.feed.exhausted for task in self._readers) else RUNNING
 
     def _take_turn(self):
         run = self._run
@@ -175,7 +175,7 @@ class Simulation(Harness):
             (spout, name) in self.cursors and self.cursors[spout, name].position() == len(log)
             for spout in self._logs
             for name, log in self._logs[spout].items()
-            if not any(task.stage.name == spout and task._feed.ended for task in self._readers)
+            if not any(task.stage.name == spout and task.feed.ended for task in self._readers)
         )
 
     def _step_one(self):
@@ -216,8 +216,8 @@ class Simulation(Harness):
         for task in self._receivers:
             assert not any(channel.messages for channel in task.inbox._channels), f"{task.name} sleeps on a message"
         for task in self._readers:
-            assert not any(task._feed.sequencer.queues), f"{task.name} sleeps on a chunk"
-            if task.index == 0 and not task._feed.exhausted:
+            assert not any(task.feed.sequencer.queues), f"{task.name} sleeps on a chunk"
+            if task.index == 0 and not task.feed.exhausted:
                 assert run.due_at.get(task, math.inf) < math.inf, f"{task.name} will never poll again"
         coordinator = run.execution.coordinator
         between_checkpoints = run.due_at[coordinator] == coordinator._due_at and not self._draining
