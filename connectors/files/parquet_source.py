@@ -1,6 +1,5 @@
 """Parquet. A poll hands out rows by the footer alone; row groups are then read in parallel, each in bounded batches."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,16 +10,19 @@ import pyarrow.parquet as pq
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn, Column
+from streamgpu.columns.types import plain_schema
 from streamgpu.connectors.files.content import File
 from streamgpu.connectors.files.partition import Reader, Source, origins, sample_files
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import Lane
-from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
-from streamgpu.formats.parquet.reader import RowGroups, arrange, fields_mismatch
+from streamgpu.formats.arrow import rows_as_json
+from streamgpu.formats.base import Chunk, Decoded, Decoder
+from streamgpu.formats.parquet.reader import INT96_UNIT, RowGroups, arrange, fields_mismatch
 from streamgpu.formats.rejects import Rejects, cast_each
 
 _DECODED_VALUE_BYTES = 8
 _MAX_BATCH_ROWS = 1 << 17
+_BYTES_OF_TEXT = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
 
 
 @dataclass(slots=True)
@@ -101,9 +103,8 @@ class _SliceDecoder(Decoder):
         with _reading_parquet(path):
             table = chunk.groups.take(chunk.number, self._wanted) if self._wanted.names else pa.table({})
             for field in self._wanted:
-                column = table[field.name]
-                array = stored[field.name] = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-                array = arrange(array, field.type)
+                stored[field.name] = _whole(table[field.name])
+                array = _checked_text(arrange(stored[field.name], field.type), field.name, rejects)
                 if array.type != field.type:
                     problem = f'column "{field.name}": its {array.type} value does not convert to {field.type}'
                     array, bad = cast_each(array, field.type)
@@ -113,7 +114,8 @@ class _SliceDecoder(Decoder):
         return Decoded(
             Batch(chunk.rows, columns, keep),
             chunk.rows,
-            lambda rows: _as_json(stored, rows),
+            # A Parquet row has no bytes of its own, so its payload is the columns that were read.
+            lambda rows: rows_as_json(pa.record_batch(stored), rows),
             lambda rows, _: origins(path, rows + first_row + 1),
             bad_rows=bad_rows,
             reasons=reasons,
@@ -145,7 +147,11 @@ class ParquetSource(Source):
 
 
 def _read_footer(path: str) -> tuple[pq.FileMetaData, pa.Schema]:
-    with _reading_parquet(path), pa.OSFile(path) as source, pq.ParquetFile(source) as file:
+    with (
+        _reading_parquet(path),
+        pa.OSFile(path) as source,
+        pq.ParquetFile(source, coerce_int96_timestamp_unit=INT96_UNIT) as file,
+    ):
         rows = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
         if sum(rows) != file.metadata.num_rows or min(rows, default=0) < 0:
             raise pa.ArrowInvalid("its footer is damaged: the counts of rows do not add up.")
@@ -166,18 +172,20 @@ def _check_same(path: str, found: pa.Schema, schema: pa.Schema) -> None:
             )
 
 
-def _as_json(columns: dict[str, pa.Array], rows: Rows) -> pa.Array:
-    """A Parquet row has no bytes of its own, so its payload is the columns that were read, as a JSON object."""
-    taken = {name: array.take(rows) for name, array in columns.items()}
-    objects = ({name: _plain(array[row]) for name, array in taken.items()} for row in range(len(rows)))
-    return pa.array([json.dumps(one, default=str, ensure_ascii=False).encode() for one in objects], pa.binary())
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    # Several row groups' dictionaries together may not fit a narrow index type.
+    return column.cast(plain_schema(pa.schema([("", column.type)])).types[0]).combine_chunks()
 
 
-def _plain(value: pa.Scalar) -> Any:
-    try:
-        return value.as_py()
-    except (ValueError, OverflowError):  # Python has no nanoseconds, and no years past 9999.
-        return f"{getattr(value, 'value', '?')} ({value.type})"
+def _checked_text(array: pa.Array, name: str, rejects: Rejects) -> pa.Array:
+    """Parquet's reader takes the writer's word that text is UTF-8."""
+    if array.type not in _BYTES_OF_TEXT:
+        return array
+    text, bad = cast_each(array.view(_BYTES_OF_TEXT[array.type]), array.type)
+    rejects.add(bad, f'column "{name}": its text is not UTF-8')
+    return text
 
 
 @contextmanager

@@ -45,25 +45,26 @@ def leaves(type: pa.DataType) -> Iterator[pa.DataType]:
         yield from leaves(type.field(index).type)
 
 
-def cast_exactly(array: pa.Array, type: pa.DataType) -> pa.Array:
-    """Arrow's safe cast, which also raises ArrowInvalid where that would drop a field or make a float infinite."""
+def cast_exactly(array: pa.Array, type: pa.DataType, *, picking: bool = False) -> pa.Array:
+    """Arrow's safe cast, but ArrowInvalid also for a float made infinite, or a field dropped unless `picking`."""
     if pa.types.is_run_end_encoded(array.type):
         array = pc.run_end_decode(array)
     if array.type == type:
         return array
     cast = array.cast(type)
-    _compare(array, cast)
+    _compare(array, cast, picking)
     return cast
 
 
-def _compare(before: pa.Array, after: pa.Array) -> None:
+def _compare(before: pa.Array, after: pa.Array, picking: bool) -> None:
     if pa.types.is_struct(before.type) and pa.types.is_struct(after.type):
         for field in before.type:
-            if after.type.get_field_index(field.name) < 0:
+            if after.type.get_field_index(field.name) >= 0:
+                _compare(pc.struct_field(before, [field.name]), pc.struct_field(after, [field.name]), picking)
+            elif not picking:
                 raise pa.ArrowInvalid(f'{after.type} has no field "{field.name}"')
-            _compare(pc.struct_field(before, [field.name]), pc.struct_field(after, [field.name]))
     elif _is_list(before.type) and _is_list(after.type):
-        _compare(before.flatten(), after.flatten())
+        _compare(before.flatten(), after.flatten(), picking)
     elif pa.types.is_floating(before.type) and pa.types.is_floating(after.type):
         infinite = [pc.is_inf(each.cast(pa.float64())).true_count for each in (before, after)]
         if infinite[0] != infinite[1]:

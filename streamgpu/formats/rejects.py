@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.columns.types import cast_exactly
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.formats.base import Rows
 
@@ -51,7 +52,7 @@ def cast_each(array: pa.Array, type: pa.DataType) -> tuple[pa.Array, Rows]:
         part = array.slice(start, count)
         try:
             # A slice of a list still has all of its values, and the cast would look at them.
-            parts.append((pa.concat_arrays([part]) if array.type.num_fields else part).cast(type))
+            parts.append(cast_exactly(pa.concat_arrays([part]) if array.type.num_fields else part, type, picking=True))
         except pa.ArrowInvalid:
             if count <= 1:
                 parts.append(pa.nulls(count, type))

@@ -14,6 +14,8 @@ class CsvEncoder:
     def __init__(self, schema: pa.Schema) -> None:
         for field in schema:
             try:
+                if isinstance(field.type, pa.BaseExtensionType):  # A null of it could be written, but no value.
+                    raise pa.ArrowNotImplementedError(str(field.type))
                 self.encode(pa.record_batch([pa.nulls(1, field.type)], names=[field.name]))
             except pa.ArrowException as error:
                 raise mistake(

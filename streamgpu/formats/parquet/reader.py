@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+INT96_UNIT = "us"
+"""Of Spark's and Hive's timestamps. In Arrow's default, nanoseconds, a date such as 9999-12-31 wraps round."""
 _READ_BUFFER_BYTES = 256 << 10
 _types = pa.types
 
@@ -53,6 +55,7 @@ class RowGroups:
                 metadata=self._metadata,
                 buffer_size=_READ_BUFFER_BYTES,
                 pre_buffer=False,
+                coerce_int96_timestamp_unit=INT96_UNIT,
                 page_checksum_verification=True,
             ) as file,
         ):
@@ -76,6 +79,8 @@ def mismatch(found: pa.DataType, wanted: pa.DataType, name: str) -> str | None:
     """Say why a column of type `found` can never fill one of type `wanted`, if so."""
     if _types.is_struct(found) and _types.is_struct(wanted):
         return fields_mismatch(list(found), list(wanted), f"{name}.")
+    if all(_types.is_list(type) or _types.is_large_list(type) for type in (found, wanted)):
+        return mismatch(found.value_type, wanted.value_type, f"{name}[]")
     try:
         if found != wanted and not _types.is_null(found):
             pa.nulls(0, found).cast(wanted)
