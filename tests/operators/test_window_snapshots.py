@@ -46,17 +46,36 @@ def test_the_stored_columns_hold_what_is_documented(lane):
     for column, mean in {"n": -2, "big": 2**64 - 2, "x": -0.5}.items():
         assert mean - full.pop(f"pivot({column})") == full.pop(f"mean_distance({column})")
     assert full == {
-        "pane_last_us": 9999, "count()": 2, "count(list)": 0,
-        "count(n)": 2, "sum_low(n)": 2**64 - 4, "sum_high(n)": -1, "min(n)": -7, "spread(n)": 50,
-        "count(big)": 2, "sum_low(big)": 2**64 - 4, "sum_high(big)": 1, "spread(big)": 2,
-        "min(big)": 2**64 - 3, "max(big)": 2**64 - 1,
-        "count(x)": 2, "sum(x)": -1.0, "min(x)": -2.5, "max(x)": 1.5, "spread(x)": 8,
-        "count(text)": 2, "min(text)": "a", "max(text)": "b",
+        "pane_last_us": 9999,
+        "count()": 2,
+        "count(list)": 0,
+        "count(n)": 2,
+        "sum_low(n)": 2**64 - 4,
+        "sum_high(n)": -1,
+        "min(n)": -7,
+        "spread(n)": 50,
+        "count(big)": 2,
+        "sum_low(big)": 2**64 - 4,
+        "sum_high(big)": 1,
+        "spread(big)": 2,
+        "min(big)": 2**64 - 3,
+        "max(big)": 2**64 - 1,
+        "count(x)": 2,
+        "sum(x)": -1.0,
+        "min(x)": -2.5,
+        "max(x)": 1.5,
+        "spread(x)": 8,
+        "count(text)": 2,
+        "min(text)": "a",
+        "max(text)": "b",
     }
     assert {name: value for name, value in empty.items() if value} == {"pane_last_us": 19_999, "count()": 1}
     assert state.facts == {
-        "kind": "aggregate", "size_us": 10_000, "every_us": 10_000,
-        "watermark_us": BEFORE_ALL_US, "emitted_until_us": BEFORE_ALL_US,
+        "kind": "aggregate",
+        "size_us": 10_000,
+        "every_us": 10_000,
+        "watermark_us": BEFORE_ALL_US,
+        "emitted_until_us": BEFORE_ALL_US,
     }
 
 
