@@ -6,7 +6,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from streamgpu.connectors.files.rotation import unstamped
 from streamgpu.core.errors import ConnectorError, suggest
 from streamgpu.core.location import Location, mistake
 
+Files = Mapping[str, os.stat_result]
 Signature = tuple[int, int, int]
 """Differs if a file has been written to or replaced."""
 
@@ -102,6 +103,16 @@ def status_of(path: str, *, follow_links: bool = True) -> os.stat_result | None:
         return None
     except OSError as error:
         raise ConnectorError(f'Cannot read "{path}": {error.strerror or error}.') from error
+
+
+def files_in(folder: str, prefix: str = "") -> Files:
+    """Return the folder's own files whose names start with `prefix`. Links are not among them."""
+    try:
+        paths = [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(prefix)]
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    found = {path: status_of(path, follow_links=False) for path in paths}
+    return {path: status for path, status in found.items() if status and stat.S_ISREG(status.st_mode)}
 
 
 def signature(status: os.stat_result) -> Signature:

@@ -3,11 +3,10 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
 from typing import Any, Protocol
 
 from streamgpu.connectors.files.partition import Source
-from streamgpu.connectors.files.paths import Signature, reading, signature, status_of
+from streamgpu.connectors.files.paths import Files, Signature, files_in, reading, signature, status_of
 from streamgpu.connectors.files.rotation import is_generation, is_infixed, may_be_copy, recency, stem_of
 from streamgpu.connectors.files.track import Descriptors, MovedError, Track
 from streamgpu.core.spout import Partition, Position
@@ -18,7 +17,6 @@ SETTLE_SECONDS = 1.0
 PATIENCE_SECONDS = 10.0
 """How long to wait for what should soon pass: a half-made file or copy, or a writer that keeps a moved file."""
 
-Files = Mapping[str, os.stat_result]
 _log = logging.getLogger("streamgpu")
 
 
@@ -31,7 +29,10 @@ class Neighbours(Protocol):
         """Have every partition find its files, and then take those that are new."""
 
     def is_taken(self, path: str, status: os.stat_result) -> bool:
-        """Whether some partition reads this file, or the one that it is a copy of."""
+        """Whether some partition reads this file, or the one that it is a copy of. It may raise MovedError."""
+
+    def is_free(self, path: str, status: os.stat_result) -> bool:
+        """During `reconcile`: whether no partition has placed a file here."""
 
     def shown(self, path: str) -> str:
         """As the user would spell it."""
@@ -40,7 +41,7 @@ class Neighbours(Protocol):
 
 
 class Tail(Partition):
-    """Its position is `{"files": the state of each track, oldest first, "modified": of the newest bytes seen}`.
+    """Its position is `{"files": the state of each track, oldest first, "modified": of the newest bytes, "searching"}`.
 
     A file is remembered for as long as it can be found, so that no partition takes it for a new one.
     """
@@ -50,18 +51,24 @@ class Tail(Partition):
         self.stem = stem_of(name)
         self.tracks = [Track(state, source, neighbours.descriptors) for state in position["files"]] if position else []
         self._modified_ns: int | None = position["modified"] if position else None
+        self._searching: bool = position["searching"] if position else False
+        """Whether files may have had the name and lost it again, unseen. Nothing is read until that is known."""
         self._source = source
         self._neighbours = neighbours
         self._settled = self._caught_up = False
         self._at_name: Signature | None = None
         """Of whatever had the name when the partitions were last reconciled."""
+        self._idle_at: Signature | None = None
+        """Of its file, if it has just the one and has caught up with that. Most polls need look no further."""
         self._last_at: dict[str, Any] = {}
         """Where the newest track stood, which a dropped one leaves for the next."""
         self._empty_since: float | None = None
         self._looked_back_at = float("-inf")
 
     def poll(self, max_bytes: int) -> Any:
-        self._caught_up = False
+        if self._idle_at is not None and (status := status_of(self.name)) and signature(status) == self._idle_at:
+            return None
+        self._caught_up, self._idle_at = False, None
         for _ in range(2):
             try:
                 with reading(self.name):
@@ -73,12 +80,16 @@ class Tail(Partition):
     def position(self) -> Position:
         if not self._settled:  # Or a rotation before the next checkpoint would hide the file that has the name now.
             self._neighbours.reconcile()
-        return {"files": [track.state() for track in self.tracks], "modified": self._modified_ns}
+        return {
+            "files": [track.state() for track in self.tracks],
+            "modified": self._modified_ns,
+            "searching": self._searching,
+        }
 
     def finished(self) -> bool:
         # A name is given a moment to come back, as it does when a file is deleted and made again.
         waited = self._empty_since is None or time.monotonic() - self._empty_since >= SETTLE_SECONDS
-        return self._settled and not self.tracks and waited
+        return self._settled and not (self.tracks or self._searching) and waited
 
     def caught_up(self) -> bool:
         return self._caught_up
@@ -97,49 +108,72 @@ class Tail(Partition):
         same = (path for path, status in nearby.items() if status.st_ino == track.inode)
         return any(track.try_name(path) for path in same if sure or self.may_have_copy_at(path))
 
-    def find_copy(self, track: Track, nearby: Files) -> None:
-        """For a track that has no name: go on in one of `nearby`, or by its descriptor, or else drop it."""
+    def find_copy(self, track: Track) -> None:
+        """For a track that has no name: go on in a copy, or by its descriptor, or else drop it."""
         held = track.try_astray()
         if held is not None:
             track.learn_lead()
             if held.st_nlink:
                 return
-        since_ns, unread = self._modified_ns or 0, track.unread_bytes
-        copies = [path for path in nearby if self.may_have_copy_at(path) and path != track.path]
-        copies.sort(key=lambda path: (nearby[path].st_mtime_ns < since_ns, nearby[path].st_mtime_ns))
-        same_name = [track.path] if track.path in nearby else []
-        if any(track.try_copy(path, nearby[path], short=False) for path in same_name + copies) or held is not None:
+        family, since_ns, unread = self._family(), self._modified_ns or 0, track.unread_bytes
+        copies = [(path, at) for path, at in self._free(family) if self.may_have_copy_at(path) and path != track.path]
+        copies.sort(key=lambda copy: (copy[1].st_mtime_ns < since_ns, copy[1].st_mtime_ns))
+        status = status_of(track.path)
+        same_name = [(track.path, status)] if status and self._neighbours.is_free(track.path, status) else []
+        if any(track.try_copy(*copy, short=False) for copy in same_name + copies):
+            return
+        self._check_still(family)
+        if held is not None:
             return
         shown, offset = self._neighbours.shown(track.path), track.at["offset"]
-        copied = any(track.try_copy(path, nearby[path], short=True) for path in copies)
+        copied = any(track.try_copy(*copy, short=True) for copy in copies)
+        if not copied:
+            self._check_still(family)
+            self.drop(track)
         if unread:
             _log.warning('"%s" was removed or truncated with %d bytes or more unread. They are lost.', shown, unread)
-        elif not copied and track.path == self.name and track.path in nearby and track.lead is not None:
+        elif not copied and same_name and track.path == self.name and track.lead is not None:
             _log.warning(
                 '"%s" was truncated or replaced, and its old content is not to be found beside it. Any lines that '
                 "followed its first %d bytes are lost. It is read again from its start.",
                 *(shown, offset),
             )
-        if not copied:
-            self._drop(track)
 
-    def may_have_missed_rotation(self) -> bool:
-        live = self._live()
-        if self._modified_ns is None or (live is not None and live.lead is not None):
-            return False
-        return self._name_has_changed(status_of(self.name))
+    def take_new(self) -> None:
+        """Take the file that has the name if it is nobody's, and then any that had it since the last look.
 
-    def take_missed(self, nearby: Files) -> None:
-        """Take the files that had the name and lost it again, all between two looks."""
+        In that order, since a rotation in between then moves a file that is known, and is noticed.
+        """
+        status, live = status_of(self.name), self._live()
+        may_have_missed = self._modified_ns is not None and (live is None or live.lead is None)
+        self._searching |= may_have_missed and self._name_has_changed(status)
+        if status is not None and live is None and not self._neighbours.is_taken(self.name, status):
+            self._add(self.name, status)
+        if (live := self._live()) is not None:
+            self._status(live)
+        for track in self.tracks:
+            track.learn_lead()
+        self._searching |= may_have_missed and live is not None and live.lead is not None
+        if self._searching:
+            self._take_missed()
+        if live is not None and status is not None:
+            self._modified_ns = status.st_mtime_ns
+        self._at_name, self._settled, self._searching = status and signature(status), True, False
+
+    def drop(self, track: Track, at_once: bool = False) -> None:
+        track.release()
+        self.tracks.remove(track)
+        self._last_at = track.at
+        self._empty_since = None if at_once else time.monotonic()
+
+    def _take_missed(self) -> None:
         assert self._modified_ns is not None
+        family = self._family()
         rotated = [track.path for track in self.tracks if track.path != self.name and not track.astray]
         infixed = any(is_infixed(path, self.name) for path in rotated)
-        for path, status in nearby.items():
-            ours = path.startswith(self.stem) and (
-                is_generation(path, self.name) or (infixed and is_infixed(path, self.name))
-            )
-            being_packed = path.endswith(".gz") and path.removesuffix(".gz") in nearby
-            if not ours or being_packed or status.st_mtime_ns < self._modified_ns:
+        for path, status in self._free(family):
+            ours = is_generation(path, self.name) or (infixed and is_infixed(path, self.name))
+            if not ours or status.st_mtime_ns < self._modified_ns:
                 continue
             if status.st_mtime_ns == self._modified_ns:  # These times are coarse, so a tie is no rarity.
                 newer = all(recency(path, self.name) > recency(other, self.name) for other in rotated)
@@ -148,18 +182,23 @@ class Tail(Partition):
             if not self._neighbours.is_taken(path, status):
                 self._add(path, status)
         live = self._live()
-        self.tracks.sort(key=lambda track: (track is live, self._status(track).st_mtime_ns, self._recency(track)))
+        ages = {each: (self._status(each).st_mtime_ns, recency(each.path, self.name)) for each in self.tracks}
+        self.tracks.sort(key=lambda track: (track is live, ages[track]))
+        self._check_still(family)
 
-    def take_name(self) -> None:
-        """Take the file that has the name, if it is nobody's."""
-        status = status_of(self.name)
-        if status is not None and self._live() is None and not self._neighbours.is_taken(self.name, status):
-            self._add(self.name, status)
-        live = self._live()
-        if live is not None and status is not None and live.status() is not None:
-            self._modified_ns = status.st_mtime_ns
-            live.learn_lead()
-        self._at_name, self._settled = status and signature(status), True
+    def _family(self) -> Files:
+        return files_in(*os.path.split(self.stem))
+
+    def _free(self, family: Files) -> list[tuple[str, os.stat_result]]:
+        """A gzip file that still has its original beside it may be half written."""
+        whole = (path for path in family if not (path.endswith(".gz") and path.removesuffix(".gz") in family))
+        return [(path, family[path]) for path in whole if self._neighbours.is_free(path, family[path])]
+
+    def _check_still(self, family: Files) -> None:
+        """That a file is not there may be believed only if none was renamed while it was looked for."""
+        before, now = ({path: at.st_ino for path, at in files.items()} for files in (family, self._family()))
+        if before != now:
+            raise MovedError
 
     def _poll(self, max_bytes: int) -> Chunk | None:
         now = time.monotonic()
@@ -181,9 +220,14 @@ class Tail(Partition):
             elif track.unread_bytes and (left or track.astray) and (chunk := self._read(track, max_bytes, True)):
                 return chunk
             elif track.astray:
-                self._drop(track, at_once=True)
+                self._neighbours.reconcile()  # One more look, since a file that is forgotten is read again if found.
+                if track.astray and track in self.tracks and not track.unread_bytes:
+                    self.drop(track, at_once=True)
+                return None
         if look_back:
             self._looked_back_at = now
+        if len(seen) == len(self.tracks) == 1 and seen[0][0] is self._live():
+            self._idle_at = signature(seen[0][1])
         self._caught_up = True
         return None
 
@@ -191,6 +235,8 @@ class Tail(Partition):
         return track.read(self._neighbours.shown(track.path), max_bytes, complete)
 
     def _check_name(self, live_status: os.stat_result | None) -> None:
+        if self._searching:
+            raise MovedError
         live = self._live()
         if live is not None and live.lead is not None and live_status is not None:
             self._modified_ns = live_status.st_mtime_ns
@@ -207,9 +253,6 @@ class Tail(Partition):
             raise MovedError
         return status
 
-    def _recency(self, track: Track) -> tuple[int, ...]:
-        return recency(track.path, self.name)
-
     def _live(self) -> Track | None:
         """The track that has the name."""
         last = self.tracks[-1] if self.tracks else None
@@ -222,11 +265,5 @@ class Tail(Partition):
         state = {"path": path, "inode": status.st_ino, "size": status.st_size, "at": start}
         track = Track(state, self._source, self._neighbours.descriptors)
         self.tracks.insert(len(self.tracks) - (self._live() is not None), track)
-        self._looked_back_at, self._empty_since = float("-inf"), None
+        self._looked_back_at, self._empty_since, self._idle_at = float("-inf"), None, None
         track.learn_lead()
-
-    def _drop(self, track: Track, at_once: bool = False) -> None:
-        track.release()
-        self.tracks.remove(track)
-        self._last_at = track.at
-        self._empty_since = None if at_once else time.monotonic()

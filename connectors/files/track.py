@@ -133,7 +133,6 @@ class Track:
         file = self._file(shown)
         reader, self._reader = self._reader, None
         if reader is None:
-            self.learn_lead()
             if not (complete or self.gzipped):
                 file.keep_to_lines(self.mark.size)
             reader = self._source.reader(file, self.at, None)
@@ -141,7 +140,9 @@ class Track:
         chunk = reader.next(max_bytes)
         mark = Mark.of(file, file.size if self.gzipped else reader.progress())
         lead = self.lead or (None if chunk is None or self.gzipped else Mark.of(file, min(mark.size, _LEAD_BYTES)))
-        if not self._fits(self._file(shown)):  # It was truncated and written again, under the reader.
+        # It may have been truncated and written again, under the reader. With no lead, any change might be that.
+        now = self._file(shown)
+        if not self._fits(now) or (self.lead is None and signature(now.status) != self._verified):
             raise MovedError
         self.mark, self.lead, self.at = mark, lead, reader.position()
         if reader.done:

@@ -4,16 +4,24 @@ import contextlib
 import functools
 import logging
 import os
-import stat
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from streamgpu.connectors.files.content import File, is_gzip
 from streamgpu.connectors.files.partition import Source
-from streamgpu.connectors.files.paths import Signature, format_by_extension, list_files, reading, signature, status_of
+from streamgpu.connectors.files.paths import (
+    Files,
+    Signature,
+    files_in,
+    format_by_extension,
+    list_files,
+    reading,
+    signature,
+    status_of,
+)
 from streamgpu.connectors.files.rotation import unstamped
-from streamgpu.connectors.files.tail import PATIENCE_SECONDS, Files, Tail
+from streamgpu.connectors.files.tail import PATIENCE_SECONDS, Tail
 from streamgpu.connectors.files.track import Descriptors, MovedError, Track, lead_of
 from streamgpu.connectors.files.whole import WholeFile, was_replaced
 from streamgpu.core.errors import ConnectorError
@@ -101,6 +109,9 @@ class Watch:
                     return True
         return self._original(path) is not None
 
+    def is_free(self, path: str, status: os.stat_result) -> bool:
+        return status.st_ino not in self._inodes and path not in self._read
+
     def _reconcile(self) -> None:
         # The shortest first, since the others may be its rotated names.
         tails = sorted(self._tails.values(), key=lambda tail: len(tail.name))
@@ -111,50 +122,54 @@ class Watch:
                 self._files = list_files(self._patterns)[0]
                 nearby.cache_clear()
                 lost = [(tail, track) for tail, track in lost if not tail.find_renamed(track, nearby(_folder(tail)))]
+        # A track with no lead may have mistaken another's copy for its own file, by an inode that was used again.
         unplaced = {track for _, track in lost}
-        self._inodes = {track.inode for tail in tails for track in tail.tracks if track not in unplaced}
+        unsure = [(tail, track) for tail in tails for track in tail.tracks if not (track.lead or track in unplaced)]
+        self._inodes = {track.inode for tail in tails for track in tail.tracks if track.lead and track not in unplaced}
         for tail, track in lost:
-            tail.find_copy(track, self._free(nearby(_folder(tail))))
+            tail.find_copy(track)
             if track in tail.tracks:
                 self._inodes.add(track.inode)
+        found = {track.path for tail, track in lost if track in tail.tracks and not track.astray}
+        for tail, track in unsure:
+            if track.path in found:
+                tail.drop(track)
+            self._inodes.add(track.inode)
         for tail in tails:
-            if tail.may_have_missed_rotation():
-                tail.take_missed(self._free(nearby(_folder(tail))))
-            tail.take_name()
+            tail.take_new()
             self._inodes.update(track.inode for track in tail.tracks)
 
-    def _free(self, files: Files) -> Files:
-        return {path: at for path, at in files.items() if at.st_ino not in self._inodes and path not in self._read}
-
     def _nearby(self, folder: str) -> Files:
-        """Where a rotated file is looked for: beside its name, and among all the spout's files."""
-        try:
-            beside = [os.path.join(folder, name) for name in os.listdir(folder)]
-        except (FileNotFoundError, NotADirectoryError):
-            beside = []
-        found = {path: status_of(path, follow_links=False) for path in {*beside, *self._files}}
-        return {path: status for path, status in found.items() if status and stat.S_ISREG(status.st_mode)}
+        """Where a renamed file is looked for: beside its name, and among all the spout's files."""
+        elsewhere = (path for path in self._files if os.path.dirname(path) != folder)
+        return {**files_in(folder), **{path: status for path in elsewhere if (status := status_of(path))}}
 
     def _original(self, path: str) -> Track | None:
         """Return the track that the file at `path` is a copy of, perhaps gzipped and perhaps not yet complete."""
         stems = (path[:end] for end in range(path.rfind(os.sep) + 1, len(path)))
         for tail in (tail for stem in stems for tail in self._by_stem.get(stem, ())):
             for track in tail.tracks if tail.may_have_copy_at(path) else ():
+                if track.status() is None:  # It has just been rotated, and this may be where it went.
+                    raise MovedError
                 try:
                     file = File(path)
-                    # One that is out of place has just been rotated, and this may be where it went.
-                    if track.status() is None or path == track.path + ".gz":
+                    if path == track.path + ".gz" and not track.astray:
                         return track
                     if track.leads(file) if is_gzip(file) else not track.gzipped and track.starts_with(file):
                         return track
-                except (ConnectorError, MovedError):  # It is changing, so it is judged at a later look.
+                except ConnectorError:  # It is half written or gone, so it is judged at a later look.
                     return track
         return None
 
     def _is_input(self, name: str) -> bool:
         """For a file that no partition has."""
-        if (status := status_of(name)) is None:
+        try:
+            with reading(name):
+                return (status := status_of(name)) is not None and self._judge(name, status)
+        except MovedError:
             return False
+
+    def _judge(self, name: str, status: os.stat_result) -> bool:
         shown = self.shown(name)
         settled = self._listed is not None and time.time() - status.st_ctime > PATIENCE_SECONDS
         source = self._source(shown)

@@ -10,6 +10,7 @@ from streamgpu.connectors.files.marks import Mark
 from streamgpu.connectors.files.partition import FilePartition, Source
 from streamgpu.connectors.files.paths import Signature, signature, status_of
 from streamgpu.connectors.files.tail import PATIENCE_SECONDS, Neighbours
+from streamgpu.connectors.files.track import MovedError
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.spout import Partition, Position
 
@@ -86,7 +87,10 @@ class WholeFile(Partition):
 
     def _is_new(self, status: os.stat_result) -> bool:
         self._neighbours.reconcile()
-        self._passed_over = self._neighbours.is_taken(self.name, status)
+        try:
+            self._passed_over = self._neighbours.is_taken(self.name, status)
+        except MovedError:
+            return False
         return not self._passed_over
 
 

@@ -95,7 +95,7 @@ def test_rotation_loses_and_repeats_nothing(tmp_path, follow, caplog, name, whol
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(16), 69])  # In the last, an inode is used again.
 def test_any_mix_of_writes_rotations_and_crashes(tmp_path, follow, seed):
     rng = random.Random(seed)
     log = Log(tmp_path / rng.choice(["app.jsonl", "app.csv"]))
@@ -117,6 +117,34 @@ def test_any_mix_of_writes_rotations_and_crashes(tmp_path, follow, seed):
                 follower.start()
     seen = follower.run()
     assert (sorted(seen) if whole_folder else seen, follower.rejected) == (log.written, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_rotations_that_land_while_it_is_looking(tmp_path, follow, monkeypatch, caplog, seed):
+    rng, log, busy = random.Random(seed), Log(tmp_path / ["app.jsonl", "app.csv"][seed % 2]), []
+
+    def disturbed(call):
+        def disturb(*arguments, **options):
+            if not busy and rng.random() < 0.015 and log.count < 40:
+                busy.append(True)
+                log.write(rng.randrange(1, 4))
+                time.sleep(0.005)
+                log.rotate(rng.choice(ROTATIONS))
+                log.write(rng.randrange(3))
+                busy.clear()
+            return call(*arguments, **options)
+
+        return disturb
+
+    follower = follow(tmp_path if seed % 4 < 2 else log.path)
+    follower.checkpoint()
+    with monkeypatch.context() as patch:
+        for name in ("stat", "fstat", "listdir", "preadv"):
+            patch.setattr(os, name, disturbed(getattr(os, name)))
+        while log.count < 40:
+            follower.run(1)
+    assert (follower.run(), follower.rejected, caplog.messages) == (log.written, [], [])
 
 
 @file_or_folder
