@@ -15,6 +15,7 @@ from streamgpu.connectors import FileSink, FileSpout
 from tests.connectors.files.follower import SCHEMA, Log, append
 from tests.harness import wait_until
 
+pytestmark = pytest.mark.slow
 both_ways = pytest.mark.parametrize("ordered", [False, True], ids=["apart", "ordered"])
 
 
@@ -187,7 +188,6 @@ def test_a_finished_job_writes_nothing_more_and_tells_of_new_input(folder, chang
     assert ("has new input" in str(report)) == (change in ("appended", "new"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["app.jsonl", "app.csv"])
 def test_a_job_follows_a_folder_through_rotations_and_stops(folder, name):
     topology, log = copying(folder, follow=True), None
@@ -210,7 +210,6 @@ def test_a_job_follows_a_folder_through_rotations_and_stops(folder, name):
     assert numbers(folder) == log.written
 
 
-@pytest.mark.slow
 def test_a_followed_file_that_is_deleted_stops_holding_windows_open(folder):
     add(folder / "a.jsonl", [1_700_000_000_000])
     add(folder / "b.jsonl", [1_700_000_000_001, 1_700_000_020_000])
