@@ -50,7 +50,8 @@ class Spout(ABC):
     def partitions(self) -> Sequence[str]:
         """Return the partitions' names, which must mean the same in every run.
 
-        An unbounded spout is asked again about once a second, for new ones. Those calls should not block.
+        An unbounded spout is asked again about once a second, for new ones. Those calls should not block. A name
+        that has finished is new again once it has been missing from one of them.
         """
 
     @abstractmethod

@@ -124,6 +124,7 @@ class Coordinator(Steppable):
         if store is not None:
             store.mark_committed(number)
         ledger.settled = number
+        self._wake(self._sinks)
         for name, feed in self._feeds.items():
             feed.committed(self._graph.name, header.spouts[name])
         self.last, self.last_seconds = header, clock() - started

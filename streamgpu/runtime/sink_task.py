@@ -55,7 +55,8 @@ class SinkTask(Receiver):
         try:
             yield from self._receive()
             self._between_messages()
-            while self._pending is not None:
+            # Closing may tidy away the proof of the last commit, so it too waits until that is recorded.
+            while self._may_be_owed():
                 yield WHEN_WOKEN
                 self._between_messages()
         except BaseException:
