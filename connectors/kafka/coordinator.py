@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from streamgpu.connectors.kafka.cluster import QUIET_SECONDS, Cluster, pause_seconds
-from streamgpu.connectors.kafka.replies import Busy, Passing
+from streamgpu.connectors.kafka.replies import Busy, NoTopic, Passing
 from streamgpu.connectors.kafka.wire import Link
+from streamgpu.core.errors import ConnectorError, TransientError
 from streamgpu.core.time import SECOND_US, format_duration
 
 _Reply = TypeVar("_Reply")
@@ -42,18 +43,18 @@ class Coordinator:
                     self._link = Link(address, self._cluster.settings)
                 return await request(self._link)
             except Passing as error:
-                self.reason, busy = str(error), isinstance(error, Busy)
+                self.reason, kind = str(error), type(error)
             failing_s = time.monotonic() - began
             if failing_s * SECOND_US > retry_us:
-                raise self._cluster.give_up(
+                raise (ConnectorError if kind is NoTopic else TransientError)(
                     f"Gave up on {what} after {format_duration(retry_us)} (retry_for=): {self.reason}."
                 )
             if failing_s > QUIET_SECONDS and not quiet:
                 quiet = True
                 _log.warning("Retrying %s for up to %s: %s.", what, format_duration(retry_us), self.reason)
-            if not busy:
+            if kind is not Busy:
                 self.close()
-            await asyncio.sleep(pause_seconds(failing_s, _BUSY_SECONDS) if busy else pause_seconds(failing_s))
+            await asyncio.sleep(pause_seconds(failing_s, _BUSY_SECONDS) if kind is Busy else pause_seconds(failing_s))
 
     def close(self) -> None:
         if self._link is not None:

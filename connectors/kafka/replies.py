@@ -59,6 +59,10 @@ class Absent(Passing):
     """No broker or no topic is there. As a job starts, that is more likely a mistake than a moment."""
 
 
+class NoTopic(Passing):
+    """The broker does not know the topic. It may only be behind the others."""
+
+
 class Busy(Passing):
     """The coordinator is still ending a transaction, which takes a few milliseconds."""
 

@@ -30,7 +30,7 @@ from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnReque
 from streamgpu.connectors.kafka import io_thread, replies
 from streamgpu.connectors.kafka.metadata import Described, DescribeTopic, described
 from streamgpu.connectors.kafka.receiver import Receiver
-from streamgpu.connectors.kafka.replies import Absent, Busy, Fenced, Fetched, Passing
+from streamgpu.connectors.kafka.replies import Absent, Busy, Fenced, Fetched, NoTopic, Passing
 from streamgpu.connectors.kafka.settings import Address, Settings
 from streamgpu.core.errors import ConnectorError, TransientError
 from streamgpu.core.time import SECOND_US
@@ -62,7 +62,7 @@ logging.getLogger("aiokafka.conn").addFilter(lambda record: record.threadName !=
 def failure(code: int, what: str) -> Exception:
     """Make the exception for a broker's error code. `what` completes "Kafka refused to"."""
     if code in replies.PASSING:
-        return Passing(f"the broker answered {replies.PASSING[code]}")
+        return (NoTopic if code == replies.UNKNOWN_TOPIC else Passing)(f"the broker answered {replies.PASSING[code]}")
     if code == replies.CONCURRENT_TRANSACTIONS:
         return Busy("the broker answered CONCURRENT_TRANSACTIONS")
     if code in replies.REFUSALS:

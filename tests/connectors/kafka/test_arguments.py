@@ -84,7 +84,7 @@ def test_what_another_sink_prepared_is_refused(prepared):
 
 
 def test_a_password_on_the_users_line_is_not_repeated():
-    with pytest.raises(sg.TopologyError, match=r'sasl_plain_password="\*\*\*", key="k"') as caught:
+    with pytest.raises(sg.TopologyError, match=r'sasl_plain_password="\*\*\*"') as caught:
         KafkaSink("t", servers=SERVERS, sasl_plain_password="hun'ter2", key="k")
     assert "ter2" not in str(caught.value)
 

@@ -1,6 +1,7 @@
 """Real processes copy and aggregate from Kafka to Kafka, and are killed. confluent-kafka reads what they committed."""
 
 import json
+import os
 import random
 import signal
 import subprocess
@@ -38,7 +39,9 @@ def process(kafka, topic, folder, **params):
     command = [sys.executable, "-m", "streamgpu", "run", JOBS, "--device", "cpu", "--threads", "2"]
     command += ["--checkpoint", folder / "checkpoints", "--checkpoint-interval", "150ms"]
     command += [f"--param={name}={each}" for name, each in params.items()]
-    with open(folder / "log", "wb") as log, subprocess.Popen(command, stdout=log, stderr=log) as child:
+    # Where bytecode is not kept, compiling the sources would be most of each start.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode")}
+    with open(folder / "log", "wb") as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as child:
         try:
             yield child
         finally:
@@ -90,8 +93,8 @@ class Events:
         for _ in patiently():
             if condition():
                 break
-            self.add(10)
-            time.sleep(0.01)
+            self.add(20)
+            time.sleep(0.04)
 
     def add_for(self, seconds):
         deadline = time.monotonic() + seconds
@@ -108,9 +111,9 @@ def test_twenty_kills_and_a_broker_restart_lose_and_repeat_nothing(kafka, tmp_pa
     )
     events, caught_writing, start_seconds = Events(kafka, topic), 0, 0
 
-    def feed_until_it_writes(child):
-        before = end_of(kafka, loose)
-        events.add_until(lambda: end_of(kafka, loose) > before or child.poll() is not None)
+    def feed_until_it_shows(child, topic):
+        before = end_of(kafka, topic)
+        events.add_until(lambda: end_of(kafka, topic) > before or child.poll() is not None)
 
     for kill in range(KILLS):
         began = time.monotonic()
@@ -118,13 +121,15 @@ def test_twenty_kills_and_a_broker_restart_lose_and_repeat_nothing(kafka, tmp_pa
             if kill % 5 == 4:  # At about the time that it recovers.
                 events.add_for(rng.uniform(0.7, 1) * start_seconds)
                 continue
-            feed_until_it_writes(child)
+            feed_until_it_shows(child, loose)
             start_seconds = time.monotonic() - began
-            events.add_for(rng.uniform(0, 0.6))
+            if kill % 2:  # So that the job gets on, however slow the machine.
+                feed_until_it_shows(child, copy)
+            events.add_for(rng.uniform(0, 0.3))
             if kill == KILLS // 2:
                 kafka.stop()
                 kafka.start()
-                feed_until_it_writes(child)
+                feed_until_it_shows(child, copy)
                 assert "Restarting" not in (tmp_path / "log").read_text()
         caught_writing += has_open_transaction(kafka, copy)
     events.flush()

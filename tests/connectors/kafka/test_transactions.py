@@ -222,6 +222,17 @@ def test_a_timeout_above_the_brokers_limit_is_named(out):
         pass
 
 
+def test_a_topic_that_is_deleted_is_no_passing_fault_and_is_not_made_again(out, monkeypatch):
+    monkeypatch.setattr("streamgpu.connectors.kafka.transactions._TIDY_SECONDS", 0.1)
+    with out.run(retry_for="300ms") as sink:
+        out.kafka.admin.delete_topics([out.topic])[out.topic].result()
+        eventually(lambda: out.topic not in out.kafka.admin.list_topics().topics)
+        with pytest.raises(ConnectorError, match="UNKNOWN_TOPIC") as caught:
+            sink.write(numbered([1]))
+    assert not isinstance(caught.value, TransientError)
+    assert out.topic not in out.kafka.admin.list_topics().topics
+
+
 def test_every_reply_may_be_lost_once(out, monkeypatch):
     from streamgpu.connectors.kafka.wire import Link
 
