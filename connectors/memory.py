@@ -8,7 +8,7 @@ import pyarrow as pa
 from streamgpu.columns.conform import conform
 from streamgpu.columns.types import plain_schema
 from streamgpu.core.bolt import Context
-from streamgpu.core.errors import StreamError
+from streamgpu.core.errors import ConnectorError, StreamError
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Partition, Position, Spout
@@ -36,6 +36,8 @@ class MemorySpout(Spout):
         return ["0"]
 
     def open(self, partition: str, position: Position | None) -> Partition:
+        if (position or 0) > self._table.num_rows:
+            raise ConnectorError(f"the table has fewer than the {position:,} rows that were read of it before.")
         return _Rows(self._table, self._batch_rows, position or 0)
 
 

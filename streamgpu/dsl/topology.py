@@ -21,7 +21,7 @@ from streamgpu.expr.resolve import resolve
 from streamgpu.operators.collector import MAIN
 from streamgpu.operators.event_time import UNITS_PER_SECOND, EventTime
 from streamgpu.planner.explain import explain
-from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA, Graph, Port, Process, Read
+from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA, Aggregate, Graph, Port, Process, Read
 from streamgpu.planner.passes import make_plan
 from streamgpu.planner.plan import Plan
 from streamgpu.runtime.job import Job
@@ -175,6 +175,10 @@ class Topology:
         plan = self._plan(options)
         for node in plan.unused:
             _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)
+        if options.suspend_at_end and any(isinstance(node.step, Aggregate) for node in self._graph.nodes):
+            for node in self._graph.nodes:
+                if isinstance(node.step, Read) and node.step.time and node.step.time.max_delay_us is None:
+                    _log.warning('%s has no max_delay, so with at_end="suspend" its windows stay open.', node)
         return Job(plan, options.open_store())
 
 

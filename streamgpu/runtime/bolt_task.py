@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import pyarrow as pa
@@ -22,6 +22,7 @@ from streamgpu.runtime.channel import Barrier, Watermark
 from streamgpu.runtime.ledger import Share
 from streamgpu.runtime.pipeline import Work
 from streamgpu.runtime.receivers import Receiver
+from streamgpu.runtime.recovery import key_names
 from streamgpu.runtime.task import Steps, Surroundings
 from streamgpu.state.user.bolt_state import NOTHING_RESTORED, BoltState, Restored
 from streamgpu.state.user.call import Call
@@ -76,7 +77,10 @@ class BoltTask(Receiver):
         self._input = Watermark(facts["watermark_us"], facts["latest_us"])
         self._show_watermark(self._reached_us())
         schemas = {name: part.schema for name, part in stored.parts.items() if part.rows}
+        read: Callable[[str], Iterable[pa.RecordBatch]]
         read = functools.partial(checkpoint.read, name, task=self.index, tasks=self.stage.tasks)
+        if all(edge.grouping == GLOBAL for edge in self.stage.head.inputs):  # No other task will get a row.
+            read = functools.partial(checkpoint.read, name, task=0, tasks=1) if self.index == 0 else lambda part: ()
         return Restored(schemas, read, self._input.time_us)
 
     def _restore_hold(self) -> None:
@@ -138,7 +142,10 @@ class BoltTask(Receiver):
                 self._parts[name] = Part(pa.Table.from_batches([holder.snapshot()]), holder.keys)
                 holder.changed = False
         facts = {"watermark_us": self._input.time_us, "latest_us": self._input.latest_us, "held_us": self._out.held_us}
-        state = TaskState({"kind": "bolt", **facts}, {name: self._parts[name] for name in self._state.holders})
+        state = TaskState(
+            {"kind": "bolt", "keys": key_names(self.stage.head), **facts},
+            {name: self._parts[name] for name in self._state.holders},
+        )
         return replace(share, bolts={**share.bolts, self.stage.name: state})
 
     def _reached_us(self) -> int:

@@ -7,14 +7,15 @@ the whole job has succeeded.
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from streamgpu.checkpoints.model import Header, Snapshot, Status, Store, TaskState
 from streamgpu.core.errors import BoltError
-from streamgpu.planner.graph import Graph
+from streamgpu.planner.graph import Aggregate, Graph
 from streamgpu.runtime.channel import Barrier
 from streamgpu.runtime.feed import Feed
 from streamgpu.runtime.ledger import Share
+from streamgpu.runtime.recovery import sinks_after
 from streamgpu.runtime.sink_task import SinkTask
 from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steppable, Steps, Surroundings, Task
 
@@ -41,6 +42,7 @@ class Coordinator(Steppable):
         self._graph = graph
         self._tasks = tasks
         self._sinks = [task for task in tasks if isinstance(task, SinkTask)]
+        self._sinks_after = {n.name: sinks_after(graph, n) for n in graph.nodes if isinstance(n.step, Aggregate)}
         self._feeds = feeds
         self._checkpointing = checkpointing
         self._around = around
@@ -51,7 +53,7 @@ class Coordinator(Steppable):
         self.completed = 0
         self.last: Header | None = None
         self.last_seconds = 0.0
-        self.stopped = False
+        self.opened = self.stopped = False
 
     def stop(self, drain: bool) -> None:
         """The first request stands."""
@@ -93,6 +95,7 @@ class Coordinator(Steppable):
             ledger.recovered = True
             self._wake(self._sinks)
         yield from self._until(lambda: ledger.take_arrivals("opened", len(self._tasks)))
+        self.opened = True
         if self._checkpointing is not None:
             self._due_at = self._around.clocks.monotonic() + self._checkpointing.interval_seconds
             if restored is None:
@@ -137,6 +140,8 @@ class Coordinator(Steppable):
         bolts: dict[str, list[TaskState]] = {}
         for share in sorted(shares, key=lambda share: share.task):
             for name, state in share.bolts.items():
+                if name in self._sinks_after:
+                    state = replace(state, facts={**state.facts, "sinks": self._sinks_after[name]})
                 bolts.setdefault(name, []).append(state)
                 if _form(state) != _form(bolts[name][0]):
                     raise BoltError(f'the tasks of bolt "{name}" declare different state. Declare the same in each.')

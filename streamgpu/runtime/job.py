@@ -139,6 +139,8 @@ class Job:
                 self._delays_needed[spout] = max(delay, self._delays_needed.get(spout, delay))
             if run.error is None:
                 return
+            if not self._restarts and not run.execution.coordinator.opened:
+                raise run.error  # More likely a wrong address than a fault that will pass.
             if time.monotonic() - started > _HEALTHY_SECONDS and run.execution.coordinator.completed:
                 failures = 0
             failures = self._restart(run.error, failures)

@@ -1,12 +1,16 @@
 """Matches a checkpoint to a topology, by name, and refuses a change that would lose or miscount rows."""
 
-from streamgpu.checkpoints.model import Checkpoint, SpoutState
+import re
+
+from streamgpu.checkpoints.model import Checkpoint, SpoutState, StoredBolt
 from streamgpu.core.errors import TopologyError
 from streamgpu.core.location import mistake
+from streamgpu.core.sink import Sink
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
-from streamgpu.planner.graph import Aggregate, Node, Process, Read, Write
+from streamgpu.planner.graph import Aggregate, Graph, Node, Process, Read, Write
 from streamgpu.planner.plan import Aggregating, Link, Plan
 
+_AUTOMATIC = re.compile(r"aggregate-\d+")
 AFRESH = "start afresh with a new checkpoint folder"
 
 
@@ -24,13 +28,17 @@ def check_restorable(plan: Plan, checkpoint: Checkpoint) -> None:
         )
     _check_spouts(nodes, checkpoint)
     for name, prepared in header.sinks.items():
-        if prepared and not checkpoint.committed and not (name in nodes and isinstance(nodes[name].step, Write)):
+        step = nodes[name].step if name in nodes else None
+        can_commit = isinstance(step, Write) and getattr(step.sink.commit, "__func__", None) is not Sink.commit
+        if prepared and not checkpoint.committed and not can_commit:
             raise TopologyError(
-                f'sink "{name}" is gone, but has yet to commit the checkpoint. Run once more with it, then remove it.'
+                f'sink "{name}" is gone or is of another kind, but has yet to commit the checkpoint. Run once more '
+                "with it as it was, then change it."
             )
     for name, stored in checkpoint.bolts.items():
         kind = {"aggregate": Aggregate, "bolt": Process}[stored.facts[0]["kind"]]
         if name in nodes and isinstance(nodes[name].step, kind):
+            (_check_keys if kind is Process else _check_not_shifted)(graph, nodes[name], stored)
             continue
         if any(part.rows for part in stored.parts.values()):
             raise TopologyError(
@@ -72,6 +80,44 @@ def spout_state(plan: Plan, node: Node, checkpoint: Checkpoint) -> SpoutState | 
     if node.name in checkpoint.header.spouts or watermark_us > BEFORE_ALL_US:
         return SpoutState(watermark_us, state.partitions)
     return None
+
+
+def key_names(node: Node) -> list[list[str]]:
+    """Return the columns by which a user's bolt is grouped, for each input that has any."""
+    return [[".".join(path) for path in e.grouping.keys] for e in node.inputs if e.grouping and e.grouping.keys]
+
+
+def sinks_after(graph: Graph, node: Node) -> list[str]:
+    reached = {node}
+    for each in graph.nodes:
+        if any(edge.source.node in reached for edge in each.inputs):
+            reached.add(each)
+    return sorted(each.name for each in reached if isinstance(each.step, Write))
+
+
+def _check_keys(graph: Graph, node: Node, stored: StoredBolt) -> None:
+    """Inputs may come and go, but one at least must still be grouped by columns that the state was kept by."""
+    before, now = stored.facts[0]["keys"], key_names(node)
+    if now and any(part.rows and part.keys for part in stored.parts.values()) and not any(k in before for k in now):
+        raise mistake(
+            f"{node} has state kept by {', '.join(before[0])}, and is now grouped by {', '.join(now[0])}. If that is "
+            f"the same key, give it its old name with select(). If not, {AFRESH}.",
+            node.where,
+        )
+
+
+def _check_not_shifted(graph: Graph, node: Node, stored: StoredBolt) -> None:
+    """An automatic name passes to an aggregate that is put ahead, which shows as another now feeding its sinks."""
+    before = set(stored.facts[0]["sinks"])
+    if not _AUTOMATIC.fullmatch(node.name) or before & set(sinks_after(graph, node)):
+        return
+    for other in graph.nodes:
+        if isinstance(other.step, Aggregate) and (fed := sorted(before & set(sinks_after(graph, other)))):
+            raise mistake(
+                f'in the checkpoint {node} feeds sink "{fed[0]}", which {other} does now. Each would take the wrong '
+                "state. Give the new aggregate a name of its own with .named(), so that the older keeps its name.",
+                node.where,
+            )
 
 
 def _has_time(node: Node, port: str) -> bool:

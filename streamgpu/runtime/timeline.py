@@ -15,6 +15,8 @@ class Timeline:
         self.largest_us = {name: state.largest_us for name, state in restored.partitions.items()}
         self.active = {name for name, state in restored.partitions.items() if state.active}
         self.latest_us = max(self.largest_us.values(), default=BEFORE_ALL_US)
+        self._resumed_us = restored.watermark_us + (max_delay_us or 0)
+        """How far an earlier run's silence had moved time on."""
 
     @property
     def has_time(self) -> bool:
@@ -59,7 +61,8 @@ class Timeline:
         """With every partition left out, time moves on with the clock, or with other spouts if this has seen none."""
         if self._max_delay_us is None or self._holding:
             return None
-        return self._rise_to(self.latest_us + quiet_us - self._max_delay_us if self.has_time else others_us)
+        since_us = max(self.latest_us, self._resumed_us)
+        return self._rise_to(since_us + quiet_us - self._max_delay_us if self.has_time else others_us)
 
     def _rise_to(self, watermark_us: int) -> int | None:
         if not self.watermark_us < watermark_us < AFTER_ALL_US:

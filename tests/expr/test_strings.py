@@ -158,6 +158,7 @@ def test_decimals_are_exact_on_the_host(lane):
         n=pa.array([3, INT_MIN]),
     )
     m, n, most = col("m"), col("n"), 10**38 - 1
+    wider = pa.decimal128(money.precision + 1, money.scale)
     cases = [
         (m * n + Decimal("0.005"), pa.decimal128(26, 3), lambda m, n: m * n + Decimal("0.005")),
         (col("big") * col("big"), big, lambda big: fit(big * big, -most, most)),
@@ -168,8 +169,8 @@ def test_decimals_are_exact_on_the_host(lane):
         (m < col("big"), BOOL, lambda m, big: m < big),
         (m.is_in([1.25, Decimal("-2.5"), 10**9]), BOOL, lambda m: m in (1.25, -2.5)),
         (-m.abs(), money, lambda m: -abs(m)),
-        (m.round(1), money, lambda m: cents(round(m, 1))),
-        (m.floor(), money, lambda m: Decimal(m.__floor__())),
+        (m.round(1), wider, lambda m: cents(round(m, 1))),
+        (m.floor(), wider, lambda m: Decimal(m.__floor__())),
         (m.cast(pa.int8()), pa.int8(), lambda m: fit(int(m), -128, 127)),
         (m.fill_null(0), money, sees_nulls(lambda m: m or Decimal(0))),
         (n.cast(money), money, lambda n: cents(n)),

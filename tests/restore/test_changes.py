@@ -344,5 +344,7 @@ def test_a_sink_that_owes_a_commit_may_not_go(tmp_path):
 
     with pytest.raises(sg.StreamError, match="not today"):
         topology_of(build=owing)[0].run(checkpoint=tmp_path)
-    with pytest.raises(sg.TopologyError, match=r'sink "owing" is gone, but has yet to commit.* Run once more with it'):
+    with pytest.raises(
+        sg.TopologyError, match=r'sink "owing" is gone.*, but has yet to commit.* Run once more with it'
+    ):
         topology_of(build=lambda stream: stream)[0].run(checkpoint=tmp_path)

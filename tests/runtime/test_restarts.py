@@ -114,3 +114,10 @@ def test_a_position_that_json_cannot_hold_is_refused(tmp_path):
     topology.spout("in", Odd(pa.table({"n": [1]}))).sink("out", Flaky())
     with pytest.raises(sg.BoltError, match=r'spout "in": position\(\) must give a value that JSON can hold'):
         topology.run(checkpoint=tmp_path)
+
+
+def test_a_sink_that_cannot_be_reached_at_the_start_is_not_tried_again(tmp_path):
+    sink = Flaky(open=[1])
+    with pytest.raises(sg.TransientError, match="no open"):
+        run(sink, tmp_path)
+    assert sink.calls == {"open": 1}
