@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError
 
+UNPUBLISHED = ".pending"
+"""Ends the name of a file that waits, since readers that go into hidden folders choose files by extension."""
 _FENCED = ".fenced"
 
 
@@ -30,7 +32,7 @@ def publish(folder: str, pending: str, names: Sequence[str]) -> None:
         if os.path.exists(target := os.path.join(folder, name)):
             continue
         try:
-            os.rename(os.path.join(folder, pending, name), target)
+            os.rename(os.path.join(folder, pending, name + UNPUBLISHED), target)
         except FileNotFoundError:
             # A prepared file leaves its folder only by being published. So a reader has taken this one away.
             if not os.path.isdir(os.path.join(folder, pending)):

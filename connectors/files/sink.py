@@ -14,7 +14,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from streamgpu.connectors.files.paths import check_format, local_path
-from streamgpu.connectors.files.pending import fence, pending_prefix, publish, remove_if_empty, sync_folder
+from streamgpu.connectors.files.pending import UNPUBLISHED, fence, pending_prefix, publish, remove_if_empty, sync_folder
 from streamgpu.connectors.files.writers import EXTENSIONS, Writer, check_schema, make_writer
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError
@@ -151,7 +151,7 @@ class FileSink(Sink):
         self._number += 1
         name = f"part-{self._number:010d}-{self._token}{EXTENSIONS[self._format]}"
         with contextlib.ExitStack() as undo:
-            file = open(self._path(self._pending, name), "xb")  # noqa: SIM115
+            file = open(self._path(self._pending, name + UNPUBLISHED), "xb")  # noqa: SIM115
             undo.callback(os.remove, file.name)
             undo.enter_context(file)
             writer = make_writer(self._format, file, self._schema, self._max_file_bytes)
@@ -187,7 +187,7 @@ class FileSink(Sink):
             self._closed.append(current.name)
         while self._closed:
             with self._writing(), contextlib.suppress(FileNotFoundError):
-                os.remove(self._path(self._pending, self._closed.pop()))
+                os.remove(self._path(self._pending, self._closed.pop() + UNPUBLISHED))
 
     def _path(self, *names: str) -> str:
         return os.path.join(self._folder, *names)

@@ -116,3 +116,14 @@ def test_an_abort_discards_what_was_prepared(tmp_path):
     sink.abort()
     sink.close()
     assert os.listdir(tmp_path) == []
+
+
+def test_a_reader_that_goes_into_hidden_folders_sees_only_what_is_published(tmp_path):
+    database = pytest.importorskip("duckdb").connect(config={"autoinstall_known_extensions": False})
+    sink = start(tmp_path)
+    write(sink, 0)
+    sink.commit(sink.prepare(1))
+    write(sink, 1)
+    sink.prepare(2)
+    for path in (f"{tmp_path}/", f"{tmp_path}/**/*.parquet"):
+        assert database.execute("select n from read_parquet(?)", [path]).fetchall() == [(0,)]
