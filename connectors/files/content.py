@@ -36,14 +36,16 @@ class File:
         with reading(path):
             status = os.stat(path)
         self.size = status.st_size
-        self._inode = status.st_ino
+        self.inode = status.st_ino
+        self.device = status.st_dev
+        self.modified_ns = status.st_mtime_ns
 
     def read_into(self, buffer: Any, offset: int, count: int) -> None:
         view = memoryview(buffer)[:count]
         with reading(self.path):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                same = os.fstat(descriptor).st_ino == self._inode
+                same = os.fstat(descriptor).st_ino == self.inode
                 while same and view and (got := os.preadv(descriptor, [view], offset)):
                     view, offset = view[got:], offset + got
             finally:

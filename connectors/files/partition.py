@@ -72,13 +72,14 @@ class Source(ABC):
 class FilePartition(Partition):
     """Its position has an entry for each file that it has begun, by its real path.
 
-    An entry is `{"at": what the format needs, "mark": of the bytes behind that, "done": whether they were all}`.
+    An entry is `{"at": what the format needs, "mark": of the bytes behind that, "done": whether they were all}`,
+    with the file's "inode", "device" and "modified_ns", by which it is known if it is moved.
     """
 
     def __init__(self, source: Callable[[], Source], files: Mapping[str, str], position: Position | None) -> None:
         """`files` gives the path to read and to show for each real path, in order."""
         self._source = source
-        self._entries: dict[str, dict[str, Any]] = {}
+        self._entries: dict[str, dict[str, Any]] = dict(position or {})
         self._waiting: deque[tuple[str, str]] = deque()
         self._current: tuple[str, File, Reader] | None = None
         self._previous: Reader | None = None
@@ -87,14 +88,14 @@ class FilePartition(Partition):
             if not entry["done"] and (name not in files or status_of(files[name]) is None):
                 raise ConnectorError(
                     f'Cannot resume: "{name}" had not been read to its end, and is no longer among the input files. '
-                    "Put it back, or start afresh with a new checkpoint folder."
+                    "Put it back, whole if it was cut short. To give up the rest of it, put an empty file in its place."
                 )
         for name, path in files.items():
             entry = (position or {}).get(name)
             if entry is None or _has_more(path, entry):
                 self._waiting.append((name, path))
-            if entry is not None:
-                self._entries[name] = entry
+            elif status := status_of(path):  # It may have been copied back, or its volume mounted anew.
+                self._entries[name] = entry | _identity(status.st_ino, status.st_dev, status.st_mtime_ns)
         self._warn_of_disorder(files)
 
     def poll(self, max_bytes: int) -> Any:
@@ -131,6 +132,7 @@ class FilePartition(Partition):
             name, file, reader = self._current
             mark = Mark.of(file, file.size if reader.done else reader.relies_on())
             self._entries[name] = {"at": reader.position(), "mark": mark, "done": reader.done}
+            self._entries[name] |= _identity(file.inode, file.device, file.modified_ns)
 
     def _warn_of_disorder(self, files: Mapping[str, str]) -> None:
         names = list(files)
@@ -140,6 +142,10 @@ class FilePartition(Partition):
                 '"%s"%s is new, but sorts before "%s", which an earlier run read. It is read now, so rows may be late.',
                 *(early[0], f" (with {len(early) - 1} more)" if early[1:] else "", files[names[last]]),
             )
+
+
+def _identity(inode: int, device: int, modified_ns: int) -> dict[str, int]:
+    return {"inode": inode, "device": device, "modified_ns": modified_ns}
 
 
 def _has_more(path: str, entry: dict[str, Any]) -> bool:

@@ -115,6 +115,26 @@ def files_in(folder: str, prefix: str = "") -> Files:
     return {path: status for path, status in found.items() if status and stat.S_ISREG(status.st_mode)}
 
 
+def is_away(path: str, device: int | None) -> bool:
+    """Whether the folder of a file that was on `device` is missing, or is the empty place where it was mounted."""
+    folder = os.path.dirname(path)
+    status = status_of(folder)
+    if status is None or not stat.S_ISDIR(status.st_mode):
+        return True
+    with reading(folder):
+        return device is not None and status.st_dev != device and not os.listdir(folder)
+
+
+def is_within(path: str, patterns: Iterable[str]) -> bool:
+    """Whether a real path is at or under the part of some pattern that has no wildcard."""
+    for pattern in patterns:
+        wildcard = None if os.path.lexists(pattern) else _WILDCARD.search(pattern)
+        root = os.path.realpath(os.path.dirname(pattern[: wildcard.start()]) if wildcard else pattern)
+        if os.path.commonpath([root, path]) == root:
+            return True
+    return False
+
+
 def signature(status: os.stat_result) -> Signature:
     return status.st_ino, status.st_size, status.st_mtime_ns
 

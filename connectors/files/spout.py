@@ -17,16 +17,15 @@ from streamgpu.connectors.files.paths import (
     local_path,
     nothing_at,
 )
+from streamgpu.connectors.files.recall import ALL_FILES, UNMATCHED, check_mode, recall
 from streamgpu.connectors.files.watch import Watch
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.location import mistake, user_line
 from streamgpu.core.spout import Partition, Position
 from streamgpu.devices.base import Lane
-from streamgpu.formats.base import MAX_RECORD_BYTES, Decoded, Decoder, DecodingSpout
+from streamgpu.formats.base import MAX_RECORD_BYTES, Decoded, Decoder, DecodingSpout, Standing
 
 _Path = str | os.PathLike[str]
-_ALL_FILES = "files"
-_UNMATCHED = "nothing at "
 _LARGEST_RECORD_BYTES = 256 << 20
 _log = logging.getLogger("streamgpu")
 
@@ -91,23 +90,23 @@ class FileSpout(DecodingSpout):
         if self._watch is not None:
             return self._watch.partitions()
         self._files, unmatched = list_files(self._patterns)
-        return [*map(_unmatched_name, unmatched), *([_ALL_FILES] if self._ordered else self._files)]
+        return [*map(_unmatched_name, unmatched), *([ALL_FILES] if self._ordered else self._files)]
 
     def first_position(self, partition: str) -> Position | None:
-        return {} if partition.startswith(_UNMATCHED) else None
+        if self._watch is not None:
+            return self._watch.first_position(partition)
+        return {} if partition.startswith(UNMATCHED) else None
 
     def open(self, partition: str, position: Position | None) -> Partition:
-        if position and ("modified" in position) != (self._watch is not None and self._watch.is_tail(partition)):
-            raise ConnectorError(f'Cannot resume "{partition}" with another follow= than the checkpoint has.')
         if self._watch is not None:
             return self._watch.open(partition, position)
-        if partition.startswith(_UNMATCHED):
+        if partition.startswith(UNMATCHED):
             for pattern in (each for each in self._patterns if _unmatched_name(each) == partition):
                 if position is None:
                     raise ConnectorError(nothing_at(pattern))
                 _log.warning('There are no files at "%s".', pattern)
             return FilePartition(self._source, {}, None)
-        files = self._listed() if partition == _ALL_FILES else {partition: self._files.get(partition, partition)}
+        files = self._listed() if partition == ALL_FILES else {partition: self._files.get(partition, partition)}
         return FilePartition(self._source, files, position)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
@@ -117,6 +116,15 @@ class FileSpout(DecodingSpout):
 
     def total_bytes(self) -> int | None:
         return sum(File(path).size for path in self._listed().values()) if self.bounded else None
+
+    def _recall(self, stored: Standing) -> Standing:
+        watch = self._watch
+        files = watch.look() if watch is not None else list_files(self._patterns)[0] if stored else {}
+        check_mode(stored, ordered=self._ordered, is_tail=lambda name: watch is not None and watch.is_tail(name))
+        if watch is None:
+            return recall(stored, files, self._patterns, ordered=self._ordered) if stored else {}
+        wholes = {name: path for name, path in files.items() if name in stored or not watch.is_tail(name)}
+        return watch.recall(recall(stored, wholes, self._patterns, ordered=False))
 
     def _listed(self) -> dict[str, str]:
         self._files = (self._files if self.bounded else None) or list_files(self._patterns)[0]
@@ -170,7 +178,7 @@ class _LaterDecoder(Decoder):
 
 
 def _unmatched_name(pattern: str) -> str:
-    return _UNMATCHED + os.path.abspath(pattern)
+    return UNMATCHED + os.path.abspath(pattern)
 
 
 def _source_type(format: str) -> type[Source]:

@@ -6,7 +6,7 @@ import time
 from typing import Any, Protocol
 
 from streamgpu.connectors.files.partition import Source
-from streamgpu.connectors.files.paths import Files, Signature, files_in, reading, signature, status_of
+from streamgpu.connectors.files.paths import Files, Signature, files_in, is_away, reading, signature, status_of
 from streamgpu.connectors.files.rotation import is_generation, is_infixed, may_be_copy, recency, stem_of
 from streamgpu.connectors.files.track import Descriptors, MovedError, Track
 from streamgpu.core.spout import Partition, Position
@@ -64,12 +64,19 @@ class Tail(Partition):
         """Where the newest track stood, which a dropped one leaves for the next."""
         self._empty_since: float | None = None
         self._looked_back_at = float("-inf")
+        self._waits_until: float | None = None
+        """When to look again for a file whose folder is missing. Nothing is read or forgotten meanwhile."""
 
     def poll(self, max_bytes: int) -> Any:
         if self._idle_at is not None and (status := status_of(self.name)) and signature(status) == self._idle_at:
             return None
         self._caught_up, self._idle_at = False, None
+        if self._waits_until is not None and time.monotonic() >= self._waits_until:
+            self._neighbours.reconcile()
         for _ in range(2):
+            if self._waits_until is not None:
+                self._caught_up = True
+                break
             try:
                 with reading(self.name):
                     return self._poll(max(1, max_bytes))
@@ -115,6 +122,9 @@ class Tail(Partition):
             track.learn_lead()
             if held.st_nlink:
                 return
+        elif self._may_come_back(track):
+            self._wait_for(track)
+            return
         family, since_ns, unread = self._family(), self._modified_ns or 0, track.unread_bytes
         copies = [(path, at) for path, at in self._free(family) if self.may_have_copy_at(path) and path != track.path]
         copies.sort(key=lambda copy: (copy[1].st_mtime_ns < since_ns, copy[1].st_mtime_ns))
@@ -126,7 +136,8 @@ class Tail(Partition):
         if held is not None:
             return
         shown, offset = self._neighbours.shown(track.path), track.at["offset"]
-        copied = any(track.try_copy(*copy, short=True) for copy in copies)
+        # A copy that lacks lines that were read is older than those. A later file may only start alike.
+        copied = any(track.try_copy(path, at, short=True) for path, at in copies if at.st_mtime_ns <= since_ns)
         if not copied:
             self._check_still(family)
             self.drop(track)
@@ -144,6 +155,10 @@ class Tail(Partition):
 
         In that order, since a rotation in between then moves a file that is known, and is noticed.
         """
+        if self._waits_until is not None:
+            if any(track.status() is None for track in self.tracks):
+                return
+            self._waits_until, self._settled = None, False
         status, live = status_of(self.name), self._live()
         may_have_missed = self._modified_ns is not None and (live is None or live.lead is None)
         self._searching |= may_have_missed and self._name_has_changed(status)
@@ -165,6 +180,18 @@ class Tail(Partition):
         self.tracks.remove(track)
         self._last_at = track.at
         self._empty_since = None if at_once else time.monotonic()
+
+    def _may_come_back(self, track: Track) -> bool:
+        """A file that has the name is not kept waiting for an older one that was moved to another folder."""
+        return is_away(track.path, track.device) and status_of(self.name) is None
+
+    def _wait_for(self, track: Track) -> None:
+        if self._waits_until is None:
+            _log.warning(
+                'The folder of "%s" is missing, and is waited for. If it is gone for good, make it again, empty.',
+                track.path,
+            )
+        self._waits_until, self._idle_at = time.monotonic() + SETTLE_SECONDS, None
 
     def _take_missed(self) -> None:
         assert self._modified_ns is not None
@@ -222,7 +249,11 @@ class Tail(Partition):
             elif track.astray:
                 self._neighbours.reconcile()  # One more look, since a file that is forgotten is read again if found.
                 if track.astray and track in self.tracks and not track.unread_bytes:
-                    self.drop(track, at_once=True)
+                    if status.st_nlink and self._may_come_back(track):
+                        track.release()
+                        self._wait_for(track)
+                    else:
+                        self.drop(track, at_once=True)
                 return None
         if look_back:
             self._looked_back_at = now
@@ -262,7 +293,7 @@ class Tail(Partition):
         # A CSV file that was truncated goes on with no header, so a track starts with that of the one before.
         at = self.tracks[-1].at if self.tracks else self._last_at
         start = {"offset": 0, "line": 1} | ({"header": at["header"]} if "header" in at else {})
-        state = {"path": path, "inode": status.st_ino, "size": status.st_size, "at": start}
+        state = {"path": path, "inode": status.st_ino, "device": status.st_dev, "size": status.st_size, "at": start}
         track = Track(state, self._source, self._neighbours.descriptors)
         self.tracks.insert(len(self.tracks) - (self._live() is not None), track)
         self._looked_back_at, self._empty_since, self._idle_at = float("-inf"), None, None

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from streamgpu.connectors.files.content import File, GzipContent, PlainContent, is_gzip
+from streamgpu.connectors.files.content import STEP_BYTES, File, GzipContent, PlainContent, is_gzip
 from streamgpu.connectors.files.marks import Mark
 from streamgpu.connectors.files.partition import Reader, Source
 from streamgpu.connectors.files.paths import Signature, reading, signature, status_of
@@ -16,6 +16,7 @@ from streamgpu.formats.base import Chunk
 MAX_DESCRIPTORS = 64
 _LEAD_BYTES = 4 << 10
 _GZIP_SIZE_BYTES = 4
+_MAX_VERDICTS = 1024
 
 
 class MovedError(Exception):
@@ -69,9 +70,10 @@ class _FollowedFile(File):
 
 class Track:
     def __init__(self, state: dict[str, Any], source: Source, descriptors: Descriptors) -> None:
-        """`state` is what `state()` gave, or for a new one just its `path`, `inode` and `at`."""
+        """`state` is what `state()` gave, or for a new one just its `path`, `inode`, `device` and `at`."""
         self.path: str = state["path"]
         self.inode: int = state["inode"]
+        self.device: int = state["device"]
         self.at: dict[str, Any] = state["at"]
         self.size: int = state.get("size", 0)
         """As it was last seen."""
@@ -87,12 +89,15 @@ class Track:
         self._reader: Reader | None = None
         self._verified: Signature | None = None
         self._drained: Signature | None = None
+        self._verdicts: dict[Signature, bool] = {}
+        """Whether gzip files are copies of it, which takes long to tell."""
         self.changed_at = time.monotonic()
         self.astray = False
         """Whether it has no known name, and is reached only by its descriptor."""
 
     def state(self) -> dict[str, Any]:
-        found = {"path": self.path, "inode": self.inode, "size": self.size, "gzipped": self.gzipped}
+        found = {"path": self.path, "inode": self.inode, "device": self.device, "size": self.size}
+        found["gzipped"] = self.gzipped
         return found | {"mark": self.mark, "lead": self.lead, "at": self.at, "ended": self._ended}
 
     @property
@@ -116,6 +121,7 @@ class Track:
                         return None
             except MovedError:
                 return None
+            self.device = status.st_dev
             self._verified, self.size, self.changed_at = signature(status), status.st_size, time.monotonic()
         return status
 
@@ -175,12 +181,12 @@ class Track:
             if not self.leads(file):
                 return False
             text_bytes = _gzip_size(file) if packed else file.size
-            # A gzip file records its text's size, which saves inflating a file that has been read to its end.
+            # A gzip file records its text's size, which saves inflating it again if it has been read to its end.
             ended = packed and text_bytes == self.mark.size % (1 << 8 * _GZIP_SIZE_BYTES)
             if short:
                 found = not self.gzipped and text_bytes < self.mark.size
             else:
-                found = ended or (self.mark.fits_text(GzipContent(file)) if packed else self.mark.fits(file))
+                found = self.mark.fits_text(GzipContent(file)) if packed else self.mark.fits(file)
             if not found:
                 return False
             if packed or short:
@@ -201,12 +207,34 @@ class Track:
         return self.lead is not None and self.lead.fits_text(text)
 
     def starts_with(self, file: File) -> bool:
-        """Whether all of `file`, which is not gzipped, is the start of this one."""
-        return Mark.of(file, file.size).fits(self._file(self.path))
+        """Whether all the text of `file` is the start of this one. A first row is no proof: it may be a banner."""
+        if self.gzipped:
+            return False
+        if not is_gzip(file):
+            return Mark.of(file, file.size).fits(self._file(self.path))
+        if (status := status_of(file.path)) is None or status.st_ino != file.inode or status.st_size != file.size:
+            raise MovedError
+        if signature(status) not in self._verdicts:
+            verdict = self._starts_with_text(GzipContent(file))
+            if self.status() is None:  # It was truncated meanwhile.
+                raise MovedError
+            if len(self._verdicts) >= _MAX_VERDICTS:
+                self._verdicts.clear()
+            self._verdicts[signature(status)] = verdict
+        return self._verdicts[signature(status)]
 
     def release(self) -> None:
         self._descriptors.release(self)
         self._reader = self._verified = self._drained = None
+
+    def _starts_with_text(self, text: GzipContent) -> bool:
+        own, step = self._file(self.path), _LEAD_BYTES
+        while part := text.peek(step):
+            if own.read(text.offset, len(part)) != part:
+                return False
+            text.skip(len(part))
+            step = STEP_BYTES
+        return True
 
     def _fits(self, file: File) -> bool:
         return self.mark.fits(file) and (self.lead is None or self.leads(file))

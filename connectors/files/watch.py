@@ -8,13 +8,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from streamgpu.connectors.files.content import File, is_gzip
+from streamgpu.connectors.files.content import File
+from streamgpu.connectors.files.marks import Mark
+from streamgpu.connectors.files.moves import Entry, find_moves, warn_of_likeness
 from streamgpu.connectors.files.partition import Source
 from streamgpu.connectors.files.paths import (
     Files,
     Signature,
     files_in,
     format_by_extension,
+    is_away,
     list_files,
     reading,
     signature,
@@ -26,6 +29,7 @@ from streamgpu.connectors.files.track import Descriptors, MovedError, Track, lea
 from streamgpu.connectors.files.whole import WholeFile, was_replaced
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.spout import Partition, Position
+from streamgpu.formats.base import Standing
 
 _SEARCHES = 2
 """A file that is renamed during one search for it is missed."""
@@ -47,22 +51,63 @@ class Watch:
         self._inodes: set[int] = set()
         """Of the tracks."""
         self._wholes: dict[str, WholeFile] = {}
-        self._read: dict[str, tuple[Signature | None, dict[str, Any]]] = {}
+        self._read: dict[str, tuple[Signature | None, Entry]] = {}
         """The whole files that have been read, as they were last seen, with their positions."""
+        self._left: dict[str, tuple[float, Entry]] = {}
+        """Those that have just gone, and when. One that is moved during a look is found only by the next."""
+        self._moved: dict[str, Entry] = {}
+        """By the names that they have in the last list."""
         self._listed: set[str] | None = None
         """None as a run starts, when nothing is known of what earlier runs have read."""
         self._warned: set[str] = set()
 
-    def partitions(self) -> list[str]:
+    def look(self) -> dict[str, str]:
         self._files = list_files(self._patterns)[0]
+        return self._files
+
+    def recall(self, stored: Standing) -> Standing:
+        """Start a run. A name that is new to the job is to begin with what was rotated from it meanwhile."""
+        tails = {name: at for name, (at, _) in stored.items() if at and "modified" in at}
+        self._read = {
+            name: (None, at[name]) for name, (at, done) in stored.items() if at and done and name not in tails
+        }
+        self._read = {name: read for name, read in self._read.items() if name not in self._files}
+        self._left, self._listed = {}, None
+        tracks = [track for at in tails.values() for track in at["files"]]
+        self._warn_of_copies(tracks, stored)
+        # What was written later than all that the job has seen is new, unless its own files have been moved here.
+        in_place = not any(is_away(name, None) for name in tails)
+        seen_ns = max((at["modified"] or 0 for at in tails.values()), default=0) if in_place else 0
+        inodes, started = {track["inode"] for track in tracks}, dict(stored)
+        for name in filter(_is_archive, self._files):
+            home, status = unstamped(name), status_of(name)
+            if home in tails or status is None or status.st_ino in inodes or self._source(self.shown(name)) is None:
+                continue
+            if home in self._files and self.is_tail(home) and 0 < seen_ns < status.st_mtime_ns:
+                started[home] = {"files": [], "modified": seen_ns, "searching": True}, False
+            elif name.removesuffix(".gz") not in self._files:
+                self._warn_of_archive(name)
+        return started
+
+    def first_position(self, name: str) -> Position | None:
+        return {name: self._moved[name]} if name in self._moved else None
+
+    def partitions(self) -> list[str]:
+        self.look()
         self._warned &= self._files.keys()
         self.reconcile()
-        self._read = {name: read for name, read in list(self._read.items()) if self._is_as_read(name)}
+        now = time.monotonic()
+        self._left = {name: left for name, left in self._left.items() if now - left[0] < PATIENCE_SECONDS}
+        for name in [name for name in list(self._read) if not self._is_as_read(name)]:
+            entry = self._read.pop(name)[1]
+            if name not in self._files or status_of(name) is None:
+                self._left[name] = now, entry
         owned = {track.path for tail in self._tails.values() for track in tail.tracks if not track.astray}
         known = self._read.keys() | self._wholes.keys() | self._tails.keys()
         # The engine opens a name that has finished again only once it has been missing from a list.
         others = self._files.keys() - known - owned - (self._listed or set())
         names = [name for name in self._files if name in known or (name in others and self._is_input(name))]
+        names = self._follow_moves(names, known)
         self._listed = set(names)
         return names
 
@@ -119,7 +164,7 @@ class Watch:
         lost = [(tail, track) for tail in tails for track in tail.tracks if track.astray or track.status() is None]
         for _ in range(_SEARCHES):
             if lost:
-                self._files = list_files(self._patterns)[0]
+                self.look()
                 nearby.cache_clear()
                 lost = [(tail, track) for tail, track in lost if not tail.find_renamed(track, nearby(_folder(tail)))]
         # A track with no lead may have mistaken another's copy for its own file, by an inode that was used again.
@@ -139,6 +184,38 @@ class Watch:
             tail.take_new()
             self._inodes.update(track.inode for track in tail.tracks)
 
+    def _follow_moves(self, names: list[str], known: set[str]) -> list[str]:
+        """Add the whole files that the engine must not forget, and note which new ones are old ones moved."""
+        new = {name: self.shown(name) for name in names if name not in known and not self.is_tail(name)}
+        closing = [name for name, whole in self._wholes.items() if whole.was_read and name not in self._files]
+        self._moved = {}
+        if closing:  # Where they have gone is asked once they are closed.
+            names = [name for name in names if name not in new]
+        elif new and self._listed is not None:
+            away = {name: entry for name, (_, entry) in self._read.items() if name not in self._files}
+            left = away | {name: entry for name, (_, entry) in self._left.items()}
+            try:
+                moves = find_moves(left, new, self._patterns, may_refuse=False)
+            except ConnectorError:  # One has moved again, so they are judged at the next look.
+                moves, names = {}, [name for name in names if name not in new]
+            for name, old in moves.items():
+                self._moved[name] = left[old]
+                self._read.pop(old, None)
+                self._left.pop(old, None)
+        return [*names, *closing, *(name for name in self._read if name not in self._files)]
+
+    def _warn_of_copies(self, tracks: list[dict[str, Any]], stored: Standing) -> None:
+        """A followed file is found in another folder only by its inode, so a copy of it there is a new file."""
+        left: dict[str, list[dict[str, Any]]] = {}
+        for track in tracks:
+            if track["lead"] and track["mark"][0] and track["path"] not in self._files:
+                left.setdefault(os.path.basename(track["path"]), []).append(track)
+        for name in self._files.keys() - stored.keys():
+            for track in left.get(os.path.basename(name), ()):
+                with contextlib.suppress(ConnectorError):  # It has gone again.
+                    if (file := File(name)).inode != track["inode"] and Mark(*track["mark"]).fits(file):
+                        warn_of_likeness(self.shown(name), track["path"])
+
     def _nearby(self, folder: str) -> Files:
         """Where a renamed file is looked for: beside its name, and among all the spout's files."""
         elsewhere = (path for path in self._files if os.path.dirname(path) != folder)
@@ -155,7 +232,7 @@ class Watch:
                     file = File(path)
                     if path == track.path + ".gz" and not track.astray:
                         return track
-                    if track.leads(file) if is_gzip(file) else not track.gzipped and track.starts_with(file):
+                    if track.starts_with(file):
                         return track
                 except ConnectorError:  # It is half written or gone, so it is judged at a later look.
                     return track
@@ -175,10 +252,10 @@ class Watch:
         source = self._source(shown)
         if source is None:
             self._warn(name, f'"{shown}" is not read, since by its name it is not of the format of this spout.')
-        elif name.endswith(".gz") and unstamped(name) != name.removesuffix(".gz"):
+        elif _is_archive(name):
             # Its name will change again, and a partition that has finished cannot follow that.
             if settled and not self.is_taken(name, status):
-                self._warn(name, f'"{shown}" is not read, since it was rotated and gzipped before it was followed.')
+                self._warn_of_archive(name)
         elif (original := self._original(name)) is not None:
             with contextlib.suppress(ConnectorError):
                 if settled and lead_of(File(name), source.header_lines):
@@ -191,7 +268,7 @@ class Watch:
         seen, entry = self._read[name]
         status = status_of(name)
         if status is None or name not in self._files:
-            return False
+            return name not in self._files and is_away(name, entry["device"])
         if signature(status) != seen:
             if was_replaced(self.shown(name), entry):
                 return False
@@ -203,10 +280,19 @@ class Watch:
             self._read[name] = signature(status), entry
         return True
 
+    def _warn_of_archive(self, name: str) -> None:
+        why = "it was rotated and gzipped before it was followed. To have it read, name it like old.jsonl.gz"
+        self._warn(name, f'"{self.shown(name)}" is not read, since {why}, with its own extension.')
+
     def _warn(self, name: str, message: str) -> None:
         if name not in self._warned:
             self._warned.add(name)
             _log.warning("%s", message)
+
+
+def _is_archive(name: str) -> bool:
+    """Whether it is named like `app.log.1.gz`."""
+    return name.endswith(".gz") and unstamped(name) != name.removesuffix(".gz")
 
 
 def _folder(tail: Tail) -> str:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamgpu.columns.batch import Batch
-from streamgpu.core.spout import Spout
+from streamgpu.core.spout import Position, Spout
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import Kernel
 
@@ -22,6 +22,8 @@ MAX_RECORD_BYTES = 16 << 20
 MAX_NESTING = 128
 
 Rows = NDArray[np.int64]
+Standing = dict[str, tuple[Position | None, bool]]
+"""Where each partition stands, and whether it has finished."""
 
 
 class Chunk:
@@ -78,3 +80,10 @@ class DecodingSpout(Spout):
     def total_bytes(self) -> int | None:
         """The size of a bounded input, for progress. Called after `partitions`."""
         return None
+
+    def _recall(self, stored: Standing) -> Standing:
+        """Return what the run is to start from, given what the checkpoint has. Called before `partitions`.
+
+        It may rename partitions, drop them, or refuse. In a job's first run `stored` is empty.
+        """
+        return stored

@@ -1,16 +1,19 @@
 """A spout's partitions through a run: listed, opened at their positions, found later, and closed."""
 
 import json
+import logging
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from streamgpu.checkpoints.model import PartitionState
 from streamgpu.core.blame import Blame
-from streamgpu.core.errors import BoltError
+from streamgpu.core.errors import BoltError, ConnectorError, TransientError
 from streamgpu.core.spout import Partition, Position, Spout
+from streamgpu.formats.base import DecodingSpout, Standing
 
 _PROBE_BYTES = 64 << 10
+_log = logging.getLogger("streamgpu")
 
 
 @dataclass(eq=False)
@@ -48,6 +51,9 @@ class Partitions:
 
     def start(self) -> list[str]:
         """Return those to read. One that was left unfinished is among them even if it is no longer listed."""
+        standing = self._recalled()
+        self._positions = {name: position for name, (position, _) in standing.items()}
+        self._finished = {name for name, (_, finished) in standing.items() if finished}
         names = list(dict.fromkeys([*self._list(), *(self._positions.keys() - self._finished)]))
         for name in names:
             if name not in self._positions:
@@ -80,7 +86,7 @@ class Partitions:
             self._positions[reader.name] = reader.partition.position()
         self._finished.add(reader.name)
 
-    def positions(self) -> dict[str, tuple[Position | None, bool]]:
+    def positions(self) -> Standing:
         """Return where each stands, and whether it has finished."""
         with self._blame:
             live = {name: each.partition.position() for name, each in self.open.items() if name not in self._finished}
@@ -96,16 +102,14 @@ class Partitions:
 
     def any_unread(self) -> bool:
         """For a spout that has ended: whether there is input beyond its positions. The positions do not move."""
-        for name in self._list():
-            with self._blame:
-                known = name in self._positions
-                partition = self._spout.open(name, self._positions[name] if known else self._spout.first_position(name))
-                try:
-                    if partition.lag() or (not partition.finished() and _has_rows(partition.poll(_PROBE_BYTES))):
-                        return True
-                finally:
-                    partition.close()
-        return False
+        try:
+            standing = self._recalled()
+            return any(self._has_unread(name, standing) for name in self._list())
+        except TransientError:
+            raise
+        except ConnectorError as error:  # The job needs none of it, so this must not fail the run.
+            _log.warning("The job has finished, and its input is no longer as it was read. %s", error)
+            return True
 
     def close(self, reader: Reader) -> None:
         del self.open[reader.name]
@@ -122,6 +126,20 @@ class Partitions:
                 errors.append(error)
         if errors:
             raise errors[0]
+
+    def _recalled(self) -> Standing:
+        with self._blame:
+            standing = {name: (position, name in self._finished) for name, position in self._positions.items()}
+            return self._spout._recall(standing) if isinstance(self._spout, DecodingSpout) else standing
+
+    def _has_unread(self, name: str, standing: Standing) -> bool:
+        position = standing[name][0] if name in standing else self._first_position(name)
+        with self._blame:
+            partition = self._spout.open(name, position)
+            try:
+                return bool(partition.lag()) or (not partition.finished() and _has_rows(partition.poll(_PROBE_BYTES)))
+            finally:
+                partition.close()
 
     def _list(self) -> list[str]:
         with self._blame:

@@ -30,7 +30,7 @@ class Follower:
         self._decoder = self.spout.decoder(self.spout.schema)
         state, good, bad = self._saved
         del self.seen[good:], self.origins[good:], self.rejected[bad:]
-        saved = json.loads(state)
+        saved = self.spout._recall({name: tuple(each) for name, each in json.loads(state).items()})
         names = [*self.spout.partitions(), *(name for name, (_, done) in saved.items() if not done)]
         self.finished = {name: at for name, (at, _) in saved.items() if name not in names}
         self.open = {name: self.spout.open(name, saved.get(name, [None])[0]) for name in dict.fromkeys(names)}
@@ -54,7 +54,7 @@ class Follower:
         self.finished = {name: at for name, at in self.finished.items() if name in listed}
         for name in listed:
             if name not in self.open and name not in self.finished:
-                self.open[name] = self.spout.open(name, None)
+                self.open[name] = self.spout.open(name, self.spout.first_position(name))
 
     def poll(self):
         """Each partition once, the last first. Return whether there were records."""

@@ -13,7 +13,7 @@ import pytest
 from streamgpu.connectors import FileSpout
 from streamgpu.connectors.files.track import MAX_DESCRIPTORS
 from streamgpu.core.errors import ConnectorError
-from tests.connectors.files.follower import SCHEMA, Follower, Log, append
+from tests.connectors.files.follower import Follower, Log, append
 
 ROTATIONS = ["rename", "copy", "rename and gzip", "copy and gzip"]
 NAMED = pa.schema({"n": pa.int64(), "s": pa.string()})
@@ -311,8 +311,8 @@ def test_what_is_passed_over_as_a_copy_or_an_archive_is_warned_of(tmp_path, foll
     log.rotated("7.gz").write_bytes(packed(9))
     assert follow(tmp_path).run(15) == log.written
     assert [message.partition("since ")[2][:16] for message in caplog.messages] == [
-        "it is a copy of ",
         "it was rotated a",
+        "it is a copy of ",
     ]
 
 
@@ -364,13 +364,119 @@ def test_descriptors_are_bounded_and_an_idle_follower_reads_nothing(tmp_path, fo
     assert len(os.listdir("/dev/fd")) <= before
 
 
-def test_a_position_is_refused_with_another_follow(tmp_path):
-    Log(tmp_path / "a.jsonl").write()
-    spouts = [FileSpout(tmp_path, schema=SCHEMA, follow=follow) for follow in (False, True)]
-    for one, other in (spouts, spouts[::-1]):
-        partition = one.open(*one.partitions(), None)
-        partition.poll(100)
-        position = partition.position()
-        partition.close()
-        with pytest.raises(ConnectorError, match="another follow="):
-            other.open(str(tmp_path / "a.jsonl"), position)
+@file_or_folder
+@pytest.mark.parametrize("rows", [1, 3, 9], ids=["shorter", "as long", "longer"])
+@pytest.mark.parametrize("first_is_kept", [True, False])
+def test_gzipped_generations_that_start_alike_are_all_read(tmp_path, follow, whole_folder, rows, first_is_kept):
+    log = Log(tmp_path / "app.jsonl")
+    append(log.path, '{"n":-1}\n')
+    log.write()
+    follower = follow(tmp_path if whole_folder else log.path)
+    follower.run()
+    follower.suspend()
+    for count in (rows, 0):
+        time.sleep(0.01)  # Past the file system's tick.
+        log.rotate("rename and gzip")
+        append(log.path, '{"n":-1}\n')
+        log.write(count)
+    if not first_is_kept:
+        log.rotated("2.gz").unlink()
+    assert sorted(follower.start().run()) == [-1] * 3 + log.written
+
+
+@pytest.mark.parametrize("down", [False, True], ids=["running", "down"])
+def test_a_folder_that_is_away_for_a_while_is_read_on(tmp_path, follow, caplog, down):
+    (folder := tmp_path / "in").mkdir()
+    log = Log(folder / "app.jsonl")
+    log.write()
+    (folder / "x.jsonl.gz").write_bytes(packed(-1))
+    follower = follow(folder)
+    follower.run()
+    folder.rename(tmp_path / "away")
+    for _ in range(2):
+        if down:
+            follower.suspend()
+            follower.start()
+        follower.run(15)
+        assert all(partition.caught_up() for partition in follower.open.values())
+    assert "is missing, and is waited for" in caplog.text
+    (tmp_path / "away").rename(folder)
+    log.write()
+    assert sorted(follower.run()) == [-1, *log.written]
+
+
+def test_a_missing_folder_is_given_up_once_it_is_made_again(tmp_path, follow):
+    (folder := tmp_path / "in").mkdir()
+    Log(folder / "app.jsonl").write()
+    follower = follow(folder)
+    follower.run()
+    follower.suspend()
+    shutil.rmtree(folder)
+    follower.start().run(15)
+    assert len(follower.open) == 1
+    folder.mkdir()
+    assert (follower.run(), follower.open, follower.finished) == ([0, 1, 2], {}, {})
+
+
+@pytest.mark.parametrize(("extension", "content"), [("parquet", parquet), ("jsonl.gz", packed)])
+@pytest.mark.parametrize("down", [False, True], ids=["running", "down"])
+def test_a_whole_file_that_is_moved_is_not_read_again(tmp_path, follow, caplog, extension, content, down):
+    (path := tmp_path / f"x.{extension}").write_bytes(content(0))
+    follower = follow(tmp_path)
+    follower.run()
+    if down:
+        follower.suspend()
+    (tmp_path / "done").mkdir()
+    path.rename(tmp_path / "done" / path.name)
+    (follower.start() if down else follower).run()
+    follower.suspend()
+    assert (follower.start().run(), caplog.messages) == ([0], [])
+
+
+def test_a_followed_file_that_was_copied_to_another_folder_is_warned_of(tmp_path, follow, caplog):
+    (tmp_path / "a").mkdir()
+    Log(tmp_path / "a" / "app.jsonl").write()
+    follower = follow(tmp_path)
+    follower.run()
+    follower.suspend()
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    shutil.rmtree(tmp_path / "a")
+    assert follower.start().run() == [0, 1, 2] * 2
+    assert "its rows are repeated" in caplog.text
+
+
+def test_a_log_that_began_and_was_gzipped_while_it_was_down_is_read(tmp_path, follow, caplog):
+    append(tmp_path / "a.jsonl", '{"n":-1}\n')
+    follower = follow(tmp_path)
+    follower.run()
+    follower.suspend()
+    log = Log(tmp_path / "b.jsonl")
+    for how in ("rename and gzip", "rename and gzip", "rename"):
+        time.sleep(0.01)  # Past the file system's tick.
+        log.write()
+        log.rotate(how)
+    log.write()
+    for _ in range(2):
+        assert (sorted(follower.start().run(15)), caplog.messages) == ([-1, *log.written], [])
+        follower.suspend()
+
+
+def test_an_archive_that_may_be_old_is_warned_of_at_once(tmp_path, follow, caplog):
+    (tmp_path / "b.jsonl.1.gz").write_bytes(packed(0))
+    follow(tmp_path)
+    assert "rotated and gzipped before it was followed" in caplog.text
+
+
+def test_a_log_does_not_wait_for_the_deleted_folder_of_its_old_files(tmp_path, follow):
+    log = Log(tmp_path / "app.jsonl")
+    log.write()
+    follower = follow(tmp_path)
+    follower.run()
+    (tmp_path / "old").mkdir()
+    log.path.rename(tmp_path / "old" / "app.jsonl")
+    log.write()
+    follower.run()
+    follower.suspend()
+    shutil.rmtree(tmp_path / "old")
+    log.write()
+    assert follower.start().run() == log.written

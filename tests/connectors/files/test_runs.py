@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import shutil
+from itertools import permutations
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -175,17 +176,21 @@ def test_a_csv_row_that_was_read_cut_short_is_an_error_with_a_way_out(folder):
 
 
 @both_ways
-@pytest.mark.parametrize("change", ["none", "deleted", "appended", "new"])
+@pytest.mark.parametrize("change", ["none", "deleted", "moved", "appended", "new", "replaced"])
 def test_a_finished_job_writes_nothing_more_and_tells_of_new_input(folder, change, ordered):
     add(folder / "a.jsonl", [0])
     run(folder, "finish", ordered=ordered)
     if change == "deleted":
         (folder / "a.jsonl").unlink()
+    elif change == "moved":
+        (folder / "a.jsonl").rename(folder / "b.jsonl")
+    elif change == "replaced":
+        (folder / "a.jsonl").write_text('{"n":5}\n')
     elif change != "none":
         add(folder / ("b.jsonl" if change == "new" else "a.jsonl"), [1])
     report = run(folder, "finish", ordered=ordered)
     assert (report.rows_read, numbers(folder), len(os.listdir("out"))) == (0, [0], 1)
-    assert ("has new input" in str(report)) == (change in ("appended", "new"))
+    assert ("has new input" in str(report)) == (change in ("appended", "new", "replaced"))
 
 
 @pytest.mark.parametrize("name", ["app.jsonl", "app.csv"])
@@ -225,3 +230,94 @@ def test_a_followed_file_that_is_deleted_stops_holding_windows_open(folder):
         assert pq.read_table("out")["rows"].to_pylist() == [2]
     finally:
         job.stop()
+
+
+@pytest.mark.parametrize(("before", "after"), [*permutations([{}, {"ordered": True}, {"follow": True}], 2)])
+def test_ordered_and_follow_cannot_be_changed(folder, before, after):
+    add(folder / "a.jsonl", [0])
+    job = copying(folder, **before).start(device="cpu", checkpoint="state", at_end="suspend")
+    wait_until(lambda: job.metrics()["rows_read"] == 1)
+    job.stop()
+    with pytest.raises(sg.ConnectorError, match=r"Keep (ordered|follow)=(True|False), or start afresh"):
+        run(folder, **after)
+    assert numbers(folder) == [0]
+
+
+@both_ways
+def test_no_file_is_forgotten_while_its_folder_is_missing(folder, ordered):
+    add(folder / "a.jsonl", [0])
+    run(folder, ordered=ordered)
+    folder.rename("away")
+    run(folder, ordered=ordered)
+    os.rename("away", folder)
+    add(folder / "a.jsonl", [1])
+    run(folder, ordered=ordered)
+    assert numbers(folder) == [0, 1]
+
+
+@both_ways
+def test_files_that_were_moved_are_read_on(folder, caplog, ordered):
+    for name in "abc":
+        add(folder / f"{name}.csv", [0])
+    run(folder, ordered=ordered)
+    moved = folder.rename(folder.parent / "moved")
+    add(moved / "a.csv", [1])
+    (moved / "b.csv").rename(moved / "d.csv")
+    shutil.copy2(moved / "c.csv", "other volume")
+    os.replace("other volume", moved / "c.csv")
+    run(folder, path="moved", ordered=ordered)
+    assert (numbers(folder), caplog.messages) == ([0, 0, 0, 1], [])
+
+
+@pytest.mark.parametrize("values", [[], [0]], ids=["header", "rows"])
+def test_a_new_file_that_is_only_like_a_deleted_one_is_read(folder, caplog, values):
+    add(folder / "a.csv", values)
+    os.utime(folder / "a.csv", (1, 1))
+    run(folder)
+    (folder / "a.csv").unlink()
+    add(folder / "b.csv", values)
+    run(folder)
+    assert numbers(folder) == 2 * values
+    assert ["its rows are repeated" in message for message in caplog.messages] == [True] * len(values)
+
+
+def test_a_folder_that_was_copied_without_its_times_is_refused(folder):
+    add(folder / "a.csv", [0])
+    os.utime(folder / "a.csv", (1, 1))
+    run(folder)
+    shutil.copytree(folder, "copy", copy_function=shutil.copyfile)
+    with pytest.raises(sg.ConnectorError, match="bring it here with its time"):
+        run(folder, path="copy")
+    shutil.copy2(folder / "a.csv", "copy")
+    assert run(folder, path="copy").rows_read == 0
+
+
+@both_ways
+def test_a_name_is_free_once_a_run_has_found_its_file_deleted(folder, ordered):
+    add(folder / "a.jsonl", [0])
+    run(folder, ordered=ordered)
+    (folder / "a.jsonl").unlink()
+    run(folder, ordered=ordered)
+    add(folder / "a.jsonl", [1])
+    run(folder, ordered=ordered)
+    assert numbers(folder) == [0, 1]
+
+
+def test_a_file_that_was_deleted_before_it_was_begun_is_dropped(folder, caplog):
+    assert FileSpout("in", schema=SCHEMA)._recall({str(folder / "b.jsonl.gz"): (None, False)}) == {}
+    (message,) = caplog.messages
+    assert "none of its rows had been read" in message
+
+
+def test_the_rest_of_a_file_is_given_up_by_emptying_it(folder, caplog):
+    add(folder / "a.jsonl", range(10))
+    spout = FileSpout("in", schema=SCHEMA)
+    (name,) = spout.partitions()
+    partition = spout.open(name, None)
+    partition.poll(20)
+    stored = {name: (partition.position(), False)}
+    (folder / "a.jsonl").unlink()
+    assert spout._recall(stored) == stored
+    (folder / "a.jsonl").touch()
+    assert spout._recall(stored) == {}
+    assert "The rest is given up" in caplog.text
