@@ -11,6 +11,7 @@ import pytest
 
 import streamgpu as sg
 from streamgpu.connectors import MemorySpout
+from streamgpu.testing import Harness
 from streamgpu.topologies.word_count import Split
 from tests.harness import Pushed, bag, collect, rows, source, wait_until
 
@@ -95,20 +96,17 @@ class Buffers(sg.Bolt):
 
 @pytest.mark.parametrize("holds", [True, False])
 def test_a_bolt_holds_the_watermark_for_what_it_buffers(holds):
-    spout, topology = Pushed(N), sg.Topology("live", latency="4ms")
+    spout, topology = Pushed(N), sg.Topology("live")
     stream = topology.bolt("b", Buffers(holds), topology.spout("in", spout, event_time="n", max_delay="0s"))
-    out = collect(stream.window(TEN).aggregate(rows=sg.count()))
-    job = topology.start(threads=1)
-    spout.push(n=[1_000, 50_000])
-    wait_until(lambda: job.metrics()["rows_read"] == 2 and job.metrics()["stages"]["b"]["queued_bytes"] == 0)
-    spout.push(n=[99_000])
+    collect(stream.window(TEN).aggregate(rows=sg.count()))
+    job = Harness(topology)
+    job.push("in", {"n": [1_000, 50_000]})
     if holds:
-        wait_until(lambda: rows(out))
-        job.stop()
-        assert rows(out) == [(0, 10_000, 1)]
+        job.push("in", {"n": [99_000]})
+        assert rows(job.output("out")) == [(0, 10_000, 1)]
     else:
         with pytest.raises(sg.BoltError, match=r"behind its watermark.*out\.hold"):
-            job.wait()
+            job.push("in", {"n": [99_000]})
 
 
 class Sorts(sg.Bolt):
