@@ -1,4 +1,4 @@
-"""`python -m benchmarks [file] [kafka] [start] [checkpoints] [restore] [soak] [gpu]`. It needs a quiet machine."""
+"""`python -m benchmarks [file] [kafka] [start] [options] [restore] [soak] [gpu]`. It needs a quiet machine."""
 
 import argparse
 import functools
@@ -15,7 +15,8 @@ from streamgpu.devices.cpu import core_count
 from streamgpu.devices.registry import get_device
 from streamgpu.topologies.bids import bid_lines, write_bids
 
-_PARTS = ["file", "kafka", "start", "checkpoints", "restore", "soak", "gpu"]
+_PARTS = ["file", "kafka", "start", "options", "restore", "soak", "gpu"]
+_CLOSE_ROUNDS_FACTOR = 5  # Differences that are smaller than the machine's noise take more rounds to show.
 _PARTITIONS = 4
 _START_EVENTS = 150_000  # The first window closes at about this event.
 
@@ -37,14 +38,18 @@ class Suite:
         return self._input(self._events)
 
     def file(self) -> None:
-        ours, two, peer = ("streamgpu", 1), ("streamgpu", 2), (self._oracle, 1)
-        results = self._table("From a file", [ours, peer, two, (self._oracle, 2)], self._small, self._large)
-        _ratio(
-            f"Events per CPU-second, to {self._oracle}'s",
-            results[ours].per_cpu_second / results[peer].per_cpu_second,
-            1.5,
-        )
-        _ratio("Two threads to one, by the clock", results[two].per_second / results[ours].per_second, 1.5)
+        ours, peer = ("streamgpu", 1), (self._oracle, 1)
+        results = self._table("From a file", [ours, peer], self._small, self._large)
+        ratio = results[ours].per_cpu_second / results[peer].per_cpu_second
+        _ratio(f"Events per CPU-second, to {self._oracle}'s", ratio, 1.5)
+
+    def options(self) -> None:
+        one, two, saving = ("streamgpu", 1), ("streamgpu", 2), ("streamgpu-checkpoints", 1)
+        title = "With two threads, and with a checkpoint every second"
+        results = self._table(title, [one, two, saving], self._small, self._large, _CLOSE_ROUNDS_FACTOR)
+        _ratio("Two threads to one, by the clock", results[two].per_second / results[one].per_second, 1.5)
+        cost = results[one].per_cpu_second / results[saving].per_cpu_second - 1
+        print(f"Checkpoints cost {cost:.1%} in CPU (target: under 10%, {'met' if cost < 0.1 else 'MISSED'})")
 
     def kafka(self) -> None:
         from tests.kafka_broker import KafkaBroker
@@ -69,13 +74,6 @@ class Suite:
         print(f"Cold kernel cache: {statistics.median(cold):.1f} s (target: at most 15)")
         print(f"Warm kernel cache: {statistics.median(warm):.2f} s (target: at most 2)")
 
-    def checkpoints(self) -> None:
-        plain, saving = ("streamgpu", 1), ("streamgpu-checkpoints", 1)
-        results = self._table("With a checkpoint every second", [plain, saving], self._small, self._large)
-        cpu = results[plain].per_cpu_second / results[saving].per_cpu_second - 1
-        wall = results[plain].per_second / results[saving].per_second - 1
-        print(f"They cost {cpu:.1%} in CPU and {wall:.1%} by the clock (target: under 10%)")
-
     def restore(self) -> None:
         long_runs.restore(self._work, self._rounds)
 
@@ -96,9 +94,9 @@ class Suite:
         return Input(events, str(file), run(self._oracle, str(file), core_count(), self._work)[1])
 
     def _table(
-        self, title: str, entrants: list[tuple[str, int]], small: Input, large: Input
+        self, title: str, entrants: list[tuple[str, int]], small: Input, large: Input, factor: int = 1
     ) -> Mapping[tuple[str, int], Result]:
-        results = compare(entrants, small, large, self._rounds, self._work)
+        results = compare(entrants, small, large, factor * self._rounds, self._work)
         print(f"\n{title}\n")
         peaks = " | ".join(f"Peak MB at {input.events / 1e6:g} M" for input in (small, large))
         print(f"| Engine | Threads | M events per CPU-second | M events a second | {peaks} |\n" + "| --- " * 6 + "|")

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from streamgpu.core.location import mistake
 
-ROW_GROUP_BYTES = 16 << 20
+ROW_GROUP_BYTES = 6 << 20
 """The most Arrow memory that waits for its row group."""
 _ROW_GROUP_BATCHES = 4096  # Each costs some memory beyond its buffers.
 
