@@ -1,0 +1,48 @@
+"""What a job needs of the workers that it runs on: this process, a Ray cluster, or a simulation of one.
+
+A job's coordinator has a `Crew` for each attempt. Each worker in the crew holds one shard: the attempt's tasks there.
+They share nothing but messages, which can be pickled, and may hold Arrow data.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from streamgpu.core.errors import StreamError, TransientError
+from streamgpu.scheduler.model import Cluster
+
+COORDINATOR = "coordinator"
+"""Its address. A shard's is its worker's name."""
+CLIENT = "client"
+"""The worker that is the user's own process, which on a cluster holds only sinks such as `MemorySink`."""
+
+Send = Callable[[str, object], None]
+"""Takes an address and a message, from any thread, and never waits.
+
+Messages from one sender to one address arrive once and in order, or else the attempt fails. Senders bound what is
+under way, so a transport needs no limit of its own, and must not let one message's reader hold up the next.
+"""
+Deliver = Callable[[object], None]
+"""Takes a message, on any thread, and never waits."""
+
+
+class WorkerLostError(TransientError):
+    """A worker has died, cannot be reached, or has gone silent."""
+
+
+class Crew(Protocol):
+    def enlist(self, worker: str) -> None:
+        """Make a shard on a worker, unless it has one. On return the coordinator and every shard can send to it."""
+
+    def send(self, to: str, message: object) -> None:
+        """A `Send`."""
+
+    def disband(self) -> None:
+        """End every shard. On return each has closed, or its worker has been fenced and killed."""
+
+
+class Fleet(Protocol):
+    def survey(self) -> Cluster:
+        """Describe the workers that are alive. It is asked every second or so, and must not wait for any of them."""
+
+    def crew(self, deliver: Deliver, fail: Callable[[StreamError], None]) -> Crew:
+        """Start an attempt. `deliver` gets the coordinator's messages, and `fail` the loss of an enlisted worker."""
