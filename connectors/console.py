@@ -1,6 +1,7 @@
 """Rows on standard output."""
 
 import sys
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,6 +13,11 @@ from streamgpu.formats.json.encoder import JsonEncoder
 
 class ConsoleSink(Sink):
     """Prints each row as a line of JSON, which people and `jq` can both read."""
+
+    _in_client = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
 
     def check(self, schema: pa.Schema) -> None:
         JsonEncoder(schema)

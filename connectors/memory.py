@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 import pyarrow as pa
 
@@ -70,10 +71,15 @@ class MemorySink(Sink):
     """Keeps every row of the latest run, so it is for output that fits in memory."""
 
     _own_thread = False
+    _in_client = True
 
     def __init__(self) -> None:
         self._schema: pa.Schema | None = None
         self._batches: list[pa.RecordBatch] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The rows of an earlier run are not shipped with the next."""
+        return vars(self) | {"_batches": []}
 
     def check(self, schema: pa.Schema) -> None:
         self._schema = schema

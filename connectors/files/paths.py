@@ -34,6 +34,14 @@ def local_path(path: Any, what: str) -> str:
     return os.path.expanduser(text)
 
 
+def absolute_pattern(pattern: str) -> str:
+    """The working directory is no glob, whatever is in its name."""
+    if os.path.isabs(pattern):
+        return pattern
+    is_glob = _WILDCARD.search(pattern) and not os.path.lexists(pattern)
+    return os.path.join(glob.escape(os.getcwd()) if is_glob else os.getcwd(), pattern)
+
+
 def check_format(format: Any) -> None:
     if format not in FORMATS:
         raise mistake(

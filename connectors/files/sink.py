@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -73,6 +73,10 @@ class FileSink(Sink):
 
     def __repr__(self) -> str:
         return f"FileSink({self._folder!r}, format={self._format!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may be opened in another working directory."""
+        return vars(self) | {"_folder": os.path.join(os.getcwd(), self._folder)}
 
     def check(self, schema: pa.Schema) -> None:
         if not schema.names:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from streamgpu.connectors.files.content import File
 from streamgpu.connectors.files.partition import FilePartition, Source
 from streamgpu.connectors.files.paths import (
+    absolute_pattern,
     check_format,
     common_format,
     format_by_extension,
@@ -63,6 +64,7 @@ class FileSpout(DecodingSpout):
         if format is not None:
             check_format(format)
         self.bounded = not follow
+        self._divisible = not follow  # Followed files change names, so their partitions must see one another.
         self._watch = Watch(self._patterns, format, self._source_for) if follow else None
         self._given_format = format
         if format is None and all(map(format_by_extension, self._patterns)):
@@ -80,6 +82,14 @@ class FileSpout(DecodingSpout):
 
     def __repr__(self) -> str:
         return f"FileSpout({self._patterns[0] if len(self._patterns) == 1 else self._patterns!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may be opened in another working directory, and lists the files for itself."""
+        return vars(self) | {"_patterns": list(map(absolute_pattern, self._patterns)), "_files": {}, "_watch": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._watch = None if self.bounded else Watch(self._patterns, self._given_format, self._source_for)
 
     def partitions(self) -> Sequence[str]:
         """A file's partition is named by its real path.
