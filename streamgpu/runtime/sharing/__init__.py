@@ -1,0 +1,1 @@
+"""Several jobs in one process: their terms, their turns on each device, and their memory."""

@@ -1,0 +1,82 @@
+"""Deadlines in the form of H-GEMA: a Whittle index for each batch, weighed by virtual queues of broken promises."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from streamgpu.scheduler.dispatch.policy import FLOOR, Claim, Policy, Step, entitlements
+from streamgpu.scheduler.dispatch.predictor import Predictor
+from streamgpu.scheduler.dispatch.whittle import HORIZON, ClosedIndex, Index
+
+_ALLOWED_MISSES = 0.001
+_MOST_LATENCY_DEBT = 4.0
+"""Bounded, so that a tenant that cannot keep up does not bank a right to the device."""
+_DEBT_PER_MISS = 0.25
+_MOST_OWED_SECONDS = 0.025
+_MOST_SLOT_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class _Debts:
+    """Virtual queues: each grows while its promise is broken and drains while it is kept, never below 0."""
+
+    latency: float = 0.0
+    """The promise is that at most one batch in a thousand is late."""
+    service_seconds: float = 0.0
+    """The promise is its share, or else the floor, of the time in which it waits."""
+
+
+class Deadline(Policy):
+    """A tenant that is owed too much time goes first. Then priority decides, then the index, then the least slack."""
+
+    def __init__(self, index: Index | None = None) -> None:
+        super().__init__()
+        self._index = index or ClosedIndex()
+        self._predictor = Predictor()
+        self._debts: dict[Claim, _Debts] = {}
+        self._floors: dict[Claim, float] = {}
+        self._rivals: dict[Step, set[Claim]] = {}
+        """For each running step, the tenants that were waiting when it was picked."""
+        self._slot_seconds = _MOST_SLOT_SECONDS
+
+    def join(self, claim: Claim) -> None:
+        super().join(claim)
+        self._debts[claim] = _Debts()
+        self._recount()
+
+    def leave(self, claim: Claim) -> None:
+        super().leave(claim)
+        del self._debts[claim]
+        self._predictor.forget(claim)
+        self._rivals = {step: rivals - {claim} for step, rivals in self._rivals.items() if step.claim is not claim}
+        self._recount()
+
+    def pick(self, waiting: Sequence[Step], now: float) -> Step:
+        chosen = waiting[0] if len(waiting) == 1 else min(waiting, key=lambda step: self._order(step, now))
+        self._rivals[chosen] = {step.claim for step in waiting}
+        return chosen
+
+    def served(self, step: Step, seconds: float, nbytes: int, now: float) -> None:
+        self._predictor.observe(step, seconds, nbytes)
+        for claim in self._rivals.pop(step):
+            self._debts[claim].service_seconds += self._floors[claim] * seconds
+        debts = self._debts[step.claim]
+        debts.service_seconds = max(debts.service_seconds - seconds, 0.0)
+        late = now - step.oldest_at > step.claim.latency_seconds
+        debts.latency = min(max(debts.latency + _DEBT_PER_MISS * (late - _ALLOWED_MISSES), 0.0), _MOST_LATENCY_DEBT)
+
+    def _order(self, step: Step, now: float) -> tuple[float, ...]:
+        claim, debts = step.claim, self._debts[step.claim]
+        if debts.service_seconds > _MOST_OWED_SECONDS:
+            return -1, -debts.service_seconds, step.ready_at
+        left_seconds = step.oldest_at + claim.latency_seconds - now
+        work_seconds = self._predictor.remaining_seconds(step)
+        work, left = math.ceil(work_seconds / self._slot_seconds), math.floor(left_seconds / self._slot_seconds)
+        if left > HORIZON:  # Only the slack tells, so both are cut by as much.
+            work, left = work - (left - HORIZON), HORIZON
+        index = self._index(min(max(work, 1), HORIZON), max(left, 1))
+        return claim.rank, -index * (1 + debts.latency), left_seconds - work_seconds
+
+    def _recount(self) -> None:
+        self._floors = {claim: claim.share or min(FLOOR, due / 2) for claim, due in entitlements(self.claims).items()}
+        self._slot_seconds = min([_MOST_SLOT_SECONDS, *(claim.latency_seconds / HORIZON for claim in self.claims)])
