@@ -104,6 +104,7 @@ def encode_spout(spout: SpoutState) -> dict[str, Any]:
             "span": each.span,
             "finished": each.finished,
             "active": each.active,
+            "place": each.place,
         }
         for name, each in spout.partitions.items()
     }
@@ -142,7 +143,14 @@ def _decode(body: dict[str, Any]) -> Manifest:
 
 def _decode_spout(spout: dict[str, Any]) -> SpoutState:
     partitions = {
-        name: PartitionState(each["position"], each["largest_us"], each["span"], each["finished"], each["active"])
+        name: PartitionState(
+            each["position"],
+            each["largest_us"],
+            each["span"],
+            each["finished"],
+            each["active"],
+            tuple(each["place"]) if each.get("place") else None,
+        )
         for name, each in spout["partitions"].items()
     }
     return SpoutState(spout["watermark_us"], partitions)

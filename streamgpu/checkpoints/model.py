@@ -22,6 +22,8 @@ class PartitionState:
     finished: bool
     active: bool
     """Whether it has given rows since the job last reached the end of its input."""
+    place: tuple[int, int] | None = None
+    """Its rank among its spout's partitions, and the offset of its next row. They order rows of equal time."""
 
 
 @dataclass(frozen=True)

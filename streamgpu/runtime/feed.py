@@ -97,6 +97,7 @@ class Feed:
         # A built-in spout's position knows its own line number.
         spans = {} if isinstance(spout, DecodingSpout) else {n: s.span for n, s in self._restored.partitions.items()}
         self.sequencer = Sequencer(self._timeline, spans, self._pace, wakers)
+        self.sequencer.restore_places(self._restored)
         if self.watermark_us > BEFORE_ALL_US:
             self._orders.append(Watermark(self.watermark_us))
         if self.ended:
@@ -104,6 +105,7 @@ class Feed:
             return
         for name in self.partitions.start():
             self._timeline.join(name)
+            self.sequencer.place(name)
         self.poller.start(self._around.clocks.monotonic())
         if isinstance(spout, DecodingSpout) and not self._restored.partitions:
             with self.blame:

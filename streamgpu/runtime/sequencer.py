@@ -36,6 +36,8 @@ class Ticket:
     """Set in sequence: the largest time in the partition's earlier chunks."""
     first: int = 0
     """Set in sequence: the sum of their spans."""
+    place: tuple[int, int] = (0, 0)
+    """Set in sequence: its partition's rank, and the offset of its first row."""
     watermark: Watermark | None = None
     """Set in sequence, if the chunk moves the spout's watermark."""
 
@@ -70,12 +72,25 @@ class Sequencer:
         self._ordered: dict[Exchange, Sequence[Channel]] = {}
         self._issued = self._sequenced = self._sent = 0
         self._stuck = False
+        self._places: dict[str, tuple[int, int]] = {}
+        self._ranks = 0
         self.queues: list[deque[Queued]] = [deque() for _ in wakers]
         self.state_at_barrier = SpoutState(BEFORE_ALL_US, {})
         pace.watermarks_us[self] = timeline.watermark_us
 
     def add_ordered(self, exchange: Exchange, channels: Sequence[Channel]) -> None:
         self._ordered[exchange] = channels
+
+    def restore_places(self, restored: SpoutState) -> None:
+        self._places = {name: state.place for name, state in restored.partitions.items() if state.place}
+        self._ranks = max((rank + 1 for rank, _ in self._places.values()), default=0)
+
+    def place(self, name: str) -> tuple[int, int]:
+        """Partitions rank in the order that they were first listed."""
+        if name not in self._places:
+            self._places[name] = self._ranks, 0
+            self._ranks += 1
+        return self._places[name]
 
     @property
     def has_room(self) -> bool:
@@ -121,6 +136,8 @@ class Sequencer:
         name = ticket.reader.name
         ticket.carried_us, ticket.first = self._timeline.join(name), self._spans.get(name, 0)
         self._spans[name] = ticket.first + ticket.decoded.span
+        rank, offset = ticket.place = self.place(name)
+        self._places[name] = rank, offset + ticket.decoded.batch.rows
         if ticket.spread is not None:
             self._timeline.saw(name, ticket.spread.largest_us)
         self.queues[ticket.task].append(ticket)
@@ -137,7 +154,9 @@ class Sequencer:
             return _watermark(timeline.rise_in_silence(entry.quiet_us, self._pace.others_us(self)))
         actions = {"joined": timeline.join, "idle": timeline.leave_out, "finished": timeline.finish}
         actions.get(entry.kind, timeline.forget)(entry.name)
+        self.place(entry.name)
         if entry.kind == "gone":
+            del self._places[entry.name]
             self._spans.pop(entry.name, None)
         if entry.reader is not None:
             self.queues[0].append(entry.reader)
@@ -148,7 +167,12 @@ class Sequencer:
         active = set() if cut.at_end else timeline.active
         partitions = {
             name: PartitionState(
-                position, timeline.largest_us.get(name, BEFORE_ALL_US), self._spans.get(name, 0), done, name in active
+                position,
+                timeline.largest_us.get(name, BEFORE_ALL_US),
+                self._spans.get(name, 0),
+                done,
+                name in active,
+                self._places.get(name),
             )
             for name, (position, done) in cut.positions.items()
         }
