@@ -42,6 +42,10 @@ class Listing:
             starts = ends if start == "latest" else firsts
         self.extents = self.extents | {n: Extent(firsts[n], min(starts[n], ends[n]), ends[n]) for n in numbers}
 
+    async def add_new(self) -> None:
+        if new := self._cluster.leaders.keys() - self.extents.keys():
+            await self.add(new, "earliest")
+
     async def update_ends(self) -> None:
         ends = await self._cluster.offsets(LATEST, list(self.extents))
         self.extents = self.extents | {number: replace(self.extents[number], end=end) for number, end in ends.items()}
@@ -55,5 +59,4 @@ class Listing:
                 while True:
                     await asyncio.sleep(_WATCH_SECONDS)
                     await self._cluster.refresh_from(link)
-                    if new := self._cluster.leaders.keys() - self.extents.keys():
-                        await self.add(new, "earliest")
+                    await self.add_new()

@@ -41,6 +41,10 @@ class TopicReader:
     def names(self) -> list[str]:
         return [str(number) for number in self._listing.extents]
 
+    @property
+    def leaders(self) -> dict[str, str]:
+        return {str(number): leader.host for number, leader in self._cluster.leaders.items() if leader is not None}
+
     def position(self, offset: int) -> Position:
         return make_position(self._topic, self._cluster.topic_id, offset)
 
@@ -55,8 +59,11 @@ class TopicReader:
             self._bring_up_to_date(number)
         extent = self._extent(name)
         offset = extent.start if offset is None else offset
-        if self._bounded and offset > extent.end:
-            raise out_of_range(self._topic, number, offset, 0, extent.end)
+        if self._bounded and offset > extent.end:  # Another process may have listed the topic later, and read further.
+            io_thread.run(self._cluster.start(self._listing.update_ends))
+            if offset > (end := self._extent(name).end):
+                raise out_of_range(self._topic, number, offset, 0, end)
+            extent = self._extent(name)
         inbox = Inbox(number, offset, extent.end if self._bounded else MAX_OFFSET, extent.end)
         with self._lock:
             # A request can name a partition only once, so a second reader of it needs connections of its own.
@@ -90,6 +97,8 @@ class TopicReader:
         return offset_of(position, self._topic, self._cluster.topic_id)
 
     def _extent(self, name: str) -> Extent:
+        if name.isdecimal() and int(name) not in self._listing.extents:  # Another process may have seen it first.
+            io_thread.run(self._cluster.start(self._listing.add_new))
         if not name.isdecimal() or int(name) not in self._listing.extents:
             raise ConnectorError(f'Kafka topic "{self._topic}" has no partition {name}.')
         return self._listing.extents[int(name)]

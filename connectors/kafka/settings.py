@@ -2,11 +2,11 @@
 
 import re
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from streamgpu.core.errors import suggest
+from streamgpu.core.errors import TopologyError, suggest
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration, parse_duration
 
@@ -55,6 +55,28 @@ class Settings:
     def server_list(self) -> str:
         return ",".join(map(str, self.servers))
 
+    def __getstate__(self) -> dict[str, Any]:
+        check_portable(self.connection.get("ssl_context"))
+        return self.__dict__
+
+
+Tls = ssl.SSLContext | Callable[[], ssl.SSLContext]
+
+
+def tls_context(given: Tls | None) -> ssl.SSLContext:
+    context = given() if callable(given) else given or ssl.create_default_context()
+    if not isinstance(context, ssl.SSLContext):
+        raise TopologyError(f"The function given as ssl_context= returned a {type(context).__name__}.")
+    return context
+
+
+def check_portable(context: Tls | None) -> None:
+    if isinstance(context, ssl.SSLContext):
+        raise TopologyError(
+            "An ssl.SSLContext cannot be sent to another process. Give ssl_context= a function that makes one, as in "
+            'ssl_context=lambda: ssl.create_default_context(cafile="ca.pem").'
+        )
+
 
 def check_settings(
     topic: str, servers: str | Sequence[str], format: str, retry_for: Duration, connection: Mapping[str, Any]
@@ -84,7 +106,11 @@ def _connection(given: Mapping[str, Any]) -> dict[str, Any]:
             raise mistake(
                 f'"{name}" is not a Kafka setting. {near}Those passed on to aiokafka are {", ".join(_TYPES)}.'
             )
-        if value is not None and not isinstance(value, _TYPES[name]):
+        if (
+            value is not None
+            and not isinstance(value, _TYPES[name])
+            and not (name == "ssl_context" and callable(value))
+        ):
             raise mistake(f"{name}= must be of type {_TYPES[name].__name__}, not {type(value).__name__}.")
     settings = {name: value for name, value in given.items() if value is not None}
     protocol = settings.get("security_protocol", "PLAINTEXT")

@@ -86,6 +86,10 @@ class KafkaSpout(DecodingSpout):
     def decoder(self, wanted: pa.Schema) -> Decoder:
         return KafkaDecoder(self._settings.topic, wanted, self._metadata)
 
+    def _leaders(self) -> dict[str, str]:
+        """Return the host of each partition's leader, as last seen. A partition that has none just now is left out."""
+        return (self._listed or self._list()).leaders
+
     def _list(self) -> "TopicReader":
         from streamgpu.connectors.kafka.reader import TopicReader
 

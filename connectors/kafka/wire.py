@@ -31,7 +31,7 @@ from streamgpu.connectors.kafka import io_thread, replies
 from streamgpu.connectors.kafka.metadata import Described, DescribeTopic, described
 from streamgpu.connectors.kafka.receiver import Receiver
 from streamgpu.connectors.kafka.replies import Absent, Busy, Fenced, Fetched, NoTopic, Passing
-from streamgpu.connectors.kafka.settings import Address, Settings
+from streamgpu.connectors.kafka.settings import Address, Settings, tls_context
 from streamgpu.core.errors import ConnectorError, TransientError
 from streamgpu.core.time import SECOND_US
 
@@ -258,8 +258,8 @@ class Link:
     async def _connect(self) -> Receiver:
         self.close()
         options = dict(self._settings.connection)
-        if "SSL" in options.get("security_protocol", "") and "ssl_context" not in options:
-            options["ssl_context"] = ssl.create_default_context()
+        if "SSL" in options.get("security_protocol", ""):
+            options["ssl_context"] = tls_context(options.get("ssl_context"))
         connection = self._connection = AIOKafkaConnection(*self.address, **options)
         async with asyncio.timeout(_CONNECT_SECONDS):
             await connection.connect()
