@@ -1,7 +1,7 @@
 """Aggregation by key in tumbling and hopping windows, whole or in two phases.
 
-A partial task aggregates panes and passes them on in the partial form, and a final task merges those by key. Only
-the task that emits windows holds state: a partial one can be flushed at any moment. `aggregate_state` says
+A partial task aggregates panes and passes them on in the partial form, and a final task takes those, and raw rows,
+in any mix. Only the final one holds state: a partial one can be flushed at any moment. `aggregate_state` says
 what a checkpoint holds.
 """
 
@@ -81,7 +81,7 @@ class WindowAggregation:
         return list(dict.fromkeys(kernels))
 
     def operator(self, phase: Phase, lane: Lane) -> Operator:
-        return _Partial(self, lane) if phase == "partial" else _Windows(self, phase == "final", lane)
+        return _Partial(self, lane) if phase == "partial" else _Windows(self, lane)
 
 
 class _Aggregator(Operator):
@@ -141,9 +141,8 @@ class _Partial(_Aggregator):
 
 
 class _Windows(_Aggregator, StatefulOperator):
-    def __init__(self, plan: WindowAggregation, merging: bool, lane: Lane) -> None:
+    def __init__(self, plan: WindowAggregation, lane: Lane) -> None:
         super().__init__(plan, Table(plan.layout, plan.panes, lane), lane)
-        self._take = self._table.merge if merging else self._table.add
         self._read_results = result_kernel(plan.layout)
         self._may_overflow = any(output.overflow for output in plan.layout.results)
         self._first_open = plan.panes.first_open_window(BEFORE_ALL_US)
@@ -155,7 +154,8 @@ class _Windows(_Aggregator, StatefulOperator):
 
     def process(self, batch: Batch) -> Iterable[Batch]:
         self._saved = None
-        self._take(batch)
+        is_partial = self._plan.layout.parts[0].name in batch.columns
+        (self._table.merge if is_partial else self._table.add)(batch)
         return ()
 
     def advance(self, watermark_us: int) -> Iterable[Batch]:

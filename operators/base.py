@@ -20,6 +20,21 @@ class Operator(ABC):
     def process(self, batch: Batch) -> Iterable[Batch]:
         """Take a batch, in which no kept row is earlier than the last watermark. It may have no kept row."""
 
+    def receive(self, batch: Batch, input: int) -> Iterable[Batch]:
+        """`process`, for a bolt with several inputs, which says which of them the batch came from."""
+        return self.process(batch)
+
+    def tick(self) -> Iterable[Batch]:
+        """Called every `tick_us` of its spec, until the stream ends."""
+        return ()
+
+    def output_watermark(self, input_us: int) -> int:
+        """Return the time before which it will emit nothing more. Asked after every call, until the stream ends."""
+        return input_us
+
+    def close(self) -> None:  # noqa: B027
+        """Release what it holds outside Python's memory. Called once its task has run, however that ends."""
+
     def advance(self, watermark_us: int) -> Iterable[Batch]:
         """Emit what the watermark completes, before it is passed on. `AFTER_ALL_US` ends the stream."""
         return ()

@@ -15,6 +15,11 @@ HIDDEN = "\0"
 """Starts the name of a column that the engine carries and users never see."""
 TIME = HIDDEN + "time"
 """Event time, as int64 microseconds. Never null in a kept row."""
+SOURCE, OFFSET = HIDDEN + "source", HIDDEN + "offset"
+ORDER = SOURCE, OFFSET
+"""Two int64 columns, never null, that order rows of equal `TIME`. They are made only if something reads them."""
+OP, INSERT, RETRACT = "_op", "insert", "retract"
+"""The string column of an updating stream, and its values. A retraction repeats the whole row that it takes back."""
 
 Path = tuple[str, ...]
 """A column's name, then the names of the fields that lead into it."""

@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from streamgpu.core.location import mistake, user_line
 from streamgpu.dsl import checks
+from streamgpu.dsl.updates import update_key
+from streamgpu.operators.collector import MAIN
 from streamgpu.planner.graph import Edge, Graph, Node, Step
 
 
@@ -36,5 +38,6 @@ def add_node(
     for edge in inputs:
         if edge.source.node not in graph.nodes:
             raise mistake(f'"{name}" reads {edge.source}, which belongs to another topology.')
-    graph.nodes.append(Node(name, step, user_line(), tuple(inputs), schemas, parallelism, device))
+    key = update_key(name, step, inputs, schemas.get(MAIN))
+    graph.nodes.append(Node(name, step, user_line(), tuple(inputs), schemas, parallelism, device, key))
     return graph.nodes[-1]

@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from streamgpu.columns.batch import OP
 from streamgpu.core.errors import TopologyError, suggest
 from streamgpu.core.groupings import Grouping, Kind
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
+from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
+from streamgpu.dsl.joining import Joining
 from streamgpu.dsl.nodes import add_node, automatic_name, free_name
+from streamgpu.dsl.scoring import Scoring
 from streamgpu.expr.api import Expr, as_expr, col
 from streamgpu.expr.resolve import Typed, resolve
 from streamgpu.operators.collector import MAIN
+from streamgpu.operators.spec import StatefulSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import Window
-from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Keep, Port, Process, Read, Select, Step, Union, Write
+from streamgpu.planner.graph import (
+    LATE,
+    REJECTED,
+    Edge,
+    Graph,
+    Keep,
+    Operate,
+    Port,
+    Process,
+    Read,
+    Select,
+    Step,
+    Union,
+    Write,
+)
 
 if TYPE_CHECKING:
     from streamgpu.dsl.windowed import KeyedStream, WindowedStream
@@ -32,7 +51,7 @@ class Input:
     _edge: Edge
 
 
-class Stream:
+class Stream(Joining, Scoring):
     """Rows of one schema, on their way from a spout or a bolt. Any number of bolts and sinks may read it."""
 
     def __init__(self, graph: Graph, port: Port) -> None:
@@ -146,6 +165,8 @@ class Stream:
                 raise mistake(f"{who} is the same object as {node}. Give each its own, or join them with union().")
         try:
             sink.check(self.schema)
+            if self._port.update_key is not None and (check_updates := getattr(sink, "_check_updates", None)):
+                check_updates(self._port.update_key)
         except TopologyError as error:
             raise mistake(f"{who}: {str(error).rsplit(chr(10) + '  ', 1)[0]}") from None
         step = Write(sink, checks.optional_duration(sink.tick_every, "tick_every"))
@@ -219,10 +240,31 @@ class Stream:
         return dict(pairs)
 
     def _project(self, name: str, columns: Mapping[str, Typed]) -> Stream:
+        if self._port.update_key is not None and OP not in columns:
+            columns = {**columns, OP: self._resolve(name, col(OP))}
         return self._then(name, Select(columns), pa.schema({name: typed.type for name, typed in columns.items()}))
 
     def _then(self, name: str, step: Step, schema: pa.Schema) -> Stream:
         return Stream(self._graph, Port(add_node(self._graph, name, step, [Edge(self._port)], {MAIN: schema})))
+
+    def _operate(
+        self,
+        name: str,
+        spec: StatefulSpec,
+        schema: pa.Schema,
+        others: Sequence[Stream] = (),
+        *,
+        parallelism: int | None = None,
+        device: str | None = None,
+    ) -> Stream:
+        """Add a stateful built-in bolt that reads this stream, and then `others`."""
+        most = min(self._graph.key_groups, checks.MAX_PARALLELISM)
+        tasks = None if parallelism is None else checks.count(parallelism, "parallelism", most)
+        if device is not None:
+            check_device_name(device)
+        edges = [Edge(stream._port) for stream in (self, *others)]
+        node = add_node(self._graph, name, Operate(spec), edges, {MAIN: schema}, tasks, device)
+        return Stream(self._graph, Port(node))
 
 
 def _plain(key: Typed) -> Typed:

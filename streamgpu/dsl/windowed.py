@@ -9,21 +9,23 @@ import pyarrow as pa
 from streamgpu.core.location import mistake
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
+from streamgpu.dsl.joining import KeyedJoining, WindowedJoining
 from streamgpu.dsl.nodes import add_node, automatic_name
+from streamgpu.dsl.scoring import KeyedScoring
 from streamgpu.dsl.stream import Stream
+from streamgpu.dsl.timing import require_time
 from streamgpu.expr.aggregate import split_aggregates
 from streamgpu.expr.api import Expr, col
 from streamgpu.expr.resolve import Typed, resolve
 from streamgpu.operators.aggregate import Measure, WindowAggregation
 from streamgpu.operators.collector import MAIN
-from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import Window
-from streamgpu.planner.graph import Aggregate, Edge, Node, Port, Read
+from streamgpu.planner.graph import Aggregate, Edge, Port
 
 _BOUNDS = ("window_start", "window_end")
 
 
-class KeyedStream:
+class KeyedStream(KeyedJoining, KeyedScoring):
     """What `Stream.key_by` returns."""
 
     def __init__(self, stream: Stream, keys: Mapping[str, Typed]) -> None:
@@ -34,7 +36,7 @@ class KeyedStream:
         """Group each key's rows by event time. `parallelism` and `device` are for the bolt that `aggregate` adds."""
         if not isinstance(window, Window):
             raise mistake(f'window() needs a window such as sg.tumbling("10s"), not {window!r}.')
-        _require_time(self._stream._port)
+        require_time(self._stream._port)
         most = min(self._stream._graph.key_groups, checks.MAX_PARALLELISM) if self._keys else 1
         tasks = None if parallelism is None else checks.count(parallelism, "parallelism", most)
         if device is not None:
@@ -49,7 +51,7 @@ class KeyedStream:
         raise AttributeError(f"key_by() is followed by .window(...).aggregate(...), not by .{name}")
 
 
-class WindowedStream:
+class WindowedStream(WindowedJoining):
     """What `window` returns."""
 
     def __init__(
@@ -102,28 +104,3 @@ class WindowedStream:
         labels = {path[0]: output for output in reversed(outputs) for path in typed[output].paths}
         labelled = tuple(replace(measure, label=labels[measure.name]) for measure in measures)
         return Aggregate(self._window, self._keys, inputs, labelled, typed)
-
-
-def _require_time(source: Port) -> None:
-    """Every path into a window must carry event time, and a watermark that will close it."""
-    pending, seen = [source], set[Node]()
-    while pending:
-        port = pending.pop()
-        node, step = port.node, port.node.step
-        why = None
-        if isinstance(step, BatchFunction) and not step.one_to_one:
-            why = f"{node} drops it with one_to_one=False. A Bolt can keep it, with emit(..., parents=)"
-        elif isinstance(step, Read) and port.name != MAIN:
-            why = f"{port.name} rows have none"
-        elif isinstance(step, Read) and step.time is None:
-            why = f"{node} has none. Give it event_time="
-        if why:
-            raise mistake(f"a window on {source} needs event time, but {why}.")
-        if isinstance(step, Read) and step.time and step.time.max_delay_us is None and not step.spout.bounded:
-            raise mistake(
-                f"a window on {source} would never close: {node} is unbounded and has no max_delay. "
-                'Say how far out of order its rows may be, as in max_delay="2s".'
-            )
-        if node not in seen:
-            seen.add(node)
-            pending += [edge.source for edge in node.inputs]

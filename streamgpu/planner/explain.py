@@ -1,6 +1,6 @@
 """A plan as text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -8,12 +8,31 @@ from streamgpu.core.time import format_duration
 from streamgpu.expr.program import Filter, Project
 from streamgpu.formats.base import DecodingSpout
 from streamgpu.planner.graph import Aggregate, Process, Read, Union, Write
-from streamgpu.planner.plan import Aggregating, Calling, Computing, Exchange, Plan, Stage, Target
+from streamgpu.planner.plan import (
+    Aggregating,
+    Calling,
+    Exchange,
+    Operating,
+    Ordering,
+    Plan,
+    Planned,
+    Stage,
+    Target,
+    Transforming,
+    is_left_out,
+)
 
 _INDENT = "  "
 
 
-def explain(plan: Plan, *, checkpoint_interval_us: int | None = None, kernels: bool = False) -> str:
+def explain(
+    plan: Plan,
+    *,
+    checkpoint_interval_us: int | None = None,
+    kernels: bool = False,
+    where: Mapping[str, tuple[str, Sequence[str]]] | None = None,
+) -> str:
+    """`where` gives, by a stage's name, the text that says where it runs, and further lines of reasons."""
     graph = plan.graph
     lines = [
         f'topology "{graph.name}": latency {format_duration(graph.latency_us)}, {_count(plan.threads, "thread")}, '
@@ -22,10 +41,11 @@ def explain(plan: Plan, *, checkpoint_interval_us: int | None = None, kernels: b
     if checkpoint_interval_us is not None:
         lines[0] += f", a checkpoint every {format_duration(checkpoint_interval_us)}"
     for stage in plan.stages:
-        lines += ["", f'stage "{stage.name}": {_count(stage.tasks, "task")} on {stage.device}, node local']
-        lines += _indented([f"(tasks: {stage.reasons[0]})", f"(device: {stage.reasons[1]})", *_head(stage)])
+        place, reasons = (where or {}).get(stage.name, (f"on {stage.device}, node local", ()))
+        lines += ["", f'stage "{stage.name}": {_count(stage.tasks, "task")} {place}']
+        lines += _indented([f"(tasks: {stage.reasons[0]})", f"(device: {stage.reasons[1]})", *reasons, *_head(stage)])
         for name, targets in stage.ports.items():
-            body = list(_targets(targets, stage))
+            body = list(_targets(targets, stage, plan))
             lines += _indented([f"{name}:", *_indented(body)] if name and body else body)
     lines += [f"\n{node} is left out: nothing reads it" for node in plan.unused]
     if kernels:
@@ -57,30 +77,36 @@ def _head(stage: Stage) -> Iterator[str]:
         yield f"{node}: union of {', '.join(edge.source.label for edge in node.inputs)}"
 
 
-def _targets(targets: Sequence[Target], stage: Stage) -> Iterator[str]:
+def _targets(targets: Sequence[Target], stage: Stage, plan: Plan) -> Iterator[str]:
     for target in targets:
         if isinstance(target, Exchange):
             lines = [_exchange(target, stage)]
         else:
-            lines = [*_operator(target.operator), *_targets(target.targets, stage)]
+            lines = [] if is_left_out(stage, target) else list(_operator(target.operator, stage, plan))
+            lines += _targets(target.targets, stage, plan)
         yield from lines if len(targets) == 1 else ["branch:", *_indented(lines)]
 
 
 def _exchange(exchange: Exchange, stage: Stage) -> str:
-    notes = [str(exchange.grouping), *(["in the order read"] if exchange.ordered else [])]
+    notes = [str(exchange.grouping), *(["in the order read"] if exchange.ordered and stage.tasks > 1 else [])]
     if stage.device != "cpu":
         notes.append("downloaded to the host" if exchange.to_host else "staying on the device")
     return f'-> stage "{exchange.to.name}": {", ".join(notes)}'
 
 
-def _operator(operator: Computing | Calling | Aggregating) -> Iterator[str]:
-    if isinstance(operator, Calling):
+def _operator(operator: Planned, stage: Stage, plan: Plan) -> Iterator[str]:
+    if isinstance(operator, Transforming | Operating):
+        first, *rest = operator.spec.describe(operator.use, stage.device != "cpu")
+        yield from [f'bolt "{operator.use.bolt}": {first}', *rest]
+    elif isinstance(operator, Ordering):
+        yield f"order rows of equal time by a hash of {', '.join(operator.columns) or 'nothing'}"
+    elif isinstance(operator, Calling):
         function = operator.function.function
         yield f'bolt "{operator.bolt}": {getattr(function, "__name__", type(function).__name__)}, in Python on the host'
     elif isinstance(operator, Aggregating):
         step = operator.node.step
         assert isinstance(step, Aggregate)
-        phase = {"whole": "aggregate", "partial": "partial aggregate", "final": "final aggregate"}[operator.phase]
+        phase = {"whole": "aggregate", "partial": "partial aggregate", "final": "final aggregate"}[plan.phase(operator)]
         measures = (f"{m.function}({step.inputs[m.column] if m.column else ''})" for m in step.measures)
         keys = f" by {', '.join(step.keys)}" if step.keys else ""
         yield f"{operator.node}: {phase} in {step.window}{keys}: {', '.join(measures)}"

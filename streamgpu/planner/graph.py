@@ -14,6 +14,7 @@ from streamgpu.expr.resolve import Typed
 from streamgpu.operators.aggregate import Measure
 from streamgpu.operators.collector import MAIN
 from streamgpu.operators.event_time import EventTime
+from streamgpu.operators.spec import StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import Window
 
@@ -65,7 +66,17 @@ class Write:
     tick_us: int | None
 
 
-Step = Read | Keep | Select | BatchFunction | Union | Aggregate | Process | Write
+@dataclass(frozen=True)
+class Transform:
+    spec: StatelessSpec
+
+
+@dataclass(frozen=True)
+class Operate:
+    spec: StatefulSpec
+
+
+Step = Read | Keep | Select | BatchFunction | Transform | Union | Aggregate | Operate | Process | Write
 
 
 @dataclass(eq=False)
@@ -78,6 +89,16 @@ class Node:
     """Of each output, by its name."""
     parallelism: int | None = None
     device: str | None = None
+    update_key: tuple[str, ...] | None = None
+    """If its main output is updating: the columns that identify a row."""
+
+    @property
+    def timed_inputs(self) -> list["Edge"]:
+        """Those from which its output takes its time and watermark."""
+        if not isinstance(self.step, Operate):
+            return list(self.inputs)
+        spec = self.step.spec
+        return [edge for at, edge in enumerate(self.inputs) if not (spec.makes_time or at in spec.timeless_inputs)]
 
     def __str__(self) -> str:
         kind = "spout" if isinstance(self.step, Read) else "sink" if isinstance(self.step, Write) else "bolt"
@@ -94,6 +115,10 @@ class Port:
     @property
     def schema(self) -> pa.Schema:
         return self.node.schemas[self.name]
+
+    @property
+    def update_key(self) -> tuple[str, ...] | None:
+        return self.node.update_key if self.name == MAIN else None
 
     @property
     def label(self) -> str:

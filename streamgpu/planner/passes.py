@@ -20,7 +20,7 @@ def make_plan(graph: Graph, *, threads: int, device: str) -> Plan:
     for stage in stages:
         for targets in stage.ports.values():
             _fuse(targets)
-            if isinstance(stage.head.step, Read) and stage.tasks > 1:
+            if isinstance(stage.head.step, Read):
                 _keep_order(targets)
         _release_idle_device(stage)
     return Plan(graph, threads, stages, [node for node in graph.nodes if node not in nodes])

@@ -12,8 +12,10 @@ from streamgpu.formats.base import DecodingSpout
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.operators.aggregate import Phase, WindowAggregation
 from streamgpu.operators.collector import Output
+from streamgpu.operators.order import OrderByValue, number_rows
+from streamgpu.operators.spec import StatefulSpec, StatelessSpec, Use
 from streamgpu.operators.stateless import BatchFunction
-from streamgpu.planner.graph import Graph, Node, Port, Process, Read, Write
+from streamgpu.planner.graph import Graph, Node, Operate, Port, Process, Read, Write
 from streamgpu.state.partition import KeyPartitioner
 
 
@@ -39,11 +41,35 @@ class Aggregating:
     node: Node
 
 
+@dataclass
+class Transforming:
+    spec: StatelessSpec
+    use: Use
+
+
+@dataclass
+class Operating:
+    """Always the only reader of its stage's input."""
+
+    spec: StatefulSpec
+    use: Use
+
+
+@dataclass
+class Ordering:
+    """Gives rows their `ORDER` by a hash of these columns."""
+
+    columns: Sequence[str]
+
+
+Planned = Computing | Calling | Transforming | Aggregating | Operating | Ordering
+
+
 @dataclass(eq=False)
 class Link:
     """An operator in a stage, and all that reads it."""
 
-    operator: Computing | Calling | Aggregating
+    operator: Planned
     targets: list["Target"] = field(default_factory=list)
 
 
@@ -60,6 +86,14 @@ class Exchange:
     """Whether it sends Arrow. If not, columns stay on the device that both stages use."""
     ordered: bool = False
     """Whether the tasks of a spout's stage put their output back in the order that it was read."""
+    input: int = 0
+    """Which of the receiver's inputs it is."""
+
+    @property
+    def is_timeless(self) -> bool:
+        """Whether the receiver has no use for its watermarks, and is not held back by them."""
+        step = self.to.head.step
+        return isinstance(step, Operate) and self.input in step.spec.timeless_inputs
 
 
 Target = Link | Exchange
@@ -80,6 +114,8 @@ class Stage:
     """For a spout: the columns that it must produce."""
     outputs: Mapping[str, Output] = field(default_factory=dict)
     """For a user's bolt."""
+    order_rank: int | None = None
+    """For a spout whose rows need `ORDER`: its place among the spouts."""
 
     @property
     def name(self) -> str:
@@ -92,6 +128,15 @@ class Stage:
     def walk(self) -> Iterator[Target]:
         for targets in self.ports.values():
             yield from walk(targets)
+
+
+def is_left_out(stage: Stage, link: Link) -> bool:
+    """Whether it is a partial aggregate that would gain nothing, so that raw rows go on to the final one."""
+    if not (isinstance(link.operator, Aggregating) and link.operator.phase == "partial"):
+        return False
+    [exchange] = link.targets
+    assert isinstance(exchange, Exchange)
+    return stage.tasks == exchange.to.tasks == 1 or stage.device != exchange.to.device
 
 
 def walk(targets: Sequence[Target]) -> Iterator[Target]:
@@ -117,6 +162,7 @@ class Plan:
             if isinstance(step.spout, DecodingSpout):
                 kernels += step.spout.decoder(stage.decoded).kernels(on_gpu)
             kernels += step.time.kernels(on_gpu) if step.time else []
+            kernels += [] if stage.order_rank is None else [number_rows]
         for target in stage.walk():
             if isinstance(target, Exchange):
                 if target.grouping.keys and target.to.tasks > 1 and not (on_gpu and target.to_host):
@@ -124,5 +170,20 @@ class Plan:
             elif isinstance(target.operator, Computing):
                 kernels += target.operator.program.kernels()
             elif isinstance(target.operator, Aggregating):
-                kernels += target.operator.aggregation.kernels(target.operator.phase, on_gpu)
+                if not is_left_out(stage, target):
+                    kernels += target.operator.aggregation.kernels(self.phase(target.operator), on_gpu)
+            elif isinstance(target.operator, Transforming | Operating):
+                kernels += target.operator.spec.kernels(target.operator.use, on_gpu)
+            elif isinstance(target.operator, Ordering):
+                kernels += OrderByValue.kernels()
         return list({kernel.digest: kernel for kernel in kernels}.values())
+
+    def phase(self, operator: Aggregating) -> Phase:
+        """A final aggregate does the whole of the work while its partial one is left out."""
+        whole = operator.phase == "final" and any(
+            isinstance(link.operator, Aggregating) and link.operator.node is operator.node and is_left_out(stage, link)
+            for stage in self.stages
+            for link in stage.walk()
+            if isinstance(link, Link)
+        )
+        return "whole" if whole else operator.phase

@@ -4,18 +4,33 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
-from streamgpu.columns.batch import TIME
+from streamgpu.columns.batch import ORDER, TIME
 from streamgpu.core.groupings import GLOBAL, Grouping
+from streamgpu.core.location import mistake
 from streamgpu.expr.program import Filter, Project
+from streamgpu.expr.resolve import Typed
 from streamgpu.formats.base import DecodingSpout
-from streamgpu.operators.aggregate import Phase, WindowAggregation
+from streamgpu.operators.aggregate import WindowAggregation
 from streamgpu.operators.collector import MAIN, RECEIVER, Output
+from streamgpu.operators.spec import StatefulSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.planner import graph
 from streamgpu.planner.devices import CPU, choose_device
 from streamgpu.planner.graph import Edge, Node, Port
-from streamgpu.planner.plan import Aggregating, Calling, Computing, Exchange, Link, Stage, Target
-from streamgpu.planner.pushdown import Needs, decoded_schema, reads, wanted_columns
+from streamgpu.planner.plan import (
+    Aggregating,
+    Calling,
+    Computing,
+    Exchange,
+    Link,
+    Operating,
+    Ordering,
+    Planned,
+    Stage,
+    Target,
+    Transforming,
+)
+from streamgpu.planner.pushdown import Needs, decoded_schema, reads, use_of, wanted_columns
 
 # More lanes than this only queue behind one another on the bus.
 _GPU_READERS = 4
@@ -45,12 +60,18 @@ class _Cutter:
             self._add_spout(node, step)
         elif isinstance(step, graph.Aggregate):
             self._add_aggregate(node, step)
+        elif isinstance(step, graph.Operate):
+            self._add_operate(node, step.spec)
+        elif isinstance(step, graph.Transform):
+            self._chain(node, Transforming(step.spec, use_of(Port(node), self._needs)))
         elif isinstance(step, graph.Keep):
             self._chain(node, Computing([Filter(node.name, step.predicate)]))
         elif isinstance(step, graph.Select):
             self._chain(node, Computing([Project(node.name, wanted_columns(step.columns, self._needs[Port(node)]))]))
         elif isinstance(step, BatchFunction):
             self._chain(node, Calling(node.name, step))
+            if not step.one_to_one:
+                self._order_by_value(Port(node))
         else:
             self._add_receiver(node)
 
@@ -62,7 +83,11 @@ class _Cutter:
             default = self._threads, "one for each thread, since even one partition's chunks decode in parallel"
         else:
             default = min(self._threads, _GPU_READERS), "while one task's chunk is uploaded, another's is decoded"
-        self._stage(node, default, device, why).decoded = decoded
+        stage = self._stage(node, default, device, why)
+        stage.decoded = decoded
+        if any(use_of(Port(node, name), self._needs).order for name in node.schemas):
+            stage.order_rank = [each for each in self._nodes if isinstance(each.step, graph.Read)].index(node)
+        self._order_by_value(Port(node, graph.REJECTED))
 
     def _add_receiver(self, node: Node) -> None:
         """A union, a user's bolt or a sink."""
@@ -77,13 +102,21 @@ class _Cutter:
             device, why = choose_device(Node(node.name, node.step, node.where, (), {}), self._device, False)
             stage = self._stage(node, (1, "the default for a Bolt"), device, why)
             stage.outputs = {name: self._output(Port(node, name)) for name in node.schemas}
-        for edge in node.inputs:
-            wanted = {path[0] for path in reads(node, edge, self._needs)}
+            for name in node.schemas:
+                self._order_by_value(Port(node, name))
+        for input, edge in enumerate(node.inputs):
+            wanted = {path[0] for path in reads(node, input, self._needs)}
             schema = Port(node).schema if isinstance(node.step, graph.Union) else edge.source.schema
-            columns = [name for name in schema.names if name in wanted]
+            columns = [name for name in (*schema.names, *ORDER) if name in wanted]
             columns += [] if isinstance(node.step, graph.Write) else [TIME]
             columns += [RECEIVER] if edge.grouping and edge.grouping.kind == "direct" else []
-            self._exchange(*self._ends[edge.source], stage, edge, columns)
+            self._exchange(*self._ends[edge.source], stage, edge, columns, input)
+
+    def _order_by_value(self, port: Port) -> None:
+        """For rows that have no offset of their own."""
+        if (use := use_of(port, self._needs)).order:
+            stage, targets = self._ends[port]
+            self._ends[port] = stage, _link(targets, Ordering(use.columns))
 
     def _add_aggregate(self, node: Node, step: graph.Aggregate) -> None:
         source = node.inputs[0].source
@@ -91,29 +124,50 @@ class _Cutter:
         keys = pa.schema([(name, typed.type) for name, typed in step.keys.items()])
         key_names = [typed.stable_name for typed in step.keys.values()]
         aggregation = WindowAggregation(node.name, step.window, keys, step.measures, key_names)
+        stage = self._keyed_stage(node, bool(step.keys), "merging is light")
         targets = _link(targets, Computing([Project(node.name, {**step.keys, **step.inputs})]))
-        device, why = choose_device(node, self._device, upstream.device != CPU)
-        stage = upstream
-        phase: Phase = "whole"
-        if upstream.tasks > 1 or (node.parallelism or 1) > 1 or device != upstream.device:
-            if device == upstream.device:
-                targets, phase = _link(targets, Aggregating(aggregation, "partial", node)), "final"
-            stage = self._stage(node, self._merging_tasks(step, device), device, why)
-            by_key = Grouping("fields", tuple((name,) for name in keys.names), tuple(keys.types))
-            self._exchange(upstream, targets, stage, Edge(source, by_key if step.keys else GLOBAL), None)
-            targets = stage.ports[MAIN]
-        targets = _link(targets, Aggregating(aggregation, phase, node))
+        targets = _link(targets, Aggregating(aggregation, "partial", node))
+        columns = [*step.keys, *step.inputs, *(part.name for part in aggregation.layout.parts), TIME]
+        self._exchange(upstream, targets, stage, Edge(source, _by_key(step.keys)), columns)
+        targets = _link(stage.ports[MAIN], Aggregating(aggregation, "final", node))
+        if use_of(Port(node), self._needs).order:
+            targets = _link(targets, Ordering(list(step.keys)))
         results = wanted_columns(step.results, self._needs[Port(node)])
         self._ends[Port(node)] = stage, _link(targets, Computing([Project(node.name, results)]))
 
-    def _merging_tasks(self, step: graph.Aggregate, device: str) -> tuple[int, str]:
-        if not step.keys:
-            return 1, "there are no keys to share out"
-        if device != CPU:
-            return 1, "one table on the GPU holds every key"
-        return max(1, min(self._threads // 2, self._key_groups)), "one for every two threads, as merging is light"
+    def _add_operate(self, node: Node, spec: StatefulSpec) -> None:
+        use = use_of(Port(node), self._needs)
+        intakes = spec.intakes(use)
+        shared = any(intake.keys or intake.deal == "shuffle" for intake in intakes)
+        if not shared and (node.parallelism or 1) > 1:
+            raise mistake(f"{node} has no keys to share out, so its parallelism must be 1.", node.where)
+        stage = self._keyed_stage(node, shared, "the others feed it")
+        for input, (edge, intake) in enumerate(zip(node.inputs, intakes, strict=True)):
+            upstream, targets = self._ends[edge.source]
+            targets = _link(targets, Computing([Project(node.name, intake.columns)]))
+            keys = {name: intake.columns[name] for name in intake.keys}
+            grouping = _by_key(keys) if intake.deal == "keys" else Grouping(intake.deal)
+            columns = [*intake.columns, TIME, *(ORDER if intake.order else ())]
+            self._exchange(upstream, targets, stage, Edge(edge.source, grouping), columns, input)
+        targets = _link(stage.ports[MAIN], Operating(spec, use))
+        if use.order and (ordered_by := spec.ordered_by(use)) is not None:
+            targets = _link(targets, Ordering(ordered_by))
+        self._ends[Port(node)] = stage, targets
 
-    def _chain(self, node: Node, operator: Computing | Calling) -> None:
+    def _keyed_stage(self, node: Node, shared: bool, why_few: str) -> Stage:
+        senders = [self._ends[edge.source][0] for edge in node.inputs]
+        device, why = choose_device(node, self._device, all(sender.device != CPU for sender in senders))
+        if not shared:
+            default = 1, "there are no keys to share out"
+        elif device != CPU:
+            default = 1, "one table on the GPU holds every key"
+        elif all(sender.tasks == 1 for sender in senders):
+            default = 1, "as many as feed it"
+        else:
+            default = max(1, min(self._threads // 2, self._key_groups)), f"one for every two threads, as {why_few}"
+        return self._stage(node, default, device, why)
+
+    def _chain(self, node: Node, operator: Planned) -> None:
         stage, targets = self._ends[node.inputs[0].source]
         self._ends[Port(node)] = stage, _link(targets, operator)
 
@@ -125,10 +179,11 @@ class _Cutter:
         return stage
 
     def _exchange(
-        self, sender: Stage, targets: list[Target], to: Stage, edge: Edge, columns: Sequence[str] | None
+        self, sender: Stage, targets: list[Target], to: Stage, edge: Edge, columns: Sequence[str], input: int = 0
     ) -> None:
-        to_host = to.takes_arrow or to.device != sender.device
-        targets.append(Exchange(to, edge.source, edge.grouping or GLOBAL, columns, to_host))
+        grouping = edge.grouping or GLOBAL
+        to_host = to.takes_arrow or to.device != sender.device or grouping.kind not in ("fields", "global")
+        targets.append(Exchange(to, edge.source, grouping, columns, to_host, input=input))
 
     def _output(self, port: Port) -> Output:
         direct: Mapping[Node, int] = {
@@ -140,7 +195,12 @@ class _Cutter:
         return Output(port.schema, (TIME,) in self._needs[port], min(direct.values(), default=0))
 
 
-def _link(targets: list[Target], operator: Computing | Calling | Aggregating) -> list[Target]:
+def _by_key(keys: Mapping[str, Typed]) -> Grouping:
+    types = tuple(typed.type for typed in keys.values())
+    return Grouping("fields", tuple((name,) for name in keys), types) if keys else GLOBAL
+
+
+def _link(targets: list[Target], operator: Planned) -> list[Target]:
     link = Link(operator)
     targets.append(link)
     return link.targets

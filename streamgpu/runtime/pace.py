@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.operators.collector import MAIN
-from streamgpu.planner.graph import Aggregate, Node, Process, Read
+from streamgpu.planner.graph import Aggregate, Node, Operate, Process, Read
 
 
 class Pace:
@@ -29,11 +29,13 @@ def make_paces(nodes: Iterable[Node]) -> dict[Node, Pace]:
     upstream: dict[Node, set[Node]] = {}
     paces: dict[Node, Pace] = {}
     for node in nodes:
-        timed = (e.source for e in node.inputs if e.source.name == MAIN or not isinstance(e.source.node.step, Read))
+        timed = (
+            e.source for e in node.timed_inputs if e.source.name == MAIN or not isinstance(e.source.node.step, Read)
+        )
         upstream[node] = set().union(*(upstream[port.node] for port in timed))
         if isinstance(node.step, Read):
             upstream[node], paces[node] = {node}, Pace()
-        elif isinstance(node.step, Aggregate | Process):
+        elif isinstance(node.step, Aggregate | Operate | Process):
             joined, shared = {paces[spout] for spout in upstream[node]}, Pace()
             paces |= {spout: shared for spout, pace in paces.items() if pace in joined}
     return paces

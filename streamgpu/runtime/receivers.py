@@ -1,13 +1,14 @@
 """The tasks that are fed by channels."""
 
 from abc import abstractmethod
+from contextlib import closing
 
 import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
 from streamgpu.core.bolt import Context
 from streamgpu.core.time import SECOND_US
-from streamgpu.operators.collector import MAIN
+from streamgpu.planner.graph import Operate
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime.channel import Barrier, Data, Inbox, Watermark
 from streamgpu.runtime.ledger import Share
@@ -26,6 +27,10 @@ class Receiver(Task):
 
     def _receive(self) -> Steps:
         """Take messages up to the last barrier."""
+        with closing(self.pipeline):
+            yield from self._take_messages()
+
+    def _take_messages(self) -> Steps:
         self._restore_operators()
         self.around.ledger.arrive("opened")
         clock = self.around.clocks.monotonic
@@ -76,8 +81,15 @@ class Receiver(Task):
 class MergeTask(Receiver):
     """Passes what it receives to its stage's built-in bolts."""
 
+    def __init__(self, stage: Stage, index: int, around: Surroundings) -> None:
+        step = stage.head.step
+        super().__init__(stage, index, around, step.spec.tick_us if isinstance(step, Operate) else None)
+
+    def _on_tick(self) -> Work:
+        return self.pipeline.tick()
+
     def _on_batch(self, batch: pa.RecordBatch | Batch, input: int) -> Work:
         try:
-            yield from self.pipeline.push(MAIN, batch if isinstance(batch, Batch) else Batch.from_arrow(batch))
+            yield from self.pipeline.receive(batch if isinstance(batch, Batch) else Batch.from_arrow(batch), input)
         finally:
             self.lane.hold(batch)

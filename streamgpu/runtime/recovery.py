@@ -7,10 +7,10 @@ from streamgpu.core.errors import TopologyError
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
-from streamgpu.planner.graph import Aggregate, Graph, Node, Process, Read, Write
-from streamgpu.planner.plan import Aggregating, Link, Plan
+from streamgpu.planner.graph import Aggregate, Graph, Node, Operate, Process, Read, Write
+from streamgpu.planner.plan import Aggregating, Link, Operating, Plan
 
-_AUTOMATIC = re.compile(r"aggregate-\d+")
+_AUTOMATIC = re.compile(r"([a-z_]+)-\d+")
 AFRESH = "start afresh with a new checkpoint folder"
 
 
@@ -36,16 +36,16 @@ def check_restorable(plan: Plan, checkpoint: Checkpoint) -> None:
                 "with it as it was, then change it."
             )
     for name, stored in checkpoint.bolts.items():
-        kind = {"aggregate": Aggregate, "bolt": Process}[stored.facts[0]["kind"]]
-        if name in nodes and isinstance(nodes[name].step, kind):
-            (_check_keys if kind is Process else _check_not_shifted)(graph, nodes[name], stored)
+        kind = stored.facts[0]["kind"]
+        if name in nodes and _kind(nodes[name]) == kind:
+            (_check_keys if kind == "bolt" else _check_not_shifted)(graph, nodes[name], stored)
             continue
         if any(part.rows for part in stored.parts.values()):
             raise TopologyError(
                 f'the checkpoint has state for bolt "{name}", and the topology has no bolt of that name and kind. '
                 f'If it was renamed, call it "{name}" again. To drop its state, {AFRESH}.'
             )
-        if name in nodes and isinstance(nodes[name].step, Aggregate | Process):
+        if name in nodes and _kind(nodes[name]) is not None:
             raise mistake(f'bolt "{name}" was of another kind in the checkpoint. Rename it.', nodes[name].where)
     for link in (target for stage in plan.stages for target in stage.walk() if isinstance(target, Link)):
         operator = link.operator
@@ -57,6 +57,20 @@ def check_restorable(plan: Plan, checkpoint: Checkpoint) -> None:
                     f"new aggregate as a further bolt, or {AFRESH}.",
                     node.where,
                 )
+        elif isinstance(operator, Operating) and (name := operator.use.bolt) in checkpoint.bolts:
+            if difference := operator.spec.difference_from(operator.use, checkpoint.bolts[name]):
+                raise mistake(
+                    f"{nodes[name]} cannot take its state from the checkpoint: {difference}. Undo that change, or "
+                    f"{AFRESH}.",
+                    nodes[name].where,
+                )
+
+
+def _kind(node: Node) -> str | None:
+    """As in the facts of its state."""
+    if isinstance(node.step, Operate):
+        return node.step.spec.kind
+    return "aggregate" if isinstance(node.step, Aggregate) else "bolt" if isinstance(node.step, Process) else None
 
 
 def spout_state(plan: Plan, node: Node, checkpoint: Checkpoint) -> SpoutState | None:
@@ -67,7 +81,9 @@ def spout_state(plan: Plan, node: Node, checkpoint: Checkpoint) -> SpoutState | 
         state = SpoutState(AFTER_ALL_US if checkpoint.header.status == "finished" else BEFORE_ALL_US, {})
     reached = {node}
     for each in plan.graph.nodes:
-        if any(edge.source.node in reached and _has_time(edge.source.node, edge.source.name) for edge in each.inputs):
+        if any(
+            edge.source.node in reached and _has_time(edge.source.node, edge.source.name) for edge in each.timed_inputs
+        ):
             reached.add(each)
     stored = [checkpoint.bolts[each.name] for each in reached if each.name in checkpoint.bolts]
     watermark_us = max([state.watermark_us, *(facts["watermark_us"] for bolt in stored for facts in bolt.facts)])
@@ -108,14 +124,14 @@ def _check_keys(graph: Graph, node: Node, stored: StoredBolt) -> None:
 
 def _check_not_shifted(graph: Graph, node: Node, stored: StoredBolt) -> None:
     """An automatic name passes to an aggregate that is put ahead, which shows as another now feeding its sinks."""
-    before = set(stored.facts[0]["sinks"])
+    before = set(stored.facts[0].get("sinks", ()))
     if not _AUTOMATIC.fullmatch(node.name) or before & set(sinks_after(graph, node)):
         return
     for other in graph.nodes:
-        if isinstance(other.step, Aggregate) and (fed := sorted(before & set(sinks_after(graph, other)))):
+        if _kind(other) == _kind(node) and (fed := sorted(before & set(sinks_after(graph, other)))):
             raise mistake(
                 f'in the checkpoint {node} feeds sink "{fed[0]}", which {other} does now. Each would take the wrong '
-                "state. Give the new aggregate a name of its own with .named(), so that the older keeps its name.",
+                "state. Give the new bolt a name of its own with .named(), so that the older keeps its name.",
                 node.where,
             )
 

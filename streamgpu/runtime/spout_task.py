@@ -1,6 +1,7 @@
 """A task of a spout's stage: it decodes a chunk, waits for its turn in the sequence, then runs the stage's bolts."""
 
 import logging
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from streamgpu.core.time import SECOND_US
 from streamgpu.formats.arrow import decode_arrow
 from streamgpu.formats.base import Chunk, DecodingSpout
 from streamgpu.operators.collector import MAIN
+from streamgpu.operators.order import numbered
 from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime.channel import Barrier, Watermark
@@ -35,6 +37,10 @@ class SpoutTask(Task):
         self.counts = Counts()
 
     def run(self) -> Steps:
+        with closing(self.pipeline):
+            yield from self._read()
+
+    def _read(self) -> Steps:
         self._restore_operators()
         self.around.ledger.arrive("opened")
         queue = self.feed.sequencer.queues[self.index]
@@ -86,6 +92,8 @@ class SpoutTask(Task):
         counts.bytes_read += ticket.nbytes
         self._check_unit(ticket)
         yield from self._reject(ticket)
+        if self.stage.order_rank is not None:
+            batch = numbered(batch, self.stage.order_rank, *ticket.place, self.lane)
         if self._time is not None and ticket.spread is not None:
             batch, late = self._time.split(batch, ticket.spread, ticket.carried_us, self.lane)
             if late is not None:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from streamgpu.checkpoints.model import Checkpoint, TaskState
+from streamgpu.core.time import SECOND_US
 from streamgpu.devices.registry import get_device
+from streamgpu.operators.spec import Site
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime.ledger import Ledger
 from streamgpu.runtime.memory import StateBudget
@@ -66,6 +68,11 @@ class Task(Steppable):
         self.index = index
         self.around = around
         self.lane = get_device(stage.device).lane()
+
+    @property
+    def site(self) -> Site:
+        wall = self.around.clocks.wall
+        return Site(self.lane, lambda: round(wall() * SECOND_US), self.index, self.stage.tasks)
 
     def wake(self) -> None:
         self.around.wake(self)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 
+from streamgpu.core.time import AFTER_ALL_US
 from streamgpu.planner.graph import Process, Read, Write
 from streamgpu.planner.plan import Exchange, Plan, Stage
 from streamgpu.runtime.bolt_task import BoltTask
@@ -31,9 +32,11 @@ def connect(plan: Plan, tasks: Mapping[Stage, Sequence[Task]], feeds: Mapping[St
     shared: dict[Exchange, Sequence[Channel]] = {}
 
     def channels(senders: Sequence[Task], exchange: Exchange) -> list[Channel]:
-        input = [edge.source for edge in exchange.to.head.inputs].index(exchange.source)
         wakers = [sender.wake for sender in senders]
-        return [task.inbox.connect(input, wakers) for task in tasks[exchange.to] if isinstance(task, Receiver)]
+        made = [task.inbox.connect(exchange.input, wakers) for task in tasks[exchange.to] if isinstance(task, Receiver)]
+        for channel in made if exchange.is_timeless else ():
+            channel.watermark_us = AFTER_ALL_US
+        return made
 
     def channels_of(sender: Task, exchange: Exchange) -> Sequence[Channel]:
         if not exchange.ordered:
@@ -46,4 +49,4 @@ def connect(plan: Plan, tasks: Mapping[Stage, Sequence[Task]], feeds: Mapping[St
     for stage, instances in tasks.items():
         for task in instances:
             connector = functools.partial(channels_of, task)
-            task.pipeline = Pipeline(stage, task.index, plan.graph.key_groups, task.lane, connector)
+            task.pipeline = Pipeline(stage, task.site, plan.graph.key_groups, connector)

@@ -42,10 +42,11 @@ stage "aggregate-1": 4 tasks on cpu, node local
 """)
 
 
-def test_one_thread_needs_no_exchange_before_the_aggregate():
+def test_one_thread_needs_no_partial_aggregate():
     text = plan(hot_auctions.build("bids.jsonl"), threads=1, device="cpu")
     assert 'bolt "aggregate-1": aggregate in' in text
-    assert 'stage "aggregate-1"' not in text
+    assert 'stage "aggregate-1": 1 task' in text
+    assert "partial" not in text
 
 
 def test_only_the_fields_that_are_used_are_decoded_and_neighbours_fuse():

@@ -1,0 +1,62 @@
+"""Makes the `ORDER` columns, which decide between rows of equal event time.
+
+A spout's rows are ordered by spout, partition and offset. A row that a window or a user's bolt has made has no such
+place, and is ordered by a hash of its values: arbitrary, but the same in every run.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import OFFSET, SOURCE, Batch
+from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, kind_of
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import Kernel, kernel
+from streamgpu.kernels.lang import Longs, thread_count, thread_index
+from streamgpu.operators.base import Operator
+from streamgpu.state.partition import hash_numbers, hash_strings
+
+_PARTITION_BITS = 40
+
+
+@kernel
+def number_rows(rows: int, source: int, first: int, sources: Longs, offsets: Longs) -> None:
+    for row in range(thread_index(), rows, thread_count()):
+        sources[row] = source
+        offsets[row] = first + row
+
+
+def numbered(batch: Batch, spout: int, partition: int, first: int, lane: Lane) -> Batch:
+    """`spout` and `partition` are ranks, and `first` is the offset of the batch's first row."""
+    sources, offsets = lane.allocate(batch.rows * WORD_BYTES), lane.allocate(batch.rows * WORD_BYTES)
+    lane.launch(number_rows, batch.rows, batch.rows, spout << _PARTITION_BITS | partition, first, sources, offsets)
+    return _with_order(batch, sources, offsets)
+
+
+class OrderByValue(Operator):
+    def __init__(self, columns: Sequence[str], lane: Lane) -> None:
+        """Of `columns`, those that kernels do not see, such as lists, play no part."""
+        self._columns = columns
+        self._lane = lane
+
+    @staticmethod
+    def kernels() -> list[Kernel]:
+        return [hash_numbers, hash_strings]
+
+    def process(self, batch: Batch) -> Iterable[Batch]:
+        lane, rows = self._lane, batch.rows
+        hashes = lane.filled(rows * WORD_BYTES)
+        for name in self._columns:
+            if (kind := kind_of(batch.columns[name].type)) is None:
+                continue
+            column = batch.words((name,), lane)
+            if kind is Kind.STRING:
+                lane.launch(hash_strings, rows, rows, batch.keep, column.values, column.valid, hashes)
+            else:
+                lane.launch(hash_numbers, rows, rows, int(kind is Kind.FLOAT), column.values, column.valid, hashes)
+        return (_with_order(batch, lane.filled(rows * WORD_BYTES), hashes),)
+
+
+def _with_order(batch: Batch, sources: Buffer, offsets: Buffer) -> Batch:
+    order = {SOURCE: WordColumn(pa.int64(), sources), OFFSET: WordColumn(pa.int64(), offsets)}
+    return Batch(batch.rows, {**batch.columns, **order}, batch.keep)
