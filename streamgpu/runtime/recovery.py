@@ -57,7 +57,8 @@ def check_restorable(plan: Plan, checkpoint: Checkpoint) -> None:
                     f"new aggregate as a further bolt, or {AFRESH}.",
                     node.where,
                 )
-        elif isinstance(operator, Operating) and (name := operator.use.bolt) in checkpoint.bolts:
+        elif isinstance(operator, Operating) and operator.use.bolt in checkpoint.bolts:
+            name = operator.use.bolt
             if difference := operator.spec.difference_from(operator.use, checkpoint.bolts[name]):
                 raise mistake(
                     f"{nodes[name]} cannot take its state from the checkpoint: {difference}. Undo that change, or "
