@@ -59,8 +59,8 @@ class KernelSource:
 
     def __init__(self, columns: Sequence[tuple[Term, str]], masks: Sequence[Term], checks: Sequence[Check]) -> None:
         """Each column comes with a name, which serves only to make the source readable."""
-        self.faults: list[Term] = []
-        """Fault n is that of `faults[n - 1]`."""
+        self.faults: list[tuple[Term, str]] = []
+        """Fault n is that of `faults[n - 1]`, for the reason beside it."""
         self.nullable: list[bool] = []
         self.checks: list[Check] = []
         """Those that can fail."""
@@ -160,8 +160,11 @@ class KernelSource:
         if isinstance(op, Compute):
             return args[0] if op == SAME else _Value(self._compute(term, op, args), valid, faults)
         if isinstance(op, Require):
-            self.faults.append(term)
-            fault = self._let("fault", f"choose({_is_true(args[1])}, {len(self.faults)}, 0)")
+            failed, number = args[1], str(len(self.faults) + 1)
+            if term.args[1].family is not Family.BOOL:
+                failed, number = replace(failed, name=f"({failed.name} != 0)"), f"{len(self.faults)} + {failed.name}"
+            self.faults += ((term, reason) for reason in op.reasons)
+            fault = self._let("fault", f"choose({_is_true(failed)}, {number}, 0)")
             return _Value(args[0].name, args[0].valid, (*faults, fault))
         match op:
             case Form.KEPT:

@@ -14,7 +14,7 @@ from streamgpu.core.errors import DataError
 from streamgpu.devices.base import Argument, Buffer, Lane
 from streamgpu.expr.source import FAULT_BITS, ROW_SHIFT, Check, KernelSource
 from streamgpu.expr.syntax import describe, walk
-from streamgpu.expr.terms import SAME, Form, Host, Literal, Read, Require, Term, host_type, stored
+from streamgpu.expr.terms import SAME, Form, Host, Literal, Read, Term, host_type, stored
 from streamgpu.kernels.lang import INT_MAX
 
 Made = dict[Any, Any]
@@ -83,9 +83,9 @@ class KernelStage:
     def _error(self, word: int, batch: Batch, lane: Lane) -> DataError:
         row, place = divmod(word, 1 << ROW_SHIFT)
         check, fault = divmod(place, 1 << FAULT_BITS)
-        term = self._source.faults[fault - 1]
-        assert isinstance(term.op, Require) and term.source is not None
-        message = f"{self._source.checks[check].context}: `{describe(term.source)}` {term.op.reason}."
+        term, reason = self._source.faults[fault - 1]
+        assert term.source is not None
+        message = f"{self._source.checks[check].context}: `{describe(term.source)}` {reason}."
         paths = [leaf.op.path for leaf in walk([term], lambda term: term.args) if isinstance(leaf.op, Read)]
         columns = {".".join(path): batch.column(path) for path in paths[:_MAX_SHOWN_COLUMNS]}
         if not columns:

@@ -69,6 +69,8 @@ def _text(node: Node, args: list[str]) -> str:
     if op == "when":
         branches = (f"when({test}).then({value})" for test, value in zip(args[:-1:2], args[1::2], strict=True))
         return f"{'.'.join(branches)}.otherwise({args[-1]})"
+    if op == "udf":
+        return f"{options['function'].name}({', '.join(args)})"
     if op == "coalesce" or not args:
         return f"{op}({', '.join(args)})"
     operands = [

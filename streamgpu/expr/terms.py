@@ -7,7 +7,7 @@ rows too.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from streamgpu.columns.batch import Path
 from streamgpu.columns.column import kind_of
 from streamgpu.expr.errors import ExpressionError
-from streamgpu.expr.syntax import Node
+from streamgpu.expr.syntax import Node, walk
 from streamgpu.expr.types import BOOL, Family, decoded, family_of
 
 
@@ -42,6 +42,8 @@ class Compute:
     uses: tuple[Callable[..., Any], ...] = ()
     costly: bool = False
     """Worth a branch to skip it in dropped rows."""
+    guarded: bool = False
+    """It may take long, and is skipped where its first argument is false."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,9 @@ class Host:
 
 @dataclass(frozen=True)
 class Require:
-    """The first argument, with a fault where the second is true."""
+    """The first argument, with a fault where the second is true. An int there picks a reason, from 1."""
 
-    reason: str
+    reasons: tuple[str, ...]
 
 
 class Form(Enum):
@@ -120,7 +122,7 @@ def relabel(term: Term, type: pa.DataType) -> Term:
 
 def require(value: Term, failed: Term, reason: str, strict: bool = True) -> Term:
     """A fault where `failed` is true, or a null if not `strict`."""
-    return Term(value.type, Require(reason) if strict else Form.NULL_IF, (value, failed))
+    return Term(value.type, Require((reason,)) if strict else Form.NULL_IF, (value, failed))
 
 
 def null_if(value: Term, condition: Term) -> Term:
@@ -144,6 +146,18 @@ def choose(condition: Term, chosen: Term, other: Term) -> Term:
     if kind_of(chosen.type):
         return Term(chosen.type, Form.CHOOSE, (condition, chosen, other))
     return on_host(chosen.type, pc.if_else, condition, chosen, other, chooses=True)
+
+
+def only_where(root: Term, needed: Term) -> Term:
+    """The same where `needed`, which is never null, is true. Elsewhere its guarded parts are skipped."""
+    changed: dict[Term, Term] = {}
+    for term in walk([root], lambda term: term.args):
+        args = [changed.get(arg, arg) for arg in term.args]
+        if isinstance(term.op, Compute) and term.op.guarded:
+            args[0] = compute(BOOL, "{0} & {1}", needed, args[0])
+        if args != list(term.args):
+            changed[term] = replace(term, args=tuple(args))
+    return changed.get(root, root)
 
 
 def host_type(type: pa.DataType) -> pa.DataType:

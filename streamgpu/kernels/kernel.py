@@ -72,11 +72,17 @@ def kernel(function: Callable[..., None]) -> Kernel:
 
 def generate(name: str, source: str, names: Mapping[str, Any] | None = None) -> Kernel:
     """Make a kernel of the function `name` in generated `source`, which sees `lang`, `math` and `names`."""
+    return Kernel(define(name, source, names), source)
+
+
+def define(name: str, source: str, names: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    """Return the function `name` of generated source, for kernels to call. See `generate`."""
     file = f"<kernel {name} {_hash(source)[:8]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     scope = {**vars(lang), "math": math, **(names or {}), "__name__": "streamgpu.generated"}
     exec(compile(source, file, "exec", dont_inherit=True), scope)
-    return Kernel(scope[name], source)
+    function: Callable[..., Any] = scope[name]
+    return function
 
 
 def _unit(function: Callable[..., Any]) -> Unit:

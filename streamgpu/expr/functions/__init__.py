@@ -6,11 +6,12 @@ A rule gets the terms of a node's arguments, with dictionaries decoded, and its 
 
 from collections.abc import Callable
 
-from streamgpu.expr.functions import arithmetic, casts, comparison, logic, maths, strings, times
+from streamgpu.expr.functions import arithmetic, casts, comparison, logic, maths, strings, times, udfs
 from streamgpu.expr.terms import Term
 
 FUNCTIONS: dict[str, Callable[..., Term]] = {
     "cast": casts.cast,
+    "udf": udfs.udf,
     **arithmetic.FUNCTIONS,
     **comparison.FUNCTIONS,
     **logic.FUNCTIONS,

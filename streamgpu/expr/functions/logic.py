@@ -8,7 +8,7 @@ import pyarrow as pa
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.functions.casts import cast, cast_beside, decode, expect, unify
 from streamgpu.expr.syntax import describe, walk
-from streamgpu.expr.terms import Form, Term, choose, compute, holds, negation, present
+from streamgpu.expr.terms import Form, Term, choose, compute, holds, negation, only_where, present
 from streamgpu.expr.types import BOOL, INT64, UINT64, Family, bounds
 from streamgpu.kernels.lang import signed
 
@@ -55,8 +55,14 @@ def invert(term: Term) -> Term:
 def when(*args: Term) -> Term:
     """The arguments are each condition and its value, and last the value for when none is true."""
     *values, result = unify([*args[1::2], args[-1]])
-    for condition, value in reversed(list(zip(args[:-1:2], values, strict=True))):
-        result = choose(as_condition(condition), value, result)
+    branches, untaken = [], compute(BOOL, "True")
+    for test, value in zip(args[:-1:2], values, strict=True):
+        condition = only_where(as_condition(test), untaken)
+        branches.append((condition, only_where(value, compute(BOOL, "{0} & {1}", untaken, condition))))
+        untaken = compute(BOOL, "{0} & (not {1})", untaken, condition)
+    result = only_where(result, untaken)
+    for condition, value in reversed(branches):
+        result = choose(condition, value, result)
     return result
 
 
