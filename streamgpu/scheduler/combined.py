@@ -1,0 +1,85 @@
+"""The default policy: the highest rate that it can find, and at that rate the fewest bytes between nodes."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from streamgpu.scheduler.auction import place_by_auction
+from streamgpu.scheduler.board import Aim, Board, NoRoomError, least_level
+from streamgpu.scheduler.genetic import TIE, cells, evolve, fittest, judge
+from streamgpu.scheduler.heft import place_by_heft
+from streamgpu.scheduler.problem import NODE, RACK, Bools, Floats, Ints, sums
+from streamgpu.scheduler.search import build, heaviest_first, improve, pick_pressed, pick_scattered
+from streamgpu.scheduler.storm import resource_aware, round_robin
+
+_FEW_TASKS = 48
+"""Up to here, the other policies and the genetic search are cheap enough to be tried as well."""
+_BUILDING_STEPS = 900
+_IMPROVING_STEPS = 500
+
+
+def place_combined(empty: Board, start: Ints, rng: np.random.Generator) -> Ints:
+    """`start` is any assignment that keeps to the limits."""
+    problem = empty.problem
+    few = len(problem.stage) <= _FEW_TASKS
+    found = [start, *_balanced(empty)]
+    for policy in (round_robin, resource_aware, place_by_heft, place_by_auction) if few else ():
+        with suppress(NoRoomError):
+            found.append(policy(empty))
+    peak, smooth, _ = judge(problem, np.array(found))
+    best = empty.filled(found[int((peak + 0.1 * smooth).argmin())])
+    steps = min(_IMPROVING_STEPS, 10 * len(problem.stage))
+    if peak.min() > 0:
+        best = improve(best, Aim(float(best.loads().max()), power=16), pick_pressed, steps, rng)
+        found.append(best.at)
+
+    if len(problem.source):
+        level = min(float(best.loads().max()), float(peak.min())) or least_level(empty)
+        gather = Aim(level * (1 + TIE * 0.99), traffic=1.0, wall=True)
+        with suppress(NoRoomError):
+            found.append(build(empty, range(len(problem.demands)), gather)[0].at)
+        best = empty.filled(found[fittest(judge(problem, np.array(found)))])
+        found.append(improve(best, gather, pick_scattered, steps // 2, rng).at)
+    if few:
+        size = int(np.clip(200_000 // cells(problem), 16, 96))
+        return evolve(empty, found, size, min(10 + 4 * len(problem.stage), 50), rng)
+    return found[fittest(judge(problem, np.array(found)))]
+
+
+def _balanced(empty: Board) -> Iterator[Ints]:
+    """Greedy placements on the whole cluster, and on ever smaller parts of it, since links may be the limit."""
+    order, level, steps, least = heaviest_first(empty), least_level(empty), 0, np.inf
+    for part in _parts(empty):
+        narrow = empty.copy()
+        narrow.mask = np.where((empty.mask & part).any(axis=1, keepdims=True), empty.mask & part, empty.mask)
+        if steps > _BUILDING_STEPS or least_level(narrow) >= least:
+            continue
+        with suppress(NoRoomError):
+            board, taken = build(narrow, order, Aim(level, traffic=1e-3))
+            steps, least = steps + taken, min(least, float(board.loads().max()))
+            yield board.at
+
+
+def _parts(empty: Board) -> Iterator[Bools]:
+    """Every processor; the best rack; the best two racks; and the best few nodes of the best rack."""
+    problem = empty.problem
+    seconds = np.where(empty.mask, np.maximum(problem.work, problem.gil) + 1e-12, np.inf)
+    # How much of the job a processor could do, each stage counting by its size.
+    fastest = seconds.min(axis=1, keepdims=True)
+    worth = (fastest * fastest / seconds).sum(axis=0)
+    yield np.ones(len(worth), dtype=bool)
+    racks, nodes = (problem.zones[level] for level in (RACK, NODE))
+    best_racks = _by_worth(racks, sums(racks, worth))
+    for count in (1, 2):
+        if count < len(best_racks):
+            yield np.isin(racks, best_racks[:count])
+    best_nodes = _by_worth(nodes[racks == best_racks[0]], sums(nodes, worth))
+    for count in (1, 2):
+        if count < len(best_nodes):
+            yield np.isin(nodes, best_nodes[:count])
+
+
+def _by_worth(zones: Ints, worth: Floats) -> Ints:
+    distinct = np.unique(zones)
+    return distinct[np.argsort(-worth[distinct], kind="stable")]

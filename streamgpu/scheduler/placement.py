@@ -1,0 +1,73 @@
+"""Chooses the worker and the device of every task."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from streamgpu.scheduler.auction import place_by_auction
+from streamgpu.scheduler.board import Board, NoRoomError
+from streamgpu.scheduler.checks import check, check_policy
+from streamgpu.scheduler.combined import place_combined
+from streamgpu.scheduler.eligible import choices
+from streamgpu.scheduler.fitting import fit, shortage
+from streamgpu.scheduler.genetic import cells, evolve
+from streamgpu.scheduler.heft import place_by_heft
+from streamgpu.scheduler.model import Cluster, Placement, Workload
+from streamgpu.scheduler.problem import Ints, Problem
+from streamgpu.scheduler.reasons import reasons
+from streamgpu.scheduler.storm import resource_aware, round_robin
+
+_HOW = {
+    "default": "for the highest rate, then the fewest bytes between nodes",
+    "round-robin": "dealt in turn",
+    "resource-aware": "packed beside the job's other tasks",
+    "heft": "where a batch finishes first",
+    "auction": "won at auction",
+    "genetic": "the fittest of a genetic search",
+}
+POLICIES = tuple(_HOW)
+
+
+def place(cluster: Cluster, workload: Workload, policy: str = "default", *, seed: int = 0) -> Placement:
+    """The same arguments give the same answer. Raises TopologyError if memory or a device is short, but not time."""
+    check_policy(policy, POLICIES, "scheduler")
+    check(cluster, workload)
+    problem = Problem(cluster, workload)
+    empty, start = _first_fit(problem)
+    try:
+        assignment, how = _run(policy, empty, start, np.random.default_rng(seed)), _HOW[policy]
+    except NoRoomError:
+        assignment, how = start, f"packed by memory, since {policy} left a task no room"
+    return Placement(slots=problem.slots(assignment), reasons=reasons(problem, assignment, how))
+
+
+def _first_fit(problem: Problem) -> tuple[Board, Ints]:
+    """The narrowest choice of processors in which the state fits, and one way in which it does."""
+    for mask in choices(problem):
+        empty = Board(problem, mask)
+        try:
+            return empty, fit(empty)
+        except NoRoomError as error:
+            task = error.task
+    raise shortage(problem, mask, task)
+
+
+def _run(policy: str, empty: Board, start: Ints, rng: np.random.Generator) -> Ints:
+    if empty.mask.sum(axis=1).max() == 1:
+        return start
+    match policy:
+        case "round-robin":
+            return round_robin(empty)
+        case "resource-aware":
+            return resource_aware(empty)
+        case "heft":
+            return place_by_heft(empty)
+        case "auction":
+            return place_by_auction(empty)
+        case "genetic":
+            seeds = [start]
+            for baseline in (round_robin, resource_aware):
+                with suppress(NoRoomError):
+                    seeds.append(baseline(empty))
+            return evolve(empty, seeds, int(np.clip(600_000 // cells(empty.problem), 16, 96)), 100, rng)
+    return place_combined(empty, start, rng)

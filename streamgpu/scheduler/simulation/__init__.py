@@ -1,0 +1,1 @@
+"""Simulators. They make up clusters and work, and call the same policies as the runtime."""
