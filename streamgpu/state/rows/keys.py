@@ -1,0 +1,196 @@
+"""Gives each distinct key a small whole number, its id, and a few words of state.
+
+A slot is 0, or the upper half of a key's hash above its id plus one. A new key has no record until the launch ends, so
+its slot is claimed in the name of a batch's row, and other threads compare their keys with that row. Nobody waits.
+"""
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import WORD_BYTES
+from streamgpu.core.errors import DeviceError
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import (
+    ON_GPU,
+    Longs,
+    address_of,
+    atomic_add,
+    atomic_load,
+    atomic_swap_if,
+    inline,
+    longs_at,
+    prefetch,
+    shift_right,
+    thread_count,
+    thread_index,
+)
+from streamgpu.state.hashing import GOLDEN, mix
+from streamgpu.state.rows.store import RowStore
+from streamgpu.state.rows.words import NO_ROW, Words, allocated, numbered
+from streamgpu.state.strings import hash_string, same_string
+
+_FIND, _ADD, _MOVE = range(3)
+_CLAIMED = 1 << 31
+_INDEX = _CLAIMED - 1
+_TAG = -1 << 32
+_SLOTS_AHEAD = 16
+_MIN_SLOTS = 128
+_MAX_KEYS = 1 << 30
+
+_SEED = hash("streamgpu")
+"""Differs between processes, as Python's own hashes do, so that colliding keys are hard to prepare."""
+
+
+@inline
+def _record(records: Longs, width: int, index: int) -> Longs:
+    return longs_at(address_of(records) + WORD_BYTES * width * index)
+
+
+@inline
+def _hash_key(key: Longs, first_cell: int, end: int, seed: int) -> int:
+    hashed = seed
+    for word in range(end):
+        hashed = mix(hashed + GOLDEN + (key[word] if word < first_cell else hash_string(key[word], seed)))
+    return hashed
+
+
+@inline
+def _same_key(ours: Longs, theirs: Longs, first_cell: int, end: int) -> bool:
+    word = 0
+    while word < end and (ours[word] == theirs[word] if word < first_cell else same_string(ours[word], theirs[word])):
+        word += 1
+    return word == end
+
+
+@kernel
+def probe_slots(
+    action: int,
+    rows: int,
+    keys: Longs,
+    barred: int,
+    first_cell: int,
+    end: int,
+    width: int,
+    seed: int,
+    slots: Longs,
+    shift: int,
+    records: Longs,
+    ids: Longs,
+    added: Longs,
+) -> None:
+    """A key with a mark in its first `barred` words gets `NO_ROW`. `added` is a count, then the new keys' rows.
+
+    In place of its id, a new key gets its slot plus one above its place in `added`, or `_CLAIMED` and a row to follow.
+    """
+    for row in range(thread_index(), rows, thread_count()):
+        ids[row] = _hash_key(_record(keys, width, row), first_cell, end, seed) & _TAG
+    for row in range(thread_index(), rows, thread_count()):
+        if not ON_GPU and row + _SLOTS_AHEAD < rows:
+            prefetch(address_of(slots) + WORD_BYTES * shift_right(ids[row + _SLOTS_AHEAD], shift))
+            nearer = slots[shift_right(ids[row + _SLOTS_AHEAD // 2], shift)] & _INDEX
+            prefetch(address_of(_record(records, width, nearer - 1)))
+        key, tag, nulls = _record(keys, width, row), ids[row], 0
+        for word in range(barred):
+            nulls |= key[word]
+        at, found = shift_right(tag, shift), NO_ROW
+        while nulls == 0 and found == NO_ROW:
+            slot = atomic_load(slots, at)
+            if slot == 0:
+                if action == _FIND:
+                    break
+                slot = atomic_swap_if(slots, at, 0, tag | (_CLAIMED | row if action == _ADD else row + 1))
+            if slot == 0:
+                found = row
+                if action == _ADD:
+                    place = atomic_add(added, 0, 1)
+                    added[1 + place] = row
+                    found = at + 1 << 32 | place
+            elif slot & _TAG == tag and action != _MOVE:
+                index = slot & _INDEX
+                other = _record(keys, width, index) if slot & _CLAIMED else _record(records, width, index - 1)
+                if _same_key(key, other, first_cell, end):
+                    found = _CLAIMED | index if slot & _CLAIMED else index - 1
+            at = at + 1 & shift_right(-1, shift)
+        ids[row] = found
+
+
+@kernel
+def settle_slots(rows: int, claims: Longs, first_id: int, slots: Longs, ids: Longs) -> None:
+    for row in range(thread_index(), rows, thread_count()):
+        claim = claims[row]
+        if claim != NO_ROW and claim & _TAG:
+            at, claim = (claim >> 32) - 1, first_id + (claim & _INDEX)
+            slots[at] = slots[at] & _TAG | claim + 1
+        elif claim != NO_ROW and claim & _CLAIMED:
+            claim = first_id + (claims[claim & _INDEX] & _INDEX)
+        ids[row] = claim
+
+
+class KeyIndex:
+    """Ids count from 0. Which new key gets which depends on the device, so no result may depend on it."""
+
+    def __init__(self, schema: pa.Schema, lane: Lane, *, state_words: int = 0, nulls_match: bool = True) -> None:
+        """Keys are the columns of `schema`, if any. Unless `nulls_match`, a key with a null in it has no id."""
+        self.keys = RowStore(schema, lane, spare=state_words, as_keys=True)
+        """A key's id is its row here, and its state is the spare words."""
+        self._lane = lane
+        self._barred = 0 if nulls_match else self.keys.mark_words
+        self.clear()
+
+    def clear(self) -> None:
+        self.keys.clear()
+        self._slots = self._lane.allocate(0)
+
+    @property
+    def count(self) -> int:
+        return self.keys.count
+
+    @property
+    def held_bytes(self) -> int:
+        return self.keys.held_bytes + self._slots.size
+
+    def add(self, batch: Batch) -> Words:
+        """Return the id of each row of a batch with no `keep`. New keys' state is 0. Waits for the lane."""
+        lane, rows = self._lane, batch.rows
+        if 2 * (self.count + rows) * WORD_BYTES > self._slots.size:
+            self._rehash(self.count + rows)
+        keys, added = self._packed(batch), lane.filled((1 + rows) * WORD_BYTES)
+        claims = self._probe(_ADD, keys, rows, added, lane)
+        (new,) = lane.read(added.slice(0, WORD_BYTES))
+        if new == 0:
+            return claims
+        ids = allocated(rows, lane)
+        lane.launch(settle_slots, rows, rows, claims.buffer, self.count, self._slots, ids.buffer)
+        self.keys.append_packed(keys, Words(added, 1 + rows).slice(1, new))
+        return ids
+
+    def find(self, batch: Batch) -> Words:
+        """Return the id of each row of a batch with no `keep`, or `NO_ROW`."""
+        if self.count == 0:
+            return numbered(NO_ROW, batch.rows, self._lane, step=0)
+        return self._probe(_FIND, self._packed(batch), batch.rows, None, self._lane)
+
+    def keep(self, ids: Words) -> None:
+        """Forget all other keys. These keep their state, and get new ids in this order."""
+        if ids.count == 0:
+            self.clear()
+        else:
+            self.keys.keep(ids)
+            self._rehash(ids.count)
+
+    def _packed(self, batch: Batch) -> Buffer:
+        return self.keys.pack(batch, self._lane.allocate(batch.rows * self.keys.width * WORD_BYTES))
+
+    def _rehash(self, room: int) -> None:
+        if room > _MAX_KEYS:
+            raise DeviceError(f"one task cannot hold more than {_MAX_KEYS:,} keys. Raise the parallelism.")
+        self._slots = self._lane.filled(max(1 << (2 * room).bit_length(), _MIN_SLOTS) * WORD_BYTES)
+        self._probe(_MOVE, self.keys.records, self.count, None, self._lane)
+
+    def _probe(self, action: int, keys: Buffer, rows: int, added: Buffer | None, lane: Lane) -> Words:
+        store, ids = self.keys, allocated(rows, lane)
+        layout = self._barred, store.cells.start, store.cells.stop, store.width
+        table = _SEED, self._slots, 65 - (self._slots.size // WORD_BYTES).bit_length(), store.records
+        lane.launch(probe_slots, rows, action, rows, keys, *layout, *table, ids.buffer, added)
+        return ids

@@ -1,0 +1,196 @@
+"""An index of rows by id and time, as a few sorted runs.
+
+Each batch adds a run, and runs of like size are merged, so a row is moved a logarithmic number of times. A search
+finds exactly the rows in a range: those of a hot key that lie outside it cost nothing.
+"""
+
+from dataclasses import dataclass
+
+from streamgpu.columns.column import WORD_BYTES
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import INT_MIN, Longs, address_of, inline, longs_at, thread_count, thread_index
+from streamgpu.state.rows.sorting import SortKey, sort_rows
+from streamgpu.state.rows.words import Words, allocated, joined, numbered, picked
+
+# A table has these words for each run. Without ids, their address is 0.
+_IDS, _TIMES, _ROWS, _COUNT, _ENTRY = range(5)
+_GPU_TILE = 16
+
+
+@dataclass(frozen=True)
+class Run:
+    """Rows by id and then time."""
+
+    ids: Words | None
+    times: Words
+    rows: Words
+
+    @staticmethod
+    def sorted(ids: Words | None, times: Words, rows: Words, lane: Lane) -> "Run":
+        """Ties keep their order. Waits for the lane."""
+        keys = [SortKey(words.column) for words in (ids, times) if words is not None]
+        order = sort_rows(keys, rows.count, lane)
+        return Run(ids and picked(ids, order, lane), picked(times, order, lane), picked(rows, order, lane))
+
+    @property
+    def count(self) -> int:
+        return self.rows.count
+
+    @property
+    def entry(self) -> list[int]:
+        return [
+            self.ids.buffer.address if self.ids else 0,
+            self.times.buffer.address,
+            self.rows.buffer.address,
+            self.count,
+        ]
+
+    def rest(self, first: int) -> "Run":
+        count = self.count - first
+        return Run(
+            self.ids and self.ids.slice(first, count), self.times.slice(first, count), self.rows.slice(first, count)
+        )
+
+
+@inline
+def _run(table: Longs, index: int) -> Longs:
+    return longs_at(address_of(table) + WORD_BYTES * _ENTRY * index)
+
+
+@inline
+def _id(run: Longs, at: int) -> int:
+    return longs_at(run[_IDS])[at] if run[_IDS] != 0 else 0
+
+
+@inline
+def _precedes(run: Longs, at: int, id: int, time: int) -> bool:
+    return (_id(run, at) < id) | ((_id(run, at) == id) & (longs_at(run[_TIMES])[at] < time))
+
+
+def _seek(run: Longs, low: int, id: int, time: int) -> int:
+    """The first place from `low` that does not precede. It gallops, since the last search ended nearby."""
+    step, high = 1, low
+    while high < run[_COUNT] and _precedes(run, high, id, time):
+        low, high, step = high + 1, high + step, 2 * step
+    high = min(high, run[_COUNT])
+    while low < high:
+        middle = (low + high) >> 1
+        if _precedes(run, middle, id, time):
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@kernel
+def search_runs(tile: int, runs: int, table: Longs, earliest: int, latest: int, starts: Longs, counts: Longs) -> None:
+    """`table` has the runs and then the probes. A probe with a negative id finds nothing."""
+    probes = _run(table, runs)
+    for first in range(thread_index() * tile, probes[_COUNT], thread_count() * tile):
+        for index in range(runs):
+            run, low, high = _run(table, index), 0, 0
+            for at in range(first, min(first + tile, probes[_COUNT])):
+                id, time = _id(probes, at), longs_at(probes[_TIMES])[at]
+                if id >= 0:
+                    low = _seek(run, low, id, time + earliest)
+                    high = _seek(run, max(low, high), id, time + latest + 1)
+                starts[at * runs + index] = run[_ROWS] + WORD_BYTES * low
+                counts[at * runs + index] = high - low
+
+
+@kernel
+def merge_runs(tile: int, table: Longs) -> None:
+    """Merge the first two runs into the third. A thread finds where its tile starts in each, and needs no other."""
+    older, newer, out = _run(table, 0), _run(table, 1), _run(table, 2)
+    for first in range(thread_index() * tile, out[_COUNT], thread_count() * tile):
+        old, high = max(first - newer[_COUNT], 0), min(first, older[_COUNT])
+        while old < high:
+            middle = (old + high) >> 1
+            if _precedes(newer, first - middle - 1, _id(older, middle), longs_at(older[_TIMES])[middle]):
+                high = middle
+            else:
+                old = middle + 1
+        new = first - old
+        for at in range(first, min(first + tile, out[_COUNT])):
+            takes_new = old == older[_COUNT]
+            if not takes_new and new < newer[_COUNT]:
+                takes_new = _precedes(newer, new, _id(older, old), longs_at(older[_TIMES])[old])
+            run, place = (newer, new) if takes_new else (older, old)
+            if out[_IDS] != 0:
+                longs_at(out[_IDS])[at] = longs_at(run[_IDS])[place]
+            longs_at(out[_TIMES])[at] = longs_at(run[_TIMES])[place]
+            longs_at(out[_ROWS])[at] = longs_at(run[_ROWS])[place]
+            new += takes_new
+            old += not takes_new
+
+
+class Runs:
+    """All its runs have ids, or none has. Rows that tie stay in the order in which they were added."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._runs: list[Run] = []
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    @property
+    def count(self) -> int:
+        return sum(run.count for run in self._runs)
+
+    @property
+    def held_bytes(self) -> int:
+        return 3 * WORD_BYTES * self.count
+
+    def clear(self) -> None:
+        self._runs = []
+
+    def add(self, run: Run) -> None:
+        lane = self._lane
+        while self._runs and self._runs[-1].count <= 2 * run.count:
+            older = self._runs.pop()
+            count = older.count + run.count
+            merged = Run(run.ids and allocated(count, lane), allocated(count, lane), allocated(count, lane))
+            tile = _GPU_TILE if lane.device.is_gpu else count
+            lane.launch(merge_runs, -(-count // tile), tile, _table([older, run, merged], lane))
+            run = merged
+        if run.count:
+            self._runs.append(run)
+
+    def search(self, probes: Run, earliest: int, latest: int) -> tuple[Words, Words]:
+        """Find the rows of each probe's id from `time + earliest` to `time + latest`, as `Spans`, one for each run."""
+        lane, runs = self._lane, len(self._runs)
+        starts, counts = allocated(probes.count * runs, lane), allocated(probes.count * runs, lane)
+        tile = _GPU_TILE if lane.device.is_gpu else max(probes.count, 1)
+        table = _table([*self._runs, probes], lane)
+        lane.launch(
+            search_runs, -(-probes.count // tile), tile, runs, table, earliest, latest, starts.buffer, counts.buffer
+        )
+        return starts, counts
+
+    def pop_before(self, time: int) -> Words:
+        """Remove and return the rows that are earlier, from runs with no ids. Waits for the lane."""
+        lane = self._lane
+        if not self._runs:
+            return allocated(0, lane)
+        origin = Words(lane.write([0]), 1)
+        counts = lane.read(self.search(Run(None, origin, origin), INT_MIN, time - 1)[1].buffer)
+        pairs = list(zip(self._runs, counts, strict=True))
+        self._runs = [run.rest(count) for run, count in pairs if count < run.count]
+        return joined([run.rows.slice(0, count) for run, count in pairs if count], lane)
+
+    def rows(self) -> Words:
+        return joined([run.rows for run in self._runs], self._lane)
+
+    def renumber(self) -> None:
+        """Follow a store that has kept `rows()`. Copies free what `pop_before` left behind."""
+        lane, first = self._lane, 0
+        for index, run in enumerate(self._runs):
+            rows = numbered(first, run.count, lane)
+            self._runs[index] = Run(run.ids and joined([run.ids], lane), joined([run.times], lane), rows)
+            first += run.count
+
+
+def _table(runs: list[Run], lane: Lane) -> Buffer:
+    return lane.write([word for run in runs for word in run.entry])

@@ -1,0 +1,57 @@
+"""Expands matches into pairs a bounded piece at a time, so that a hot key costs no more memory than any other."""
+
+from collections.abc import Iterator
+
+from streamgpu.columns.scan import prefix_sums, read_total
+from streamgpu.devices.base import Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Longs, longs_at, thread_count, thread_index
+from streamgpu.state.rows.words import NO_ROW, Words, allocated
+
+_GPU_TILE = 16
+
+
+@kernel
+def expand_spans(
+    first: int, count: int, tile: int, spans: int, each: int, offsets: Longs, starts: Longs, owners: Longs, items: Longs
+) -> None:
+    """Write pairs `first` to `first + count`. Work is shared out by pair, so threads do as much whatever the skew."""
+    for begin in range(thread_index() * tile, count, thread_count() * tile):
+        span, high = 0, spans
+        while high - span > 1:
+            middle = (span + high) >> 1
+            if offsets[middle] <= first + begin:
+                span = middle
+            else:
+                high = middle
+        for at in range(begin, min(begin + tile, count)):
+            while offsets[span + 1] <= first + at:
+                span += 1
+            owners[at] = span if each == 1 else span // each
+            items[at] = longs_at(starts[span])[first + at - offsets[span]] if starts[span] != 0 else NO_ROW
+
+
+class Spans:
+    """For each of some owners, `each` runs of items, which must stay where they are while this is used."""
+
+    def __init__(self, starts: Words, counts: Words, lane: Lane, each: int = 1) -> None:
+        """A start is the address of the first item, or 0 for items that are all `NO_ROW`. Waits for the lane."""
+        self._starts, self._each, self._lane = starts, each, lane
+        self._offsets = prefix_sums(counts.buffer, counts.count, lane)
+        self.total = read_total(self._offsets, counts.count, lane)
+
+    def pairs(self, most: int) -> Iterator[tuple[Words, Words]]:
+        """Yield owners and their items, in order, at most `most` at a time."""
+        for first in range(0, self.total, most):
+            yield self._piece(first, min(most, self.total - first))
+
+    def all_pairs(self) -> tuple[Words, Words]:
+        return self._piece(0, self.total)
+
+    def _piece(self, first: int, count: int) -> tuple[Words, Words]:
+        lane = self._lane
+        tile = _GPU_TILE if lane.device.is_gpu else max(count, 1)
+        owners, items = allocated(count, lane), allocated(count, lane)
+        spans = self._starts.count, self._each, self._offsets, self._starts.buffer
+        lane.launch(expand_spans, -(-count // tile), first, count, tile, *spans, owners.buffer, items.buffer)
+        return owners, items

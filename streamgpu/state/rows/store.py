@@ -1,0 +1,223 @@
+"""Rows of any schema, kept on a device and known by their numbers.
+
+A record is words side by side, so that to fetch a row misses the cache once: a null mark for each of its words, the
+numbers, the strings' cells (see `state.strings`), then spare words for the store's owner. A null's word is 0.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, WordColumn, is_set, kind_of
+from streamgpu.columns.convert import packed_strings, to_arrow, view_strings
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import (
+    ON_GPU,
+    Longs,
+    address_of,
+    atomic_max,
+    bytes_at,
+    longs_at,
+    prefetch,
+    thread_count,
+    thread_index,
+)
+from streamgpu.state.hashing import float_key
+from streamgpu.state.rows.host import HostRows
+from streamgpu.state.rows.words import Words, numbered, pick_words
+from streamgpu.state.strings import Arena, put_string, view_of
+
+# A table has these words for each column.
+_WORD, _FORM, _VALUES, _VALID, _ENTRY = range(5)
+_PLAIN, _FLOAT_KEY, _STRING = range(3)
+
+_MIN_ROWS = 64
+_ROWS_AHEAD = 8
+_WIDEST_BATCHES = 16
+"""However long some strings are, a piece is at most as large as this many micro-batches."""
+
+
+@kernel
+def pack_rows(rows: int, columns: int, table: Longs, width: int, records: Longs, widest: Longs) -> None:
+    """`widest` gets the most bytes that a row's strings have. The cells borrow the batch's views."""
+    most = 0
+    for row in range(thread_index(), rows, thread_count()):
+        record = longs_at(address_of(records) + WORD_BYTES * width * row)
+        for word in range(width):
+            record[word] = 0
+        text = 0
+        for entry in range(0, columns * _ENTRY, _ENTRY):
+            word, form, values = table[entry + _WORD], table[entry + _FORM], longs_at(table[entry + _VALUES])
+            if not is_set(bytes_at(table[entry + _VALID]), row):
+                record[word >> 6] |= 1 << (word & 63)
+            elif form == _STRING:
+                record[word] = view_of(values, row)
+                text += values[2 * row + 1]
+            else:
+                record[word] = float_key(values[row]) if form == _FLOAT_KEY else values[row]
+        most = max(most, text)
+    if most != 0:
+        atomic_max(widest, 0, most)
+
+
+@kernel
+def unpack_rows(count: int, rows: Longs, columns: int, table: Longs, width: int, records: Longs) -> None:
+    for at in range(thread_index(), count, thread_count()):
+        if not ON_GPU and at + _ROWS_AHEAD < count:
+            prefetch(address_of(records) + WORD_BYTES * width * rows[at + _ROWS_AHEAD])
+        row = rows[at]
+        for entry in range(0, columns * _ENTRY, _ENTRY):
+            word, values = table[entry + _WORD], longs_at(table[entry + _VALUES])
+            value = records[row * width + word] if row >= 0 else 0
+            if table[entry + _FORM] == _STRING:
+                put_string(values, at, value)
+            else:
+                values[at] = value
+            if table[entry + _VALID] != 0:
+                valid = row >= 0 and records[row * width + (word >> 6)] >> (word & 63) & 1 == 0
+                bytes_at(table[entry + _VALID])[at] = valid
+
+
+class RowStore:
+    """Rows are numbered as they are appended, until `keep` numbers them afresh."""
+
+    def __init__(self, schema: pa.Schema, lane: Lane, *, spare: int = 0, as_keys: bool = False) -> None:
+        """Each record gets `spare` words that start as 0. `as_keys` makes all NaNs one, and -0.0 into 0.0."""
+        self.schema = schema
+        self._lane = lane
+        self._types: dict[str, pa.DataType] = dict(zip(schema.names, schema.types, strict=True))
+        kinds = {name: kind_of(type) for name, type in self._types.items()}
+        numbers = [name for name, kind in kinds.items() if kind in (Kind.INT, Kind.FLOAT)]
+        strings = [name for name, kind in kinds.items() if kind is Kind.STRING]
+        self.mark_words = (len(numbers) + len(strings)) // 63 + 1
+        self._words = {name: word for word, name in enumerate(numbers + strings, self.mark_words)}
+        forms = {Kind.STRING: _STRING, Kind.FLOAT: _FLOAT_KEY if as_keys else _PLAIN}
+        self._forms = {name: forms.get(kind, _PLAIN) for name, kind in kinds.items() if kind}
+        self.cells = range(self.mark_words + len(numbers), self.mark_words + len(self._words))
+        self.width = self.cells.stop + spare
+        self._on_host = pa.schema([field for field in schema if kinds[field.name] is None])
+        self.clear()
+
+    def clear(self) -> None:
+        self.count = self._widest_bytes = 0
+        self.records = self._lane.allocate(0)
+        self._arena = Arena(self._lane)
+        self._host = HostRows(self._on_host)
+        self._nullable: set[str] = set()
+
+    @property
+    def held_bytes(self) -> int:
+        return self.records.size + self._arena.held_bytes + self._host.nbytes
+
+    @property
+    def piece_rows(self) -> int:
+        """How many rows make a micro-batch, even if all are the one with the longest strings."""
+        budget, fixed = self._lane.device.batch_bytes, self.width * WORD_BYTES
+        mean = fixed + (self._arena.used_bytes + self._host.nbytes) // max(self.count, 1)
+        return max(min(budget // mean, _WIDEST_BATCHES * budget // (fixed + self._widest_bytes)), 1)
+
+    def word_of(self, name: str) -> int:
+        """Where a column lies in a record. Its null mark is bit `word % 64` of word `word // 64`."""
+        return self._words[name]
+
+    def column(self, name: str) -> Words:
+        """Return an integer column's words in place, which hold until the store next grows or is renumbered."""
+        return self._strided(self._words[name])
+
+    def spare(self, index: int) -> Words:
+        return self._strided(self.cells.stop + index)
+
+    def append(self, batch: Batch) -> int:
+        """Copy in a batch with no `keep`, and return its first row's number. Waits for the lane if it has strings."""
+        first = self.count
+        if batch.rows:
+            self._adopt(self.pack(batch, self._room(batch.rows)), batch.rows)
+            if self._on_host:
+                arrays = [to_arrow(batch.columns[name], batch.rows, self._lane) for name in self._on_host.names]
+                self._host.append(pa.record_batch(arrays, names=self._on_host.names))
+        return first
+
+    def pack(self, batch: Batch, records: Buffer) -> Buffer:
+        """Write the batch's records somewhere else. They are good while the batch lives."""
+        assert batch.keep is None
+        lane, table = self._lane, []
+        for name, word in self._words.items():
+            column = batch.words((name,), lane)
+            table += [word, self._forms[name], column.values.address, _address(column.valid)]
+            if column.valid is not None:
+                self._nullable.add(name)
+        widest = lane.write([self._widest_bytes]) if self.cells else None
+        lane.launch(pack_rows, batch.rows, batch.rows, len(self._words), lane.write(table), self.width, records, widest)
+        if widest is not None:
+            (self._widest_bytes,) = lane.read(widest)
+        return records
+
+    def append_packed(self, records: Buffer, rows: Words) -> None:
+        """Copy in some of the records that `pack` wrote. The store has no columns on the host."""
+        room, width = self._room(rows.count), self.width
+        self._lane.launch(pick_words, rows.count, rows.count, rows.buffer, records, width, width, room)
+        self._adopt(room, rows.count)
+
+    def take(self, rows: Words, names: Iterable[str] | None = None, *, missing: bool = False) -> Batch:
+        """Return a copy of these rows. If some may be `missing`, `NO_ROW` gives a row of nulls."""
+        lane, count, table = self._lane, rows.count, []
+        names = list(self._types if names is None else names)
+        on_device: dict[str, WordColumn] = {}
+        for name in (name for name in names if name in self._words):
+            values = lane.allocate(count * WORD_BYTES * (2 if self._forms[name] == _STRING else 1))
+            valid = lane.allocate(count) if missing or name in self._nullable else None
+            on_device[name] = WordColumn(self._types[name], values, valid)
+            table += [self._words[name], self._forms[name], values.address, _address(valid)]
+        if table:
+            entries = len(on_device), lane.write(table)
+            lane.launch(unpack_rows, count, count, rows.buffer, *entries, self.width, self.records)
+        for name, column in on_device.items():
+            if self._forms[name] == _STRING and count:
+                offsets, data = packed_strings(column, count, lane)
+                lane.launch(view_strings, count, count, offsets, data, column.values)
+                column.owners = (data,)
+        columns: dict[str, Column] = dict(on_device)
+        if on_host := [name for name in names if name not in self._words]:
+            taken = self._host.take(lane.download_array(rows.buffer)[:count], on_host)
+            columns.update((name, ArrowColumn(taken[name])) for name in on_host)
+        return Batch(count, {name: columns[name] for name in names})
+
+    def pieces(self, rows: Words | None = None) -> Iterator[Words]:
+        """Cut row numbers, by default all, into micro-batches."""
+        rows, most = numbered(0, self.count, self._lane) if rows is None else rows, self.piece_rows
+        for first in range(0, rows.count, most):
+            yield rows.slice(first, min(most, rows.count - first))
+
+    def keep(self, rows: Words) -> None:
+        """Move these rows to new memory, where they are numbered in this order, and free the rest."""
+        if rows.count == 0:
+            self.clear()
+            return
+        old, old_arena = self.records, self._arena
+        self.count, self.records, self._arena = 0, self._lane.allocate(0), Arena(self._lane)
+        self.append_packed(old, rows)
+        del old_arena  # Only now have its strings been copied.
+        if self._on_host:
+            self._host.keep(self._lane.download_array(rows.buffer)[: rows.count])
+
+    def _strided(self, word: int) -> Words:
+        start = min(word * WORD_BYTES, self.records.size)
+        return Words(self.records.slice(start, self.records.size - start), self.count, self.width)
+
+    def _room(self, rows: int) -> Buffer:
+        lane, width, row_bytes = self._lane, self.width, self.width * WORD_BYTES
+        if (self.count + rows) * row_bytes > self.records.size:
+            old, self.records = self.records, lane.allocate(max(2 * (self.count + rows), _MIN_ROWS) * row_bytes)
+            lane.launch(pick_words, self.count, self.count, None, old, width, width, self.records)
+        return self.records.slice(self.count * row_bytes, rows * row_bytes)
+
+    def _adopt(self, records: Buffer, rows: int) -> None:
+        if self.cells and rows:
+            self._arena.adopt_all(records, rows, self.width, self.cells)
+        self.count += rows
+
+
+def _address(buffer: Buffer | None) -> int:
+    return 0 if buffer is None else buffer.address

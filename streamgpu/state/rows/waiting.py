@@ -1,0 +1,57 @@
+"""Rows that wait for the watermark, and then come out in order."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch
+from streamgpu.devices.base import Lane
+from streamgpu.state.rows.runs import Run, Runs
+from streamgpu.state.rows.sorting import SortKey, sort_rows
+from streamgpu.state.rows.store import RowStore
+from streamgpu.state.rows.words import Words, numbered, picked, words_of
+
+
+class WaitingRows:
+    """A release costs what it releases, however many rows go on waiting."""
+
+    def __init__(self, schema: pa.Schema, order: Sequence[str], lane: Lane) -> None:
+        """`order` names the columns that rows are sorted by. The first, an int64 that is never null, is their time."""
+        self.store = RowStore(schema, lane)
+        self._order = order
+        self._due = Runs(lane)
+        self._lane = lane
+
+    @property
+    def count(self) -> int:
+        return self._due.count
+
+    @property
+    def held_bytes(self) -> int:
+        return self.store.held_bytes + self._due.held_bytes
+
+    def add(self, batch: Batch) -> None:
+        """Copy the kept rows. Waits for the lane."""
+        lane = self._lane
+        batch = batch.select(self.store.schema.names).compact(lane)
+        if batch.rows:
+            rows = numbered(self.store.append(batch), batch.rows, lane)
+            self._due.add(Run.sorted(None, words_of(batch, self._order[0], lane), rows, lane))
+
+    def release(self, before: int) -> Iterator[Batch]:
+        """Yield the rows that are earlier, in order and in micro-batches, and forget them."""
+        rows = self._due.pop_before(before)
+        if rows.count:
+            yield from map(self.store.take, self.store.pieces(self._sorted(rows)))
+            if 2 * self.count <= self.store.count:
+                self.store.keep(self._due.rows())
+                self._due.renumber()
+
+    def peek(self) -> Iterator[Batch]:
+        """Yield all the rows in order, for a snapshot."""
+        return map(self.store.take, self.store.pieces(self._sorted(self._due.rows())))
+
+    def _sorted(self, rows: Words) -> Words:
+        lane, by = self._lane, self.store.take(rows, self._order)
+        keys = [SortKey(by.words((name,), lane)) for name in self._order]
+        return picked(rows, sort_rows(keys, rows.count, lane), lane)

@@ -1,0 +1,121 @@
+"""Arrays of int64 on a device: row numbers, ids and times, and the moves between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import WORD_BYTES, WordColumn
+from streamgpu.columns.select import kept_rows
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, address_of, atomic_max, thread_count, thread_index
+
+NO_ROW = -1
+"""In place of a row's number or a key's id."""
+
+
+@dataclass(frozen=True, slots=True)
+class Words:
+    buffer: Buffer
+    count: int
+    stride: int = 1
+    """Above 1 for one word of each record of a store. Such words are only read by `picked` and `dense`, or `put`."""
+
+    def slice(self, first: int, count: int) -> "Words":
+        start = min(first * self.stride * WORD_BYTES, self.buffer.size)
+        size = min(count * self.stride * WORD_BYTES, self.buffer.size - start)
+        return Words(self.buffer.slice(start, size), count, self.stride)
+
+    @property
+    def column(self) -> WordColumn:
+        return WordColumn(pa.int64(), self.buffer)
+
+
+@kernel
+def pick_words(count: int, indices: Longs, source: Longs, stride: int, width: int, out: Longs) -> None:
+    """Copy `width` words from each of `indices`, which is None for 0, 1, 2 and so on. `NO_ROW` gives `NO_ROW`."""
+    for at in range(thread_index(), count, thread_count()):
+        index = indices[at] if address_of(indices) != 0 else at
+        for word in range(width):
+            out[at * width + word] = source[index * stride + word] if index >= 0 else NO_ROW
+
+
+@kernel
+def put_words(
+    count: int, indices: Longs, source: Longs, first: int, step: int, larger: int, target: Longs, stride: int
+) -> None:
+    """With no `source`, the values are `first`, `first + step` and so on."""
+    for at in range(thread_index(), count, thread_count()):
+        index = indices[at] if address_of(indices) != 0 else at
+        value = source[at] if address_of(source) != 0 else first + step * at
+        if index >= 0:
+            if larger:
+                atomic_max(target, index * stride, value)
+            else:
+                target[index * stride] = value
+
+
+@kernel
+def flag_between(count: int, values: Longs, stride: int, least: int, most: int, flags: Bytes) -> None:
+    for at in range(thread_index(), count, thread_count()):
+        flags[at] = (least <= values[at * stride]) & (values[at * stride] <= most)
+
+
+def allocated(count: int, lane: Lane) -> Words:
+    return Words(lane.allocate(count * WORD_BYTES), count)
+
+
+def zeros(count: int, lane: Lane) -> Words:
+    return Words(lane.filled(count * WORD_BYTES), count)
+
+
+def words_of(batch: Batch, name: str, lane: Lane) -> Words:
+    """Return an integer column that has no nulls."""
+    return Words(batch.words((name,), lane).values, batch.rows)
+
+
+def numbered(first: int, count: int, lane: Lane, step: int = 1) -> Words:
+    out = allocated(count, lane)
+    lane.launch(put_words, count, count, None, None, first, step, 0, out.buffer, 1)
+    return out
+
+
+def picked(source: Words, indices: Words, lane: Lane) -> Words:
+    out = allocated(indices.count, lane)
+    lane.launch(pick_words, out.count, out.count, indices.buffer, source.buffer, source.stride, 1, out.buffer)
+    return out
+
+
+def dense(source: Words, lane: Lane) -> Words:
+    return source if source.stride == 1 else joined([source], lane)
+
+
+def joined(parts: Sequence[Words], lane: Lane) -> Words:
+    """Return a copy of the parts, one after another."""
+    out, first = allocated(sum(part.count for part in parts), lane), 0
+    for part in parts:
+        target = out.slice(first, part.count).buffer
+        lane.launch(pick_words, part.count, part.count, None, part.buffer, part.stride, 1, target)
+        first += part.count
+    return out
+
+
+def put(target: Words, indices: Words | None, values: Words | int, lane: Lane, *, larger: bool = False) -> None:
+    """Write at `indices`, leaving out `NO_ROW`, or everywhere. They may repeat only if the `larger` is to be kept."""
+    count, where = (target.count, None) if indices is None else (indices.count, indices.buffer)
+    source, first = (None, values) if isinstance(values, int) else (values.buffer, 0)
+    lane.launch(put_words, count, count, where, source, first, 0, int(larger), target.buffer, target.stride)
+
+
+def between(values: Words, least: int, most: int, lane: Lane) -> Buffer:
+    """Return a byte for each value, as a batch's `keep` has. Both ends are included."""
+    flags = lane.allocate(values.count)
+    lane.launch(flag_between, values.count, values.count, values.buffer, values.stride, least, most, flags)
+    return flags
+
+
+def where(values: Words, lane: Lane, least: int, most: int = INT_MAX) -> Words:
+    """Return the places of the values from `least` to `most`, in order. Waits for the lane."""
+    return Words(*kept_rows(between(values, least, most, lane), values.count, lane))
