@@ -2,13 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from streamgpu.core.errors import DeviceError
 from streamgpu.kernels.kernel import Kernel
+
+
+class DeviceFaultError(DeviceError):
+    """The device's context is broken for good, so only a new process can use it."""
 
 
 class Buffer(Protocol):
@@ -36,6 +42,12 @@ class Lane(ABC):
     """
 
     device: "Device"
+    room: "Room | None" = None
+
+    @property
+    def batch_bytes(self) -> int:
+        """The size of micro-batch that suits it now: the device's, or less while its tenant is short of memory."""
+        return (self.room or self.device).batch_bytes
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
@@ -81,6 +93,34 @@ class Lane(ABC):
         return np.frombuffer(self.download(buffer), dtype)
 
 
+@dataclass(frozen=True)
+class Lease:
+    """What a tenant asks of a device."""
+
+    tenant: str
+    urgency: int = 0
+    """0 for batch work, 1 for normal and 2 for real time."""
+    share: float | None = None
+    limit_bytes: int | None = None
+
+
+class Room:
+    """A tenant's part of a device. On the CPU that is only a size of batch."""
+
+    def __init__(self, device: "Device", lease: Lease) -> None:
+        self.device = device
+        self.lease = lease
+        self.batch_bytes = device.batch_bytes
+
+    def lane(self) -> Lane:
+        lane = self.device.lane()
+        lane.room = self
+        return lane
+
+    def close(self) -> None:
+        """Give back what was set aside. Its lanes and buffers stay usable."""
+
+
 class Device(ABC):
     """A machine that runs kernels. There is one object for each in a process, shared by all its jobs."""
 
@@ -93,7 +133,11 @@ class Device(ABC):
 
     @abstractmethod
     def lane(self) -> Lane:
-        """Return a new lane."""
+        """Return a new lane, which is no tenant's."""
+
+    def room(self, lease: Lease) -> Room:
+        """Admit a tenant, or raise a `TopologyError` with the numbers."""
+        return Room(self, lease)
 
     @abstractmethod
     def prepare(self, kernels: Iterable[Kernel]) -> None:

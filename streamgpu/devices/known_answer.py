@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from streamgpu.core.errors import DeviceError
-from streamgpu.devices.base import Device
+from streamgpu.devices.base import Device, Lane
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
     Bytes,
@@ -49,11 +49,11 @@ def known_answers(rows: int, tenth: float, data: Bytes, ints: Longs, floats: Flo
                 seen = atomic_load(words, 3)
 
 
-def check_known_answers(device: Device) -> None:
+def check_known_answers(device: Device, lane: Lane | None = None) -> None:
     """Raise a `DeviceError` that names what is wrong: copies, integers, floats or atomics."""
     data = np.random.default_rng(0).bytes(_ROWS + 7)
     rows = [int.from_bytes(data[row : row + 8], "little", signed=True) for row in range(_ROWS)]
-    lane = device.lane()
+    lane = lane or device.lane()
     staged = lane.staging(len(data))
     memoryview(staged).cast("B")[:] = data
     uploaded, ints, floats = lane.upload(staged), lane.allocate(8 * _ROWS), lane.allocate(8 * _ROWS)

@@ -85,7 +85,7 @@ def _cuda(name: str) -> Device:
     from streamgpu.devices.cuda.device import CudaDevice
     from streamgpu.devices.known_answer import check_known_answers
 
-    device = CudaDevice(name, CupyDriver(ordinal), _CUDA_BATCH_BYTES)
+    device = CudaDevice(name, CupyDriver(ordinal), _CUDA_BATCH_BYTES, check_known_answers)
     check_known_answers(device)
     return device
 

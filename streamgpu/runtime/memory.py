@@ -16,21 +16,23 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 class StateBudget:
     def __init__(self, limit_bytes: int | None) -> None:
-        self._limit_bytes = limit_bytes or _machine_bytes() // _DEFAULT_SHARE
+        self._limit_bytes = limit_bytes or machine_bytes() // _DEFAULT_SHARE
         self._default = limit_bytes is None
         self._held: dict[tuple[str, Hashable], int] = {}
         self._total = 0
         self._lock = threading.Lock()
 
     def update(self, bolt: str, holder: Hashable, nbytes: int) -> None:
-        """Record what one task holds for a bolt."""
+        """Record what one task holds for a bolt. At 0 the holder is forgotten."""
         change = nbytes - self._held.get((bolt, holder), 0)
         if not change:
             return
         with self._lock:
             self._held[bolt, holder] = nbytes
+            if not nbytes:
+                del self._held[bolt, holder]
             self._total += change
-            if self._total <= self._limit_bytes:
+            if change < 0 or self._total <= self._limit_bytes:
                 return
         largest, largest_bytes = self.by_bolt().most_common(1)[0]
         whence = "a quarter of this machine's memory" if self._default else "its memory_limit"
@@ -49,7 +51,7 @@ class StateBudget:
         return totals
 
 
-def _machine_bytes() -> int:
+def machine_bytes() -> int:
     """In a container, its own limit."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in map(Path, _CGROUP_LIMITS):

@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from streamgpu.core.errors import DeviceError
+from streamgpu.devices.base import DeviceFaultError
 from streamgpu.devices.cuda import code
 from streamgpu.devices.cuda.driver import Driver, Event, Stream
+from streamgpu.devices.cuda.green import GreenContexts
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.native import ENTRY
 
@@ -49,9 +51,17 @@ class CupyDriver(Driver):
         # By default a pool gives all back at every wait, which would be once a batch.
         kept_bytes = facts["totalGlobalMem"] // _KEPT_SHARE
         self.call(runtime.memPoolSetAttribute, self.pool, runtime.cudaMemPoolAttrReleaseThreshold, kept_bytes)
+        self.memory_bytes = self.call(runtime.memGetInfo)[0]
+        self._green = GreenContexts(ordinal)
 
-    def stream(self) -> Stream:
-        return _Stream(self)
+    def stream(self, priority: int = 0, groups: tuple[int, ...] = ()) -> Stream:
+        if groups:
+            return _Stream(self, self.call(self._green.stream, groups, priority))
+        # Non-blocking, so that a user's work on the default stream neither waits for ours nor holds it up.
+        return _Stream(self, self.call(self.runtime.streamCreateWithPriority, self.runtime.streamNonBlocking, priority))
+
+    def group_count(self) -> int:
+        return int(self.call(self._green.group_count))
 
     def load(self, kernels: Sequence[Kernel]) -> list[int]:
         modules = [self.call(self.driver.moduleLoadData, cubin) for cubin in code.cubins(kernels, self._sm)]
@@ -78,8 +88,9 @@ class CupyDriver(Driver):
                 if previous:
                     self.driver.ctxSetCurrent(previous)
         except (self.runtime.CUDARuntimeError, self.driver.CUDADriverError) as error:
-            state = "is out of memory" if error.status == _OUT_OF_MEMORY else "has failed"
-            raise DeviceError(f"{self.name} {state}: {error}, in {function.__name__}") from error
+            if error.status == _OUT_OF_MEMORY:
+                raise DeviceError(f"{self.name} is out of memory: {error}, in {function.__name__}") from error
+            raise DeviceFaultError(f"{self.name} has failed: {error}, in {function.__name__}") from error
 
     def release(self, function: Callable[..., Any], *arguments: Any) -> None:
         """For finalisers. After a fault every call fails, and the next one that is not from a finaliser says so."""
@@ -89,16 +100,12 @@ class CupyDriver(Driver):
 
 
 class _Stream(Stream):
-    _handle = 0
-
-    def __init__(self, driver: CupyDriver) -> None:
+    def __init__(self, driver: CupyDriver, handle: int) -> None:
         self._driver, self._runtime, self._call = driver, driver.runtime, driver.call
-        # Non-blocking, so that a user's work on the default stream neither waits for ours nor holds it up.
-        self._handle = self._call(self._runtime.streamCreateWithFlags, self._runtime.streamNonBlocking)
+        self._handle = handle
 
     def __del__(self) -> None:
-        if self._handle:
-            self._driver.release(self._runtime.streamDestroy, self._handle)  # Its queued work still runs.
+        self._driver.release(self._runtime.streamDestroy, self._handle)  # Its queued work still runs.
 
     def allocate(self, nbytes: int) -> int:
         return int(self._call(self._runtime.mallocFromPoolAsync, nbytes, self._driver.pool, self._handle))
@@ -153,7 +160,7 @@ class _Event(Event):
     def done(self) -> bool:
         status = self._driver.call(self._runtime.eventQuery, self.handle)  # Alone of these calls, it does not raise.
         if status not in (0, _NOT_READY):
-            raise DeviceError(f"{self._driver.name} has failed: {self._runtime.CUDARuntimeError(status)}")
+            raise DeviceFaultError(f"{self._driver.name} has failed: {self._runtime.CUDARuntimeError(status)}")
         return bool(status == 0)
 
     def synchronize(self) -> None:

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import struct
 import sys
 import threading
@@ -14,9 +15,10 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from streamgpu.core.errors import DeviceError, EngineError
-from streamgpu.devices.base import Argument, Buffer, Device, Lane
+from streamgpu.devices.base import Argument, Buffer, Device, Lane, Lease, Room
 from streamgpu.devices.cuda.driver import Driver, Event, Stream
 from streamgpu.devices.cuda.pinned import PinnedPool
+from streamgpu.devices.cuda.rooms import CudaRoom, Rooms
 from streamgpu.kernels.kernel import Kernel
 
 _BLOCK_THREADS = 128
@@ -47,17 +49,24 @@ class Transfers:
 class CudaDevice(Device):
     is_gpu = True
 
-    def __init__(self, name: str, driver: Driver, batch_bytes: int) -> None:
+    def __init__(
+        self, name: str, driver: Driver, batch_bytes: int, check: Callable[[Device, Lane], None] | None = None
+    ) -> None:
+        """`check` raises if a lane gives wrong answers. Each partition of the multiprocessors must pass it."""
         self.name = name
         self.driver = driver
         self.batch_bytes = batch_bytes
         self.pinned = PinnedPool(driver, _PINNED_LIMIT_BYTES)
+        self._rooms = Rooms(self, driver, functools.partial(CudaLane, self), check)
         self._loaded: dict[str, _Loaded] = {}
         self._counts = {field.name: 0 for field in fields(Transfers)}
         self._lock = threading.Lock()
 
     def lane(self) -> Lane:
         return CudaLane(self)
+
+    def room(self, lease: Lease) -> Room:
+        return self._rooms.open(lease)
 
     def prepare(self, kernels: Iterable[Kernel]) -> None:
         missing = list({kernel.digest: kernel for kernel in kernels if kernel.digest not in self._loaded}.values())
@@ -87,17 +96,19 @@ class CudaDevice(Device):
 class _Allocation:
     """Is freed in its lane's order, so after every use that the lane has queued."""
 
-    __slots__ = ("_address",)
+    __slots__ = ("_address", "_nbytes", "_room")
     # The collector finalises a cycle in any order, so a stream that only this object kept might be destroyed first.
     _streams: ClassVar[dict[int, Stream]] = {}
 
-    def __init__(self, stream: Stream, address: int) -> None:
-        self._address = address
+    def __init__(self, stream: Stream, address: int, nbytes: int, room: CudaRoom | None) -> None:
+        self._address, self._nbytes, self._room = address, nbytes, room
         self._streams[id(self)] = stream
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
             self._streams.pop(id(self)).free(self._address)
+            if self._room is not None:
+                self._room.give_back(self._nbytes)
 
 
 class DeviceBuffer:
@@ -118,15 +129,17 @@ class CudaLane(Lane):
     """Uploads have a stream of their own, so that they overlap the kernels queued before them."""
 
     device: CudaDevice
+    room: CudaRoom | None
 
-    def __init__(self, device: CudaDevice) -> None:
-        self.device = device
+    def __init__(self, device: CudaDevice, room: CudaRoom | None = None) -> None:
+        self.device, self.room = device, room
         self._held: deque[tuple[Event, object]] = deque()
         self._unwaited: list[pa.Buffer] = []
         """The host's end of each copy on the compute stream. They are small, or soon waited for."""
-        self._max_blocks = max(1, device.driver.resident_threads // _BLOCK_THREADS)
-        self._compute = device.driver.stream()
-        self._copy = device.driver.stream()
+        priority, groups, part = (room.priority, room.groups, room.part) if room else (0, (), 1.0)
+        self._max_blocks = max(1, round(part * device.driver.resident_threads) // _BLOCK_THREADS)
+        self._compute = device.driver.stream(priority, groups)
+        self._copy = device.driver.stream()  # Copies heed neither priorities nor partitions.
         # Unlike `__del__`, this runs before what the lane holds is freed, even where they are in one cycle.
         weakref.finalize(self, _finish, self._compute).atexit = False
 
@@ -206,8 +219,8 @@ class CudaLane(Lane):
 
     def _allocate(self, nbytes: int, stream: Stream) -> DeviceBuffer:
         # An empty buffer needs an address too: in a kernel, 0 means None.
-        address = stream.allocate(nbytes or 1)
-        return DeviceBuffer(_Allocation(self._compute, address), address, nbytes)
+        address = stream.allocate(nbytes or 1) if self.room is None else self.room.allocate(stream, nbytes)
+        return DeviceBuffer(_Allocation(self._compute, address, nbytes, self.room), address, nbytes)
 
     def _fetch(self, host: pa.Buffer, buffer: Buffer) -> None:
         if not isinstance(buffer, DeviceBuffer):

@@ -66,9 +66,16 @@ class Driver(ABC):
     description: str
     resident_threads: int
     """How many threads it runs at once."""
+    memory_bytes: int
+    """What was free when it was opened."""
 
     @abstractmethod
-    def stream(self) -> Stream: ...
+    def stream(self, priority: int = 0, groups: tuple[int, ...] = ()) -> Stream:
+        """A lower `priority` is more urgent. With `groups`, its kernels run only on those multiprocessors."""
+
+    @abstractmethod
+    def group_count(self) -> int:
+        """Return how many equal groups its multiprocessors form, or raise if they cannot be partitioned."""
 
     @abstractmethod
     def load(self, kernels: Sequence[Kernel]) -> list[Any]:

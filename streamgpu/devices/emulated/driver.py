@@ -17,6 +17,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from streamgpu.core.errors import DeviceError
+from streamgpu.devices.base import DeviceFaultError
 from streamgpu.devices.cpu import core_count
 from streamgpu.devices.cuda import code
 from streamgpu.devices.cuda.driver import Driver, Event, Stream
@@ -29,6 +30,7 @@ POISON = 0xA5
 _MAX_QUEUED = 1024
 _MEMORY_BYTES = 3 << 30  # An address has 32 bits for the offset.
 _FUEL = 1 << 28
+_GROUPS = 8
 
 
 class EmulatedDriver(Driver):
@@ -40,13 +42,17 @@ class EmulatedDriver(Driver):
         self.seed, self.fuel = seed, fuel
         self.machine = Machine()
         self.lock = threading.RLock()  # Re-entrant, since the collector may free a buffer on a thread that holds it.
-        self._memory_bytes = memory_bytes
+        self.memory_bytes = memory_bytes
         self._sizes: dict[int, int] = {}
         self._in_use = 0
         self._pinned: dict[int, pa.Buffer] = {}
 
-    def stream(self) -> Stream:
+    def stream(self, priority: int = 0, groups: tuple[int, ...] = ()) -> Stream:
+        """One launch runs at a time, so neither argument changes what happens."""
         return _Stream(self)
+
+    def group_count(self) -> int:
+        return _GROUPS
 
     def load(self, kernels: Sequence[Kernel]) -> list[Program]:
         texts = code.ptx(kernels)
@@ -68,7 +74,7 @@ class EmulatedDriver(Driver):
 
     def promise(self, nbytes: int) -> int:
         """Return 0 if there is no room."""
-        address = self.machine.promise(nbytes) if 0 < nbytes <= self._memory_bytes - self._in_use else 0
+        address = self.machine.promise(nbytes) if 0 < nbytes <= self.memory_bytes - self._in_use else 0
         if address:
             self._sizes[address] = nbytes
             self._in_use += nbytes
@@ -185,4 +191,4 @@ class _Event(Event):
 
     def synchronize(self) -> None:
         if fault := self.reach():
-            raise DeviceError(f"emulated has failed: {fault}")
+            raise DeviceFaultError(f"emulated has failed: {fault}")

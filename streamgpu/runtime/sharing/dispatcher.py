@@ -35,68 +35,68 @@ class Dispatcher:
         self.lock = threading.Lock()
         self._policy = policy
         self._cores = self._slots = cores
-        self._seats: dict[Claim, Seat] = {}
+        self._rosters: dict[Claim, Roster] = {}
 
     def use(self, policy: Policy) -> None:
         with self.lock:
             self._policy = policy
-            for claim in self._seats:
+            for claim in self._rosters:
                 policy.join(claim)
 
-    # The rest is for seats, which hold the lock.
+    # The rest is for rosters, which hold the lock.
 
-    def join(self, seat: "Seat") -> None:
-        self._seats[seat.claim] = seat
-        self._policy.join(seat.claim)
+    def join(self, roster: "Roster") -> None:
+        self._rosters[roster.claim] = roster
+        self._policy.join(roster.claim)
         self._count_slots()
 
-    def leave(self, seat: "Seat") -> None:
-        del self._seats[seat.claim]
-        self._policy.leave(seat.claim)
+    def leave(self, roster: "Roster") -> None:
+        del self._rosters[roster.claim]
+        self._policy.leave(roster.claim)
         self._count_slots()
 
-    def grant(self, now: float, taker: "Seat | None" = None) -> None:
+    def grant(self, now: float, taker: "Roster | None" = None) -> None:
         """Fill the free slots. The calling thread will itself take the first turn that `taker` gets."""
-        seats = self._seats.values()
-        for seat in seats:
-            seat.rouse(now)
-        asks = len(seats) > 1 or self._policy.ranks_bolts
-        while able := [seat for seat in seats if seat.can_run]:
+        rosters = self._rosters.values()
+        for roster in rosters:
+            roster.rouse(now)
+        asks = len(rosters) > 1 or self._policy.ranks_bolts
+        while able := [roster for roster in rosters if roster.can_run]:
             if not asks:
-                seat, turn = able[0], _Turn(next(iter(able[0].ready)), now + able[0].patience_seconds)
-            elif sum(turn.overdue_at > now for seat in seats for turn in seat.running.values()) < self._slots:
-                seat, turn = self._pick(able, now)
+                roster, turn = able[0], _Turn(next(iter(able[0].ready)), now + able[0].patience_seconds)
+            elif sum(turn.overdue_at > now for roster in rosters for turn in roster.running.values()) < self._slots:
+                roster, turn = self._pick(able, now)
             else:
                 return
-            seat.give(turn, notify=seat is not taker or bool(seat.granted))
+            roster.give(turn, notify=roster is not taker or bool(roster.granted))
 
     def next_overdue_at(self, now: float) -> float:
-        times = (turn.overdue_at for seat in self._seats.values() for turn in seat.running.values())
+        times = (turn.overdue_at for roster in self._rosters.values() for turn in roster.running.values())
         return min((at for at in times if at > now), default=now)
 
     def report(self, turn: _Turn, seconds: float, now: float) -> None:
         if turn.step is not None and turn.policy is self._policy:
             self._policy.served(turn.step, seconds, max(turn.step.nbytes - turn.member.backlog()[0], 0), now)  # type: ignore[attr-defined, unused-ignore]
 
-    def _pick(self, able: "list[Seat]", now: float) -> "tuple[Seat, _Turn]":
+    def _pick(self, able: "list[Roster]", now: float) -> "tuple[Roster, _Turn]":
         members: dict[Step, Steppable] = {}
-        for seat in able:
+        for roster in able:
             bolts = set()
-            for member, ready_at in seat.ready.items():
+            for member, ready_at in roster.ready.items():
                 if member.name not in bolts:
                     bolts.add(member.name)
                     nbytes, oldest_at = member.backlog()  # type: ignore[attr-defined, unused-ignore]
                     oldest_at = ready_at if oldest_at is None else oldest_at
-                    members[Step(seat.claim, member.name, ready_at, oldest_at, nbytes)] = member
+                    members[Step(roster.claim, member.name, ready_at, oldest_at, nbytes)] = member
         step = self._policy.pick(list(members), now)
-        seat = self._seats[step.claim]
-        return seat, _Turn(members[step], now + seat.patience_seconds, step, self._policy)
+        roster = self._rosters[step.claim]
+        return roster, _Turn(members[step], now + roster.patience_seconds, step, self._policy)
 
     def _count_slots(self) -> None:
-        self._slots = max([self._cores, *(seat.threads for seat in self._seats.values())])
+        self._slots = max([self._cores, *(roster.threads for roster in self._rosters.values())])
 
 
-class Seat:
+class Roster:
     """One tenant's members on one dispatcher. It has threads, and a place there, only while it has members."""
 
     def __init__(self, dispatcher: Dispatcher, claim: Claim, threads: int, name: str, ended: Ended) -> None:
@@ -132,8 +132,7 @@ class Seat:
         """Say how long its steps should take."""
         self.patience_seconds = min(_OVERDUE_SECONDS, _OVERDUE_SLICES * batch_seconds)
 
-    def add(self, member: Steppable) -> None:
-        life = member.run()
+    def add(self, member: Steppable, life: Steps) -> None:
         with self._changed:
             if self._started < min(self.threads, len(self._lives) + 1):
                 # Daemons, so that a bolt that never returns cannot keep the process alive.

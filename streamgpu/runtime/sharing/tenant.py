@@ -1,15 +1,18 @@
 """A job's place in this process. It steps the job's members, in turn with those of other jobs."""
 
+import contextlib
 import math
 import threading
 from typing import Any
 
-from streamgpu.devices.base import Lane
+from streamgpu.devices.base import Lane, Lease
 from streamgpu.devices.registry import get_device
-from streamgpu.runtime.sharing.dispatcher import Dispatcher, Ended, Seat
+from streamgpu.runtime.sharing.dispatcher import Dispatcher, Ended, Roster
+from streamgpu.runtime.sharing.pressure import Pressure, check_limit
 from streamgpu.runtime.sharing.terms import Terms
 from streamgpu.runtime.sharing.worker import WORKER, Worker
-from streamgpu.runtime.task import Steppable
+from streamgpu.runtime.task import Steppable, Steps
+from streamgpu.scheduler.dispatch import PRIORITIES
 from streamgpu.scheduler.dispatch.baselines import Fifo
 
 __all__ = ["Tenant", "Terms"]
@@ -28,10 +31,13 @@ class Tenant:
         self._ended = ended
         self._worker = worker
         self._lock = threading.Lock()
-        self._shared: dict[str, Seat] = {}
-        self._seats: dict[Steppable, Seat] = {}
+        self._shared: dict[str, Roster] = {}
+        self._rosters: dict[Steppable, Roster] = {}
+        self._pressures: dict[str, Pressure] = {}
+        self._opening = threading.Lock()
         self._batch_seconds = math.inf
-        self._cancelled = False
+        self._cancelled = self._closed = False
+        check_limit(terms.name, terms.memory_limit_bytes)
         worker.admit(self)
 
     def add(self, member: Steppable) -> None:
@@ -40,39 +46,51 @@ class Tenant:
             self.python_bolts.append(member.name)
             self._worker.review()
         dispatcher = Dispatcher(Fifo(), 1) if member.own_thread else self._worker.dispatcher(member.device)  # type: ignore[attr-defined, unused-ignore]
+        pressure = self._pressure(member.device)  # type: ignore[attr-defined, unused-ignore]
+        life = _watched(member, pressure) if pressure.room.device.is_gpu else member.run()
         with self._lock:
             if member.own_thread:
-                seat = Seat(dispatcher, self.claim, 1, member.name, self._on_end)
+                roster = Roster(dispatcher, self.claim, 1, member.name, self._on_end)
             elif member.device in self._shared:  # type: ignore[attr-defined, unused-ignore]
-                seat = self._shared[member.device]  # type: ignore[attr-defined, unused-ignore]
+                roster = self._shared[member.device]  # type: ignore[attr-defined, unused-ignore]
             else:
-                seat = self._shared[member.device] = Seat(dispatcher, self.claim, self._threads, "worker", self._on_end)  # type: ignore[attr-defined, unused-ignore]
-                seat.expect(self._batch_seconds)
-            self._seats[member] = seat
+                roster = Roster(dispatcher, self.claim, self._threads, "worker", self._on_end)
+                self._shared[member.device] = roster  # type: ignore[attr-defined, unused-ignore]
+                roster.expect(self._batch_seconds)
+            self._rosters[member] = roster
             if self._cancelled:
-                seat.cancel()
-        seat.add(member)
+                roster.cancel()
+        roster.add(member, life)
 
     def wake(self, member: Steppable) -> None:
         """Harmless before `add`, and after the member's end."""
-        if (seat := self._seats.get(member)) is not None:
-            seat.wake(member)
+        if (roster := self._rosters.get(member)) is not None:
+            roster.wake(member)
 
     def cancel(self) -> None:
         """End every member at its next step, and those that are added later."""
         with self._lock:
             self._cancelled = True
-            seats = set(self._seats.values())
-        for seat in seats:
-            seat.cancel()
+            rosters = set(self._rosters.values())
+        for roster in rosters:
+            roster.cancel()
 
     def close(self) -> None:
         """Leave the worker, cancelling any member that is left. It does not wait, and may be repeated."""
         self.cancel()
+        with self._opening:
+            self._closed = True
+            for pressure in self._pressures.values():
+                pressure.room.close()
         self._worker.dismiss(self)
 
     def lane(self, device_name: str) -> Lane:
-        return get_device(device_name).lane()
+        """The first on a GPU raises a `TopologyError` if the tenant's memory limit does not fit there."""
+        return self._pressure(device_name).room.lane()
+
+    def batch_bytes(self, device_name: str) -> int:
+        """How large one of its batches may be now: the device's size, or less while memory is short."""
+        return self._pressure(device_name).room.batch_bytes
 
     def batch_seconds(self) -> float:
         """How long one of its batches may take now, for the sake of more urgent tenants."""
@@ -81,13 +99,13 @@ class Tenant:
     def cut_batches(self, seconds: float) -> None:
         with self._lock:
             self._batch_seconds = seconds
-            for seat in self._shared.values():
-                seat.expect(seconds)
+            for roster in self._shared.values():
+                roster.expect(seconds)
 
     def metrics(self) -> dict[str, Any]:
         """In values that JSON can hold."""
         with self._lock:
-            seats = dict(self._shared)
+            rosters = dict(self._shared)
         return {
             "priority": self.terms.priority,
             "share": self.terms.share,
@@ -95,12 +113,40 @@ class Tenant:
             "neighbours": self._worker.neighbours(self),
             "batch_seconds": None if self._batch_seconds == math.inf else self._batch_seconds,
             "devices": {
-                device: {"steps": seat.steps, "busy_seconds": seat.busy_seconds, "waited_seconds": seat.waited_seconds}
-                for device, seat in seats.items()
+                device: {
+                    "steps": roster.steps,
+                    "busy_seconds": roster.busy_seconds,
+                    "waited_seconds": roster.waited_seconds,
+                }
+                for device, roster in rosters.items()
             },
+            "memory": {device: pressure.metrics() for device, pressure in list(self._pressures.items())},
         }
+
+    def _pressure(self, device_name: str) -> Pressure:
+        if device_name in self._pressures:
+            return self._pressures[device_name]
+        device, terms = get_device(device_name), self.terms
+        with self._opening:
+            if device.name not in self._pressures:
+                urgency = len(PRIORITIES) - 1 - self.claim.rank
+                room = device.room(Lease(terms.name, urgency, terms.share, terms.memory_limit_bytes))
+                self._pressures[device.name] = Pressure(room)
+                if self._closed:
+                    room.close()
+            return self._pressures[device.name]
 
     def _on_end(self, member: Steppable, error: BaseException | None) -> None:
         with self._lock:
-            del self._seats[member]
+            del self._rosters[member]
         self._ended(member, error)
+
+
+def _watched(member: Steppable, pressure: Pressure) -> Steps:
+    try:
+        with contextlib.closing(member.run()) as life:
+            for until in life:
+                pressure.review(member)  # type: ignore[arg-type, unused-ignore]
+                yield until
+    finally:
+        pressure.forget(member)  # type: ignore[arg-type, unused-ignore]

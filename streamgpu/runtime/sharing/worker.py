@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from streamgpu.core.errors import suggest
@@ -58,6 +59,16 @@ class Worker:
     def neighbours(self, tenant: "Tenant") -> list[str]:
         with self._lock:
             return [other.claim.name for other in self._tenants if other is not tenant]
+
+    def busy_seconds(self) -> dict[tuple[str, str], float]:
+        """By tenant's name and device, for those that are present. Members with their own threads are left out."""
+        with self._lock:
+            tenants = list(self._tenants)
+        busy = defaultdict[tuple[str, str], float](float)
+        for tenant in tenants:
+            for device, measured in tenant.metrics()["devices"].items():
+                busy[tenant.claim.name, device] += measured["busy_seconds"]
+        return dict(busy)
 
     def review(self) -> None:
         """Suit the policy, the batches and the interpreter to the tenants that there are now."""

@@ -13,7 +13,8 @@ import pytest
 
 from streamgpu.core.errors import DeviceError
 from streamgpu.devices import registry
-from streamgpu.devices.cuda import code
+from streamgpu.devices.base import Lease
+from streamgpu.devices.cuda import code, green
 from streamgpu.devices.cuda.cupy_driver import CupyDriver
 from streamgpu.devices.emulated.driver import EmulatedDriver
 from streamgpu.devices.known_answer import check_known_answers, known_answers
@@ -50,6 +51,7 @@ class StandIn:
     def __init__(self):
         self.driver = EmulatedDriver(memory_bytes=1 << 24)
         self.streams, self.events, self.loaded = {}, {}, {}
+        self.priorities = []
         self.handles = itertools.count(100)
         self.thread = threading.local()
         self.sm, self.has_pools, self.query_status = 90, 1, None
@@ -119,8 +121,12 @@ class StandIn:
         name = {runtime.memcpyHostToDevice: "copy_to_device", runtime.memcpyDeviceToHost: "copy_to_host"}[kind]
         getattr(self.streams[stream], name)(dst, src, size)
 
-    def streamCreateWithFlags(self, flags):
+    def memGetInfo(self):
+        return self.driver.memory_bytes, 80 << 30
+
+    def streamCreateWithPriority(self, flags, priority):
         assert flags == runtime.streamNonBlocking
+        self.priorities.append(priority)
         return self.keep(self.streams, self.driver.stream())
 
     def streamDestroy(self, stream):
@@ -239,3 +245,85 @@ def test_an_unfit_gpu_is_refused(stand_in, change, message):
 def test_the_real_cupy_fails_clearly_on_a_gpu_that_is_not_there():
     with pytest.raises(DeviceError, match="cuda:999 has failed: cudaError"):
         CupyDriver(999)
+
+
+def test_a_tenants_kernels_go_on_a_stream_of_its_priority(stand_in):
+    device = get_device("cuda:1")
+    stand_in.priorities.clear()
+    lanes = [device.room(Lease("job", urgency)).lane() for urgency in range(3)]
+    assert stand_in.priorities[::2] == [0, -2, -4]
+    assert len(stand_in.streams) == 2 * len(lanes)
+
+
+class GreenStandIn:
+    """An H100's 132 multiprocessors, in cuda-bindings' own types."""
+
+    def __init__(self, stand_in, api):
+        self.stand_in, self.api, self.made = stand_in, api, []
+
+    def resource(self, count):
+        resource = self.api.CUdevResource()
+        resource.sm.smCount, resource.sm.minSmPartitionSize = count, 8
+        return resource
+
+    def cuDeviceGet(self, ordinal):
+        assert ordinal == GPU
+        return (self.api.CUdevice(ordinal),)
+
+    def cuDeviceGetDevResource(self, device, typename):
+        assert (int(device), typename.name) == (GPU, "CU_DEV_RESOURCE_TYPE_SM")
+        return (self.resource(132),)
+
+    def cuDevSmResourceSplitByCount(self, nbGroups, input_, flags, minCount):
+        assert (nbGroups, input_.sm.smCount, flags, minCount) == (16, 132, 0, 8)
+        return [self.resource(8 if at < 15 else 0) for at in range(nbGroups)], 15, self.resource(12)
+
+    def cuDevResourceGenerateDesc(self, resources, nbResources):
+        assert len(resources) == nbResources
+        return (self.api.CUdevResourceDesc(sum(resource.sm.smCount for resource in resources)),)
+
+    def cuGreenCtxCreate(self, desc, dev, flags):
+        assert (int(dev), flags) == (GPU, self.api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM)
+        self.made.append(int(desc))
+        return (self.api.CUgreenCtx(len(self.made)),)
+
+    def cuGreenCtxStreamCreate(self, greenCtx, flags, priority):
+        assert 1 <= int(greenCtx) <= len(self.made) and flags == self.api.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return (self.api.CUstream(self.stand_in.streamCreateWithPriority(runtime.streamNonBlocking, priority)),)
+
+
+@pytest.fixture
+def green_stand_in(stand_in, monkeypatch):
+    api = pytest.importorskip("cuda.bindings.driver")
+    fake = GreenStandIn(stand_in, api)
+    for name in [name for name in vars(GreenStandIn) if name.startswith("cu")]:
+        # Names of parameters change between versions, so only their number is compared.
+        declared = re.match(r"\w+\((.*)\)", getattr(api, name).__doc__)[1]
+        assert len(re.sub(r"\[.*\]", "", declared).split(", ")) == getattr(fake, name).__code__.co_argcount - 1
+        monkeypatch.setattr(api, name, lambda *given, name=name: (api.CUresult(0), *getattr(fake, name)(*given)))
+    return fake
+
+
+def test_shares_become_green_contexts_whose_answers_are_checked(green_stand_in):
+    device = get_device("cuda:1")
+    first, second = device.room(Lease("first", 2, 0.6)), device.room(Lease("second", 0, 0.3))
+    assert (green_stand_in.made, device.transfers().launches) == ([72, 32], 3)
+    assert (first.priority, second.priority) == (-5, 0)
+    first.close()
+    assert device.room(Lease("third", 0, 0.6)).groups == first.groups
+    assert green_stand_in.made == [72, 32]
+
+
+@pytest.mark.parametrize("fault", ["unsupported", "absent"])
+def test_without_green_contexts_a_share_is_of_time_and_the_run_says_so(green_stand_in, monkeypatch, caplog, fault):
+    def refuse(*arguments):
+        if fault == "absent":
+            raise RuntimeError('Function "cuGreenCtxCreate" not found')
+        return green._api().CUresult.CUDA_ERROR_NOT_SUPPORTED, None
+
+    monkeypatch.setattr(green._api(), "cuGreenCtxCreate", refuse)
+    device = get_device("cuda:1")
+    room = device.room(Lease("job", 1, 0.5))
+    assert room.groups == ()
+    assert re.search(r'"job" has its share of cuda:1 in time alone.*cuGreenCtxCreate', caplog.text)
+    check_known_answers(device, room.lane())

@@ -174,7 +174,7 @@ def test_the_urgent_tenant_is_served_first(join):
     tenants = [join(name, priority=name, latency_us=10**9) for name in ("batch", "normal", "realtime")]
     holder.add(Member(hold))
     assert held.wait(PATIENCE)
-    holder._shared["cpu"].running[next(iter(holder._seats))].overdue_at = math.inf
+    holder._shared["cpu"].running[next(iter(holder._rosters))].overdue_at = math.inf
     for tenant in tenants:
         tenant.add(Member(lambda tenant=tenant: note(tenant.terms.name)))
     go.set()

@@ -1,0 +1,148 @@
+"""Divides a GPU among its tenants: its memory, its stream priorities and its multiprocessors.
+
+All draw on the driver's one stream-ordered pool, so the scratch memory of one tenant's batch serves the next batch of
+any. A room counts what its tenant holds, and has an amount set aside that no other may take.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from streamgpu.core.errors import DeviceError
+from streamgpu.core.location import mistake
+from streamgpu.core.sizes import format_size
+from streamgpu.devices.base import Device, Lane, Lease, Room
+from streamgpu.devices.cuda.driver import Driver, Stream
+
+_KEPT_BATCHES = 8
+_MOST_KEPT_PART = 16
+_LARGE_SHARE = 0.5
+_log = logging.getLogger("streamgpu")
+
+
+class CudaRoom(Room):
+    def __init__(self, rooms: "Rooms", lease: Lease, reserved_bytes: int) -> None:
+        super().__init__(rooms.device, lease)
+        self.reserved_bytes = reserved_bytes
+        self.priority = -2 * lease.urgency - ((lease.share or 0) >= _LARGE_SHARE)
+        """CUDA's, from 0 down to -5. A GPU with fewer levels takes its nearest."""
+        self.groups: tuple[int, ...] = ()
+        """Its multiprocessors, or none if it may use them all."""
+        self.part = 1.0
+        self._rooms = rooms
+        self._used_bytes = self._peak_bytes = 0
+        self._freed: deque[int] = deque()
+
+    def lane(self) -> Lane:
+        return self._rooms.make_lane(self)
+
+    def close(self) -> None:
+        self._rooms.close(self)
+
+    @property
+    def used_bytes(self) -> int:
+        with self._rooms.lock:
+            while self._freed:
+                self._used_bytes -= self._freed.popleft()
+            return self._used_bytes
+
+    @property
+    def capacity_bytes(self) -> int:
+        """What it should keep within: its limit, or what the other tenants leave."""
+        free = self._rooms.left_for(self)
+        return min(free, self.lease.limit_bytes or free)
+
+    def take_peak(self) -> int:
+        """Return the most that it has held since the last call."""
+        with self._rooms.lock:
+            peak, self._peak_bytes = self._peak_bytes, self.used_bytes
+            return peak
+
+    def allocate(self, stream: Stream, nbytes: int) -> int:
+        """A batch cannot be given up half way, so it may borrow past the limit what no other tenant is promised."""
+        with self._rooms.lock:
+            used, left = self.used_bytes, self._rooms.left_for(self)
+            if used + nbytes > left:
+                raise DeviceError(
+                    f'{self.device.name} is out of memory for topology "{self.lease.tenant}": it holds '
+                    f"{format_size(used)} and needs {format_size(nbytes)} more, of the {format_size(left)} that is not "
+                    "other topologies'. Give it a larger memory_limit, smaller batches, or the CPU."
+                )
+            self._used_bytes += nbytes
+            self._peak_bytes = max(self._peak_bytes, self._used_bytes)
+        try:
+            return stream.allocate(nbytes or 1)
+        except BaseException:
+            self.give_back(nbytes)
+            raise
+
+    def give_back(self, nbytes: int) -> None:
+        self._freed.append(nbytes)  # No lock: the collector may call this in the middle of any sum.
+
+
+class Rooms:
+    def __init__(
+        self,
+        device: Device,
+        driver: Driver,
+        make_lane: Callable[[CudaRoom], Lane],
+        check: Callable[[Device, Lane], None] | None,
+    ) -> None:
+        self.device = device
+        self.make_lane = make_lane
+        self.lock = threading.RLock()
+        self._driver = driver
+        self._check = check
+        self._open: list[CudaRoom] = []
+        self._partitioning = threading.Lock()
+
+    def open(self, lease: Lease) -> CudaRoom:
+        total = self._driver.memory_bytes
+        # A limit beyond the whole GPU is meant for state on the host.
+        limited = lease.limit_bytes is not None and lease.limit_bytes <= total
+        least = min(_KEPT_BATCHES * self.device.batch_bytes, total // _MOST_KEPT_PART)
+        room = CudaRoom(self, lease, lease.limit_bytes if limited and lease.limit_bytes else least)
+        with self.lock:
+            if room.reserved_bytes > (left := self.left_for(room)):
+                others = ", ".join(f'"{each.lease.tenant}" {format_size(_taken(each))}' for each in self._open)
+                raise mistake(
+                    f'topology "{lease.tenant}" needs {format_size(room.reserved_bytes)} of {self.device.name}, which '
+                    f"has {format_size(left)} left of {format_size(total)}. The rest is held or set aside: {others}. "
+                    "Lower a memory_limit, stop a topology, or use another device."
+                )
+            self._open.append(room)
+        if lease.share is not None and lease.share < 1:
+            self._partition(room, lease.share)
+        return room
+
+    def close(self, room: CudaRoom) -> None:
+        with self.lock:
+            if room in self._open:
+                self._open.remove(room)
+
+    def left_for(self, room: CudaRoom) -> int:
+        with self.lock:
+            return max(self._driver.memory_bytes - sum(_taken(other) for other in self._open if other is not room), 0)
+
+    def _partition(self, room: CudaRoom, share: float) -> None:
+        with self._partitioning:
+            try:
+                count = self._driver.group_count()
+                taken = {group for other in list(self._open) for group in other.groups}
+                free = [group for group in range(count) if group not in taken]
+                if not free:
+                    raise DeviceError(f"its {count} groups of multiprocessors are all taken")
+                room.groups = tuple(free[: max(int(share * count), 1)])
+                room.part = len(room.groups) / count
+                lane = room.lane()
+                if self._check is not None:
+                    self._check(self.device, lane)
+            except DeviceError as error:
+                room.groups, room.part = (), 1.0
+                message = 'Topology "%s" has its share of %s in time alone, with no multiprocessors of its own: %s'
+                _log.warning(message, room.lease.tenant, self.device.name, error)
+
+
+def _taken(room: CudaRoom) -> int:
+    return max(room.reserved_bytes, room.used_bytes)
