@@ -76,6 +76,9 @@ class Bolt(ABC):
     tick_every: Duration | None = None
     """How often `on_tick` is called, by the wall clock."""
 
+    accepts_updates: bool = False
+    """Whether it heeds the `_op` column of an updating stream. If not, such an input is refused."""
+
     def open(self, ctx: Context) -> None:  # noqa: B027
         """Get ready, and declare what `ctx.state` keeps. Called before any data is read."""
 

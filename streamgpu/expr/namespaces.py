@@ -1,4 +1,4 @@
-"""The functions under an expression's `.str` and `.dt`."""
+"""The functions under an expression's `.str`, `.dt` and `.list`."""
 
 import re
 from typing import TYPE_CHECKING
@@ -138,3 +138,19 @@ class TimeFunctions:
 
     def strftime(self, format: str) -> "Expr":
         return self._call("dt.strftime", format=check("format", format, str))
+
+
+class ListFunctions:
+    """For lists of any length, and for vectors."""
+
+    def __init__(self, expr: "Expr") -> None:
+        self._call = expr._call
+
+    def len(self) -> "Expr":
+        return self._call("list.len")
+
+    def get(self, index: int, *, null_on_oob: bool = False) -> "Expr":
+        """An element. A negative index counts from the end. A list too short is an error, or else gives null."""
+        if abs(check("index", index, int)) >= 1 << 62:
+            raise mistake(f"index={index} is beyond any list.")
+        return self._call("list.get", index=int(index), null_on_oob=bool(null_on_oob))

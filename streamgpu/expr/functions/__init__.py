@@ -6,7 +6,7 @@ A rule gets the terms of a node's arguments, with dictionaries decoded, and its 
 
 from collections.abc import Callable
 
-from streamgpu.expr.functions import arithmetic, casts, comparison, logic, maths, strings, times, udfs
+from streamgpu.expr.functions import arithmetic, casts, comparison, lists, logic, maths, strings, times, udfs
 from streamgpu.expr.terms import Term
 
 FUNCTIONS: dict[str, Callable[..., Term]] = {
@@ -14,6 +14,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "udf": udfs.udf,
     **arithmetic.FUNCTIONS,
     **comparison.FUNCTIONS,
+    **lists.FUNCTIONS,
     **logic.FUNCTIONS,
     **maths.FUNCTIONS,
     **strings.FUNCTIONS,
