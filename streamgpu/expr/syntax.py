@@ -6,7 +6,10 @@ from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 
-AGGREGATES = ("count", "sum", "min", "max", "mean", "var")
+AGGREGATES = (
+    *("count", "sum", "min", "max", "mean", "var", "first", "last", "min_by", "max_by"),
+    *("n_unique", "approx_n_unique", "approx_quantile", "filter"),
+)
 _INFIX = {"+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "&", "|", "^"}
 _PREFIX = {"negate": "-", "invert": "~"}
 _MAX_TEXT = 600
