@@ -145,7 +145,7 @@ class Board:
         problem, stage, weight = self.problem, self.problem.stage[task], self.problem.weight[task]
         fullest: Floats = np.maximum(self.work + problem.work[stage] * weight, problem.busy[stage] * weight)
         if problem.demands[stage].python:
-            return np.maximum(fullest, self.gil[problem.worker] + problem.gil[stage] * weight)
+            fullest = np.maximum(fullest, self.gil[problem.worker] + problem.gil[stage] * weight)
         return fullest
 
     def links_after(self, task: int) -> Floats:

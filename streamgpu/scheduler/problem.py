@@ -143,15 +143,15 @@ class Problem:
         return seconds
 
     def assignment(self, slots: Mapping[str, Sequence[Slot]]) -> Ints:
-        numbers = []
-        for stage, demand in enumerate(self.demands):
-            for slot in slots[demand.name]:
-                if slot not in self.processor_of:
-                    raise TopologyError(f'stage "{demand.name}" is on {slot_name(slot)}, which the cluster lacks.')
-                if not self.able[stage, self.processor_of[slot]]:
-                    raise TopologyError(f'stage "{demand.name}" is on {slot_name(slot)}, but has no {slot.kind} cost.')
-                numbers.append(self.processor_of[slot])
-        return np.array(numbers, dtype=np.intp)
+        return np.concatenate([self.numbers(demand, slots[demand.name]) for demand in self.demands])
+
+    def numbers(self, demand: Demand, slots: Sequence[Slot]) -> Ints:
+        for slot in slots:
+            if slot not in self.processor_of:
+                raise TopologyError(f'stage "{demand.name}" is on {slot_name(slot)}, which the cluster lacks.')
+            if slot.kind not in demand.seconds_per_row:
+                raise TopologyError(f'stage "{demand.name}" is on {slot_name(slot)}, but has no {slot.kind} cost.')
+        return np.array([self.processor_of[slot] for slot in slots], dtype=np.intp)
 
     def slots(self, assignment: Ints, demands: Iterable[Demand] | None = None) -> dict[str, tuple[Slot, ...]]:
         return {

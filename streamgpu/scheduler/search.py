@@ -88,7 +88,7 @@ def pick_pressed(board: Board, rng: np.random.Generator) -> Ints:
     pressure = board.pressure()
     pressed = rng.permutation(np.flatnonzero(pressure >= pressure.max() * 0.97))[: rng.integers(1, 4)]
     beside = rng.permutation(np.flatnonzero(board.at == board.at[rng.integers(len(board.at))]))[: rng.integers(3)]
-    return _with_siblings(board, np.union1d(pressed, beside))
+    return with_siblings(board, np.union1d(pressed, beside))
 
 
 def pick_scattered(board: Board, rng: np.random.Generator) -> Ints:
@@ -100,10 +100,10 @@ def pick_scattered(board: Board, rng: np.random.Generator) -> Ints:
     else:
         flow = rng.integers(len(problem.source))
         tasks = np.flatnonzero((problem.stage == problem.source[flow]) | (problem.stage == problem.target[flow]))
-    return _with_siblings(board, np.sort(rng.permutation(tasks)[:12]))
+    return with_siblings(board, np.sort(rng.permutation(tasks)[:12]))
 
 
-def _with_siblings(board: Board, tasks: Ints) -> Ints:
+def with_siblings(board: Board, tasks: Ints) -> Ints:
     """A stage that may span no more workers can leave one only as a whole."""
     problem = board.problem
     for task in tasks:
