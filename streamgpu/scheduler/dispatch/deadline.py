@@ -14,6 +14,7 @@ _MOST_LATENCY_DEBT = 4.0
 _DEBT_PER_MISS = 0.25
 _MOST_OWED_SECONDS = 0.025
 _MOST_SLOT_SECONDS = 0.1
+_OWED, _IN_REACH, _HOPELESS = range(3)
 
 
 @dataclass(slots=True)
@@ -24,17 +25,23 @@ class _Debts:
     """The promise is that at most one batch in a thousand is late."""
     service_seconds: float = 0.0
     """The promise is its share, or else the floor, of the time in which it waits."""
+    peer_seconds: float = 0.0
+    """The promise is its fair part of the time that goes to its priority while it waits."""
 
 
 class Deadline(Policy):
-    """A tenant that is owed too much time goes first. Then priority decides, then the index, then the least slack."""
+    """A tenant that is owed too much time goes first. Then priority decides, then the index, then the least slack.
+
+    The index favours whoever is furthest behind, which a backfill always is. So within a priority, a backlog that is
+    too long for any order to save goes last, and tenants that all have one take equal time.
+    """
 
     def __init__(self, index: Index | None = None) -> None:
         super().__init__()
         self._index = index or ClosedIndex()
         self._predictor = Predictor()
         self._debts: dict[Claim, _Debts] = {}
-        self._floors: dict[Claim, float] = {}
+        self._due: dict[Claim, float] = {}
         self._rivals: dict[Step, set[Claim]] = {}
         """For each running step, the tenants that were waiting when it was picked."""
         self._slot_seconds = _MOST_SLOT_SECONDS
@@ -58,10 +65,16 @@ class Deadline(Policy):
 
     def served(self, step: Step, seconds: float, nbytes: int, now: float) -> None:
         self._predictor.observe(step, seconds, nbytes)
-        for claim in self._rivals.pop(step):
-            self._debts[claim].service_seconds += self._floors[claim] * seconds
+        rivals, due = self._rivals.pop(step), self._due
+        peers = [claim for claim in rivals if claim.priority == step.claim.priority]
+        peers_due = sum(due[claim] for claim in peers)
+        for claim in rivals:
+            self._debts[claim].service_seconds += (claim.share or min(FLOOR, due[claim] / 2)) * seconds
+        for claim in peers:
+            self._debts[claim].peer_seconds += due[claim] / peers_due * seconds
         debts = self._debts[step.claim]
         debts.service_seconds = max(debts.service_seconds - seconds, 0.0)
+        debts.peer_seconds = max(debts.peer_seconds - seconds, 0.0)
         late = now - step.oldest_at > step.claim.latency_seconds
         debts.latency = min(max(debts.latency + _DEBT_PER_MISS * (late - _ALLOWED_MISSES), 0.0), _MOST_LATENCY_DEBT)
 
@@ -69,14 +82,18 @@ class Deadline(Policy):
         claim, debts = step.claim, self._debts[step.claim]
         if debts.service_seconds > _MOST_OWED_SECONDS:
             return -1, -debts.service_seconds, step.ready_at
+        if debts.peer_seconds > _MOST_OWED_SECONDS:
+            return claim.rank, _OWED, -debts.peer_seconds, step.ready_at
         left_seconds = step.oldest_at + claim.latency_seconds - now
         work_seconds = self._predictor.remaining_seconds(step)
+        if work_seconds > claim.latency_seconds:
+            return claim.rank, _HOPELESS, -debts.peer_seconds, step.ready_at
         work, left = math.ceil(work_seconds / self._slot_seconds), math.floor(left_seconds / self._slot_seconds)
         if left > HORIZON:  # Only the slack tells, so both are cut by as much.
             work, left = work - (left - HORIZON), HORIZON
         index = self._index(min(max(work, 1), HORIZON), max(left, 1))
-        return claim.rank, -index * (1 + debts.latency), left_seconds - work_seconds
+        return claim.rank, _IN_REACH, -index * (1 + debts.latency), left_seconds - work_seconds
 
     def _recount(self) -> None:
-        self._floors = {claim: claim.share or min(FLOOR, due / 2) for claim, due in entitlements(self.claims).items()}
+        self._due = entitlements(self.claims)
         self._slot_seconds = min([_MOST_SLOT_SECONDS, *(claim.latency_seconds / HORIZON for claim in self.claims)])
