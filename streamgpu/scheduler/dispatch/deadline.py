@@ -70,7 +70,7 @@ class Deadline(Policy):
         peers_due = sum(due[claim] for claim in peers)
         for claim in rivals:
             self._debts[claim].service_seconds += (claim.share or min(FLOOR, due[claim] / 2)) * seconds
-        for claim in peers:
+        for claim in peers if len(peers) > 1 else ():  # Time that no peer wanted pays off the debt.
             self._debts[claim].peer_seconds += due[claim] / peers_due * seconds
         debts = self._debts[step.claim]
         debts.service_seconds = max(debts.service_seconds - seconds, 0.0)
