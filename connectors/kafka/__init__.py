@@ -1,6 +1,7 @@
 """Reads and writes Kafka topics."""
 
+from streamgpu.connectors.kafka.registry import SchemaRegistry
 from streamgpu.connectors.kafka.sink import KafkaSink
 from streamgpu.connectors.kafka.spout import KafkaSpout
 
-__all__ = ["KafkaSink", "KafkaSpout"]
+__all__ = ["KafkaSink", "KafkaSpout", "SchemaRegistry"]

@@ -1,6 +1,6 @@
-"""Turns fetched record batches into rows: their values through the JSON decoder, and the rest as further columns."""
+"""Turns fetched record batches into rows: values through their format's decoder, and the rest as more columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -8,15 +8,17 @@ import pyarrow.compute as pc
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn
+from streamgpu.connectors.kafka.formats.base import Format
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import Lane
 from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
-from streamgpu.formats.json.decoder import PADDING, JsonDecoder
+from streamgpu.formats.json.decoder import PADDING
 from streamgpu.formats.kafka.compression import join_payloads
 from streamgpu.formats.kafka.fields import HEADERS_TYPE, TIME_TYPE
 from streamgpu.formats.kafka.index import Batches, list_batches
 from streamgpu.formats.kafka.layout import BatchError
-from streamgpu.formats.kafka.records import check_batches, find_records, read_records
+from streamgpu.formats.kafka.records import Records, check_batches, find_records, read_records
+from streamgpu.formats.messages import Messages
 from streamgpu.kernels.kernel import Kernel
 
 METADATA_TYPES = {
@@ -41,29 +43,28 @@ class KafkaChunk(Chunk):
 
 
 class KafkaDecoder(Decoder):
-    name = "decode Kafka record batches and JSON"
-    on_device = True
-
-    def __init__(self, topic: str, wanted: pa.Schema, metadata: Mapping[str, str]) -> None:
+    def __init__(self, topic: str, format: Format, wanted: pa.Schema, metadata: Mapping[str, str]) -> None:
         """`metadata` gives a column's name for each of some `METADATA_TYPES`."""
         self._topic = topic
         self._names = wanted.names
         self._metadata = {part: name for part, name in metadata.items() if name in wanted.names}
-        self._values = JsonDecoder(pa.schema(field for field in wanted if field.name not in metadata.values()))
+        self._values = format.decoder(pa.schema(field for field in wanted if field.name not in metadata.values()))
+        remark = self._values.remark and f" ({self._values.remark})"
+        self.name = f"decode Kafka record batches and {self._values.name}{remark}"
+        self.on_device = self._values.on_device
 
     def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
         return [*(() if on_gpu else HOST_KERNELS), *self._values.kernels(on_gpu)]
 
     def decode(self, chunk: KafkaChunk, lane: Lane) -> Decoded:
-        try:
-            records = read_records(chunk.runs, chunk.first, chunk.stop, self._metadata, lane, PADDING)
-        except BatchError as error:
-            where = f"offsets {chunk.first} to {chunk.stop - 1} of partition {chunk.partition}"
-            raise ConnectorError(f'Cannot read {where} of Kafka topic "{self._topic}": {error}.') from error
-        rows = self._values.decode_messages(records.data, records.size, records.starts, records.lengths, lane)
-        offsets, partition, batch = records.offsets, chunk.partition, rows.batch
+        records = read_chunk(self._topic, chunk, self._metadata, lane)
+        messages = Messages(records.data, records.size, records.starts, records.lengths)
+        values = self._values.decode(messages, lane)
+        offsets, arrays, partition, batch = records.offsets, dict(records.fields), chunk.partition, values.batch
+        if (parents := values.parents) is not None:
+            messages, offsets = messages.take(parents), offsets[parents]
+            arrays = {part: array.take(parents) for part, array in arrays.items()}
         if self._metadata:
-            arrays = dict(records.fields)
             if "offset" in self._metadata:
                 arrays["offset"] = pa.array(offsets)
             if "partition" in self._metadata:
@@ -78,9 +79,17 @@ class KafkaDecoder(Decoder):
         return Decoded(
             batch,
             len(offsets),
-            rows.payloads,
+            messages.payloads,
             origins,
-            skipped=rows.empty,
-            bad_rows=rows.bad_rows,
-            reasons=rows.reasons,
+            skipped=values.skipped,
+            bad_rows=values.bad_rows,
+            reasons=values.reasons,
         )
+
+
+def read_chunk(topic: str, chunk: KafkaChunk, metadata: Collection[str], lane: Lane) -> Records:
+    try:
+        return read_records(chunk.runs, chunk.first, chunk.stop, metadata, lane, PADDING)
+    except BatchError as error:
+        where = f"offsets {chunk.first} to {chunk.stop - 1} of partition {chunk.partition}"
+        raise ConnectorError(f'Cannot read {where} of Kafka topic "{topic}": {error}.') from error

@@ -51,6 +51,11 @@ class TopicReader:
     def first_position(self, name: str) -> Position:
         return self.position(self._extent(name).first)
 
+    def near_end(self, name: str, count: int) -> Position:
+        """Return its start, or if that leaves fewer than `count` offsets, an earlier place."""
+        extent = self._extent(name)
+        return self.position(min(extent.start, max(extent.first, extent.end - count)))
+
     def open(self, name: str, position: Position | None) -> "PartitionReader":
         offset = None if position is None else self._offset(position)
         self._extent(name)

@@ -22,6 +22,10 @@ _NEEDED_BY_MECHANISM = {
     "GSSAPI": (),
     "OAUTHBEARER": ("sasl_oauth_token_provider",),
 }
+_ARGUMENTS = (
+    *("retry_for", "metadata", "start", "stop", "group", "guarantee", "transaction_timeout"),
+    *("format", "registry", "subject", "message_schema"),
+)
 _TYPES: dict[str, type] = {
     "client_id": str,
     "security_protocol": str,
@@ -79,12 +83,10 @@ def check_portable(context: Tls | None) -> None:
 
 
 def check_settings(
-    topic: str, servers: str | Sequence[str], format: str, retry_for: Duration, connection: Mapping[str, Any]
+    topic: str, servers: str | Sequence[str], retry_for: Duration, connection: Mapping[str, Any]
 ) -> Settings:
     if not isinstance(topic, str) or not _TOPIC.fullmatch(topic):
         raise mistake(f'{topic!r} is not a Kafka topic\'s name: up to 249 letters, digits, ".", "_" and "-".')
-    if format != "json":
-        raise mistake(f'format={format!r} is not a format for Kafka. The only one is "json".')
     return Settings(topic, _addresses(servers), parse_duration(retry_for, "retry_for"), _connection(connection))
 
 
@@ -100,9 +102,7 @@ def _addresses(servers: str | Sequence[str]) -> tuple[Address, ...]:
 def _connection(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if name not in _TYPES:
-            near = suggest(
-                name, [*_TYPES, "retry_for", "metadata", "start", "stop", "group", "guarantee", "transaction_timeout"]
-            )
+            near = suggest(name, [*_TYPES, *_ARGUMENTS])
             raise mistake(
                 f'"{name}" is not a Kafka setting. {near}Those passed on to aiokafka are {", ".join(_TYPES)}.'
             )

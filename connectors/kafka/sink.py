@@ -8,7 +8,9 @@ import pyarrow as pa
 
 from streamgpu.columns.column import Kind, kind_of
 from streamgpu.connectors.kafka import io_thread
+from streamgpu.connectors.kafka.formats.choice import make_format
 from streamgpu.connectors.kafka.prepared import Prepared
+from streamgpu.connectors.kafka.registry import SchemaRegistry
 from streamgpu.connectors.kafka.replies import Fenced
 from streamgpu.connectors.kafka.settings import check_settings
 from streamgpu.core.bolt import Context
@@ -16,7 +18,6 @@ from streamgpu.core.errors import ConnectorError, TopologyError, suggest
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.time import MILLISECOND_US, Duration, parse_duration
-from streamgpu.formats.json.encoder import JsonEncoder
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka.producer import Producer
@@ -27,12 +28,15 @@ _log = logging.getLogger("streamgpu")
 
 
 class KafkaSink(Sink):
-    """Writes each row to a topic as one JSON object.
+    """Writes each row to a topic as one message, or for Arrow IPC many rows.
 
     With checkpoints it is exactly-once: read-committed readers see the rows of a checkpoint when that is complete.
     With `guarantee="at_least_once"`, or with no checkpoints, they see rows at once, and a run after a failure repeats
     some. `guarantee="exactly_once"` refuses to run without checkpoints.
 
+    `format` is "json", "avro", "protobuf", "arrow", "raw" or "text". With `registry`, messages are in Confluent's
+    framing, and `subject` is where their schema is, if not the topic's name and "-value". `message_schema` is an Avro
+    schema or a Protobuf message class, which bare messages need.
     `key` names the column that is the message's key and picks its partition, as in Java's producer. Text and binary
     keys are their bytes; others are their text, so 42 is b"42". The column stays in the value too.
     `transaction_timeout` is how long rows wait for their commit. A job that has crashed must be back within it.
@@ -50,13 +54,17 @@ class KafkaSink(Sink):
         servers: str | Sequence[str],
         key: str | None = None,
         format: str = "json",
+        registry: str | SchemaRegistry | None = None,
+        subject: str | None = None,
+        message_schema: Any = None,
         guarantee: str | None = None,
         transaction_timeout: Duration = "15m",
         accept_loss: int | None = None,
         retry_for: Duration = "1m",
         **settings: Any,
     ) -> None:
-        self._settings = check_settings(topic, servers, format, retry_for, settings)
+        self._settings = check_settings(topic, servers, retry_for, settings)
+        self._format = make_format(self._settings, format, registry, subject, message_schema)
         if key is not None and not isinstance(key, str):
             raise mistake(f"key={key!r} must be the name of one column.")
         if guarantee is not None and guarantee not in _GUARANTEES:
@@ -76,9 +84,12 @@ class KafkaSink(Sink):
         return f"KafkaSink({self._settings.topic!r}, servers={self._settings.server_list!r})"
 
     def check(self, schema: pa.Schema) -> None:
-        JsonEncoder(schema)
-        if self._key is None:
-            return
+        if self._key is not None:
+            self._check_key(schema)
+        self._format.encoder(schema, self._key)
+
+    def _check_key(self, schema: pa.Schema) -> None:
+        assert self._key is not None
         if self._key not in schema.names:
             raise mistake(
                 f'The key of Kafka topic "{self._settings.topic}" is column "{self._key}", which the stream does not '
@@ -94,7 +105,7 @@ class KafkaSink(Sink):
             raise TopologyError('guarantee="exactly_once" needs checkpoints. Run with checkpoint=, or --checkpoint.')
         self._ctx = ctx
         self._exactly_once = ctx.job_id is not None and self._guarantee != "at_least_once"
-        self._encoder = JsonEncoder(ctx.schema)
+        self._encode = self._format.open_encoder(ctx.schema, self._key)
         self._producer = Producer(self._settings, transactional=self._exactly_once)
         if self._exactly_once:
             self._use_transactions()
@@ -104,7 +115,7 @@ class KafkaSink(Sink):
         keys = None if self._key is None else batch[self._key]
         if keys is not None and kind_of(keys.type) is not Kind.STRING:
             keys = keys.cast(pa.large_string())
-        values = self._encoder.encode(batch, newline=False)
+        values = self._encode(batch)
         if self._exactly_once:
             self._use_transactions().write(keys, values)
         else:

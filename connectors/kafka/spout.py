@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import pyarrow as pa
 
 from streamgpu.connectors.kafka.decoder import HOST_KERNELS, METADATA_TYPES, KafkaDecoder
+from streamgpu.connectors.kafka.formats.choice import make_format
+from streamgpu.connectors.kafka.registry import SchemaRegistry
 from streamgpu.connectors.kafka.settings import check_settings
 from streamgpu.core.errors import suggest
 from streamgpu.core.location import mistake
@@ -14,21 +16,24 @@ from streamgpu.core.spout import Partition, Position
 from streamgpu.core.time import MILLISECOND_US, Duration, from_datetime
 from streamgpu.devices.cpu import CPU
 from streamgpu.formats.base import Decoder, DecodingSpout
-from streamgpu.formats.json.decoder import check_schema
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka.reader import TopicReader
 
 
 class KafkaSpout(DecodingSpout):
-    """Reads the committed messages of every partition of a topic. Each value is one JSON object of `schema`.
+    """Reads the committed messages of every partition of a topic.
 
+    `schema` is the values' columns. Without it they are inferred now: from `message_schema`, the registry or a sample.
+    `format` is "json", "avro", "protobuf", "arrow", "raw" or "text". With `registry`, messages are in Confluent's
+    framing, and `subject` is where their schema is, if not the topic's name and "-value". `message_schema` is an Avro
+    schema or a Protobuf message class, which bare messages need.
     `start` is "earliest", "latest", or a time: a datetime, an ISO 8601 string or epoch milliseconds.
     `stop="latest"` ends the run at the messages that were there when it began.
     `metadata` adds columns for any of "key", "timestamp", "partition", "offset" and "headers"; a mapping renames them.
     `group` is the consumer group that shows the job's offsets to Kafka's tools: "streamgpu-" and the topology's name
     by default, and none if False. The spout never joins it or reads from it.
-    `retry_for` is how long a partition may be out of reach during a run.
+    `retry_for` is how long a partition or the registry may be out of reach during a run.
     `settings` are aiokafka's `security_protocol`, `ssl_context`, `sasl_*` and `client_id`.
     """
 
@@ -37,8 +42,11 @@ class KafkaSpout(DecodingSpout):
         topic: str,
         *,
         servers: str | Sequence[str],
-        schema: pa.Schema,
+        schema: pa.Schema | None = None,
         format: str = "json",
+        registry: str | SchemaRegistry | None = None,
+        subject: str | None = None,
+        message_schema: Any = None,
         start: str | datetime | int = "earliest",
         stop: str | None = None,
         metadata: Sequence[str] | Mapping[str, str] = (),
@@ -46,16 +54,19 @@ class KafkaSpout(DecodingSpout):
         retry_for: Duration = "1m",
         **settings: Any,
     ) -> None:
-        self._settings = check_settings(topic, servers, format, retry_for, settings)
-        if not isinstance(schema, pa.Schema):
+        self._settings = check_settings(topic, servers, retry_for, settings)
+        self._format = make_format(self._settings, format, registry, subject, message_schema)
+        if schema is not None and not isinstance(schema, pa.Schema):
             raise mistake(f"schema= must be a pyarrow schema, not {type(schema).__name__}.")
-        check_schema(schema)
         if stop not in (None, "latest"):
             raise mistake(f'stop={stop!r} must be "latest", or None to read for ever.')
         if not (group is None or group is False or (isinstance(group, str) and group)):
             raise mistake(f"group={group!r} must be the name of a consumer group, or False for none.")
         self._group = group
         self._start = _parse_start(start)
+        if schema is None:
+            schema = self._format.infer(self._sample)
+        self._format.check_readable(schema)
         self._metadata = _metadata_columns(metadata, schema)
         self._listed: TopicReader | None = None
         self.schema = pa.schema([*schema, *((name, METADATA_TYPES[part]) for part, name in self._metadata.items())])
@@ -84,11 +95,16 @@ class KafkaSpout(DecodingSpout):
             (self._listed or self._list()).commit(self._group or f"streamgpu-{topology}", positions)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
-        return KafkaDecoder(self._settings.topic, wanted, self._metadata)
+        return KafkaDecoder(self._settings.topic, self._format, wanted, self._metadata)
 
     def _leaders(self) -> dict[str, str]:
         """Return the host of each partition's leader, as last seen. A partition that has none just now is left out."""
         return (self._listed or self._list()).leaders
+
+    def _sample(self) -> list[bytes]:
+        from streamgpu.connectors.kafka.sample import sample_values
+
+        return sample_values(self._settings, self._start)
 
     def _list(self) -> "TopicReader":
         from streamgpu.connectors.kafka.reader import TopicReader

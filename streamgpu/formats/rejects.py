@@ -19,6 +19,7 @@ class Rejects:
 
     def __init__(self, rows: int) -> None:
         self.good = np.ones(rows, np.bool_)
+        self.skipped = 0
         self._rows: list[Rows] = []
         self._reasons: list[pa.Array] = []
 
@@ -31,10 +32,18 @@ class Rejects:
             self._rows.append(rows[new])
             self.good[rows] = False
 
+    def skip(self, rows: Rows) -> None:
+        """Drop those of `rows` that are good, with no blame."""
+        self.skipped += int(self.good[rows].sum())
+        self.good[rows] = False
+
+    def first_reason(self) -> str | None:
+        return next((reasons[0].as_py() for reasons in self._reasons if len(reasons)), None)
+
     def result(self, lane: Lane) -> tuple[Buffer | None, Rows, pa.Array | None]:
         """Return the batch's `keep`, the bad rows in order, and their reasons."""
         if not self._rows:
-            return None, np.empty(0, np.int64), None
+            return lane.upload(self.good.view(np.uint8)) if self.skipped else None, np.empty(0, np.int64), None
         rows = np.concatenate(self._rows)
         order = np.argsort(rows)
         return lane.upload(self.good.view(np.uint8)), rows[order], pa.concat_arrays(self._reasons).take(order)

@@ -29,7 +29,7 @@ def spout(topic="t", **arguments):
         ({"servers": "127.0.0.1:99999"}, 'must be "host:port"'),
         ({"servers": "me:hunter2@127.0.0.1:1"}, "no scheme or user"),
         ({"schema": {"n": pa.int64()}}, "must be a pyarrow schema"),
-        ({"format": "avro"}, 'only one is "json"'),
+        ({"format": "arvo"}, 'Did you mean "avro"'),
         ({"start": "soon"}, '"earliest", "latest" or a time'),
         ({"start": -1}, '"earliest", "latest" or a time'),
         ({"stop": "earliest"}, 'must be "latest"'),

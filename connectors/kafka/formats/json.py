@@ -1,0 +1,77 @@
+"""JSON, bare or framed. A registered JSON Schema is not used to check or to read a record."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from streamgpu.columns.column import Kind, kind_of
+from streamgpu.connectors.kafka.formats.base import Format, Sample
+from streamgpu.connectors.kafka.framing import HEADER_BYTES, FramedDecoder, header
+from streamgpu.core.errors import ConnectorError
+from streamgpu.devices.base import Lane
+from streamgpu.formats.json.decoder import JsonDecoder, check_schema
+from streamgpu.formats.json.encoder import JsonEncoder
+from streamgpu.formats.json.infer import infer_schema
+from streamgpu.formats.messages import Encode, MessageDecoder, Messages, Values
+from streamgpu.kernels.kernel import Kernel
+
+
+class JsonFormat(Format):
+    kind = "JSON"
+
+    def infer(self, sample: Sample) -> pa.Schema:
+        values = sample()
+        if self.registry is None and all(value[0] == 0 for value in values):
+            raise ConnectorError("The topic's messages start with a schema's id. Give registry=, and their format=.")
+        return infer_schema([value[HEADER_BYTES:] for value in values] if self.registry else values)
+
+    def check_readable(self, schema: pa.Schema) -> None:
+        check_schema(schema)
+
+    def decoder(self, wanted: pa.Schema) -> MessageDecoder:
+        bare = _JsonMessages(wanted)
+        return bare if self.registry is None else FramedDecoder(self.registry, "JSON", wanted, bare, lambda *_: bare)
+
+    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+        encoder = JsonEncoder(schema)
+        return lambda batch: encoder.encode(batch, newline=False)
+
+    def register(self, schema: pa.Schema) -> bytes:
+        assert self.registry is not None
+        described = _json_schema(pa.struct(schema)) | {"type": "object", "title": self.subject}
+        text = json.dumps({"$schema": "http://json-schema.org/draft-07/schema#", **described})
+        return header(self.registry.register(self.subject, "JSON", text))
+
+
+def _json_schema(type: pa.DataType) -> dict[str, Any]:
+    """Objects are closed, since only then does a registry let one gain a property."""
+    types = pa.types
+    if types.is_struct(type):
+        properties = {field.name: _json_schema(field.type) for field in type}
+        return {"type": ["object", "null"], "properties": properties, "additionalProperties": False}
+    if types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type):
+        return {"type": ["array", "null"], "items": _json_schema(type.value_type)}
+    kinds = {
+        "boolean": types.is_boolean(type),
+        "integer": types.is_integer(type) or types.is_duration(type),
+        "number": types.is_floating(type),
+        "string": kind_of(type) is Kind.STRING or types.is_temporal(type),
+    }
+    return next(({"type": [name, "null"]} for name, matches in kinds.items() if matches), {})
+
+
+class _JsonMessages(MessageDecoder):
+    name = "JSON"
+    on_device = True
+
+    def __init__(self, wanted: pa.Schema) -> None:
+        self._decoder = JsonDecoder(wanted)
+
+    def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
+        return self._decoder.kernels(on_gpu)
+
+    def decode(self, messages: Messages, lane: Lane) -> Values:
+        rows = self._decoder.decode_messages(messages.data, messages.size, messages.starts, messages.lengths, lane)
+        return Values(rows.batch, rows.empty, rows.bad_rows, rows.reasons)

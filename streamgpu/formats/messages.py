@@ -1,0 +1,116 @@
+"""The contract of a format whose records come as separate messages, as Kafka's values do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.columns import convert
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import Column, WordColumn
+from streamgpu.devices.base import Lane
+from streamgpu.devices.cpu import HOST
+from streamgpu.formats.base import MAX_RECORD_BYTES, Rows
+from streamgpu.formats.json.decoder import PADDING
+from streamgpu.formats.rejects import Rejects
+from streamgpu.kernels.kernel import Kernel
+
+ABSENT = -1
+"""The length of a message that is not to be decoded, such as a tombstone."""
+VALUE = "value"
+"""The name of the one column of messages that have no fields."""
+
+Encode = Callable[[pa.RecordBatch], pa.Array]
+"""Returns messages as a large_binary array."""
+
+
+class SchemaError(ValueError):
+    """A writer's schema is malformed, or does not suit the columns. Its text completes a sentence."""
+
+
+@dataclass(frozen=True, slots=True)
+class Messages:
+    data: pa.Buffer
+    """Host memory that holds them in its first `size` bytes, and then has `PADDING` to spare."""
+    size: int
+    starts: Rows
+    lengths: Rows
+
+    @staticmethod
+    def of(values: Sequence[bytes | None]) -> "Messages":
+        lengths = np.array([ABSENT if value is None else len(value) for value in values], np.int64)
+        sizes, data = np.maximum(lengths, 0), b"".join(filter(None, values))
+        return Messages(pa.py_buffer(data + bytes(PADDING)), len(data), np.cumsum(sizes) - sizes, lengths)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def take(self, rows: Rows) -> "Messages":
+        return replace(self, starts=self.starts[rows], lengths=self.lengths[rows])
+
+    def without_empty(self) -> "Messages":
+        return replace(self, lengths=np.where(self.lengths == 0, ABSENT, self.lengths))
+
+    def payloads(self, rows: Rows) -> pa.Array:
+        views = np.column_stack((self.starts[rows] + self.data.address, np.maximum(self.lengths[rows], 0)))
+        return convert.to_arrow(WordColumn(pa.binary(), HOST.upload(views)), len(rows), HOST)
+
+
+@dataclass(slots=True)
+class Values:
+    batch: Batch
+    """A row for each message, but see `parents`. Those of absent and bad ones are not kept."""
+    skipped: int
+    bad_rows: Rows
+    """In ascending order."""
+    reasons: pa.Array | None
+    parents: Rows | None = None
+    """The message of each row, where one message may have many."""
+
+    @staticmethod
+    def of(columns: dict[str, Column], rejects: Rejects, lane: Lane) -> "Values":
+        keep, bad_rows, reasons = rejects.result(lane)
+        return Values(Batch(len(rejects.good), columns, keep), rejects.skipped, bad_rows, reasons)
+
+
+class MessageDecoder(ABC):
+    """Decodes for one task. Making one is cheap, and connects to nothing."""
+
+    name: str
+    """For `explain`: "Avro"."""
+    on_device = False
+    remark = ""
+    """What `explain` adds about the columns that take another path."""
+
+    def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
+        return ()
+
+    @abstractmethod
+    def decode(self, messages: Messages, lane: Lane) -> Values:
+        """A bad message never raises."""
+
+
+def screen(messages: Messages) -> Rejects:
+    """Begin a chunk's rejects: the absent are skipped, and the overlong are bad."""
+    rejects = Rejects(len(messages))
+    rejects.skip(np.flatnonzero(messages.lengths < 0))
+    rejects.add(np.flatnonzero(messages.lengths > MAX_RECORD_BYTES), f"the record is over {MAX_RECORD_BYTES} bytes")
+    return rejects
+
+
+def spread(array: pa.Array, rows: Rows, count: int) -> pa.Array:
+    """Return `count` values: those of `array` at `rows`, and nulls elsewhere."""
+    if len(rows) == count:
+        return array
+    sources = np.full(count, -1)
+    sources[rows] = np.arange(len(rows))
+    return array.take(pa.array(sources, mask=sources < 0))
+
+
+def joined(*parts: pa.Array | bytes) -> pa.Array:
+    """Concatenate large_binary arrays and constants, row by row."""
+    typed = [pa.scalar(part, pa.large_binary()) if isinstance(part, bytes) else part for part in (*parts, b"")]
+    return pc.binary_join_element_wise(*typed)
