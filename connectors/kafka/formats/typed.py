@@ -39,7 +39,8 @@ class TypedFormat(Format):
         if self.given is not None or self.registry is None:
             with blaming("message_schema="):
                 return pa.schema(self._columns(self._writer(None)))
-        latest, path = self.registry.latest(self.subject), ()
+        latest = self.registry.latest(self.subject)
+        path: Path = ()
         if latest is None or self.kind == "PROTOBUF":
             latest, path = self._sampled(latest, sample)
         with blaming(f'The schema for "{self.subject}"'):

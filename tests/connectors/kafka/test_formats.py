@@ -136,7 +136,7 @@ def test_a_sink_registers_only_a_schema_that_is_missing_and_reports_a_refusal(re
     assert encode(batch, "avro", registry=registry.url, subject="a/b") == first
     assert registry.requests == ["POST /subjects/a%2Fb"]
     registry.faults = [(404, {"error_code": 40401}), (409, {"error_code": 409, "message": "is incompatible"})]
-    with pytest.raises(sg.ConnectorError, match="refused the schema.*is incompatible"):
+    with pytest.raises(sg.ConnectorError, match=r"refused the schema.*is incompatible"):
         encode(batch, "avro", registry=registry.url)
 
 

@@ -105,9 +105,8 @@ def test_a_spout_with_no_schema_samples_every_partition(kafka):
     produce(kafka, topic, [{"value": each, "partition": n // 2 * 2} for n, each in enumerate([value(1), None, last])])
     expected = pa.schema({"n": pa.int64(), "a": pa.list_(pa.int64())})
     assert bounded(kafka, topic, start="latest").schema == expected
-    assert read_all(bounded(kafka, topic)).rows in (
-        [{"n": 1, "a": None}, {"n": None, "a": [None, 1]}][::s] for s in (1, -1)
-    )
+    rows = sorted(read_all(bounded(kafka, topic)).rows, key=lambda row: row["n"] is None)
+    assert rows == [{"n": 1, "a": None}, {"n": None, "a": [None, 1]}]
 
 
 def test_each_row_of_an_arrow_message_has_its_messages_offset(kafka):
