@@ -7,6 +7,7 @@ from typing import Any
 
 from streamgpu.devices.base import Lane, Lease
 from streamgpu.devices.registry import get_device
+from streamgpu.runtime.memory import StateBudget
 from streamgpu.runtime.sharing.dispatcher import Dispatcher, Ended, Roster
 from streamgpu.runtime.sharing.pressure import Pressure, check_limit
 from streamgpu.runtime.sharing.terms import Terms
@@ -27,6 +28,7 @@ class Tenant:
         self.claim = terms.claim()
         self.sharing = sharing
         self.python_bolts: list[str] = []
+        self.budget = StateBudget(terms.memory_limit_bytes)
         self._threads = threads
         self._ended = ended
         self._worker = worker
