@@ -7,7 +7,7 @@ import numpy as np
 
 from streamgpu.core.errors import TopologyError
 from streamgpu.scheduler.model import Processor
-from streamgpu.scheduler.problem import NODE, Bools, Problem, slot_name
+from streamgpu.scheduler.problem import NODE, Bools, Floats, Problem, slot_name
 
 HOT_C = 85.0
 """Most data-centre GPUs start to slow themselves between this and 90."""
@@ -22,6 +22,11 @@ def trouble(processor: Processor) -> str | None:
     if processor.temperature_c is not None and processor.temperature_c >= HOT_C:
         return f"at {processor.temperature_c:.0f} C"
     return None
+
+
+def warmth(temperatures_c: Floats) -> Floats:
+    """0 up to 20 degrees short of hot, and 1 from hot on."""
+    return np.clip((temperatures_c - HOT_C) / 20 + 1, 0, 1)
 
 
 def permitted(problem: Problem) -> Bools:

@@ -1,0 +1,86 @@
+"""In which order waiting jobs are tried, and whether one may pass another."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from streamgpu.scheduler.admission.tickets import Grant, Ticket
+
+_HEAD_START_SECONDS = {"realtime": 3600.0, "normal": 600.0, "batch": 0.0}
+_LONGEST_SECONDS = 8 * 3600.0
+_BATCH_BONUS_SECONDS = 300.0
+
+
+@dataclass(eq=False)
+class Entry:
+    ticket: Ticket
+    submitted: float
+    expected_seconds: float
+    """Of its whole run; infinite for a job with no end."""
+    since: float
+    """When it last began to wait, or to run."""
+    ran_seconds: float = 0.0
+    """Before `since`."""
+    grant: Grant | None = None
+    displaced: int = 0
+    reason: str = "it has not been looked at yet"
+
+    def __post_init__(self) -> None:
+        self.size = sum(need.share for need in self.ticket.needs)
+
+    @property
+    def left_seconds(self) -> float:
+        """At `since`."""
+        return max(self.expected_seconds - self.ran_seconds, 0.1 * self.ran_seconds)
+
+
+def urgency(entry: Entry, now: float) -> float:
+    """In seconds of waiting. It grows by one a second and the rest is bounded, so any job comes first in the end."""
+    work = min(entry.left_seconds, _LONGEST_SECONDS) * max(entry.size, 0.1)
+    handicap = 600 * math.log2(1 + work / 600)
+    return now - entry.submitted + _HEAD_START_SECONDS[entry.ticket.priority] - handicap
+
+
+def _hybrid(waiting: Collection[Entry], now: float) -> list[Entry]:
+    return sorted(waiting, key=lambda entry: -urgency(entry, now))
+
+
+def _batched(waiting: Collection[Entry], now: float) -> list[Entry]:
+    """Each job draws those like it forward, by a bounded amount, so that they start together and share kernels."""
+    best: dict[object, float] = {}
+    own = {entry: urgency(entry, now) for entry in waiting}
+    for entry in waiting:
+        best[_likeness(entry)] = max(best.get(_likeness(entry), -math.inf), own[entry])
+    return sorted(
+        waiting, key=lambda entry: (-min(best[_likeness(entry)], own[entry] + _BATCH_BONUS_SECONDS), -own[entry])
+    )
+
+
+def _likeness(entry: Entry) -> object:
+    return entry.ticket.group or entry.ticket.needs
+
+
+def _by(key: Callable[[Entry], float]) -> Callable[[Collection[Entry], float], list[Entry]]:
+    return lambda waiting, _: sorted(waiting, key=lambda entry: (key(entry), entry.submitted))
+
+
+@dataclass(frozen=True)
+class Order:
+    sort: Callable[[Collection[Entry], float], list[Entry]]
+    reserve_after: float | None = None
+    """The wait after which the first job that does not fit may be passed only by those that will not delay it.
+
+    With None, it is passed by nobody.
+    """
+
+
+ORDERS: Mapping[str, Order] = {
+    "priority": Order(_hybrid, reserve_after=600.0),
+    "backfill": Order(_by(lambda entry: entry.submitted), reserve_after=0.0),
+    "batching": Order(_batched, reserve_after=600.0),
+    "fifo": Order(_by(lambda entry: entry.submitted)),
+    "shortest": Order(_by(lambda entry: entry.left_seconds)),
+    "smallest": Order(_by(lambda entry: entry.size)),
+}
+ADMISSIONS = tuple(ORDERS)
+DEFAULT_ADMISSION = "priority"

@@ -1,0 +1,156 @@
+"""Where a job's shares go."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamgpu.scheduler.admission.bins import WHOLE, Bins, Spot
+from streamgpu.scheduler.admission.fragments import Mix, lost
+from streamgpu.scheduler.admission.tickets import Grant, Need
+from streamgpu.scheduler.auction import auction
+from streamgpu.scheduler.checks import check_policy
+from streamgpu.scheduler.eligible import warmth
+from streamgpu.scheduler.problem import Floats, Ints, sums
+
+PACKINGS = ("default", "random", "greedy", "best-fit", "fgd", "hgema")
+
+_TIER = 4.0 * WHOLE
+"""The cost of each step away from a job's other devices. It outweighs fragmentation."""
+_MOST_CACHED = 256
+_MOST_BIDDERS = 64
+
+
+class Packer:
+    def __init__(self, packing: str = "default", seed: int = 0) -> None:
+        check_policy(packing, PACKINGS, "packing")
+        self._packing, self._rng, self._mix = packing, np.random.default_rng(seed), Mix()
+        self._cache: dict[tuple[object, ...], tuple[Floats, Floats]] = {}
+
+    def expect(self, needs: Sequence[Need]) -> None:
+        """Learn what is asked for, once for each job."""
+        edition = self._mix.edition
+        for need in needs:
+            self._mix.add(need)
+        if self._mix.edition != edition:
+            self._cache.clear()
+
+    def pack(self, bins: Bins, needs: tuple[Need, ...]) -> Grant | None:
+        """Where they would go, if they fit. Nothing is taken."""
+        if len(needs) > 1 and not _may_fit(bins, needs):
+            return None
+        away = np.zeros(len(bins.names))
+        if len(needs) > 1 and self._packing in ("default", "hgema"):
+            away = _TIER * _distances(bins, needs)
+        spots = self._auctioned(bins, needs, away) if self._packing == "hgema" else None
+        if spots is None:
+            spots = self._in_turn(bins, needs, self._packing, away)
+        if spots is None and len(needs) > 1:  # Whether a job fits must not depend on the policy's luck.
+            spots = self._in_turn(bins, needs, "best-fit", 0 * away)
+        return None if spots is None else bins.grant(needs, spots)
+
+    def _in_turn(self, bins: Bins, needs: tuple[Need, ...], packing: str, away: Floats) -> list[Spot] | None:
+        bins = bins.copy() if len(needs) > 1 else bins
+        spots: dict[int, Spot] = {}
+        unused = np.ones(bins.free.shape, dtype=bool)
+        for part in sorted(range(len(needs)), key=lambda each: (-needs[each].share, -needs[each].device_memory_bytes)):
+            need = needs[part]
+            fits, devices = bins.fitting(need)
+            if spots and need.devices:
+                devices &= unused
+                fits &= devices.sum(axis=1) >= need.devices
+            if not len(nodes := np.flatnonzero(fits)):
+                return None
+            if packing == "random":
+                nodes = nodes[self._rng.integers(len(nodes), size=1)]
+            costs = self._costs(bins, nodes, need, packing) + away[nodes, None]
+            if need.devices:
+                costs[~devices[nodes]] = np.inf
+            row = int(costs.argmin()) // costs.shape[1]
+            columns = np.argsort(costs[row], kind="stable")[: need.devices]
+            spots[part] = Spot(int(nodes[row]), tuple(columns.tolist()))
+            if len(spots) < len(needs):
+                bins.shift(need, spots[part], -1)
+                unused[nodes[row], columns] = False
+        return [spots[part] for part in range(len(needs))]
+
+    def _auctioned(self, bins: Bins, needs: tuple[Need, ...], away: Floats) -> list[Spot] | None:
+        """The parts of a job bid for devices. None if they are not one device each, or overfill a node between them."""
+        if not 1 < len(needs) <= _MOST_BIDDERS or any(need.devices != 1 for need in needs):
+            return None
+        rows = {}
+        for need in set(needs):
+            fits, devices = bins.fitting(need)
+            nodes, costs = np.flatnonzero(fits), np.full(bins.free.shape, np.inf)
+            costs[nodes] = self._costs(bins, nodes, need, "hgema") + away[nodes, None]
+            rows[need] = np.where(devices, costs, np.inf).ravel()
+        costs = np.array([rows[need] for need in needs])
+        seats = np.unique(np.argsort(costs, axis=1, kind="stable")[:, : len(needs)])
+        won = seats[auction(-np.minimum(costs[:, seats], 1000 * _TIER).round())]
+        spots, trial = (
+            [Spot(seat // bins.free.shape[1], (seat % bins.free.shape[1],)) for seat in won.tolist()],
+            bins.copy(),
+        )
+        for need, spot in zip(needs, spots, strict=True):
+            fits, devices = trial.fitting(need)
+            if not (fits[spot.node] and devices[spot.node, spot.columns[0]]):
+                return None
+            trial.shift(need, spot, -1)
+        return spots
+
+    def _costs(self, bins: Bins, nodes: Ints, need: Need, packing: str) -> Floats:
+        """By node and column."""
+        if packing == "random":
+            return self._rng.random((len(nodes), bins.free.shape[1]))
+        free, of_kind = bins.free[nodes], bins.kinds[need.kind][nodes]
+        idle = (free * of_kind) @ np.ones(free.shape[1])
+        if packing == "greedy":  # The emptiest device, of the emptiest node.
+            fullness: Floats = -free - (idle / (of_kind.sum(axis=1) * WHOLE + 1))[:, None]
+            return fullness
+        left = idle / (WHOLE * free.shape[1]) + bins.cpus[nodes] / bins.most_cpus
+        tightness: Floats = left[:, None] + free * 1e-9
+        if packing == "best-fit":
+            return tightness
+        costs: Floats = self._lost(bins, nodes, need, thorough=packing != "fgd") + 1e-3 * tightness
+        return costs + WHOLE / 2 * warmth(bins.temperatures[nodes]) if packing == "hgema" else costs
+
+    def _lost(self, bins: Bins, nodes: Ints, need: Need, thorough: bool) -> Floats:
+        """Few nodes change between two requests of one shape, so each one's answer is kept beside its state."""
+        key = need.kind, need.share, need.devices, need.cpus, bins.free.shape
+        if key not in self._cache:
+            if len(self._cache) >= _MOST_CACHED:
+                self._cache.clear()
+            self._cache[key] = np.full((len(bins.free), bins.free.shape[1] + 1), np.nan), np.zeros(bins.free.shape)
+        states, losses = self._cache[key]
+        now = np.column_stack([bins.free[nodes] * bins.kinds["gpu"][nodes], bins.cpus[nodes]])
+        changed = (states[nodes] != now) @ np.ones(now.shape[1]) > 0
+        stale = nodes[changed]
+        states[stale], losses[stale] = now[changed], lost(self._mix, bins, stale, need, thorough)
+        return losses[nodes]
+
+
+def _may_fit(bins: Bins, needs: tuple[Need, ...]) -> bool:
+    return all(_places(bins, need).sum() >= needs.count(need) for need in set(needs))
+
+
+def _places(bins: Bins, need: Need) -> Floats:
+    """By node: how many of these it could take."""
+    fits, devices = bins.fitting(need)
+    places: Floats = devices.sum(axis=1) // need.devices if need.devices else np.full(len(fits), 1e9)
+    for room, wanted in ((bins.cpus, round(need.cpus * WHOLE)), (bins.memory, need.memory_bytes)):
+        if wanted:
+            places = np.minimum(places, room // wanted)
+    return np.where(fits, places, 0.0)
+
+
+def _distances(bins: Bins, needs: tuple[Need, ...]) -> Floats:
+    """By node, its tier from the job's home: the tightest node that can take all of it, or else the roomiest."""
+    places = _places(bins, max(needs, key=lambda need: need.share))
+    if (places >= len(needs)).any():
+        home = int(np.where(places >= len(needs), places, np.inf).argmin())
+    else:
+        in_rack = np.minimum(sums(bins.racks, places), len(needs))[bins.racks]
+        home = int(np.lexsort((-places, -in_rack))[0])
+    # Among the others the roomier come first, so that the job spans few.
+    tiers: Floats = 1 + (bins.racks != bins.racks[home]) + 0.9 * (1 - np.minimum(places / len(needs), 1))
+    tiers[home] = 0
+    return tiers

@@ -1,0 +1,245 @@
+"""The jobs that wait and those that run. It has no clock or lock, and starts and stops nothing itself."""
+
+import math
+from dataclasses import dataclass, replace
+
+from streamgpu.core.errors import TopologyError
+from streamgpu.scheduler.admission.bins import Bins
+from streamgpu.scheduler.admission.orders import DEFAULT_ADMISSION, ORDERS, Entry
+from streamgpu.scheduler.admission.packing import Packer
+from streamgpu.scheduler.admission.tickets import Displace, Grant, Need, Start, Ticket, Waiting
+from streamgpu.scheduler.checks import check_number, check_policy
+from streamgpu.scheduler.dispatch.policy import PRIORITIES
+from streamgpu.scheduler.model import Cluster
+
+_MOST_WAITING = 10_000
+_MOST_GROUPS = 1000
+_UNKNOWN_BATCH_SECONDS = 3600.0
+_OVERDUE_SECONDS = 1800.0
+_LEAST_TURN_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class _Reservation:
+    name: str
+    at: float
+    bins: Bins
+    """As they will be then, with that job started."""
+
+
+class Queue:
+    """After any change, and every few seconds, call `poll` and do what it says."""
+
+    def __init__(
+        self, cluster: Cluster, policy: str = DEFAULT_ADMISSION, packing: str = "default", *, displace: bool = True
+    ) -> None:
+        """With `displace`, real-time jobs go first under every policy, and batch jobs make way for them."""
+        check_policy(policy, ORDERS, "admission policy")
+        self._order, self._packer, self._displace = ORDERS[policy], Packer(packing), displace
+        self._waiting: dict[str, Entry] = {}
+        self._running: dict[str, Entry] = {}
+        self._leaving: set[str] = set()
+        """The running jobs that were told to make way."""
+        self._promised: dict[str, tuple[Grant, set[str]]] = {}
+        """For a waiting job: what is taken for it already, and the jobs that must first leave it."""
+        self._sheltered: dict[str, float] = {}
+        self._learnt: dict[str, float] = {}
+        self.set_cluster(cluster)
+
+    def set_cluster(self, cluster: Cluster) -> None:
+        """Each processor's `memory_bytes` is here what all jobs together may hold, and its `load` is not read."""
+        self._bins = Bins(cluster)
+        cooled = [replace(each, temperature_c=None, throttled=False, draining=False) for each in cluster.processors]
+        self._empty = Bins(replace(cluster, processors=cooled))
+        self._possible: dict[tuple[Need, ...], bool] = {}
+        self._promised.clear()
+        for entry in self._running.values():
+            self._bins.take(_held(entry))
+
+    def submit(self, ticket: Ticket, now: float) -> None:
+        """Raises TopologyError, with the numbers, for what the cluster could not give even if it were idle."""
+        job = f'job "{ticket.name}"'
+        if ticket.name in self._waiting or ticket.name in self._running:
+            raise TopologyError(f"{job} is here already. Kill it, or give this one another name.")
+        if len(self._waiting) >= _MOST_WAITING:
+            raise TopologyError(f"{_MOST_WAITING:,} jobs are waiting, and the queue takes no more. Submit {job} later.")
+        check_policy(ticket.priority, PRIORITIES, "priority")
+        check_number(ticket.expected_seconds or 0, f"the expected_seconds of {job}")
+        for need in set(ticket.needs):
+            for name in ("share", "device_memory_bytes", "cpus", "memory_bytes"):
+                check_number(getattr(need, name), f"the {name} of {job}")
+            if need.share > 1 and need.share % 1:
+                raise TopologyError(f"{job} asks for {need.share:.0%} of a device. Ask for up to 100%, or whole ones.")
+        if not self._could_ever_fit(ticket.needs):
+            raise TopologyError(f"{job} {self._empty.shortage(ticket.needs, 'in all')}. Ask for less, or add a node.")
+        self._packer.expect(ticket.needs)
+        unknown = _UNKNOWN_BATCH_SECONDS if ticket.priority == "batch" else math.inf
+        expected = ticket.expected_seconds or self._learnt.get(ticket.group, unknown)
+        self._waiting[ticket.name] = Entry(ticket, now, expected, since=now)
+
+    def finished(self, name: str, now: float, *, completed: bool = False) -> None:
+        """The job has ended or was killed, running or not. If it `completed` its input, its group learns its time."""
+        entry = self._waiting.pop(name, None) or self._stop(name, now)
+        if name in self._promised:
+            self._bins.release(self._promised.pop(name)[0])
+        if completed and (group := entry.ticket.group):
+            self._learnt[group] = (self._learnt.pop(group, entry.ran_seconds) + entry.ran_seconds) / 2
+            if len(self._learnt) > _MOST_GROUPS:
+                del self._learnt[next(iter(self._learnt))]
+
+    def suspended(self, name: str, now: float) -> None:
+        """A running job has stopped and wants to resume: it was displaced, or lost its node. It keeps its age."""
+        self._waiting[name] = entry = self._stop(name, now)
+        entry.displaced += 1
+        entry.reason = "it has stopped, and will resume"
+
+    def _stop(self, name: str, now: float) -> Entry:
+        entry = self._running.pop(name)
+        self._bins.release(_held(entry))
+        self._leaving.discard(name)
+        self._sheltered.pop(name, None)
+        for _, leaving in self._promised.values():
+            leaving.discard(name)
+        entry.ran_seconds += now - entry.since
+        entry.grant, entry.since = None, now
+        return entry
+
+    def waiting(self, now: float) -> list[Waiting]:
+        """In the order in which they are tried, with the reasons that the last `poll` found."""
+        return [
+            Waiting(each.ticket.name, each.since, each.reason or self._bins.shortage(each.ticket.needs, "free"))
+            for each in self._in_order(now)
+        ]
+
+    def poll(self, now: float) -> list[Start | Displace]:
+        actions: list[Start | Displace] = []
+        for name, (grant, leaving) in list(self._promised.items()):
+            if not leaving:
+                del self._promised[name]
+                actions.append(self._start(self._waiting[name], grant, now))
+        blocker: str | None = None
+        reservation: _Reservation | None = None
+        # Room only shrinks during a poll, so what did not fit once is not tried again.
+        too_large: set[tuple[Need, ...]] = set()
+        in_the_way: set[tuple[Need, ...]] = set()
+        hopeless: set[tuple[Need, ...]] = set()
+        for entry in self._in_order(now):
+            name, needs = entry.ticket.name, entry.ticket.needs
+            if name in self._promised:
+                continue
+            if needs and blocker is not None:
+                entry.reason = f'behind "{blocker}"'
+                continue
+            delays = bool(needs) and reservation is not None and now + entry.left_seconds > reservation.at
+            if needs not in too_large and not (delays and needs in in_the_way):
+                bins = self._bins.overlap(reservation.bins) if reservation and delays else self._bins
+                if (found := self._packer.pack(bins, needs)) is not None:
+                    self._bins.take(found)
+                    if reservation and delays:
+                        reservation.bins.take(found)
+                    actions.append(self._start(entry, found, now))
+                    continue
+                (in_the_way if delays and self._packer.pack(self._bins, needs) else too_large).add(needs)
+            if reservation and needs not in too_large:
+                entry.reason = f'the room that it needs is kept for "{reservation.name}"'
+                continue
+            entry.reason = ""
+            yields = reservation is not None and not self._urgent(self._waiting[reservation.name])
+            if self._urgent(entry) and not yields and self._make_way(entry, now, actions):
+                continue
+            if not self._could_ever_fit(needs):  # A node has gone since. It must not hold up the others.
+                continue
+            if self._order.reserve_after is None:
+                blocker = name
+            elif reservation is None and needs not in hopeless and self._may_reserve(entry, now):
+                reservation = self._reserve(entry, now)
+                hopeless.add(needs)
+        return actions
+
+    def _urgent(self, entry: Entry) -> bool:
+        return self._displace and entry.ticket.priority == "realtime"
+
+    def _may_reserve(self, entry: Entry, now: float) -> bool:
+        return self._urgent(entry) or now - entry.submitted >= (self._order.reserve_after or 0)
+
+    def _in_order(self, now: float) -> list[Entry]:
+        order = self._order.sort(self._waiting.values(), now)
+        if not any(map(self._urgent, order)):
+            return order
+        # Under a flood of real-time jobs the others still go, one at a time.
+        flooded = all(self._urgent(each) for each in self._running.values() if each.ticket.needs)
+        overdue = [each for each in order if not self._urgent(each) and now - each.since >= _OVERDUE_SECONDS]
+        first = overdue[0] if flooded and overdue else None
+        return sorted(order, key=lambda each: (each is not first, not self._urgent(each)))
+
+    def _start(self, entry: Entry, grant: Grant, now: float) -> Start:
+        name = entry.ticket.name
+        self._running[name] = self._waiting.pop(name)
+        if now - entry.since >= _OVERDUE_SECONDS and not self._others_run(entry):
+            self._sheltered[name] = now + _LEAST_TURN_SECONDS
+        entry.grant, entry.since = grant, now
+        return Start(name, grant)
+
+    def _others_run(self, entry: Entry) -> bool:
+        return any(
+            each is not entry and each.ticket.needs and not self._urgent(each) for each in self._running.values()
+        )
+
+    def _could_ever_fit(self, needs: tuple[Need, ...]) -> bool:
+        if needs not in self._possible:
+            if len(self._possible) >= _MOST_WAITING:
+                self._possible.clear()
+            self._possible[needs] = Packer("best-fit").pack(self._empty, needs) is not None
+        return self._possible[needs]
+
+    def _reserve(self, entry: Entry, now: float) -> _Reservation | None:
+        """When it will fit, as jobs are expected to end. None if it waits for one that has no end."""
+        ends = {
+            each: max(each.since + each.left_seconds, now + 0.1 * (now - each.since)) for each in self._running.values()
+        }
+        later = self._bins.copy()
+        for each in sorted(filter(lambda each: ends[each] < math.inf, ends), key=ends.__getitem__):
+            later.release(_held(each))
+            if (grant := self._packer.pack(later, entry.ticket.needs)) is not None:
+                later.take(grant)
+                return _Reservation(entry.ticket.name, ends[each], later)
+        return None
+
+    def _make_way(self, entry: Entry, now: float, actions: list[Start | Displace]) -> bool:
+        """Find the batch jobs whose leaving lets it fit, and keep their room for it from now on."""
+        name, needs = entry.ticket.name, entry.ticket.needs
+        starting = {action.name for action in actions if isinstance(action, Start)}
+        victims = [
+            each
+            for key, each in self._running.items()
+            if each.ticket.priority == "batch" and each.ticket.displaceable and each.ticket.needs
+            if now >= self._sheltered.get(key, now) and key not in starting
+        ]
+        victims.sort(key=lambda each: (each.ticket.name not in self._leaving, each.displaced, each.size, -each.since))
+        without = self._bins.copy()
+        for each in victims:
+            without.release(_held(each))
+        if not victims or (grant := self._packer.pack(without, needs)) is None:
+            return False
+        leaving = set()
+        for each in reversed(victims):  # The dearest to stop are the first to be spared.
+            without.take(_held(each))
+            if not set(_held(each).nodes) & set(grant.nodes):
+                continue
+            if (other := self._packer.pack(without, needs)) is None:
+                without.release(_held(each))
+                leaving.add(each.ticket.name)
+            else:
+                grant = other
+        self._bins.take(grant)
+        self._promised[name] = grant, leaving
+        entry.reason = "waits for " + ", ".join(f'"{each}"' for each in sorted(leaving)) + " to checkpoint and make way"
+        for each_name in sorted(leaving - self._leaving):
+            self._leaving.add(each_name)
+            actions.append(Displace(each_name, f'makes way for the real-time job "{name}", and will resume'))
+        return True
+
+
+def _held(entry: Entry) -> Grant:
+    assert entry.grant is not None
+    return entry.grant

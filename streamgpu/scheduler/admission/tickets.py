@@ -1,0 +1,104 @@
+"""What a job asks for, and what it is told."""
+
+from dataclasses import dataclass, replace
+
+from streamgpu.core.sizes import format_size
+from streamgpu.scheduler.model import Cluster, Kind, Slot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """What is to be set aside on one node."""
+
+    kind: Kind = "gpu"
+    share: float = 0.0
+    """A part of one device of that kind, in steps of 0.001, or a number of whole ones. A worker's CPU is one device."""
+    device_memory_bytes: int = 0
+    """On each of those devices. With no share, it is set aside on one."""
+    cpus: float = 0.0
+    """Threads, from any of the node's workers."""
+    memory_bytes: int = 0
+    """Of the node."""
+
+    @property
+    def devices(self) -> int:
+        return max(round(self.share), 1) if self.share or self.device_memory_bytes else 0
+
+    @property
+    def thousandths(self) -> int:
+        """Of each of its devices."""
+        return min(max(round(self.share * 1000), self.share > 0), 1000)
+
+    def __str__(self) -> str:
+        kind, parts = self.kind.upper(), []
+        if self.share:
+            parts.append(f"{self.share * 100:g}% of a {kind}" if self.share <= 1 else f"{self.share:g} {kind}s")
+        if self.device_memory_bytes:
+            parts.append(f"{format_size(self.device_memory_bytes)} on {'each' if self.share > 1 else 'a'} {kind}")
+        if self.cpus:
+            parts.append(f"{self.cpus:g} threads")
+        if self.memory_bytes:
+            parts.append(f"{format_size(self.memory_bytes)} of memory")
+        return " and ".join(parts) or "nothing"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ticket:
+    name: str
+    needs: tuple[Need, ...] = ()
+    """All are met at once, on devices that differ. A job with none starts at once, and takes what others leave."""
+    priority: str = "normal"
+    expected_seconds: float | None = None
+    """If not given, it is learnt from its group. Failing that a batch job is given an hour, and others no end."""
+    group: str = ""
+    """The same for jobs that are alike, such as runs of one file."""
+    displaceable: bool = False
+    """Whether it can stop and resume with nothing lost, which takes checkpoints. Only a batch job is ever asked to."""
+
+
+@dataclass(frozen=True)
+class Grant:
+    """For each need of a ticket, its node and its devices."""
+
+    needs: tuple[Need, ...]
+    nodes: tuple[str, ...]
+    devices: tuple[tuple[Slot, ...], ...]
+
+    def within(self, cluster: Cluster) -> Cluster:
+        """What the job may be placed on: the devices granted, and the CPUs of their nodes if they are GPUs.
+
+        A need for no device opens its whole node, and a job with no need has the whole cluster.
+        """
+        if not self.needs:
+            return cluster
+        granted = {slot for slots in self.devices for slot in slots}
+        kinds = {
+            (node, kind)
+            for need, node in zip(self.needs, self.nodes, strict=True)
+            for kind in (("cpu", "gpu") if not need.devices else ("cpu",) if need.kind == "gpu" else ())
+        }
+        kept = [each for each in cluster.processors if each.slot in granted or (each.node, each.slot.kind) in kinds]
+        return replace(cluster, processors=kept)
+
+
+@dataclass(frozen=True)
+class Start:
+    """The job is counted as running from now on."""
+
+    name: str
+    grant: Grant
+
+
+@dataclass(frozen=True)
+class Displace:
+    """Stop the job with a checkpoint, and then tell the queue that it is `suspended`."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Waiting:
+    name: str
+    since: float
+    reason: str
