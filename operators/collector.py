@@ -50,23 +50,10 @@ class BoltCollector:
         batch = conform(data, output.schema)
         if batch.num_rows == 0:
             return
-        times = self._call.times_of(data, batch.num_rows, parents, time, "emitted")
-        if times is not None:
-            if time is not None:
-                self._check_not_behind(pc.min(times).as_py(), "emitted a row at")
+        if (times := self._times(data, batch.num_rows, parents, time, output)) is not None:
             batch = batch.append_column(TIME, times)
-        elif output.needs_time:
-            why = "Pass parents= or time= to emit()" if parents is None else "Its input has none, so pass time="
-            raise BoltError(f"emitted rows with no event time, which a window downstream needs. {why}.")
-        if task is not None or output.direct_receivers:
-            if not output.direct_receivers:
-                raise BoltError("emitted with task=, but no bolt reads that stream by direct_grouping().")
-            if not isinstance(task, Integral) or not 0 <= task < output.direct_receivers:
-                raise BoltError(
-                    f"emitted with task={task!r} on a direct grouping, which needs a task from 0 to "
-                    f"{output.direct_receivers - 1}."
-                )
-            batch = batch.append_column(RECEIVER, pa.repeat(int(task), batch.num_rows))
+        for name, column in self._receiver(batch.num_rows, task, output).items():
+            batch = batch.append_column(name, column)
         self._emitted.append((stream or MAIN, batch))
 
     def hold(self, time: datetime | int | None) -> None:
@@ -82,6 +69,27 @@ class BoltCollector:
             hint = suggest(str(stream), self._outputs)
             raise BoltError(f'used the stream "{stream}", which is not among its `outputs`. {hint}'.rstrip())
         return self._outputs[stream or MAIN]
+
+    def _times(self, data: Any, rows: int, parents: Any, time: Any, output: Output) -> pa.Array | None:
+        times = self._call.times_of(data, rows, parents, time, "emitted")
+        if times is not None and time is not None:
+            self._check_not_behind(pc.min(times).as_py(), "emitted a row at")
+        elif times is None and output.needs_time:
+            why = "Pass parents= or time= to emit()" if parents is None else "Its input has none, so pass time="
+            raise BoltError(f"emitted rows with no event time, which a window downstream needs. {why}.")
+        return times
+
+    def _receiver(self, rows: int, task: int | None, output: Output) -> dict[str, pa.Array]:
+        if task is None and not output.direct_receivers:
+            return {}
+        if not output.direct_receivers:
+            raise BoltError("emitted with task=, but no bolt reads that stream by direct_grouping().")
+        if not isinstance(task, Integral) or not 0 <= task < output.direct_receivers:
+            raise BoltError(
+                f"emitted with task={task!r} on a direct grouping, which needs a task from 0 to "
+                f"{output.direct_receivers - 1}."
+            )
+        return {RECEIVER: pa.repeat(int(task), rows)}
 
     def _check_not_behind(self, time_us: int, did: str) -> None:
         if time_us < self.passed_us:

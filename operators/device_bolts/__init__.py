@@ -1,0 +1,1 @@
+"""Users' bolts that work on columns where they lie."""

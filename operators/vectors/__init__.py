@@ -1,0 +1,1 @@
+"""Bolts that do heavy arithmetic on vectors."""

@@ -1,0 +1,163 @@
+"""Finds each row's nearest points by looking at all of them.
+
+The points lie in tiles of eight, with the same coordinate of all eight together. A row is compared with a tile in
+eight separate sums, so the CPU can use vector instructions with no change to the order of any sum, and both machines
+give the same bits.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamgpu.columns.column import WORD_BYTES
+from streamgpu.devices.base import Buffer, Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Bytes, Floats, Longs, inline, outline, thread_count, thread_index
+from streamgpu.operators.vectors.features import Matrix
+
+_TILE = 8
+_BLOCK_BYTES = 256 << 10
+"""Every row meets one block of points before any meets the next, so that the block stays in the cache."""
+
+
+@kernel
+def begin_search(
+    rows: int,
+    width: int,
+    values: Floats,
+    row_step: int,
+    column_step: int,
+    cosine: int,
+    k: int,
+    found: Longs,
+    gaps: Floats,
+) -> None:
+    """For the cosine, rows get a length of 1. One of length 0 becomes NaNs."""
+    for row in range(thread_index(), rows, thread_count()):
+        for at in range(row * k, row * k + k):
+            found[at], gaps[at] = -1, math.inf
+        if cosine != 0:
+            total = 0.0
+            for column in range(width):
+                value = values[row * row_step + column * column_step]
+                total += value * value
+            length = math.sqrt(total) if 0.0 < total < math.inf else math.nan
+            for column in range(width):
+                values[row * row_step + column * column_step] /= length
+
+
+@outline
+def _offer(found: Longs, gaps: Floats, first: int, k: int, point: int, gap: float) -> None:
+    """Keep a row's `k` best in order. In a tie the earlier point stays ahead, and a NaN is never taken."""
+    at = first + k - 1
+    if gap < gaps[at]:
+        while at > first and gap < gaps[at - 1]:
+            found[at], gaps[at] = found[at - 1], gaps[at - 1]
+            at -= 1
+        found[at], gaps[at] = point, gap
+
+
+@inline
+def _square(value: float) -> float:
+    return value * value
+
+
+@kernel
+def search_tiles(
+    rows: int,
+    width: int,
+    values: Floats,
+    row_step: int,
+    column_step: int,
+    tiles: Floats,
+    points: int,
+    block: int,
+    k: int,
+    found: Longs,
+    gaps: Floats,
+) -> None:
+    """`points` and `block` are multiples of the tile. `found` and `gaps` have `k` places for each row."""
+    for start in range(0, points, block):
+        for row in range(thread_index(), rows, thread_count()):
+            first = row * k
+            for point in range(start, min(start + block, points), _TILE):
+                a = b = c = d = e = f = g = h = 0.0
+                for column in range(width):
+                    value, at = values[row * row_step + column * column_step], point * width + column * _TILE
+                    a += _square(value - tiles[at])
+                    b += _square(value - tiles[at + 1])
+                    c += _square(value - tiles[at + 2])
+                    d += _square(value - tiles[at + 3])
+                    e += _square(value - tiles[at + 4])
+                    f += _square(value - tiles[at + 5])
+                    g += _square(value - tiles[at + 6])
+                    h += _square(value - tiles[at + 7])
+                worst = gaps[first + k - 1]
+                if (
+                    (a < worst)
+                    | (b < worst)
+                    | (c < worst)
+                    | (d < worst)
+                    | (e < worst)
+                    | (f < worst)
+                    | (g < worst)
+                    | (h < worst)
+                ):
+                    _offer(found, gaps, first, k, point, a)
+                    _offer(found, gaps, first, k, point + 1, b)
+                    _offer(found, gaps, first, k, point + 2, c)
+                    _offer(found, gaps, first, k, point + 3, d)
+                    _offer(found, gaps, first, k, point + 4, e)
+                    _offer(found, gaps, first, k, point + 5, f)
+                    _offer(found, gaps, first, k, point + 6, g)
+                    _offer(found, gaps, first, k, point + 7, h)
+
+
+@kernel
+def end_search(rows: int, cosine: int, k: int, found: Longs, gaps: Floats, valid: Bytes) -> None:
+    for row in range(thread_index(), rows, thread_count()):
+        valid[row] = found[row * k + k - 1] >= 0
+        for at in range(row * k, row * k + k):
+            gaps[at] = gaps[at] / 2 if cosine != 0 else math.sqrt(gaps[at])
+
+
+KERNELS = begin_search, search_tiles, end_search
+
+
+@dataclass(frozen=True)
+class Found:
+    """`k` indices and `k` distances for each row, nearest first. A row that is not finite is not `valid`."""
+
+    indices: Buffer
+    distances: Buffer
+    valid: Buffer
+
+
+class Points:
+    """A set of points on a device. It never changes, so once it is there any lane may search it."""
+
+    def __init__(self, points: NDArray[np.float64], lane: Lane, *, cosine: bool = False) -> None:
+        count, width = points.shape
+        self._count = count + -count % _TILE
+        padded = np.full((self._count, width), np.nan)
+        padded[:count] = points / np.linalg.norm(points, axis=1, keepdims=True) if cosine else points
+        self._tiles = lane.upload(padded.reshape(-1, _TILE, width).transpose(0, 2, 1).ravel())
+        self._block = max(1, _BLOCK_BYTES // (_TILE * width * WORD_BYTES)) * _TILE
+        self._cosine = int(cosine)
+
+    @property
+    def nbytes(self) -> int:
+        return self._tiles.size
+
+    def search(self, matrix: Matrix, k: int, lane: Lane) -> Found:
+        """For the cosine it changes `matrix`."""
+        rows = matrix.rows
+        given = rows, matrix.width, matrix.values, matrix.row_step, matrix.column_step
+        best = lane.allocate(rows * k * WORD_BYTES), lane.allocate(rows * k * WORD_BYTES)
+        valid = lane.allocate(rows)
+        lane.launch(begin_search, rows, *given, self._cosine, k, *best)
+        lane.launch(search_tiles, rows, *given, self._tiles, self._count, self._block, k, *best)
+        lane.launch(end_search, rows, rows, self._cosine, k, *best, valid)
+        return Found(*best, valid)

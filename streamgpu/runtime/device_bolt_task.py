@@ -1,0 +1,58 @@
+"""A task of a user's `DeviceBolt`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import Batch
+from streamgpu.core.errors import BoltError
+from streamgpu.operators.device_bolts import arrays
+from streamgpu.operators.device_bolts.batch import DeviceBatch
+from streamgpu.operators.device_bolts.collector import DeviceCall, DeviceCollector
+from streamgpu.runtime.bolt_task import BoltTask
+from streamgpu.runtime.pipeline import Work
+from streamgpu.runtime.task import Steps
+
+
+class DeviceBoltTask(BoltTask):
+    def run(self) -> Steps:
+        self._call = DeviceCall()
+        self._out = DeviceCollector(self.stage.outputs, self._call, self.lane)
+        arrays.enter(self.lane.device)
+        yield from super().run()
+
+    def _on_batch(self, batch: pa.RecordBatch | Batch, input: int) -> Work:
+        source = self.stage.head.inputs[input].source
+        try:
+            kept = (batch if isinstance(batch, Batch) else Batch.from_arrow(batch)).compact(self.lane)
+            if kept.rows:
+                lent = DeviceBatch._of(kept, source.schema, self.lane)
+                self._ctx.input, self._ctx.schema = source.label, source.schema
+                self._begin(lent, None, input)
+                self._invoke(self._process, lent)
+                yield from self._after_call()
+        finally:
+            self.lane.hold(batch)
+
+    def _process(self, batch: DeviceBatch, out: DeviceCollector) -> Any:
+        result = self._bolt.process(batch, out)  # type: ignore[func-returns-value]
+        if isinstance(result, DeviceBatch):
+            raise BoltError("process() returned rows, which would be lost. Pass them to out.emit().")
+        return result
+
+    def _invoke(self, method: Callable[..., object], *arguments: Any) -> None:
+        try:
+            super()._invoke(method, *arguments)
+        finally:
+            with self._blame:
+                arrays.settle(self.lane.device)  # Its kernels may still be reading what is about to be freed.
+
+    def _deliver(self) -> Work:
+        self._begin(None, None)
+        self._account()
+        for port, batch in self._out.drain():
+            try:
+                yield from self.pipeline.push(port, batch if isinstance(batch, Batch) else Batch.from_arrow(batch))
+            finally:
+                self.lane.hold(batch)  # It may have columns that the bolt kept from another lane's batch.
