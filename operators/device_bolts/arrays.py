@@ -99,7 +99,11 @@ class Foreign:
 def on_gpu(values: Any, device: Device) -> Foreign | None:
     """Return None for anything that is not an array on a GPU."""
     if not hasattr(values, "__cuda_array_interface__"):
-        if not hasattr(values, "__dlpack_device__") or _is_arrow(values) or values.__dlpack_device__()[0] != _DLPACK_CUDA:
+        if (
+            not hasattr(values, "__dlpack_device__")
+            or _is_arrow(values)
+            or values.__dlpack_device__()[0] != _DLPACK_CUDA
+        ):
             return None
         import cupy
 

@@ -144,7 +144,7 @@ class DeviceBatch:
         return None if self._time is None else DeviceColumn("times", self._time, self.num_rows, self._lane)
 
     def with_columns(self, **columns: Any) -> "DeviceBatch":
-        """Add or replace columns. Each is an array, a column, or a pair of values and booleans that are false for null."""
+        """Add or replace columns. Each is an array, a column, or a pair as of a column's `values` and `valid`."""
         return self._derived({**self._columns, **columns}, self._masks)
 
     def select(self, *names: str) -> "DeviceBatch":

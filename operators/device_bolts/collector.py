@@ -31,6 +31,7 @@ class DeviceCall(Call):
     """The times of a device batch come to the host only if `parents=` or state needs them."""
 
     batch: Any
+    _times: pa.Array | None
 
     @property
     def times(self) -> pa.Array | None:
@@ -102,7 +103,7 @@ class DeviceCollector(BoltCollector):
         return ArrowColumn(array), len(array)
 
     def _own(self, values: Any) -> tuple[Column | None, int]:
-        """Return a column that the user's later writes cannot change, in the array's own type. None if it is no array."""
+        """Return an array as a column of its own type, which the user's later writes cannot change, or else None."""
         lane = self._lane
         if isinstance(values, DeviceColumn):
             if values._lane.device is not lane.device:
@@ -124,11 +125,17 @@ class DeviceCollector(BoltCollector):
         if host.ndim not in (1, 2):
             raise BoltError(f"gave an array of shape {host.shape}. It must have one or two dimensions.")
         flat = pa.array(host.flatten())
-        return ArrowColumn(flat if host.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, host.shape[1])), len(host)
+        return ArrowColumn(flat if host.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, host.shape[1])), len(
+            host
+        )
 
     def _flags(self, mask: Any, rows: int, earlier: Buffer | None) -> Buffer:
         column, count = self._own(mask)
-        if column is None or count != rows or not (pa.types.is_boolean(column.type) or pa.types.is_integer(column.type)):
+        if (
+            column is None
+            or count != rows
+            or not (pa.types.is_boolean(column.type) or pa.types.is_integer(column.type))
+        ):
             raise BoltError(f"gave a mask that is not an array of {rows} booleans.")
         words, flags = convert.to_words(column, self._lane), self._lane.allocate(rows)
         self._lane.launch(narrow_flags, rows, rows, words.values, words.valid, earlier, flags)

@@ -100,7 +100,7 @@ class OnnxModel(Model):
     def load(self, device: Device) -> Predict:
         kind, _, ordinal = device.name.partition(":")
         on_gpu = kind == "cuda" and self.can_use_gpu()
-        session = _session(_runtime(), self._bytes, [(_CUDA, {"device_id": int(ordinal)})] * on_gpu + [_CPU])
+        session = _session(_runtime(), self._bytes, [(_CUDA, {"device_id": ordinal}), _CPU] if on_gpu else [_CPU])
         if on_gpu and _CUDA not in session.get_providers():
             raise DeviceError(
                 f'ONNX Runtime could not start on {device.name}. To score on the host, pass device="cpu".'

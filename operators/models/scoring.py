@@ -51,8 +51,9 @@ class Score(StatefulSpec):
 
     def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
         on_host = "gathering its inputs" if on_gpu and self.model.can_use_gpu() else "the model"
+        every = format_duration(self.tick_us)
         return [
-            f"score with {self.model.name}, {self.batch_rows:,} rows at a time or every {format_duration(self.tick_us)}",
+            f"score with {self.model.name}, {self.batch_rows:,} rows at a time or every {every}",
             f"(on the host: {on_host})",
         ]
 

@@ -6,13 +6,18 @@ from typing import Any
 import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
+from streamgpu.core.bolt import Bolt
 from streamgpu.core.errors import BoltError
 from streamgpu.operators.device_bolts import arrays
-from streamgpu.operators.device_bolts.batch import DeviceBatch
+from streamgpu.operators.device_bolts.batch import DeviceBatch, DeviceBolt
 from streamgpu.operators.device_bolts.collector import DeviceCall, DeviceCollector
 from streamgpu.runtime.bolt_task import BoltTask
 from streamgpu.runtime.pipeline import Work
 from streamgpu.runtime.task import Steps
+
+
+def task_class(bolt: Bolt) -> type[BoltTask]:
+    return DeviceBoltTask if isinstance(bolt, DeviceBolt) else BoltTask
 
 
 class DeviceBoltTask(BoltTask):
@@ -36,7 +41,7 @@ class DeviceBoltTask(BoltTask):
             self.lane.hold(batch)
 
     def _process(self, batch: DeviceBatch, out: DeviceCollector) -> Any:
-        result = self._bolt.process(batch, out)  # type: ignore[func-returns-value]
+        result = self._bolt.process(batch, out)
         if isinstance(result, DeviceBatch):
             raise BoltError("process() returned rows, which would be lost. Pass them to out.emit().")
         return result

@@ -1,0 +1,70 @@
+import math
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import streamgpu as sg
+from tests.harness import collect, source
+
+RANDOM = np.random.default_rng(0)
+REFERENCE, QUERIES = RANDOM.normal(size=(301, 130)), RANDOM.normal(size=(40, 130)).astype(np.float32)
+
+
+def vectors(matrix):
+    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), matrix.shape[1])
+
+
+@pytest.mark.parametrize(("metric", "batch_rows"), [("euclidean", 40), ("cosine", 7)])
+def test_it_agrees_with_scikit_learn(metric, batch_rows, device_name):
+    oracle = pytest.importorskip("sklearn.neighbors").NearestNeighbors(n_neighbors=5, metric=metric)
+    distances, indices = oracle.fit(REFERENCE).kneighbors(QUERIES.astype(np.float64))
+    topology, stream = source({"id": range(len(QUERIES)), "v": vectors(QUERIES)}, batch_rows)
+    out = collect(stream.nearest("v", vectors(REFERENCE), k=5, metric=metric).select("id", "neighbors", "distances"))
+    topology.run(device=device_name)
+    assert out.table()["neighbors"].to_pylist() == indices.tolist()
+    np.testing.assert_allclose(out.table()["distances"].to_pylist(), distances, rtol=1e-12)
+
+
+def test_columns_and_lists_are_put_end_to_end_and_a_gap_gives_null(device_name):
+    columns = {
+        "a": [0, 3, None, 9, 9, 9, 1],
+        "b": pa.array([[0], [0], [0], None, [None], [1], [1]], pa.list_(pa.int8())),
+        "c": [0.0, 2.0, 0.0, 0.0, 0.0, math.nan, 0.0],
+    }
+    topology, stream = source(columns)
+    found = stream.filter(sg.col("a").fill_null(0) != 1).nearest(
+        ["a", "b", sg.col("c") * 2], [[9, 9, 9], [0, 0, 0], [0, 0, 0]], device=device_name
+    )
+    out = collect(found.select("neighbor", "distance"))
+    assert "the 1 nearest to a, b, c * 2 of 3 vectors of 3, by euclidean distance" in topology.explain()
+    topology.run(device="cpu")
+    assert out.table().to_pydict() == {"neighbor": [1, 1, *[None] * 4], "distance": [0.0, 5.0, *[None] * 4]}
+
+
+def test_a_list_of_the_wrong_length_names_both_sides():
+    topology, stream = source({"v": [[1.0, 2.0], [1.0]]})
+    collect(stream.nearest("v", [[0, 0]]))
+    with pytest.raises(sg.DataError, match="`v` has 1 elements, but the reference set needs 2"):
+        topology.run(device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("vector", "reference", "options", "message"),
+    [
+        ("v", [[0, 0, 0]], {}, "vectors of 2 elements in `v`, but the reference set needs 3"),
+        ("s", [[0]], {}, "needs numbers or lists of them, but `s` is string"),
+        ("w", [[0]], {}, 'reads column "w"'),
+        ([], [[0]], {}, "needs a vector"),
+        ("v", [[0, 0], [1]], {}, "all of one length"),
+        ("v", [0, 0], {}, r"its shape is \(2,\)"),
+        ("v", [[0, 0], [None, 1]], {}, "vector 1 of the reference set has a null"),
+        ("v", [[0, 0]], {"metric": "cosine"}, "vector 0 of the reference set has no direction"),
+        ("v", [[0, 0]], {"k": 2}, "k=2 must be a whole number from 1 to 1"),
+        ("v", [[0, 0]], {"k": 1}, 'adds a column "distances", which spout "in" has already'),
+    ],
+)
+def test_mistakes_are_found_at_the_call(vector, reference, options, message):
+    _, stream = source({"v": vectors(np.ones((1, 2))), "s": ["a"], "distances": [0]})
+    with pytest.raises(sg.TopologyError, match=message):
+        stream.nearest(vector, reference, **options)
