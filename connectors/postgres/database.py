@@ -1,0 +1,105 @@
+"""One connection, made again when it is lost. No message here repeats a password."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from streamgpu.connectors.retry import retrying
+from streamgpu.core.errors import ConnectorError, DataError, TransientError, missing_extra
+from streamgpu.core.location import mistake
+
+Cursor = Any
+_T = TypeVar("_T")
+
+# So that a server which vanishes is noticed. The user's own values come first.
+_DEFAULTS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "20",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "60000",
+    "fallback_application_name": "streamgpu",
+}
+# For each transaction and not the session, which a pooler may share. A writer that is stuck must not keep its locks.
+_SETTINGS = """
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SET LOCAL TimeZone = 'UTC';
+SET LOCAL idle_in_transaction_session_timeout = '1min';
+SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
+"""
+# A lost connection, a conflict, a lock not granted, a shutdown, too many clients, a standby after a failover.
+_PASSING_STATES = ("08", "40", "55P03", "57P01", "57P02", "57P03", "57P05", "53300", "25006", "25P03")
+_DATA_STATES = ("22", "23")
+# libpq reports a refused connection only as text.
+_REFUSED = re.compile(
+    r"authentication|no password supplied|does not exist|pg_hba|permission denied for|not permitted|certificate|invalid"
+)
+_SECRET_OPTIONS = ("password", "sslpassword")
+
+
+def connection_options(dsn: Any) -> dict[str, str]:
+    try:
+        import psycopg
+    except ImportError:
+        raise mistake(missing_extra("PostgresSink", "postgres")) from None
+    try:
+        options = psycopg.conninfo.conninfo_to_dict(dsn) if isinstance(dsn, str) and "\0" not in dsn else None
+    except (psycopg.Error, UnicodeError):  # Its account would quote the text.
+        options = None
+    # An @ or a / in a URI's password spills the rest of that into the names, which messages show.
+    if (
+        options is None
+        or not re.fullmatch(r"[\d,]*", options.get("port", ""))
+        or "@" in options.get("host", "")[1:]
+        or ("://" in dsn and "@" in dsn.partition("://")[2].partition("/")[2].partition("?")[0])
+    ):
+        raise mistake(
+            'dsn cannot be read. Give "postgresql://user@host:5432/database" or "host=... dbname=...". In a URI\'s '
+            "password, write @ as %40, / as %2F and % as %25; or leave it out, and set PGPASSWORD."
+        )
+    return dict(options)
+
+
+class Database:
+    def __init__(self, options: dict[str, str], table: str, retry_us: int) -> None:
+        """`table` is for messages."""
+        self._options = _DEFAULTS | options | {"client_encoding": "UTF8"}
+        self._table = table
+        self._retry_us = retry_us
+        self._connection: Any = None
+
+    def transact(self, work: Callable[[Cursor], _T], advice: str = "") -> _T:
+        """`work` may be repeated, even after a transaction that was committed, if the answer to that was lost."""
+        return retrying(lambda: self.attempt(work, advice), self._retry_us)
+
+    def attempt(self, work: Callable[[Cursor], _T], advice: str = "") -> _T:
+        import psycopg
+
+        try:
+            if self._connection is None:
+                self._connection = psycopg.connect(**self._options, autocommit=True, prepare_threshold=None)
+            with self._connection.transaction(), self._connection.cursor() as cursor:
+                cursor.execute(_SETTINGS)
+                return work(cursor)
+        except psycopg.Error as error:
+            failure = self._failure(error, isinstance(error, psycopg.OperationalError), advice)
+        self.close()
+        raise failure  # Outside the handler, since psycopg's error holds the connection's options.
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()
+
+    def _failure(self, error: Any, operational: bool, advice: str) -> Exception:
+        reason = " ".join(str(error).split()).rstrip(".")
+        if self._connection is None:
+            passing = operational and not _REFUSED.search(reason)
+        else:
+            passing = error.sqlstate.startswith(_PASSING_STATES) if error.sqlstate else operational
+        for name in _SECRET_OPTIONS:
+            if secret := self._options.get(name):
+                reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", reason)
+        message = f"Cannot write to Postgres table {self._table}: {reason}."
+        if passing:
+            return TransientError(message)
+        return (DataError if (error.sqlstate or "").startswith(_DATA_STATES) else ConnectorError)(message + advice)

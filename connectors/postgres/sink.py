@@ -1,0 +1,184 @@
+"""The sink that appends to or upserts into a PostgreSQL table."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamgpu.connectors.postgres.database import Cursor, Database, connection_options
+from streamgpu.connectors.postgres.tables import Target, check_name, create_table, quote, schema_of
+from streamgpu.connectors.postgres.values import column_type, encode
+from streamgpu.connectors.postgres.writer import Writer
+from streamgpu.core.bolt import Context
+from streamgpu.core.errors import ConnectorError, DataError, TransientError, suggest
+from streamgpu.core.location import mistake
+from streamgpu.core.sink import Sink
+from streamgpu.core.time import Duration, parse_duration
+
+_OP = "_op"
+_HELD_BYTES = 4 << 20
+_HELD_BATCHES = 1024
+_TEMPORARY = ("pg_temp", "_streamgpu_rows")
+_NEEDS_KEY = f'the stream has an "{_OP}" column but no key. Give key=, a constant column if there is only one row.'
+_log = logging.getLogger("streamgpu")
+
+
+class PostgresSink(Sink):
+    """Writes to `table` by COPY: "name", "schema.name", or a (schema, name) pair. Columns are matched by name.
+
+    Rows are appended, or with `key` each replaces the one that has its key, and a retraction deletes that. An
+    updating stream brings its own key. `create` makes the table if it is missing. With checkpoints each row is written
+    exactly once, through tables of the sink's own in `staging_schema`, by default the table's. A server that is down
+    is retried for `retry_for`.
+    """
+
+    tick_every = "100ms"
+
+    def __init__(
+        self,
+        table: str | tuple[str, str],
+        *,
+        dsn: str,
+        key: str | Sequence[str] = (),
+        create: bool = False,
+        staging_schema: str | None = None,
+        retry_for: Duration = "1m",
+    ) -> None:
+        self._table = tuple(table.split(".")) if isinstance(table, str) else table
+        if not isinstance(self._table, tuple) or len(self._table) not in (1, 2):
+            raise mistake(f'table={table!r} must be "name", "schema.name" or, for a name with a dot, (schema, name).')
+        for name in self._table:
+            check_name(name, "table")
+        if staging_schema is not None:
+            check_name(staging_schema, "staging_schema")
+        self._key = [key] if isinstance(key, str) else list(key) if isinstance(key, list | tuple) else [key]
+        if not all(isinstance(name, str) for name in self._key) or len(set(self._key)) < len(self._key):
+            raise mistake(f"key={key!r} must be a column's name, or a list of different ones.")
+        self._options = connection_options(dsn)
+        self._create = create
+        self._staging_schema = staging_schema
+        self._retry_us = parse_duration(retry_for, "retry_for")
+
+    def __repr__(self) -> str:
+        return f"PostgresSink({'.'.join(self._table)!r})"
+
+    def check(self, schema: pa.Schema) -> None:
+        types = _column_types(schema)
+        if not types:
+            raise mistake("A PostgresSink needs at least one column to write.")
+        for name in self._key:
+            if name not in types:
+                raise mistake(f'its key "{name}" is no column. {suggest(name, types)}They are {", ".join(types)}.')
+
+    def _check_updates(self, key: Sequence[str]) -> None:
+        """Only the changes of one of the stream's keys come in order, so no two of those may share a row."""
+        self._key = self._key or list(key)
+        if missing := [name for name in key if name not in self._key]:
+            raise mistake(f'its key lacks "{missing[0]}", which the stream is updated by. Add that, or give no key=.')
+        if not self._key:
+            raise mistake(_NEEDS_KEY)
+
+    def open(self, ctx: Context) -> None:
+        if _OP in ctx.schema.names and not self._key:
+            raise mistake(_NEEDS_KEY)
+        self._database = Database(self._options, quote(*self._table), self._retry_us)
+        self._held: list[pa.Buffer] = []
+        self._held_bytes = self._rows = self._copies = 0
+        self._first_copy = 1
+        """The number of the COPY that starts the next checkpoint's staging table."""
+        try:
+            self._target, self._writer = self._database.transact(lambda cursor: self._get_ready(cursor, ctx))
+        except BaseException:
+            self._database.close()
+            raise
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        columns = [batch[name] for name in self._target.columns]
+        if self._key:
+            columns += [pa.array(np.arange(self._rows, self._rows + len(batch))), _retractions(batch)]
+        self._rows += len(batch)
+        self._held.append(encode(columns))
+        self._held_bytes += self._held[-1].size
+        if self._held_bytes >= _HELD_BYTES or len(self._held) >= _HELD_BATCHES:
+            self._flush()
+
+    def on_tick(self) -> None:
+        if self._writer is None:  # With checkpoints, nobody could see the rows any sooner.
+            self._flush()
+
+    def prepare(self, checkpoint: int) -> bytes:
+        self._flush()
+        if self._writer is None or self._copies < self._first_copy:
+            return b""
+        stage, self._first_copy = self._writer.stage_name(self._first_copy), self._copies + 1
+        # With the target, since the run that commits this may have other columns.
+        return json.dumps({"stage": stage, "target": asdict(self._target)}).encode()
+
+    def commit(self, prepared: bytes) -> None:
+        if prepared and (writer := self._writer) is not None:
+            facts = json.loads(prepared)
+            stage, target = facts["stage"], Target(**facts["target"])
+            advice = f" The checkpoint's rows wait in {quote(*stage)}. Mend them or the table, and run again."
+            self._database.transact(lambda cursor: writer.publish(cursor, target, stage), advice)
+
+    def abort(self) -> None:
+        self._held, self._held_bytes, self._first_copy = [], 0, self._copies + 1
+        if self._writer is not None:
+            try:
+                self._database.attempt(self._writer.discard)
+            except TransientError as error:  # No checkpoint names those tables, so they only take space.
+                _log.warning("%s Rows that were staged and not committed are left for the next run to drop.", error)
+
+    def close(self) -> None:
+        self._database.close()
+        del self._database
+
+    def _get_ready(self, cursor: Cursor, ctx: Context) -> tuple[Target, Writer | None]:
+        types = _column_types(ctx.schema)
+        if self._create and schema_of(cursor, self._table) is None:
+            create_table(cursor, self._table, types, self._key)
+        if (schema := schema_of(cursor, self._table)) is None:
+            raise ConnectorError(
+                f"Postgres has no table {quote(*self._table)}. Give create=True to have it made. Letter case counts."
+            )
+        target = Target(self._table, list(types), self._key)
+        target.check(cursor)
+        writer = None if ctx.job_id is None else Writer(cursor, self._staging_schema or schema, ctx)
+        return replace(target, table=(schema, self._table[-1])), writer
+
+    def _flush(self) -> None:
+        if self._held:
+            self._database.transact(self._copy)
+            self._held, self._held_bytes = [], 0
+            self._copies += 1
+
+    def _copy(self, cursor: Cursor) -> None:
+        target = self._target
+        if self._writer is not None:
+            self._writer.copy(cursor, target, self._first_copy, self._copies + 1, self._held)
+        elif self._key:
+            target.create_stage(cursor, _TEMPORARY)
+            target.copy(cursor, _TEMPORARY, self._held)
+            target.move_from(cursor, _TEMPORARY)
+        else:
+            target.copy(cursor, target.table, self._held)
+
+
+def _column_types(schema: pa.Schema) -> dict[str, str]:
+    for name in schema.names:
+        check_name(name, "column")
+    return {field.name: column_type(field) for field in schema if field.name != _OP}
+
+
+def _retractions(batch: pa.RecordBatch) -> pa.Array:
+    if _OP not in batch.schema.names:
+        return pa.repeat(False, len(batch))
+    places = pc.index_in(batch[_OP].cast(pa.string()), pa.array(["insert", "retract"]))
+    if places.null_count:
+        odd = batch[_OP].filter(places.is_null())[0].as_py()
+        raise DataError(f'column "{_OP}" must be "insert" or "retract", not {odd!r}.')
+    return places.cast(pa.bool_())

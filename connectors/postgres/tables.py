@@ -1,0 +1,128 @@
+"""The statements that make a table ready and move rows into it. Every name goes through `quote`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from streamgpu.connectors.postgres.database import Cursor
+from streamgpu.core.errors import ConnectorError, suggest
+from streamgpu.core.location import mistake
+
+_MAX_NAME_BYTES = 63
+_NULLS_NOT_DISTINCT_SINCE = 150_000
+_COPY_BYTES = 1 << 20
+_ORDER, _GONE = '"_streamgpu_order"', '"_streamgpu_gone"'
+
+
+def check_name(name: Any, what: str) -> None:
+    """Postgres would cut a long name short without a word."""
+    if not isinstance(name, str) or "\0" in name or not 0 < len(name.encode(errors="replace")) <= _MAX_NAME_BYTES:
+        raise mistake(f"{what} {name!r} is not a name that Postgres can hold: 1 to {_MAX_NAME_BYTES} bytes of text.")
+
+
+def quote(*names: str) -> str:
+    """In a statement that takes parameters, each % of the result must be doubled."""
+    return ".".join('"' + name.replace('"', '""') + '"' for name in names)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(quote, names))
+
+
+def schema_of(cursor: Cursor, table: Sequence[str]) -> str | None:
+    """Return the schema that a table is in, or None if there is no such table."""
+    query = "SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass(%s)"
+    row = cursor.execute(query, [quote(*table)]).fetchone()
+    return row[0] if row else None
+
+
+def take_turns_to_create(cursor: Cursor) -> None:
+    """Two CREATE TABLE IF NOT EXISTS at one moment collide."""
+    cursor.execute("SELECT pg_advisory_xact_lock(hashtext('streamgpu creates a table'))")
+
+
+def create_table(cursor: Cursor, table: Sequence[str], types: Mapping[str, str], key: Sequence[str]) -> None:
+    parts = [f"{quote(name)} {type}" for name, type in types.items()]
+    if key:  # Not a primary key, since a null key is a group like any other.
+        nulls = "NULLS NOT DISTINCT " if cursor.connection.info.server_version >= _NULLS_NOT_DISTINCT_SINCE else ""
+        parts.append(f"UNIQUE {nulls}({_listed(key)})")
+    take_turns_to_create(cursor)
+    cursor.execute(f"CREATE TABLE IF NOT EXISTS {quote(*table)} ({', '.join(parts)})")
+
+
+@dataclass(frozen=True)
+class Target:
+    """With a `key`, a staged row has two more columns: its place in the stream, and whether it is a retraction."""
+
+    table: Sequence[str]
+    columns: Sequence[str]
+    key: Sequence[str]
+
+    def check(self, cursor: Cursor) -> None:
+        """Fail now, rather than at the first commit, for a missing column, index or privilege."""
+        from psycopg.errors import InvalidColumnReference
+
+        table = quote(*self.table)
+        found = [column.name for column in cursor.execute(f"SELECT * FROM {table} LIMIT 0").description]
+        for name in self.columns:
+            if name not in found:
+                raise ConnectorError(
+                    f'Postgres table {table} has no column "{name}". {suggest(name, found)}Its columns are '
+                    f"{', '.join(found)}. Add it, or select() only those."
+                )
+        try:
+            cursor.execute("EXPLAIN " + self._insert(f"{table} WHERE false", upsert=bool(self.key)))
+        except InvalidColumnReference:
+            raise ConnectorError(
+                f"Postgres table {table} has no primary key or unique index on exactly the sink's key. Run: "
+                f"CREATE UNIQUE INDEX ON {table} ({_listed(self.key)})"
+            ) from None
+
+    def create_stage(self, cursor: Cursor, stage: Sequence[str]) -> None:
+        """It has the table's own types, so that a value which does not fit is found before its checkpoint."""
+        extra = f", 0::bigint AS {_ORDER}, false AS {_GONE}" if self.key else ""
+        rows = f"SELECT {_listed(self.columns)}{extra} FROM {quote(*self.table)}"
+        cursor.execute(f"CREATE TABLE {quote(*stage)} AS {rows} WITH NO DATA")
+
+    def copy(self, cursor: Cursor, into: Sequence[str], rows: Sequence[pa.Buffer]) -> None:
+        extra = f", {_ORDER}, {_GONE}" if self.key else ""
+        with cursor.copy(f"COPY {quote(*into)} ({_listed(self.columns)}{extra}) FROM STDIN (FORMAT csv)") as copy:
+            for part in rows:
+                for start in range(0, part.size, _COPY_BYTES):
+                    copy.write(part[start : start + _COPY_BYTES].to_pybytes())
+
+    def move_from(self, cursor: Cursor, stage: Sequence[str]) -> None:
+        """Apply the staged rows, and drop their table."""
+        if self.key:
+            self._apply_last_of_each_key(cursor, quote(*stage))
+        else:
+            cursor.execute(self._insert(quote(*stage), upsert=False))
+        cursor.execute(f"DROP TABLE {quote(*stage)}")
+
+    def _apply_last_of_each_key(self, cursor: Cursor, stage: str) -> None:
+        table, key, names = quote(*self.table), _listed(self.key), list(map(quote, self.key))
+
+        def has_null(alias: str) -> str:
+            return "(" + " OR ".join(f"{alias}.{name} IS NULL" for name in names) + ")"
+
+        last = f"(SELECT DISTINCT ON ({key}) * FROM {stage} ORDER BY {key}, {_ORDER} DESC) AS s"
+        found = f"SELECT bool_or({_GONE}), bool_or({has_null('s')}) FROM {stage} AS s"
+        any_gone, any_null = cursor.execute(found).fetchone()
+        if any_gone:
+            same = " AND ".join(f"t.{name} = s.{name}" for name in names)
+            cursor.execute(f"DELETE FROM {table} AS t USING {last} WHERE s.{_GONE} AND {same}")
+        if any_null:
+            # An ordinary unique index sees no conflict between nulls. In arrays they are equal, and can be hashed.
+            same = " AND ".join(f"ARRAY[t.{name}] = ARRAY[s.{name}]" for name in names)
+            cursor.execute(f"DELETE FROM {table} AS t USING {stage} AS s WHERE {has_null('t')} AND {same}")
+        cursor.execute(self._insert(f"{last} WHERE NOT {_GONE}", upsert=True))
+
+    def _insert(self, rows: str, *, upsert: bool) -> str:
+        columns = _listed(self.columns)
+        statement = f"INSERT INTO {quote(*self.table)} ({columns}) OVERRIDING SYSTEM VALUE SELECT {columns} FROM {rows}"
+        if not upsert:
+            return statement
+        changes = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in self.columns if name not in self.key)
+        return f"{statement} ON CONFLICT ({_listed(self.key)}) DO {f'UPDATE SET {changes}' if changes else 'NOTHING'}"

@@ -1,0 +1,243 @@
+import datetime as dt
+import math
+import random
+import traceback
+import uuid
+from decimal import Decimal
+
+import cloudpickle
+import pyarrow as pa
+import pytest
+
+import streamgpu as sg
+from streamgpu.connectors import MemorySpout, PostgresSink
+from streamgpu.core.bolt import Context
+from streamgpu.core.errors import ConnectorError, DataError, TopologyError, TransientError
+from tests.postgres_server import PASSWORD
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("postgres")]
+either_way = pytest.mark.parametrize("job", [None, "job"])
+
+NUMBERS = pa.table({"n": [1, 2, 3]})
+TEXTS = ["", None, "\\.", "\n\\.\n", "\\N", "NULL", 'a,"b"\r\n\\', "'); DROP TABLE t; --", "%s é 🙂"]
+
+
+def opened(sink, schema, job="job"):
+    sink.check(schema)
+    sink.open(Context("out", schema, job_id=job))
+    return sink
+
+
+def write(sink, table, job=None, batch_rows=1000):
+    opened(sink, table.schema, job)
+    try:
+        for number, batch in enumerate(table.to_batches(batch_rows)):
+            sink.write(batch)
+            sink.commit(sink.prepare(number))
+    finally:
+        sink.close()
+
+
+def prepared_by(sink, table):
+    sink.write(table.to_batches()[0])
+    return sink.prepare(1)
+
+
+def tables(pg):
+    return [name for (name,) in pg.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1")]
+
+
+def test_every_type_reads_back(pg):
+    moment = dt.datetime(1969, 7, 20, 20, 17, 40, 123456)
+    columns = [
+        (pa.bool_(), False),
+        (pa.int8(), -128),
+        (pa.uint32(), 2**32 - 1),
+        (pa.int64(), -(2**63)),
+        (pa.uint64(), 2**64 - 1),
+        (pa.float32(), 0.5),
+        (pa.float64(), 0.1 + 0.2),
+        (pa.float64(), -math.inf),
+        (pa.decimal128(38, 10), Decimal("0.0000000001")),
+        (pa.large_string(), "é"),
+        (pa.string_view(), "view"),
+        (pa.dictionary(pa.int32(), pa.string()), "word"),
+        (pa.binary(), b"\0\xff\\"),
+        (pa.binary(), b""),
+        (pa.binary(2), b"ab"),
+        (pa.uuid(), uuid.UUID(int=7)),
+        (pa.date32(), dt.date(1, 1, 1)),
+        (pa.date64(), dt.date(2024, 2, 29)),
+        (pa.time64("us"), moment.time()),
+        (pa.timestamp("ns"), moment),
+        (pa.timestamp("us", "Asia/Kolkata"), moment.replace(tzinfo=dt.UTC)),
+        (pa.duration("ms"), dt.timedelta(days=-400, milliseconds=1)),
+        (pa.duration("ns"), dt.timedelta(days=9, microseconds=1)),
+        (pa.list_(pa.int64()), [None, 1]),
+        (pa.struct({"a": pa.string()}), {"a": 'q"\\'}),
+        (pa.null(), None),
+    ]
+    table = pa.table({f"c{n}": pa.array([value, None, value], type) for n, (type, value) in enumerate(columns)})
+    write(PostgresSink("t", dsn=pg.dsn + "?options=-cTimeZone%3DAsia/Tokyo", create=True), table[1:], batch_rows=1)
+    assert pg.sql("SELECT * FROM t") == [(None,) * len(columns), tuple(value for _, value in columns)]
+
+
+@either_way
+@pytest.mark.parametrize("keyed", [False, True])
+def test_names_and_values_stay_data(pg, job, keyed):
+    name, column = 'T"; DROP TABLE x; -- %s \\ a.b', 'it\'s "%(x)s"'
+    pg.sql("CREATE TABLE x ()")
+    sink = PostgresSink(("public", name), dsn=pg.dsn, create=True, key=[column] * keyed)
+    write(sink, pa.table({column: TEXTS}), job)
+    found = pg.sql('SELECT "it\'s ""%(x)s""" FROM "T""; DROP TABLE x; -- %s \\ a.b"')
+    assert sorted((text for (text,) in found), key=repr) == sorted(TEXTS, key=repr)
+    assert tables(pg) == [name, *["_streamgpu_sinks"] * bool(job), "x"]
+
+
+@either_way
+@pytest.mark.parametrize("own_table", [False, True])
+def test_an_updating_stream_leaves_the_last_row_of_each_key(pg, job, own_table):
+    rng, state, rows = random.Random(0), {}, []
+    for value in range(400):
+        key = rng.choice([None, 1, 2, 3]), rng.choice([None, "", "a"])
+        if key in state:
+            rows.append((*key, state.pop(key), "retract"))
+        if rng.random() < 0.7:
+            rows.append((*key, state.setdefault(key, value), "insert"))
+    if own_table:
+        pg.sql("CREATE TABLE t (v int, b varchar, a int, UNIQUE (b, a))")
+    table = pa.table(list(zip(*rows, strict=True)), names=["a", "b", "v", "_op"])
+    write(PostgresSink("public.t", dsn=pg.dsn, key=["a", "b"], create=True), table, job, batch_rows=97)
+    assert sorted(pg.sql("SELECT a, b, v FROM t"), key=repr) == sorted(((*k, v) for k, v in state.items()), key=repr)
+
+
+def test_a_job_upserts_and_leaves_the_other_columns_alone(pg, tmp_path):
+    pg.sql("CREATE TABLE t (k int PRIMARY KEY, v text, note text DEFAULT 'new'); INSERT INTO t VALUES (1, 'z', 'old')")
+    topology, table = sg.Topology("upsert"), pa.table({"v": ["a", "b", "c"], "k": [1, 2, 1]})
+    sink = cloudpickle.loads(cloudpickle.dumps(PostgresSink("t", dsn=pg.dsn, key="k")))
+    topology.spout("in", MemorySpout(table)).sink("out", sink)
+    assert topology.run(device="cpu", checkpoint=tmp_path).rows_written == 3
+    assert pg.sql("SELECT * FROM t ORDER BY k") == [(1, "c", "old"), (2, "b", "new")]
+    assert PASSWORD not in topology.explain(device="cpu") + repr(cloudpickle.loads(cloudpickle.dumps(sink)))
+
+
+def test_a_later_run_commits_once_and_fences_the_earlier(pg):
+    assert pg.sql("SHOW max_prepared_transactions") == [("0",)]
+    first = opened(PostgresSink("t", dsn=pg.dsn, create=True), NUMBERS.schema)
+    owed, _ = prepared_by(first, NUMBERS), prepared_by(first, pa.table({"n": [9]}))
+    other = opened(PostgresSink("t", dsn=pg.dsn), NUMBERS.schema, "another job")
+    others = prepared_by(other, pa.table({"n": [4]}))
+    assert pg.sql("SELECT * FROM t") == []
+    second = opened(PostgresSink("t", dsn=pg.dsn), NUMBERS.schema)
+    first.abort()
+    for step in (lambda: first.commit(owed), lambda: prepared_by(first, NUMBERS)):
+        with pytest.raises(ConnectorError, match="A later run of this job has taken over"):
+            step()
+    second.commit(owed), second.commit(owed), second.abort(), other.commit(others)
+    assert pg.sql("SELECT n FROM t ORDER BY n") == [(1,), (2,), (3,), (4,)]
+    assert tables(pg) == ["_streamgpu_sinks", "t"]
+    first.close(), second.close(), other.close()
+
+
+def test_a_transaction_whose_answer_is_lost_is_not_repeated(pg):
+    sink = opened(PostgresSink("t", dsn=pg.dsn, create=True), NUMBERS.schema)
+    attempt, calls = sink._database.attempt, []
+
+    def lose_every_other_answer(*arguments):
+        calls.append(attempt(*arguments))
+        if len(calls) % 2:
+            raise TransientError("The connection was lost.")
+
+    sink._database.attempt = lose_every_other_answer
+    sink.commit(prepared_by(sink, NUMBERS))
+    sink.close()
+    assert (len(calls), pg.sql("SELECT count(*) FROM t")) == (4, [(3,)])
+
+
+def test_a_server_that_is_down_is_waited_for(pg, monkeypatch, caplog):
+    sink = opened(PostgresSink("t", dsn=pg.dsn, create=True), NUMBERS.schema)
+    prepared, waits = prepared_by(sink, NUMBERS), []
+    pg.crash()
+    try:
+        with pytest.raises(TransientError, match=r"Connection refused.*Gave up after 100ms \(retry_for=\)"):
+            opened(PostgresSink("t", dsn=pg.dsn, retry_for="100ms"), NUMBERS.schema)
+    except BaseException:
+        pg.start()
+        raise
+
+    class Clock:
+        monotonic = staticmethod(lambda: 0)
+        sleep = staticmethod(lambda seconds: waits.append(seconds) or (len(waits) == 3 and pg.start()))
+
+    monkeypatch.setattr("streamgpu.connectors.retry.time", Clock)
+    sink.commit(prepared)
+    sink.close()
+    assert (len(waits), pg.sql("SELECT count(*) FROM t")) == (3, [(3,)])
+    assert "Trying again for 1m" in caplog.text and PASSWORD not in caplog.text
+
+
+def test_rows_that_break_a_constraint_wait_to_be_mended(pg):
+    pg.sql("CREATE TABLE t (n int CHECK (n < 3))")
+    sink = opened(PostgresSink("t", dsn=pg.dsn), NUMBERS.schema)
+    prepared = prepared_by(sink, NUMBERS)
+    with pytest.raises(DataError, match=r'violates check constraint.*rows wait in "public"."_streamgpu_'):
+        sink.commit(prepared)
+    pg.sql("ALTER TABLE t DROP CONSTRAINT t_n_check")
+    sink.commit(prepared)
+    assert pg.sql("SELECT count(*) FROM t") == [(3,)]
+    prepared = prepared_by(sink, NUMBERS)
+    pg.sql(f"DROP TABLE {tables(pg)[0]}")
+    with pytest.raises(ConnectorError, match="which is gone"):
+        sink.commit(prepared)
+    sink.close()
+
+
+def test_a_role_that_may_only_insert_can_stage_elsewhere(pg):
+    pg.sql(
+        "CREATE TABLE t (n int); CREATE ROLE clerk LOGIN PASSWORD 'pass-word'; CREATE SCHEMA own AUTHORIZATION clerk;"
+        "GRANT USAGE ON SCHEMA public TO clerk; GRANT SELECT, INSERT ON t TO clerk"
+    )
+    dsn = f"host=127.0.0.1 port={pg.port} dbname=postgres user=clerk password=pass-word"
+    with pytest.raises(ConnectorError, match=r"may not create any.*staging_schema="):
+        write(PostgresSink("t", dsn=dsn), NUMBERS, "job")
+    write(PostgresSink("t", dsn=dsn, staging_schema="own"), NUMBERS, "job")
+    assert (tables(pg), pg.sql("SELECT count(*) FROM t")) == (["t"], [(3,)])
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "data", "error", "message"),
+    [
+        (None, {}, {"n": [1]}, ConnectorError, "no table .* create=True"),
+        ("name text", {}, {"Name": ["a"]}, ConnectorError, 'no column "Name". Did you mean "name"'),
+        ("n int", {"key": "n"}, {"n": [1]}, ConnectorError, "CREATE UNIQUE INDEX"),
+        ("n smallint", {}, {"n": [70_000]}, DataError, '"70000" is out of range.*column n'),
+        ("s text", {}, {"s": ["a\0"]}, DataError, "0x00"),
+        ("n int UNIQUE", {"key": "n"}, {"n": [1], "_op": ["upsert"]}, DataError, "not 'upsert'"),
+        (None, {}, {"n": [1], "_op": ["insert"]}, TopologyError, "Give key="),
+        (None, {"key": "id"}, {"ID": [1]}, TopologyError, 'Did you mean "ID"'),
+        (None, {}, {"é" * 32: [1]}, TopologyError, "1 to 63 bytes"),
+        (None, {}, {"n": [pa.MonthDayNano([1, 1, 1])]}, TopologyError, 'no type for column "n"'),
+    ],
+)
+def test_a_mistake_names_its_cause(pg, columns, options, data, error, message):
+    if columns:
+        pg.sql(f"CREATE TABLE t ({columns})")
+    with pytest.raises(error, match=message):
+        write(PostgresSink("t", dsn=pg.dsn, **options), pa.table(data), "job")
+
+
+@pytest.mark.parametrize(
+    "dsn",
+    [
+        "postgresql://writer:wrong-swordfish@127.0.0.1:{}/postgres",
+        "postgresql://writer:a@swordfish@127.0.0.1:{}/postgres",
+        "postgresql://writer:12/swordfish@127.0.0.1:{}/postgres",
+        "postgresql://writer:%zzswordfish@127.0.0.1:{}/postgres",
+        "host=127.0.0.1 port={} password=a swordfish",
+    ],
+)
+def test_no_error_shows_the_password(pg, dsn):
+    with pytest.raises(sg.StreamError, match=r"dsn cannot be read|password authentication failed") as caught:
+        write(PostgresSink("t", dsn=dsn.format(pg.port)), NUMBERS)
+    assert not isinstance(caught.value, TransientError)
+    assert "swordfish" not in "".join(traceback.format_exception(caught.value, limit=0))
