@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from streamgpu.columns.conform import conform
 from streamgpu.columns.types import plain_schema
+from streamgpu.connectors.arrow import carried_schema, stream_of
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError, StreamError
 from streamgpu.core.location import mistake
@@ -16,13 +17,17 @@ from streamgpu.core.spout import Partition, Position, Spout
 
 
 class MemorySpout(Spout):
-    """A table as one bounded partition, in batches of `batch_rows` or else of the size that suits the device."""
+    """A table as one bounded partition, in batches of `batch_rows` or else of the size that suits the device.
+
+    Any other Arrow stream, such as a Polars or pandas frame or a DuckDB result, is read whole, here and now.
+    """
 
     bounded = True
 
-    def __init__(self, table: pa.Table | pa.RecordBatch, *, batch_rows: int | None = None) -> None:
+    def __init__(self, table: Any, *, batch_rows: int | None = None) -> None:
         if not isinstance(table, pa.Table | pa.RecordBatch):
-            raise mistake(f"MemorySpout needs a pyarrow table, not {type(table).__name__}. Make one with pa.table().")
+            with stream_of(table, "MemorySpout") as reader:
+                table = reader.read_all().cast(carried_schema(reader.schema))
         if batch_rows is not None and (not isinstance(batch_rows, Integral) or batch_rows < 1):
             raise mistake(f"batch_rows={batch_rows!r} must be a whole number, 1 or more.")
         if len(set(table.schema.names)) < table.num_columns:

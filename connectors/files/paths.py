@@ -13,6 +13,7 @@ from typing import Any
 from streamgpu.connectors.files.rotation import unstamped
 from streamgpu.core.errors import ConnectorError, suggest
 from streamgpu.core.location import Location, mistake
+from streamgpu.core.paths import LocalPath
 
 Files = Mapping[str, os.stat_result]
 Signature = tuple[int, int, int]
@@ -25,13 +26,13 @@ _WILDCARD = re.compile(r"[*?[]")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(?=://)")
 
 
-def local_path(path: Any, what: str) -> str:
+def local_path(path: Any, what: str, takes: str = "a local path") -> str:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise mistake(f"{what} must be a path, as a str or a PathLike, not {path!r}.")
     if url := _URL.match(text):
-        raise mistake(f"{what} must be a local path, not a {url[0]}:// address.")
-    return os.path.expanduser(text)
+        raise mistake(f"{what} must be {takes}, not a {url[0]}:// address.")
+    return LocalPath(os.path.expanduser(text))
 
 
 def absolute_pattern(pattern: str) -> str:

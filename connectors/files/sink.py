@@ -1,20 +1,23 @@
 """The sink that writes files."""
 
 import contextlib
+import functools
 import json
 import os
 import re
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from streamgpu.checkpoints.address import Address
+from streamgpu.connectors.files.layout import Layout
 from streamgpu.connectors.files.paths import check_format, local_path
-from streamgpu.connectors.files.pending import UNPUBLISHED, fence, pending_prefix, publish, remove_if_empty, sync_folder
+from streamgpu.connectors.files.pending import Folder, LocalFolder, pending_prefix
 from streamgpu.connectors.files.writers import EXTENSIONS, Writer, check_schema, make_writer
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError
@@ -22,6 +25,12 @@ from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.time import SECOND_US, Duration, parse_duration
 
+MAX_OPEN_FILES = 32
+HELD_BYTES = 32 << 20
+"""How much waits to be sorted into partitions. The more there is, the fewer files many partitions make."""
+_HELD_BATCHES = 4096
+_LARGEST_COPY_BYTES = 4 << 30
+"""S3 copies no object of more than 5 GiB in one request."""
 _NUMBERED = re.compile(r"part-(\d{10})-")
 _SLICES_PER_FILE = 8
 _TICKS_PER_AGE = 10
@@ -36,35 +45,52 @@ class _OpenFile:
 
 
 class FileSink(Sink):
-    """Writes JSON lines, CSV or Parquet files into `folder`. A file appears whole or not at all.
+    """Writes JSON lines, CSV or Parquet files into `folder`, local or at "s3://". A file appears whole or not at all.
 
     A file is closed when it reaches about `max_file_bytes`, when its first row is `max_file_age` old, and at the end.
     With checkpoints it is also closed at each one, and appears when that is complete, so each row is written once.
-    """
 
-    _own_thread = False
+    Rows go into a subfolder for each `partition_unit` of the column `partition_time`, and for each value of the columns
+    `partition_by`. With `escape_formulas`, CSV text that a spreadsheet would run gets a ' before it. An S3 that is out
+    of reach is retried for `retry_for`.
+    """
 
     def __init__(
         self,
         folder: str | os.PathLike[str],
         *,
         format: str = "parquet",
+        partition_by: str | Sequence[str] = (),
+        partition_time: str | None = None,
+        partition_unit: str = "day",
         max_file_bytes: int = 128 << 20,
         max_file_age: Duration = "1m",
+        escape_formulas: bool = True,
+        retry_for: Duration = "1m",
     ) -> None:
-        self._folder = local_path(folder, "folder")
+        self._place = _place(folder)
+        self._own_thread = isinstance(self._place, Address)
         check_format(format)
         if type(max_file_bytes) is not int or max_file_bytes <= 0:
             raise mistake(f"max_file_bytes={max_file_bytes!r} must be a whole number of bytes, more than zero.")
+        if isinstance(self._place, Address) and max_file_bytes > _LARGEST_COPY_BYTES:
+            raise mistake(f"max_file_bytes={max_file_bytes!r} must be at most 4 GiB on S3.")
         age_us = parse_duration(max_file_age, "max_file_age")
         self.tick_every = timedelta(microseconds=min(max(age_us // _TICKS_PER_AGE, 1_000), SECOND_US))
         self._format = format
+        self._layout = Layout(partition_by, partition_time, partition_unit)
         self._max_file_bytes = max_file_bytes
         self._max_age_seconds = age_us / SECOND_US
-        self._current: _OpenFile | None = None
+        self._escape_formulas = escape_formulas
+        self._retry_us = parse_duration(retry_for, "retry_for")
         self._pending = ""
         self._holds_back = False
         self._number = 0
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = 0
+        self._held_deadline = 0.0
+        self._open: dict[str, _OpenFile] = {}
+        """By partition, from the one that has gone longest without a row."""
         self._closed: list[str] = []
         """The files that wait for the next checkpoint."""
         self._prepared: list[str] = []
@@ -72,67 +98,67 @@ class FileSink(Sink):
         """The pending folders of this job's earlier runs."""
 
     def __repr__(self) -> str:
-        return f"FileSink({self._folder!r}, format={self._format!r})"
+        return f"FileSink({self._label!r}, format={self._format!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy may be opened in another working directory."""
-        return vars(self) | {"_folder": os.path.join(os.getcwd(), self._folder)}
+        place = self._place if isinstance(self._place, Address) else os.path.join(os.getcwd(), self._place)
+        return {name: value for name, value in vars(self).items() if name != "_folder"} | {"_place": place}
 
     def check(self, schema: pa.Schema) -> None:
         if not schema.names:
             raise mistake("A FileSink needs at least one column to write.")
         check_schema(self._format, schema)
+        self._layout.check(schema)
 
     def open(self, ctx: Context) -> None:
-        self._schema = ctx.schema
+        self._schema = self._layout.stored(ctx.schema)
         self._holds_back = ctx.job_id is not None
         self._closed, self._prepared = [], []
         # Numbers carry on from the folder's last, and the token keeps apart writers that run at the same time.
         self._token = secrets.token_hex(6)
         prefix = pending_prefix(ctx)
         with self._writing():
-            with contextlib.suppress(FileExistsError):  # Something that is not a folder: listing it says so.
-                os.makedirs(self._folder)
-                sync_folder(os.path.dirname(os.path.abspath(self._folder)))
-            names = os.listdir(self._folder)
-            self._number = _last_number(names)
-            # Listed only now, so that a run which has itself been fenced cannot remove a later one's folder.
-            self._earlier = [name for name in names if self._holds_back and name.startswith(prefix)]
-            self._pending = prefix + self._token
-            os.mkdir(self._path(self._pending))
-            if self._holds_back:
-                sync_folder(self._folder)
+            self._folder = self._make_folder(prefix + self._token)
+            names = self._folder.open()
+        self._pending = self._folder.pending
+        self._number = _last_number(names)
+        # Listed only now, so that a run which has itself been fenced cannot remove a later one's folder.
+        self._earlier = [name for name in names if self._holds_back and name.startswith(prefix)]
 
     def write(self, batch: pa.RecordBatch) -> None:
-        slices = 1 + batch.nbytes * _SLICES_PER_FILE // self._max_file_bytes
-        step = max(1, batch.num_rows // slices)
-        with self._writing():
-            for start in range(0, batch.num_rows, step):
-                current = self._current or self._start()
-                current.writer.write(batch.slice(start, step))
-                if current.file.tell() >= self._max_file_bytes:
-                    self._roll()
+        deadline = time.monotonic() + self._max_age_seconds
+        if not self._layout:
+            self._write("", batch, deadline)
+        else:
+            self._held_deadline = self._held_deadline if self._held else deadline
+            self._held.append(batch)
+            self._held_bytes += batch.get_total_buffer_size()
+            if self._held_bytes >= HELD_BYTES or len(self._held) >= _HELD_BATCHES:
+                self._deal_out()
         self.on_tick()
 
     def on_tick(self) -> None:
-        if self._current is not None and time.monotonic() >= self._current.deadline:
-            self._roll()
+        now = time.monotonic()
+        if self._held and now >= self._held_deadline:
+            self._deal_out()
+        for partition in [partition for partition, each in self._open.items() if now >= each.deadline]:
+            self._finish(partition)
+        if not self._holds_back:
+            self.commit(self._seal())
 
     def prepare(self, checkpoint: int) -> bytes:
-        self._finish()
-        if not self._closed:
-            return b""
-        with self._writing():
-            sync_folder(self._path(self._pending))
-        self._prepared, self._closed = self._closed, []
-        return json.dumps({"pending": self._pending, "files": self._prepared}).encode()
+        self._deal_out()
+        for partition in list(self._open):
+            self._finish(partition)
+        return self._seal()
 
     def commit(self, prepared: bytes) -> None:
         if prepared:
             files = json.loads(prepared)
             self._number = max(self._number, _last_number(files["files"]))  # They may be an earlier run's.
             with self._writing():
-                publish(self._folder, files["pending"], files["files"])
+                self._folder.publish(files["pending"], files["files"])
             self._prepared = []
 
     def abort(self) -> None:
@@ -141,7 +167,7 @@ class FileSink(Sink):
         self._discard()
         with self._writing():
             while self._earlier:
-                fence(self._folder, self._earlier.pop())
+                self._folder.fence(self._earlier.pop())
 
     def close(self) -> None:
         """A file that was prepared stays, for a later commit."""
@@ -149,52 +175,88 @@ class FileSink(Sink):
         pending, self._pending = self._pending, ""
         if pending:
             with self._writing():
-                remove_if_empty(self._path(pending))
+                self._folder.close()
 
-    def _start(self) -> _OpenFile:
+    @property
+    def _label(self) -> str:
+        return self._place.label if isinstance(self._place, Address) else self._place
+
+    @functools.cached_property
+    def _folder(self) -> Folder:
+        """Until it is opened, it has no pending folder of its own, but can commit."""
+        return self._make_folder("")
+
+    def _make_folder(self, pending: str) -> Folder:
+        if not isinstance(self._place, Address):
+            return LocalFolder(self._place, pending)
+        from streamgpu.connectors.files.bucket import BucketFolder
+
+        return BucketFolder(self._place, pending, self._retry_us)
+
+    def _deal_out(self) -> None:
+        held, self._held, self._held_bytes = self._held, [], 0
+        for partition, rows in self._layout.split(held) if held else ():
+            self._write(partition, rows, self._held_deadline)
+            if partition in self._open:
+                with self._writing():
+                    self._open[partition].writer.flush()
+
+    def _write(self, partition: str, batch: pa.RecordBatch, deadline: float) -> None:
+        slices = 1 + batch.nbytes * _SLICES_PER_FILE // self._max_file_bytes
+        step = max(1, batch.num_rows // slices)
+        with self._writing():
+            for start in range(0, batch.num_rows, step):
+                current = self._open[partition] = self._open.pop(partition, None) or self._start(partition, deadline)
+                current.writer.write(batch.slice(start, step))
+                if current.file.tell() >= self._max_file_bytes:
+                    self._finish(partition)
+
+    def _start(self, partition: str, deadline: float) -> _OpenFile:
+        if len(self._open) >= MAX_OPEN_FILES:
+            self._finish(next(iter(self._open)))
         self._number += 1
-        name = f"part-{self._number:010d}-{self._token}{EXTENSIONS[self._format]}"
+        name = os.path.join(partition, f"part-{self._number:010d}-{self._token}{EXTENSIONS[self._format]}")
         with contextlib.ExitStack() as undo:
-            file = open(self._path(self._pending, name + UNPUBLISHED), "xb")  # noqa: SIM115
-            undo.callback(os.remove, file.name)
+            file = self._folder.create(name)
+            undo.callback(self._folder.remove, [name])
             undo.enter_context(file)
-            writer = make_writer(self._format, file, self._schema, self._max_file_bytes)
+            writer = make_writer(self._format, file, self._schema, self._max_file_bytes, self._escape_formulas)
             undo.pop_all()
-        self._current = _OpenFile(name, file, writer, time.monotonic() + self._max_age_seconds)
-        return self._current
+        return _OpenFile(name, file, writer, deadline)
 
-    def _roll(self) -> None:
-        self._finish()
-        if not self._holds_back:
-            self.commit(self.prepare(0))
+    def _finish(self, partition: str) -> None:
+        """Make an open file whole and durable."""
+        current = self._open[partition]
+        with self._writing():
+            current.writer.finish()
+            self._folder.keep(current.name, current.file)
+            current.file.close()
+        del self._open[partition]
+        self._closed.append(current.name)
 
-    def _finish(self) -> None:
-        """Make the open file whole and durable, if there is one."""
-        if (current := self._current) is not None:
-            with self._writing():
-                current.writer.finish()
-                current.file.flush()
-                os.fsync(current.file.fileno())
-                current.file.close()
-            self._current = None
-            self._closed.append(current.name)
+    def _seal(self) -> bytes:
+        if not self._closed:
+            return b""
+        with self._writing():
+            self._folder.seal()
+        self._prepared, self._closed = self._closed, []
+        return json.dumps({"pending": self._pending, "files": self._prepared}).encode()
 
     def _discard(self) -> None:
         """Remove what has not been prepared."""
-        current, self._current = self._current, None
-        if current is not None:
+        self._held, self._held_bytes = [], 0
+        while self._open:
+            current = self._open.popitem()[1]
             # Closing flushes, which fails again on a full disk. These bytes are not wanted.
             with contextlib.suppress(OSError):
                 current.writer.discard()
             with contextlib.suppress(OSError):
                 current.file.close()
             self._closed.append(current.name)
-        while self._closed:
-            with self._writing(), contextlib.suppress(FileNotFoundError):
-                os.remove(self._path(self._pending, self._closed.pop() + UNPUBLISHED))
-
-    def _path(self, *names: str) -> str:
-        return os.path.join(self._folder, *names)
+        names, self._closed = self._closed, []
+        if names:
+            with self._writing():
+                self._folder.remove(names)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -202,10 +264,19 @@ class FileSink(Sink):
             yield
         except OSError as error:
             why = error.strerror or error
-            if isinstance(error, FileNotFoundError) and self._holds_back:
+            if isinstance(error, FileNotFoundError) and self._holds_back and self._pending:
                 why = f'"{self._pending}" is gone. It was removed, or a later run of this job has taken over'
-            raise ConnectorError(f'Cannot write to folder "{self._folder}": {why}.') from error
+            raise ConnectorError(f'Cannot write to folder "{self._label}": {why}.') from error
+
+
+def _place(folder: Any) -> str | Address:
+    if not (isinstance(folder, str) and folder.startswith("s3://")):
+        return local_path(folder, "folder", "a local path or an s3:// address")
+    try:
+        return Address(folder)
+    except ValueError as error:
+        raise mistake(f"The folder's {error}") from None
 
 
 def _last_number(names: Iterable[str]) -> int:
-    return max((int(match[1]) for match in map(_NUMBERED.match, names) if match), default=0)
+    return max((int(match[1]) for name in names if (match := _NUMBERED.match(os.path.basename(name)))), default=0)

@@ -14,6 +14,9 @@ class Writer(Protocol):
 
     def write(self, batch: pa.RecordBatch) -> None: ...
 
+    def flush(self) -> None:
+        """Hold no more rows in memory."""
+
     def finish(self) -> None: ...
 
     def discard(self) -> None: ...
@@ -26,6 +29,9 @@ class _TextWriter:
 
     def write(self, batch: pa.RecordBatch) -> None:
         self._file.write(self._encode(batch))
+
+    def flush(self) -> None:
+        pass
 
     def finish(self) -> None:
         pass
@@ -40,24 +46,26 @@ def check_schema(format: str, schema: pa.Schema) -> None:
 
         writer.check_schema(schema)
     else:
-        _text_encoding(format, schema)
+        _text_encoding(format, schema, False)
 
 
-def make_writer(format: str, file: BinaryIO, schema: pa.Schema, max_file_bytes: int) -> Writer:
+def make_writer(format: str, file: BinaryIO, schema: pa.Schema, max_file_bytes: int, escape_formulas: bool) -> Writer:
     if format == "parquet":
         from streamgpu.formats.parquet.writer import ParquetWriter
 
         return ParquetWriter(file, schema, max_file_bytes)
-    header, encode = _text_encoding(format, schema)
+    header, encode = _text_encoding(format, schema, escape_formulas)
     file.write(header)
     return _TextWriter(file, encode)
 
 
-def _text_encoding(format: str, schema: pa.Schema) -> tuple[bytes, Callable[[pa.RecordBatch], pa.Buffer]]:
+def _text_encoding(
+    format: str, schema: pa.Schema, escape_formulas: bool
+) -> tuple[bytes, Callable[[pa.RecordBatch], pa.Buffer]]:
     if format == "csv":
         from streamgpu.formats.csv.encoder import CsvEncoder
 
-        csv = CsvEncoder(schema)
+        csv = CsvEncoder(schema, escape_formulas)
         return csv.header, csv.encode
 
     from streamgpu.formats.json.encoder import JsonEncoder

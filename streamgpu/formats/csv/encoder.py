@@ -1,5 +1,6 @@
 """Columns to CSV, by Arrow. Text is always quoted, so that an empty string and a null stay different."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -8,10 +9,15 @@ from streamgpu.core.location import mistake
 
 _types = pa.types
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+_FORMULA = r"^(?: *[-=+@]|[\t\r])"
+_HARMLESS = r"^(?:[-+][\d.]*(?:[eE][-+]?\d+)?|[=@])$"
+"""A number, or a sign alone."""
+_MAY_START_FORMULA = np.isin(np.arange(256), list(b" -=+@\t\r"))
 
 
 class CsvEncoder:
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, escape_formulas: bool) -> None:
+        self._escape_formulas = escape_formulas
         for field in schema:
             try:
                 if isinstance(field.type, pa.BaseExtensionType):  # A null of it could be written, but no value.
@@ -22,16 +28,33 @@ class CsvEncoder:
                     f'CSV cannot hold column "{field.name}", of type {field.type}. Select its parts, or use '
                     'format="parquet".'
                 ) from error
-        self.header = (",".join('"' + name.replace('"', '""') + '"' for name in schema.names) + "\n").encode()
+        names = _inert(pa.array(schema.names, pa.string())).to_pylist() if escape_formulas else schema.names
+        self.header = (",".join('"' + name.replace('"', '""') + '"' for name in names) + "\n").encode()
 
     def encode(self, batch: pa.RecordBatch) -> pa.Buffer:
         columns = [_writable(column) for column in batch.columns]
+        if self._escape_formulas:
+            texts = [not _types.is_timestamp(type) for type in batch.schema.types]
+            columns = [_inert(column) if text else column for column, text in zip(columns, texts, strict=True)]
         if len(columns) == 1 and columns[0].null_count:
             return _lone_column(columns[0])
         out = pa.BufferOutputStream()
         options = pyarrow.csv.WriteOptions(include_header=False)
         pyarrow.csv.write_csv(pa.record_batch(columns, names=batch.schema.names), out, options)
         return out.getvalue()
+
+
+def _inert(array: pa.Array) -> pa.Array:
+    """Put an apostrophe before text that a spreadsheet would take for a formula. Quotes do not stop it."""
+    if array.type not in (pa.string(), pa.large_string()):
+        return array
+    _, offsets, data = array.buffers()
+    starts = np.frombuffer(offsets, np.int32 if array.type == pa.string() else np.int64)[array.offset :][: len(array)]
+    # A look at each first byte, so that ordinary text costs no regular expression.
+    if not data or not _MAY_START_FORMULA[np.frombuffer(data, np.uint8).take(starts, mode="clip")].any():
+        return array
+    harmless = pc.match_substring_regex(array, _HARMLESS)
+    return pc.if_else(harmless, array, pc.replace_substring_regex(array, _FORMULA, r"'\0"))
 
 
 def _lone_column(array: pa.Array) -> pa.Buffer:

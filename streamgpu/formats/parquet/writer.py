@@ -36,10 +36,10 @@ class ParquetWriter:
         self._batches.append(pa.concat_batches([batch]) if batch.get_total_buffer_size() > 2 * nbytes else batch)
         self._held_bytes += nbytes
         if self._held_bytes >= self._group_bytes or len(self._batches) >= _ROW_GROUP_BATCHES:
-            self._flush()
+            self.flush()
 
     def finish(self) -> None:
-        self._flush()
+        self.flush()
         self._writer.close()
 
     def discard(self) -> None:
@@ -47,7 +47,7 @@ class ParquetWriter:
         writer, self._writer.is_open = self._writer.writer, False
         writer.close()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         batches, self._batches, self._held_bytes = self._batches, [], 0
         if batches:
             self._writer.write_table(pa.Table.from_batches(batches))
