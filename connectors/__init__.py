@@ -1,12 +1,14 @@
 """Spouts and sinks."""
 
+from streamgpu.connectors.arrow import ArrowSpout
 from streamgpu.connectors.console import ConsoleSink
 from streamgpu.connectors.files import FileSink, FileSpout
-from streamgpu.connectors.kafka import KafkaSink, KafkaSpout
+from streamgpu.connectors.kafka import KafkaSink, KafkaSpout, SchemaRegistry
 from streamgpu.connectors.memory import MemorySink, MemorySpout
 from streamgpu.connectors.postgres import PostgresSink
 
 __all__ = [
+    "ArrowSpout",
     "ConsoleSink",
     "FileSink",
     "FileSpout",
@@ -15,4 +17,5 @@ __all__ = [
     "MemorySink",
     "MemorySpout",
     "PostgresSink",
+    "SchemaRegistry",
 ]

@@ -78,7 +78,11 @@ class BucketFolder(Folder):
             pool.shutdown(cancel_futures=True)
 
     def remove(self, names: Sequence[str]) -> None:
-        self._tidy(lambda: [self._delete(self._waiting(self.pending, name)) for name in names])
+        def remove_each() -> None:
+            for name in names:
+                self._delete(self._waiting(self.pending, name))
+
+        self._tidy(remove_each)
 
     def fence(self, pending: str) -> None:
         self._tidy(lambda: self._delete(self._path(pending, _MARKER)))

@@ -206,7 +206,8 @@ class FileSink(Sink):
         step = max(1, batch.num_rows // slices)
         with self._writing():
             for start in range(0, batch.num_rows, step):
-                current = self._open[partition] = self._open.pop(partition, None) or self._start(partition, deadline)
+                current = self._open.pop(partition) if partition in self._open else self._start(partition, deadline)
+                self._open[partition] = current
                 current.writer.write(batch.slice(start, step))
                 if current.file.tell() >= self._max_file_bytes:
                     self._finish(partition)

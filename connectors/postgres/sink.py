@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -55,7 +56,7 @@ class PostgresSink(Sink):
             check_name(name, "table")
         if staging_schema is not None:
             check_name(staging_schema, "staging_schema")
-        self._key = [key] if isinstance(key, str) else list(key) if isinstance(key, list | tuple) else [key]
+        self._key: list[Any] = list(key) if isinstance(key, list | tuple) else [key]
         if not all(isinstance(name, str) for name in self._key) or len(set(self._key)) < len(self._key):
             raise mistake(f"key={key!r} must be a column's name, or a list of different ones.")
         self._options = connection_options(dsn)

@@ -1,5 +1,7 @@
 """Columns to CSV, by Arrow. Text is always quoted, so that an empty string and a null stay different."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -49,7 +51,8 @@ def _inert(array: pa.Array) -> pa.Array:
     if array.type not in (pa.string(), pa.large_string()):
         return array
     _, offsets, data = array.buffers()
-    starts = np.frombuffer(offsets, np.int32 if array.type == pa.string() else np.int64)[array.offset :][: len(array)]
+    starts: Any = np.frombuffer(offsets, "i4" if array.type == pa.string() else "i8", array.offset + len(array))
+    starts = starts[array.offset :]
     # A look at each first byte, so that ordinary text costs no regular expression.
     if not data or not _MAY_START_FORMULA[np.frombuffer(data, np.uint8).take(starts, mode="clip")].any():
         return array

@@ -70,7 +70,9 @@ def test_many_partitions_take_few_files_and_little_memory(tmp_path, monkeypatch,
     sink.commit(sink.prepare(0))
     sink.close()
     assert len(list(tmp_path.rglob("*.parquet"))) == 5 * 20
-    assert duck.sql(f"FROM '{tmp_path}/*/*.parquet' SELECT count(*), count(DISTINCT n)").fetchall() == [(60_000, 60_000)]
+    assert duck.sql(f"FROM '{tmp_path}/*/*.parquet' SELECT count(*), count(DISTINCT n)").fetchall() == [
+        (60_000, 60_000)
+    ]
     assert pq.read_table(tmp_path / "k=7")["n"].to_pylist() == list(range(7, 60_000, 20))
 
 
