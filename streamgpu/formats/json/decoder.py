@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamgpu.columns import convert
 from streamgpu.columns.batch import Batch
@@ -213,8 +214,21 @@ class _Decoding:
         # Bad elements stay in the array, under rows that are not kept, so their words must not be read.
         elements = convert.to_arrow(inner._column(node.elements.root, inner._reasons is not None), count, HOST)
         bitmap = pa.py_buffer(np.packbits(np.frombuffer(valid, np.uint8), bitorder="little"))
+        if pa.types.is_fixed_size_list(node.type):
+            elements = self._fit(node, elements, offsets, np.frombuffer(valid, np.uint8) != 0)
+            return pa.Array.from_buffers(node.type, self._rows, [bitmap], children=[elements])
         bounds = pa.py_buffer(offsets if pa.types.is_large_list(node.type) else offsets.astype(np.int32))
         return pa.Array.from_buffers(node.type, self._rows, [bitmap, bounds], children=[elements])
+
+    def _fit(self, node: Node, elements: pa.Array, offsets: Rows, present: Rows) -> pa.Array:
+        """Return a vector's elements for every row. One of another length makes its row bad."""
+        width, lengths = node.type.list_size, np.diff(offsets)
+        fits = lengths == width
+        if len(wrong := np.flatnonzero(present & ~fits)):
+            start = f'column "{node.path}" is a vector of {width}, but the value has a length of'
+            self._add_bad(wrong, pc.binary_join_element_wise(start, pa.array(lengths[wrong]).cast(pa.string()), " "))
+        places = (offsets[:-1, None] + np.arange(width)).ravel()
+        return elements if fits.all() else elements.take(pa.array(places, mask=np.repeat(~fits, width)))
 
 
 def _nulls(node: Node, rows: int, zeros: Buffer) -> Column:

@@ -170,7 +170,7 @@ def _rules(type: pa.DataType, path: str) -> tuple[dict[int, int], dict[int, int]
         return _TIME_TEXT, {FORM: TIME_OF_DAY, UNIT: TICKS[type.unit]}
     if types.is_struct(type):
         return {tokens.OBJECT: SET_VALID}, {}
-    if types.is_list(type) or types.is_large_list(type):
+    if types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type):
         return {tokens.ARRAY: SET_VALID}, {}
     text = type.value_type if types.is_dictionary(type) else type
     if text in _BINARY_TYPES or text in (pa.string(), pa.large_string(), pa.string_view()):
