@@ -28,10 +28,11 @@ from streamgpu.core.location import mistake
 from streamgpu.core.paths import LocalPath
 from streamgpu.core.sink import Sink
 from streamgpu.core.sizes import format_size
-from streamgpu.planner.graph import Graph, Write
+from streamgpu.core.spout import Spout
+from streamgpu.planner.graph import Graph, Read, Write
 
-JOB_MODULE = "streamgpu_job"
-"""The name under which the command line runs a job's file."""
+_JOB_MODULE = "streamgpu_job"
+"""How the name starts under which the command line runs a job's file."""
 _LARGEST_BYTES = 400 << 20
 """Ray keeps it in one message, of at most 512 MB."""
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -48,14 +49,16 @@ class Shipment:
     """The client's working folder, if the user's code might need it and the workers are not in it already."""
 
 
-def client_sinks(graph: Graph) -> list[Sink]:
-    sinks = [node.step.sink for node in graph.nodes if isinstance(node.step, Write)]
-    return [sink for sink in sinks if getattr(sink, "_in_client", False)]
+def in_client(graph: Graph) -> list[Spout | Sink]:
+    """Return the spouts and sinks that belong in the user's own process."""
+    steps = [node.step for node in graph.nodes]
+    ends = [step.sink if isinstance(step, Write) else step.spout for step in steps if isinstance(step, Read | Write)]
+    return [end for end in ends if getattr(end, "_in_client", False)]
 
 
 def pack(graph: Graph, *, attached: bool, same_folder: bool) -> Shipment:
     """If the client stays `attached`, the sinks that run in it are sent without their contents."""
-    hollow = {id(sink) for sink in client_sinks(graph)} if attached else set()
+    hollow = {id(end) for end in in_client(graph) if attached and isinstance(end, Sink)}
     folder = None if same_folder else os.getcwd()
     file = io.BytesIO()
     with _by_value({node.where.file for node in graph.nodes}):
@@ -69,7 +72,7 @@ def pack(graph: Graph, *, attached: bool, same_folder: bool) -> Shipment:
             f'topology "{graph.name}" holds {format_size(file.tell())}, and at most {format_size(_LARGEST_BYTES)} can '
             "be shipped to a cluster. Read large tables with a FileSpout, and load models in a bolt's open()."
         )
-    modules, sources = gather(writer.modules - {JOB_MODULE})
+    modules, sources = gather(name for name in writer.modules if name and not name.startswith(_JOB_MODULE))
     for name in writer.files | {node.where.file for node in graph.nodes}:
         if name not in sources and is_local(name):
             sources[name] = "".join(linecache.getlines(name))
@@ -109,7 +112,7 @@ def _by_value(files: set[str]) -> Iterator[None]:
         registered = cloudpickle.list_registry_pickle_by_value()
         for name, module in list(sys.modules.items()):
             names = vars(module) if type(module) is ModuleType else {}
-            own = name == JOB_MODULE or names.get("__file__") in local
+            own = name.startswith(_JOB_MODULE) or names.get("__file__") in local
             if own and names.get("__name__") == name and name not in registered:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
