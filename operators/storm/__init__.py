@@ -1,0 +1,1 @@
+"""Bolts for code that was written for Storm."""
