@@ -1,5 +1,6 @@
 """The spout that reads a Kafka topic."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
@@ -100,6 +101,14 @@ class KafkaSpout(DecodingSpout):
     def _leaders(self) -> dict[str, str]:
         """Return the host of each partition's leader, as last seen. A partition that has none just now is left out."""
         return (self._listed or self._list()).leaders
+
+    def _with_key(self) -> tuple["KafkaSpout", str]:
+        """For a lookup join: a copy that also gives each message's key, and the name of that column."""
+        keyed, name = copy.copy(self), self._metadata.get("key", "message key")
+        if "key" not in self._metadata:
+            keyed._metadata = self._metadata | {"key": name}
+            keyed.schema = self.schema.append(pa.field(name, pa.binary()))
+        return keyed, name
 
     def _sample(self) -> list[bytes]:
         from streamgpu.connectors.kafka.sample import sample_values
