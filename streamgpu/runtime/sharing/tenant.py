@@ -3,13 +3,14 @@
 import contextlib
 import math
 import threading
+import time
 from typing import Any
 
 from streamgpu.devices.base import Lane, Lease
 from streamgpu.devices.registry import get_device
 from streamgpu.runtime.memory import StateBudget
 from streamgpu.runtime.sharing.dispatcher import Dispatcher, Ended, Roster
-from streamgpu.runtime.sharing.pressure import Pressure, check_limit
+from streamgpu.runtime.sharing.pressure import LEAST_BATCH_BYTES, Pressure, check_limit
 from streamgpu.runtime.sharing.terms import Terms
 from streamgpu.runtime.sharing.worker import WORKER, Worker
 from streamgpu.runtime.task import Steppable, Steps
@@ -17,6 +18,9 @@ from streamgpu.scheduler.dispatch import PRIORITIES
 from streamgpu.scheduler.dispatch.baselines import Fifo
 
 __all__ = ["Tenant", "Terms"]
+
+_MOST_DEFERRED_SECONDS = 0.025
+_RECHECK_SECONDS = 0.001
 
 
 class Tenant:
@@ -29,6 +33,8 @@ class Tenant:
         self.sharing = sharing
         self.python_bolts: list[str] = []
         self.budget = StateBudget(terms.memory_limit_bytes)
+        self.defers_to: list[Tenant] = []
+        """The real-time tenants for whose steps its Python bolts wait. The worker sets it."""
         self._threads = threads
         self._ended = ended
         self._worker = worker
@@ -50,6 +56,8 @@ class Tenant:
         dispatcher = Dispatcher(Fifo(), 1) if member.own_thread else self._worker.dispatcher(member.device)  # type: ignore[attr-defined, unused-ignore]
         pressure = self._pressure(member.device)  # type: ignore[attr-defined, unused-ignore]
         life = _watched(member, pressure) if pressure.room.device.is_gpu else member.run()
+        if member.python and member.own_thread:  # type: ignore[attr-defined, unused-ignore]
+            life = self._deferring(life)
         with self._lock:
             if member.own_thread:
                 roster = Roster(dispatcher, self.claim, 1, member.name, self._on_end)
@@ -92,6 +100,9 @@ class Tenant:
 
     def batch_bytes(self, device_name: str) -> int:
         """How large one of its batches may be now: the device's size, or less while memory is short."""
+        # A spout sizes batches by its own time alone, and one call in a Python bolt can keep the GIL for a whole batch.
+        if self.python_bolts and self._batch_seconds < math.inf:
+            return LEAST_BATCH_BYTES
         return self._pressure(device_name).room.batch_bytes
 
     def batch_seconds(self) -> float:
@@ -103,6 +114,10 @@ class Tenant:
             self._batch_seconds = seconds
             for roster in self._shared.values():
                 roster.expect(seconds)
+
+    @property
+    def is_running(self) -> bool:
+        return any(roster.running for roster in list(self._shared.values()))
 
     def metrics(self) -> dict[str, Any]:
         """In values that JSON can hold."""
@@ -137,6 +152,17 @@ class Tenant:
                 if self._closed:
                     room.close()
             return self._pressures[device.name]
+
+    def _deferring(self, life: Steps) -> Steps:
+        """A thread of its own needs no slot, but it takes the GIL from a real-time batch at each of its many calls."""
+        with contextlib.closing(life):
+            while True:
+                latest = time.monotonic() + _MOST_DEFERRED_SECONDS
+                while any(other.is_running for other in self.defers_to) and (now := time.monotonic()) < latest:
+                    yield now + _RECHECK_SECONDS
+                if (until := next(life, None)) is None:
+                    return
+                yield until
 
     def _on_end(self, member: Steppable, error: BaseException | None) -> None:
         with self._lock:

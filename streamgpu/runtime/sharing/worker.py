@@ -80,12 +80,13 @@ class Worker:
                     dispatcher.use(POLICIES[sharing]())
             # Every tenant counts, whatever its devices: all of them need the cores and the interpreter.
             policy, claims = POLICIES[sharing](), [tenant.claim for tenant in self._tenants]
+            urgent = [tenant for tenant in self._tenants if tenant.claim.priority == "realtime"]
             for tenant in self._tenants:
                 tenant.cut_batches(policy.batch_seconds(tenant.claim, claims))
-            self._mind_the_interpreter()
+                tenant.defers_to = urgent if policy.cuts_batches and tenant not in urgent else []
+            self._mind_the_interpreter(urgent)
 
-    def _mind_the_interpreter(self) -> None:
-        urgent = [tenant for tenant in self._tenants if tenant.claim.priority == "realtime"]
+    def _mind_the_interpreter(self, urgent: "list[Tenant]") -> None:
         pairs = [(a, b) for a in urgent for b in self._tenants if b is not a and b.python_bolts]
         if pairs and self._usual_switch_seconds is None:
             self._usual_switch_seconds = sys.getswitchinterval()

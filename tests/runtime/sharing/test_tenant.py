@@ -255,3 +255,25 @@ def test_python_code_beside_a_real_time_tenant_is_reported_once(join, caplog, ur
     assert sys.getswitchinterval() < usual
     alerts.close()
     assert sys.getswitchinterval() == pytest.approx(usual)
+
+
+def test_a_python_bolt_gets_small_batches_and_waits_for_real_time_steps_but_not_for_ever(join):
+    running, release = threading.Event(), threading.Event()
+
+    def hold():
+        running.set()
+        release.wait(PATIENCE)
+        yield from ()
+
+    words, alerts = join("words"), join("alerts", priority="realtime")
+    usual = words.batch_bytes("cpu")
+    alerts.add(Member(hold))
+    assert running.wait(PATIENCE)
+    started = time.monotonic()
+    words.add(Member(steps(3), own_thread=True, python=True))
+    assert errors(words) == [None]
+    assert time.monotonic() - started >= 4 * 0.025
+    assert words.batch_bytes("cpu") == 64 << 10
+    release.set()
+    alerts.close()
+    assert words.batch_bytes("cpu") == usual
