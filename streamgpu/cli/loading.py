@@ -18,17 +18,41 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 def load_topology(file: Path, params: Sequence[str]) -> Topology:
     """Return what the file's `build(**params)` does, or else its `topology`."""
     given = _split(params)
+    return _load(file, _MODULE, lambda names: given)
+
+
+def load_topologies(files: Sequence[Path], params: Sequence[str]) -> list[Topology]:
+    """Each parameter goes to the files whose `build` takes it."""
+    if len(files) == 1:
+        return [load_topology(files[0], params)]
+    given, used = _split(params), set[str]()
+
+    def taken_by(names: Mapping[str, Any]) -> Mapping[str, str]:
+        known = inspect.signature(names["build"]).parameters if callable(names.get("build")) else dict[str, Any]()
+        any_name = any(each.kind is each.VAR_KEYWORD for each in known.values())
+        taken = {name: text for name, text in given.items() if any_name or name in known}
+        used.update(taken)
+        return taken
+
+    topologies = [_load(file, f"{_MODULE}_{number}", taken_by) for number, file in enumerate(files, 1)]
+    for name in given.keys() - used:
+        raise TopologyError(f'no build() in {", ".join(map(str, files))} has a parameter "{name}".')
+    return topologies
+
+
+def _load(file: Path, module_name: str, given: Callable[[Mapping[str, Any]], Mapping[str, str]]) -> Topology:
+    """`given` takes the file's names, and returns its parameters."""
     try:
         source = file.read_bytes()
     except OSError as error:
         raise TopologyError(f"{file} cannot be read: {error.strerror}.") from None
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module = sys.modules[module_name] = types.ModuleType(module_name)
     module.__file__ = str(file.resolve())
     sys.path.insert(0, str(file.resolve().parent))  # As Python does for a script, so that it can import its neighbours.
     loading = BEING_LOADED.set(True)
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
-        return _find(file, vars(module), given)
+        return _find(file, vars(module), given(vars(module)))
     except StreamError:
         raise
     except Exception as error:

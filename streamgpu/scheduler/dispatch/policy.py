@@ -9,8 +9,8 @@ PRIORITIES = ("realtime", "normal", "batch")
 """The most urgent first."""
 FLOOR = 0.05
 """The least part of a device that a tenant with no share is due, while there are few of them."""
-_SLICES = 10
-"""An urgent batch has several steps, and each may wait for one of another tenant's."""
+_SLICES = 6
+"""An urgent batch has several steps, and each may wait for one of another tenant's. Shorter slices cost throughput."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -207,7 +207,7 @@ def test_batches_are_cut_short_only_while_a_more_urgent_tenant_is_present(join):
     backfill = join("backfill", priority="batch", latency_us=10**7)
     assert backfill.batch_seconds() == math.inf
     alerts = join("alerts", priority="realtime")
-    assert (backfill.batch_seconds(), alerts.batch_seconds()) == (pytest.approx(0.005), math.inf)
+    assert (backfill.batch_seconds(), alerts.batch_seconds()) == (pytest.approx(0.05 / 6), math.inf)
     assert backfill.metrics()["neighbours"] == ["alerts"]
     alerts.close()
     assert backfill.batch_seconds() == math.inf

@@ -179,5 +179,5 @@ def test_among_equals_the_least_slack_goes_first_unless_another_is_in_debt():
 def test_only_less_urgent_tenants_have_their_batches_cut_and_never_by_a_baseline():
     claims = [Claim("a", 0.05, "realtime"), Claim("b", 0.01, "normal"), Claim("c", 9.0, "batch")]
     for sharing, make in POLICIES.items():
-        wanted = [math.inf] * 3 if sharing in ("fifo", "fair") else [math.inf, 0.005, 0.001]
+        wanted = [math.inf] * 3 if sharing in ("fifo", "fair") else [math.inf, 0.05 / 6, 0.01 / 6]
         assert [make().batch_seconds(claim, claims) for claim in claims] == pytest.approx(wanted)
