@@ -40,6 +40,10 @@ class DeviceError(StreamError):
     """A device is missing, is out of memory or has failed."""
 
 
+class ClusterError(StreamError):
+    """A cluster cannot be reached, refuses this client, or cannot do what was asked."""
+
+
 class EngineError(StreamError):
     """A bug in streamgpu itself."""
 

@@ -1,0 +1,75 @@
+"""The contract between the parts of a job, which have no threads, and whatever steps them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from streamgpu.devices.base import Lane
+from streamgpu.runtime.memory import StateBudget
+
+AGAIN = -math.inf
+"""Step me again, once others have had a turn."""
+WHEN_WOKEN = math.inf
+
+Steps = Generator[float, None, None]
+"""Yields the time at which to step it again, if it is not woken first. A needless step must do no harm."""
+
+
+class Steppable(ABC):
+    """A task, a shard's steward, or the coordinator."""
+
+    name: str
+    device = "cpu"
+    own_thread = False
+    """Whether it may wait, or runs users' code that may be tied to a thread."""
+    python = False
+    """Whether it runs a user's Python for each batch, and so holds the GIL."""
+    busy_seconds = cpu_seconds = 0.0
+
+    @property
+    def state_bytes(self) -> int:
+        """What it holds on its device. Asked between its steps."""
+        return 0
+
+    @abstractmethod
+    def run(self) -> Steps:
+        """Its whole life. Closing the generator cancels it."""
+
+    def backlog(self) -> tuple[int, float | None]:
+        """Return about how many bytes wait for it, and since when if that is known. It takes no lock."""
+        return 0, None
+
+    def relieve(self) -> bool:
+        """Ask for its state to be moved to the host, and return whether that can be done."""
+        return False
+
+
+@dataclass(frozen=True)
+class Clocks:
+    monotonic: Callable[[], float]
+    """Seconds, never going back."""
+    wall: Callable[[], float]
+    """Seconds since the epoch."""
+
+
+class Host(Protocol):
+    """Steps one shard's members: a `Tenant` on real threads, or a test on its own."""
+
+    budget: StateBudget
+
+    def add(self, member: Steppable) -> None: ...
+
+    def wake(self, member: Steppable) -> None:
+        """Harmless before `add`, and after the member's end."""
+
+    def lane(self, device_name: str) -> Lane: ...
+
+    def batch_bytes(self, device_name: str) -> int:
+        """How large a micro-batch may be now."""
+
+    def batch_seconds(self) -> float:
+        """How long one may take now."""
+
+    def metrics(self) -> dict[str, Any]: ...
