@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steppable, Steps
+from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN, Steppable, Steps
 from streamgpu.scheduler.dispatch import Claim, Policy, Step
 
 _OVERDUE_SECONDS = 0.25
@@ -35,68 +35,68 @@ class Dispatcher:
         self.lock = threading.Lock()
         self._policy = policy
         self._cores = self._slots = cores
-        self._rosters: dict[Claim, Roster] = {}
+        self._queues: dict[Claim, RunQueue] = {}
 
     def use(self, policy: Policy) -> None:
         with self.lock:
             self._policy = policy
-            for claim in self._rosters:
+            for claim in self._queues:
                 policy.join(claim)
 
-    # The rest is for rosters, which hold the lock.
+    # The rest is for queues, which hold the lock.
 
-    def join(self, roster: "Roster") -> None:
-        self._rosters[roster.claim] = roster
-        self._policy.join(roster.claim)
+    def join(self, queue: "RunQueue") -> None:
+        self._queues[queue.claim] = queue
+        self._policy.join(queue.claim)
         self._count_slots()
 
-    def leave(self, roster: "Roster") -> None:
-        del self._rosters[roster.claim]
-        self._policy.leave(roster.claim)
+    def leave(self, queue: "RunQueue") -> None:
+        del self._queues[queue.claim]
+        self._policy.leave(queue.claim)
         self._count_slots()
 
-    def grant(self, now: float, taker: "Roster | None" = None) -> None:
+    def grant(self, now: float, taker: "RunQueue | None" = None) -> None:
         """Fill the free slots. The calling thread will itself take the first turn that `taker` gets."""
-        rosters = self._rosters.values()
-        for roster in rosters:
-            roster.rouse(now)
-        asks = len(rosters) > 1 or self._policy.ranks_bolts
-        while able := [roster for roster in rosters if roster.can_run]:
+        queues = self._queues.values()
+        for queue in queues:
+            queue.rouse(now)
+        asks = len(queues) > 1 or self._policy.ranks_bolts
+        while able := [queue for queue in queues if queue.can_run]:
             if not asks:
-                roster, turn = able[0], _Turn(next(iter(able[0].ready)), now + able[0].patience_seconds)
-            elif sum(turn.overdue_at > now for roster in rosters for turn in roster.running.values()) < self._slots:
-                roster, turn = self._pick(able, now)
+                queue, turn = able[0], _Turn(next(iter(able[0].ready)), now + able[0].patience_seconds)
+            elif sum(turn.overdue_at > now for queue in queues for turn in queue.running.values()) < self._slots:
+                queue, turn = self._pick(able, now)
             else:
                 return
-            roster.give(turn, notify=roster is not taker or bool(roster.granted))
+            queue.give(turn, notify=queue is not taker or bool(queue.granted))
 
     def next_overdue_at(self, now: float) -> float:
-        times = (turn.overdue_at for roster in self._rosters.values() for turn in roster.running.values())
+        times = (turn.overdue_at for queue in self._queues.values() for turn in queue.running.values())
         return min((at for at in times if at > now), default=now)
 
     def report(self, turn: _Turn, seconds: float, now: float) -> None:
         if turn.step is not None and turn.policy is self._policy:
-            self._policy.served(turn.step, seconds, max(turn.step.nbytes - turn.member.backlog()[0], 0), now)  # type: ignore[attr-defined, unused-ignore]
+            self._policy.served(turn.step, seconds, max(turn.step.nbytes - turn.member.backlog()[0], 0), now)
 
-    def _pick(self, able: "list[Roster]", now: float) -> "tuple[Roster, _Turn]":
+    def _pick(self, able: "list[RunQueue]", now: float) -> "tuple[RunQueue, _Turn]":
         members: dict[Step, Steppable] = {}
-        for roster in able:
+        for queue in able:
             bolts = set()
-            for member, ready_at in roster.ready.items():
+            for member, ready_at in queue.ready.items():
                 if member.name not in bolts:
                     bolts.add(member.name)
-                    nbytes, oldest_at = member.backlog()  # type: ignore[attr-defined, unused-ignore]
+                    nbytes, oldest_at = member.backlog()
                     oldest_at = ready_at if oldest_at is None else oldest_at
-                    members[Step(roster.claim, member.name, ready_at, oldest_at, nbytes)] = member
+                    members[Step(queue.claim, member.name, ready_at, oldest_at, nbytes)] = member
         step = self._policy.pick(list(members), now)
-        roster = self._rosters[step.claim]
-        return roster, _Turn(members[step], now + roster.patience_seconds, step, self._policy)
+        queue = self._queues[step.claim]
+        return queue, _Turn(members[step], now + queue.patience_seconds, step, self._policy)
 
     def _count_slots(self) -> None:
-        self._slots = max([self._cores, *(roster.threads for roster in self._rosters.values())])
+        self._slots = max([self._cores, *(queue.threads for queue in self._queues.values())])
 
 
-class Roster:
+class RunQueue:
     """One tenant's members on one dispatcher. It has threads, and a place there, only while it has members."""
 
     def __init__(self, dispatcher: Dispatcher, claim: Claim, threads: int, name: str, ended: Ended) -> None:
@@ -192,7 +192,7 @@ class Roster:
             seconds = time.perf_counter() - started
             member.busy_seconds += seconds
             if member.own_thread:
-                member.cpu_seconds += time.thread_time() - cpu_started  # type: ignore[attr-defined, unused-ignore]
+                member.cpu_seconds += time.thread_time() - cpu_started
             if until is None:
                 self._ended(member, error)
             del member, error  # An idle thread must not keep a task, or its failure's frames, alive.

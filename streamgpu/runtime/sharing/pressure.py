@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from typing import Protocol
 
 from streamgpu.core.errors import StateLimitError
 from streamgpu.core.location import mistake
@@ -10,6 +9,7 @@ from streamgpu.core.sizes import format_size
 from streamgpu.devices.base import Room
 from streamgpu.devices.cuda.rooms import CudaRoom
 from streamgpu.runtime.memory import machine_bytes
+from streamgpu.runtime.steppable import Steppable
 
 LEAST_BATCH_BYTES = 64 << 10
 _SCRATCH_PER_BYTE = 8
@@ -21,18 +21,6 @@ _CALM_REVIEWS = 64
 _GRACE_REVIEWS = 64
 """Batches that were read before they were cut down must have time to drain."""
 _log = logging.getLogger("streamgpu")
-
-
-class Holder(Protocol):
-    """A task. It is called only on its own thread, between its steps."""
-
-    name: str
-
-    @property
-    def state_bytes(self) -> int: ...
-
-    def relieve(self) -> bool:
-        """Ask for its stage to be moved to the host, and return whether it will be."""
 
 
 def check_limit(tenant: str, limit_bytes: int | None) -> None:
@@ -52,7 +40,7 @@ class Pressure:
     def __init__(self, room: Room) -> None:
         self.room = room
         self._lock = threading.Lock()
-        self._state: dict[Holder, int] = {}
+        self._state: dict[Steppable, int] = {}
         """What is resident. All else in the room is scratch."""
         self._leaving: dict[str, bool] = {}
         """For each stage that was asked to move, whether it will."""
@@ -60,7 +48,7 @@ class Pressure:
         self._calm = self._over = 0
         self._size_batches(room.capacity_bytes if isinstance(room, CudaRoom) else room.lease.limit_bytes)
 
-    def review(self, holder: Holder) -> None:
+    def review(self, holder: Steppable) -> None:
         """Look at a GPU's room after a step of one of its tasks. Raises when nothing more can be done."""
         room, state_bytes = self.room, holder.state_bytes
         assert isinstance(room, CudaRoom)
@@ -89,7 +77,7 @@ class Pressure:
         else:
             self._leaving[holder.name] = False
 
-    def forget(self, holder: Holder) -> None:
+    def forget(self, holder: Steppable) -> None:
         with self._lock:
             self._state.pop(holder, None)
             if all(other.name != holder.name for other in self._state):

@@ -9,11 +9,11 @@ from typing import Any
 from streamgpu.devices.base import Lane, Lease
 from streamgpu.devices.registry import get_device
 from streamgpu.runtime.memory import StateBudget
-from streamgpu.runtime.sharing.dispatcher import Dispatcher, Ended, Roster
+from streamgpu.runtime.sharing.dispatcher import Dispatcher, Ended, RunQueue
 from streamgpu.runtime.sharing.pressure import LEAST_BATCH_BYTES, Pressure, check_limit
 from streamgpu.runtime.sharing.terms import Terms
 from streamgpu.runtime.sharing.worker import WORKER, Worker
-from streamgpu.runtime.task import Steppable, Steps
+from streamgpu.runtime.steppable import Steppable, Steps
 from streamgpu.scheduler.dispatch import PRIORITIES
 from streamgpu.scheduler.dispatch.baselines import Fifo
 
@@ -39,8 +39,8 @@ class Tenant:
         self._ended = ended
         self._worker = worker
         self._lock = threading.Lock()
-        self._shared: dict[str, Roster] = {}
-        self._rosters: dict[Steppable, Roster] = {}
+        self._shared: dict[str, RunQueue] = {}
+        self._queues: dict[Steppable, RunQueue] = {}
         self._pressures: dict[str, Pressure] = {}
         self._opening = threading.Lock()
         self._batch_seconds = math.inf
@@ -50,40 +50,40 @@ class Tenant:
 
     def add(self, member: Steppable) -> None:
         """Start stepping a member. `ended` is called once for it, on its thread, with its error if it failed."""
-        if member.python and member.name not in self.python_bolts:  # type: ignore[attr-defined, unused-ignore]
+        if member.python and member.name not in self.python_bolts:
             self.python_bolts.append(member.name)
             self._worker.review()
-        dispatcher = Dispatcher(Fifo(), 1) if member.own_thread else self._worker.dispatcher(member.device)  # type: ignore[attr-defined, unused-ignore]
-        pressure = self._pressure(member.device)  # type: ignore[attr-defined, unused-ignore]
+        dispatcher = Dispatcher(Fifo(), 1) if member.own_thread else self._worker.dispatcher(member.device)
+        pressure = self._pressure(member.device)
         life = _watched(member, pressure) if pressure.room.device.is_gpu else member.run()
-        if member.python and member.own_thread:  # type: ignore[attr-defined, unused-ignore]
+        if member.python and member.own_thread:
             life = self._deferring(life)
         with self._lock:
             if member.own_thread:
-                roster = Roster(dispatcher, self.claim, 1, member.name, self._on_end)
-            elif member.device in self._shared:  # type: ignore[attr-defined, unused-ignore]
-                roster = self._shared[member.device]  # type: ignore[attr-defined, unused-ignore]
+                queue = RunQueue(dispatcher, self.claim, 1, member.name, self._on_end)
+            elif member.device in self._shared:
+                queue = self._shared[member.device]
             else:
-                roster = Roster(dispatcher, self.claim, self._threads, "worker", self._on_end)
-                self._shared[member.device] = roster  # type: ignore[attr-defined, unused-ignore]
-                roster.expect(self._batch_seconds)
-            self._rosters[member] = roster
+                queue = RunQueue(dispatcher, self.claim, self._threads, "worker", self._on_end)
+                self._shared[member.device] = queue
+                queue.expect(self._batch_seconds)
+            self._queues[member] = queue
             if self._cancelled:
-                roster.cancel()
-        roster.add(member, life)
+                queue.cancel()
+        queue.add(member, life)
 
     def wake(self, member: Steppable) -> None:
         """Harmless before `add`, and after the member's end."""
-        if (roster := self._rosters.get(member)) is not None:
-            roster.wake(member)
+        if (queue := self._queues.get(member)) is not None:
+            queue.wake(member)
 
     def cancel(self) -> None:
         """End every member at its next step, and those that are added later."""
         with self._lock:
             self._cancelled = True
-            rosters = set(self._rosters.values())
-        for roster in rosters:
-            roster.cancel()
+            queues = set(self._queues.values())
+        for queue in queues:
+            queue.cancel()
 
     def close(self) -> None:
         """Leave the worker, cancelling any member that is left. It does not wait, and may be repeated."""
@@ -112,17 +112,17 @@ class Tenant:
     def cut_batches(self, seconds: float) -> None:
         with self._lock:
             self._batch_seconds = seconds
-            for roster in self._shared.values():
-                roster.expect(seconds)
+            for queue in self._shared.values():
+                queue.expect(seconds)
 
     @property
     def is_running(self) -> bool:
-        return any(roster.running for roster in list(self._shared.values()))
+        return any(queue.running for queue in list(self._shared.values()))
 
     def metrics(self) -> dict[str, Any]:
         """In values that JSON can hold."""
         with self._lock:
-            rosters = dict(self._shared)
+            queues = dict(self._shared)
         return {
             "priority": self.terms.priority,
             "share": self.terms.share,
@@ -131,11 +131,11 @@ class Tenant:
             "batch_seconds": None if self._batch_seconds == math.inf else self._batch_seconds,
             "devices": {
                 device: {
-                    "steps": roster.steps,
-                    "busy_seconds": roster.busy_seconds,
-                    "waited_seconds": roster.waited_seconds,
+                    "steps": queue.steps,
+                    "busy_seconds": queue.busy_seconds,
+                    "waited_seconds": queue.waited_seconds,
                 }
-                for device, roster in rosters.items()
+                for device, queue in queues.items()
             },
             "memory": {device: pressure.metrics() for device, pressure in list(self._pressures.items())},
         }
@@ -166,7 +166,7 @@ class Tenant:
 
     def _on_end(self, member: Steppable, error: BaseException | None) -> None:
         with self._lock:
-            del self._rosters[member]
+            del self._queues[member]
         self._ended(member, error)
 
 
@@ -174,7 +174,7 @@ def _watched(member: Steppable, pressure: Pressure) -> Steps:
     try:
         with contextlib.closing(member.run()) as life:
             for until in life:
-                pressure.review(member)  # type: ignore[arg-type, unused-ignore]
+                pressure.review(member)
                 yield until
     finally:
-        pressure.forget(member)  # type: ignore[arg-type, unused-ignore]
+        pressure.forget(member)

@@ -10,24 +10,18 @@ import pytest
 import streamgpu as sg
 from streamgpu.runtime.sharing.tenant import Tenant, Terms
 from streamgpu.runtime.sharing.worker import Worker
-from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steppable
+from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN, Steppable
 from streamgpu.scheduler.dispatch import DEFAULT_SHARING, SHARING
 
 PATIENCE = 60
 
 
 class Member(Steppable):
-    device = "cpu"
-    cpu_seconds = 0.0
-
     def __init__(self, life, name="member", own_thread=False, python=False):
         self.life, self.name, self.own_thread, self.python = life, name, own_thread, python
 
     def run(self):
         yield from self.life()
-
-    def backlog(self):
-        return 0, None
 
 
 @pytest.fixture
@@ -174,7 +168,7 @@ def test_the_urgent_tenant_is_served_first(join):
     tenants = [join(name, priority=name, latency_us=10**9) for name in ("batch", "normal", "realtime")]
     holder.add(Member(hold))
     assert held.wait(PATIENCE)
-    holder._shared["cpu"].running[next(iter(holder._rosters))].overdue_at = math.inf
+    holder._shared["cpu"].running[next(iter(holder._queues))].overdue_at = math.inf
     for tenant in tenants:
         tenant.add(Member(lambda tenant=tenant: note(tenant.terms.name)))
     go.set()
