@@ -23,9 +23,9 @@ class Context:
     schema: pa.Schema
     """The columns of the current input."""
     task: int = 0
-    """This task's number, from 0."""
+    """This task's number, from 0. It may change at a rebalance."""
     tasks: int = 1
-    """How many tasks the bolt has."""
+    """How many tasks the bolt has. It may change at a rebalance."""
     job_id: str | None = None
     """The same in every run that shares a checkpoint store. None in a run that has no checkpoints."""
     input: str | None = None
@@ -75,6 +75,9 @@ class Bolt(ABC):
 
     tick_every: Duration | None = None
     """How often `on_tick` is called, by the wall clock."""
+
+    movable: bool = False
+    """Whether all that it must remember is in `ctx.state`, so that it may be resized and moved automatically."""
 
     accepts_updates: bool = False
     """Whether it heeds the `_op` column of an updating stream. If not, such an input is refused."""

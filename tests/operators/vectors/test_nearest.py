@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 import streamgpu as sg
+from streamgpu.connectors import FileSpout
 from tests.harness import collect, source
 
 RANDOM = np.random.default_rng(0)
@@ -40,6 +41,18 @@ def test_columns_and_lists_are_put_end_to_end_and_a_gap_gives_null(device_name):
     assert "the 1 nearest to a, b, c * 2 of 3 vectors of 3, by euclidean distance" in topology.explain()
     topology.run(device="cpu")
     assert out.table().to_pydict() == {"neighbor": [1, 1, *[None] * 4], "distance": [0.0, 5.0, *[None] * 4]}
+
+
+def test_a_json_record_with_a_vector_of_the_wrong_length_is_rejected_alone(tmp_path):
+    (tmp_path / "in.json").write_text('{"v": [1, 2]}\n{"v": [1, 2, 3]}\n{}\n{"v": []}\n{"v": [4, 6]}\n')
+    topology = sg.Topology("test")
+    schema = pa.schema({"v": pa.list_(pa.float32(), 2)})
+    stream = topology.spout("in", FileSpout(tmp_path / "in.json", schema=schema, format="json"))
+    out, bad = collect(stream.nearest("v", [[1, 2]])), collect(stream.rejected, "bad")
+    topology.run(device="cpu")
+    assert out.table()["distance"].to_pylist() == [0.0, None, 5.0]
+    reason = 'column "v" is a vector of 2, but the value has a length of {}'
+    assert bad.table()["reason"].to_pylist() == [reason.format(3), reason.format(0)]
 
 
 def test_a_list_of_the_wrong_length_names_both_sides():
