@@ -1,7 +1,8 @@
+# mypy: disable-error-code="empty-body"
 """Finds each row's nearest points by looking at all of them.
 
-The points lie in tiles of eight, with the same coordinate of all eight together. A row is compared with a tile in
-eight separate sums, so the CPU can use vector instructions with no change to the order of any sum, and both machines
+The points lie in tiles of 16, with the same coordinate of all together. A row is compared with a tile in
+16 separate sums, so the CPU can use vector instructions with no change to the order of any sum, and both machines
 give the same bits.
 """
 
@@ -14,10 +15,21 @@ from numpy.typing import NDArray
 from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Bytes, Floats, Longs, inline, outline, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    Bytes,
+    Floats,
+    Longs,
+    address_of,
+    floats_at,
+    inline,
+    intrinsic,
+    scratch,
+    thread_count,
+    thread_index,
+)
 from streamgpu.operators.vectors.features import Matrix
 
-_TILE = 8
+_TILE = 16  # As in `lowering`.
 _BLOCK_BYTES = 256 << 10
 """Every row meets one block of points before any meets the next, so that the block stays in the cache."""
 
@@ -48,7 +60,7 @@ def begin_search(
                 values[row * row_step + column * column_step] /= length
 
 
-@outline
+@inline
 def _offer(found: Longs, gaps: Floats, first: int, k: int, point: int, gap: float) -> None:
     """Keep a row's `k` best in order. In a tie the earlier point stays ahead, and a NaN is never taken."""
     at = first + k - 1
@@ -59,9 +71,12 @@ def _offer(found: Longs, gaps: Floats, first: int, k: int, point: int, gap: floa
         found[at], gaps[at] = point, gap
 
 
-@inline
-def _square(value: float) -> float:
-    return value * value
+@intrinsic("streamgpu.operators.vectors.lowering")
+def tile_gaps(row: int, step: int, width: int, tile: int, worst: float, gaps: Floats) -> bool:
+    """Whether some point of a tile has a squared distance under `worst`. If so, those of all are put in `gaps`.
+
+    `row` and `tile` are addresses. It is written in IR because the compiler makes no vectors of separate sums.
+    """
 
 
 @kernel
@@ -79,40 +94,15 @@ def search_tiles(
     gaps: Floats,
 ) -> None:
     """`points` and `block` are multiples of the tile. `found` and `gaps` have `k` places for each row."""
+    sums = floats_at(address_of(scratch()))
     for start in range(0, points, block):
         for row in range(thread_index(), rows, thread_count()):
-            first = row * k
+            first, vector = row * k, address_of(values) + row * row_step * WORD_BYTES
             for point in range(start, min(start + block, points), _TILE):
-                a = b = c = d = e = f = g = h = 0.0
-                for column in range(width):
-                    value, at = values[row * row_step + column * column_step], point * width + column * _TILE
-                    a += _square(value - tiles[at])
-                    b += _square(value - tiles[at + 1])
-                    c += _square(value - tiles[at + 2])
-                    d += _square(value - tiles[at + 3])
-                    e += _square(value - tiles[at + 4])
-                    f += _square(value - tiles[at + 5])
-                    g += _square(value - tiles[at + 6])
-                    h += _square(value - tiles[at + 7])
-                worst = gaps[first + k - 1]
-                if (
-                    (a < worst)
-                    | (b < worst)
-                    | (c < worst)
-                    | (d < worst)
-                    | (e < worst)
-                    | (f < worst)
-                    | (g < worst)
-                    | (h < worst)
-                ):
-                    _offer(found, gaps, first, k, point, a)
-                    _offer(found, gaps, first, k, point + 1, b)
-                    _offer(found, gaps, first, k, point + 2, c)
-                    _offer(found, gaps, first, k, point + 3, d)
-                    _offer(found, gaps, first, k, point + 4, e)
-                    _offer(found, gaps, first, k, point + 5, f)
-                    _offer(found, gaps, first, k, point + 6, g)
-                    _offer(found, gaps, first, k, point + 7, h)
+                tile = address_of(tiles) + point * width * WORD_BYTES
+                if tile_gaps(vector, column_step, width, tile, gaps[first + k - 1], sums):
+                    for at in range(_TILE):
+                        _offer(found, gaps, first, k, point + at, sums[at])
 
 
 @kernel
