@@ -19,7 +19,7 @@ from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MAX_DURATION_US, MI
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX
-from streamgpu.operators.aggregate_state import PANES, StoredForm, partial_batch
+from streamgpu.operators.aggregate_state import PANES, PanesForm, partial_batch
 from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.windows import Window
 from streamgpu.state import overlap
@@ -62,7 +62,7 @@ class WindowAggregation:
         self.panes = Panes(window._size_us, window._every_us)
         self.layout = Layout(keys, [(m.name, m.column, aggregate_of(m.function, m.type, m.ddof)) for m in measures])
         self.schema = pa.schema([(out.name, out.type) for out in self.layout.results if out.name != TIME])
-        self.stored_form = StoredForm(bolt, self.panes, self.layout, key_names or keys.names, self.labels)
+        self.stored_form = PanesForm(bolt, self.panes, self.layout, key_names or keys.names, self.labels)
 
     def difference_from(self, stored: StoredBolt) -> str | None:
         """Say why it cannot take this state, if it cannot."""
@@ -98,7 +98,7 @@ class _Aggregator(Operator):
     def _piece_rows(self, table: Table) -> int:
         """How many of the table's records make a micro-batch, going by their mean size."""
         row_bytes = max(table.mean_record_bytes(), len(self._plan.layout.results) * WORD_BYTES)
-        return max(self._lane.device.batch_bytes // row_bytes, 1)
+        return max(self._lane.batch_bytes // row_bytes, 1)
 
     def _pieces(self, table: Table, selection: Selection) -> Iterator[tuple[Buffer, int]]:
         most = self._piece_rows(table)
@@ -118,7 +118,7 @@ class _Partial(_Aggregator):
 
     def process(self, batch: Batch) -> Iterable[Batch]:
         self._table.add(batch)
-        return self.flush() if self._table.used_bytes > _PARTIAL_BATCHES * self._lane.device.batch_bytes else ()
+        return self.flush() if self._table.used_bytes > _PARTIAL_BATCHES * self._lane.batch_bytes else ()
 
     def advance(self, watermark_us: int) -> Iterable[Batch]:
         pane = self._plan.panes.pane_at(_past_all_windows(watermark_us))

@@ -50,35 +50,20 @@ class StoredForm:
     """The partial form under its stored names."""
 
     def __init__(
-        self, bolt: str, panes: Panes, layout: Layout, key_names: Sequence[str], labels: Mapping[str, str]
+        self, layout: Layout, key_names: Sequence[str], labels: Mapping[str, str], filed_by: int | None = None
     ) -> None:
-        """`key_names` are the keys' stable names, and `labels` the user's names for the measures."""
-        self._bolt = bolt
-        self._panes = panes
+        """`key_names` are the keys' stable names, and `labels` the user's names for the measures.
+
+        Only the first `filed_by` keys decide a row's key group.
+        """
         self._layout = layout
         self._labels = labels
-        self._keys = tuple(f"key({name})" + "'" * key_names[:at].count(name) for at, name in enumerate(key_names))
+        keys = tuple(f"key({name})" + "'" * key_names[:at].count(name) for at, name in enumerate(key_names))
+        self._keys = keys[:filed_by]
         self.outputs = [replace(output, type=host_type(output.type)) for output in layout.partial]
         names = {part.name: part.name.removeprefix(HIDDEN) for part in layout.parts} | {TIME: "pane_last_us"}
-        self._names = names | dict(zip(layout.keys.names, self._keys, strict=True))
+        self._names = names | dict(zip(layout.keys.names, keys, strict=True))
         self._schema = pa.schema([(self._names[output.name], output.type) for output in self.outputs])
-
-    def facts(self, watermark_us: int, emitted_until_us: int) -> dict[str, Any]:
-        return {
-            "kind": "aggregate",
-            "watermark_us": watermark_us,
-            "size_us": self._panes.size_us,
-            "every_us": self._panes.every_us,
-            "emitted_until_us": emitted_until_us,
-        }
-
-    def progress(self, stored: StoredBolt) -> tuple[int, int]:
-        """Return the watermark and `emitted_until_us` of the whole bolt."""
-        watermarks = {facts["watermark_us"] for facts in stored.facts}
-        # A barrier follows the same watermarks to every task. If it had not, no one watermark would suit all rows.
-        if len(watermarks) > 1:
-            raise CheckpointError(f'the tasks of bolt "{self._bolt}" were saved at different watermarks.')
-        return watermarks.pop(), max(facts["emitted_until_us"] for facts in stored.facts)
 
     def part(self, pieces: Iterable[pa.RecordBatch]) -> Part:
         """The pieces have the columns of `outputs`."""
@@ -90,24 +75,9 @@ class StoredForm:
         known = {_identity(name): name for name in stored.schema.names}
         return {ours: known[_identity(name)] for ours, name in self._names.items() if _identity(name) in known}
 
-    def difference_from(self, stored: StoredBolt) -> str | None:
-        was = Window(stored.facts[0]["size_us"], stored.facts[0]["every_us"])
-        now = Window(self._panes.size_us, self._panes.every_us)
-        part = stored.parts[PANES]
-        if part.rows and was != now:
-            return f"its window was {was}, and is now {now}"
-        if part.rows:
-            return self._other_keys(part) or self._missing_accumulator(part)
-        watermark_us, emitted_until_us = self.progress(stored)
-        start_us = self._panes.first_open_window(watermark_us) * self._panes.every_us
-        if was == now or emitted_until_us == BEFORE_ALL_US or watermark_us == AFTER_ALL_US:
-            return None
-        if start_us >= emitted_until_us:
-            return None
-        return (
-            f"its window was {was}, and is now {now}, so the one that starts at {format_time(start_us)} would lack "
-            "rows that have been written in earlier windows"
-        )
+    def difference_in(self, part: StoredPart) -> str | None:
+        """Say why it cannot take these rows, if it cannot."""
+        return self._other_keys(part) or self._missing_accumulator(part)
 
     def _other_keys(self, stored: StoredPart) -> str | None:
         keys = stored.keys or ()
@@ -137,6 +107,53 @@ class StoredForm:
     def _other_type(self, stored: StoredPart, theirs: str, ours: str) -> str | None:
         was, now = stored.schema.field(theirs).type, self._schema.field(ours).type
         return None if was == now else f"was stored as {was}, and is now {now}".replace("large_", "")
+
+
+class PanesForm(StoredForm):
+    """With the facts of tumbling and hopping windows."""
+
+    def __init__(
+        self, bolt: str, panes: Panes, layout: Layout, key_names: Sequence[str], labels: Mapping[str, str]
+    ) -> None:
+        super().__init__(layout, key_names, labels)
+        self._bolt = bolt
+        self._panes = panes
+
+    def facts(self, watermark_us: int, emitted_until_us: int) -> dict[str, Any]:
+        return {
+            "kind": "aggregate",
+            "watermark_us": watermark_us,
+            "size_us": self._panes.size_us,
+            "every_us": self._panes.every_us,
+            "emitted_until_us": emitted_until_us,
+        }
+
+    def progress(self, stored: StoredBolt) -> tuple[int, int]:
+        """Return the watermark and `emitted_until_us` of the whole bolt."""
+        watermarks = {facts["watermark_us"] for facts in stored.facts}
+        # A barrier follows the same watermarks to every task. If it had not, no one watermark would suit all rows.
+        if len(watermarks) > 1:
+            raise CheckpointError(f'the tasks of bolt "{self._bolt}" were saved at different watermarks.')
+        return watermarks.pop(), max(facts["emitted_until_us"] for facts in stored.facts)
+
+    def difference_from(self, stored: StoredBolt) -> str | None:
+        was = Window(stored.facts[0]["size_us"], stored.facts[0]["every_us"])
+        now = Window(self._panes.size_us, self._panes.every_us)
+        part = stored.parts[PANES]
+        if part.rows and was != now:
+            return f"its window was {was}, and is now {now}"
+        if part.rows:
+            return self.difference_in(part)
+        watermark_us, emitted_until_us = self.progress(stored)
+        start_us = self._panes.first_open_window(watermark_us) * self._panes.every_us
+        if was == now or emitted_until_us == BEFORE_ALL_US or watermark_us == AFTER_ALL_US:
+            return None
+        if start_us >= emitted_until_us:
+            return None
+        return (
+            f"its window was {was}, and is now {now}, so the one that starts at {format_time(start_us)} would lack "
+            "rows that have been written in earlier windows"
+        )
 
 
 def partial_batch(rows: pa.RecordBatch, columns: Mapping[str, str]) -> Batch:

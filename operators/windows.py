@@ -1,31 +1,60 @@
-"""The shapes of event-time windows."""
+"""The shapes of windows."""
 
 from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal
 
 from streamgpu.core.location import mistake
-from streamgpu.core.time import MILLISECOND_US, Duration, format_duration, parse_duration
+from streamgpu.core.time import MILLISECOND_US, SECOND_US, Duration, format_duration, parse_duration
+from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.host.zones import DAY_SECONDS, find_zone
+
+_MAX_ROWS = 1 << 62
 
 
 @dataclass(frozen=True, repr=False)
 class Window:
-    """Windows `[start, end)` of one size, aligned to the epoch. Made by `tumbling` or `hopping`."""
+    """Made by `tumbling`, `hopping`, `session` or `count_window`."""
 
     _size_us: int
+    """A session's gap."""
     _every_us: int
+    _kind: Literal["fixed", "session", "count"] = "fixed"
+    _timezone: str | None = None
+    _rows: int = 0
 
     def __repr__(self) -> str:
+        """Checkpoints know a window by this text."""
         size, every = format_duration(self._size_us), format_duration(self._every_us)
+        if self._kind != "fixed":
+            return f'session("{size}")' if self._kind == "session" else f"count_window({self._rows})"
+        if self._timezone is not None:
+            return f'tumbling("{size}", timezone="{self._timezone}")'
         return f'tumbling("{size}")' if size == every else f'hopping("{size}", every="{every}")'
 
+    @property
+    def _is_regular(self) -> bool:
+        """Whether its windows are all of `_size_us`, and start at the multiples of `_every_us`."""
+        return self._kind == "fixed" and self._timezone is None
 
-def tumbling(size: Duration) -> Window:
+
+def tumbling(size: Duration, *, timezone: str | None = None) -> Window:
     """Windows of `size` that follow one another, so that each row is in exactly one.
+
+    With `timezone`, `size` is a number of calendar days, which start at that zone's midnight.
 
     >>> tumbling("60s")
     tumbling("1m")
     """
     size_us = _whole_milliseconds(size, "size")
-    return Window(size_us, size_us)
+    if timezone is not None:
+        if size_us % (DAY_SECONDS * SECOND_US):
+            raise mistake(f'timezone= is for calendar days, so size={size!r} must be whole days, such as "1d".')
+        try:
+            find_zone(timezone if isinstance(timezone, str) else repr(timezone))
+        except ExpressionError as error:
+            raise mistake(f"timezone={error}.") from None
+    return Window(size_us, size_us, _timezone=timezone)
 
 
 def hopping(size: Duration, *, every: Duration) -> Window:
@@ -37,6 +66,27 @@ def hopping(size: Duration, *, every: Duration) -> Window:
     hopping("10s", every="2s")
     """
     return Window(_whole_milliseconds(size, "size"), _whole_milliseconds(every, "every"))
+
+
+def session(gap: Duration) -> Window:
+    """A window for each run of a key's rows that are less than `gap` apart. It ends `gap` after the last.
+
+    >>> session("30m")
+    session("30m")
+    """
+    gap_us = _whole_milliseconds(gap, "gap")
+    return Window(gap_us, gap_us, "session")
+
+
+def count_window(rows: int) -> Window:
+    """A window for each `rows` rows of a key, in the order of their times.
+
+    >>> count_window(100)
+    count_window(100)
+    """
+    if isinstance(rows, bool) or not isinstance(rows, Integral) or not 1 <= rows <= _MAX_ROWS:
+        raise mistake(f"count_window() needs a whole number of rows, from 1 up, not {rows!r}.")
+    return Window(0, 0, "count", _rows=int(rows))
 
 
 def _whole_milliseconds(value: Duration, what: str) -> int:

@@ -19,7 +19,8 @@ from streamgpu.core.state import KeyedState, ListState, State
 from streamgpu.dsl.stream import Stream
 from streamgpu.dsl.topology import Topology
 from streamgpu.expr.api import Expr, coalesce, col, count, lit, when
-from streamgpu.operators.windows import hopping, tumbling
+from streamgpu.expr.udf.api import udf
+from streamgpu.operators.windows import count_window, hopping, session, tumbling
 from streamgpu.runtime.job import Job
 from streamgpu.runtime.report import Report
 
@@ -51,8 +52,11 @@ __all__ = [
     "coalesce",
     "col",
     "count",
+    "count_window",
     "hopping",
     "lit",
+    "session",
     "tumbling",
+    "udf",
     "when",
 ]

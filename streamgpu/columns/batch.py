@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.columns import convert
-from streamgpu.columns.column import ArrowColumn, Column, StructColumn, WordColumn
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, StructColumn, WordColumn, kind_of
 from streamgpu.columns.select import kept_rows, take_columns
 from streamgpu.devices.base import Buffer, Lane
 
@@ -64,6 +64,11 @@ class Batch:
     def select(self, names: Iterable[str]) -> "Batch":
         return Batch(self.rows, {name: self.columns[name] for name in names}, self.keep)
 
+    def slice(self, first: int, rows: int) -> "Batch":
+        """Return a view of some rows, which keeps the whole alive."""
+        columns = {name: _slice(column, first, rows) for name, column in self.columns.items()}
+        return Batch(rows, columns, None if self.keep is None else self.keep.slice(first, rows))
+
     def compact(self, lane: Lane) -> "Batch":
         """Return the kept rows alone, in order."""
         if self.keep is None:
@@ -80,6 +85,18 @@ class Batch:
         """The memory that it keeps alive, near enough to bound a queue by."""
         owners: dict[int, int] = {}
         return _nbytes(list(self.columns.values()), owners) + sum(owners.values())
+
+
+def _slice(column: Column, first: int, rows: int) -> Column:
+    if isinstance(column, ArrowColumn):
+        return ArrowColumn(column.array.slice(first, rows))
+    valid = None if column.valid is None else column.valid.slice(first, rows)
+    if isinstance(column, StructColumn):
+        return StructColumn(
+            column.type, {name: _slice(each, first, rows) for name, each in column.fields.items()}, valid
+        )
+    row_bytes = WORD_BYTES * (2 if kind_of(column.type) is Kind.STRING else 1)
+    return WordColumn(column.type, column.values.slice(first * row_bytes, rows * row_bytes), valid, column.owners)
 
 
 def _nbytes(columns: Sequence[Column], owners: dict[int, int]) -> int:

@@ -13,6 +13,7 @@ from streamgpu.core.errors import TopologyError, suggest
 from streamgpu.core.groupings import Grouping, Kind
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
+from streamgpu.core.time import Duration
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
 from streamgpu.dsl.joining import Joining
@@ -138,21 +139,34 @@ class Stream(Joining, Scoring):
         edges = [Edge(stream._port) for stream in (self, *others)]
         return Stream(self._graph, Port(add_node(self._graph, name, Union(), edges, {MAIN: self.schema})))
 
-    def key_by(self, *keys: str | Expr) -> KeyedStream:
-        """Group rows by these columns or expressions, for `window`."""
+    def key_by(
+        self, *keys: str | Expr, emit: Duration | None = None, parallelism: int | None = None, device: str | None = None
+    ) -> KeyedStream:
+        """Group rows by these columns or expressions. The options are for the `aggregate` that follows.
+
+        With `emit`, its changes go out only that often.
+        """
         from streamgpu.dsl.windowed import KeyedStream
 
         typed = self._columns("key_by", keys, {})
         for each in typed.values():
             checks.key(each, "key_by")
-        return KeyedStream(self, {name: _plain(each) for name, each in typed.items()})
+        return KeyedStream(self, {name: _plain(each) for name, each in typed.items()}, emit, parallelism, device)
 
-    def window(self, window: Window, *, parallelism: int | None = None, device: str | None = None) -> WindowedStream:
-        """Group all rows by event time, with no key."""
-        return self.key_by().window(window, parallelism=parallelism, device=device)
+    def window(
+        self,
+        window: Window,
+        *,
+        time: str = "event",
+        emit: Duration | None = None,
+        parallelism: int | None = None,
+        device: str | None = None,
+    ) -> WindowedStream:
+        """Group all rows into windows, with no key. The options are as after `key_by`."""
+        return self.key_by().window(window, time=time, emit=emit, parallelism=parallelism, device=device)
 
-    def aggregate(self, **aggregates: Expr) -> Stream:
-        """Refused: an aggregate needs a window."""
+    def aggregate(self, /, **aggregates: Expr) -> Stream:
+        """Keep one row up to date with these aggregates of the whole stream, as an updating stream."""
         return self.key_by().aggregate(**aggregates)
 
     def sink(self, name: str, sink: Sink) -> None:

@@ -1,106 +1,142 @@
 """The steps from `key_by` through `window` to `aggregate`, which together add one bolt."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NoReturn
 
 import pyarrow as pa
 
+from streamgpu.core.bolt import Bolt
+from streamgpu.core.groupings import Grouping
 from streamgpu.core.location import mistake
+from streamgpu.core.time import Duration
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
+from streamgpu.dsl.aggregating import ROWS, Grouped, add_aggregate, add_whole_windows
 from streamgpu.dsl.joining import KeyedJoining, WindowedJoining
-from streamgpu.dsl.nodes import add_node, automatic_name
+from streamgpu.dsl.nodes import add_node, free_name
 from streamgpu.dsl.scoring import KeyedScoring
 from streamgpu.dsl.stream import Stream
 from streamgpu.dsl.timing import require_time
-from streamgpu.expr.aggregate import split_aggregates
-from streamgpu.expr.api import Expr, col
-from streamgpu.expr.resolve import Typed, resolve
-from streamgpu.operators.aggregate import Measure, WindowAggregation
+from streamgpu.expr.api import Expr
+from streamgpu.expr.resolve import Typed
 from streamgpu.operators.collector import MAIN
+from streamgpu.operators.summary.base import END, START
+from streamgpu.operators.summary.each_window import EachWindow
+from streamgpu.operators.summary.spec import Schedule
 from streamgpu.operators.windows import Window
-from streamgpu.planner.graph import Aggregate, Edge, Port
-
-_BOUNDS = ("window_start", "window_end")
+from streamgpu.planner.graph import Edge, Port, Process
 
 
 class KeyedStream(KeyedJoining, KeyedScoring):
     """What `Stream.key_by` returns."""
 
-    def __init__(self, stream: Stream, keys: Mapping[str, Typed]) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        keys: Mapping[str, Typed],
+        emit: Duration | None = None,
+        parallelism: int | None = None,
+        device: str | None = None,
+    ) -> None:
         self._stream = stream
         self._keys = keys
-
-    def window(self, window: Window, *, parallelism: int | None = None, device: str | None = None) -> "WindowedStream":
-        """Group each key's rows by event time. `parallelism` and `device` are for the bolt that `aggregate` adds."""
-        if not isinstance(window, Window):
-            raise mistake(f'window() needs a window such as sg.tumbling("10s"), not {window!r}.')
-        require_time(self._stream._port)
-        most = min(self._stream._graph.key_groups, checks.MAX_PARALLELISM) if self._keys else 1
-        tasks = None if parallelism is None else checks.count(parallelism, "parallelism", most)
+        self._emit_us = checks.optional_duration(emit, "emit")
+        most = min(stream._graph.key_groups, checks.MAX_PARALLELISM) if keys else 1
+        self._parallelism = None if parallelism is None else checks.count(parallelism, "parallelism", most)
         if device is not None:
             check_device_name(device)
-        return WindowedStream(self._stream, self._keys, window, tasks, device)
+        self._device = device
 
-    def aggregate(self, **aggregates: Expr) -> Stream:
-        """Refused: an aggregate needs a window."""
-        raise mistake('aggregate() needs a window. Put .window(sg.tumbling("10s")) or the like before it.')
+    def window(
+        self,
+        window: Window,
+        *,
+        time: str = "event",
+        emit: Duration | None = None,
+        parallelism: int | None = None,
+        device: str | None = None,
+    ) -> "WindowedStream":
+        """Group each key's rows by their event time, or with `time="processing"` by the clock as they arrive.
+
+        With `emit`, results go out that often while the window is open, as an updating stream. `parallelism` and
+        `device` are for the bolt that the next call adds.
+        """
+        if not isinstance(window, Window):
+            raise mistake(f'window() needs a window such as sg.tumbling("10s"), not {window!r}.')
+        if time not in ("event", "processing"):
+            raise mistake(f'time={time!r} must be "event" or "processing". The column is named by event_time=.')
+        if time == "event":
+            require_time(self._stream._port)
+        own = KeyedStream(self._stream, self._keys, emit, parallelism, device)
+        schedule = Schedule(window, time == "processing", own._emit_us or self._emit_us)
+        if schedule.emit_us is not None and window._kind != "fixed":
+            raise mistake(f"emit= needs windows whose bounds are known as they open, and those of {window} are not.")
+        tasks = own._parallelism or self._parallelism
+        return WindowedStream(self._stream, self._keys, window, schedule, tasks, device or self._device)
+
+    def aggregate(self, /, **aggregates: Expr) -> Stream:
+        """Keep a row for each key up to date, as an updating stream: the keys, then these, then `_op`."""
+        schedule = Schedule(None, emit_us=self._emit_us)
+        return add_aggregate(Grouped(self._stream, self._keys, schedule, self._parallelism, self._device), aggregates)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"key_by() is followed by .window(...).aggregate(...), not by .{name}")
+        raise AttributeError(f"key_by() is followed by .window(...).aggregate(...) or the like, not by .{name}")
 
 
 class WindowedStream(WindowedJoining):
     """What `window` returns."""
 
     def __init__(
-        self, stream: Stream, keys: Mapping[str, Typed], window: Window, parallelism: int | None, device: str | None
+        self,
+        stream: Stream,
+        keys: Mapping[str, Typed],
+        window: Window,
+        schedule: Schedule,
+        parallelism: int | None,
+        device: str | None,
     ) -> None:
         self._stream = stream
         self._keys = keys
         self._window = window
+        self._schedule = schedule
         self._parallelism = parallelism
         self._device = device
 
     def aggregate(self, /, **aggregates: Expr) -> Stream:
         """Give a row for each window and key as the window closes: its bounds, the keys, then these."""
-        graph, source = self._stream._graph, self._stream._port
-        name = automatic_name(graph, "aggregate")
-        who = f'bolt "{name}"'
-        for output, expr in aggregates.items():
-            if not isinstance(expr, Expr):
-                raise mistake(f'{who} needs an aggregate such as sg.col("x").sum() for "{output}", not {expr!r}.')
-        if not aggregates:
-            raise mistake(f"{who} has nothing to compute. Name an aggregate, as in aggregate(rows=sg.count()).")
-        checks.column_names([*_BOUNDS, *self._keys, *aggregates], who)
-        with checks.reading(who, source):
-            step = self._step(name, aggregates)
-        schema = pa.schema({output: typed.type for output, typed in step.results.items()})
-        node = add_node(graph, name, step, [Edge(source)], {MAIN: schema}, self._parallelism, self._device)
-        return Stream(graph, Port(node))
+        return add_aggregate(self._grouped(), aggregates)
+
+    def bolt(self, name: str, bolt: Bolt, *, parallelism: int = 1) -> Stream:
+        """Call `bolt.process` once for each window and key as the window closes, with all its rows in order.
+
+        The batch has `window_start`, `window_end` and the stream's columns. What it emits has the window's time.
+        """
+        graph = self._stream._graph
+        who = f'bolt "{free_name(graph, name)}"'
+        checks.instance(bolt, Bolt, who)
+        checks.plain_methods(bolt, Bolt, who)
+        if self._schedule.updating:
+            raise mistake(f"{who} gets each window once, as it closes, so the window cannot have emit=.")
+        checks.column_names([START, END, *self._stream.schema.names], f"the input of {who}")
+        windows = add_whole_windows(self._grouped(), free_name(graph, f"{name}-windows"), who)
+        given = pa.schema([*list(windows.schema)[:2], *windows.schema.field(ROWS).type.value_type])
+        schemas = {MAIN: given if bolt.schema is None else checks.schema(bolt.schema, f"the schema of {who}")}
+        for output, schema in bolt.outputs.items():
+            schemas[checks.name(output, f"an output of {who}")] = checks.schema(schema, f'output "{output}" of {who}')
+        step = Process(EachWindow(bolt, given, schemas), checks.optional_duration(bolt.tick_every, "tick_every"))
+        edge = Edge(windows._port, Grouping("shuffle"))
+        return Stream(
+            graph, Port(add_node(graph, name, step, [edge], schemas, checks.count(parallelism, "parallelism")))
+        )
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"window() is followed by .aggregate(...), not by .{name}")
+        raise AttributeError(f"window() is followed by .aggregate(...) or the like, not by .{name}")
 
-    def _step(self, name: str, aggregates: Mapping[str, Expr]) -> Aggregate:
-        schema = self._stream.schema
-        calls, outputs = split_aggregates(aggregates, schema)
-        inputs: dict[str, Typed] = {}
-        measures = []
-        for call_name, call in calls.items():
-            column = None
-            if call.input is not None:
-                # Aggregates of the same values share them. The space keeps the name apart from any key's.
-                column = " " + call.input.stable_name
-                inputs[column] = call.input
-            type = call.input.type if call.input else None
-            measures.append(Measure(call_name, call.function, column, type, ddof=call.ddof, label=call_name))
-        keys = pa.schema({key: typed.type for key, typed in self._keys.items()})
-        raw = WindowAggregation(name, self._window, keys, measures).schema
-        results = {**{key: col(key) for key in (*_BOUNDS, *self._keys)}, **outputs}
-        typed = {output: resolve(expr, raw) for output, expr in results.items()}
-        # An error about a measure names the first of the user's columns that is made from it.
-        labels = {path[0]: output for output in reversed(outputs) for path in typed[output].paths}
-        labelled = tuple(replace(measure, label=labels[measure.name]) for measure in measures)
-        return Aggregate(self._window, self._keys, inputs, labelled, typed)
+    def _regular(self, what: str) -> Window:
+        """Return the window, for a bolt that takes only tumbling and hopping ones of event time."""
+        if not self._window._is_regular or self._schedule != Schedule(self._window):
+            raise mistake(f"{what} needs a tumbling or hopping window of event time, with no timezone= or emit=.")
+        return self._window
+
+    def _grouped(self) -> Grouped:
+        return Grouped(self._stream, self._keys, self._schedule, self._parallelism, self._device)

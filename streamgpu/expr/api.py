@@ -3,6 +3,7 @@
 import builtins
 import math
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -10,13 +11,14 @@ import pyarrow as pa
 from streamgpu.core.location import mistake
 from streamgpu.expr.arguments import check, check_choice
 from streamgpu.expr.constants import constant_of
-from streamgpu.expr.namespaces import StringFunctions, TimeFunctions
+from streamgpu.expr.namespaces import ListFunctions, StringFunctions, TimeFunctions
+from streamgpu.expr.sequential import Sequential
 from streamgpu.expr.syntax import Node, describe
 
 _PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
 
 
-class Expr:
+class Expr(Sequential):
     """A value for each row, computed from its columns. Start with `col`, `lit`, `when`, `coalesce` or `count`."""
 
     __array_ufunc__ = None  # So that `np.float64(2) * expr` comes to `__rmul__`.
@@ -233,6 +235,48 @@ class Expr:
         if check("ddof", ddof, int) < 0:
             raise mistake(f"ddof={ddof} must be zero or more.")
         return self._call("var", ddof=int(ddof))
+
+    def std(self, ddof: int = 1) -> "Expr":
+        """The standard deviation: the square root of `var`."""
+        return self.var(ddof).sqrt()
+
+    def first(self) -> "Expr":
+        """The earliest value that is not null: by event time, and then by spout, partition and offset."""
+        return self._call("first")
+
+    def last(self) -> "Expr":
+        """The latest value that is not null."""
+        return self._call("last")
+
+    def min_by(self, by: Any) -> "Expr":
+        """The value in the row where `by` is least, or in the first such row. A string is a column's name."""
+        return self._call("min_by", as_expr(by))
+
+    def max_by(self, by: Any) -> "Expr":
+        """The value in the row where `by` is largest, or in the first such row. A string is a column's name."""
+        return self._call("max_by", as_expr(by))
+
+    def n_unique(self) -> "Expr":
+        """The number of distinct values that are not null. It keeps each of them."""
+        return self._call("n_unique")
+
+    def approx_n_unique(self) -> "Expr":
+        """`n_unique` with a standard error of 0.8%, in bounded memory."""
+        return self._call("approx_n_unique")
+
+    def approx_quantile(self, quantile: float) -> "Expr":
+        """The least value that has this share of the values at or below it, to within 1/128 of that value."""
+        if isinstance(quantile, bool) or not isinstance(quantile, Real) or not 0 <= quantile <= 1:
+            raise mistake(f"quantile={quantile!r} must be a number from 0 to 1, such as 0.99.")
+        return self._call("approx_quantile", quantile=float(quantile))
+
+    def filter(self, predicate: Any) -> "Expr":
+        """Give the aggregate that follows only the rows where `predicate` is true: `x.filter(x > 0).sum()`."""
+        return self._call("filter", as_expr(predicate))
+
+    @property
+    def list(self) -> ListFunctions:
+        return ListFunctions(self)
 
     @property
     def str(self) -> StringFunctions:

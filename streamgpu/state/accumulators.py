@@ -6,7 +6,7 @@ values that are not null. `{values}` is the input column, and `{0}`, `{1}` are t
 Checkpoints hold the partial form, so the names, types and meanings of its parts must never change.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -62,12 +62,12 @@ def aggregate_of(function: str, type: pa.DataType | None, ddof: int) -> Aggregat
     unsigned = kind is Kind.INT and pa.types.is_uint64(getattr(type, "value_type", type))
     if kind is not None and function in ("min", "max"):
         return _string_extreme(function, type) if kind is Kind.STRING else _extreme(function, type, kind, unsigned)
-    if kind is Kind.INT and function in ("sum", "mean"):
+    if kind is Kind.INT and function in ("sum", "mean", "sum_low", "sum_high"):
         return _integer_sum(function, unsigned)
     if kind is Kind.FLOAT and function in ("sum", "mean"):
         return _float_sum(function)
-    if kind in (Kind.INT, Kind.FLOAT) and function == "var":
-        return _variance(kind is Kind.FLOAT, unsigned, ddof)
+    if kind in (Kind.INT, Kind.FLOAT) and function in ("var", "steady_var"):
+        return _variance(kind is Kind.FLOAT, unsigned, ddof, function == "steady_var")
     raise EngineError(f"there is no {function} of {type}")
 
 
@@ -81,6 +81,8 @@ def _integer_sum(function: str, unsigned: bool) -> Aggregate:
     )
     if function == "mean":
         return Aggregate(total, pa.float64(), "wide_mean(record, {at}, {count})")
+    if function != "sum":
+        return Aggregate(total, pa.int64(), "record[{at}]" if function == "sum_low" else "record[{at} + 1]")
     return Aggregate(total, pa.int64(), "record[{at}]", overflow="overflows(record, {at})")
 
 
@@ -122,8 +124,11 @@ def _string_extreme(function: str, type: pa.DataType) -> Aggregate:
     return Aggregate(extreme, type, "record[{at}]")
 
 
-def _variance(floats: bool, unsigned: bool, ddof: int) -> Aggregate:
-    """The partial form gives the mean as a pivot and a distance, which together are more exact than one float."""
+def _variance(floats: bool, unsigned: bool, ddof: int, steady: bool) -> Aggregate:
+    """The partial form gives the mean as a pivot and a distance, which together are more exact than one float.
+
+    If `steady`, it gives the sums themselves. A result then keeps its bits through a restore, as a retraction must.
+    """
     distance = "float_distance" if floats else "int_distance"
     flip = " ^ INT_MIN" if unsigned else ""
     pivot_type = pa.float64() if floats else pa.uint64() if unsigned else pa.int64()
@@ -138,5 +143,14 @@ def _variance(floats: bool, unsigned: bool, ddof: int) -> Aggregate:
         f"add_moments(record, {{at}}, {{count}}, {distance}(record, {{at}}, {{0}}[row]{flip}) "
         "+ float_from_bits({1}[row]), float_from_bits({2}[row]))",
     )
+    if steady:
+        sums = (
+            Part("distances", pa.float64(), "distances_of(record, {at})"),
+            Part("squares", pa.float64(), "squares_of(record, {at})"),
+        )
+        merge = (
+            f"add_sums(record, {{at}}, {{count}}, {distance}(record, {{at}}, {{0}}[row]{flip}), {{1}}[row], {{2}}[row])"
+        )
+        moments = replace(moments, parts=(moments.parts[0], *sums), merge=merge)
     read = f"quotient(spread_of(record, {{at}}, {{count}}), {{count}} - {ddof})"
     return Aggregate(moments, pa.float64(), read, valid=f"{{count}} > {max(ddof, 0)}")

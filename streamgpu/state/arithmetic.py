@@ -128,6 +128,15 @@ def add_moments(record: Longs, at: int, count: int, distance: float, spread: flo
 
 
 @inline
+def add_sums(record: Longs, at: int, count: int, shift: float, distances: int, squares: int) -> None:
+    """Add the sums of `count` values' distances from another pivot, which is `shift` from this one."""
+    sums, total = floats_at(address_of(record)), float_from_bits(distances)
+    moved = shift * (2 * total + count * shift) if shift != 0 else 0.0
+    _add_compensated(sums, at + _DISTANCES, total + count * shift)
+    _add_compensated(sums, at + _SQUARES, float_from_bits(squares) + moved)
+
+
+@inline
 def _compensated(record: Longs, at: int) -> float:
     total = float_from_bits(record[at])
     return total if math.isinf(total) else total + float_from_bits(record[at + 1])
@@ -136,6 +145,16 @@ def _compensated(record: Longs, at: int) -> float:
 @inline
 def mean_distance(record: Longs, at: int, count: int) -> float:
     return _compensated(record, at + _DISTANCES) / max(count, 1)
+
+
+@inline
+def distances_of(record: Longs, at: int) -> int:
+    return float_bits(_compensated(record, at + _DISTANCES))
+
+
+@inline
+def squares_of(record: Longs, at: int) -> int:
+    return float_bits(_compensated(record, at + _SQUARES))
 
 
 def spread_of(record: Longs, at: int, count: int) -> int:

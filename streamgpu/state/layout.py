@@ -50,6 +50,8 @@ class Layout:
                 if accumulator not in placed:
                     placed[accumulator] = self.width
                     self.width += len(accumulator.initial)
+        self.words = {name: self.inputs[column][aggregate.accumulator] for name, column, aggregate in measures}
+        """The first word of each measure's accumulator."""
         self.string_cells = [KEYS + index for index, kind in enumerate(self.key_kinds) if kind is Kind.STRING]
         self.string_cells += [at for placed in self.inputs.values() for it, at in placed.items() if it.holds_string]
 

@@ -117,10 +117,25 @@ def add_rows(rows: int, places: Longs, slots: Longs, records: Longs, loans: Long
             accumulate(record_at(records, place & INDEX, {width}), row, rows, loans{values})
 """
 
+_FIND = """
+def find_rows(rows: int, found: Longs, slots: Longs, shift: int, records: Longs, width: int, ahead: int, {rows}{key_parameters}) -> None:
+    for row in range(thread_index(), rows, thread_count()):
+        index = -1
+        if is_set(keep, row):
+            key = read_key(row, True, pane_of(times[row] + ahead, every, inverse, cut){keys})
+            tag = key_tag(key, seed)
+            at = shift_right(tag, shift)
+            while index < 0 and slots[at] != 0:
+                if slots[at] & TAG == tag and same_key(key, stored_key(record_at(records, slots[at] & INDEX, width))):
+                    index = slots[at] & INDEX
+                at = at + 1 & shift_right(-1, shift)
+        found[row] = index
+"""  # noqa: E501
+
 
 def insert_kernels(layout: Layout, merging: bool, on_gpu: bool) -> list[Kernel]:
     """Return `insert_rows` for the CPU, or `claim_slots` and `add_rows`. They take the partial form if `merging`."""
-    keys = [name for index in range(len(layout.keys)) for name in (f"key{index}", f"key{index}_valid")]
+    keys = _key_columns(layout)
     values, body = _merge_body(layout) if merging else _update_body(layout)
     blanks = {
         "table": _TABLE,
@@ -139,6 +154,13 @@ def insert_kernels(layout: Layout, merging: bool, on_gpu: bool) -> list[Kernel]:
     return [_kernel("insert_rows", on_keys + accumulate + _INSERT.format(**blanks))]
 
 
+def find_kernel(layout: Layout) -> Kernel:
+    """It depends on the kinds of the keys alone."""
+    keys = _key_columns(layout)
+    find = _FIND.format(rows=_ROWS, keys=_more(keys), key_parameters=_more(map(_parameter, keys)))
+    return _kernel("find_rows", _key_functions(Layout(layout.keys, []), keys) + find)
+
+
 def partial_kernel(layout: Layout) -> Kernel:
     return _reader("read_partials", "every: int, cut: int", layout.partial, layout.width)
 
@@ -146,6 +168,10 @@ def partial_kernel(layout: Layout) -> Kernel:
 def result_kernel(layout: Layout) -> Kernel:
     """`overflow` gets the least of `row * outputs + output` among the values that do not fit."""
     return _reader("read_results", "every_ms: int, size_ms: int, overflow: Longs", layout.results, layout.width)
+
+
+def _key_columns(layout: Layout) -> list[str]:
+    return [name for index in range(len(layout.keys)) for name in (f"key{index}", f"key{index}_valid")]
 
 
 def _key_functions(layout: Layout, columns: list[str]) -> str:

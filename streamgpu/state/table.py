@@ -21,7 +21,8 @@ from streamgpu.state.buckets import scan_kernels, sort_items
 from streamgpu.state.layout import Layout, Output
 from streamgpu.state.panes import Panes
 from streamgpu.state.records import BLOCK_ROWS, MAX_RECORDS, ZONE_RECORDS
-from streamgpu.state.source import insert_kernels
+from streamgpu.state.rows.words import NO_ROW, Words, allocated, numbered, put
+from streamgpu.state.source import find_kernel, insert_kernels
 
 _SEED = hash("streamgpu")
 """Differs between processes, as Python's own hashes do, so that colliding keys are hard to prepare."""
@@ -31,6 +32,11 @@ _SMALL_RECORDS = 1 << 16
 """Up to here, memory matters less than time: a table grows faster, has more slots, and does not shrink."""
 _SPARE_STRING_BYTES = 1 << 20
 _SORTED_RECORDS = 1 << 20
+
+_REMOVED = INT_MIN
+"""In place of the pane of a record that has been removed. It is below every floor, and matches no key."""
+_MAX_REPEATS = 32
+"""How many removed records of one key a probe may have to pass."""
 
 _REPLICAS = 32
 _FEW_GROUPS = 1 << 10
@@ -46,6 +52,10 @@ class Selection:
     first_pane: int
     last_pane: int
 
+    @property
+    def records(self) -> Words:
+        return Words(self.indices, self.count)
+
 
 class Table:
     def __init__(self, layout: Layout, panes: Panes, lane: Lane, *, replicate: bool = False) -> None:
@@ -54,15 +64,16 @@ class Table:
         self._replicate = replicate
         self._panes = panes
         self._inserts: dict[bool, list[Kernel]] = {}
+        self._finder: Kernel | None = None
         self._lane = lane
         self._replicas = 1
-        self._floor = self._sealed = INT_MIN
+        self._floor = self._sealed = _REMOVED + 1
         """Panes below the floor have expired, and no row may come for one below the seal."""
         self._next_capacity = _MIN_RECORDS
         self._release()
 
     def _release(self) -> None:
-        self._capacity = self._count = self._expired = self._shift = 0
+        self._capacity = self._count = self._expired = self._shift = self._repeats = 0
         self._unread_rows = 0
         """How many rows a GPU has been given since `_count` was read."""
         self.records: Buffer = self._lane.allocate(0)
@@ -138,6 +149,33 @@ class Table:
         """Return every record that has not expired. Waits for the lane."""
         return self._find(self._floor, INT_MAX)
 
+    def select(self, first: int, before: int) -> Selection | None:
+        """Return the records of the panes from `first` up to `before`. Waits for the lane."""
+        return self._find(max(first, self._floor), before)
+
+    def find(self, batch: Batch, ahead_us: int = 0) -> Words:
+        """Return the record of each row's key, in the pane `ahead_us` after its time, or `NO_ROW`."""
+        if self.is_empty:
+            return numbered(NO_ROW, batch.rows, self._lane, step=0)
+        self._finder = self._finder or find_kernel(self.layout)
+        found, table = allocated(batch.rows, self._lane), (self._slots, self._shift, self.records, self.layout.width)
+        self._lane.launch(self._finder, batch.rows, batch.rows, found.buffer, *table, ahead_us, *self._keys_of(batch))
+        return found
+
+    def column(self, word: int) -> Words:
+        """Return one word of every record, in place. It holds until the table next changes."""
+        self._settle()
+        start = min(word * WORD_BYTES, self.records.size)
+        return Words(self.records.slice(start, self.records.size - start), self._count, self.layout.width)
+
+    def remove(self, indices: Words, *, recurring: bool = False, sweep: bool = True) -> None:
+        """Let these records expire. `recurring` is whether the same panes and keys may be added again."""
+        put(self.column(records.PANE), indices, _REMOVED, self._lane)
+        self._expired += indices.count
+        self._repeats += recurring
+        if sweep:
+            self.sweep()
+
     def in_arrival_order(self, selection: Selection) -> Selection:
         """A GPU finds records in any order. They are sorted on the host, unless they are so many that it would show."""
         if not self._lane.device.is_gpu or selection.count > _SORTED_RECORDS:
@@ -178,7 +216,7 @@ class Table:
         live = self.count()
         if live == 0:
             self.clear()
-        elif self._expired >= live:
+        elif self._expired >= live or self._repeats > _MAX_REPEATS:
             self._rebuild(min(self._count, max(2 * live, _SMALL_RECORDS)) + BLOCK_ROWS)
 
     def clear(self) -> None:
@@ -189,16 +227,19 @@ class Table:
     def _insert(self, batch: Batch, merging: bool, values: list[Argument]) -> None:
         if batch.rows == 0:
             return
-        lane, on_gpu = self._lane, self._lane.device.is_gpu
+        on_gpu = self._lane.device.is_gpu
         if merging not in self._inserts:
             self._inserts[merging] = insert_kernels(self.layout, merging, on_gpu)
-        keys = [batch.words((name,), lane) for name in self.layout.keys.names]
-        rows: list[Argument] = [_SEED, *self._panes.arguments, int(self._panes.gaps), self._sealed, batch.keep]
-        rows.append(batch.words((TIME,), lane).values)
-        rows += [buffer for column in keys for buffer in (column.values, column.valid)]
+        rows = self._keys_of(batch)
         (self._insert_on_gpu if on_gpu else self._insert_on_cpu)(self._inserts[merging], batch.rows, rows, values)
         if self._arena.used_bytes > self._string_limit_bytes:
             self._rebuild(self._capacity, renew_strings=True)
+
+    def _keys_of(self, batch: Batch) -> list[Argument]:
+        keys = [batch.words((name,), self._lane) for name in self.layout.keys.names]
+        rows: list[Argument] = [_SEED, *self._panes.arguments, int(self._panes.gaps), self._sealed, batch.keep]
+        rows.append(batch.words((TIME,), self._lane).values)
+        return rows + [buffer for column in keys for buffer in (column.values, column.valid)]
 
     def _insert_on_cpu(self, kernels: list[Kernel], count: int, rows: list[Argument], values: list[Argument]) -> None:
         """The kernel stops when the table is full, so that the table is sized by its groups and not by the batch."""
@@ -271,7 +312,7 @@ class Table:
             raise DeviceError(f"one task cannot hold more than {MAX_RECORDS:,} groups. Raise the parallelism.")
         slots = capacity * (4 if capacity <= _SMALL_RECORDS else 2)
         renew_strings = renew_strings or self._expired > 0
-        self._capacity, self._count, self._expired = capacity, live, 0
+        self._capacity, self._count, self._expired, self._repeats = capacity, live, 0, 0
         self._shift = 65 - slots.bit_length()
         self._slots = lane.filled(slots * WORD_BYTES)
         self._zones = lane.filled(capacity // ZONE_RECORDS * WORD_BYTES, records.UNKNOWN_ZONE_BYTE)

@@ -1,0 +1,164 @@
+"""The bolt for every aggregation that `aggregate.py` does not cover. Every later release must read its checkpoints.
+
+A task's facts:
+
+    kind           "summary"
+    window         as it is written, such as 'session("10s")'; null for a running aggregate
+    processing     whether it goes by processing time
+    updating       whether it emits changes
+    watermark_us   the last that it has seen, or its last reading of the clock
+
+Its parts have the columns that `aggregate_state.py` describes, and are all keyed by the keys of `key_by`:
+
+    groups         a row for each key and pane. A tumbling or hopping window is one pane, which starts where it does; a
+                   calendar day is the pane that it would be in UTC; `sessions.py` and `counted.py` describe theirs; and
+                   a running aggregate has the pane of time 0. `#time` is event time. In an updating stream a variance
+                   is `pivot(x)`, `distances(x)` and `squares(x)`: the sums of the distances from it and of their
+                   squares. First, last, min_by and max_by are the `min` of strings from `packing.py`. A decimal sum
+                   is the integer sums of the high and low words.
+    members DIGEST a row for each member of each group, with the further `key(#member)`: a distinct value, a packed row,
+                   or a register or bucket of `sketches.py`. Its weight is `count(#member)` or `max(#weight)`.
+    waiting        for count windows, the rows that the watermark has not passed: `key N x` and `value x` for each key
+                   and input, and `time`, `source` and `offset`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from streamgpu.checkpoints.model import StoredBolt
+from streamgpu.core.time import MILLISECOND_US, SECOND_US, format_duration
+from streamgpu.expr.program import Program, Project
+from streamgpu.expr.resolve import Typed
+from streamgpu.kernels.kernel import Kernel
+from streamgpu.operators.base import StatefulOperator
+from streamgpu.operators.spec import Intake, Site, StatefulSpec, Use
+from streamgpu.operators.summary import changes, counted, fixed, sessions
+from streamgpu.operators.summary.base import END, START, Work, bound_spans
+from streamgpu.operators.summary.clocked import Clocked
+from streamgpu.operators.summary.recipes import Recipe, WholeRows
+from streamgpu.operators.summary.running import Running
+from streamgpu.operators.summary.tally import Blueprint
+from streamgpu.operators.summary.waiting import WAITING, WaitingForm
+from streamgpu.operators.windows import Window
+
+_TICKS_PER_WINDOW = 100
+_FASTEST_TICK_US = 10 * MILLISECOND_US
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When rows are grouped, and when results go out."""
+
+    window: Window | None
+    processing: bool = False
+    emit_us: int | None = None
+
+    @property
+    def updating(self) -> bool:
+        return self.window is None or self.emit_us is not None
+
+
+class Summarise(StatefulSpec):
+    kind = "summary"
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        keys: Mapping[str, Typed],
+        recipes: Sequence[Recipe],
+        rows: str,
+        results: Mapping[str, Typed],
+    ) -> None:
+        """`rows` names the recipe that counts a group's rows. `results` are made from bounds, keys and recipes."""
+        self._schedule, self._keys, self._recipes, self._rows, self._results = schedule, keys, recipes, rows, results
+        self._inputs = {name: typed for recipe in recipes for name, typed in recipe.inputs.items()}
+        window = schedule.window
+        self._shape = window._kind if window else "running"
+        self.accepts_updates = window is None  # Its recipes are then of signed values.
+        self.needs_time = window is not None and not schedule.processing
+        self.makes_time = schedule.processing
+        self.update_key = (*((START, END) if window else ()), *keys) if schedule.updating else None
+        self.tick_us = schedule.emit_us
+        if window is not None and schedule.processing:
+            fine_us = min(max(window._every_us // _TICKS_PER_WINDOW, _FASTEST_TICK_US), SECOND_US)
+            self.tick_us = min(fine_us, schedule.emit_us or fine_us)
+        elif window is None and any(recipe.side for recipe in recipes):
+            self.tick_us = schedule.emit_us or SECOND_US
+
+    def intakes(self, use: Use) -> Sequence[Intake]:
+        order = self._shape == "count" or any(recipe.needs_order for recipe in self._recipes)
+        return [Intake({**self._keys, **self._inputs}, tuple(self._keys), order)]
+
+    def ordered_by(self, use: Use) -> Sequence[str]:
+        """Only count windows can have two results for one key at one time."""
+        return [name for name in self._wanted(use) if self._shape == "count" or name in self._keys]
+
+    def operator(self, use: Use, site: Site) -> StatefulOperator:
+        schedule, window = self._schedule, self._schedule.window
+        work = Work(self._blueprint(use), self._program(use), self._rows, {"kind": self.kind, **self._settings()})
+        if window is None:
+            return Running(work, schedule.emit_us is None, site.lane)
+        inner: StatefulOperator
+        if self._shape == "session":
+            inner = sessions.Sessions(work, window._size_us, site.lane)
+        elif self._shape == "count":
+            inner = counted.Counted(work, window._rows, WaitingForm(self._keys, self._inputs), use.time, site.lane)
+        else:
+            inner = fixed.Fixed(work, window, schedule.updating, site.lane)
+        if not schedule.processing:
+            return inner
+        assert self.tick_us is not None
+        return Clocked(inner, site, schedule.emit_us and round(schedule.emit_us / self.tick_us))
+
+    def kernels(self, use: Use, on_gpu: bool) -> Sequence[Kernel]:
+        window = self._schedule.window
+        own = {
+            "session": [sessions.link_records, sessions.shorten_links, bound_spans],
+            "count": [counted.count_off, bound_spans],
+            "fixed": [fixed.spread_panes] if window and window._size_us > window._every_us else [],
+        }.get(self._shape, [])
+        own += [changes.mark_differences, changes.choose_changes] if self._schedule.updating else []
+        return [*self._blueprint(use).kernels(on_gpu, merges=bool(own)), *own, *self._program(use).kernels()]
+
+    def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
+        window, emit_us = self._schedule.window, self._schedule.emit_us
+        line = "running aggregate" if window is None else f"aggregate in {window}"
+        line += " of processing time" * self._schedule.processing + (f" by {', '.join(self._keys)}" * bool(self._keys))
+        line += "" if emit_us is None else f", with changes every {format_duration(emit_us)}"
+        on_host = [f"by Arrow: {part}" for part in self._program(use).on_host]
+        if window is not None and window._timezone is not None:
+            on_host.append("finding each row's day")
+        if any(pa.types.is_decimal(typed.type) for typed in self._inputs.values()):
+            on_host.append("splitting decimals into words, and joining them")
+        if any(isinstance(recipe, WholeRows) for recipe in self._recipes):
+            on_host.append("sorting each window's rows")
+        first = f"{line}: {', '.join(recipe.name.strip() for recipe in self._recipes if recipe.name != self._rows)}"
+        return [first, *(f"(on the host: {part})" for part in on_host)]
+
+    def difference_from(self, use: Use, stored: StoredBolt) -> str | None:
+        was, now = stored.facts[0], self._settings()
+        if was["window"] != now["window"]:
+            return f"its window was {was['window'] or 'none'}, and is now {now['window'] or 'none'}"
+        if was["processing"] != now["processing"]:
+            return f"it went by {'processing' if was['processing'] else 'event'} time"
+        if was["updating"] != now["updating"]:
+            return f"it {'had' if was['updating'] else 'had no'} emit="
+        waiting = WAITING in stored.parts and WaitingForm(self._keys, self._inputs).difference_in(stored.parts[WAITING])
+        return waiting or self._blueprint(use).difference_from(stored)
+
+    def _settings(self) -> dict[str, str | bool | None]:
+        window, schedule = self._schedule.window, self._schedule
+        return {"window": window and str(window), "processing": schedule.processing, "updating": schedule.updating}
+
+    def _blueprint(self, use: Use) -> Blueprint:
+        keys = pa.schema({name: typed.type for name, typed in self._keys.items()})
+        names = [typed.stable_name for typed in self._keys.values()]
+        return Blueprint(use.bolt, keys, names, self._recipes, self._shape in ("session", "count"))
+
+    def _wanted(self, use: Use) -> dict[str, Typed]:
+        return {name: typed for name, typed in self._results.items() if name in use.columns or name in self._keys}
+
+    def _program(self, use: Use) -> Program:
+        return Program([Project(use.bolt, self._wanted(use))])

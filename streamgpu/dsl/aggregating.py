@@ -1,0 +1,111 @@
+"""Checks the expressions of `aggregate`, and chooses the bolt that computes them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import INSERT, OP
+from streamgpu.columns.column import kind_of
+from streamgpu.core.location import mistake
+from streamgpu.dsl import checks
+from streamgpu.dsl.nodes import add_node, automatic_name
+from streamgpu.dsl.stream import Stream
+from streamgpu.expr.aggregate import AggregateCall, columns_in, signed, split_aggregates
+from streamgpu.expr.api import Expr, col, count, when
+from streamgpu.expr.resolve import Typed, resolve
+from streamgpu.operators.collector import MAIN
+from streamgpu.operators.summary.base import BOUND, END, START
+from streamgpu.operators.summary.recipes import Recipe, WholeRows, recipe_of
+from streamgpu.operators.summary.spec import Schedule, Summarise
+from streamgpu.planner.graph import Aggregate, Edge, Port
+
+ROWS = " rows"
+"""The column of a whole window's rows. The space keeps it apart from users' names."""
+
+
+@dataclass(frozen=True)
+class Grouped:
+    stream: Stream
+    keys: Mapping[str, Typed]
+    schedule: Schedule
+    parallelism: int | None
+    device: str | None
+
+    @property
+    def heading(self) -> dict[str, pa.DataType]:
+        """The columns that come before the aggregates."""
+        bounds = {} if self.schedule.window is None else {START: BOUND, END: BOUND}
+        return bounds | {name: typed.type for name, typed in self.keys.items()}
+
+
+def add_aggregate(grouped: Grouped, aggregates: Mapping[str, Expr]) -> Stream:
+    stream, schedule, window = grouped.stream, grouped.schedule, grouped.schedule.window
+    name = automatic_name(stream._graph, "aggregate")
+    who = f'bolt "{name}"'
+    _check(who, grouped, aggregates)
+    with checks.reading(who, stream._port):
+        rows = count()
+        if window is None and stream._port.update_key is not None:
+            sign = when(col(OP) == INSERT).then(1).otherwise(-1)
+            aggregates, rows = {out: signed(e, sign, stream.schema) for out, e in aggregates.items()}, sign.sum()
+        calls, outputs = split_aggregates(aggregates, stream.schema)
+        recipes = _recipes(calls, outputs, schedule)
+        raw = pa.schema(grouped.heading | {recipe.name: recipe.type for recipe in recipes})
+        results = {out: resolve(expr, raw) for out, expr in ({n: col(n) for n in grouped.heading} | outputs).items()}
+    if window and window._is_regular and schedule == Schedule(window) and all(c.is_plain for c in calls.values()):
+        inputs = {column: typed for recipe in recipes for column, typed in recipe.inputs.items()}
+        step = Aggregate(window, grouped.keys, inputs, tuple(recipe.measures[0] for recipe in recipes), results)
+        schemas, edges = {MAIN: _schema(results)}, [Edge(stream._port)]
+        node = add_node(stream._graph, name, step, edges, schemas, grouped.parallelism, grouped.device)
+        return Stream(stream._graph, Port(node))
+    return _add_summary(grouped, name, recipes, rows, results)
+
+
+def add_whole_windows(grouped: Grouped, name: str, who: str) -> Stream:
+    """Add a bolt that gives each window's bounds, and its rows as a list."""
+    schema = grouped.stream.schema
+    for field in schema:
+        if kind_of(field.type) is None and not (pa.types.is_decimal(field.type) and field.type.bit_width <= 128):
+            raise mistake(
+                f'{who} would get column "{field.name}", which is {field.type}, and a window cannot hold that. '
+                'Before the window, select() the columns and fields that it needs, as in select("a.b").'
+            )
+    recipe = WholeRows(ROWS, {column: resolve(col(column), schema) for column in schema.names})
+    raw = pa.schema({START: BOUND, END: BOUND, ROWS: recipe.type})
+    return _add_summary(grouped, name, [recipe], count(), {column: resolve(col(column), raw) for column in raw.names})
+
+
+def _check(who: str, grouped: Grouped, aggregates: Mapping[str, Expr]) -> None:
+    for output, expr in aggregates.items():
+        if not isinstance(expr, Expr):
+            option = f" Options such as {output}= go on window() or key_by()." * (
+                output in ("emit", "parallelism", "device")
+            )
+            raise mistake(f'{who} needs an aggregate such as sg.col("x").sum() for "{output}", not {expr!r}.{option}')
+    if not aggregates:
+        raise mistake(f"{who} has nothing to compute. Name an aggregate, as in aggregate(rows=sg.count()).")
+    bounds = () if grouped.schedule.window is None else (START, END)
+    checks.column_names([*bounds, *grouped.keys, *aggregates, *[OP] * grouped.schedule.updating], who)
+    if grouped.stream._port.update_key is not None and any((OP,) in key.paths for key in grouped.keys.values()):
+        raise mistake(f'{who} is keyed by "{OP}", so a retraction would never meet its row.')
+
+
+def _recipes(calls: Mapping[str, AggregateCall], outputs: Mapping[str, Expr], schedule: Schedule) -> list[Recipe]:
+    """An error about a call names the first of the user's columns that is made from it."""
+    labels = {name: output for output in reversed(outputs) for name in columns_in(outputs[output])}
+    return [recipe_of(name, labels[name], call, schedule.updating) for name, call in calls.items()]
+
+
+def _add_summary(
+    grouped: Grouped, name: str, recipes: Sequence[Recipe], rows: Expr, results: Mapping[str, Typed]
+) -> Stream:
+    [call] = split_aggregates({"rows": rows}, grouped.stream.schema)[0].values()
+    counter = recipe_of(" #rows", "its count of rows", call, False)
+    spec = Summarise(grouped.schedule, grouped.keys, [counter, *recipes], counter.name, results)
+    schema = _schema(results).append(pa.field(OP, pa.string())) if grouped.schedule.updating else _schema(results)
+    return grouped.stream._operate(name, spec, schema, parallelism=grouped.parallelism, device=grouped.device)
+
+
+def _schema(results: Mapping[str, Typed]) -> pa.Schema:
+    return pa.schema({output: typed.type for output, typed in results.items()})
