@@ -6,15 +6,18 @@ what a checkpoint holds.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import Part, StoredBolt, TaskState
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import WORD_BYTES, WordColumn
-from streamgpu.core.errors import DataError
+from streamgpu.columns.select import count_kept, list_kept
+from streamgpu.core.errors import DataError, EngineError
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MAX_DURATION_US, MILLISECOND_US, format_time
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.kernels.kernel import Kernel
@@ -26,9 +29,12 @@ from streamgpu.state import overlap
 from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.buckets import sort_kernels
 from streamgpu.state.layout import Layout, Output
+from streamgpu.state.moves import flag_leaving, leaving_rows
 from streamgpu.state.panes import Panes
+from streamgpu.state.rows.words import Words, joined, pick_words, picked, put_words
 from streamgpu.state.source import partial_kernel, result_kernel
 from streamgpu.state.table import Selection, Table
+from streamgpu.state.values import HASH_KERNELS
 
 Phase = Literal["whole", "partial", "final"]
 
@@ -79,6 +85,19 @@ class WindowAggregation:
             kernels += [overlap.plan_run, overlap.list_pairs, partial_kernel(layout)]
             kernels += Table.kernels(layout, True, on_gpu)
         return list(dict.fromkeys(kernels))
+
+    def moving_kernels(self, on_gpu: bool) -> list[Kernel]:
+        """Those that `hand_over` and `take_over` launch. Rows wait for any that has not been compiled by then."""
+        finding = [
+            partial_kernel(self.layout),
+            *HASH_KERNELS,
+            flag_leaving,
+            count_kept,
+            list_kept,
+            pick_words,
+            put_words,
+        ]
+        return [*finding, *Table.kernels(self.layout, True, on_gpu)]
 
     def operator(self, phase: Phase, lane: Lane) -> Operator:
         return _Partial(self, lane) if phase == "partial" else _Windows(self, lane)
@@ -141,6 +160,8 @@ class _Partial(_Aggregator):
 
 
 class _Windows(_Aggregator, StatefulOperator):
+    moves_in_place = True
+
     def __init__(self, plan: WindowAggregation, lane: Lane) -> None:
         super().__init__(plan, Table(plan.layout, plan.panes, lane), lane)
         self._read_results = result_kernel(plan.layout)
@@ -167,26 +188,60 @@ class _Windows(_Aggregator, StatefulOperator):
         return self._close(start, stop)
 
     def snapshot(self) -> TaskState:
-        form, table = self._plan.stored_form, self._table
         if self._saved is None:
             self._lane.device.prepare([self._read_partials])
-            found = table.everything()
+            found = self._table.everything()
             # In a steady order, a key group that nothing has touched has the same bytes, and is not written again.
-            pieces = self._pieces(table, table.in_arrival_order(found)) if found else ()
-            self._saved = form.part(self._partials(*piece, form.outputs).to_arrow(self._lane) for piece in pieces)
-        return TaskState(form.facts(self._watermark_us, self._emitted_until_us), {PANES: self._saved})
+            self._saved = self._part(self._table.in_arrival_order(found) if found else None)
+        return self._state(self._saved)
 
     def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]], tasks: int) -> None:
         plan, device, part = self._plan, self._lane.device, stored.parts[PANES]
         device.prepare([self._read_partials, *(Table.kernels(plan.layout, True, device.is_gpu) if part.rows else ())])
-        columns, most = plan.stored_form.columns_in(part), self._piece_rows(self._table)
-        pieces = (batch.slice(first, most) for batch in read(PANES) for first in range(0, batch.num_rows, most))
         # An even share is near enough, and to count its own rows first it would have to hold them all.
-        self._table.load((partial_batch(piece, columns) for piece in pieces), -(-part.rows // tasks))
+        self._table.load(self._stored_pieces(stored, read), -(-part.rows // tasks))
         self._watermark_us, self._emitted_until_us = plan.stored_form.progress(stored)
         # Only now, since overlapping windows keep panes that are closed to new rows.
         self._first_open = plan.panes.first_open_window(_past_all_windows(self._watermark_us))
         self._table.seal(*self._closed_by(self._first_open))
+
+    def hand_over(self, leaving: NDArray[np.bool_]) -> TaskState:
+        table, lane, keys = self._table, self._lane, self._plan.layout.keys.names
+        found = table.everything() if leaving.any() else None
+        if found is None:
+            return self._state(self._part(None))
+        pieces = [
+            picked(Words(*piece), leaving_rows(self._partials(*piece), keys, leaving, lane), lane)
+            for piece in self._pieces(table, found)
+        ]
+        records = joined(pieces, lane)
+        part = self._part(replace(found, indices=records.buffer, count=records.count))
+        self._saved = None
+        table.remove(records, recurring=True)
+        return self._state(part)
+
+    def take_over(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
+        watermark_us, emitted_until_us = self._plan.stored_form.progress(stored)
+        if self._plan.panes.first_open_window(_past_all_windows(watermark_us)) != self._first_open:
+            raise EngineError(f'a task of bolt "{self._plan.bolt}" was handed rows from another watermark than its own')
+        self._saved, self._emitted_until_us = None, max(self._emitted_until_us, emitted_until_us)
+        sealed, floor = self._closed_by(self._first_open)
+        self._table.seal(floor, floor)  # Overlapping windows keep panes that are closed to new rows.
+        for batch in self._stored_pieces(stored, read):
+            self._table.merge(batch)
+        self._table.seal(sealed, floor)
+
+    def _state(self, part: Part) -> TaskState:
+        return TaskState(self._plan.stored_form.facts(self._watermark_us, self._emitted_until_us), {PANES: part})
+
+    def _part(self, selection: Selection | None) -> Part:
+        form, pieces = self._plan.stored_form, self._pieces(self._table, selection) if selection else ()
+        return form.part(self._partials(*piece, form.outputs).to_arrow(self._lane) for piece in pieces)
+
+    def _stored_pieces(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> Iterator[Batch]:
+        columns, most = self._plan.stored_form.columns_in(stored.parts[PANES]), self._piece_rows(self._table)
+        for batch in read(PANES):
+            yield from (partial_batch(batch.slice(first, most), columns) for first in range(0, batch.num_rows, most))
 
     def _closed_by(self, first_open: int) -> tuple[int, int]:
         """Return the first pane that is in no closed window, and the first that is in an open one."""

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import StoredBolt, TaskState
 from streamgpu.columns.batch import Batch
@@ -52,6 +54,9 @@ class Operator(ABC):
 class StatefulOperator(Operator):
     """One whose state outlives a barrier."""
 
+    moves_in_place = False
+    """Whether it has `hand_over` and `take_over`. If not, its keys move by `snapshot` and `restore`."""
+
     @abstractmethod
     def snapshot(self) -> TaskState:
         """Return a copy of the state on the host, which is the same from any device."""
@@ -59,3 +64,11 @@ class StatefulOperator(Operator):
     @abstractmethod
     def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]], tasks: int) -> None:
         """Before any batch, take its rows of each part, as one of `tasks`. Watermarks may then repeat what it saw."""
+
+    def hand_over(self, leaving: NDArray[np.bool_]) -> TaskState:
+        """At a barrier, remove the rows of the key groups that are `leaving`, and return them as a snapshot."""
+        raise NotImplementedError
+
+    def take_over(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
+        """At a barrier, add the rows that other tasks handed over at that barrier."""
+        raise NotImplementedError

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 
 from streamgpu.columns.batch import OFFSET, SOURCE, Batch
-from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, kind_of
+from streamgpu.columns.column import WORD_BYTES, WordColumn, kind_of
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import Longs, thread_count, thread_index
 from streamgpu.operators.base import Operator
-from streamgpu.state.partition import hash_numbers, hash_strings
+from streamgpu.state.values import HASH_KERNELS, hash_values
 
 _PARTITION_BITS = 40
 
@@ -41,19 +41,12 @@ class OrderByValue(Operator):
 
     @staticmethod
     def kernels() -> list[Kernel]:
-        return [hash_numbers, hash_strings]
+        return list(HASH_KERNELS)
 
     def process(self, batch: Batch) -> Iterable[Batch]:
         lane, rows = self._lane, batch.rows
-        hashes = lane.filled(rows * WORD_BYTES)
-        for name in self._columns:
-            if (kind := kind_of(batch.columns[name].type)) is None:
-                continue
-            column = batch.words((name,), lane)
-            if kind is Kind.STRING:
-                lane.launch(hash_strings, rows, rows, batch.keep, column.values, column.valid, hashes)
-            else:
-                lane.launch(hash_numbers, rows, rows, int(kind is Kind.FLOAT), column.values, column.valid, hashes)
+        columns = [batch.words((name,), lane) for name in self._columns if kind_of(batch.columns[name].type)]
+        hashes = hash_values(columns, rows, batch.keep, lane)
         return (_with_order(batch, lane.filled(rows * WORD_BYTES), hashes),)
 
 

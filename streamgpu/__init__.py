@@ -4,6 +4,7 @@ from streamgpu.core.bolt import Bolt, Collector, Context
 from streamgpu.core.errors import (
     BoltError,
     CheckpointError,
+    ClusterError,
     ConnectorError,
     DataError,
     DeviceError,
@@ -20,6 +21,7 @@ from streamgpu.dsl.stream import Stream
 from streamgpu.dsl.topology import Topology
 from streamgpu.expr.api import Expr, coalesce, col, count, lit, when
 from streamgpu.expr.udf.api import udf
+from streamgpu.operators.device_bolts.batch import DeviceBatch, DeviceBolt, DeviceColumn
 from streamgpu.operators.windows import count_window, hopping, session, tumbling
 from streamgpu.runtime.job import Job
 from streamgpu.runtime.report import Report
@@ -28,10 +30,14 @@ __all__ = [
     "Bolt",
     "BoltError",
     "CheckpointError",
+    "ClusterError",
     "Collector",
     "ConnectorError",
     "Context",
     "DataError",
+    "DeviceBatch",
+    "DeviceBolt",
+    "DeviceColumn",
     "DeviceError",
     "EngineError",
     "Expr",

@@ -31,7 +31,7 @@ class EachWindow(Bolt):
             rows = window.values
             bounds = [pa.repeat(batch[name][at], len(rows)) for name in (START, END)]
             given = pa.record_batch([*bounds, *rows.flatten()], schema=self._given)
-            if self._bolt.process(given, _AtWindow(out, at, self._schemas)) is not None:  # type: ignore[func-returns-value]
+            if self._bolt.process(given, _AtWindow(out, at, self._schemas)) is not None:
                 raise BoltError("process() returned a value, which would be lost. Pass rows to out.emit().")
 
     def on_tick(self, out: Collector) -> None:

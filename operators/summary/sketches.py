@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from streamgpu.columns.column import Kind, WordColumn, kind_of
+from streamgpu.columns.column import WordColumn
 from streamgpu.columns.scan import prefix_sums
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import kernel
@@ -32,9 +32,9 @@ from streamgpu.kernels.lang import (
     thread_index,
 )
 from streamgpu.state.hashing import float_key
-from streamgpu.state.partition import hash_numbers, hash_strings
 from streamgpu.state.rows.sorting import SortKey, sort_rows
 from streamgpu.state.rows.words import Words, allocated, picked, zeros
+from streamgpu.state.values import hash_values
 
 _REGISTER_BITS = 14
 _REGISTERS = 1 << _REGISTER_BITS
@@ -118,12 +118,7 @@ def pick_quantiles(
 
 def registers(columns: Sequence[WordColumn], rows: int, lane: Lane) -> tuple[WordColumn, WordColumn]:
     """Return each row's register and rank. The columns are one value's words."""
-    hashes, ranks = zeros(rows, lane), allocated(rows, lane)
-    for column in columns:
-        if (kind := kind_of(column.type)) is Kind.STRING:
-            lane.launch(hash_strings, rows, rows, None, column.values, column.valid, hashes.buffer)
-        else:
-            lane.launch(hash_numbers, rows, rows, int(kind is Kind.FLOAT), column.values, column.valid, hashes.buffer)
+    hashes, ranks = Words(hash_values(columns, rows, None, lane), rows), allocated(rows, lane)
     lane.launch(find_registers, rows, rows, hashes.buffer, ranks.buffer)
     valid = columns[0].valid
     return WordColumn(pa.int64(), hashes.buffer, valid), WordColumn(pa.int64(), ranks.buffer, valid)

@@ -149,8 +149,9 @@ class Summarise(StatefulSpec):
         return waiting or self._blueprint(use).difference_from(stored)
 
     def _settings(self) -> dict[str, str | bool | None]:
-        window, schedule = self._schedule.window, self._schedule
-        return {"window": window and str(window), "processing": schedule.processing, "updating": schedule.updating}
+        schedule = self._schedule
+        window = None if schedule.window is None else str(schedule.window)
+        return {"window": window, "processing": schedule.processing, "updating": schedule.updating}
 
     def _blueprint(self, use: Use) -> Blueprint:
         keys = pa.schema({name: typed.type for name, typed in self._keys.items()})

@@ -93,7 +93,7 @@ def _check(who: str, grouped: Grouped, aggregates: Mapping[str, Expr]) -> None:
 
 def _recipes(calls: Mapping[str, AggregateCall], outputs: Mapping[str, Expr], schedule: Schedule) -> list[Recipe]:
     """An error about a call names the first of the user's columns that is made from it."""
-    labels = {name: output for output in reversed(outputs) for name in columns_in(outputs[output])}
+    labels = {name: output for output in reversed(list(outputs)) for name in columns_in(outputs[output])}
     return [recipe_of(name, labels[name], call, schedule.updating) for name, call in calls.items()]
 
 

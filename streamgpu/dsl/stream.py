@@ -16,6 +16,7 @@ from streamgpu.core.sink import Sink
 from streamgpu.core.time import Duration
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
+from streamgpu.dsl.iterating import Iterating
 from streamgpu.dsl.joining import Joining
 from streamgpu.dsl.nodes import add_node, automatic_name, free_name
 from streamgpu.dsl.scoring import Scoring
@@ -52,7 +53,7 @@ class Input:
     _edge: Edge
 
 
-class Stream(Joining, Scoring):
+class Stream(Iterating, Joining, Scoring):
     """Rows of one schema, on their way from a spout or a bolt. Any number of bolts and sinks may read it."""
 
     def __init__(self, graph: Graph, port: Port) -> None:

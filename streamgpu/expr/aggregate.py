@@ -126,8 +126,8 @@ def _values(call: Node, argument: int = 0) -> Expr:
     """Every aggregate skips nulls, so a filter only has to make the other rows null."""
     node, conditions = call.args[argument], []
     while without_alias(node).op == "filter":
-        node, condition = without_alias(node).args
-        conditions.append(Expr(condition))
+        node, predicate = without_alias(node).args
+        conditions.append(Expr(predicate))
     values = Expr(node)
     for condition in reversed(conditions):
         values = when(condition).then(values)

@@ -70,7 +70,8 @@ def _head(stage: Stage) -> Iterator[str]:
                 lateness += "" if limit is None else f", {name} {format_duration(limit)}"
             yield f"event time: {'.'.join(step.time.path)} in {step.time.unit}, {lateness}"
     elif isinstance(step, Process):
-        yield f"{node}: {type(step.bolt).__name__}, in Python on the host"
+        place = "with device columns" if step.on_device else "on the host"
+        yield f"{node}: {type(step.bolt).__name__}, in Python {place}"
     elif isinstance(step, Write):
         yield f"{node}: {type(step.sink).__name__}"
     elif isinstance(step, Union):

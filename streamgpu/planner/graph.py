@@ -13,6 +13,7 @@ from streamgpu.core.spout import Spout
 from streamgpu.expr.resolve import Typed
 from streamgpu.operators.aggregate import Measure
 from streamgpu.operators.collector import MAIN
+from streamgpu.operators.device_bolts.batch import DeviceBolt
 from streamgpu.operators.event_time import EventTime
 from streamgpu.operators.spec import StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
@@ -58,6 +59,10 @@ class Aggregate:
 class Process:
     bolt: Bolt
     tick_us: int | None
+
+    @property
+    def on_device(self) -> bool:
+        return isinstance(self.bolt, DeviceBolt)
 
 
 @dataclass(frozen=True)
@@ -142,3 +147,5 @@ class Graph:
     key_groups: int
     memory_limit_bytes: int | None
     nodes: list[Node] = field(default_factory=list)
+    priority: str = "normal"
+    share: float | None = None

@@ -14,7 +14,7 @@ from streamgpu.planner.stages import cut_stages
 def make_plan(graph: Graph, *, threads: int, device: str) -> Plan:
     nodes = _live_nodes(graph)
     for node in nodes:
-        if isinstance(node.step, Process):
+        if isinstance(node.step, Process) and not node.step.on_device:
             require_host(node)
     stages = cut_stages(nodes, find_needs(nodes), threads=threads, device=device, key_groups=graph.key_groups)
     for stage in stages:
@@ -60,5 +60,6 @@ def _keep_order(targets: Sequence[Target]) -> None:
 def _release_idle_device(stage: Stage) -> None:
     """A Python bolt with no kernel after it has no use for a GPU."""
     targets = list(stage.walk())
-    if stage.takes_arrow and stage.ports and all(isinstance(t, Exchange) and t.to_host for t in targets):
+    is_python = isinstance(stage.head.step, Process) and not stage.head.step.on_device
+    if is_python and all(isinstance(t, Exchange) and t.to_host for t in targets):
         stage.device, stage.reasons[1] = CPU, "a Bolt is Python"

@@ -123,7 +123,12 @@ class Stage:
 
     @property
     def takes_arrow(self) -> bool:
-        return isinstance(self.head.step, Process | Write)
+        """A `DeviceBolt` does only if some grouping into it deals rows out on the host."""
+        step = self.head.step
+        if isinstance(step, Process) and step.on_device:
+            kinds = {edge.grouping.kind for edge in self.head.inputs if edge.grouping}
+            return bool(kinds & {"direct", "custom", "partial_key"})
+        return isinstance(step, Process | Write)
 
     def walk(self) -> Iterator[Target]:
         for targets in self.ports.values():

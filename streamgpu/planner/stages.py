@@ -98,8 +98,11 @@ class _Cutter:
             default = 1, "which keeps each input's order"
             stage = self._stage(node, default, *choose_device(node, self._device, on_gpu))
         else:
-            # The bolt itself is Python. The device is for the built-in bolts that join its stage.
-            device, why = choose_device(Node(node.name, node.step, node.where, (), {}), self._device, False)
+            # A plain Bolt is Python, so its stage's device is for the built-in bolts that join it.
+            on_device = isinstance(node.step, graph.Process) and node.step.on_device
+            asking = node if on_device else Node(node.name, node.step, node.where, (), {})
+            on_gpu = on_device and all(self._ends[edge.source][0].device != CPU for edge in node.inputs)
+            device, why = choose_device(asking, self._device, on_gpu)
             stage = self._stage(node, (1, "the default for a Bolt"), device, why)
             stage.outputs = {name: self._output(Port(node, name)) for name in node.schemas}
             for name in node.schemas:
@@ -182,7 +185,8 @@ class _Cutter:
         self, sender: Stage, targets: list[Target], to: Stage, edge: Edge, columns: Sequence[str], input: int = 0
     ) -> None:
         grouping = edge.grouping or GLOBAL
-        to_host = to.takes_arrow or to.device != sender.device or grouping.kind not in ("fields", "global")
+        stays = grouping.kind in ("fields", "global") or (isinstance(to.head.step, graph.Process) and to.tasks == 1)
+        to_host = to.takes_arrow or to.device != sender.device or not stays
         targets.append(Exchange(to, edge.source, grouping, columns, to_host, input=input))
 
     def _output(self, port: Port) -> Output:

@@ -168,13 +168,12 @@ class Table:
         start = min(word * WORD_BYTES, self.records.size)
         return Words(self.records.slice(start, self.records.size - start), self._count, self.layout.width)
 
-    def remove(self, indices: Words, *, recurring: bool = False, sweep: bool = True) -> None:
+    def remove(self, indices: Words, *, recurring: bool = False) -> None:
         """Let these records expire. `recurring` is whether the same panes and keys may be added again."""
         put(self.column(records.PANE), indices, _REMOVED, self._lane)
         self._expired += indices.count
         self._repeats += recurring
-        if sweep:
-            self.sweep()
+        self.sweep()
 
     def in_arrival_order(self, selection: Selection) -> Selection:
         """A GPU finds records in any order. They are sorted on the host, unless they are so many that it would show."""

@@ -49,7 +49,6 @@ MISTAKES = [
     (lambda t, s: s.window(TEN).aggregate(x=sg.col("name").sum()), "not string"),
     (lambda t, s: s.window(TEN).aggregate(x=sg.col("price")), "outside an aggregate"),
     (lambda t, s: s.key_by("name").window(TEN).aggregate(name=sg.count()), 'two columns named "name"'),
-    (lambda t, s: s.key_by("name").aggregate(n=sg.count()), "needs a window"),
     (lambda t, s: t.spout(*OTHER).window(TEN), 'spout "other" has none'),
     (lambda t, s: s.union(t.spout(*OTHER)).window(TEN), 'spout "other" has none'),
     (lambda t, s: s.late.window(TEN), "late rows have none"),

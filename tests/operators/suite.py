@@ -10,6 +10,7 @@ The first two run on threads, from bounded tables. The others are stepped in a `
 letting time pass, after which no state may be left.
 """
 
+import itertools
 import math
 import random
 from collections import Counter
@@ -148,7 +149,7 @@ def _pushes(case, rng, count):
     for name, table in case.tables.items():
         cuts = rng.sample(range(len(table)), min(count, len(table)))
         cuts = sorted({0, len(table), *cuts, *(cut + 1 for cut in cuts[: count // 4])})
-        waiting[name] = [table.slice(start, stop - start) for start, stop in zip(cuts, cuts[1:], strict=False)]
+        waiting[name] = [table.slice(start, stop - start) for start, stop in itertools.pairwise(cuts)]
     turns = [name for name, pieces in waiting.items() for _ in pieces]
     rng.shuffle(turns)
     return [(name, waiting[name].pop(0)) for name in sorted(turns, key=lambda name: name not in case.timeless)]

@@ -9,11 +9,12 @@ import pytest
 from streamgpu.columns.batch import TIME
 from streamgpu.core.errors import CheckpointError, EngineError
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.state.partition import KeyPartitioner
 from streamgpu.state.table import Table
 from tests.operators.test_window_memory import collect, memory, small_batches, wide_batch  # noqa: F401
 from tests.operators.test_window_shapes import batch, job, rows
 from tests.operators.test_window_values import COUNTS, KEYS, MEASURES, SCHEMA, random_table
-from tests.operators.window_oracle import Job, restore
+from tests.operators.window_oracle import Job, batches_of, restore, stored_bolt
 
 
 def panes(operator):
@@ -165,3 +166,25 @@ def test_state_bytes_is_the_memory_held(lane, memory, phase):  # noqa: F811
         assert operator.state_bytes == pytest.approx(memory(), abs=1024)
     list(operator.advance(AFTER_ALL_US))
     assert operator.state_bytes == 0
+
+
+@pytest.mark.parametrize(("size_ms", "every_ms"), [(10, 10), (12, 3)])
+def test_key_groups_move_between_live_operators(lane, size_ms, every_ms):
+    rng = np.random.default_rng(0)
+    table = rows(np.arange(-150, 150) * 300 + rng.integers(0, 6000, 300), rng.integers(0, 40, 300), np.arange(300))
+    work = job(size_ms, every_ms)
+    operators = [work.plan.operator("final", lane) for _ in range(2)]
+    partitioner, keys = KeyPartitioner(work.key_schema.types, 256), [(key,) for key in work.keys]
+    owners, found, watermark, moved = np.zeros(256, int), {}, BEFORE_ALL_US, 0
+    for given, promised in batches_of(table, 30, lane):
+        for group, part in enumerate(partitioner.split(given, keys, 256, lane)):
+            assert part is None or not operators[owners[group]].process(part)
+        for operator in operators:
+            work._collect(list(operator.advance(promised)), watermark, promised, found, lane)
+        watermark, owners = promised, rng.integers(0, 2, 256)
+        states = [operator.hand_over(owners != task) for task, operator in enumerate(operators)]
+        for operator, state in zip(operators, reversed(states), strict=True):
+            operator.take_over(stored_bolt([state]), {"panes": state.parts["panes"].rows.to_batches()}.get)
+            moved += len(state.parts["panes"].rows)
+    assert moved > 50
+    assert found == work.expected(table)
