@@ -28,7 +28,7 @@ from streamgpu.kernels.lang import (
 from streamgpu.state.arithmetic import float_rank
 from streamgpu.state.buckets import sort_items
 from streamgpu.state.hashing import float_key
-from streamgpu.state.rows.words import Words, allocated, numbered
+from streamgpu.state.rows.words import Words, allocated, numbered, picked
 
 _SIGNED, _UNSIGNED, _FLOAT, _NULLS, _LENGTH, _CHUNK = range(6)
 _CHUNK_BYTES = 7
@@ -54,6 +54,10 @@ class Segments:
     @property
     def count(self) -> int:
         return self.starts.count - 1
+
+    def firsts(self, values: Words, lane: Lane) -> Words:
+        """Return the value of each segment's first row."""
+        return picked(values, picked(self.order, self.starts.slice(0, self.count), lane), lane)
 
 
 def _rank(form: int, offset: int, values: Longs, valid: Bytes, row: int) -> int:

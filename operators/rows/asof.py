@@ -1,0 +1,171 @@
+"""Joins each left row to the right row of its key that is next before it in time, or next after it.
+
+Both sides wait for the watermark. Right rows then go into a history in event order, so that of two rows of one key
+the later has the higher number. A left row is matched once every right row that could suit it is there.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from streamgpu.columns.batch import TIME, Batch
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
+from streamgpu.devices.base import Lane
+from streamgpu.kernels.kernel import Kernel, kernel
+from streamgpu.kernels.lang import INT_MAX, INT_MIN, Longs, longs_at, thread_count, thread_index
+from streamgpu.operators.rows.carried import Carried, Source, listed, stable_names
+from streamgpu.operators.rows.join import SIDES
+from streamgpu.operators.rows.keeping import SLACK_ROWS, Keeper, KeepingSpec, Parts, Settings
+from streamgpu.operators.spec import Site, Use
+from streamgpu.state.rows.keys import KeyIndex
+from streamgpu.state.rows.runs import Run, Runs
+from streamgpu.state.rows.store import RowStore
+from streamgpu.state.rows.waiting import WaitingRows
+from streamgpu.state.rows.words import (
+    NO_ROW,
+    Words,
+    allocated,
+    between,
+    numbered,
+    picked,
+    put,
+    where,
+    words_of,
+)
+
+_FOREVER_US = AFTER_ALL_US - 1
+
+
+@kernel
+def choose_partners(probes: int, rows: Longs, runs: int, starts: Longs, counts: Longs, last: int, out: Longs) -> None:
+    """Of each probe's spans, choose the row with the highest number if `last`, or else the lowest."""
+    for at in range(thread_index(), probes, thread_count()):
+        best = NO_ROW
+        for span in range(at * runs, at * runs + runs):
+            if counts[span] > 0:
+                row = longs_at(starts[span])[counts[span] - 1 if last else 0]
+                best = row if best == NO_ROW or (row > best) == (last != 0) else best
+        out[rows[at]] = best
+
+
+@dataclass(frozen=True)
+class AsOf(KeepingSpec):
+    left: Source
+    right: Source
+    inner: bool
+    forward: bool
+    tolerance_us: int | None
+
+    kind = "as-of join"
+
+    def carried(self, use: Use) -> Sequence[Carried]:
+        return self.left.carried(use, order=use.order), self.right.carried(use, order=True)
+
+    def settings(self, use: Use) -> Settings:
+        keys = {"left keys": stable_names(self.left.keys), "right keys": stable_names(self.right.keys)}
+        return {**keys, "search": [self._search()]}
+
+    def parts(self, use: Use) -> Parts:
+        return {name: (each.schema, each.keys) for name, each in zip(SIDES, self.carried(use), strict=True)}
+
+    def summary(self) -> str:
+        return f"{'inner' if self.inner else 'left'} as-of join by {listed(self.left.keys)}, {self._search()}"
+
+    def own_kernels(self, use: Use) -> list[Kernel]:
+        return [choose_partners]
+
+    def operator(self, use: Use, site: Site) -> Keeper:
+        return _AsOfJoiner(self, use, site.lane)
+
+    def _search(self) -> str:
+        limit = "with no limit" if self.tolerance_us is None else f"up to {format_duration(self.tolerance_us)}"
+        return f"{'forward' if self.forward else 'backward'} {limit}"
+
+
+class _AsOfJoiner(Keeper):
+    def __init__(self, spec: AsOf, use: Use, lane: Lane) -> None:
+        super().__init__(spec, use, lane)
+        self._spec = spec
+        self._reach_us = _FOREVER_US if spec.tolerance_us is None else spec.tolerance_us
+        self._left, self._right = self._carried = spec.carried(use)
+        self._waiting = [WaitingRows(each.schema, each.order, lane) for each in self._carried]
+        self._history = RowStore(self._right.schema, lane, spare=1)
+        """The spare word has each row's key's id."""
+        self._by_key = Runs(lane)
+        self._keys = KeyIndex(self._left.key_schema(), lane, nulls_match=False)
+        self._sweep_at_us, self._sweep_at_rows = BEFORE_ALL_US, 0
+
+    @property
+    def state_bytes(self) -> int:
+        history = self._history.held_bytes + self._by_key.held_bytes + self._keys.held_bytes
+        return history + sum(each.held_bytes for each in self._waiting)
+
+    def process(self, batch: Batch) -> Iterable[Batch]:
+        return self.receive(batch, 0)
+
+    def receive(self, batch: Batch, input: int) -> Iterable[Batch]:
+        self._waiting[input].add(batch)
+        return ()
+
+    def output_watermark(self, input_us: int) -> int:
+        if not self._spec.forward or input_us == AFTER_ALL_US:
+            return input_us
+        return BEFORE_ALL_US if self._spec.tolerance_us is None else input_us - self._reach_us
+
+    def _advance(self) -> Iterator[Batch]:
+        lane, history, watermark_us = self._lane, self._history, self._watermark_us
+        for batch in self._waiting[1].release(watermark_us):
+            self._index(batch, history.append(batch))
+        for batch in self._waiting[0].release(self.output_watermark(watermark_us)):
+            yield self._match(batch)
+        # By either time, most of the history is new since the last sweep or can go, so sweeps cost little for each row.
+        if watermark_us >= self._sweep_at_us or history.count > self._sweep_at_rows:
+            history.keep(self._live())
+            self._keys.clear()
+            self._by_key.clear()
+            if history.count:
+                self._index(history.take(numbered(0, history.count, lane), (*self._right.keys, TIME)), 0)
+            self._sweep_at_us = min(watermark_us + self._reach_us, AFTER_ALL_US)
+            self._sweep_at_rows = 2 * history.count + SLACK_ROWS
+
+    def _index(self, batch: Batch, first: int) -> None:
+        lane, ids = self._lane, self._keys.add(self._right.keys_of(batch))
+        put(self._history.spare(0).slice(first, batch.rows), None, ids, lane)
+        self._by_key.add(Run.sorted(ids, words_of(batch, TIME, lane), numbered(first, batch.rows, lane), lane))
+
+    def _match(self, batch: Batch) -> Batch:
+        lane, rows, forward = self._lane, batch.rows, self._spec.forward
+        ids, times = self._keys.find(self._left.keys_of(batch)), words_of(batch, TIME, lane)
+        probes, partners = Run.sorted(ids, times, numbered(0, rows, lane), lane), allocated(rows, lane)
+        starts, counts = self._by_key.search(probes, *((0, self._reach_us) if forward else (-self._reach_us, 0)))
+        spans = len(self._by_key), starts.buffer, counts.buffer
+        lane.launch(choose_partners, rows, rows, probes.rows.buffer, *spans, int(not forward), partners.buffer)
+        if forward:
+            found = where(partners, lane, 0)
+            put(times, found, picked(self._history.column(TIME), picked(partners, found, lane), lane), lane)
+        theirs = self._history.take(partners, set(self._right.outputs.values()), missing=True)
+        hidden = {name: batch.columns[name] for name in self._left.passed}
+        keep = between(partners, 0, INT_MAX, lane) if self._spec.inner else None
+        return Batch(rows, self._left.renamed(batch) | self._right.renamed(theirs) | hidden, keep)
+
+    def _live(self) -> Words:
+        """Return the rows of the history that a left row could still choose, each key's in order."""
+        lane, history, watermark_us = self._lane, self._history, self._watermark_us
+        if watermark_us == AFTER_ALL_US:
+            return allocated(0, lane)
+        least_us = INT_MIN if self._spec.tolerance_us is None else watermark_us - self._reach_us
+        rows = where(history.column(TIME), lane, least_us)
+        if self._spec.forward:
+            return rows
+        latest = numbered(NO_ROW, self._keys.count, lane, step=0)
+        put(latest, picked(history.spare(0), rows, lane), rows, lane, larger=True)
+        return picked(latest, where(latest, lane, 0), lane)
+
+    def _save(self, part: str) -> Iterator[Batch]:
+        if part == "right":
+            yield from map(self._history.take, self._history.pieces(self._live()))
+        yield from self._waiting[SIDES.index(part)].peek()
+
+    def _load(self, part: str, batches: Iterator[Batch]) -> None:
+        """The history waits with the other right rows, and is released again before any left row."""
+        for batch in batches:
+            self._waiting[SIDES.index(part)].add(batch)

@@ -1,0 +1,205 @@
+"""Joins two streams: within an interval, within a window, or whole.
+
+Both sides are kept. A row is matched against the other side as it arrives, so each pair is made once, by whichever
+of the two comes second. It is dropped when the watermark shows that no partner can still come, and in an outer join
+it is then emitted alone if it never had one.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from streamgpu.columns.batch import TIME, Batch
+from streamgpu.columns.column import Column
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
+from streamgpu.devices.base import Lane
+from streamgpu.kernels.kernel import Kernel
+from streamgpu.kernels.lang import INT_MAX
+from streamgpu.operators.rows import windowing
+from streamgpu.operators.rows.carried import Carried, Source, extended, listed, stable_names, with_words
+from streamgpu.operators.rows.keeping import Keeper, KeepingSpec, Parts, Settings
+from streamgpu.operators.spec import Site, Use
+from streamgpu.operators.windows import Window
+from streamgpu.state.rows.keys import KeyIndex
+from streamgpu.state.rows.runs import Run, Runs
+from streamgpu.state.rows.spans import Spans
+from streamgpu.state.rows.store import RowStore
+from streamgpu.state.rows.words import NO_ROW, Words, numbered, picked, put, where, words_of, zeros
+
+How = Literal["inner", "left", "full"]
+SIDES = "left", "right"
+_MATCHED = "has matched"
+
+
+@dataclass(frozen=True)
+class Join(KeepingSpec):
+    left: Source
+    right: Source
+    how: How
+    between_us: tuple[int, int] | None = None
+    """The least and the most by which a right row may be later than a left one."""
+    window: Window | None = None
+    adds_bounds: bool = False
+
+    kind = "join"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "needs_time", self.between_us is not None or self.window is not None)
+
+    def carried(self, use: Use) -> Sequence[Carried]:
+        timed = self.left.timed and self.right.timed and (self.needs_time or use.time)
+        return [Source(side.columns, side.keys, timed).carried(use) for side in (self.left, self.right)]
+
+    def settings(self, use: Use) -> Settings:
+        return {
+            "left keys": stable_names(self.left.keys),
+            "right keys": stable_names(self.right.keys),
+            "how": [self.how],
+            "bound": [self._bound()],
+            "use of event time": ["yes" if self.carried(use)[0].timed else "no"],
+        }
+
+    def parts(self, use: Use) -> Parts:
+        more = [*(windowing.COLUMNS if self.window else ()), _MATCHED]
+        sides = zip(SIDES, self.carried(use), strict=True)
+        return {name: (with_words(carried.schema, more), carried.keys) for name, carried in sides}
+
+    def summary(self) -> str:
+        return f"{self.how} join of {listed(self.left.keys)} to {listed(self.right.keys)}, {self._bound()}"
+
+    def own_kernels(self, use: Use) -> list[Kernel]:
+        return [windowing.bound_rows] if self.window else []
+
+    def ordered_by(self, use: Use) -> Sequence[str]:
+        return use.columns
+
+    def operator(self, use: Use, site: Site) -> Keeper:
+        return _Joiner(self, use, site.lane)
+
+    def _bound(self) -> str:
+        if self.between_us is not None:
+            return f"between {' and '.join('-' * (us < 0) + format_duration(abs(us)) for us in self.between_us)}"
+        return f"in {self.window!r}" if self.window else "keeping every row"
+
+
+class _Side:
+    def __init__(self, carried: Carried, spec: Join, is_left: bool, lane: Lane) -> None:
+        earliest_us, latest_us = spec.between_us or (0, 0)
+        self.carried = carried
+        self.partners_us = (earliest_us, latest_us) if is_left else (-latest_us, -earliest_us)
+        self.is_outer = spec.how == "full" or (spec.how == "left" and is_left)
+        self.store = RowStore(with_words(carried.schema, windowing.COLUMNS if spec.window else ()), lane, spare=1)
+        self.by_key = Runs(lane)
+        self.by_time = Runs(lane)
+        """The rows that may still find a partner. `by_key` keeps the others too, out of reach, until a sweep."""
+
+    @property
+    def matched(self) -> Words:
+        return self.store.spare(0)
+
+
+class _Joiner(Keeper):
+    def __init__(self, spec: Join, use: Use, lane: Lane) -> None:
+        super().__init__(spec, use, lane)
+        self._spec = spec
+        left, right = spec.carried(use)
+        self._sides = _Side(left, spec, True, lane), _Side(right, spec, False, lane)
+        self._window_key = (windowing.START,) if spec.window else ()
+        self._keys = KeyIndex(left.key_schema(*self._window_key), lane, nulls_match=False)
+
+    @property
+    def state_bytes(self) -> int:
+        held = (each.held_bytes for side in self._sides for each in (side.store, side.by_key, side.by_time))
+        return self._keys.held_bytes + sum(held)
+
+    def process(self, batch: Batch) -> Iterable[Batch]:
+        return self.receive(batch, 0)
+
+    def receive(self, batch: Batch, input: int) -> Iterator[Batch]:
+        lane, window, side, other = self._lane, self._spec.window, self._sides[input], self._sides[1 - input]
+        batch = side.carried.received(batch, lane)
+        for each in () if batch.rows == 0 else windowing.in_windows(batch, window, lane) if window else (batch,):
+            probes = self._add(side, each)
+            spans = Spans(*other.by_key.search(probes, *side.partners_us), lane, len(other.by_key))
+            for places, partners in spans.pairs(max(min(side.store.piece_rows, other.store.piece_rows) // 2, 1)):
+                rows = picked(probes.rows, places, lane)
+                for each_side, each_rows in (side, rows), (other, partners):
+                    if each_side.is_outer:
+                        put(each_side.matched, each_rows, 1, lane, larger=True)
+                yield self._output(side, rows, other, partners, alone=False)
+
+    def output_watermark(self, input_us: int) -> int:
+        """A row that is emitted alone keeps its own time."""
+        spec = self._spec
+        if spec.how == "inner":
+            return input_us
+        if spec.window:
+            return min(input_us, windowing.first_open_us(spec.window, input_us))
+        if spec.between_us is None:
+            return BEFORE_ALL_US
+        return input_us - max(0, *(side.partners_us[1] for side in self._sides if side.is_outer))
+
+    def _add(self, side: _Side, batch: Batch) -> Run:
+        lane = self._lane
+        rows = numbered(side.store.append(batch), batch.rows, lane)
+        times = words_of(batch, windowing.LAST if self._spec.window else TIME, lane)
+        side.by_time.add(Run.sorted(None, times if self._spec.needs_time else zeros(batch.rows, lane), rows, lane))
+        return self._index(side, batch, rows)
+
+    def _index(self, side: _Side, batch: Batch, rows: Words) -> Run:
+        lane = self._lane
+        ids = self._keys.add(side.carried.keys_of(batch, *self._window_key))
+        times = words_of(batch, TIME, lane) if self._spec.between_us else zeros(batch.rows, lane)
+        run = Run.sorted(ids, times, rows, lane)
+        side.by_key.add(run)
+        return run
+
+    def _advance(self) -> Iterator[Batch]:
+        lane, ended = self._lane, self._watermark_us == AFTER_ALL_US
+        if not ended and not self._spec.needs_time:
+            return
+        for side, other in self._sides, self._sides[::-1]:
+            expired = side.by_time.pop_before(INT_MAX if ended else self._watermark_us - side.partners_us[1])
+            if side.is_outer and expired.count:
+                alone = picked(expired, where(picked(side.matched, expired, lane), lane, 0, 0), lane)
+                for rows in side.store.pieces(alone):
+                    yield self._output(side, rows, other, numbered(NO_ROW, rows.count, lane, step=0), alone=True)
+        stored = sum(side.store.count for side in self._sides)
+        if stored and 2 * sum(side.by_time.count for side in self._sides) <= stored:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        self._keys.clear()
+        for side in self._sides:
+            side.store.keep(side.by_time.rows())
+            side.by_time.renumber()
+            side.by_key.clear()
+            if side.store.count:
+                rows = numbered(0, side.store.count, self._lane)
+                self._index(side, side.store.take(rows, (*side.carried.keys, *self._window_key, TIME)), rows)
+
+    def _output(self, side: _Side, rows: Words, other: _Side, partners: Words, *, alone: bool) -> Batch:
+        lane, adds_bounds = self._lane, self._spec.adds_bounds
+        time = [TIME] if side.carried.timed else []
+        bounds = windowing.BOUNDS.values() if adds_bounds else ()
+        ours = side.store.take(rows, {*side.carried.outputs.values(), *time, *bounds})
+        theirs = other.store.take(partners, {*other.carried.outputs.values(), *time}, missing=alone)
+        columns: dict[str, Column] = windowing.bounds_of(ours, lane) if adds_bounds else {}
+        columns |= side.carried.renamed(ours) | other.carried.renamed(theirs)
+        if time:
+            columns[TIME] = ours.columns[TIME]
+            if not alone:
+                put(words_of(ours, TIME, lane), None, words_of(theirs, TIME, lane), lane, larger=True)
+        return Batch(rows.count, columns)
+
+    def _save(self, part: str) -> Iterator[Batch]:
+        side = self._sides[SIDES.index(part)]
+        for rows in side.store.pieces(side.by_time.rows()):
+            yield extended(side.store.take(rows), {_MATCHED: picked(side.matched, rows, self._lane).column})
+
+    def _load(self, part: str, batches: Iterator[Batch]) -> None:
+        side = self._sides[SIDES.index(part)]
+        for batch in batches:
+            self._add(side, batch)
+            matched = side.matched.slice(side.store.count - batch.rows, batch.rows)
+            put(matched, None, words_of(batch, _MATCHED, self._lane), self._lane)

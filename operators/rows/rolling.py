@@ -1,0 +1,136 @@
+"""Adds to each row features of its key's earlier rows, in event order.
+
+A feature may be of other features, so they are computed in rounds by their depth, each with a history of its own.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from streamgpu.columns.batch import Batch
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
+from streamgpu.devices.base import Lane
+from streamgpu.expr.features import Feature
+from streamgpu.expr.program import Program, Project
+from streamgpu.expr.resolve import Typed
+from streamgpu.kernels.kernel import Kernel
+from streamgpu.kernels.lang import INT_MAX, INT_MIN
+from streamgpu.operators.rows.carried import Carried, Source, extended, listed, stable_names
+from streamgpu.operators.rows.history import History, history_schema, input_name
+from streamgpu.operators.rows.keeping import Keeper, KeepingSpec, Parts, Settings, arrow_lines
+from streamgpu.operators.spec import Site, Use
+from streamgpu.state.rows import moving
+from streamgpu.state.rows.waiting import WaitingRows
+
+
+@dataclass(frozen=True)
+class Rolling(KeepingSpec):
+    source: Source
+    features: Mapping[str, Feature]
+    results: Mapping[str, Typed]
+    """The output's columns, from the input's and the features."""
+    forget_us: int | None
+
+    kind = "rolling"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "needs_time", self.source.timed)
+
+    @property
+    def rounds(self) -> dict[str, dict[str, Feature]]:
+        """By the name of its history in a checkpoint."""
+        depths = sorted({feature.depth for feature in self.features.values()})
+        return {f"history {n}": {k: each for k, each in self.features.items() if each.depth == n} for n in depths}
+
+    def carried(self, use: Use) -> Sequence[Carried]:
+        later = [*(self.results[name] for name in use.columns), *(f.input for f in self.features.values() if f.depth)]
+        read = tuple({path[0] for typed in later for path in typed.paths})
+        values = [feature.input for feature in self.features.values() if feature.depth == 0]
+        return [self.source.carried(Use(use.bolt, read), order=True, also=values)]
+
+    def programs(self, use: Use) -> list[Program]:
+        """Return what follows each round: the next one's values, or at last the results."""
+        values = [{input_name(each): each.input for each in round.values()} for round in self.rounds.values()]
+        results = {name: self.results[name] for name in use.columns}
+        return [Program([Project(use.bolt, columns)]) for columns in (*values[1:], results)]
+
+    def settings(self, use: Use) -> Settings:
+        features = sorted(feature.stable_name for feature in self.features.values())
+        return {"keys": stable_names(self.source.keys), "features": features, "memory": [self._memory()]}
+
+    def parts(self, use: Use) -> Parts:
+        (carried,) = self.carried(use)
+        histories = {name: (history_schema(carried, round), carried.keys) for name, round in self.rounds.items()}
+        return {"waiting": (carried.schema, carried.keys), **histories}
+
+    def summary(self) -> str:
+        return f"{', '.join(self.features)} by {listed(self.source.keys)}, {self._memory()}"
+
+    def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
+        on_host = [text for program in self.programs(use) for text in program.on_host]
+        return [*super().describe(use, on_gpu), *arrow_lines(on_host)]
+
+    def own_kernels(self, use: Use) -> list[Kernel]:
+        return [moving.roll_rows, moving.flag_history, *(k for each in self.programs(use) for k in each.kernels())]
+
+    def operator(self, use: Use, site: Site) -> Keeper:
+        return _Roller(self, use, site.lane)
+
+    def _memory(self) -> str:
+        return f"forgetting after {format_duration(self.forget_us)}" if self.forget_us else "never forgetting a key"
+
+
+class _Roller(Keeper):
+    def __init__(self, spec: Rolling, use: Use, lane: Lane) -> None:
+        super().__init__(spec, use, lane)
+        (carried,) = spec.carried(use)
+        self._carried = carried
+        self._forget_us = spec.forget_us
+        self._programs = spec.programs(use)
+        self._waiting = WaitingRows(carried.schema, carried.order, lane)
+        self._histories = {
+            name: History(use.bolt, carried, round, spec.forget_us, lane) for name, round in spec.rounds.items()
+        }
+        self._sweep_at_us = BEFORE_ALL_US
+
+    @property
+    def state_bytes(self) -> int:
+        return self._waiting.held_bytes + sum(history.held_bytes for history in self._histories.values())
+
+    def process(self, batch: Batch) -> Iterable[Batch]:
+        self._waiting.add(self._carried.received(batch, self._lane))
+        return ()
+
+    def _advance(self) -> Iterator[Batch]:
+        if not self._carried.timed and self._watermark_us < AFTER_ALL_US:
+            return
+        yield from map(self._roll, self._waiting.release(self._watermark_us))
+        # By then each key has expired or has had a row since the last sweep, so sweeps cost little for each row.
+        if self._watermark_us >= self._sweep_at_us:
+            for history in self._histories.values():
+                history.sweep(self._least_us())
+            self._sweep_at_us = min(self._watermark_us + (self._forget_us or INT_MAX), AFTER_ALL_US)
+
+    def _roll(self, batch: Batch) -> Batch:
+        known = Batch(batch.rows, self._carried.renamed(batch) | batch.select(self._carried.passed).columns)
+        made = Batch(batch.rows, {})
+        for history, program in zip(self._histories.values(), self._programs, strict=True):
+            known = extended(known, history.add(extended(batch, made.columns)))
+            made = program.run(known, self._lane)
+        return made
+
+    def _least_us(self) -> int:
+        """Return how late a key's last row must be for the key to be remembered."""
+        if self._watermark_us == AFTER_ALL_US:
+            return INT_MAX
+        return INT_MIN if self._forget_us is None else self._watermark_us - self._forget_us + 1
+
+    def _save(self, part: str) -> Iterable[Batch]:
+        return self._histories[part].live(self._least_us()) if part in self._histories else self._waiting.peek()
+
+    def _load(self, part: str, batches: Iterator[Batch]) -> None:
+        history = self._histories.get(part)
+        waiting = self._waiting if history is None else WaitingRows(history.schema, self._carried.order, self._lane)
+        for batch in batches:
+            waiting.add(batch)
+        if history is not None:
+            history.replay(waiting.release(AFTER_ALL_US))

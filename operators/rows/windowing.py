@@ -1,0 +1,52 @@
+"""Gives rows their windows, for bolts that keep the rows themselves."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from streamgpu.columns.batch import TIME, Batch
+from streamgpu.columns.column import Column, WordColumn
+from streamgpu.core.time import MILLISECOND_US
+from streamgpu.devices.base import Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Bytes, Longs, thread_count, thread_index
+from streamgpu.operators.rows.carried import extended
+from streamgpu.operators.windows import Window
+from streamgpu.state.rows.words import allocated, words_of
+
+START, END, LAST = COLUMNS = "window start", "window end", "window last"
+"""The bounds in milliseconds, and the last microsecond that is inside."""
+BOUNDS = {"window_start": START, "window_end": END}
+BOUND_TYPE = pa.timestamp("ms", "UTC")
+
+
+@kernel
+def bound_rows(
+    rows: int, times: Longs, size: int, every: int, back: int, starts: Longs, ends: Longs, lasts: Longs, keep: Bytes
+) -> None:
+    """Give each row the window `back` before the last that has started, and keep it if it is inside."""
+    for row in range(thread_index(), rows, thread_count()):
+        start = (times[row] // every - back) * every
+        starts[row], ends[row], lasts[row] = start // MILLISECOND_US, (start + size) // MILLISECOND_US, start + size - 1
+        keep[row] = times[row] < start + size
+
+
+def in_windows(batch: Batch, window: Window, lane: Lane) -> Iterator[Batch]:
+    """Yield each row of a batch with no `keep` once for each of its windows, with `COLUMNS`."""
+    rows, size_us, every_us = batch.rows, window._size_us, window._every_us
+    for back in range(-(-size_us // every_us)):
+        bounds, keep = {name: allocated(rows, lane).column for name in COLUMNS}, lane.allocate(rows)
+        times, outputs = words_of(batch, TIME, lane).buffer, (column.values for column in bounds.values())
+        lane.launch(bound_rows, rows, rows, times, size_us, every_us, back, *outputs, keep)
+        inside = Batch(rows, extended(batch, bounds).columns, keep if size_us % every_us else None).compact(lane)
+        if inside.rows:
+            yield inside
+
+
+def first_open_us(window: Window, watermark_us: int) -> int:
+    """Return where the first window starts that the watermark has not closed."""
+    return ((watermark_us - window._size_us) // window._every_us + 1) * window._every_us
+
+
+def bounds_of(batch: Batch, lane: Lane) -> dict[str, Column]:
+    return {name: WordColumn(BOUND_TYPE, words_of(batch, kept, lane).buffer) for name, kept in BOUNDS.items()}

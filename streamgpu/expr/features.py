@@ -1,0 +1,84 @@
+"""Splits expressions into features that look back over a key's rows, and what is then computed from those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from streamgpu.columns.column import Kind, kind_of
+from streamgpu.core.time import parse_duration
+from streamgpu.expr.api import Expr
+from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.identity import stable_name
+from streamgpu.expr.resolve import Typed, resolve
+from streamgpu.expr.sequential import SEQUENTIAL
+from streamgpu.expr.syntax import Node, describe, walk
+from streamgpu.expr.types import Family, family_of
+
+
+@dataclass(frozen=True)
+class Feature:
+    function: str
+    """One of `SEQUENTIAL`."""
+    stable_name: str
+    input: Typed
+    """Has the type of the result."""
+    depth: int
+    """How many features lie one inside another in `input`."""
+    rows: int | None = None
+    """The most rows that its window has, with the row itself."""
+    span_us: int | None = None
+    min_samples: int = 1
+    ddof: int = 0
+    alpha: float = 1.0
+    adjust: bool = True
+
+
+def split_features(exprs: Sequence[Expr], schema: pa.Schema) -> tuple[dict[str, Feature], pa.Schema, list[Expr]]:
+    """Return the distinct features, named for their text; `schema` with them added; and the expressions over that."""
+    features: dict[str, Feature] = {}
+    names: dict[str, str] = {}
+    rewritten: dict[Node, Node] = {}
+    depths: dict[Node, int] = {}
+    for node in walk([expr._node for expr in exprs], lambda node: node.args):
+        rewritten[node] = replace(node, args=tuple(rewritten[arg] for arg in node.args))
+        depths[node] = max((depths[arg] for arg in node.args), default=0)
+        if node.op not in SEQUENTIAL:
+            continue
+        stable, name = stable_name(node), describe(node)
+        if stable not in names:
+            while name in schema.names:
+                name += "'"
+            names[stable], features[name] = name, _feature(rewritten[node], stable, depths[node], schema)
+            schema = schema.append(pa.field(name, features[name].input.type))
+        rewritten[node] = Node("col", options={"name": names[stable], "text": describe(node)})
+        depths[node] += 1
+    return features, schema, [Expr(rewritten[expr._node]) for expr in exprs]
+
+
+def _feature(node: Node, stable: str, depth: int, schema: pa.Schema) -> Feature:
+    feature, options = Feature(node.op, stable, _values(node, schema), depth), node.options
+    if node.op == "shift":
+        return replace(feature, rows=options["n"] + 1)
+    if node.op == "ewm_mean":
+        return replace(feature, rows=1, alpha=options["alpha"], adjust=options["adjust"])
+    size, ddof = options["window_size"], options.get("ddof", 0)
+    rows, span_us = (None, parse_duration(size, "window_size")) if isinstance(size, str) else (size, None)
+    return replace(feature, rows=rows, span_us=span_us, min_samples=max(options["min_samples"], ddof + 1), ddof=ddof)
+
+
+def _values(node: Node, schema: pa.Schema) -> Typed:
+    values = Expr(node.args[0])
+    typed = resolve(values, schema)
+    family = family_of(typed.type)
+    if node.op == "shift":
+        return typed
+    hint = " Convert it first, with .cast(float)." if family is Family.DECIMAL else ""
+    if node.op in ("rolling_min", "rolling_max"):
+        if kind_of(typed.type) not in (Kind.INT, Kind.FLOAT):
+            raise ExpressionError(f"`{describe(node)}` needs numbers, booleans or times, not {typed.type}.{hint}")
+        return resolve(values.cast(typed.type.value_type), schema) if pa.types.is_dictionary(typed.type) else typed
+    if family not in (Family.INTEGER, Family.FLOAT, Family.BOOL):
+        raise ExpressionError(f"`{describe(node)}` needs integers, floats or booleans, not {typed.type}.{hint}")
+    type = pa.int64() if node.op == "rolling_sum" and family is not Family.FLOAT else pa.float64()
+    return typed if typed.type == type else resolve(values.cast(type), schema)
