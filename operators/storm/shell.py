@@ -103,7 +103,7 @@ class _Session:
     """One task's subprocess, and the tuples that it has not yet acked."""
 
     def __init__(self, bolt: ShellBolt, ctx: Context, schemas: Mapping[str, pa.Schema]) -> None:
-        self._ctx, self._wiring, self._timeout_seconds = ctx, bolt._wiring, bolt._command.timeout_seconds
+        self._ctx, self._wiring, self._command = ctx, bolt._wiring, bolt._command
         self._acks, self._retries, self._tick_seconds = bolt._acks, bolt._retries, bolt._tick_seconds
         self._names = {stream: schema.names for stream, schema in schemas.items()}
         self._decoders = {stream: JsonDecoder(schema) for stream, schema in schemas.items()}
@@ -142,7 +142,7 @@ class _Session:
     def exchange(self, out: Collector, most_unacked: int) -> None:
         """Return once the subprocess has handled all that it was sent, and holds no more than that many tuples."""
         self._catch_up()
-        deadline = time.monotonic() + self._timeout_seconds
+        deadline = time.monotonic() + self._command.timeout_seconds
         while len(self._unacked) > most_unacked:
             tick_at = float("inf") if self._tick_seconds is None else self._ticked_at + self._tick_seconds
             before, now = len(self._unacked), time.monotonic()
@@ -154,7 +154,7 @@ class _Session:
             self._handle_all(min(deadline, tick_at) - now)
             if len(self._unacked) < before:
                 self._catch_up()  # It may ack first and emit after.
-                deadline = time.monotonic() + self._timeout_seconds
+                deadline = time.monotonic() + self._command.timeout_seconds
         self._flush(out)
         self._times_us.clear()
         self._order = deque(self._unacked) if len(self._order) > 2 * len(self._unacked) else self._order
@@ -176,10 +176,10 @@ class _Session:
     def _catch_up(self) -> None:
         """It handles its input in order, so the answer to a heartbeat shows that it has handled all before."""
         self._beat(None)
-        deadline = time.monotonic() + self._timeout_seconds
+        deadline = time.monotonic() + self._command.timeout_seconds
         while self._heartbeats:
             if self._handle_all(deadline - time.monotonic()):
-                deadline = time.monotonic() + self._timeout_seconds
+                deadline = time.monotonic() + self._command.timeout_seconds
             elif time.monotonic() >= deadline:
                 raise self._process.stalled("neither acked nor answered a heartbeat")
 
