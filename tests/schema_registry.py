@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import tarfile
 import tempfile
@@ -75,6 +76,16 @@ class SmallRegistry(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.authorization = None
         self.schemas, self.subjects, self.requests, self.faults = [], {}, [], []
+
+    def use_tls(self, folder):
+        """Return the certificate that a client must trust."""
+        key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
+        request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=registry"]
+        _run([*request, "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate], folder)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        self.socket, self.url = context.wrap_socket(self.socket, server_side=True), self.url.replace("http", "https")
+        return certificate
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

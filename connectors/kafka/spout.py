@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from streamgpu.connectors.kafka.decoder import HOST_KERNELS, METADATA_TYPES, KafkaDecoder
 from streamgpu.connectors.kafka.formats.choice import make_format
+from streamgpu.connectors.kafka.formats.plain import ArrowFormat
 from streamgpu.connectors.kafka.registry import SchemaRegistry
 from streamgpu.connectors.kafka.settings import check_settings
 from streamgpu.core.errors import suggest
@@ -104,6 +105,10 @@ class KafkaSpout(DecodingSpout):
 
     def _with_key(self) -> tuple["KafkaSpout", str]:
         """For a lookup join: a copy that also gives each message's key, and the name of that column."""
+        if isinstance(self._format, ArrowFormat):
+            raise mistake(
+                'A topic that is a table needs one row in each message, which format="arrow" does not promise.'
+            )
         keyed, name = copy.copy(self), self._metadata.get("key", "message key")
         if "key" not in self._metadata:
             keyed._metadata = self._metadata | {"key": name}

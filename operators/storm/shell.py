@@ -241,7 +241,7 @@ class _Session:
             self._order.popleft()
         if self._order and not anchors:
             return self._unacked[self._order[0]].time_us
-        watermark_us = self._ctx.watermark and from_datetime(self._ctx.watermark)
+        watermark_us = None if self._ctx.watermark is None else from_datetime(self._ctx.watermark)
         return max((time_us for time_us in (self._latest_us, watermark_us) if time_us is not None), default=None)
 
     def _flush(self, out: Collector) -> None:

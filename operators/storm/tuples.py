@@ -14,8 +14,10 @@ from streamgpu.core.errors import BoltError, suggest
 class TupleCollector:
     """Where a `TupleBolt` puts its output."""
 
-    def __init__(self, schemas: Mapping[str | None, pa.Schema | None]) -> None:
-        self._names = {stream: None if schema is None else schema.names for stream, schema in schemas.items()}
+    def __init__(self, schema: pa.Schema | None, outputs: Mapping[str, pa.Schema]) -> None:
+        self._names: dict[str | None, list[str]] = {stream: each.names for stream, each in outputs.items()}
+        if schema is not None:
+            self._names[None] = schema.names
         self._parent: int | None = None
         self._groups: dict[tuple[str | None, int | None, bool], tuple[list[Sequence[Any]], list[Any]]] = {}
         """By stream, task and whether a time was given: the tuples, and their times or parents."""
@@ -48,7 +50,7 @@ class TupleCollector:
 
     def _flush(self, out: Collector) -> None:
         for (stream, task, timed), (rows, times) in self._groups.items():
-            columns = dict(zip(self._names[stream] or (), zip(*rows, strict=True), strict=True))
+            columns = dict(zip(self._names[stream], zip(*rows, strict=True), strict=True))
             when = {"time": times} if timed else {} if self._parent is None else {"parents": times}
             out.emit(columns, stream=stream, task=task, **when)
 
@@ -69,7 +71,7 @@ class TupleBolt(Bolt):
         self._input_schema = batch.schema
         tuples = self._collector()
         for tuples._parent, row in enumerate(batch.to_pylist()):
-            if self.execute(row, tuples) is not None:  # type: ignore[func-returns-value]
+            if self.execute(row, tuples) is not None:
                 raise BoltError("execute() returned or yielded a value, which would be lost. Pass it to out.emit().")
         tuples._flush(out)
 
@@ -82,4 +84,4 @@ class TupleBolt(Bolt):
             self.on_tick(out)
 
     def _collector(self) -> TupleCollector:
-        return TupleCollector({None: self._input_schema if self.schema is None else self.schema, **self.outputs})
+        return TupleCollector(self._input_schema if self.schema is None else self.schema, self.outputs)

@@ -35,7 +35,8 @@ def fit(array: pa.Array, type: pa.DataType, path: str, rejects: Rejects) -> pa.A
     if fits(array.type, type):
         try:
             fitted, bad = cast_each(_widened(array, type), type)
-        except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
+            fitted.validate()  # Arrow's cast can cut a nested list of the null type short.
+        except (pa.ArrowNotImplementedError, pa.ArrowTypeError, pa.ArrowInvalid):
             pass  # Arrow has no such cast, which is reported below like any other mismatch.
         else:
             rejects.add(bad, f'column "{path}" has a value that does not fit {type}')
@@ -49,7 +50,9 @@ def mismatch(path: str, source: object, target: pa.DataType) -> str:
 
 
 def _widened(array: pa.Array, type: pa.DataType) -> pa.Array:
-    """Arrow makes times only of integers of their own width."""
+    """Arrow makes times only of integers of their own width, and decimals only if any such integer would fit."""
+    if types.is_integer(array.type) and types.is_decimal(type):
+        return array.cast(pa.decimal128(20, 0))
     narrow = types.is_integer(array.type) and array.type.bit_width < 64
     return array.cast(pa.int64()) if narrow and _family(type) in ("timestamp", "duration") else array
 
@@ -57,6 +60,8 @@ def _widened(array: pa.Array, type: pa.DataType) -> pa.Array:
 def _family(type: pa.DataType) -> str | None:
     if kind_of(type) is Kind.STRING or types.is_fixed_size_binary(type):
         return "text"
+    if types.is_decimal(type) and not 0 <= type.scale <= type.precision:
+        return None  # A damaged Arrow message can claim any scale, and Arrow's cast then crashes.
     names = "integer", "floating", "decimal", "timestamp", "duration", "date", "time"
     return next((name for name in names if getattr(types, f"is_{name}")(type)), None)
 

@@ -193,7 +193,7 @@ def _encode_union(writer: Type, array: pa.Array, path: str) -> pa.Array:
 
 def _encode_many(writer: Type, array: pa.Array, path: str) -> pa.Array:
     if writer.kind == "map":
-        array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field])))
+        array = pa.ListArray.from_arrays(array.offsets, array.values)  # A cast would cut a list of nulls short.
         keys, values = array.flatten().flatten()
         items = joined(_encode(Type("string", pa.string()), keys, path), _encode(writer.within[0], values, path + "[]"))
     else:

@@ -25,7 +25,7 @@ Message = dict[str, Any]
 _END = b"\nend\n"
 _READ_BYTES = 1 << 16
 _OUTPUT_BYTES = 4000
-_EXIT_SECONDS = 2.0
+_CHECK_SECONDS, _EXIT_SECONDS = 0.2, 2.0
 _LEVELS = {"0": logging.DEBUG, "1": logging.DEBUG, "3": logging.WARNING, "4": logging.ERROR}
 # Leads the component's process group, and kills it when our end of a pipe closes: even if we were killed.
 _GUARD = "/bin/sh", "-c", "read line; kill -s KILL 0"
@@ -103,7 +103,10 @@ class Subprocess:
         if self._ended:
             raise self.failure(self._fate())
         self._write()
-        for key, _ in self._selector.select(max(seconds, 0)):
+        exited = self._child.poll() is not None  # A child of its own may be keeping its output open.
+        ready = self._selector.select(0 if exited else min(max(seconds, 0), _CHECK_SECONDS))
+        self._ended = exited and all(key.fd != self._stdout for key, _ in ready)
+        for key, _ in ready:
             if key.fd == self._stdin:
                 self._write()
             else:

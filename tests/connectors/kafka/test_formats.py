@@ -3,6 +3,8 @@
 import base64
 import json
 import random
+import shutil
+import ssl
 
 import cloudpickle
 import pyarrow as pa
@@ -129,6 +131,18 @@ def test_a_sign_in_is_sent_and_never_shown(registry, sign_in, header):
     assert header.split()[1] not in f"{caught.value} {access} {vars(spout('avro', registry=access, schema=N))}"
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_a_registrys_certificate_is_checked(tmp_path):
+    server = SmallRegistry()
+    certificate = server.use_tls(tmp_path)
+    server.add("t-value", OLD)
+    with server:
+        trusting = SchemaRegistry(server.url, ssl_context=lambda: ssl.create_default_context(cafile=certificate))
+        assert outcomes(decoder("avro", registry=trusting), [old_message(1)])[0]["n"] == 1
+        with pytest.raises(sg.ConnectorError, match="cannot be verified"):
+            spout("avro", registry=server.url)
+
+
 def test_a_sink_registers_only_a_schema_that_is_missing_and_reports_a_refusal(registry):
     batch = pa.record_batch({"n": [1]})
     first = encode(batch, "avro", registry=registry.url, subject="a/b")
@@ -212,6 +226,10 @@ def test_arrow_messages_have_many_rows_and_are_rejected_whole(monkeypatch):
     assert ["not an Arrow" in found[0], "end marker" in found[1], "not fit int8" in found[2]] == [True] * 3
     assert found[3:] == [SKIPPED, *({"n": n, "absent": None} for n in range(100))]
 
+    (wild,) = encode(
+        pa.record_batch({"d": pa.array([1]).cast(pa.decimal128(19)).view(pa.decimal128(19, 1 << 24))}), "arrow"
+    )
+    assert "the message has" in outcomes(decoder("arrow", schema=pa.schema({"d": pa.decimal128(9, 2)})), [wild])[0]
     rng, damaged = random.Random(1), [bytearray(messages[0]) for _ in range(500)]
     for message in damaged:
         message[rng.randrange(len(message))] = rng.randrange(256)
@@ -249,6 +267,7 @@ def test_explain_says_what_decodes_avro_and_asks_no_registry(registry):
         (lambda: spout("json", message_schema=OLD), "is only for"),
         (lambda: spout("text", registry="http://127.0.0.1:1"), "no use for registry="),
         (lambda: spout("text", schema=N), "one string column"),
+        (lambda: spout("arrow", schema=N)._with_key(), "one row in each message"),
         (lambda: spout("json", subject="s"), "needs registry="),
         (lambda: spout("avro", registry="http://me:hunter2@127.0.0.1:1"), "Give a sign-in as"),
         (lambda: SchemaRegistry("http://127.0.0.1:1", password="hunter2"), "both username= and password="),

@@ -1,6 +1,7 @@
 """Avro in both directions, against fastavro."""
 
 import io
+import itertools
 import json
 import random
 import struct
@@ -225,6 +226,8 @@ def test_blocks_with_sizes_unions_of_several_types_and_types_that_contain_themse
         ("long", pa.uint64(), 5, 5, -1),
         ("long", pa.float64(), 3, 3.0, (1 << 53) + 1),
         ("int", pa.timestamp("s"), 60, datetime(1970, 1, 1, 0, 1), None),
+        ("long", pa.decimal128(4, 2), 99, Decimal(99), 100),
+        (array("null"), pa.list_(pa.int8()), [None] * 3, [None] * 3, None),
         ("float", pa.float64(), 0.5, 0.5, None),
         ("double", pa.float32(), 0.5, 0.5, 1e300),
         ("bytes", pa.string(), b"a", "a", b"\xff"),
@@ -291,3 +294,35 @@ def test_what_a_schema_cannot_hold_is_never_written(type, columns, error, messag
     batch = pa.record_batch(columns)
     with pytest.raises(error, match=message):
         AvroEncoder(parse(json.dumps(record(x=type))), batch.schema).encode(batch)
+
+
+def random_type(rng, depth, names):
+    """Return a type, and what makes a value of it."""
+    kind = rng.choice(
+        ["null", "long", "string", "boolean", *(["record", "array", "map", "union"] * 2 if depth else [])]
+    )
+    if kind == "record":
+        fields = {f"f{number}": random_type(rng, depth - 1, names) for number in range(rng.randrange(4))}
+        schema = record(f"R{next(names)}", **{name: type for name, (type, _) in fields.items()})
+        return schema, lambda: {name: make() for name, (_, make) in fields.items()}
+    leaves = {"null": [None], "long": [0, -1 << 63], "string": ["", "é" * 9], "boolean": [True, False]}
+    if kind in leaves:
+        return kind, lambda: rng.choice(leaves[kind])
+    inner, make = random_type(rng, depth - 1, names)
+    if kind == "array":
+        return array(inner), lambda: [make() for _ in range(rng.randrange(3))]
+    if kind == "map":
+        return {"type": "map", "values": inner}, lambda: {str(key): make() for key in range(rng.randrange(3))}
+    plain = inner == "null" or isinstance(inner, list)
+    return inner if plain else rng.sample(["null", inner], 2), lambda: rng.choice([None, make()])
+
+
+def test_random_schemas_are_read_and_written_as_fastavro_does():
+    rng, names = random.Random(5), itertools.count()
+    for _ in range(200):
+        (a, make_a), (b, make_b) = (random_type(rng, 4, names) for _ in "ab")
+        schema, rows = record(a=a, b=b), [{"a": make_a(), "b": make_b()} for _ in range(8)]
+        writer, payloads = parse(json.dumps(schema)), [write(schema, row) for row in rows]
+        batch = pa.RecordBatch.from_pylist(rows, pa.schema(arrow_type(writer)))
+        assert outcomes(decoder(schema), [b"\xff" * 99, *payloads])[1:] == batch.to_pylist(), schema
+        assert AvroEncoder(writer, batch.schema).encode(batch).to_pylist() == payloads, schema
