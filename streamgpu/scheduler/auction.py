@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from streamgpu.scheduler.board import Aim, Board, least_level
+from streamgpu.scheduler.eligible import warmth
 from streamgpu.scheduler.problem import Floats, Ints
 
 _SHRINK = 0.2
@@ -62,6 +63,14 @@ def place_by_auction(empty: Board, surcharge: Callable[[Board], Floats] | None =
                 # Seats know nothing of the memory that other winners take, or of the workers that they span.
                 board.put_one(task, won if board.open(task)[won] else int(board.costs(task, aim).argmin()))
     return board.at
+
+
+def dispersion_and_heat(board: Board) -> Floats:
+    """H-GEMA's surcharge: for the mean tier of distance from the tasks already placed, and for nearly being hot."""
+    problem, placed = board.problem, board.at[board.at >= 0]
+    beside = np.bincount(problem.zones[:, placed].ravel(), minlength=len(problem.zone_names))[problem.zones]
+    distance: Floats = (1 - beside / max(len(placed), 1)).sum(axis=0)
+    return (1 + distance) * (1 + 3 * warmth(np.array([each.temperature_c or 0.0 for each in problem.processors])))
 
 
 def _sell(board: Board, bidders: Ints, aim: Aim, factors: Floats) -> list[int]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from streamgpu.scheduler.auction import place_by_auction
+from streamgpu.scheduler.auction import dispersion_and_heat, place_by_auction
 from streamgpu.scheduler.board import Board, NoRoomError
 from streamgpu.scheduler.checks import check, check_policy
 from streamgpu.scheduler.combined import place_combined
@@ -24,6 +24,7 @@ _HOW = {
     "heft": "where a batch finishes first",
     "auction": "won at auction",
     "genetic": "the fittest of a genetic search",
+    "hgema": "won at auction, among cool devices close to the job's others",
 }
 POLICIES = tuple(_HOW)
 
@@ -64,6 +65,8 @@ def _run(policy: str, empty: Board, start: Ints, rng: np.random.Generator) -> In
             return place_by_heft(empty)
         case "auction":
             return place_by_auction(empty)
+        case "hgema":
+            return place_by_auction(empty, dispersion_and_heat)
         case "genetic":
             seeds = [start]
             for baseline in (round_robin, resource_aware):
