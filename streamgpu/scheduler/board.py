@@ -32,6 +32,8 @@ class Aim:
     """The cost of sending all of the job's bytes between nodes."""
     wall: bool = False
     """Whether loads cost next to nothing up to `level`, and much beyond it."""
+    links: bool = True
+    """Whether full links cost anything to add to. They look fuller than they will be while neighbours are unplaced."""
 
     def of(self, loads: Floats) -> Floats:
         scaled: Floats = loads * (1 / self.level)
@@ -170,8 +172,9 @@ class Board:
     def _added(self, stage: int, weight: float, aim: Aim) -> Floats:
         problem = self.problem
         more = self._more_bytes(stage, weight)
-        links = aim.of((self.bytes + more) / problem.bandwidth) - aim.of(self.bytes / problem.bandwidth)
-        links += more * (aim.traffic * self.prices)
+        links = more * (aim.traffic * self.prices)
+        if aim.links:
+            links += aim.of((self.bytes + more) / problem.bandwidth) - aim.of(self.bytes / problem.bandwidth)
         cost: Floats = (links[0] + links[1])[problem.zones].sum(axis=0)
         cost += aim.of(self.work + problem.work[stage] * weight) - aim.of(self.work)
         if problem.demands[stage].python:

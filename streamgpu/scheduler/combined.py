@@ -10,12 +10,12 @@ from streamgpu.scheduler.board import Aim, Board, NoRoomError, least_level
 from streamgpu.scheduler.genetic import TIE, cells, evolve, fittest, judge
 from streamgpu.scheduler.heft import place_by_heft
 from streamgpu.scheduler.problem import NODE, RACK, Bools, Floats, Ints, sums
-from streamgpu.scheduler.search import build, heaviest_first, improve, pick_pressed, pick_scattered
+from streamgpu.scheduler.search import build, heaviest_first, improve, insert, pick_pressed, pick_scattered
 from streamgpu.scheduler.storm import resource_aware, round_robin
 
-_FEW_TASKS = 48
+_FEW_TASKS = 64
 """Up to here, the other policies and the genetic search are cheap enough to be tried as well."""
-_BUILDING_STEPS = 900
+_BUILDING_STEPS = 1200
 _IMPROVING_STEPS = 500
 
 
@@ -48,27 +48,41 @@ def place_combined(empty: Board, start: Ints, rng: np.random.Generator) -> Ints:
 
 
 def _balanced(empty: Board) -> Iterator[Ints]:
-    """Greedy placements on the whole cluster, and on ever smaller parts of it, since links may be the limit."""
-    order, level, steps, least = heaviest_first(empty), least_level(empty), 0, np.inf
-    for part in _parts(empty):
+    """Greedy placements on the whole cluster, and on ever smaller parts of it, since links may be the limit.
+
+    The first heeds links as it goes, which spreads every stage thinly over the nodes.
+    """
+    order, steps, least = heaviest_first(empty), 0, np.inf
+    everywhere = np.ones(len(empty.work), dtype=bool)
+    for part, links in [(everywhere, True), (everywhere, False), *((each, False) for each in _parts(empty))]:
         narrow = empty.copy()
         narrow.mask = np.where((empty.mask & part).any(axis=1, keepdims=True), empty.mask & part, empty.mask)
-        if steps > _BUILDING_STEPS or least_level(narrow) >= least:
+        if steps > _BUILDING_STEPS or (level := least_level(narrow)) >= least:
             continue
         with suppress(NoRoomError):
-            board, taken = build(narrow, order, Aim(level, traffic=1e-3))
-            steps, least = steps + taken, min(least, float(board.loads().max()))
+            board, taken = build(narrow, order, Aim(level, traffic=1e-3, links=links))
+            steps, peak = steps + taken, float(board.loads().max())
+            least = min(least, peak)
+            yield board.at.copy()
+            if (board.bytes / empty.problem.bandwidth).max() < peak * 0.99 or steps > _BUILDING_STEPS:
+                continue
+            # A link is the limit. Each stage is placed again, now that it can see where its neighbours are.
+            board.mask = empty.mask
+            for stage in order:
+                aim = Aim(float(board.loads().max()), traffic=1e-3)
+                board.lift(empty.problem.tasks_of[stage])
+                steps += insert(board, empty.problem.tasks_of[stage], aim)
+            least = min(least, float(board.loads().max()))
             yield board.at
 
 
 def _parts(empty: Board) -> Iterator[Bools]:
-    """Every processor; the best rack; the best two racks; and the best few nodes of the best rack."""
+    """The best rack, the best two, and the best one and two nodes of the best."""
     problem = empty.problem
     seconds = np.where(empty.mask, np.maximum(problem.work, problem.gil) + 1e-12, np.inf)
     # How much of the job a processor could do, each stage counting by its size.
     fastest = seconds.min(axis=1, keepdims=True)
     worth = (fastest * fastest / seconds).sum(axis=0)
-    yield np.ones(len(worth), dtype=bool)
     racks, nodes = (problem.zones[level] for level in (RACK, NODE))
     best_racks = _by_worth(racks, sums(racks, worth))
     for count in (1, 2):

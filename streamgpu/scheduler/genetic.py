@@ -10,7 +10,7 @@ from streamgpu.scheduler.board import Board
 from streamgpu.scheduler.flow import Loads
 from streamgpu.scheduler.problem import NODE, RACK, WORKER, Floats, Ints, Problem
 
-TIE = 0.02
+TIE = 0.01
 """Rates within this of the best count as equal, and the fewer bytes win."""
 _CELLS_PER_THREAD = 200_000
 

@@ -37,6 +37,9 @@ def _several(board: Board, task: int, costs: Floats, left: int, aim: Aim) -> Int
     order = np.argsort(costs, kind="stable")[: left // 2]
     best = costs[order[0]]
     chosen: Ints = order[costs[order] <= best + abs(best) * (_ALIKE - 1)]
+    # A dear link is the same for all under it, and would hide how much their processors differ.
+    after = board.work_after(task)
+    chosen = chosen[after[chosen] <= max(after[chosen[0]] * 1.1, aim.level)]
     if aim.wall:  # To gather, one node is filled before the next is begun.
         chosen = chosen[problem.zones[NODE, chosen] == problem.zones[NODE, chosen[0]]]
     if problem.demands[problem.stage[task]].python:
