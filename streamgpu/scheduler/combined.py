@@ -64,7 +64,7 @@ def _balanced(empty: Board) -> Iterator[Ints]:
             steps, peak = steps + taken, float(board.loads().max())
             least = min(least, peak)
             yield board.at.copy()
-            if (board.bytes / empty.problem.bandwidth).max() < peak * 0.99 or steps > _BUILDING_STEPS:
+            if (board.bytes / empty.problem.bandwidth).max() <= peak * 0.99 or steps > _BUILDING_STEPS:
                 continue
             # A link is the limit. Each stage is placed again, now that it can see where its neighbours are.
             board.mask = empty.mask

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from streamgpu.scheduler.admission.tickets import Grant, Ticket
 
 _HEAD_START_SECONDS = {"realtime": 3600.0, "normal": 600.0, "batch": 0.0}
+_HANDICAP_SECONDS = 100.0
+"""For each doubling of a job's work."""
 _LONGEST_SECONDS = 8 * 3600.0
 _BATCH_BONUS_SECONDS = 300.0
 
@@ -37,7 +39,7 @@ class Entry:
 def urgency(entry: Entry, now: float) -> float:
     """In seconds of waiting. It grows by one a second and the rest is bounded, so any job comes first in the end."""
     work = min(entry.left_seconds, _LONGEST_SECONDS) * max(entry.size, 0.1)
-    handicap = 600 * math.log2(1 + work / 600)
+    handicap = _HANDICAP_SECONDS * math.log2(1 + work / 600)
     return now - entry.submitted + _HEAD_START_SECONDS[entry.ticket.priority] - handicap
 
 
@@ -67,17 +69,14 @@ def _by(key: Callable[[Entry], float]) -> Callable[[Collection[Entry], float], l
 @dataclass(frozen=True)
 class Order:
     sort: Callable[[Collection[Entry], float], list[Entry]]
-    reserve_after: float | None = None
-    """The wait after which the first job that does not fit may be passed only by those that will not delay it.
-
-    With None, it is passed by nobody.
-    """
+    backfills: bool = False
+    """Whether the first job that does not fit may be passed by those that will not delay it. Otherwise by nobody."""
 
 
 ORDERS: Mapping[str, Order] = {
-    "priority": Order(_hybrid, reserve_after=600.0),
-    "backfill": Order(_by(lambda entry: entry.submitted), reserve_after=0.0),
-    "batching": Order(_batched, reserve_after=600.0),
+    "priority": Order(_hybrid, backfills=True),
+    "backfill": Order(_by(lambda entry: entry.submitted), backfills=True),
+    "batching": Order(_batched, backfills=True),
     "fifo": Order(_by(lambda entry: entry.submitted)),
     "shortest": Order(_by(lambda entry: entry.left_seconds)),
     "smallest": Order(_by(lambda entry: entry.size)),

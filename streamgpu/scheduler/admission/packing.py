@@ -123,8 +123,11 @@ class Packer:
         states, losses = self._cache[key]
         now = np.column_stack([bins.free[nodes] * bins.kinds["gpu"][nodes], bins.cpus[nodes]])
         changed = (states[nodes] != now) @ np.ones(now.shape[1]) > 0
-        stale = nodes[changed]
-        states[stale], losses[stale] = now[changed], lost(self._mix, bins, stale, need, thorough)
+        if len(stale := nodes[changed]):
+            states[stale] = now = now[changed]
+            rows = now.view(np.dtype((np.void, now.strides[0]))).ravel()
+            _, distinct, alike = np.unique(rows, return_index=True, return_inverse=True)
+            losses[stale] = lost(self._mix, bins, stale[distinct], need, thorough)[alike]
         return losses[nodes]
 
 

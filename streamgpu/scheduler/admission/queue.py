@@ -149,18 +149,15 @@ class Queue:
                 continue
             if not self._could_ever_fit(needs):  # A node has gone since. It must not hold up the others.
                 continue
-            if self._order.reserve_after is None:
+            if not self._order.backfills:
                 blocker = name
-            elif reservation is None and needs not in hopeless and self._may_reserve(entry, now):
+            elif reservation is None and needs not in hopeless:
                 reservation = self._reserve(entry, now)
                 hopeless.add(needs)
         return actions
 
     def _urgent(self, entry: Entry) -> bool:
         return self._displace and entry.ticket.priority == "realtime"
-
-    def _may_reserve(self, entry: Entry, now: float) -> bool:
-        return self._urgent(entry) or now - entry.submitted >= (self._order.reserve_after or 0)
 
     def _in_order(self, now: float) -> list[Entry]:
         order = self._order.sort(self._waiting.values(), now)

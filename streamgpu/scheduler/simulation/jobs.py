@@ -2,11 +2,11 @@
 
 import heapq
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from streamgpu.core.errors import EngineError
 from streamgpu.scheduler.admission import Grant, Queue, Start, Ticket
 from streamgpu.scheduler.model import Cluster
 
@@ -65,7 +65,7 @@ def serve(cluster: Cluster, arrivals: Sequence[Arrival], policy: str, packing: s
             queue.submit(run.arrival.ticket, now)
         elif what == "end":
             queue.finished(name, now, completed=True)
-            run.turn, end = -1, now
+            run.turn, end = run.turn + 1, now
         else:
             queue.suspended(name, now)
             run.since, displaced = now, displaced + 1
@@ -80,9 +80,8 @@ def serve(cluster: Cluster, arrivals: Sequence[Arrival], policy: str, packing: s
                 run.turn += 1
                 heapq.heappush(events, (now + CHECKPOINT_SECONDS, "stop", action.name, run.turn))
             run.since = now
-    for name, run in runs.items():
-        if run.turn != -1:
-            runs[name].waited = math.inf
+    if left := queue.waiting(end):
+        raise EngineError(f'job "{left[0].name}" was left waiting on an idle cluster: {left[0].reason}')
 
     gpus = sum(each.slot.kind == "gpu" for each in cluster.processors)
     work = sum(each.seconds * need.share for each in arrivals for need in each.ticket.needs)

@@ -76,7 +76,7 @@ def read_pods(path: Path) -> list[Need]:
     for line, (cpu_milli, memory_mib, gpus, gpu_milli) in _rows(path, columns):
         if gpu_milli > 1000 or (gpus > 1 and gpu_milli != 1000):
             raise TopologyError(
-                f"{path.name}, line {line}: {gpus} GPUs of {gpu_milli} thousandths is neither a part of one nor whole ones."
+                f"{path.name}, line {line}: {gpus} x {gpu_milli} thousandths is neither part of a GPU nor whole ones."
             )
         pods.append(Need(share=gpus * gpu_milli / 1000, cpus=cpu_milli / 1000, memory_bytes=memory_mib << 20))
     if not any(pod.share for pod in pods):
