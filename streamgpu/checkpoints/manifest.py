@@ -72,6 +72,7 @@ def encode(manifest: Manifest) -> bytes:
         "key_groups": header.key_groups,
         "spouts": {name: encode_spout(spout) for name, spout in header.spouts.items()},
         "sinks": {name: base64.b64encode(prepared).decode() for name, prepared in header.sinks.items()},
+        "measured": header.measured,
         "files": [{"name": name, "size": size, "crc32": f"{crc:08x}"} for name, (size, crc) in manifest.files.items()],
         "bolts": {
             name: {
@@ -129,6 +130,7 @@ def _decode(body: dict[str, Any]) -> Manifest:
         key_groups=body["key_groups"],
         spouts={name: _decode_spout(spout) for name, spout in body["spouts"].items()},
         sinks={name: base64.b64decode(prepared) for name, prepared in body["sinks"].items()},
+        measured=body.get("measured", {}),
     )
     files = {each["name"]: StateFile(each["size"], int(each["crc32"], 16)) for each in body["files"]}
     names = list(files)

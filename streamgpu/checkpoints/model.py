@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -61,6 +61,8 @@ class Header:
     spouts: Mapping[str, SpoutState]
     sinks: Mapping[str, bytes]
     """What each sink's `prepare` returned. Empty bytes mean that it has nothing to publish."""
+    measured: Mapping[str, Any] = field(default_factory=dict)
+    """What each stage has cost, by which the next run is placed. No result depends on it."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,14 @@ class Checkpoint(ABC):
         """
 
 
+class Witness(ABC):
+    """Can be pickled, to learn whether another machine sees the same store."""
+
+    @abstractmethod
+    def check(self, who: str) -> None:
+        """Raise CheckpointError unless this process does."""
+
+
 class Store(ABC):
     """Holds one job's checkpoints, and is held by one run. Errors are CheckpointError or TransientError."""
 
@@ -110,6 +120,9 @@ class Store(ABC):
     @abstractmethod
     def latest(self) -> Checkpoint | None:
         """Return the newest checkpoint, or an earlier one in place of a damaged one if no commit began after it."""
+
+    @abstractmethod
+    def witness(self) -> Witness: ...
 
     @abstractmethod
     def next_number(self) -> int:

@@ -61,7 +61,7 @@ def cut(part: Part, task: int, key_groups: int) -> Iterator[Slab]:
             for batch in _joined(table.slice(start, most)):
                 yield _slab(batch, np.arange(batch.num_rows), [(owner, batch.num_rows)])
         return
-    groups = _groups(table, part.keys, key_groups)
+    groups = key_groups_of(table, part.keys, key_groups)
     passes = min(_MOST_PASSES, -(-table.num_rows // fitting))
     step = -(-key_groups // passes)
     for first in range(0, key_groups, step):
@@ -77,7 +77,8 @@ def _joined(table: pa.Table) -> Sequence[pa.RecordBatch]:
     return table.combine_chunks().to_batches() if table.num_rows else ()
 
 
-def _groups(table: pa.Table, keys: Sequence[str], key_groups: int) -> np.ndarray:
+def key_groups_of(table: pa.Table, keys: Sequence[str], key_groups: int) -> np.ndarray:
+    """Return each row's key group. The table must have rows."""
     partitioner = KeyPartitioner([table.schema.field(key).type for key in keys], key_groups)
     CPU.prepare(partitioner.kernels())
     only_keys, paths, found = table.select(list(dict.fromkeys(keys))), [(key,) for key in keys], []

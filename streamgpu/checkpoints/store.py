@@ -15,7 +15,7 @@ from streamgpu.checkpoints.documents import Damage
 from streamgpu.checkpoints.history import KEPT, Listing, RunRecord
 from streamgpu.checkpoints.locations import Location, find_storage
 from streamgpu.checkpoints.manifest import Manifest, StateFile
-from streamgpu.checkpoints.model import Checkpoint, Snapshot, Store
+from streamgpu.checkpoints.model import Checkpoint, Snapshot, Store, Witness
 from streamgpu.checkpoints.names import COMMITTED, COMMITTING, MANIFEST, CheckpointId, RunId
 from streamgpu.checkpoints.reader import StoredCheckpoint, check_file
 from streamgpu.checkpoints.storage import Data, Storage
@@ -37,6 +37,20 @@ def open_store(location: Location) -> Store:
         except BaseException:
             unlock()
             raise
+
+
+class _Fence(Witness):
+    def __init__(self, storage: Storage, name: str) -> None:
+        self._storage = storage
+        self._name = name
+
+    def check(self, who: str) -> None:
+        with self._storage.doing(f"read, from {who},"):
+            if self._name not in self._storage.list():
+                raise CheckpointError(
+                    f'The checkpoint store "{self._storage.label}" cannot be seen from {who}. On a cluster it must be '
+                    "on a file system that every node mounts at the same path, or a URI such as s3://bucket/folder."
+                )
 
 
 class _Store(Store):
@@ -84,6 +98,9 @@ class _Store(Store):
             self._prune(self._look())
             self._base = Base(manifest)
             return StoredCheckpoint(self._storage, manifest, listing.has(id, COMMITTED))
+
+    def witness(self) -> Witness:
+        return _Fence(self._storage, self._run.fence)
 
     def next_number(self) -> int:
         return self._next

@@ -20,7 +20,7 @@ def run_demo(events: int, threads: int | None, device: str) -> None:
         print(topology.explain(threads=threads, device=device))
         print(f"\nWriting {events:,} bids as JSON. The first run also compiles its kernels.\n", flush=True)
         write_bids(source, events)
-        run_topology(topology, Options.checked(threads, device, None, None, "finish"))
+        run_topology(topology, Options.checked(threads=threads, device=device))
         files = sorted(out.glob("auctions/*.parquet"))
         rows = pq.read_table(files).sort_by([("total", "descending")]).slice(0, _SHOWN).to_pylist() if files else []
     print(f"\nThe hottest auctions:\n  {'window start':<19} {'auction':>8} {'bids':>5} {'total':>11} {'top':>9}")

@@ -24,6 +24,8 @@ class Sink(ABC):
     # A sink has a thread to itself, since it may wait or hold a handle that is tied to its thread. Built-in sinks
     # that only compute turn this off, and so stay within the run's `threads`.
     _own_thread = True
+    _in_client = False
+    """Whether its output is wanted in the user's own process."""
 
     def check(self, schema: pa.Schema) -> None:  # noqa: B027
         """Raise TopologyError if rows of `schema` cannot be written. Called as the topology is built."""

@@ -46,6 +46,11 @@ class Spout(ABC):
     bounded: bool = False
     """Whether every partition finishes."""
 
+    _divisible = True
+    """Whether its partitions may be read on different workers."""
+    _in_client = False
+    """Whether it is tied to the user's own process."""
+
     @abstractmethod
     def partitions(self) -> Sequence[str]:
         """Return the partitions' names, which must mean the same in every run.
@@ -57,6 +62,10 @@ class Spout(ABC):
     @abstractmethod
     def open(self, partition: str, position: Position | None) -> Partition:
         """Start reading at `position`, or at the spout's own start if it is None."""
+
+    def _leaders(self) -> Mapping[str, str]:
+        """Return the host that serves each partition, where there is one."""
+        return {}
 
     def first_position(self, partition: str) -> Position | None:
         """Where to start a partition that has appeared since the job first ran, if not at the spout's own start."""

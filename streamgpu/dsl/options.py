@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 
 from streamgpu.core.location import mistake
-from streamgpu.core.time import SECOND_US, Duration, parse_duration
-from streamgpu.devices.cpu import core_count
+from streamgpu.core.time import Duration, parse_duration
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
-from streamgpu.runtime.coordinator import Checkpointing
+from streamgpu.runtime.settings import Settings
+from streamgpu.runtime.sharing.worker import check_sharing
 
 Location = str | os.PathLike[str]
 
@@ -17,31 +17,58 @@ _DEFAULT_INTERVAL = "10s"
 
 @dataclass(frozen=True)
 class Options:
-    threads: int
-    device: str
-    checkpoint: Location | None
-    interval_us: int
-    suspend_at_end: bool
+    settings: Settings
+    cluster: str | None = None
+    workers: int | None = None
 
     @staticmethod
     def checked(
-        threads: int | None, device: str, checkpoint: Location | None, interval: Duration | None, at_end: str
+        *,
+        threads: int | None = None,
+        device: str = "auto",
+        checkpoint: Location | None = None,
+        checkpoint_interval: Duration | None = None,
+        at_end: str = "finish",
+        cluster: str | None = None,
+        workers: int | None = None,
+        scheduler: str = "default",
+        autoscale: bool = True,
+        sharing: str | None = None,
     ) -> "Options":
         check_device_name(device)
-        if at_end not in ("finish", "suspend"):
-            raise mistake(f'at_end={at_end!r} must be "finish" or "suspend".')
-        if checkpoint is None and (interval is not None or at_end == "suspend"):
-            given = "checkpoint_interval" if interval is not None else 'at_end="suspend"'
-            raise mistake(f"{given} needs checkpoint=, a folder to keep the job's state in.")
-        if checkpoint is not None and not (isinstance(checkpoint, str | os.PathLike) and os.fspath(checkpoint)):
-            raise mistake(f"checkpoint={checkpoint!r} must be a folder, or a URI such as s3://bucket/folder.")
-        interval_us = parse_duration(_DEFAULT_INTERVAL if interval is None else interval, "checkpoint_interval")
-        count = checks.optional_count(threads, "threads") or core_count()
-        return Options(count, device, checkpoint, interval_us, at_end == "suspend")
+        _check_checkpoints(checkpoint, checkpoint_interval, at_end)
+        if cluster is not None and not (isinstance(cluster, str) and cluster):
+            raise mistake(f'cluster={cluster!r} must be "local", or the address of a Ray cluster.')
+        if workers is not None and cluster != "local":
+            raise mistake('workers is for cluster="local". A cluster of your own has a worker for each node or GPU.')
+        if not isinstance(autoscale, bool):
+            raise mistake(f"autoscale={autoscale!r} must be True or False.")
+        if scheduler != "default":
+            from streamgpu.scheduler.checks import check_policy
+            from streamgpu.scheduler.placement import POLICIES
 
-    def open_store(self) -> Checkpointing | None:
-        if self.checkpoint is None:
-            return None
-        from streamgpu.checkpoints.store import open_store
+            check_policy(scheduler, POLICIES, "scheduler")
+        if sharing is not None:
+            check_sharing(sharing)
+        interval = _DEFAULT_INTERVAL if checkpoint_interval is None else checkpoint_interval
+        settings = Settings(
+            threads=checks.optional_count(threads, "threads"),
+            device=device,
+            checkpoint=checkpoint,
+            interval_us=parse_duration(interval, "checkpoint_interval"),
+            suspend_at_end=at_end == "suspend",
+            scheduler=scheduler,
+            autoscale=autoscale,
+            sharing=sharing,
+        )
+        return Options(settings, cluster, checks.optional_count(workers, "workers"))
 
-        return Checkpointing(open_store(self.checkpoint), self.interval_us / SECOND_US, self.suspend_at_end)
+
+def _check_checkpoints(checkpoint: Location | None, interval: Duration | None, at_end: str) -> None:
+    if at_end not in ("finish", "suspend"):
+        raise mistake(f'at_end={at_end!r} must be "finish" or "suspend".')
+    if checkpoint is None and (interval is not None or at_end == "suspend"):
+        given = "checkpoint_interval" if interval is not None else 'at_end="suspend"'
+        raise mistake(f"{given} needs checkpoint=, a folder to keep the job's state in.")
+    if checkpoint is not None and not (isinstance(checkpoint, str | os.PathLike) and os.fspath(checkpoint)):
+        raise mistake(f"checkpoint={checkpoint!r} must be a folder, or a URI such as s3://bucket/folder.")

@@ -1,8 +1,10 @@
 """A job: spouts, bolts and sinks, and the calls that run it."""
 
 import logging
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -20,13 +22,14 @@ from streamgpu.expr.api import col
 from streamgpu.expr.resolve import resolve
 from streamgpu.operators.collector import MAIN
 from streamgpu.operators.event_time import UNITS_PER_SECOND, EventTime
-from streamgpu.planner.explain import explain
-from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA, Aggregate, Graph, Port, Process, Read
+from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA, Aggregate, Graph, Operate, Port, Process, Read
 from streamgpu.planner.passes import make_plan
-from streamgpu.planner.plan import Plan
-from streamgpu.runtime.job import Job
+from streamgpu.runtime.explaining import explain_placed
+from streamgpu.runtime.job import Job, LocalJob
 from streamgpu.runtime.report import Report
+from streamgpu.runtime.settings import Settings
 from streamgpu.runtime.signals import run_to_end
+from streamgpu.scheduler.dispatch import PRIORITIES
 
 BEING_LOADED = ContextVar("being_loaded", default=False)
 """Whether the command line is importing a job's file."""
@@ -39,16 +42,28 @@ class Topology:
 
     Keys are hashed into `key_groups` groups, which is the most tasks that a keyed bolt can have. The bolts'
     state may take `memory_limit`, such as "2GB": by default, a quarter of the machine's memory.
+
+    Beside other topologies, its `priority` is "realtime", "normal" or "batch", and `share` is the part of a device
+    that is kept for it.
     """
 
     def __init__(
-        self, name: str, *, latency: Duration = "100ms", key_groups: int = 256, memory_limit: int | str | None = None
+        self,
+        name: str,
+        *,
+        latency: Duration = "100ms",
+        priority: str = "normal",
+        share: float | None = None,
+        key_groups: int = 256,
+        memory_limit: int | str | None = None,
     ) -> None:
         self._graph = Graph(
             checks.name(name, "a topology's name"),
             parse_duration(latency, "latency"),
             checks.count(key_groups, "key_groups", _MAX_KEY_GROUPS),
             None if memory_limit is None else parse_size(memory_limit, "memory_limit"),
+            priority=_priority(priority),
+            share=_share(share),
         )
 
     def __repr__(self) -> str:
@@ -123,14 +138,23 @@ class Topology:
         checkpoint: Location | None = None,
         checkpoint_interval: Duration | None = None,
         at_end: str = "finish",
+        cluster: str | None = None,
+        workers: int | None = None,
+        scheduler: str = "default",
+        autoscale: bool = True,
+        sharing: str | None = None,
     ) -> Report:
         """Run to the end of the input, or until Ctrl-C or SIGTERM stops it cleanly. A second signal ends it at once.
 
         `threads` is how many run the built-in bolts: by default, one for each core. `device` is "auto", "cpu",
         "cuda", "cuda:N" or "emulated". With `checkpoint`, a folder or URI, the job saves its state there every
         `checkpoint_interval` (10 s) and resumes from it. `at_end="suspend"` keeps windows open for a later run.
+
+        `cluster` is the address of a Ray cluster, or "local" for a private one of `workers` processes. `scheduler`
+        names the policy that places tasks there. `autoscale=False` leaves their numbers and places alone while it
+        runs. `sharing` names the policy by which the topologies in one process share a device.
         """
-        return run_to_end(self._prepare(Options.checked(threads, device, checkpoint, checkpoint_interval, at_end)))
+        return run_to_end(self._prepare(_options(locals())))
 
     def start(
         self,
@@ -140,9 +164,14 @@ class Topology:
         checkpoint: Location | None = None,
         checkpoint_interval: Duration | None = None,
         at_end: str = "finish",
+        cluster: str | None = None,
+        workers: int | None = None,
+        scheduler: str = "default",
+        autoscale: bool = True,
+        sharing: str | None = None,
     ) -> Job:
         """Start in the background, with no signal handlers. On return its inputs are open."""
-        job = self._prepare(Options.checked(threads, device, checkpoint, checkpoint_interval, at_end))
+        job = self._prepare(_options(locals()))
         job._launch()
         return job
 
@@ -154,32 +183,61 @@ class Topology:
         checkpoint: Location | None = None,
         checkpoint_interval: Duration | None = None,
         at_end: str = "finish",
+        cluster: str | None = None,
+        workers: int | None = None,
+        scheduler: str = "default",
+        autoscale: bool = True,
+        sharing: str | None = None,
         kernels: bool = False,
     ) -> str:
         """Say what `run` would run where, and why. `kernels=True` adds their source. No data is read."""
-        return self._explain(Options.checked(threads, device, checkpoint, checkpoint_interval, at_end), kernels)
+        return self._explain(_options(locals()), kernels)
 
     def _explain(self, options: Options, kernels: bool) -> str:
-        every_us = None if options.checkpoint is None else options.interval_us
-        return explain(self._plan(options), checkpoint_interval_us=every_us, kernels=kernels)
+        cluster = None
+        if options.cluster is not None:
+            from streamgpu.cluster.client import survey
 
-    def _plan(self, options: Options) -> Plan:
-        return make_plan(self._graph, threads=options.threads, device=options.device)
+            cluster = survey(options.cluster, options.workers, self._graph, options.settings)
+        return explain_placed(self._graph, options.settings, cluster, kernels)
 
-    def _prepare(self, options: Options) -> Job:
+    def _check(self, settings: Settings) -> None:
+        """Refuse, or warn of, what can be seen before the job is started."""
         if BEING_LOADED.get():
             raise mistake(
                 "the streamgpu command runs this file's topology, so the file must not run it as well. "
                 'Put this line under `if __name__ == "__main__":`.'
             )
-        plan = self._plan(options)
-        for node in plan.unused:
+        for node in make_plan(self._graph, threads=1, device=settings.device).unused:
             _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)
-        if options.suspend_at_end and any(isinstance(node.step, Aggregate) for node in self._graph.nodes):
+        if settings.suspend_at_end and any(isinstance(node.step, Aggregate | Operate) for node in self._graph.nodes):
             for node in self._graph.nodes:
                 if isinstance(node.step, Read) and node.step.time and node.step.time.max_delay_us is None:
                     _log.warning('%s has no max_delay, so with at_end="suspend" its windows stay open.', node)
-        return Job(plan, options.open_store())
+
+    def _prepare(self, options: Options) -> Job:
+        self._check(options.settings)
+        if options.cluster is None:
+            return LocalJob(self._graph, options.settings)
+        from streamgpu.cluster.client import start
+
+        return start(self._graph, options.settings, options.cluster, options.workers)
+
+
+def _options(arguments: Mapping[str, Any]) -> Options:
+    return Options.checked(**{name: value for name, value in arguments.items() if name not in ("self", "kernels")})
+
+
+def _share(share: float | None) -> float | None:
+    if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
+        raise mistake(f"share={share!r} must be a part of a device, above 0 and up to 1, such as 0.25.")
+    return share
+
+
+def _priority(priority: str) -> str:
+    if priority not in PRIORITIES:
+        raise mistake(f'priority={priority!r} must be "realtime", "normal" or "batch".')
+    return priority
 
 
 def _event_time(

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -18,12 +19,16 @@ from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_time, to_dat
 from streamgpu.operators.collector import BoltCollector
 from streamgpu.planner.graph import Process
 from streamgpu.planner.plan import Stage
-from streamgpu.runtime.channel import Barrier, Watermark
-from streamgpu.runtime.ledger import Share
+from streamgpu.runtime import storm
+from streamgpu.runtime.channel import INBOX_BYTES, Watermark
+from streamgpu.runtime.layout import Layout, Seat
+from streamgpu.runtime.migration import Inheritance
 from streamgpu.runtime.pipeline import Work
-from streamgpu.runtime.receivers import Receiver
+from streamgpu.runtime.receivers import Receiver, States
 from streamgpu.runtime.recovery import key_names
-from streamgpu.runtime.task import Steps, Surroundings
+from streamgpu.runtime.steppable import Steps
+from streamgpu.runtime.task import Surroundings
+from streamgpu.runtime.wiring import Wires
 from streamgpu.state.user.bolt_state import NOTHING_RESTORED, BoltState, Restored
 from streamgpu.state.user.call import Call
 
@@ -31,15 +36,17 @@ _UTC_MICROSECONDS = pa.timestamp("us", "UTC")
 # A round fires the timers that are due as it starts. Those that they set wait for the next.
 _ROUNDS_PAST_THE_END = 10
 _ROUNDS_AT_ONE_TIME = 1000
+_QUEUED_SECONDS = 0.5
+"""About how much work may wait for a task."""
 _log = logging.getLogger("streamgpu")
 
 
 class BoltTask(Receiver):
     own_thread = True
 
-    def __init__(self, stage: Stage, index: int, around: Surroundings, bolt: Bolt) -> None:
+    def __init__(self, stage: Stage, seat: Seat, layout: Layout, around: Surroundings, bolt: Bolt) -> None:
         assert isinstance(stage.head.step, Process)
-        super().__init__(stage, index, around, stage.head.step.tick_us)
+        super().__init__(stage, seat, layout, around, stage.head.step.tick_us)
         self._bolt = bolt
         self._call = Call()
         self._out = BoltCollector(stage.outputs, self._call)
@@ -47,19 +54,21 @@ class BoltTask(Receiver):
         self._input = Watermark(BEFORE_ALL_US)
         self._parts: dict[str, Part] = {}
         """Those of the last checkpoint that have not changed since."""
+        self._bytes_per_second = 0.0
 
     def run(self) -> Steps:
         inputs = [(edge.source.label, edge.grouping or GLOBAL) for edge in self.stage.head.inputs]
-        self._state = BoltState(inputs, self._call, self.index, self.stage.tasks, self.around.key_groups)
+        self._state = BoltState(inputs, self._call, self.index, self.seating.owners)
         self._ctx = replace(self._context(), _state=self._state)
-        restored = self._restore_watermark()
+        restored = NOTHING_RESTORED if self.newborn else self._restore_watermark()
         with self._blame:
             self._state.begin(restored, getattr(self._bolt.on_timer, "__func__", None) is not Bolt.on_timer)
             self._bolt.open(self._ctx)
         try:
             with self._blame:
                 self._state.seal()
-            self._restore_hold()
+            if not self.newborn:
+                self._restore_hold()
             yield from self._receive()
         finally:
             try:
@@ -78,7 +87,7 @@ class BoltTask(Receiver):
         self._show_watermark(self._reached_us())
         schemas = {name: part.schema for name, part in stored.parts.items() if part.rows}
         read: Callable[[str], Iterable[pa.RecordBatch]]
-        read = functools.partial(checkpoint.read, name, task=self.index, tasks=self.stage.tasks)
+        read = functools.partial(checkpoint.read, name, task=self.index, tasks=self.seating.tasks)
         if all(edge.grouping == GLOBAL for edge in self.stage.head.inputs):  # No other task will get a row.
             read = functools.partial(checkpoint.read, name, task=0, tasks=1) if self.index == 0 else lambda part: ()
         return Restored(schemas, read, self._input.time_us)
@@ -87,7 +96,7 @@ class BoltTask(Receiver):
         checkpoint = self.around.restored
         if checkpoint is not None and self.stage.name in checkpoint.bolts:
             holds_us = [facts["held_us"] for facts in checkpoint.bolts[self.stage.name].facts]
-            if len(holds_us) == self.stage.tasks:
+            if len(holds_us) == self.seating.tasks:
                 self._out.held_us = holds_us[self.index]
             elif self._state.restored_rows:  # Any of them may be the row that a task held the watermark for.
                 self._out.held_us = min(holds_us)
@@ -104,8 +113,19 @@ class BoltTask(Receiver):
             batch, times = batch.drop_columns(TIME), batch[TIME]
         self._ctx.input, self._ctx.schema = source.label, source.schema
         self._begin(batch, times, input)
+        started = self.around.clocks.monotonic()
         self._invoke(self._bolt.process, batch)
+        self._fit_inbox(batch.nbytes, self.around.clocks.monotonic() - started)
         return self._after_call()
+
+    def _fit_inbox(self, nbytes: int, seconds: float) -> None:
+        rate = min(nbytes / seconds if seconds else math.inf, INBOX_BYTES / _QUEUED_SECONDS)
+        self._bytes_per_second = (self._bytes_per_second + rate) / 2
+        self.inbox.limit(self._bytes_per_second * _QUEUED_SECONDS)
+
+    def _enter(self, wires: Wires) -> None:
+        super()._enter(wires)
+        self.inbox.limit(self._bytes_per_second * _QUEUED_SECONDS)
 
     def _invoke(self, method: Callable[..., object], *arguments: pa.RecordBatch) -> None:
         with self._blame:
@@ -117,6 +137,11 @@ class BoltTask(Receiver):
             return iter(())
         self._invoke(self._bolt.on_tick)
         return self._after_call()
+
+    def _before_barrier(self) -> Work:
+        with self._blame:
+            storm.before_barrier(self._bolt, self._out)
+        return self._deliver()
 
     def _on_watermark(self, watermark: Watermark) -> Work:
         if watermark.time_us <= self._input.time_us:
@@ -133,20 +158,45 @@ class BoltTask(Receiver):
             yield from self._deliver()
         yield from self._pass_on()
 
-    def _share(self, barrier: Barrier) -> Share:
-        share = super()._share(barrier)
-        if self.around.job_id is None:
-            return share
+    def _snapshot(self) -> dict[str, TaskState]:
         for name, holder in self._state.holders.items():
             if holder.changed:
                 self._parts[name] = Part(pa.Table.from_batches([holder.snapshot()]), holder.keys)
                 holder.changed = False
         facts = {"watermark_us": self._input.time_us, "latest_us": self._input.latest_us, "held_us": self._out.held_us}
-        state = TaskState(
-            {"kind": "bolt", "keys": key_names(self.stage.head), **facts},
-            {name: self._parts[name] for name in self._state.holders},
-        )
-        return replace(share, bolts={**share.bolts, self.stage.name: state})
+        parts = {name: self._parts[name] for name in self._state.holders}
+        return {self.stage.name: TaskState({"kind": "bolt", "keys": key_names(self.stage.head), **facts}, parts)}
+
+    def _give(self) -> dict[str, Mapping[int, TaskState]]:
+        if not self.bequest.heirs:
+            return {}
+        shares = self.bequest.split(self._snapshot()[self.stage.name])
+        for heir in () if self.bequest.retires else self.bequest.heirs:
+            self._state.remove({name: part.rows for name, part in shares[heir].parts.items()})
+        if self.bequest.leaving.any() and not _has_rows(shares[self.seat.id]):
+            self._out.held_us = AFTER_ALL_US  # Whatever it held the watermark for has gone.
+        return {self.stage.name: shares}
+
+    def _take(self, arrived: Sequence[States], kept: States) -> None:
+        states = [each[self.stage.name] for each in arrived]
+        if self.newborn:
+            self._input = Watermark(states[0].facts["watermark_us"], states[0].facts["latest_us"])
+            self._show_watermark(self._reached_us())
+        # Any of the rows may be the one that its task held the watermark for.
+        self._out.held_us = min([self._out.held_us, *(each.facts["held_us"] for each in states if _has_rows(each))])
+        self._out.passed_us = BEFORE_ALL_US
+        self._state.own(self.index, self.seating.owners)
+        self._state.advance(min(self._input.time_us, self._out.held_us))
+        if self.index < self.seating.tasks:
+            self._ctx.task, self._ctx.tasks = self.index, self.seating.tasks
+        if states:
+            with self._blame:
+                self._state.adopt(
+                    {name: part.rows.schema for name, part in states[0].parts.items()}, Inheritance(states).read
+                )
+
+    def _resume(self) -> Work:
+        return self._pass_on()
 
     def _reached_us(self) -> int:
         """Return how far event time has come. At the end, that is to the latest row that the spouts read.
@@ -221,4 +271,8 @@ class BoltTask(Receiver):
         for name, holder in self._state.holders.items():
             if holder.changed:
                 self._parts.pop(name, None)
-        self.around.budget.update(self.stage.name, self, self._state.nbytes)
+        self.around.host.budget.update(self.stage.name, self, self._state.nbytes)
+
+
+def _has_rows(state: TaskState) -> bool:
+    return any(part.rows.num_rows for part in state.parts.values())

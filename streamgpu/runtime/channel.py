@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import pyarrow as pa
 
@@ -21,6 +22,10 @@ _MERGED_BYTES = 1 << 20
 class Data:
     batch: pa.RecordBatch | Batch
     nbytes: int
+
+    @property
+    def rows(self) -> int:
+        return self.batch.rows if isinstance(self.batch, Batch) else int(self.batch.num_rows)
 
     @staticmethod
     def of(batch: pa.RecordBatch | Batch) -> "Data":
@@ -42,14 +47,35 @@ class Barrier:
 
     number: int
     last: bool = False
-    """Whether it is every channel's last message."""
+    """Whether it ends every task."""
+    saves: bool = True
+    """Whether it is a checkpoint's."""
+    moves: bool = False
+    """Whether it ends an epoch, and so every channel."""
 
 
 Message = Data | Watermark | Barrier
 
 
-class Channel:
+class Outgoing(Protocol):
     """From one sender to one receiver, in order. `put` never waits: a sender stops making output while `full`."""
+
+    nbytes: int
+
+    @property
+    def limit_bytes(self) -> int: ...
+
+    @property
+    def full(self) -> bool: ...
+
+    def put(self, message: Message) -> None: ...
+
+
+class Channel:
+    """An `Outgoing` within a worker, or the receiving end of one between workers."""
+
+    credit: Callable[[int, int], None] | None = None
+    """Tells a sender on another worker how many bytes were taken, and how many may wait."""
 
     def __init__(self, inbox: "Inbox", input: int, wake_senders: Sequence[Callable[[], None]]) -> None:
         self.inbox = inbox
@@ -62,6 +88,10 @@ class Channel:
         self.at_barrier = False
 
     @property
+    def limit_bytes(self) -> int:
+        return self.inbox.channel_bytes
+
+    @property
     def full(self) -> bool:
         return self.nbytes >= self.inbox.channel_bytes
 
@@ -69,6 +99,7 @@ class Channel:
         with self.inbox.lock:
             if isinstance(message, Data):
                 self.nbytes += message.nbytes
+                self.inbox.nbytes += message.nbytes
             elif isinstance(message, Watermark) and self.messages and isinstance(self.messages[-1], Watermark):
                 self.messages.pop()
             self.messages.append(message)
@@ -81,6 +112,7 @@ class Inbox:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.wake = wake
         self.lock = threading.Lock()
+        self.nbytes = 0
         self.channel_bytes = INBOX_BYTES
         self._channels: deque[Channel] = deque()
         self._watermark_us = self._latest_us = BEFORE_ALL_US
@@ -91,10 +123,17 @@ class Inbox:
         self.channel_bytes = max(_MIN_CHANNEL_BYTES, INBOX_BYTES // len(self._channels))
         return self._channels[-1]
 
-    @property
-    def nbytes(self) -> int:
-        with self.lock:
-            return sum(channel.nbytes for channel in self._channels)
+    def start_from(self, watermark: Watermark) -> None:
+        """Take over from an earlier epoch: only a later watermark will come out."""
+        self._watermark_us, self._latest_us = watermark.time_us, watermark.latest_us
+
+    def limit(self, nbytes: float) -> None:
+        """Let less than the usual wait for a slow task, since a barrier must wait behind all of it."""
+        before = self.channel_bytes
+        self.channel_bytes = max(_SMALL_BYTES, int(min(nbytes, INBOX_BYTES)) // len(self._channels))
+        for channel in list(self._channels) if self.channel_bytes > before else ():
+            for wake in channel.wake_senders if channel.nbytes >= before else ():
+                wake()
 
     def take(self) -> tuple[Message, int] | None:
         """Return the next message and the input that it came from, serving the channels in turn.
@@ -111,12 +150,16 @@ class Inbox:
                 return message, channel.input
             was_full = channel.full
             parts = _small_run(message, channel.messages)
-            channel.nbytes -= sum(part.nbytes for part in parts)
+            nbytes = sum(part.nbytes for part in parts)
+            channel.nbytes -= nbytes
+            self.nbytes -= nbytes
+        if channel.credit is not None:
+            channel.credit(nbytes, self.channel_bytes)
         if was_full and not channel.full:
             for wake in channel.wake_senders:
                 wake()
         if len(parts) > 1:
-            message = Data.of(pa.concat_batches([part.batch for part in parts]))
+            message = Data(pa.concat_batches([part.batch for part in parts]), nbytes)
         return message, channel.input
 
     def _next(self) -> tuple[Message, Channel] | None:

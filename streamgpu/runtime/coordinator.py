@@ -1,23 +1,38 @@
-"""Drives an execution: opens it, takes its checkpoints one at a time, and ends it with a last barrier.
+"""Drives one attempt: opens it, takes its checkpoints and makes its moves one at a time, and ends it.
 
 A checkpoint goes: barriers from the spouts; a share from every task, sinks' `prepare` among them; the store; the
 sinks' `commit`; a record that they have. With no store the last barrier still goes that way, so sinks commit only if
 the whole job has succeeded.
+
+A step of a move goes: new tasks and channels are made beside the old; a barrier from the spouts; each task hands over
+what it no longer owns as that barrier passes, and goes on in the new channels once it has what it now owns.
 """
 
+import itertools
+import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from streamgpu.checkpoints.model import Header, Snapshot, Status, Store, TaskState
-from streamgpu.core.errors import BoltError
-from streamgpu.planner.graph import Aggregate, Graph
+from streamgpu.core.errors import BoltError, StreamError, TopologyError
+from streamgpu.planner.graph import Aggregate, Operate, Read, Write
+from streamgpu.runtime import messages, metrics, recovery
 from streamgpu.runtime.channel import Barrier
-from streamgpu.runtime.feed import Feed
-from streamgpu.runtime.ledger import Share
-from streamgpu.runtime.recovery import sinks_after
-from streamgpu.runtime.sink_task import SinkTask
-from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steppable, Steps, Surroundings, Task
+from streamgpu.runtime.feed import merged
+from streamgpu.runtime.layout import Layout
+from streamgpu.runtime.ledger import Ledger
+from streamgpu.runtime.messages import Exhausted, Share
+from streamgpu.runtime.pilot import Pilot
+from streamgpu.runtime.requests import Request
+from streamgpu.runtime.roster import Roster
+from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN, Clocks, Steppable, Steps
+from streamgpu.runtime.steps import Move, steps_of
+
+_REVIEW_SECONDS = 1.0
+_LONGEST_REST_SECONDS = 0.5
+_log = logging.getLogger("streamgpu")
 
 
 @dataclass(frozen=True)
@@ -28,117 +43,198 @@ class Checkpointing:
 
 
 class Coordinator(Steppable):
+    """Step it, `launch` it once it is `prepared`, and disband its `crew` after its end."""
+
     name = "the coordinator"
     own_thread = True  # It writes the checkpoints, in the background of the tasks.
 
     def __init__(
         self,
-        graph: Graph,
-        tasks: Sequence[Task],
-        feeds: Mapping[str, Feed],
+        pilot: Pilot,
         checkpointing: Checkpointing | None,
-        around: Surroundings,
+        clocks: Clocks,
+        wake: Callable[[], None],
+        fail: Callable[[StreamError], None],
     ) -> None:
-        self._graph = graph
-        self._tasks = tasks
-        self._sinks = [task for task in tasks if isinstance(task, SinkTask)]
-        self._sinks_after = {n.name: sinks_after(graph, n) for n in graph.nodes if isinstance(n.step, Aggregate)}
-        self._feeds = feeds
+        self.restored = checkpointing.store.latest() if checkpointing else None
+        layout = pilot.first_layout(self.restored)
+        self._pilot, self._plan = pilot, pilot.plan
         self._checkpointing = checkpointing
-        self._around = around
-        self._ledger = around.ledger
+        self._clock = clocks.monotonic
+        self._wake = wake
+        self._ledger = Ledger(wake, fail)
+        self.crew = pilot.fleet.crew(self._ledger.deliver, fail)
+        store = checkpointing.store if checkpointing else None
+        witness = store.witness() if store and pilot.remote else None
+        begin = messages.Begin(store.job_id if store else None, self.restored, witness, pilot.remote)
+        self.roster = Roster(self.crew, self._ledger, layout, begin)
+        self._seat_ids = itertools.count(sum(1 for _ in layout.seats()))
+        self._sinks = [stage.name for stage in self._plan.stages if isinstance(stage.head.step, Write)]
+        self._spouts = [stage.name for stage in self._plan.stages if isinstance(stage.head.step, Read)]
+        stateful = (node for node in self._plan.graph.nodes if isinstance(node.step, Aggregate | Operate))
+        self._sinks_after = {node.name: recovery.sinks_after(self._plan.graph, node) for node in stateful}
+        self._requests: deque[Request] = deque()
         self._drain: bool | None = None
-        self._due_at = WHEN_WOKEN
+        self._due_at = self._review_at = WHEN_WOKEN
         self._counts: deque[tuple[int, Counter[str]]] = deque(maxlen=2)
+        self._departed = Counter[str]()
         self.completed = 0
         self.last: Header | None = None
         self.last_seconds = 0.0
-        self.opened = self.stopped = False
+        self.prepared = self.opened = self.stopped = self._launched = self._paused = False
+
+    def launch(self) -> None:
+        self._launched = True
+        self._wake()
 
     def stop(self, drain: bool) -> None:
         """The first request stands."""
         if self._drain is None:
             self._drain = drain or self._checkpointing is None
-        self._around.wake(self)
+        self._wake()
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        self._wake()
 
     def checkpoint_now(self) -> None:
         self._due_at = AGAIN
-        self._around.wake(self)
+        self._wake()
+
+    def rebalance(self, request: Request) -> None:
+        self._requests.append(request)
+        self._wake()
+
+    def metrics(self) -> dict[str, Any]:
+        return metrics.measure(self._plan, self.roster.layout, self.roster.statuses())
 
     def counts_at(self, number: int) -> Counter[str]:
-        """Return the rows of this execution that a checkpoint covers. One whose write failed may yet be durable."""
+        """Return the rows of this attempt that a checkpoint covers. One whose write failed may yet be durable."""
         return dict(self._counts).get(number, Counter())
 
     def run(self) -> Steps:
         yield from self._open()
-        clock, feeds = self._around.clocks.monotonic, self._feeds.values()
-        while self._drain is None and not all(feed.exhausted for feed in feeds):
-            if self._checkpointing is None:
-                yield WHEN_WOKEN
-            elif clock() < self._due_at:
-                yield self._due_at
-            else:
+        while self._drain is None and None in self._exhausted():
+            if self.roster.progress.reading == self._paused:
+                self.roster.publish(reading=not self._paused)
+            if self._clock() >= self._due_at:
                 yield from self._checkpoint("running")
-        self.stopped = not all(feed.exhausted for feed in feeds)
+            elif self._requests:
+                yield from self._answer(self._requests.popleft())
+            elif self._ledger.to_relieve:
+                yield from self._move(self._pilot.relieve(self.roster, self._ledger.to_relieve.pop()))
+            elif self._clock() >= self._review_at:
+                yield from self._move(None if self._paused else self._pilot.review(self.roster, self._clock()))
+                self._review_at = self._clock() + _REVIEW_SECONDS
+            else:
+                yield min(self._due_at, self._review_at)
+        exhausted = self._exhausted()
+        self.stopped = None in exhausted
         suspend_at_end = self._checkpointing is not None and self._checkpointing.suspend_at_end
-        drain = self._drain or (not self.stopped and not suspend_at_end) or all(feed.ended for feed in feeds)
-        for feed in feeds if drain else ():
-            feed.drain()
+        drain = self._drain or not (self.stopped or suspend_at_end) or all(each and each.ended for each in exhausted)
         yield from self._checkpoint("finished" if drain else "suspended")
+        yield from self.roster.finish()
+
+    def _exhausted(self) -> list[Exhausted | None]:
+        """Return the word of each spout on each worker, or None where it reads on."""
+        layout, known = self.roster.layout, self._ledger.exhausted
+        every = (known.get((spout, worker)) for spout in self._spouts for worker in layout.stages[spout].workers)
+        return [each if each and each.epoch == layout.epoch else None for each in every]
 
     def _open(self) -> Iterator[float]:
-        ledger, restored = self._ledger, self._around.restored
+        roster, restored = self.roster, self.restored
+        yield from roster.prepare(roster.layout)
+        self.prepared = True
+        while not self._launched:
+            yield WHEN_WOKEN
+        roster.tell_all(messages.Launch())
         if self._checkpointing is not None:
-            yield from self._until(lambda: ledger.take_arrivals("replayed", len(self._sinks)))
+            yield from roster.until("replayed", len(self._sinks))
             if restored is not None and not restored.committed:
                 self._checkpointing.store.mark_committed(restored.header.number)
-            ledger.recovered = True
-            self._wake(self._sinks)
-        yield from self._until(lambda: ledger.take_arrivals("opened", len(self._tasks)))
+            roster.publish(recovered=True)
+        yield from roster.until("opened", sum(1 for _ in roster.layout.seats()))
         self.opened = True
         if self._checkpointing is not None:
-            self._due_at = self._around.clocks.monotonic() + self._checkpointing.interval_seconds
+            self._due_at = self._clock() + self._checkpointing.interval_seconds
             if restored is None:
                 # Or a crash before the first interval would move a start at "latest", and lose what lay between.
                 yield from self._checkpoint("running")
-        ledger.reading = True
-        self._wake(self._tasks)
+        self._review_at = self._clock() + _REVIEW_SECONDS if self._pilot.reviews else WHEN_WOKEN
 
-    def _checkpoint(self, status: Status) -> Iterator[float]:
-        ledger, clock = self._ledger, self._around.clocks.monotonic
+    def _checkpoint(self, status: Status, moves: bool = False) -> Generator[float, None, dict[int, Counter[str]]]:
+        """Return each seat's counts."""
+        roster, clock = self.roster, self._clock
         store = self._checkpointing.store if self._checkpointing else None
         number, started = store.next_number() if store else 0, clock()
         if self._checkpointing is not None:
             self._due_at = started + self._checkpointing.interval_seconds
-        for feed in self._feeds.values():
-            feed.cut(Barrier(number, last=status != "running"))
-        while (shares := ledger.take_shares(len(self._tasks))) is None:
-            yield WHEN_WOKEN
+        shares = yield from roster.cut(Barrier(number, last=status != "running", moves=moves), status == "finished")
         snapshot = self._assemble(number, status, shares)
-        header = snapshot.header
-        self._counts.append((number, sum((share.counts for share in shares), Counter[str]())))
+        header, counts = snapshot.header, {share.seat: share.counts for share in shares}
+        self._counts.append((number, sum(counts.values(), self._departed)))
         del shares
         if store is not None:
             store.write(snapshot)
         del snapshot
-        ledger.durable = number
-        self._wake(self._sinks)
-        yield from self._until(lambda: ledger.take_arrivals("committed", len(self._sinks)))
+        roster.publish(durable=number)
+        yield from roster.until("committed", len(self._sinks))
         if store is not None:
             store.mark_committed(number)
-        ledger.settled = number
-        self._wake(self._sinks)
-        for name, feed in self._feeds.items():
-            feed.committed(self._graph.name, header.spouts[name])
+        roster.publish(settled=number)
+        if not moves:  # Its partitions may be on their way to another worker. The next checkpoint will tell them.
+            roster.tell_all(messages.Committed())
         self.last, self.last_seconds = header, clock() - started
         self.completed += 1
         # One that outlasts the interval must not leave the job with no time between checkpoints.
         if self._checkpointing is not None and self._due_at != AGAIN:
             self._due_at = max(self._due_at, clock() + self._checkpointing.interval_seconds / 2)
+        return counts
+
+    def _answer(self, request: Request) -> Iterator[float]:
+        try:
+            move = self._pilot.by_hand(self.roster, request)
+        except TopologyError as error:
+            request.error = error
+        else:
+            yield from self._move(move)
+        request.done.set()
+
+    def _move(self, move: Move | None) -> Iterator[float]:
+        if move is None:
+            return
+        _log.info('Rebalancing "%s": %s', self._plan.graph.name, move.reason)
+        started, took = self._clock(), 0.0
+        for layout in steps_of(move, self.roster.layout, self._seat_ids):
+            # The rows that one step held up catch up before the next.
+            rested_at = self._clock() + min(took, _LONGEST_REST_SECONDS)
+            while self._clock() < rested_at:
+                yield rested_at
+            began = self._clock()
+            yield from self._step(layout)
+            took = self._clock() - began
+        yield from self.roster.dismiss_idle()
+        self._pilot.moved(move, self.roster.layout, self._clock(), self._clock() - started)
+
+    def _step(self, layout: Layout) -> Iterator[float]:
+        roster = self.roster
+        before, after = ({seat.id for seat in each.seats()} for each in (roster.layout, layout))
+        yield from roster.prepare(layout)
+        roster.tell_all(messages.Launch())
+        yield from roster.until("opened", len(after - before))
+        # A sink hands over by committing all that it has, so it moves only at a checkpoint.
+        if any(layout.stages[sink].seats != roster.layout.stages[sink].seats for sink in self._sinks):
+            counts = yield from self._checkpoint("running", moves=True)
+        else:
+            shares = yield from roster.cut(Barrier(0, saves=False, moves=True))
+            counts = {share.seat: share.counts for share in shares}
+        self._departed = sum((counts[seat] for seat in before - after), self._departed)
+        yield from roster.until("moved", len(before | after))
+        roster.layout = layout
 
     def _assemble(self, number: int, status: Status, shares: Sequence[Share]) -> Snapshot:
         bolts: dict[str, list[TaskState]] = {}
-        for share in sorted(shares, key=lambda share: share.task):
+        for share in shares:
             for name, state in share.bolts.items():
                 if name in self._sinks_after:
                     state = replace(state, facts={**state.facts, "sinks": self._sinks_after[name]})
@@ -148,20 +244,13 @@ class Coordinator(Steppable):
         header = Header(
             number=number,
             status=status,
-            topology=self._graph.name,
-            key_groups=self._graph.key_groups,
-            spouts={name: feed.state_at_barrier for name, feed in self._feeds.items()},
+            topology=self._plan.graph.name,
+            key_groups=self._plan.graph.key_groups,
+            spouts={name: merged([s.spout for s in shares if s.stage == name and s.spout]) for name in self._spouts},
             sinks={share.stage: share.prepared for share in shares if share.prepared is not None},
+            measured=self._pilot.measured(self.roster) if self._checkpointing else {},
         )
         return Snapshot(header, bolts)
-
-    def _until(self, condition: Callable[[], bool]) -> Iterator[float]:
-        while not condition():
-            yield WHEN_WOKEN
-
-    def _wake(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
-            task.wake()
 
 
 def _form(state: TaskState) -> dict[str, object]:

@@ -13,7 +13,7 @@ from streamgpu.operators.device_bolts.batch import DeviceBatch, DeviceBolt
 from streamgpu.operators.device_bolts.collector import DeviceCall, DeviceCollector
 from streamgpu.runtime.bolt_task import BoltTask
 from streamgpu.runtime.pipeline import Work
-from streamgpu.runtime.task import Steps
+from streamgpu.runtime.steppable import Steps
 
 
 def task_class(bolt: Bolt) -> type[BoltTask]:

@@ -12,6 +12,8 @@ from streamgpu.scheduler.model import Cluster
 
 COORDINATOR = "coordinator"
 """Its address. A shard's is its worker's name."""
+LOCAL = "local"
+"""The one worker of a job that has no cluster."""
 CLIENT = "client"
 """The worker that is the user's own process, which on a cluster holds only sinks such as `MemorySink`."""
 
@@ -35,6 +37,9 @@ class Crew(Protocol):
 
     def send(self, to: str, message: object) -> None:
         """A `Send`."""
+
+    def dismiss(self, worker: str) -> None:
+        """Forget a shard that has closed. Its worker's loss no longer matters, and it may be enlisted again."""
 
     def disband(self) -> None:
         """End every shard. On return each has closed, or its worker has been fenced and killed."""

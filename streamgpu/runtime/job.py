@@ -3,14 +3,24 @@
 import logging
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from streamgpu.core.errors import EngineError, StreamError, TransientError
-from streamgpu.planner.plan import Plan
-from streamgpu.runtime.coordinator import Checkpointing
+from streamgpu.core.errors import EngineError, StreamError, TopologyError, TransientError
+from streamgpu.core.time import SECOND_US
+from streamgpu.devices.registry import get_device
+from streamgpu.planner.graph import Graph
+from streamgpu.runtime.coordinator import Checkpointing, Coordinator
+from streamgpu.runtime.fleet import Fleet, WorkerLostError
+from streamgpu.runtime.local_fleet import LocalFleet
+from streamgpu.runtime.metrics import delays_needed
+from streamgpu.runtime.pilot import Pilot
 from streamgpu.runtime.report import Report
+from streamgpu.runtime.requests import checked_request
+from streamgpu.runtime.settings import Settings
 from streamgpu.runtime.threaded import ThreadedRun
 
 # After a failure, how long the other tasks get to close. One that is stuck in a user's code is left behind.
@@ -20,47 +30,28 @@ _CLOSING_TO_RESTART_SECONDS = 180.0
 _BACKOFF_SECONDS = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 _HEALTHY_SECONDS = 300.0
 """A run that lasts this long, and completes a checkpoint, has all its restarts again."""
+_WATCH_SECONDS = 0.05
 _log = logging.getLogger("streamgpu")
 
 
-class Job:
+class Job(ABC):
     """Made by `Topology.start`. Its methods may be called from any thread but the job's own."""
 
-    def __init__(self, plan: Plan, checkpointing: Checkpointing | None) -> None:
-        self._plan = plan
-        self._checkpointing = checkpointing
-        self._over = threading.Event()
-        self._stopping = threading.Event()
-        self._drain = False
-        self._error: StreamError | None = None
-        self._started_at = self._ended_at = 0.0
-        self._restarts = self._checkpoints = 0
-        self._delays_needed: dict[str, timedelta] = {}
-        try:
-            self._current = ThreadedRun(plan, checkpointing), Counter[str]()
-            """With the rows that earlier runs of this job made durable. One value, so that readers see a pair."""
-        except BaseException:
-            self._release_store()
-            raise
-        restored = self._run.execution.restored
-        self._resumed = restored.header if restored else None
-        for spout in self._run.execution.unread_spouts:
-            _log.warning('spout "%s" has new input, which is not read, since it had ended in the checkpoint.', spout)
+    _over: threading.Event
 
+    @abstractmethod
     def metrics(self) -> dict[str, Any]:
         """Return the counts so far, in values that JSON can hold."""
-        run, earlier = self._current
-        measured, coordinator = run.execution.metrics(), run.execution.coordinator
-        checkpoints = {
-            "completed": self._checkpoints + coordinator.completed,
-            "number": coordinator.last.number if coordinator.last else None,
-            "seconds": coordinator.last_seconds if coordinator.last else None,
-        }
-        return measured | {name: measured[name] + rows for name, rows in earlier.items()} | {
-            "seconds": self._seconds(),
-            "restarts": self._restarts,
-            "checkpoints": checkpoints if self._checkpointing else None,
-        }  # fmt: skip
+
+    @abstractmethod
+    def rebalance(
+        self, parallelism: Mapping[str, int], *, device: str | None = None, worker: str | None = None
+    ) -> None:
+        """Give each named bolt's stage that many tasks while rows keep flowing, and return when that is done.
+
+        `device` and `worker` also move those tasks there. A request that cannot be met raises TopologyError, and
+        leaves the job running. What is set by hand is not changed automatically afterwards.
+        """
 
     def stop(self, *, drain: bool = False) -> Report:
         """Stop reading, deliver all that was read, and wait for the end.
@@ -71,32 +62,121 @@ class Job:
         self._ask_to_stop(drain)
         return self.wait()
 
+    @abstractmethod
     def wait(self, timeout: float | None = None) -> Report:
         """Wait for the end, and raise the job's error if it failed. TimeoutError leaves the job running."""
+
+    @abstractmethod
+    def _launch(self) -> None: ...
+
+    @abstractmethod
+    def _ask_to_stop(self, drain: bool = False) -> None: ...
+
+    @abstractmethod
+    def _pause(self, paused: bool) -> None:
+        """Stop reading, or read on. Checkpoints go on meanwhile."""
+
+    @abstractmethod
+    def _cancel(self, error: StreamError) -> None: ...
+
+    def _abandon(self) -> None:
+        """Release one that has been prepared, and is not to run after all."""
+        self._cancel(StreamError("the job was not started"))
+        self._launch()
+        self._over.wait()
+
+
+class LocalJob(Job):
+    """One whose coordinator is in this process. With no `fleet`, so are its tasks."""
+
+    def __init__(self, graph: Graph, settings: Settings, fleet: Fleet | None = None) -> None:
+        self._name, has_store = graph.name, settings.checkpoint is not None
+        self._pilot = Pilot(graph, settings, fleet or LocalFleet(graph, settings), fleet is not None, has_store)
+        self._checkpointing = _open_store(settings)
+        self._over = threading.Event()
+        self._stopping = threading.Event()
+        self._drain = self._paused = False
+        self._error: StreamError | None = None
+        self._started_at = self._ended_at = 0.0
+        self._restarts = self._checkpoints = 0
+        self._delays_needed: dict[str, timedelta] = {}
+        try:
+            self._current = self._attempt(), Counter[str]()
+            """With the rows that earlier runs of this job made durable. One value, so that readers see a pair."""
+        except BaseException:
+            self._release_store()
+            raise
+        restored = self._coordinator.restored
+        self._resumed = restored.header if restored else None
+        self._unread_spouts = [
+            f.spout for s in self._coordinator.roster.statuses() for f in s.feeds if f.has_unread_input
+        ]
+        for spout in self._unread_spouts:
+            _log.warning('spout "%s" has new input, which is not read, since it had ended in the checkpoint.', spout)
+
+    def metrics(self) -> dict[str, Any]:
+        run, earlier = self._current
+        measured, coordinator = run.coordinator.metrics(), run.coordinator
+        checkpoints = {
+            "completed": self._checkpoints + coordinator.completed,
+            "number": coordinator.last.number if coordinator.last else None,
+            "seconds": coordinator.last_seconds if coordinator.last else None,
+        }
+        return measured | {name: measured[name] + rows for name, rows in earlier.items()} | {
+            "seconds": self._seconds(),
+            "restarts": self._restarts,
+            "paused": self._paused,
+            "checkpoints": checkpoints if self._checkpointing else None,
+            "rebalances": list(self._pilot.moves),
+        }  # fmt: skip
+
+    def rebalance(
+        self, parallelism: Mapping[str, int], *, device: str | None = None, worker: str | None = None
+    ) -> None:
+        request, asked = checked_request(self._pilot.plan, parallelism, device, worker), None
+        if request.device is not None and isinstance(self._pilot.fleet, LocalFleet):
+            get_device(request.device)  # Now, while its absence need not end the job.
+            self._pilot.fleet.use(request.device)
+        while not request.done.is_set():
+            if self._over.is_set():
+                self.wait()
+                _log.warning('Topology "%s" ended before it could be rebalanced.', self._name)
+                return
+            if asked is not self._coordinator:  # A restart forgets what was under way.
+                asked = self._coordinator
+                asked.rebalance(request)
+            request.done.wait(_WATCH_SECONDS)
+        if request.error is not None:
+            raise request.error
+
+    def wait(self, timeout: float | None = None) -> Report:
         if not self._over.wait(timeout):
-            raise TimeoutError(f'topology "{self._plan.graph.name}" is still running')
+            raise TimeoutError(f'topology "{self._name}" is still running')
         if self._error is not None:
             raise self._error
-        execution = self._run.execution
-        last = execution.coordinator.last
+        last = self._coordinator.last
         assert last is not None
         return Report(
-            name=self._plan.graph.name,
+            name=self._name,
             seconds=self._seconds(),
             max_delay_needed=self._delays_needed,
-            stopped=execution.coordinator.stopped,
+            stopped=self._coordinator.stopped,
             suspended=last.status == "suspended",
             checkpoint=last.number if self._checkpointing else None,
             resumed_from=self._resumed.number if self._resumed else None,
             restarts=self._restarts,
             _was_finished=self._resumed is not None and self._resumed.status == "finished",
-            _unread_spouts=tuple(execution.unread_spouts),
+            _unread_spouts=tuple(self._unread_spouts),
             **{name: value for name, value in self.metrics().items() if name.startswith("rows_")},
         )
 
     @property
     def _run(self) -> ThreadedRun:
         return self._current[0]
+
+    @property
+    def _coordinator(self) -> Coordinator:
+        return self._current[0].coordinator
 
     def _launch(self) -> None:
         self._started_at = time.monotonic()
@@ -106,11 +186,22 @@ class Job:
         if not self._stopping.is_set():
             self._drain = drain
             self._stopping.set()
-        self._run.execution.coordinator.stop(self._drain)
+        self._coordinator.stop(self._drain)
+
+    def _pause(self, paused: bool) -> None:
+        self._paused = paused
+        self._coordinator.pause(paused)
 
     def _cancel(self, error: StreamError) -> None:
         self._stopping.set()
         self._run.cancel(error)
+
+    def _attempt(self) -> ThreadedRun:
+        run = ThreadedRun(self._pilot, self._checkpointing)
+        if run.error is not None:
+            run.closed.wait(_CLOSING_SECONDS)
+            raise run.error
+        return run
 
     def _supervise(self) -> None:
         try:
@@ -133,21 +224,23 @@ class Job:
         failures = 0
         while True:
             run, started = self._run, time.monotonic()
-            run.launch()
+            run.coordinator.launch()
             run.over.wait()
-            for spout, delay in run.execution.delays_needed().items():
+            for spout, delay in delays_needed(run.coordinator.roster.statuses()).items():
                 self._delays_needed[spout] = max(delay, self._delays_needed.get(spout, delay))
             if run.error is None:
                 return
-            if not self._restarts and not run.execution.coordinator.opened:
+            if not (self._restarts or run.coordinator.opened or isinstance(run.error, WorkerLostError)):
                 raise run.error  # More likely a wrong address than a fault that will pass.
-            if time.monotonic() - started > _HEALTHY_SECONDS and run.execution.coordinator.completed:
+            if time.monotonic() - started > _HEALTHY_SECONDS and run.coordinator.completed:
                 failures = 0
             failures = self._restart(run.error, failures)
 
     def _restart(self, error: StreamError, failures: int) -> int:
         """Make the next run, and return how many tries it has taken so far. Raise `error` if there is to be none."""
         failed, earlier = self._current
+        if isinstance(error, WorkerLostError) and self._checkpointing is None:
+            error.args = (f"{error}\nWith a checkpoint store, the job would have carried on elsewhere.",)
         while True:
             if not isinstance(error, TransientError) or self._checkpointing is None or self._stopping.is_set():
                 raise error
@@ -159,16 +252,19 @@ class Job:
                 raise error
             failures += 1
             try:
-                run = ThreadedRun(self._plan, self._checkpointing)
+                run = self._attempt()
             except StreamError as again:
-                error = again
+                # A worker that was lost may be the only one that a task can have, until it has been replaced.
+                replacing = isinstance(error, WorkerLostError) and isinstance(again, TopologyError)
+                error = WorkerLostError(str(again)) if replacing else again
                 continue
-            coordinator, restored = failed.execution.coordinator, run.execution.restored
-            self._checkpoints += coordinator.completed
+            restored = run.coordinator.restored
+            self._checkpoints += failed.coordinator.completed
             self._restarts += 1
-            self._current = run, earlier + coordinator.counts_at(restored.header.number if restored else 0)
+            self._current = run, earlier + failed.coordinator.counts_at(restored.header.number if restored else 0)
+            run.coordinator.pause(self._paused)
             if self._stopping.is_set():
-                run.execution.coordinator.stop(self._drain)
+                run.coordinator.stop(self._drain)
             return failures
 
     def _release_store(self) -> None:
@@ -176,4 +272,12 @@ class Job:
             self._checkpointing.store.close()
 
     def _seconds(self) -> float:
-        return (self._ended_at or time.monotonic()) - self._started_at
+        return (self._ended_at or time.monotonic()) - self._started_at if self._started_at else 0.0
+
+
+def _open_store(settings: Settings) -> Checkpointing | None:
+    if settings.checkpoint is None:
+        return None
+    from streamgpu.checkpoints.store import open_store
+
+    return Checkpointing(open_store(settings.checkpoint), settings.interval_us / SECOND_US, settings.suspend_at_end)

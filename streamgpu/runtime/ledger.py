@@ -1,59 +1,65 @@
-"""Where tasks and the coordinator meet. Only one checkpoint is under way at a time."""
+"""Where the coordinator's messages gather. Only one barrier is under way at a time."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
-from streamgpu.checkpoints.model import TaskState
-
-
-@dataclass(frozen=True)
-class Share:
-    """What a task adds to a checkpoint, as the barrier passes it."""
-
-    stage: str
-    task: int
-    bolts: Mapping[str, TaskState] = field(default_factory=dict)
-    prepared: bytes | None = None
-    """A sink's."""
-    counts: Counter[str] = field(default_factory=Counter)
-    """Its rows so far, which stand if the job restarts from this checkpoint."""
+from streamgpu.core.errors import EngineError, StreamError
+from streamgpu.runtime.messages import Arrival, Exhausted, Failed, Point, Relieve, Share
+from streamgpu.runtime.status import ShardStatus
 
 
 class Ledger:
-    def __init__(self, wake_coordinator: Callable[[], None]) -> None:
+    def __init__(self, wake_coordinator: Callable[[], None], fail: Callable[[StreamError], None]) -> None:
         self._wake = wake_coordinator
+        self._fail = fail
         self._lock = threading.Lock()
         self._arrivals = Counter[str]()
         self._shares: list[Share] = []
-        self.recovered = False
-        """Whether the restored checkpoint is recorded as committed, so that sinks may discard the rest."""
-        self.reading = False
-        """Whether every task is open, so that spouts may read."""
-        self.durable = -1
-        """The newest checkpoint that sinks may commit."""
-        self.settled = -1
-        """The newest that is recorded as committed."""
+        self._statuses: dict[str, ShardStatus] = {}
+        self._dismissed: list[ShardStatus] = []
+        self.exhausted: dict[tuple[str, str], Exhausted] = {}
+        """The latest word of each spout and worker."""
+        self.to_relieve: set[str] = set()
 
-    def arrive(self, point: str) -> None:
-        """Say that a task has got this far: "replayed", "opened", "exhausted" or "committed"."""
+    def deliver(self, message: object) -> None:
+        if isinstance(message, Failed):
+            self._fail(message.error)
+            return
         with self._lock:
-            self._arrivals[point] += 1
+            if isinstance(message, ShardStatus):
+                known = self._statuses.get(message.worker)
+                if known is None or known.serial < message.serial:  # Two threads may ask at once.
+                    self._statuses[message.worker] = message
+                return
+            if isinstance(message, Arrival):
+                self._arrivals[message.point] += 1
+            elif isinstance(message, Share):
+                self._shares.append(message)
+            elif isinstance(message, Exhausted):
+                self.exhausted[message.spout, message.worker] = message
+            elif isinstance(message, Relieve):
+                self.to_relieve.add(message.stage)
+            else:
+                self._fail(EngineError(f"the coordinator was sent a {type(message).__name__}"))
         self._wake()
 
-    def take_arrivals(self, point: str, count: int) -> bool:
-        """Whether `count` tasks have arrived. If so, the count starts afresh."""
+    def statuses(self) -> list[ShardStatus]:
+        with self._lock:
+            return [*self._dismissed, *self._statuses.values()]
+
+    def dismiss(self, worker: str) -> None:
+        """Its counts stand, even if the worker gets another shard."""
+        with self._lock:
+            self._dismissed.append(self._statuses.pop(worker))
+
+    def take_arrivals(self, point: Point, count: int) -> bool:
+        """Whether `count` have arrived. If so, the count starts afresh."""
         with self._lock:
             if self._arrivals[point] < count:
                 return False
             del self._arrivals[point]
             return True
-
-    def add(self, share: Share) -> None:
-        with self._lock:
-            self._shares.append(share)
-        self._wake()
 
     def take_shares(self, count: int) -> list[Share] | None:
         with self._lock:

@@ -1,63 +1,83 @@
-"""Reads a running job's counters. It takes no lock that a slow spout or bolt could hold."""
+"""Puts the shards' counters together, in values that JSON can hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MILLISECOND_US
-from streamgpu.planner.plan import Stage
-from streamgpu.runtime.feed import Feed
-from streamgpu.runtime.receivers import Receiver
-from streamgpu.runtime.sink_task import SinkTask
-from streamgpu.runtime.spout_task import SpoutTask
-from streamgpu.runtime.task import Task
+from streamgpu.planner.graph import Read, Write
+from streamgpu.planner.plan import Plan
+from streamgpu.runtime.layout import Layout, Seating
+from streamgpu.runtime.status import FeedStatus, ShardStatus, TaskStatus, added
 
-Tasks = Mapping[Stage, Sequence[Task]]
-
-_ROW_COUNTS = ("rows_read", "rows_late", "rows_rejected", "rows_skipped")
+ROW_COUNTS = ("rows_read", "rows_late", "rows_rejected", "rows_skipped")
+_TRAFFIC = ("rows", "bytes", "bytes_between_nodes")
 
 
-def measure(tasks: Tasks, feeds: Mapping[Stage, Feed]) -> dict[str, Any]:
-    spouts = {stage.name: _spout(feed, tasks[stage]) for stage, feed in feeds.items()}
-    everything = [task for instances in tasks.values() for task in instances]
-    sinks = {task.stage.name: {"rows_written": task.rows_written} for task in everything if isinstance(task, SinkTask)}
+def measure(plan: Plan, layout: Layout, statuses: Sequence[ShardStatus]) -> dict[str, Any]:
+    tasks, feeds = tasks_by_stage(plan, statuses), [feed for status in statuses for feed in status.feeds]
+    spouts, sinks = {}, {}
+    for stage in plan.stages:
+        name, step = stage.name, stage.head.step
+        if isinstance(step, Read):
+            spouts[name] = _spout(step, tasks[name], [feed for feed in feeds if feed.spout == name])
+        elif isinstance(step, Write):
+            sinks[name] = {"rows_written": added(task.totals for task in tasks[name])["rows_written"]}
     return {
-        **{count: sum(spout[count] for spout in spouts.values()) for count in _ROW_COUNTS},
+        **{count: sum(spout[count] for spout in spouts.values()) for count in ROW_COUNTS},
         "rows_written": sum(sink["rows_written"] for sink in sinks.values()),
         "spouts": spouts,
         "sinks": sinks,
-        "stages": {stage.name: _stage(stage, instances) for stage, instances in tasks.items()},
+        "stages": {name: _stage(layout, layout.stages[name], instances) for name, instances in tasks.items()},
+        "edges": [edge for name, instances in tasks.items() for edge in _edges(name, instances)],
+        "state_bytes": dict(added(status.state_bytes for status in statuses)),
+        "workers": {status.worker: dict(status.tenant) for status in statuses if status.worker in layout.workers},
     }
 
 
-def delays_needed(tasks: Tasks) -> dict[str, timedelta]:
-    needed = {
-        stage.name: max((task.counts.delay_needed_us for task in instances if isinstance(task, SpoutTask)), default=0)
-        for stage, instances in tasks.items()
-    }
-    return {name: timedelta(microseconds=delay_us) for name, delay_us in needed.items() if delay_us}
+def tasks_by_stage(plan: Plan, statuses: Sequence[ShardStatus]) -> dict[str, list[TaskStatus]]:
+    tasks: dict[str, list[TaskStatus]] = {stage.name: [] for stage in plan.stages}
+    for task in (task for status in statuses for task in status.tasks):
+        tasks[task.stage].append(task)
+    return tasks
 
 
-def _spout(feed: Feed, tasks: Sequence[Task]) -> dict[str, Any]:
-    counts = [task.counts for task in tasks if isinstance(task, SpoutTask)]
-    totals = {name: sum(getattr(each, name) for each in counts) for name in (*_ROW_COUNTS, "bytes_read")}
-    watermark_us, lag = feed.watermark_us, feed.partitions.lag
-    progress = None
-    if feed.total_bytes:
-        progress = min(1.0, totals["bytes_read"] / feed.total_bytes)
-    elif feed.read.spout.bounded and lag is not None and totals["rows_read"]:
+def delays_needed(statuses: Sequence[ShardStatus]) -> dict[str, timedelta]:
+    late = sorted((task.delay_needed_us, task.stage) for status in statuses for task in status.tasks)
+    return {spout: timedelta(microseconds=delay_us) for delay_us, spout in late if delay_us}
+
+
+def _spout(read: Read, tasks: Sequence[TaskStatus], feeds: Sequence[FeedStatus]) -> dict[str, Any]:
+    totals = added(task.totals for task in tasks)
+    watermark_us = min((feed.watermark_us for feed in feeds), default=BEFORE_ALL_US)
+    lags = [feed.lag for feed in feeds if feed.lag is not None]
+    lag, progress = sum(lags) if lags else None, None
+    if total_bytes := max((feed.total_bytes or 0 for feed in feeds), default=0):
+        progress = min(1.0, totals["bytes_read"] / total_bytes)
+    elif read.spout.bounded and lag is not None and totals["rows_read"]:
         progress = totals["rows_read"] / (totals["rows_read"] + lag)
-    return totals | {
+    return {name: totals[name] for name in (*ROW_COUNTS, "bytes_read")} | {
         "lag": lag,
         "watermark_ms": watermark_us // MILLISECOND_US if BEFORE_ALL_US < watermark_us < AFTER_ALL_US else None,
         "progress": progress,
     }
 
 
-def _stage(stage: Stage, tasks: Sequence[Task]) -> dict[str, Any]:
+def _stage(layout: Layout, seating: Seating, tasks: Sequence[TaskStatus]) -> dict[str, Any]:
+    totals, slots = added(task.totals for task in tasks), seating.slots
     return {
-        "tasks": stage.tasks,
-        "device": stage.device,
-        "busy_seconds": sum(task.busy_seconds for task in tasks),
-        "queued_bytes": sum(task.inbox.nbytes for task in tasks if isinstance(task, Receiver)),
+        "tasks": seating.tasks,
+        "device": ", ".join(dict.fromkeys(slot.device for slot in slots)),
+        "placement": [{"node": layout.sites[s.worker][0], "worker": s.worker, "device": s.device} for s in slots],
+        "rows_in": totals["rows_in"],
+        "busy_seconds": float(totals["busy_seconds"]),
+        "queued_bytes": sum(task.queued_bytes for task in tasks),
     }
+
+
+def _edges(source: str, tasks: Sequence[TaskStatus]) -> list[dict[str, Any]]:
+    edges = []
+    for target in dict.fromkeys(target for task in tasks for target in task.sent):
+        sent = added(task.sent.get(target, {}) for task in tasks)
+        edges.append({"from": source, "to": target} | {name: sent[name] for name in _TRAFFIC})
+    return edges

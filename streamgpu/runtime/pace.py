@@ -16,7 +16,7 @@ class Pace:
         self.watermarks_us: dict[Hashable, int] = {}
 
     def slowest_us(self) -> int:
-        return min(self.behind_us.values(), default=AFTER_ALL_US)
+        return min(list(self.behind_us.values()), default=AFTER_ALL_US)
 
     def others_us(self, member: Hashable) -> int:
         """The least watermark of the other spouts that have one and have not ended."""

@@ -3,16 +3,18 @@
 import json
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from streamgpu.checkpoints.model import PartitionState
 from streamgpu.core.blame import Blame
 from streamgpu.core.errors import BoltError, ConnectorError, TransientError
 from streamgpu.core.spout import Partition, Position, Spout
+from streamgpu.core.time import BEFORE_ALL_US
 from streamgpu.formats.base import DecodingSpout, Standing
 
 _PROBE_BYTES = 64 << 10
+_UNREAD = PartitionState(None, BEFORE_ALL_US, 0, finished=False, active=False)
 _log = logging.getLogger("streamgpu")
 
 
@@ -41,6 +43,10 @@ class Partitions:
         self._positions = {name: state.position for name, state in (restored or {}).items()}
         """Of those that are not open."""
         self._finished = {name for name, state in (restored or {}).items() if state.finished}
+        self._elsewhere: set[str] = set()
+        """Those of other workers."""
+        self.discovers = True
+        """Only one worker looks for new ones, or two might take the same."""
         self.unopened: deque[str] = deque()
         self.open: dict[str, Reader] = {}
 
@@ -48,6 +54,14 @@ class Partitions:
     def lag(self) -> int | None:
         known = [reader.lag for reader in list(self.open.values()) if reader.lag is not None]
         return sum(known) if known else None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._positions)
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [name for name in self.names if name not in self._finished]
 
     def start(self) -> list[str]:
         """Return those to read. One that was left unfinished is among them even if it is no longer listed."""
@@ -62,10 +76,31 @@ class Partitions:
         self.unopened.extend(names)
         return names
 
+    def keep(self, ours: Sequence[str]) -> None:
+        """Leave the others to other workers. One that is not listed here is opened anyway, so that it is missed."""
+        unlisted = [name for name in ours if name not in self._positions]
+        self.trade(dict.fromkeys(unlisted, _UNREAD), self._positions.keys() - ours)
+
+    def trade(self, ours: Mapping[str, PartitionState], elsewhere: Collection[str]) -> list[str]:
+        """Close those that other workers now read, and return those of `ours` that are new here."""
+        self._elsewhere = set(elsewhere)
+        for name in self._elsewhere & self._positions.keys():
+            del self._positions[name]
+            if name in self.open:
+                self.close(self.open[name])
+        new = [name for name in ours if name not in self._positions]
+        self._positions |= {name: ours[name].position for name in new}
+        self._finished = self._finished - self._elsewhere | {name for name in new if ours[name].finished}
+        waiting = [*self.unopened, *(name for name in new if not ours[name].finished)]
+        self.unopened = deque(name for name in waiting if name not in self._elsewhere)
+        return new
+
     def discover(self) -> tuple[list[str], list[str]]:
         """Return the new ones, and the finished ones that are gone and are now forgotten."""
+        if not self.discovers:
+            return [], []
         listed = self._list()
-        new = [name for name in listed if name not in self._positions]
+        new = [name for name in listed if name not in self._positions and name not in self._elsewhere]
         self._positions |= {name: self._first_position(name) for name in new}
         self.unopened.extend(new)
         gone = sorted(self._finished - set(listed) - self.open.keys())

@@ -3,7 +3,7 @@
 Every method is a generator that yields after output has been sent, which is where a task may pause.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
@@ -20,18 +20,20 @@ from streamgpu.planner.plan import (
     Calling,
     Computing,
     Exchange,
+    Link,
     Operating,
     Ordering,
     Planned,
     Stage,
     Target,
-    is_left_out,
 )
-from streamgpu.runtime.channel import Barrier, Channel, Data, Message, Watermark
-from streamgpu.runtime.routing import Router
+from streamgpu.runtime.channel import Barrier, Data, Message, Outgoing, Watermark
+from streamgpu.runtime.layout import SAME_NODE, SAME_WORKER
+from streamgpu.runtime.routing import Route, Router
+from streamgpu.runtime.status import Meter
 
 Work = Iterator[None]
-Parcel = tuple[Channel, Message]
+Parcel = tuple[Outgoing, Message]
 
 
 class _Pipe(Protocol):
@@ -101,63 +103,76 @@ class _Head(_Chained):
 
 
 class _Outlet:
-    def __init__(self, exchange: Exchange, router: Router, channels: Sequence[Channel], held: list[Parcel]) -> None:
+    def __init__(self, exchange: Exchange, route: Route, router: Router, held: list[Parcel], meter: Meter) -> None:
         self._exchange = exchange
+        self._route = route
         self._router = router
-        self._channels = channels
         self._held = held
+        self._sent = meter.sent[exchange.to.name]
 
     def push(self, batch: Batch) -> Work:
+        route, sent = self._route, self._sent
         for task, part in self._router.deal(batch):
+            data = Data.of(part)
+            sent["rows"] += data.rows
+            sent["bytes"] += data.nbytes
+            sent["bytes_between_nodes"] += data.nbytes if route.distances[task] > SAME_NODE else 0
             if self._exchange.ordered:
-                self._held.append((self._channels[task], Data.of(part)))
+                self._held.append((route.channels[task], data))
             else:
-                self._channels[task].put(Data.of(part))
+                route.channels[task].put(data)
         yield
 
     def signal(self, message: Watermark | Barrier) -> Work:
         if not self._exchange.ordered and carries(self._exchange, message):
-            for channel in self._channels:
+            for channel in self._route.channels:
                 channel.put(message)
         yield from ()
 
 
 class Pipeline:
-    def __init__(
-        self, stage: Stage, site: Site, key_groups: int, connect: Callable[[Exchange], Sequence[Channel]]
-    ) -> None:
-        """`connect` gives the task's channel to each receiver of an exchange."""
+    """Its operators last as long as the task. The tree is built again for each epoch."""
+
+    def __init__(self, stage: Stage, meter: Meter) -> None:
+        self._stage = stage
+        self._meter = meter
         self._held: list[Parcel] = []
-        self._own_channels: list[Channel] = []
-        self.holders: list[tuple[str, Operator]] = []
-        """The operators that hold memory between batches, with their bolts' names."""
-        self._operators: list[Operator] = []
-        self._head: _Head | None = None
+        self._operators: dict[Link, Operator] = {}
+        links = (target for target in stage.walk() if isinstance(target, Link))
+        self._holders = {link: bolt for link in links if (bolt := _holder(link.operator))}
+        """The links that hold memory between batches, with their bolts' names."""
 
-        def build(target: Target) -> _Pipe:
-            if isinstance(target, Exchange):
-                channels = connect(target)
-                self._own_channels += [] if target.ordered else channels
-                return _Outlet(target, Router(target, site.task, key_groups, site.lane), channels, self._held)
-            if is_left_out(stage, target):
-                return build(target.targets[0])
-            planned, readers = target.operator, [build(reader) for reader in target.targets]
-            operator = _operator(planned, site)
-            self._operators.append(operator)
-            if isinstance(planned, Aggregating):
-                self.holders.append((planned.node.name, operator))
-            elif isinstance(planned, Operating):
-                self.holders.append((planned.use.bolt, operator))
-                self._head = _Head(operator, readers)
-                return self._head
-            return _Chained(operator, readers)
-
-        self._ports = {name: [build(target) for target in targets] for name, targets in stage.ports.items()}
-        self.stateful = {bolt: operator for bolt, operator in self.holders if isinstance(operator, StatefulOperator)}
+    @property
+    def stateful(self) -> dict[str, StatefulOperator]:
+        held = ((bolt, self._operators.get(link)) for link, bolt in self._holders.items())
+        return {bolt: operator for bolt, operator in held if isinstance(operator, StatefulOperator)}
 
     @property
     def full(self) -> bool:
         return any(channel.full for channel in self._own_channels)
+
+    def connect(self, routes: Mapping[Exchange, Route], site: Site, alone: bool) -> None:
+        """`alone` is whether the stage has no other task."""
+        self._routes, self._site, self._alone = routes, site, alone
+        self._own_channels = [each for way, route in routes.items() if not way.ordered for each in route.channels]
+        # A partial aggregate is empty after a barrier, and must forget a watermark that may now start lower.
+        for link in [link for link in self._operators if _is_partial(link)]:
+            self._operators.pop(link).close()
+        self._build()
+
+    def renew(self, bolt: str) -> StatefulOperator:
+        """Replace a bolt's operator by an empty one."""
+        old = self.stateful[bolt]
+        self._operators = {link: operator for link, operator in self._operators.items() if operator is not old}
+        old.close()
+        self._build()
+        return self.stateful[bolt]
+
+    def state_bytes(self) -> dict[str, int]:
+        held = dict.fromkeys(self._holders.values(), 0)
+        for link, bolt in self._holders.items():
+            held[bolt] += self._operators[link].state_bytes if link in self._operators else 0
+        return held
 
     def is_read(self, port: str) -> bool:
         return bool(self._ports[port])
@@ -176,7 +191,7 @@ class Pipeline:
     def close(self) -> None:
         with ExitStack() as stack:
             while self._operators:
-                stack.callback(self._operators.pop().close)
+                stack.callback(self._operators.popitem()[1].close)
 
     def signal(self, message: Watermark | Barrier) -> Work:
         for pipes in self._ports.values():
@@ -188,6 +203,42 @@ class Pipeline:
         held = self._held.copy()
         self._held.clear()
         return held
+
+    def _build(self) -> None:
+        self._head: _Head | None = None
+        self._ports = {name: [self._pipe(each) for each in targets] for name, targets in self._stage.ports.items()}
+
+    def _pipe(self, target: Target) -> _Pipe:
+        if isinstance(target, Exchange):
+            route = self._routes[target]
+            router = Router(target, route, self._site.task, self._site.lane, self._meter)
+            return _Outlet(target, route, router, self._held, self._meter)
+        if _is_partial(target) and self._gains_nothing(target.targets[0]):
+            return self._pipe(target.targets[0])
+        readers = [self._pipe(reader) for reader in target.targets]
+        if target not in self._operators:
+            self._operators[target] = _operator(target.operator, self._site)
+        if isinstance(target.operator, Operating):
+            self._head = _Head(self._operators[target], readers)
+            return self._head
+        return _Chained(self._operators[target], readers)
+
+    def _gains_nothing(self, exchange: Target) -> bool:
+        """Within a worker, raw rows go to a final aggregate that one task feeds, or that is on another device."""
+        assert isinstance(exchange, Exchange)
+        route = self._routes[exchange]
+        one_to_one = self._alone and len(route.channels) == 1
+        return max(route.distances) == SAME_WORKER and (one_to_one or not any(route.resident))
+
+
+def _is_partial(link: Link) -> bool:
+    return isinstance(link.operator, Aggregating) and link.operator.phase == "partial"
+
+
+def _holder(planned: Planned) -> str | None:
+    if isinstance(planned, Aggregating):
+        return planned.node.name
+    return planned.use.bolt if isinstance(planned, Operating) else None
 
 
 def _operator(planned: Planned, site: Site) -> Operator:

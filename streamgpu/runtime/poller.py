@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -58,9 +59,12 @@ class Poller:
         pace: Pace,
         notify: Callable[[Change | Silence], None],
         latency_seconds: float,
-        batch_bytes: int,
+        allowance: Callable[[], tuple[int, float]],
     ) -> None:
-        """`largest_us(name, default)` is how far a partition has got in event time."""
+        """`largest_us(name, default)` is how far a partition has got in event time.
+
+        `allowance()` is how many bytes a batch may now have, and how long it may take for other jobs' sake.
+        """
         self._bounded = read.spout.bounded
         self._schema = schema
         self._partitions = partitions
@@ -73,7 +77,12 @@ class Poller:
         self._idle_seconds = time.idle_timeout_us / SECOND_US if time and time.idle_timeout_us else None
         self._budget_seconds = latency_seconds / 4
         self._linger_seconds = min(self._budget_seconds, _MAX_LINGER_SECONDS)
-        self._most_bytes = self._max_bytes = self._most_rows = batch_bytes
+        self._allowance = allowance
+        most_bytes, most_seconds = allowance()
+        self._max_bytes = most_bytes if most_seconds == math.inf else min(most_bytes, _MIN_BATCH_BYTES)
+        self._columns = 0
+        self.backlog_bytes = 0
+        """A batch's worth if more is known to wait, and otherwise 0."""
         self._turn = itertools.count()
         self._silence_at = float("-inf")
         self._live: set[Reader] = set()
@@ -115,29 +124,48 @@ class Poller:
                 return reader, chunk
             elif not reader.has_backlog and limit_us < AFTER_ALL_US:
                 limit_us = self._resume_paused()
+        self.backlog_bytes = 0
         self._recheck_at = now + _PAUSE_SECONDS if self._paused else float("inf")
         self._watch_silence(now)
         return None
 
     def limit_columns(self, columns: int) -> None:
         """Short records with many absent fields decode to far more than their size, so wide batches start small."""
-        self._most_rows = _DECODED_GROWTH * self._most_bytes // (WORD_BYTES * max(columns, 1))
-        self._max_bytes = max(_MIN_BATCH_BYTES, min(self._most_bytes, self._most_rows * _SHORT_RECORD_BYTES))
+        self._columns, most_bytes = max(columns, 1), self._allowance()[0]
+        fitting_bytes = max(_MIN_BATCH_BYTES, self._most_rows(most_bytes) * _SHORT_RECORD_BYTES)
+        self._max_bytes = min(self._max_bytes, fitting_bytes)
 
     def observe(self, seconds: float, rows: int = 0) -> None:
         """Size later batches by how long this one took, and by how large it was as columns."""
-        if seconds > self._budget_seconds or rows > self._most_rows:
+        most_bytes, most_seconds = self._allowance()
+        budget_seconds, most_rows = min(self._budget_seconds, most_seconds), self._most_rows(most_bytes)
+        if seconds > budget_seconds or rows > most_rows:
             self._max_bytes = max(_MIN_BATCH_BYTES, self._max_bytes // 2)
-        elif seconds < self._budget_seconds / 4 and rows <= self._most_rows // 2:
-            self._max_bytes = min(self._most_bytes, self._max_bytes * 2)
+        elif seconds < 0.4 * budget_seconds and rows <= most_rows // 2:
+            self._max_bytes *= 2
+        self._max_bytes = min(self._max_bytes, most_bytes)
 
     def hurry(self) -> None:
         """End the waits between polls and between looks for new partitions, for a driver whose clock stands still."""
         self._resting = sorted((float("-inf"), turn, reader) for _, turn, reader in self._resting)
         self._discover_at = self._silence_at = float("-inf")
 
+    def forget_closed(self) -> None:
+        """Stop polling those that have gone to another worker."""
+        self._live &= set(self._partitions.open.values())
+        self._due = sorted(entry for entry in self._due if entry[2] in self._live)
+        self._resting = sorted(entry for entry in self._resting if entry[2] in self._live)
+        self._paused = sorted(entry for entry in self._paused if entry[2] in self._live)
+
+    def heard_row(self, now: float) -> None:
+        """The spout has read one on another worker, so it is not silent."""
+        self._last_row_at = now
+
     def leave_pace(self) -> None:
         self._pace.behind_us[self] = AFTER_ALL_US
+
+    def _most_rows(self, most_bytes: int) -> int:
+        return _DECODED_GROWTH * most_bytes // (WORD_BYTES * self._columns) if self._columns else most_bytes
 
     def _resume_paused(self) -> int:
         """Return the time beyond which a partition waits for those that have a backlog."""
@@ -169,6 +197,7 @@ class Poller:
             return None
         reader.backoff_seconds = 0.0
         reader.has_backlog = bool(self._bounded or reader.lag or chunk.nbytes >= self._max_bytes // 2)
+        self.backlog_bytes = self._max_bytes * reader.has_backlog
         if finished or reader.has_backlog:
             self._make_due(reader)
         else:
@@ -221,7 +250,8 @@ class Poller:
     def _gather(self, partition: Partition, clock: Callable[[], float]) -> Chunk | pa.RecordBatch | None:
         """A live spout's small batches are merged. A bounded one has all that it needs to fill its own."""
         batches: list[pa.RecordBatch] = []
-        room, deadline = self._max_bytes, clock() + self._linger_seconds
+        room = most_bytes = min(self._max_bytes, self._allowance()[0])
+        deadline = clock() + self._linger_seconds
         while (polled := partition.poll(room)) is not None:
             if isinstance(polled, Chunk):
                 return polled
@@ -230,6 +260,6 @@ class Poller:
                 break
             batches.append(batch)
             room -= batch.nbytes
-            if self._bounded or room <= self._max_bytes // 2 or clock() >= deadline or partition.finished():
+            if self._bounded or room <= most_bytes // 2 or clock() >= deadline or partition.finished():
                 break
         return pa.concat_batches(batches) if len(batches) > 1 else batches[0] if batches else None

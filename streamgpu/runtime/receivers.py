@@ -1,38 +1,74 @@
-"""The tasks that are fed by channels."""
+"""The tasks that are fed by channels, and how their state passes from one to another."""
 
 from abc import abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 
 import pyarrow as pa
 
+from streamgpu.checkpoints.model import TaskState
 from streamgpu.columns.batch import Batch
 from streamgpu.core.bolt import Context
-from streamgpu.core.time import SECOND_US
+from streamgpu.core.time import BEFORE_ALL_US, SECOND_US
 from streamgpu.planner.graph import Operate
 from streamgpu.planner.plan import Stage
-from streamgpu.runtime.channel import Barrier, Data, Inbox, Watermark
-from streamgpu.runtime.ledger import Share
+from streamgpu.runtime.channel import Data, Inbox, Watermark
+from streamgpu.runtime.layout import Layout, Seat
+from streamgpu.runtime.messages import Handover
+from streamgpu.runtime.migration import Bequest, Inheritance
 from streamgpu.runtime.pipeline import Work
-from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steps, Surroundings, Task
+from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN, Steps
+from streamgpu.runtime.task import Surroundings, Task
+from streamgpu.runtime.wiring import Wires
+
+States = Mapping[str, TaskState]
+"""By bolt."""
 
 
 class Receiver(Task):
-    def __init__(self, stage: Stage, index: int, around: Surroundings, tick_us: int | None = None) -> None:
-        super().__init__(stage, index, around)
-        self.inbox = Inbox(self.wake)
+    inbox: Inbox
+    bequest: Bequest
+    """For the next change of epoch, or for that in which it is born. The shard sets it."""
+
+    def __init__(
+        self, stage: Stage, seat: Seat, layout: Layout, around: Surroundings, tick_us: int | None = None
+    ) -> None:
+        super().__init__(stage, seat, layout, around)
         self._tick_seconds = WHEN_WOKEN if tick_us is None else tick_us / SECOND_US
+        self._watermark = Watermark(BEFORE_ALL_US)
+        self._handovers: dict[int, Handover] = {}
 
     def run(self) -> Steps:
         return self._receive()
 
+    def backlog(self) -> tuple[int, float | None]:
+        return self.inbox.nbytes, None
+
+    def inherit(self, handover: Handover) -> None:
+        self._handovers[handover.giver] = handover
+        self.wake()
+
+    def _queued(self) -> int:
+        return self.inbox.nbytes
+
+    def _enter(self, wires: Wires) -> None:
+        super()._enter(wires)
+        self.inbox = wires.inbox
+
     def _receive(self) -> Steps:
-        """Take messages up to the last barrier."""
         with closing(self.pipeline):
+            yield from self._start()
             yield from self._take_messages()
 
-    def _take_messages(self) -> Steps:
-        self._restore_operators()
-        self.around.ledger.arrive("opened")
+    def _start(self) -> Iterator[float]:
+        if not self.newborn:
+            self._restore_operators()
+        self.around.arrive("opened")
+        if self.newborn:
+            yield from self._take_over({})
+
+    def _take_messages(self) -> Iterator[float]:
+        """Up to its last barrier."""
         clock = self.around.clocks.monotonic
         tick_at = clock() + self._tick_seconds
         while True:
@@ -48,15 +84,82 @@ class Receiver(Task):
             message, input = taken
             if isinstance(message, Data):
                 yield from self._drive(self._on_batch(message.batch, input))
+                self.meter.totals["rows_in"] += message.rows
+                self.meter.totals["bytes_in"] += message.nbytes
                 del taken, message  # Or an idle task would keep its last batch alive.
                 yield AGAIN
             elif isinstance(message, Watermark):
+                self._watermark = message
                 yield from self._drive(self._on_watermark(message))
             else:
+                yield from self._drive(self._before_barrier())
                 yield from self._drive(self.pipeline.signal(message))
-                self.around.ledger.add(self._share(message))
+                self.around.tell(self._share(message))
                 if message.last:
                     return
+                if message.moves and (yield from self._move()):
+                    return
+
+    def _move(self) -> Generator[float, None, bool]:
+        """Return whether it has left. The stage's tasks have had the same watermarks, and no row of the next epoch."""
+        kept = self._hand_over()
+        if self.bequest.retires:
+            self.around.arrive("moved")
+            return True
+        assert self.next_wires is not None
+        self._enter(self.next_wires)
+        yield from self._take_over(kept)
+        return False
+
+    def _hand_over(self) -> States:
+        bequest = self.bequest
+        shares = self._give() if bequest.heirs or bequest.givers else {}
+        for heir, worker in bequest.heirs.items():
+            states = {bolt: by_seat[heir] for bolt, by_seat in shares.items()}
+            self.around.send(worker, Handover(self.seat.id, heir, self._watermark, states))
+        return {bolt: by_seat[self.seat.id] for bolt, by_seat in shares.items()}
+
+    def _take_over(self, kept: States) -> Iterator[float]:
+        handovers = yield from self._await_handovers()
+        self._take([handover.bolts for handover in handovers], kept)
+        self.newborn = False
+        self.inbox.start_from(self._watermark)
+        yield from self._drive(self._resume())
+        self.around.arrive("moved")
+
+    def _await_handovers(self) -> Generator[float, None, list[Handover]]:
+        while len(self._handovers) < len(self.bequest.givers):
+            yield WHEN_WOKEN
+        handovers = [self._handovers.pop(giver) for giver in self.bequest.givers]
+        self._watermark = handovers[0].watermark if self.newborn else self._watermark
+        return handovers
+
+    def _give(self) -> dict[str, Mapping[int, TaskState]]:
+        """Return each bolt's state by its next holder. A bolt that keeps its own in place may be left out."""
+        bequest, shares = self.bequest, {}
+        for bolt, operator in self.pipeline.stateful.items():
+            if not operator.moves_in_place or bequest.retires:
+                shares[bolt] = bequest.split(operator.snapshot())
+            elif bequest.heirs:
+                shares[bolt] = bequest.split(operator.hand_over(bequest.leaving))
+        return dict(shares)
+
+    def _take(self, arrived: Sequence[States], kept: States) -> None:
+        for bolt, operator in list(self.pipeline.stateful.items()):
+            states = [each[bolt] for each in arrived]
+            if self.newborn:
+                inheritance = Inheritance(states)
+                operator.restore(inheritance.stored, inheritance.read, 1)
+            elif operator.moves_in_place and states:
+                inheritance = Inheritance(states)
+                operator.take_over(inheritance.stored, inheritance.read)
+            elif not operator.moves_in_place and bolt in kept:
+                inheritance = Inheritance([kept[bolt], *states])
+                self.pipeline.renew(bolt).restore(inheritance.stored, inheritance.read, 1)
+
+    def _resume(self) -> Work:
+        """The new channels have had no watermark yet."""
+        return self.pipeline.signal(self._watermark)
 
     @abstractmethod
     def _on_batch(self, batch: pa.RecordBatch | Batch, input: int) -> Work: ...
@@ -67,23 +170,23 @@ class Receiver(Task):
     def _on_tick(self) -> Work:
         return iter(())
 
+    def _before_barrier(self) -> Work:
+        return iter(())
+
     def _between_messages(self) -> None:
         pass
 
-    def _share(self, barrier: Barrier) -> Share:
-        return Share(self.stage.name, self.index, self._snapshot_operators())
-
     def _context(self) -> Context:
         head = self.stage.head
-        return Context(head.name, head.inputs[0].source.schema, self.index, self.stage.tasks, self.around.job_id)
+        return Context(head.name, head.inputs[0].source.schema, self.index, self.seating.tasks, self.around.job_id)
 
 
 class MergeTask(Receiver):
     """Passes what it receives to its stage's built-in bolts."""
 
-    def __init__(self, stage: Stage, index: int, around: Surroundings) -> None:
+    def __init__(self, stage: Stage, seat: Seat, layout: Layout, around: Surroundings) -> None:
         step = stage.head.step
-        super().__init__(stage, index, around, step.spec.tick_us if isinstance(step, Operate) else None)
+        super().__init__(stage, seat, layout, around, step.spec.tick_us if isinstance(step, Operate) else None)
 
     def _on_tick(self) -> Work:
         return self.pipeline.tick()

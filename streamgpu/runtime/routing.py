@@ -1,6 +1,7 @@
 """The groupings at work: which rows of a batch go to which task."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +17,17 @@ from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Longs, thread_index
 from streamgpu.operators.collector import RECEIVER
 from streamgpu.planner.plan import Exchange
+from streamgpu.runtime.channel import Outgoing
+from streamgpu.runtime.layout import SAME_WORKER, Seating
+from streamgpu.runtime.status import Meter
 from streamgpu.state.partition import KeyPartitioner
 
 Dealt = Iterable[tuple[int, pa.RecordBatch | Batch]]
+
+_SAMPLE_EVERY = 8
+_SAMPLE_ROWS = 1 << 12
+_CALM_DEALS = 16
+"""After so many with nothing waiting for the nearer tasks, a shuffle tries them alone."""
 
 
 @kernel
@@ -31,30 +40,50 @@ def choose_lighter(rows: int, first: Longs, second: Longs, loads: Longs, chosen:
             chosen[row] = task
 
 
+@dataclass(frozen=True)
+class Route:
+    """From one task to the seats of an exchange, for one epoch."""
+
+    seating: Seating
+    channels: Sequence[Outgoing]
+    distances: Sequence[int]
+    resident: Sequence[bool]
+    """Whether each can take columns where they lie: it is built in, and on the same worker and device."""
+
+
 class Router:
     """One sending task's side of an exchange."""
 
-    def __init__(self, exchange: Exchange, sender: int, key_groups: int, lane: Lane) -> None:
+    def __init__(self, exchange: Exchange, route: Route, sender: int, lane: Lane, meter: Meter) -> None:
         self._exchange = exchange
         self._grouping = exchange.grouping
-        self._tasks = exchange.to.tasks
+        self._route = route
+        self._tasks = route.seating.tasks
         self._lane = lane
-        self._next = sender % self._tasks
+        self._meter = meter
+        self._next = sender
+        self._reach = max(route.distances)
+        self._calm = self._deals = 0
         self._loads = np.zeros(self._tasks, np.int64)
-        self._partitioner = KeyPartitioner(self._grouping.key_types, key_groups)
+        self._partitioner = KeyPartitioner(self._grouping.key_types, len(route.seating.owners), route.seating.owners)
+        self._on_host = (
+            exchange.to.takes_arrow
+            or (self._grouping.kind not in ("fields", "global") and len(route.channels) > 1)
+            or (lane.device.is_gpu and not any(route.resident))
+        )
         self._blame = Blame(f"the custom grouping into {exchange.to.head}")
 
     def deal(self, batch: Batch) -> Dealt:
-        columns = self._exchange.columns
+        columns, resident = self._exchange.columns, self._route.resident
         if columns is not None:
             batch = batch.select(name for name in columns if name in batch.columns)
-        if self._exchange.to_host:
+        if self._on_host:
             host = batch.to_arrow(self._lane)
             return self._deal_arrow(host) if host.num_rows else ()
-        # Between built-in bolts the planner uses only the global grouping and the one by fields.
-        parts = self._by_key(batch, self._lane) if self._grouping.keys and self._tasks > 1 else [(0, batch)]
+        parts = self._by_key(batch, self._lane) if self._grouping.keys and len(resident) > 1 else [(0, batch)]
+        dealt = [(task, part if resident[task] else part.to_arrow(self._lane)) for task, part in parts]
         self._lane.wait()  # Another lane is about to read these buffers.
-        return parts
+        return [(task, part) for task, part in dealt if isinstance(part, Batch) or part.num_rows]
 
     def _deal_arrow(self, batch: pa.RecordBatch) -> Dealt:
         kind = self._grouping.kind
@@ -62,7 +91,7 @@ class Router:
             return [(batch[RECEIVER][0].as_py(), batch.drop_columns(RECEIVER))]
         if kind == "custom":
             return _by_task(batch, self._ask(batch))
-        if kind == "global" or self._tasks == 1:
+        if kind == "global" or len(self._route.channels) == 1:
             return [(0, batch)]
         if kind == "all":
             return [(task, batch) for task in range(self._tasks)]
@@ -70,21 +99,52 @@ class Router:
             return [(task, part.to_arrow(HOST)) for task, part in self._by_key(Batch.from_arrow(batch), HOST)]
         if kind == "partial_key":
             return _by_task(batch, self._lighter_of_two(batch))
-        return self._evenly(batch)  # In one process every task is local, so local_or_shuffle is a shuffle.
+        local = self._within(SAME_WORKER) if kind == "local_or_shuffle" else []
+        return self._evenly(batch, self._lightly_loaded(local or self._near_enough()))
 
     def _by_key(self, batch: Batch, lane: Lane) -> list[tuple[int, Batch]]:
-        parts = self._partitioner.split(batch, self._grouping.keys, self._tasks, lane)
+        self._deals += 1
+        if self._deals % _SAMPLE_EVERY == 1 and batch.rows:
+            self._sample(batch, lane)
+        parts = self._partitioner.split(batch, self._grouping.keys, len(self._route.channels), lane)
         return [(task, part) for task, part in enumerate(parts) if part is not None]
 
-    def _evenly(self, batch: pa.RecordBatch) -> Dealt:
-        """Slices, which copy nothing. The odd rows go round, so that tasks never differ by more than one."""
-        share, odd = divmod(batch.num_rows, self._tasks)
+    def _sample(self, batch: Batch, lane: Lane) -> None:
+        """Count rows by key group, so that a hot one can be told from its neighbours."""
+        rows, name = min(batch.rows, _SAMPLE_ROWS), self._exchange.to.name
+        counts = self._partitioner.group_rows(batch, self._grouping.keys, rows, lane)
+        self._meter.group_rows[name] = self._meter.group_rows.get(name, 0) + counts * (batch.rows / rows)
+
+    def _within(self, distance: int) -> list[int]:
+        return [task for task in range(self._tasks) if self._route.distances[task] <= distance]
+
+    def _near_enough(self) -> list[int]:
+        """It starts wide, since a slow bolt may get only a few batches, and draws in while the near tasks keep up."""
+        distances, channels = self._route.distances, self._route.channels
+        inner = max((each for each in distances if each < self._reach), default=None)
+        outer = min((each for each in distances if each > self._reach), default=None)
+        if outer is not None and any(channels[task].nbytes for task in self._within(self._reach)):
+            self._reach, self._calm = outer, 0
+        elif inner is not None:
+            self._calm = 0 if any(channels[task].nbytes for task in self._within(inner)) else self._calm + 1
+            if self._calm == _CALM_DEALS:
+                self._reach, self._calm = inner, 0
+        return self._within(self._reach)
+
+    def _lightly_loaded(self, tasks: list[int]) -> list[int]:
+        """Leave out those that have fallen well behind the best."""
+        loads = [self._route.channels[task].nbytes / self._route.channels[task].limit_bytes for task in tasks]
+        return [task for task, load in zip(tasks, loads, strict=True) if load <= min(loads) + 0.5]
+
+    def _evenly(self, batch: pa.RecordBatch, tasks: Sequence[int]) -> Dealt:
+        """Slices, which copy nothing. The odd rows go round, so that the tasks never differ by more than one."""
+        share, odd = divmod(batch.num_rows, len(tasks))
         parts, start = [], 0
-        for turn in range(self._tasks if share else odd):
+        for turn in range(len(tasks) if share else odd):
             rows = share + (turn < odd)
-            parts.append(((self._next + turn) % self._tasks, batch.slice(start, rows)))
+            parts.append((tasks[(self._next + turn) % len(tasks)], batch.slice(start, rows)))
             start += rows
-        self._next = (self._next + odd) % self._tasks
+        self._next += odd
         return parts
 
     def _lighter_of_two(self, batch: pa.RecordBatch) -> NDArray[np.int64]:

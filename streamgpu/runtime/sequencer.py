@@ -11,10 +11,11 @@ from streamgpu.core.time import BEFORE_ALL_US
 from streamgpu.formats.base import Decoded
 from streamgpu.operators.event_time import Spread
 from streamgpu.planner.plan import Exchange
-from streamgpu.runtime.channel import Barrier, Channel, Watermark
+from streamgpu.runtime.channel import Barrier, Outgoing, Watermark
 from streamgpu.runtime.pace import Pace
 from streamgpu.runtime.partitions import Reader
 from streamgpu.runtime.pipeline import Parcel, carries
+from streamgpu.runtime.places import Places
 from streamgpu.runtime.poller import Change, Silence
 from streamgpu.runtime.timeline import Timeline
 
@@ -51,7 +52,16 @@ class Cut:
     at_end: bool
 
 
-Entry = Ticket | Change | Silence | Watermark | Cut
+@dataclass(frozen=True)
+class Follow:
+    """How far the same spout has got on other workers."""
+
+    watermark_us: int
+    """The least of those whose partitions hold it back, or `BEFORE_ALL_US` if there are none."""
+    latest_us: int
+
+
+Entry = Ticket | Change | Silence | Follow | Watermark | Cut
 Queued = Ticket | Reader | Watermark | Barrier
 """A reader is a partition to close."""
 
@@ -60,44 +70,36 @@ class Sequencer:
     """Gives each task its tickets, and the spout's signals among them, in one order that all tasks share."""
 
     def __init__(
-        self, timeline: Timeline, spans: dict[str, int], pace: Pace, wakers: Sequence[Callable[[], None]]
+        self,
+        timeline: Timeline,
+        places: Places,
+        pace: Pace,
+        wakers: Sequence[Callable[[], None]],
+        ordered: Mapping[Exchange, Sequence[Outgoing]],
     ) -> None:
+        """It serves one epoch."""
         self._timeline = timeline
-        self._spans = spans
+        self._places = places
         self._pace = pace
         self._wakers = wakers
         self._lock = threading.Lock()
         self._arrived: dict[int, Entry] = {}
         self._unsent: dict[int, tuple[Sequence[Parcel], Watermark | Barrier | None]] = {}
-        self._ordered: dict[Exchange, Sequence[Channel]] = {}
+        self._ordered = ordered
         self._issued = self._sequenced = self._sent = 0
         self._stuck = False
-        self._places: dict[str, tuple[int, int]] = {}
-        self._ranks = 0
         self.queues: list[deque[Queued]] = [deque() for _ in wakers]
         self.state_at_barrier = SpoutState(BEFORE_ALL_US, {})
-        pace.watermarks_us[self] = timeline.watermark_us
-
-    def add_ordered(self, exchange: Exchange, channels: Sequence[Channel]) -> None:
-        self._ordered[exchange] = channels
-
-    def restore_places(self, restored: SpoutState) -> None:
-        self._places = {name: state.place for name, state in restored.partitions.items() if state.place}
-        self._ranks = max((rank + 1 for rank, _ in self._places.values()), default=0)
-
-    def place(self, name: str) -> tuple[int, int]:
-        """Partitions rank in the order that they were first listed."""
-        if name not in self._places:
-            self._places[name] = self._ranks, 0
-            self._ranks += 1
-        return self._places[name]
+        pace.watermarks_us[timeline] = timeline.watermark_us
 
     @property
     def has_room(self) -> bool:
-        """Whether another chunk may be read: few are in flight, and no ordered channel is full."""
-        if self._issued - self._sent > 2 * len(self.queues):
-            return False
-        return not any(channel.full for channels in self._ordered.values() for channel in channels)
+        """Whether few enough chunks are in flight for another to be read."""
+        return self._issued - self._sent <= 2 * len(self.queues)
+
+    @property
+    def full(self) -> bool:
+        return any(channel.full for channels in self._ordered.values() for channel in channels)
 
     def issue(self) -> int:
         """Return the next place in the sequence. Called under the lock that polling holds."""
@@ -128,16 +130,14 @@ class Sequencer:
             signal = self._cut(entry) if isinstance(entry, Cut) else self._move(entry)
             self._send(number, (), signal)
         if signal is not None:
-            self._pace.watermarks_us[self] = self._timeline.watermark_us
+            self._pace.watermarks_us[self._timeline] = self._timeline.watermark_us
             for queue in self.queues:
                 queue.append(signal)
 
     def _carry(self, ticket: Ticket) -> Watermark | None:
         name = ticket.reader.name
-        ticket.carried_us, ticket.first = self._timeline.join(name), self._spans.get(name, 0)
-        self._spans[name] = ticket.first + ticket.decoded.span
-        rank, offset = ticket.place = self.place(name)
-        self._places[name] = rank, offset + ticket.decoded.batch.rows
+        ticket.carried_us = self._timeline.join(name)
+        ticket.first, ticket.place = self._places.take(name, ticket.decoded.span, ticket.decoded.batch.rows)
         if ticket.spread is not None:
             self._timeline.saw(name, ticket.spread.largest_us)
         self.queues[ticket.task].append(ticket)
@@ -145,19 +145,19 @@ class Sequencer:
         ticket.watermark = None if ticket.fatal else _watermark(self._timeline.rise())
         return ticket.watermark
 
-    def _move(self, entry: Change | Silence | Watermark) -> Watermark | None:
+    def _move(self, entry: Change | Silence | Follow | Watermark) -> Watermark | None:
         timeline = self._timeline
         if isinstance(entry, Watermark):
             timeline.watermark_us = entry.time_us
             return Watermark(entry.time_us, timeline.latest_us)
         if isinstance(entry, Silence):
-            return _watermark(timeline.rise_in_silence(entry.quiet_us, self._pace.others_us(self)))
+            return _watermark(timeline.rise_in_silence(entry.quiet_us, self._pace.others_us(timeline)))
+        if isinstance(entry, Follow):
+            timeline.latest_us = max(timeline.latest_us, entry.latest_us)
+            return _watermark(timeline.follow(entry.watermark_us))
         actions = {"joined": timeline.join, "idle": timeline.leave_out, "finished": timeline.finish}
         actions.get(entry.kind, timeline.forget)(entry.name)
-        self.place(entry.name)
-        if entry.kind == "gone":
-            del self._places[entry.name]
-            self._spans.pop(entry.name, None)
+        (self._places.forget if entry.kind == "gone" else self._places.place)(entry.name)
         if entry.reader is not None:
             self.queues[0].append(entry.reader)
         return _watermark(timeline.rise())
@@ -169,10 +169,10 @@ class Sequencer:
             name: PartitionState(
                 position,
                 timeline.largest_us.get(name, BEFORE_ALL_US),
-                self._spans.get(name, 0),
+                self._places.spans.get(name, 0),
                 done,
                 name in active,
-                self._places.get(name),
+                self._places.places.get(name),
             )
             for name, (position, done) in cut.positions.items()
         }

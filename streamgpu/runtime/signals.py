@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 from streamgpu.core.errors import StreamError
@@ -16,7 +16,12 @@ _log = logging.getLogger("streamgpu")
 
 
 def run_to_end(job: Job, watch: Callable[[Job], None] = lambda job: None) -> Report:
-    """Launch a prepared job. The first signal stops it cleanly, and the second gives it up at once."""
+    run_all([job], lambda: watch(job))
+    return job.wait()
+
+
+def run_all(jobs: Sequence[Job], watch: Callable[[], None]) -> None:
+    """Launch prepared jobs, and wait for all. The first signal stops them cleanly, and the second gives them up."""
     received: list[int] = []
 
     def on_signal(number: int, frame: FrameType | None) -> None:
@@ -29,18 +34,20 @@ def run_to_end(job: Job, watch: Callable[[Job], None] = lambda job: None) -> Rep
     handled = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, on_signal) for number in handled}
     try:
-        job._launch()
+        for job in jobs:
+            job._launch()
         stopping = False
-        while not job._over.wait(_WATCH_SECONDS):
+        while not all(job._over.wait(_WATCH_SECONDS) for job in jobs):
             if received and not stopping:
                 stopping = True
                 _log.warning("Stopping: writing out what has been read. A second signal exits at once.")
-                job._ask_to_stop()
-            watch(job)
+                for job in jobs:
+                    job._ask_to_stop()
+            watch()
     except BaseException:
-        job._cancel(StreamError("the run was interrupted"))
+        for job in jobs:
+            job._cancel(StreamError("the run was interrupted"))
         raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    return job.wait()

@@ -1,7 +1,6 @@
 """A sink's task, and its side of the two-phase commit."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 import pyarrow as pa
@@ -11,83 +10,102 @@ from streamgpu.core.errors import BoltError
 from streamgpu.planner.graph import Write
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime.channel import Barrier
-from streamgpu.runtime.ledger import Share
+from streamgpu.runtime.layout import Layout, Seat
+from streamgpu.runtime.messages import Share
 from streamgpu.runtime.pipeline import Work
 from streamgpu.runtime.receivers import Receiver
-from streamgpu.runtime.task import WHEN_WOKEN, Steps, Surroundings
+from streamgpu.runtime.steppable import WHEN_WOKEN, Steps
+from streamgpu.runtime.task import Surroundings
 
 
 class SinkTask(Receiver):
-    def __init__(self, stage: Stage, index: int, around: Surroundings) -> None:
+    """When a sink moves, the new task opens it only after the old one has committed all its rows and closed it."""
+
+    def __init__(self, stage: Stage, seat: Seat, layout: Layout, around: Surroundings) -> None:
         assert isinstance(stage.head.step, Write)
-        super().__init__(stage, index, around, stage.head.step.tick_us)
+        super().__init__(stage, seat, layout, around, stage.head.step.tick_us)
         self._sink = stage.head.step.sink
         self._blame = Blame(self.name)
         self._pending: tuple[int, bytes] | None = None
         """The checkpoint that it has prepared and not yet committed."""
+        self._leaving = False
         self.own_thread = self._sink._own_thread
-        self.rows_written = 0
 
     def run(self) -> Steps:
+        if self.newborn:
+            self.around.arrive("opened")
+            yield from self._await_handovers()
         with self._blame:
             self._sink.open(replace(self._context(), input=self.stage.head.inputs[0].source.label))
         try:
             if self.around.job_id is not None:
                 yield from self._recover()
+            self.around.arrive("moved" if self.newborn else "opened")
+            self.newborn = False
             yield from self._write_all()
         finally:
             with self._blame:
                 self._sink.close()
+        if self._leaving:
+            yield from super()._move()
 
     def _recover(self) -> Iterator[float]:
-        restored, ledger = self.around.restored, self.around.ledger
-        if restored is not None and not restored.committed and restored.header.sinks.get(self.stage.name):
-            with self._blame:
-                self._sink.commit(restored.header.sinks[self.stage.name])
-        ledger.arrive("replayed")
+        restored = self.around.restored
+        if not self.newborn:
+            if restored is not None and not restored.committed and restored.header.sinks.get(self.stage.name):
+                with self._blame:
+                    self._sink.commit(restored.header.sinks[self.stage.name])
+            self.around.arrive("replayed")
         # Aborting may destroy the proof of that commit, so it waits until no later run could want to repeat it.
-        while not ledger.recovered:
+        while not self.around.progress.recovered:
             yield WHEN_WOKEN
         with self._blame:
             self._sink.abort()
 
     def _write_all(self) -> Iterator[float]:
         try:
-            yield from self._receive()
+            yield from self._take_messages()
             self._between_messages()
             # Closing may tidy away the proof of the last commit, so it too waits until that is recorded.
             while self._may_be_owed():
                 yield WHEN_WOKEN
                 self._between_messages()
         except BaseException:
-            # A checkpoint that is not recorded as committed may still be restored, and its commit repeated.
-            if self.around.job_id is None or not self._may_be_owed():
+            # A checkpoint that is not recorded as committed may still be restored, and its commit repeated. And a
+            # worker that was given up for lost must not discard what the next attempt has written since.
+            if self.around.job_id is None or not (self._may_be_owed() or self.around.remote):
                 with self._blame:
                     self._sink.abort()
             raise
 
+    def _move(self) -> Generator[float, None, bool]:
+        self._leaving = self.bequest.retires
+        return self._leaving or (yield from super()._move())
+
     def _may_be_owed(self) -> bool:
-        return self._pending is not None or self.around.ledger.durable > self.around.ledger.settled
+        return self._pending is not None or self.around.progress.durable > self.around.progress.settled
 
     def _between_messages(self) -> None:
-        if self._pending is not None and self.around.ledger.durable >= self._pending[0]:
+        if self._pending is not None and self.around.progress.durable >= self._pending[0]:
             with self._blame:
                 self._sink.commit(self._pending[1])
             self._pending = None
-            self.around.ledger.arrive("committed")
+            self.around.arrive("committed")
 
     def _share(self, barrier: Barrier) -> Share:
+        if not barrier.saves:
+            return super()._share(barrier)
         with self._blame:
             prepared = self._sink.prepare(barrier.number)
             if not isinstance(prepared, bytes):
                 raise BoltError(f"prepare() must return bytes, not {type(prepared).__name__}.")
         self._pending = barrier.number, prepared
-        return Share(self.stage.name, self.index, prepared=prepared, counts=Counter(rows_written=self.rows_written))
+        return replace(super()._share(barrier), prepared=prepared)
 
     def _on_batch(self, batch: pa.RecordBatch, input: int) -> Work:
         with self._blame:
             self._sink.write(batch)
-        self.rows_written += batch.num_rows
+        self.meter.totals["rows_written"] += batch.num_rows
         return iter(())
 
     def _on_tick(self) -> Work:

@@ -1,7 +1,9 @@
 """A task of a spout's stage: it decodes a chunk, waits for its turn in the sequence, then runs the stage's bolts."""
 
 import logging
+from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,34 +18,50 @@ from streamgpu.operators.order import numbered
 from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime.channel import Barrier, Watermark
-from streamgpu.runtime.feed import Counts, Feed
-from streamgpu.runtime.ledger import Share
+from streamgpu.runtime.feed import Feed
+from streamgpu.runtime.layout import Layout, Seat
 from streamgpu.runtime.partitions import Reader
 from streamgpu.runtime.pipeline import Work
 from streamgpu.runtime.sequencer import Ticket
-from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Steps, Surroundings, Task
+from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN, Steps
+from streamgpu.runtime.task import Surroundings, Task
 
 _SHOWN_BYTES = 200
 _log = logging.getLogger("streamgpu")
 
 
 class SpoutTask(Task):
-    def __init__(self, stage: Stage, index: int, around: Surroundings, feed: Feed) -> None:
-        super().__init__(stage, index, around)
+    def __init__(self, stage: Stage, seat: Seat, layout: Layout, around: Surroundings, feed: Feed) -> None:
+        super().__init__(stage, seat, layout, around)
         self.feed = feed
         self._time = feed.read.time
         spout = feed.read.spout
         self._decoder = spout.decoder(stage.decoded) if isinstance(spout, DecodingSpout) else None
-        self.counts = Counts()
+        self._turn = 0
+        """Its place among the spout's tasks on this worker."""
+
+    def backlog(self) -> tuple[int, float | None]:
+        return self.feed.poller.backlog_bytes if self.feed.epoch else 0, None
 
     def run(self) -> Steps:
         with closing(self.pipeline):
-            yield from self._read()
+            self.around.arrive("opened")
+            while True:
+                while not self.feed.enter(self.layout):
+                    yield WHEN_WOKEN
+                if self.layout.epoch:
+                    self.around.arrive("moved")
+                if (yield from self._read()).last:
+                    return
+                if self.next_wires is None:
+                    self.around.arrive("moved")
+                    return
+                self._enter(self.next_wires)
 
-    def _read(self) -> Steps:
-        self._restore_operators()
-        self.around.ledger.arrive("opened")
-        queue = self.feed.sequencer.queues[self.index]
+    def _read(self) -> Generator[float, None, Barrier]:
+        """Return the barrier that ends the epoch."""
+        self._turn = [seat for seat in self.seating.seats if seat.slot.worker == self.around.worker].index(self.seat)
+        queue = self.feed.sequencer.queues[self._turn]
         while True:
             next_step = self._decode_next()
             while queue:
@@ -54,10 +72,9 @@ class SpoutTask(Task):
                     self.feed.close(entry)
                 elif isinstance(entry, Barrier):
                     yield from self._drive(self.pipeline.signal(entry))
-                    share = Share(self.stage.name, self.index, self._snapshot_operators(), counts=self.counts.rows())
-                    self.around.ledger.add(share)
-                    if entry.last:
-                        return
+                    self.around.tell(replace(self._share(entry), spout=self.feed.passed(entry)))
+                    if entry.last or entry.moves:
+                        return entry
                 elif not (queue and isinstance(queue[0], Watermark)):
                     yield from self._drive(self.pipeline.signal(entry))
                 del entry  # Or an idle task would keep its last chunk alive.
@@ -68,7 +85,7 @@ class SpoutTask(Task):
         clock, feed = self.around.clocks.monotonic, self.feed
         polled = feed.poll()
         if isinstance(polled, float):
-            return polled if self.index == 0 else WHEN_WOKEN  # One task watches the clock, and a chunk wakes all.
+            return polled if self._turn == 0 else WHEN_WOKEN  # One task watches the clock, and a chunk wakes all.
         number, reader, chunk = polled
         started = clock()
         with feed.blame:
@@ -81,15 +98,17 @@ class SpoutTask(Task):
         spread = self._time.measure(decoded.batch, now_us, self.lane) if self._time and decoded.batch.rows else None
         any_bad = len(decoded.bad_rows) > 0 or (spread is not None and spread.untimed > 0)
         fatal = any_bad and not self.pipeline.is_read(REJECTED)
-        ticket = Ticket(number, self.index, reader, decoded, spread, chunk.nbytes, clock() - started, fatal)
+        ticket = Ticket(number, self._turn, reader, decoded, spread, chunk.nbytes, clock() - started, fatal)
         feed.sequencer.arrive(number, ticket)
         return AGAIN
 
     def _process(self, ticket: Ticket) -> Work:
-        started, counts, batch = self.around.clocks.monotonic(), self.counts, ticket.decoded.batch
-        counts.rows_read += ticket.decoded.records
-        counts.rows_skipped += ticket.decoded.skipped
-        counts.bytes_read += ticket.nbytes
+        clock, meter, batch = self.around.clocks.monotonic, self.meter, ticket.decoded.batch
+        started = clock() - self.held.seconds
+        meter.totals["rows_read"] += ticket.decoded.records
+        meter.totals["rows_in"] += ticket.decoded.records
+        meter.totals["rows_skipped"] += ticket.decoded.skipped
+        meter.totals["bytes_read"] += ticket.nbytes
         self._check_unit(ticket)
         yield from self._reject(ticket)
         if self.stage.order_rank is not None:
@@ -98,13 +117,13 @@ class SpoutTask(Task):
             batch, late = self._time.split(batch, ticket.spread, ticket.carried_us, self.lane)
             if late is not None:
                 late = (late if self.pipeline.is_read(LATE) else late.select(())).compact(self.lane)
-                counts.rows_late += late.rows
-                counts.delay_needed_us = max(counts.delay_needed_us, ticket.spread.delay_needed_us(ticket.carried_us))
+                meter.totals["rows_late"] += late.rows
+                meter.delay_needed_us = max(meter.delay_needed_us, ticket.spread.delay_needed_us(ticket.carried_us))
                 yield from self.pipeline.push(LATE, late)
         if batch.rows:
             yield from self.pipeline.push(MAIN, batch)
         self.feed.sequencer.release(ticket, self.pipeline.take_held())
-        self.feed.poller.observe(ticket.seconds + self.around.clocks.monotonic() - started, ticket.decoded.batch.rows)
+        self.feed.poller.observe(ticket.seconds + clock() - self.held.seconds - started, ticket.decoded.batch.rows)
 
     def _reject(self, ticket: Ticket) -> Work:
         decoded, rows, reasons = ticket.decoded, ticket.decoded.bad_rows, ticket.decoded.reasons
@@ -122,7 +141,7 @@ class SpoutTask(Task):
         rejected = pa.record_batch(columns, schema=REJECTED_SCHEMA)
         if ticket.fatal:
             raise DataError(self._describe(**rejected.to_pylist()[0]))
-        self.counts.rows_rejected += len(rows)
+        self.meter.totals["rows_rejected"] += len(rows)
         yield from self.pipeline.push(REJECTED, Batch.from_arrow(rejected))
 
     def _describe(self, payload: bytes | None, origin: str, reason: str) -> str:

@@ -1,61 +1,110 @@
-"""Runs an execution on real threads, by the real clock."""
+"""Runs a shard, and a coordinator, on real threads and by the real clock."""
 
 import logging
 import threading
 import time
+from collections.abc import Callable
 
 from streamgpu.core.errors import StreamError
-from streamgpu.planner.plan import Plan
-from streamgpu.runtime.coordinator import Checkpointing
-from streamgpu.runtime.dispatcher import Dispatcher
-from streamgpu.runtime.execution import Execution
-from streamgpu.runtime.task import Clocks, Steppable
+from streamgpu.devices.cpu import core_count
+from streamgpu.planner.graph import Graph
+from streamgpu.planner.passes import make_plan
+from streamgpu.runtime.coordinator import Checkpointing, Coordinator
+from streamgpu.runtime.fleet import COORDINATOR, Send
+from streamgpu.runtime.messages import Failed
+from streamgpu.runtime.pilot import Pilot
+from streamgpu.runtime.settings import Settings
+from streamgpu.runtime.shard import Shard, for_users
+from streamgpu.runtime.sharing.tenant import Tenant, Terms
+from streamgpu.runtime.steppable import Clocks, Steppable
 
+_CLOCKS = Clocks(time.monotonic, time.time)
 _log = logging.getLogger("streamgpu")
 
 
-class ThreadedRun:
-    def __init__(self, plan: Plan, checkpointing: Checkpointing | None) -> None:
-        self._threads = plan.threads
-        self._dispatchers: dict[Steppable, Dispatcher] = {}
-        self.execution = Execution(plan, checkpointing, Clocks(time.monotonic, time.time), self._wake)
-        members = self.execution.members
-        self._pool = Dispatcher([member for member in members if not member.own_thread], self._on_end)
-        self._dispatchers = {m: Dispatcher([m], self._on_end) if m.own_thread else self._pool for m in members}
+class _CountingTenant(Tenant):
+    def __init__(self, terms: Terms, threads: int, sharing: str | None, ended: Callable[..., None]) -> None:
+        super().__init__(terms, threads, sharing, ended)
+        self.members: set[Steppable] = set()
+
+    def add(self, member: Steppable) -> None:
+        self.members.add(member)
+        super().add(member)
+
+
+class ThreadedShard:
+    def __init__(self, graph: Graph, settings: Settings, worker: str, send: Send) -> None:
+        threads = settings.threads or core_count()
+        plan = make_plan(graph, threads=threads, device=settings.device)
+        terms = Terms(graph.name, graph.latency_us, graph.priority, graph.share, graph.memory_limit_bytes)
+        self._send = send
         self._lock = threading.Lock()
-        self._running = len(members)
+        self._tenant = _CountingTenant(terms, threads, settings.sharing, self._on_end)
+        self._shard = Shard(plan, settings.suspend_at_end, worker, _CLOCKS, self._tenant, send)
+        self.deliver = self._shard.deliver
+        self.closed = threading.Event()
+        """Set when every member has ended."""
+        self._tenant.add(self._shard.steward)
+
+    def cancel(self) -> None:
+        self._tenant.close()
+
+    def _on_end(self, member: Steppable, raised: BaseException | None) -> None:
+        if (error := self._shard.end(member, raised)) is not None:
+            self._send(COORDINATOR, Failed(error))
+            self.cancel()
+        with self._lock:
+            self._tenant.members.remove(member)
+            if self._tenant.members:
+                return
+        self._tenant.close()
+        self.closed.set()
+
+
+class ThreadedRun:
+    """One attempt. Making one reaches the inputs and compiles the kernels."""
+
+    def __init__(self, pilot: Pilot, checkpointing: Checkpointing | None) -> None:
+        self._lock = threading.Lock()
+        self._woken = threading.Event()
+        self._ready = threading.Event()
         self.error: StreamError | None = None
         self.over = threading.Event()
         """Set at the first error, or when all is done."""
         self.closed = threading.Event()
-        """Set when every member has ended."""
-
-    def launch(self) -> None:
-        self._pool.start(self._threads, "worker")
-        for member, dispatcher in self._dispatchers.items():
-            if dispatcher is not self._pool:
-                dispatcher.start(1, member.name)
+        """Set when every shard has closed, or has been fenced."""
+        self.coordinator = Coordinator(pilot, checkpointing, _CLOCKS, self._woken.set, self.cancel)
+        threading.Thread(target=self._coordinate, name="streamgpu-coordinator", daemon=True).start()
+        try:
+            self._ready.wait()
+        except BaseException:
+            self.cancel(StreamError("the run was interrupted"))
+            raise
 
     def cancel(self, error: StreamError) -> None:
         with self._lock:
-            if self.error is not None:
+            if self.error is not None or self.over.is_set():
                 _log.error("While the job was ending: %s", error)
                 return
             self.error = error
-        for dispatcher in set(self._dispatchers.values()):
-            dispatcher.cancel()
+        self._woken.set()
         self.over.set()
+        self._ready.set()
 
-    def _wake(self, member: Steppable) -> None:
-        if self._dispatchers:  # Until there are any, every member has its first step still to come.
-            self._dispatchers[member].wake(member)
-
-    def _on_end(self, member: Steppable, raised: BaseException | None) -> None:
-        if (error := self.execution.end(member, raised)) is not None:
-            self.cancel(error)
-        with self._lock:
-            self._running -= 1
-            if self._running:
-                return
+    def _coordinate(self) -> None:
+        try:
+            for until in self.coordinator.run():
+                if self.coordinator.prepared:
+                    self._ready.set()
+                self._woken.wait(min(max(until - time.monotonic(), 0), threading.TIMEOUT_MAX))
+                self._woken.clear()
+                if self.error is not None:
+                    break
+        except BaseException as error:
+            self.cancel(for_users(error, self.coordinator.name))
+        self.over.set()
+        try:
+            self.coordinator.crew.disband()
+        except Exception as error:
+            _log.error("While the job was ending: %s", error)
         self.closed.set()
-        self.over.set()

@@ -1,5 +1,7 @@
 """A spout's watermark, from the largest time in each of its partitions."""
 
+from collections.abc import Collection
+
 from streamgpu.checkpoints.model import SpoutState
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 
@@ -21,6 +23,27 @@ class Timeline:
     @property
     def has_time(self) -> bool:
         return self.latest_us > BEFORE_ALL_US
+
+    @property
+    def holds(self) -> bool:
+        return bool(self._holding)
+
+    def trade(self, whole: SpoutState, ours: Collection[str], new: Collection[str]) -> None:
+        """Give partitions to other workers and take some of theirs, from the watermark of the whole spout."""
+        for name in self.largest_us.keys() - ours:
+            self.forget(name)
+        self.watermark_us = whole.watermark_us
+        self.latest_us = max([self.latest_us, *(state.largest_us for state in whole.partitions.values())])
+        for name in new:
+            state = whole.partitions[name]
+            self.largest_us[name] = state.largest_us
+            self.active |= {name} if state.active else set()
+            if self.watermark_us < AFTER_ALL_US and (not state.finished or (self._suspends and state.active)):
+                self.join(name)
+
+    def follow(self, watermark_us: int) -> int | None:
+        """With no partition of its own to wait for, it keeps up with the same spout on other workers."""
+        return None if self._holding else self._rise_to(watermark_us)
 
     def join(self, name: str) -> int:
         """Return the partition's largest time. One that is new, or was left out, starts from the watermark."""

@@ -1,52 +1,77 @@
-"""Makes a plan's tasks, and the channels between them."""
+"""Makes one epoch's channels on one worker. Every epoch has new ones, so a watermark may start lower in it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from streamgpu.core.time import AFTER_ALL_US
-from streamgpu.planner.graph import Process, Read, Write
 from streamgpu.planner.plan import Exchange, Plan, Stage
-from streamgpu.runtime.bolt_task import BoltTask
-from streamgpu.runtime.channel import Channel
-from streamgpu.runtime.copies import copy_bolt
-from streamgpu.runtime.feed import Feed
-from streamgpu.runtime.pipeline import Pipeline
-from streamgpu.runtime.receivers import MergeTask, Receiver
-from streamgpu.runtime.sink_task import SinkTask
-from streamgpu.runtime.spout_task import SpoutTask
-from streamgpu.runtime.task import Surroundings, Task
+from streamgpu.runtime.channel import Channel, Inbox, Outgoing
+from streamgpu.runtime.fleet import Send
+from streamgpu.runtime.layout import Layout, Seat
+from streamgpu.runtime.messages import ChannelId, Credit
+from streamgpu.runtime.remote_channel import RemoteChannel
+from streamgpu.runtime.routing import Route
+
+Wake = Callable[[], None]
 
 
-def make_tasks(stage: Stage, around: Surroundings, feed: Feed | None) -> list[Task]:
-    step, indices = stage.head.step, range(stage.tasks)
-    if isinstance(step, Read):
-        assert feed is not None
-        return [SpoutTask(stage, index, around, feed) for index in indices]
-    if isinstance(step, Process):
-        return [BoltTask(stage, index, around, bolt) for index, bolt in enumerate(copy_bolt(stage.head, stage.tasks))]
-    return [(SinkTask if isinstance(step, Write) else MergeTask)(stage, index, around) for index in indices]
+@dataclass
+class Wires:
+    """One task's, for one epoch."""
+
+    layout: Layout
+    inbox: Inbox
+    routes: dict[Exchange, Route] = field(default_factory=dict)
 
 
-def connect(plan: Plan, tasks: Mapping[Stage, Sequence[Task]], feeds: Mapping[Stage, Feed]) -> None:
-    """Give every task its pipeline. The feeds must have started."""
-    shared: dict[Exchange, Sequence[Channel]] = {}
+class Wiring:
+    def __init__(self, plan: Plan, layout: Layout, worker: str, wakers: Mapping[int, Wake], send: Send) -> None:
+        """`wakers` has each seat on this worker."""
+        self._layout = layout
+        self._worker = worker
+        self._wakers = wakers
+        self._send = send
+        self.wires = {seat: Wires(layout, Inbox(wake)) for seat, wake in wakers.items()}
+        self.incoming: dict[ChannelId, Channel] = {}
+        """From other workers."""
+        self.outgoing: dict[ChannelId, RemoteChannel] = {}
+        every = [(stage, each) for stage in plan.stages for each in stage.walk() if isinstance(each, Exchange)]
+        for number, (stage, exchange) in enumerate(every):
+            self._connect(number, stage, exchange)
 
-    def channels(senders: Sequence[Task], exchange: Exchange) -> list[Channel]:
-        wakers = [sender.wake for sender in senders]
-        made = [task.inbox.connect(exchange.input, wakers) for task in tasks[exchange.to] if isinstance(task, Receiver)]
-        for channel in made if exchange.is_timeless else ():
-            channel.watermark_us = AFTER_ALL_US
-        return made
+    def _connect(self, number: int, stage: Stage, exchange: Exchange) -> None:
+        layout, to = self._layout, self._layout.stages[exchange.to.name]
+        # The tasks that put their output back in order share their channels.
+        senders: dict[int | str, list[Seat]] = {}
+        for seat in layout.stages[stage.name].seats:
+            senders.setdefault(seat.slot.worker if exchange.ordered else seat.id, []).append(seat)
+        for key, seats in senders.items():
+            ends = [self._channel((layout.epoch, number, key, each.id), exchange, seats, each) for each in to.seats]
+            if seats[0].slot.worker != self._worker:
+                continue
+            channels = [end for end in ends if end is not None]
+            distances = [layout.distance(self._worker, each.slot.worker) for each in to.seats]
+            for seat in seats:
+                resident = [each.slot == seat.slot and not exchange.to.takes_arrow for each in to.seats]
+                self.wires[seat.id].routes[exchange] = Route(to, channels, distances, resident)
 
-    def channels_of(sender: Task, exchange: Exchange) -> Sequence[Channel]:
-        if not exchange.ordered:
-            return channels([sender], exchange)
-        if exchange not in shared:
-            shared[exchange] = channels(tasks[sender.stage], exchange)
-            feeds[sender.stage].sequencer.add_ordered(exchange, shared[exchange])
-        return shared[exchange]
+    def _channel(self, id: ChannelId, exchange: Exchange, senders: Sequence[Seat], to: Seat) -> Outgoing | None:
+        """Make the ends that are on this worker, and return the sending one if it is."""
+        source = senders[0].slot.worker
+        wakers = [self._wakers[seat.id] for seat in senders] if source == self._worker else []
+        if to.slot.worker == self._worker:
+            channel = self.wires[to.id].inbox.connect(exchange.input, wakers)
+            if exchange.is_timeless:
+                channel.watermark_us = AFTER_ALL_US
+            if wakers:
+                return channel
+            channel.credit = functools.partial(self._credit, source, id)
+            self.incoming[id] = channel
+        elif wakers:
+            self.outgoing[id] = RemoteChannel(id, to.slot.worker, self._send, wakers)
+            return self.outgoing[id]
+        return None
 
-    for stage, instances in tasks.items():
-        for task in instances:
-            connector = functools.partial(channels_of, task)
-            task.pipeline = Pipeline(stage, task.site, plan.graph.key_groups, connector)
+    def _credit(self, worker: str, id: ChannelId, nbytes: int, limit_bytes: int) -> None:
+        self._send(worker, Credit(id, nbytes, limit_bytes))

@@ -34,10 +34,16 @@ def hash_strings(rows: int, keep: Bytes, views: Longs, valid: Bytes, hashes: Lon
 
 
 @kernel
-def choose_tasks(rows: int, key_groups: int, tasks: int, keep: Bytes, hashes: Longs, others: Longs) -> None:
-    """Replace each hash by its task, or by `tasks` for a dropped row. `others`, unless None, gets a second task."""
+def choose_tasks(
+    rows: int, key_groups: int, tasks: int, owners: Longs, keep: Bytes, hashes: Longs, others: Longs
+) -> None:
+    """Replace each hash by its task, or by `tasks` for a dropped row. `others`, unless None, gets a second task.
+
+    `owners` has each key group's task. With None, each task has an even range of groups.
+    """
     for row in range(thread_index(), rows, thread_count()):
-        task = multiply_high(hashes[row], key_groups) * tasks // key_groups
+        group = multiply_high(hashes[row], key_groups)
+        task = owners[group] if address_of(owners) != 0 else group * tasks // key_groups
         if address_of(others) != 0:
             other = task + 1 + multiply_high(mix(hashes[row] + GOLDEN), tasks - 1)
             others[row] = other if other < tasks else other - tasks
@@ -45,9 +51,12 @@ def choose_tasks(rows: int, key_groups: int, tasks: int, keep: Bytes, hashes: Lo
 
 
 class KeyPartitioner:
-    """Has no state, so threads may share one."""
+    """Threads may share one."""
 
-    def __init__(self, types: Sequence[pa.DataType], key_groups: int) -> None:
+    def __init__(self, types: Sequence[pa.DataType], key_groups: int, owners: Sequence[int] | None = None) -> None:
+        """`owners` has the task to which `split` gives each key group, if that is not by even ranges."""
+        self._owners = owners
+        self._uploaded: dict[Lane, Buffer] = {}
         self._kinds = [kind_of(type) for type in types]
         self._key_groups = key_groups
         if None in self._kinds:
@@ -65,7 +74,10 @@ class KeyPartitioner:
         if tasks == 1:
             kept = batch.compact(lane)
             return [kept if kept.rows else None]
-        order, ends = group_rows(self._tasks(batch, keys, tasks, None, lane), batch.rows, tasks + 1, lane)
+        if self._owners is not None and lane not in self._uploaded:
+            self._uploaded[lane] = lane.upload(np.array(self._owners, np.int64))
+        chosen = self._tasks(batch, keys, batch.rows, tasks, self._uploaded.get(lane), None, lane)
+        order, ends = group_rows(chosen, batch.rows, tasks + 1, lane)
         ends.pop()  # The last bucket has the dropped rows.
         if ends[-1] == 0:
             return [None] * tasks
@@ -79,11 +91,25 @@ class KeyPartitioner:
     def choices(self, batch: Batch, keys: Sequence[Path], tasks: int, lane: Lane) -> tuple[np.ndarray, np.ndarray]:
         """Return two tasks for each row of a compacted batch: its key's owner, and another unless there is none."""
         others = lane.allocate(batch.rows * WORD_BYTES)
-        owners = self._tasks(batch, keys, tasks, others, lane)
+        owners = self._tasks(batch, keys, batch.rows, tasks, None, others, lane)
         return lane.download_array(owners), lane.download_array(others)
 
-    def _tasks(self, batch: Batch, keys: Sequence[Path], tasks: int, others: Buffer | None, lane: Lane) -> Buffer:
-        rows, keep = batch.rows, batch.keep
+    def group_rows(self, batch: Batch, keys: Sequence[Path], rows: int, lane: Lane) -> np.ndarray:
+        """Return how many kept rows, of the first `rows`, are in each key group."""
+        groups = self._tasks(batch, keys, rows, self._key_groups, None, None, lane)
+        return np.bincount(lane.download_array(groups), minlength=self._key_groups + 1)[:-1]
+
+    def _tasks(
+        self,
+        batch: Batch,
+        keys: Sequence[Path],
+        rows: int,
+        tasks: int,
+        owners: Buffer | None,
+        others: Buffer | None,
+        lane: Lane,
+    ) -> Buffer:
+        keep = batch.keep
         hashes = lane.filled(rows * WORD_BYTES)
         for path, kind in zip(keys, self._kinds, strict=True):
             key = batch.words(path, lane)
@@ -91,7 +117,7 @@ class KeyPartitioner:
                 lane.launch(hash_strings, rows, rows, keep, key.values, key.valid, hashes)
             else:
                 lane.launch(hash_numbers, rows, rows, int(kind is Kind.FLOAT), key.values, key.valid, hashes)
-        lane.launch(choose_tasks, rows, rows, self._key_groups, tasks, keep, hashes, others)
+        lane.launch(choose_tasks, rows, rows, self._key_groups, tasks, owners, keep, hashes, others)
         return hashes
 
 

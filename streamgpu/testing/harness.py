@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from random import Random
@@ -22,9 +22,10 @@ from streamgpu.dsl import checks
 from streamgpu.dsl.topology import Topology
 from streamgpu.formats.base import DecodingSpout
 from streamgpu.planner.graph import Graph, Node, Port, Read, Write
-from streamgpu.planner.passes import make_plan
 from streamgpu.runtime.coordinator import Checkpointing
-from streamgpu.runtime.task import Clocks
+from streamgpu.runtime.requests import checked_request
+from streamgpu.runtime.settings import Settings
+from streamgpu.runtime.steppable import Clocks
 from streamgpu.testing.inputs import DecodingLogSpout, Log, LogSpout, as_records
 from streamgpu.testing.outputs import Destination, TransactionalSink
 from streamgpu.testing.stepper import SteppedRun
@@ -43,6 +44,8 @@ class Harness:
     """
 
     _suspend_at_end = False
+    _workers: Sequence[str] = ()
+    """Those of a simulated cluster."""
 
     def __init__(
         self,
@@ -98,8 +101,17 @@ class Harness:
 
     def checkpoint(self) -> None:
         """Take a checkpoint, and commit the output so far."""
-        self._running("checkpoint").execution.coordinator.checkpoint_now()
+        self._running("checkpoint").coordinator.checkpoint_now()
         self._settle()
+
+    def rebalance(self, parallelism: Mapping[str, int], *, device: str | None = None) -> None:
+        """Change bolts' numbers of tasks, or their device, as `Job.rebalance` does. It holds until a `restore`."""
+        run = self._running("rebalance")
+        request = checked_request(run.pilot.plan, parallelism, device, None)
+        run.coordinator.rebalance(request)
+        self._settle()
+        if request.error is not None:
+            raise request.error
 
     def crash(self) -> None:
         """Kill the job. All that it has done since its last checkpoint is lost, but for the input."""
@@ -146,11 +158,19 @@ class Harness:
 
     def _start(self, topology: Topology, threads: int, device: str) -> None:
         graph = self._with_stand_ins(topology._graph)
-        plan = make_plan(graph, threads=threads, device=device)
+        # Of the policies, round-robin sends the most between workers.
+        settings = Settings(
+            threads=threads,
+            device=device,
+            suspend_at_end=self._suspend_at_end,
+            scheduler="round-robin",
+            autoscale=False,
+        )
         self._store = self._open_store()
         checkpointing = Checkpointing(self._store, self._interval_seconds, self._suspend_at_end)
         try:
-            self._run = SteppedRun(plan, checkpointing, Clocks(self._monotonic, self._wall), self._random)
+            clocks = Clocks(self._monotonic, self._wall)
+            self._run = SteppedRun(graph, settings, checkpointing, clocks, self._random, self._workers)
         except BaseException:
             self._store.close()
             raise
@@ -188,7 +208,7 @@ class Harness:
 
     def _stop(self, drain: bool) -> None:
         assert self._run is not None
-        self._run.execution.coordinator.stop(drain)
+        self._run.coordinator.stop(drain)
         self._settle()
         if self._run is not None:
             raise EngineError(f"the job is stuck, with {', '.join(each.name for each in self._run.due_at)} waiting.")

@@ -1,15 +1,19 @@
-"""Runs an execution on its caller's thread, in an order that a seed decides."""
+"""Runs one attempt at a job on its caller's thread, in an order that a seed decides."""
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from random import Random
 
 from streamgpu.core.errors import StreamError
-from streamgpu.planner.plan import Plan
-from streamgpu.runtime.coordinator import Checkpointing
-from streamgpu.runtime.execution import Execution
+from streamgpu.planner.graph import Graph
+from streamgpu.runtime.coordinator import Checkpointing, Coordinator
+from streamgpu.runtime.pilot import Pilot
+from streamgpu.runtime.settings import Settings
+from streamgpu.runtime.shard import Shard, for_users
 from streamgpu.runtime.spout_task import SpoutTask
-from streamgpu.runtime.task import AGAIN, WHEN_WOKEN, Clocks, Steppable
+from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN, Clocks, Steppable, Steps
+from streamgpu.testing.fleet import SteppedFleet, Wire
 
 _log = logging.getLogger("streamgpu")
 
@@ -17,21 +21,32 @@ _log = logging.getLogger("streamgpu")
 class SteppedRun:
     """Like a dispatcher, it steps only a member that was woken or is due, so a lost wake-up shows as a stall."""
 
-    def __init__(self, plan: Plan, checkpointing: Checkpointing, clocks: Clocks, random: Random) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        settings: Settings,
+        checkpointing: Checkpointing,
+        clocks: Clocks,
+        random: Random,
+        workers: Sequence[str],
+    ) -> None:
         self._clock = clocks.monotonic
         self._random = random
         self.due_at: dict[Steppable, float] = {}
         """Of each member that has not ended."""
+        self._steps: dict[Steppable, Steps] = {}
+        self._shards: dict[Steppable, Shard] = {}
         self._stepping: set[Steppable] = set()
-        self.execution = Execution(plan, checkpointing, clocks, self._wake)
-        self._steps = {member: member.run() for member in self.execution.members}
-        self.due_at = dict.fromkeys(self._steps, AGAIN)
-        self._spout_tasks = [member for member in self._steps if isinstance(member, SpoutTask)]
         self.error: StreamError | None = None
+        self.fleet = SteppedFleet(graph, settings, clocks, workers, self._add, self._wake)
+        self.pilot = Pilot(graph, settings, self.fleet, bool(workers), True)
+        self.coordinator = Coordinator(self.pilot, checkpointing, clocks, self._wake_coordinator, self._fail)
+        self.coordinator.launch()
+        self._add(self.coordinator, None)
 
     @property
     def over(self) -> bool:
-        return self.error is not None or not self.due_at
+        return self.error is not None or self.coordinator not in self.due_at
 
     def ready(self) -> list[Steppable]:
         now = self._clock()
@@ -57,19 +72,19 @@ class SteppedRun:
 
     def next_deadline(self) -> float:
         """Return the time of the next tick or checkpoint."""
-        return min(at for member, at in self.due_at.items() if not isinstance(member, SpoutTask))
+        return min(at for member, at in self.due_at.items() if not isinstance(member, SpoutTask | Wire))
 
     def settle(self) -> None:
         """Read and process all that there is, with the clock standing still."""
         calm, seen = 0, None
         # One spout may act on what another found in the round before, so it takes two to show that all is done.
         while calm < 2:
-            for task in self._spout_tasks:
+            for task in self._spout_tasks():
                 task.feed.poller.hurry()
                 self._wake(task)
             while not self.over and (ready := self.ready()):
                 self.step(self._random.choice(ready))
-            progress = [(task.counts.rows_read, task.feed.watermark_us) for task in self._spout_tasks]
+            progress = [(task.meter.totals["rows_read"], task.feed.watermark_us) for task in self._spout_tasks()]
             calm, seen = calm + 1 if progress == seen else 0, progress
 
     def cancel(self) -> None:
@@ -92,7 +107,23 @@ class SteppedRun:
         if member in self.due_at:
             self.due_at[member] = AGAIN
 
-    def _end(self, member: Steppable, raised: BaseException | None) -> None:
-        del self.due_at[member]
-        error = self.execution.end(member, raised)
+    def _wake_coordinator(self) -> None:
+        self._wake(self.coordinator)
+
+    def _spout_tasks(self) -> list[SpoutTask]:
+        return [member for member in self.due_at if isinstance(member, SpoutTask) and member.feed.epoch]
+
+    def _add(self, member: Steppable, shard: Shard | None) -> None:
+        self._steps[member], self.due_at[member] = member.run(), AGAIN
+        if shard is not None:
+            self._shards[member] = shard
+
+    def _fail(self, error: StreamError) -> None:
         self.error = self.error or error
+
+    def _end(self, member: Steppable, raised: BaseException | None) -> None:
+        del self.due_at[member], self._steps[member]
+        if member in self._shards:
+            raised = self._shards.pop(member).end(member, raised)
+        if raised is not None:
+            self._fail(for_users(raised, member.name))

@@ -1,5 +1,7 @@
 """Micro-batches, by a clock that the test moves."""
 
+import math
+
 import pyarrow as pa
 
 from streamgpu.connectors import MemorySpout
@@ -17,7 +19,8 @@ def started(spout):
     blame = Blame("spout")
     partitions = Partitions(spout, blame, None)
     partitions.start()
-    poller = Poller(Read(spout, None), spout.schema, partitions, blame, {}.get, Pace(), [].append, 0.1, MEGABYTE)
+    pace, allowance = Pace(), lambda: (MEGABYTE, math.inf)
+    poller = Poller(Read(spout, None), spout.schema, partitions, blame, {}.get, pace, [].append, 0.1, allowance)
     poller.start(0.0)
     return poller
 
@@ -45,7 +48,7 @@ def test_a_full_batch_does_not_wait():
 def test_batches_shrink_when_they_miss_the_budget_and_grow_back():
     poller = started(MemorySpout(pa.table({"n": pa.arange(0, MEGABYTE)})))
     sizes = []
-    for seconds in (0.05, 0.05, 0.01, 0.001, 0.001, 0.001, 0.001):
+    for seconds in (0.05, 0.05, 0.015, 0.001, 0.001, 0.001, 0.001):
         sizes.append(poller.poll(lambda: 0.0)[1].nbytes)
         poller.observe(seconds)
     assert [MEGABYTE // size for size in sizes] == [1, 2, 4, 4, 2, 1, 1]

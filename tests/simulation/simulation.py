@@ -5,19 +5,21 @@ To look into a failure, run `Simulation(SCENARIOS[name], seed).run()` and read i
 
 import math
 import re
-from collections import deque
+from collections import defaultdict, deque
 
 import streamgpu as sg
 from streamgpu.checkpoints.storage import MemoryStorage
 from streamgpu.formats.base import DecodingSpout
 from streamgpu.runtime.receivers import Receiver
+from streamgpu.runtime.requests import checked_request
+from streamgpu.runtime.shapes import why_fixed
 from streamgpu.runtime.spout_task import SpoutTask
 from streamgpu.testing import Harness
 from streamgpu.testing.inputs import DecodingLogSpout, Log, LogSpout
 from streamgpu.testing.outputs import TransactionalSink
 
 SINK_POINTS = [f"{when} {call}" for call in ("prepare", "commit", "abort") for when in ("before", "after")]
-RECOVERING, RUNNING, ENDING = "recovering", "running", "ending"
+RECOVERING, RUNNING, MOVING, ENDING = "recovering", "running", "moving", "ending"
 _MOST_STEPS = 50_000
 _STEP_SECONDS = 0.002
 
@@ -88,7 +90,7 @@ class Simulation(Harness):
             raise Killed
         if action == "fail":
             raise sg.TransientError("a simulated fault")
-        self._run.execution.coordinator.stop(drain=False)
+        self._run.coordinator.stop(drain=False)
 
     def _begin_night(self):
         """A bounded spout has all its input at once. An unbounded one's arrives while the job runs."""
@@ -119,7 +121,7 @@ class Simulation(Harness):
             return "killed"
         except sg.TransientError:
             return "failed"
-        coordinator = run.execution.coordinator
+        coordinator = run.coordinator
         if coordinator.last.status == "finished":
             return "finished"
         return "stopped" if coordinator.stopped else "night over"
@@ -128,22 +130,52 @@ class Simulation(Harness):
         random, vary = self._random, self.disturbed
         self._dead = self._draining = False
         self._hazards = {RECOVERING: random.choice([0, 0.03]), RUNNING: random.choice([0.01, 0.04]), ENDING: 0.03}
+        self._hazards[MOVING] = random.choice([0, 0.05, 0.1])
+        self._workers = random.choice([(), (), ("x", "y"), ("x", "y", "z")]) if vary else ()
+        self._moves_left, self._request = random.choice([0, 1, 3]) if vary else 0, None
         self.stall_chance = random.choice([0.2, 0.7])
         self._interval_seconds = random.choice([0.02, 0.06, 0.2]) if vary else math.inf
         self.cursors = {}
         topology = self.scenario.build(lambda: random.randint(1, 3) if vary else 1)
         self._start(topology, random.randint(1, 4) if vary else 1, "cpu")
-        members = self._run.execution.members
-        self._speeds = {member: random.choice([0.03, 0.3, 1, 1]) for member in members}
-        self._receivers = [member for member in members if isinstance(member, Receiver)]
-        self._readers = [member for member in members if isinstance(member, SpoutTask)]
+        self._run.pilot.step_bytes = random.choice([1, 1 << 30])
+        self._speeds = defaultdict(lambda: random.choice([0.03, 0.3, 1, 1]))
+        self._narrow = defaultdict(lambda: self.chance(0.5))
+
+    @property
+    def _receivers(self):
+        return [member for member in self._run.due_at if isinstance(member, Receiver)]
+
+    @property
+    def _readers(self):
+        return [member for member in self._run.due_at if isinstance(member, SpoutTask) and member.feed.epoch]
+
+    def _ask_for_a_move(self):
+        run, random = self._run, self._random
+        stages = random.sample(run.pilot.plan.stages, random.randint(1, 3))
+        tasks = {s.name: s.tasks if why_fixed(run.pilot.plan, s) else random.randint(1, 4) for s in stages}
+        worker = random.choice([None, *self._workers[:1], *self._workers[-1:]])
+        self._request = checked_request(run.pilot.plan, tasks, None, worker)
+        self._moves_left -= 1
+        self.trace.append(("move", tasks, worker))
+        run.coordinator.rebalance(self._request)
+
+    def _note_moves(self):
+        if self._request is not None and self._request.done.is_set():
+            assert self._request.error is None, self._request.error
+            self._request = None
         for task in self._receivers:
-            if self.chance(0.5):
-                task.inbox.channel_bytes = 1
+            self.events |= {f"{type(task).__name__} inherits"} if task._handovers else set()
+        if any(len(task.feed._positions) > 1 for task in self._readers):
+            self.events.add("partitions are traded")
+        if any(len(seating.seats) > seating.tasks for seating in self._run.coordinator.roster.layout.stages.values()):
+            self.events.add("a task leaves by steps")
 
     def _phase(self):
-        if self._run is None or not self._run.execution.coordinator._ledger.reading:
+        if self._run is None or not self._run.coordinator.roster.progress.reading:
             return RECOVERING
+        if self._request is not None and self._request not in self._run.coordinator._requests:
+            return MOVING
         return ENDING if self._draining or all(task.feed.exhausted for task in self._readers) else RUNNING
 
     def _take_turn(self):
@@ -152,11 +184,17 @@ class Simulation(Harness):
             self._deliver()
         if not self._draining and self._all_read():
             self._draining = True
-            run.execution.coordinator.stop(drain=True)
+            run.coordinator.stop(drain=True)
+        if self._moves_left and self._request is None and self._phase() == RUNNING and self.chance(0.03):
+            self._ask_for_a_move()
+        for task in self._receivers:
+            if self._narrow[task.inbox]:
+                task.inbox.channel_bytes = 1
         if run.ready():
             self.point("step")
             self._step_one()
-            self._elapsed_us += round(self._random.expovariate(1e-6 / _STEP_SECONDS) * (50 if self.chance(0.01) else 1))
+            seconds = self._random.expovariate((1 + len(self._workers)) / _STEP_SECONDS)  # Workers step side by side.
+            self._elapsed_us += round(1e6 * seconds * (50 if self.chance(0.01) else 1))
         else:
             self._check_nothing_is_forgotten()
             self._elapsed_us += math.ceil((min(run.due_at.values()) - self._monotonic()) * 1e6)
@@ -169,13 +207,13 @@ class Simulation(Harness):
 
     def _all_read(self):
         """Whether the time has come to drain. A job of bounded spouts alone ends by itself."""
-        if self._arriving or set(self._logs) == set(self.scenario.bounded):
+        if self._phase() in (RECOVERING, MOVING) or self._arriving or set(self._logs) == set(self.scenario.bounded):
             return False
         return all(
             (spout, name) in self.cursors and self.cursors[spout, name].position() == len(log)
             for spout in self._logs
             for name, log in self._logs[spout].items()
-            if not any(task.stage.name == spout and task.feed.ended for task in self._readers)
+            if not all(task.feed.ended for task in self._readers if task.stage.name == spout)
         )
 
     def _step_one(self):
@@ -183,9 +221,10 @@ class Simulation(Harness):
         ready = run.ready()
         if ready and not run.over:
             member = self._random.choices(ready, [self._speeds[each] for each in ready])[0]
-            self.trace.append((member.name, getattr(member, "index", 0)))
+            self.trace.append((member.name, member.seat.id if isinstance(member, Receiver | SpoutTask) else 0))
             run.step(member)
             self._note_backpressure()
+            self._note_moves()
         if self._dead:
             raise Killed
 
@@ -217,11 +256,12 @@ class Simulation(Harness):
             assert not any(channel.messages for channel in task.inbox._channels), f"{task.name} sleeps on a message"
         for task in self._readers:
             assert not any(task.feed.sequencer.queues), f"{task.name} sleeps on a chunk"
-            if task.index == 0 and not task.feed.exhausted:
-                assert run.due_at.get(task, math.inf) < math.inf, f"{task.name} will never poll again"
-        coordinator = run.execution.coordinator
+            if task._turn == 0 and not task.feed.exhausted:
+                assert run.due_at[task] < math.inf, f"{task.name} will never poll again"
+        coordinator = run.coordinator
         between_checkpoints = run.due_at[coordinator] == coordinator._due_at and not self._draining
-        assert between_checkpoints, "the coordinator waits for what will never come"
+        between_steps = self._phase() == MOVING and run.due_at[coordinator] < math.inf
+        assert between_checkpoints or between_steps, "the coordinator waits for what will never come"
 
     def _open_store(self):
         """A job that restarts itself, after a fault that may pass, keeps its store."""

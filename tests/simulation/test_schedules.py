@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from streamgpu.checkpoints.store import _Store
 from streamgpu.runtime.channel import Data, Inbox
-from streamgpu.runtime.coordinator import Coordinator
+from streamgpu.runtime.migration import Bequest
 from streamgpu.runtime.sink_task import SinkTask
 from tests.harness import bag
 from tests.simulation.scenarios import INPUTS, SCENARIOS, Restless
-from tests.simulation.simulation import ENDING, RECOVERING, RUNNING, SINK_POINTS, Simulation
+from tests.simulation.simulation import ENDING, MOVING, RECOVERING, RUNNING, SINK_POINTS, Simulation
 
 # For each scenario. Set it higher for a longer search.
 SCHEDULES = int(os.environ.get("STREAMGPU_SCHEDULES", 100))
@@ -84,6 +85,9 @@ def test_every_schedule_gives_the_undisturbed_output(name):
     _, _, events = search(name)
     assert events >= {"kill", "fail", "stop"}
     assert name == "copy" or "barrier behind a full channel" in events
+    assert events >= {"SinkTask inherits"} | (set() if name == "nights" else {"partitions are traded"})
+    assert name == "copy" or events >= {"MergeTask inherits", "a task leaves by steps"}
+    assert name != "bolts" or "BoltTask inherits" in events
 
 
 def test_the_schedules_crash_at_every_point_of_the_protocol():
@@ -92,6 +96,7 @@ def test_the_schedules_crash_at_every_point_of_the_protocol():
     # Outside recovery, a sink is aborted only by a job that is already failing.
     failing = {(phase, point) for phase in (RUNNING, ENDING) for point in SINK_POINTS if "abort" in point}
     assert killed >= {(phase, point) for phase in (RECOVERING, RUNNING, ENDING) for point in SINK_POINTS} - failing
+    assert killed >= {(MOVING, "step"), *((MOVING, point) for point in SINK_POINTS)}
     assert {point for _, point in passed} == {point for _, point in killed}
     for phase, operation in itertools.product(
         (RECOVERING, RUNNING, ENDING), ("before put", "after put", "before delete")
@@ -157,7 +162,7 @@ def test_it_catches_a_sink_that_commits_before_the_checkpoint_is_stored(plant):
 
     def prepare_and_commit(self, barrier):
         share = prepare(self, barrier)
-        self._sink.commit(share.prepared)
+        self._sink.commit(share.prepared or b"")
         return share
 
     plant(SinkTask, "_share", prepare_and_commit)
@@ -165,15 +170,25 @@ def test_it_catches_a_sink_that_commits_before_the_checkpoint_is_stored(plant):
 
 
 def test_it_catches_a_commit_that_is_recorded_before_it_is_made(plant):
-    until = Coordinator._until
+    write = _Store.write
 
-    def record_and_wait(self, condition):
-        if self._ledger.durable > self._ledger.settled:
-            self._checkpointing.store.mark_committed(self._ledger.durable)
-        return until(self, condition)
+    def write_and_record(self, snapshot):
+        write(self, snapshot)
+        self.mark_committed(snapshot.header.number)
 
-    plant(Coordinator, "_until", record_and_wait)
+    plant(_Store, "write", write_and_record)
     assert_caught("copy", "the output differs")
+
+
+def test_it_catches_state_that_is_left_behind_in_a_move(plant):
+    split = Bequest.split
+
+    def split_and_lose(self, state):
+        shares = split(self, state)
+        return dict.fromkeys(shares, shares[self._id])
+
+    plant(Bequest, "split", split_and_lose)
+    assert_caught("union", "the output differs|another's keys")
 
 
 def test_it_catches_a_sender_that_is_not_woken_when_there_is_room(plant):

@@ -7,7 +7,7 @@ The parts and their columns are a stored format, which docs/state.md describes:
     list:NAME    value:COLUMN for each column
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,9 +44,10 @@ NOTHING_RESTORED = Restored({}, lambda part: (), BEFORE_ALL_US)
 class BoltState:
     """A `State`. Its life is `begin`, the bolt's `open`, `seal`, and then the bolt's other calls."""
 
-    def __init__(self, inputs: Inputs, call: Call, task: int, tasks: int, key_groups: int) -> None:
+    def __init__(self, inputs: Inputs, call: Call, task: int, owners: Sequence[int]) -> None:
+        """`owners` has each key group's task."""
         self._why_unkeyed = why_unkeyed(inputs)
-        self._keys = None if self._why_unkeyed else Keys(inputs, call, task, tasks, key_groups)
+        self._keys = None if self._why_unkeyed else Keys(inputs, call, task, owners)
         self._call = call
         self._restored: Restored | None = None
         """None once it is sealed."""
@@ -77,6 +78,24 @@ class BoltState:
                 f"it is not wanted, or {_AFRESH}."
             )
         self._restored = None
+
+    def own(self, task: int, owners: Sequence[int]) -> None:
+        if self._keys is not None:
+            self._keys.own(task, owners)
+
+    def remove(self, rows: Mapping[str, pa.Table]) -> None:
+        """Forget rows of the last snapshot, which another task has been given."""
+        for part, table in rows.items():
+            for batch in table.to_batches() if table.num_rows else ():
+                self.holders[part].remove(batch.columns)
+
+    def adopt(self, schemas: Mapping[str, pa.Schema], read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
+        """Add rows that other tasks have given up."""
+        if schemas != {part: holder.schema for part, holder in self.holders.items()}:
+            raise BoltError("declares different state in different tasks. Declare the same in each.")
+        for part, holder in self.holders.items():
+            for batch in read(part):
+                holder.restore(batch.columns)
 
     def advance(self, watermark_us: int) -> None:
         for keyed in self._keyed:

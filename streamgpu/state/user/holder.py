@@ -30,6 +30,10 @@ class Holder(ABC):
     def restore(self, columns: list[pa.Array]) -> None:
         """Add rows of `schema`."""
 
+    def remove(self, columns: list[pa.Array]) -> None:
+        """Forget rows of `schema`. Only those that have keys leave a task that stays."""
+        raise NotImplementedError
+
 
 class RowList(Holder):
     """A `ListState`."""

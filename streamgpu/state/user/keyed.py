@@ -96,6 +96,10 @@ class KeyedValues(Holder):
             self._sweep_at_us = self._expiry_us(pc.max(columns[-1]).as_py())
         self._wrote()
 
+    def remove(self, columns: list[pa.Array]) -> None:
+        self._rows.probe(DELETE, columns[: len(self._keys)])
+        self._wrote()
+
     def _wrote(self) -> None:
         self.changed = True
         if self._rows.wasteful:

@@ -43,21 +43,25 @@ def why_unkeyed(inputs: Inputs) -> str | None:
 
 
 class Keys:
-    def __init__(self, inputs: Inputs, call: Call, task: int, tasks: int, key_groups: int) -> None:
+    def __init__(self, inputs: Inputs, call: Call, task: int, owners: Sequence[int]) -> None:
         first = inputs[0][1]
         self.declared = pa.schema(zip(map(".".join, first.keys), first.key_types, strict=True))
         """As `table` and `on_timer` give them: named after the first input's."""
         self.stored = pa.schema((f"{KEY}{index}", stored_type(type)) for index, type in enumerate(first.key_types))
         self._paths = [grouping.keys for _, grouping in inputs]
         self._call = call
-        self._task, self._tasks = task, tasks
-        self._partitioner = KeyPartitioner(self.stored.types, key_groups)
+        self._partitioner = KeyPartitioner(self.stored.types, len(owners))
+        self.own(task, owners)
 
     def __len__(self) -> int:
         return len(self.stored)
 
+    def own(self, task: int, owners: Sequence[int]) -> None:
+        self._task, self._owners = task, np.array(owners)
+        self._shared = bool((self._owners != task).any())
+
     def kernels(self) -> list[Kernel]:
-        return [probe_keys, move_slots, *(self._partitioner.kernels() if self._tasks > 1 else ())]
+        return [probe_keys, move_slots, *(self._partitioner.kernels() if self._shared else ())]
 
     def arrays(self, keys: Any) -> list[pa.Array]:
         """Return a user's keys in the stored types."""
@@ -66,7 +70,7 @@ class Keys:
         if len({len(array) for array in arrays}) > 1:
             raise BoltError("gave key columns of different lengths.")
         # The rows that it was called with are its own.
-        if self._tasks > 1 and keys is not self._call.batch and len(arrays[0]):
+        if self._shared and keys is not self._call.batch and len(arrays[0]):
             self._check_owned(pa.RecordBatch.from_arrays(arrays, schema=self.stored))
         return arrays
 
@@ -84,7 +88,7 @@ class Keys:
 
     def _check_owned(self, keys: pa.RecordBatch) -> None:
         paths = [(name,) for name in self.stored.names]
-        owners, _ = self._partitioner.choices(Batch.from_arrow(keys), paths, self._tasks, HOST)
+        owners = self._owners[self._partitioner.choices(Batch.from_arrow(keys), paths, len(self._owners), HOST)[0]]
         if len(strays := np.flatnonzero(owners != self._task)):
             key = ", ".join(f"{name}={keys[at][strays[0]].as_py()!r}" for at, name in enumerate(self.declared.names))
             raise BoltError(

@@ -123,6 +123,10 @@ class Timers(Holder):
         self.changed |= len(self._rows) > before
         self._tidy()
 
+    def remove(self, columns: list[pa.Array]) -> None:
+        self._rows.probe(DELETE, columns)
+        self._wrote()
+
     def _columns(self, keys: Any, times: Any) -> list[pa.Array]:
         arrays = self._keys.arrays(keys)
         count = len(arrays[0])

@@ -1,0 +1,57 @@
+"""Shows errors and warnings. A mistake in the call or the topology exits with 2, and a failed run with 1."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from streamgpu.core.errors import BoltError, EngineError, StreamError, TopologyError
+from streamgpu.core.location import is_engine, redact
+
+
+class ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since the live table replaces sys.stderr to keep lines above itself.
+        print(f"{record.levelname.capitalize()}: {self.format(record)}", file=sys.stderr)
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    try:
+        yield
+    except StreamError as error:
+        show(error)
+        raise typer.Exit(2 if isinstance(error, TopologyError) else 1) from None
+    except KeyboardInterrupt:
+        _exit_at_once(128 + signal.SIGINT)
+    except SystemExit as leaving:
+        if leaving.code == 128 + signal.SIGTERM:
+            _exit_at_once(128 + signal.SIGTERM)
+        raise
+
+
+def show(error: StreamError) -> None:
+    _print_cause(error)
+    print(f"{type(error).__name__}: {error}", file=sys.stderr)
+
+
+def _print_cause(error: StreamError) -> None:
+    """A user's exception is shown from their first frame, and a bug of ours in full. The rest need no traceback."""
+    cause = error.__cause__
+    if cause is None or not isinstance(error, BoltError | TopologyError | EngineError):
+        return
+    trace = cause.__traceback__
+    while trace is not None and is_engine(trace.tb_frame) and not isinstance(error, EngineError):
+        trace = trace.tb_next
+    print(redact("".join(traceback.format_exception(type(cause), cause, trace))), end="", file=sys.stderr)
+
+
+def _exit_at_once(status: int) -> None:
+    """An ordinary exit would wait for the compiler, and for whatever a stuck bolt has started."""
+    os.write(2, b"Interrupted. Output that was not yet complete is left unpublished.\n")
+    os._exit(status)

@@ -1,0 +1,56 @@
+"""A plan as text, with where each task would run and why."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NoReturn
+
+from streamgpu.planner.explain import explain
+from streamgpu.planner.graph import Graph
+from streamgpu.runtime.fleet import Deliver
+from streamgpu.runtime.layout import Layout
+from streamgpu.runtime.local_fleet import LocalFleet
+from streamgpu.runtime.pilot import Pilot
+from streamgpu.runtime.preparing import as_laid_out
+from streamgpu.runtime.settings import Settings
+from streamgpu.scheduler.model import Cluster
+
+
+class _Described:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def survey(self) -> Cluster:
+        return self._cluster
+
+    def crew(self, deliver: Deliver, fail: Callable[..., None]) -> NoReturn:
+        raise AssertionError("explaining runs nothing")
+
+
+def explain_placed(graph: Graph, settings: Settings, cluster: Cluster | None, kernels: bool) -> str:
+    """It is the placement of a first run: costs that a checkpoint has kept are not read."""
+    has_store = settings.checkpoint is not None
+    interval_us = settings.interval_us if has_store else None
+    if cluster is None:
+        plan = Pilot(graph, settings, LocalFleet(graph, settings), False, has_store).plan
+        return explain(plan, checkpoint_interval_us=interval_us, kernels=kernels)
+    pilot = Pilot(graph, settings, _Described(cluster), True, has_store)
+    layout = pilot.first_layout(None)
+    plan, where = as_laid_out(pilot.plan, layout), {}
+    for stage, planned in zip(plan.stages, pilot.plan.stages, strict=True):
+        if stage.tasks != planned.tasks:
+            stage.reasons[0] = "as many as the workers that can share its input have room for"
+        if settings.device == "auto" and stage.head.device in (None, "auto") and not stage.takes_arrow:
+            stage.reasons[1] = "chosen with the placement"
+        dealt = Counter(layout.stages[stage.name].partitions.values())
+        shares = ", ".join(f"{count} on {worker}" for worker, count in dealt.items())
+        reasons = [f"(placement: {pilot.reasons[stage.name]})", *([f"(partitions: {shares})"] if dealt else [])]
+        where[stage.name] = _where(layout, stage.name), reasons
+    return explain(plan, checkpoint_interval_us=interval_us, kernels=kernels, where=where)
+
+
+def _where(layout: Layout, stage: str) -> str:
+    slots = Counter(layout.stages[stage].slots)
+    places = {slot: f"on {slot.device}, worker {slot.worker}, node {layout.sites[slot.worker][0]}" for slot in slots}
+    if len(slots) == 1:
+        return next(iter(places.values()))
+    return f"({'; '.join(f'{count} {places[slot]}' for slot, count in slots.items())})"

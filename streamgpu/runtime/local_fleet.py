@@ -1,0 +1,64 @@
+"""The fleet of a job that has no cluster: one worker, which is this process."""
+
+from collections.abc import Callable
+
+from streamgpu.core.errors import StreamError
+from streamgpu.devices.cpu import core_count
+from streamgpu.devices.registry import gpu_count, has_gpu_extra
+from streamgpu.planner.devices import AUTO, CPU, canonical
+from streamgpu.planner.graph import Graph
+from streamgpu.runtime.fleet import LOCAL, Crew, Deliver
+from streamgpu.runtime.memory import machine_bytes
+from streamgpu.runtime.settings import Settings
+from streamgpu.runtime.threaded import ThreadedShard
+from streamgpu.scheduler.model import Cluster, Processor, Slot
+
+
+class LocalFleet:
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self._graph = graph
+        self._settings = settings
+        named = {settings.device, *(node.device for node in graph.nodes)} - {None, AUTO, CPU}
+        found = range(gpu_count() if settings.device == AUTO and gpu_count() and has_gpu_extra() else 0)
+        self._gpus = sorted({*(canonical(name) for name in named if name), *(f"cuda:{each}" for each in found)})
+        self._memory_bytes = machine_bytes()
+
+    def use(self, device: str) -> None:
+        """Count a device that the job did not start with."""
+        self._gpus = sorted({*self._gpus, device} - {CPU})
+
+    def survey(self) -> Cluster:
+        cpu = Processor(slot=Slot(LOCAL, CPU), node=LOCAL, capacity=core_count(), memory_bytes=self._memory_bytes)
+        return Cluster(processors=[cpu, *(self._gpu(Slot(LOCAL, device)) for device in self._gpus)])
+
+    def crew(self, deliver: Deliver, fail: Callable[[StreamError], None]) -> Crew:
+        return _Crew(self._graph, self._settings, deliver)
+
+    def _gpu(self, slot: Slot) -> Processor:
+        if slot.device == "emulated" or not gpu_count():
+            return Processor(slot=slot, node=LOCAL, memory_bytes=self._memory_bytes)
+        from streamgpu.devices.nvml import gpu_processor
+
+        return gpu_processor(slot, LOCAL)
+
+
+class _Crew:
+    def __init__(self, graph: Graph, settings: Settings, deliver: Deliver) -> None:
+        self._graph = graph
+        self._settings = settings
+        self._deliver = deliver
+        self._shards: dict[str, ThreadedShard] = {}
+
+    def enlist(self, worker: str) -> None:
+        self._shards[worker] = ThreadedShard(self._graph, self._settings, worker, lambda _, each: self._deliver(each))
+
+    def send(self, to: str, message: object) -> None:
+        self._shards[to].deliver(message)
+
+    def dismiss(self, worker: str) -> None:
+        del self._shards[worker]
+
+    def disband(self) -> None:
+        for shard in self._shards.values():
+            shard.cancel()
+            shard.closed.wait()

@@ -1,0 +1,298 @@
+"""Decides where a job's tasks go, at each start and while it runs. The policies themselves are the scheduler's."""
+
+import itertools
+import logging
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from streamgpu.checkpoints.model import Checkpoint
+from streamgpu.core.blame import Blame
+from streamgpu.core.errors import TopologyError, suggest
+from streamgpu.devices.cpu import core_count
+from streamgpu.planner.devices import CPU
+from streamgpu.planner.graph import Graph, Process, Read
+from streamgpu.planner.passes import make_plan
+from streamgpu.planner.plan import Stage
+from streamgpu.runtime import costs, recovery, shapes
+from streamgpu.runtime.dealing import deal
+from streamgpu.runtime.fleet import CLIENT, LOCAL, Fleet
+from streamgpu.runtime.layout import Layout, Seat, Seating, even_owners
+from streamgpu.runtime.partitions import Partitions
+from streamgpu.runtime.rates import Rates
+from streamgpu.runtime.requests import Request
+from streamgpu.runtime.roster import Roster
+from streamgpu.runtime.settings import Settings
+from streamgpu.runtime.status import ShardStatus, added
+from streamgpu.runtime.steps import Goal, Move
+from streamgpu.runtime.workload import Describer, Source
+from streamgpu.scheduler.groups import even_out
+from streamgpu.scheduler.model import Cluster, Decision, Slot, Workload
+
+if TYPE_CHECKING:
+    from streamgpu.scheduler.balancer import Balancer
+
+_MOST_STEPS = 32
+_GPU_READERS = 4
+_KEPT_MOVES = 50
+_log = logging.getLogger("streamgpu")
+
+
+class Pilot:
+    """It lasts as long as the job, so a restart keeps the sizes and costs that the last attempt had."""
+
+    step_bytes = 4 << 20
+    """About how much of a stage's state moves in one step."""
+
+    def __init__(self, graph: Graph, settings: Settings, fleet: Fleet, remote: bool, has_store: bool) -> None:
+        self.fleet = fleet
+        self.remote = remote
+        self._settings = settings
+        threads = settings.threads or core_count()
+        if remote:
+            threads = sum(self._lanes(self._survey(), CPU).values()) or 1
+        self.plan = make_plan(graph, threads=threads, device=settings.device)
+        self._stages = {stage.name: stage for stage in self.plan.stages}
+        self._describer = Describer(self.plan, settings, has_store)
+        self._sizes: dict[str, int] = {}
+        self._costs: dict[str, costs.Cost] = {}
+        self._leaders: dict[str, Mapping[str, str]] = {}
+        self._balancer: Balancer | None = None
+        self._reviewed: Sequence[ShardStatus] = ()
+        self._since: Sequence[ShardStatus] = ()
+        """The first reading in this layout."""
+        self.reviews = settings.autoscale
+        self.reasons: Mapping[str, str] = {}
+        """For the first layout, by stage."""
+        self.moves: deque[dict[str, Any]] = deque(maxlen=_KEPT_MOVES)
+
+    def first_layout(self, restored: Checkpoint | None) -> Layout:
+        if restored is not None:
+            recovery.check_restorable(self.plan, restored)
+        kept = restored.header.measured if restored else {}
+        self._costs = self._costs or costs.first_costs(self.plan, kept)
+        self._reviewed = self._since = ()
+        cluster = self._survey()
+        sources = {stage.name: self._list(stage, restored) for stage in self._spouts()} if self.remote else {}
+        sizes = {name: self._first_size(stage, cluster, sources) for name, stage in self._stages.items()} | self._sizes
+        if self.remote or (kept and len(cluster.processors) > 1):
+            from streamgpu.scheduler.placement import place
+
+            workload = self._describer.workload(cluster, sizes, self._costs, sources)
+            placement = place(cluster, workload, self._settings.scheduler)
+            slots, self.reasons = placement.slots, placement.reasons
+        else:
+            devices = {name: stage.device for name, stage in self._stages.items()} | self._describer.wishes.devices
+            slots = {name: (Slot(LOCAL, devices[name]),) * tasks for name, tasks in sizes.items()}
+        ids, seatings = itertools.count(), {}
+        for name, stage in self._stages.items():
+            tasks, dealt = len(slots[name]), deal(sources[name], slots[name], cluster, {}) if name in sources else {}
+            owners = even_owners(self.plan.graph.key_groups, tasks if self._is_keyed(stage) else 1)
+            seatings[name] = Seating(tuple(Seat(next(ids), slot) for slot in slots[name]), tasks, owners, dealt)
+        return Layout(0, seatings, _sites(cluster))
+
+    def measured(self, roster: Roster) -> dict[str, Any]:
+        """For a checkpoint: the mean costs since the layout last changed."""
+        statuses = roster.statuses()
+        self._since = self._since or statuses
+        found = Rates(self._since, statuses).costs(self._costs)
+        return costs.encode(found if any(cost.rows_per_second for cost in found.values()) else self._costs)
+
+    def review(self, roster: Roster, now: float) -> Move | None:
+        from streamgpu.scheduler.balancer import Balancer
+
+        layout, earlier, statuses = roster.layout, self._reviewed, roster.statuses()
+        self._reviewed, self._since = statuses, self._since or statuses
+        rates = Rates(earlier, statuses)
+        if any(seat.id not in rates.busy for seat in layout.seats()):
+            return None
+        found, cluster, sources = rates.costs(self._costs), self._survey(), self._sources(statuses)
+        if any(cost.rows_per_second for cost in found.values()):
+            self._costs = found
+        if not set(layout.workers) <= {processor.slot.worker for processor in cluster.processors}:
+            return None  # One has been lost, which is about to end this attempt.
+        keyed = [name for name in rates.group_rows if rates.group_rows[name].any()]
+        self._balancer = self._balancer or Balancer(self._settings.scheduler)
+        decision = self._balancer.observe(
+            now,
+            cluster,
+            self._describer.workload(cluster, _sizes(layout), found, sources),
+            _slots(layout),
+            {name: layout.stages[name].owners for name in self._stages if self._is_keyed(self._stages[name])},
+            {n: rates.group_rows[n] * found[n].rows_per_second / rates.group_rows[n].sum() for n in keyed},
+            waiting={name: rates.held[name] for name in sources},
+            task_busy={name: [rates.busy[seat.id] for seat in each.seats] for name, each in layout.stages.items()},
+        )
+        decision = decision or self._share_new_partitions(layout, cluster, statuses)
+        return self._move(decision, layout, cluster, statuses) if decision else None
+
+    def by_hand(self, roster: Roster, request: Request) -> Move | None:
+        layout, statuses, cluster, wishes = roster.layout, roster.statuses(), self._survey(), self._describer.wishes
+        if request.device or request.worker:
+            slots = {name: self._slots_for(name, request, layout, cluster) for name in request.tasks}
+        elif self.remote:
+            from streamgpu.scheduler.balancer import resize
+
+            slots = dict(
+                resize(cluster, self._workload(cluster, layout, statuses), _slots(layout), request.tasks).slots
+            )
+        else:
+            slots = {name: _stretched(layout.stages[name].slots, tasks) for name, tasks in request.tasks.items()}
+        wishes.sized |= request.tasks.keys()
+        self._sizes |= request.tasks
+        wishes.devices |= dict.fromkeys(request.tasks if request.device else (), request.device or "")
+        wishes.workers |= dict.fromkeys(request.tasks if request.worker else (), request.worker or "")
+        slots = {name: each for name, each in slots.items() if each != layout.stages[name].slots}
+        for stage in (self._stages[name] for name in slots):
+            if isinstance(stage.head.step, Process) and not stage.head.step.bolt.movable:
+                message = "%s does not say movable = True. Only its ctx.state will move, and not its attributes."
+                _log.warning(message, stage.head)
+        changes = (f'"{name}" {layout.stages[name].tasks} -> {_described(each)}' for name, each in slots.items())
+        reason = f"asked for by hand: {', '.join(changes)}"
+        return self._move(Decision(slots=slots, reason=reason), layout, cluster, statuses) if slots else None
+
+    def relieve(self, roster: Roster, stage: str) -> Move | None:
+        slots = roster.layout.stages[stage].slots
+        self._describer.wishes.devices[stage] = CPU
+        reason = f'"{stage}" goes to the host, since its device is short of memory'
+        decision = Decision(slots={stage: tuple(Slot(slot.worker, CPU) for slot in slots)}, reason=reason)
+        if decision.slots[stage] == slots:
+            return None
+        return self._move(decision, roster.layout, self._survey(), roster.statuses())
+
+    def moved(self, move: Move, layout: Layout, now: float, seconds: float) -> None:
+        self._sizes |= {name: layout.stages[name].tasks for name in move.goals}
+        self._reviewed = self._since = ()
+        self.moves.append({"reason": move.reason, "seconds": seconds, "tasks": _sizes(layout)})
+        if self._balancer is not None:
+            self._balancer.applied(now, seconds)
+
+    def _move(self, decision: Decision, layout: Layout, cluster: Cluster, statuses: Sequence[ShardStatus]) -> Move:
+        sources, state_bytes = self._sources(statuses), added(status.state_bytes for status in statuses)
+        goals = {}
+        for name in (each for each in self._stages if each in decision.slots or each in decision.owners):
+            stage, now = self._stages[name], layout.stages[name]
+            slots, owners = decision.slots.get(name, now.slots), now.owners
+            if self._is_keyed(stage):
+                owners = decision.owners.get(name) or (
+                    owners if len(slots) == now.tasks else even_out(owners, len(slots))
+                )
+            # With any other input, a task that has yet to give up all its keys would not get the rows that they need.
+            gradual = shapes.groupings_into(self.plan, stage) == {"fields"}
+            steps = min(_MOST_STEPS, math.ceil(state_bytes[name] / self.step_bytes)) if gradual else 1
+            dealt = deal(sources[name], slots, cluster, _readers(name, statuses)) if name in sources else {}
+            goals[name] = Goal(slots, owners, max(1, steps), dealt)
+        return Move(goals, _sites(cluster), decision.reason)
+
+    def _share_new_partitions(
+        self, layout: Layout, cluster: Cluster, statuses: Sequence[ShardStatus]
+    ) -> Decision | None:
+        """One worker finds them all."""
+        for name, source in self._sources(statuses).items():
+            step, seating, readers = self._stages[name].head.step, layout.stages[name], _readers(name, statuses)
+            if isinstance(step, Read) and not step.spout.bounded and self._describer.may_move(self._stages[name]):
+                dealt = deal(source, seating.slots, cluster, readers)
+                if dealt != readers:
+                    return Decision(slots={name: seating.slots}, reason=f'the partitions of "{name}" are uneven')
+        return None
+
+    def _slots_for(self, name: str, request: Request, layout: Layout, cluster: Cluster) -> tuple[Slot, ...]:
+        stage, every = self._stages[name], [p.slot for p in cluster.processors if p.slot.worker != CLIENT]
+        workers = list(dict.fromkeys(slot.worker for slot in every))
+        if request.worker not in (None, *workers):
+            hint = suggest(str(request.worker), workers)
+            raise TopologyError(f'there is no worker "{request.worker}". {hint}There are {", ".join(workers)}.')
+        slots: list[Slot] = []
+        for now in _stretched(layout.stages[name].slots, request.tasks[name]):
+            wanted = Slot(request.worker or now.worker, request.device or now.device)
+            if self.remote and wanted not in every:
+                others = [slot for slot in every if slot.device == wanted.device and not request.worker]
+                if not others:
+                    which = f'worker "{request.worker}" does not have' if request.worker else "no worker has"
+                    raise TopologyError(f'{stage.head} cannot move to "{wanted.device}", which {which}.')
+                wanted = slots[0] if slots and isinstance(stage.head.step, Read) else others[len(slots) % len(others)]
+            if wanted.worker != now.worker and not self._describer.may_move(stage):
+                why = "it lives in your own process" if shapes.in_client(stage) else "the job has no checkpoints"
+                raise TopologyError(f"{stage.head} cannot move to another worker, since {why}.")
+            slots.append(wanted)
+        return tuple(slots)
+
+    def _first_size(self, stage: Stage, cluster: Cluster, sources: Mapping[str, Source]) -> int:
+        if not self.remote or stage.head.parallelism or stage.takes_arrow or shapes.why_fixed(self.plan, stage):
+            return stage.tasks
+        lanes = sorted(self._lanes(cluster, stage.device).values(), reverse=True) or [1]
+        if not isinstance(stage.head.step, Read):
+            return min(stage.tasks if stage.device == CPU else len(lanes), self.plan.graph.key_groups)
+        return 1 if shapes.in_client(stage) else sum(lanes[: max(1, len(sources[stage.name].partitions))])
+
+    def _lanes(self, cluster: Cluster, device: str) -> dict[str, int]:
+        """Return how many tasks can read at once on each worker that has the device."""
+        usable = [each for each in cluster.processors if each.slot.worker != CLIENT and not each.draining]
+        threads = {each.slot.worker: max(1, round(each.capacity)) for each in usable if each.slot.device == CPU}
+        having = (each.slot.worker for each in usable if each.slot.device == device)
+        return {worker: threads[worker] if device == CPU else min(threads[worker], _GPU_READERS) for worker in having}
+
+    def _list(self, stage: Stage, restored: Checkpoint | None) -> Source:
+        assert isinstance(stage.head.step, Read)
+        spout, state = stage.head.step.spout, restored.header.spouts.get(stage.name) if restored else None
+        if (
+            not self._describer.is_divisible(stage)
+            or spout._in_client
+            or (restored and restored.header.status == "finished")
+        ):
+            return Source()
+        names = Partitions(spout, blame := Blame(str(stage.head)), state.partitions if state else None).start()
+        with blame:
+            self._leaders[stage.name] = spout._leaders()
+        return Source(names, self._leaders[stage.name])
+
+    def _sources(self, statuses: Sequence[ShardStatus]) -> dict[str, Source]:
+        sources = {}
+        for stage in self._spouts():
+            lag = sum(feed.lag or 0 for status in statuses for feed in status.feeds if feed.spout == stage.name)
+            names = sorted(_readers(stage.name, statuses)) if self._describer.is_divisible(stage) else []
+            sources[stage.name] = Source(names, self._leaders.get(stage.name, {}), lag)
+        return sources
+
+    def _workload(self, cluster: Cluster, layout: Layout, statuses: Sequence[ShardStatus]) -> Workload:
+        return self._describer.workload(cluster, _sizes(layout), self._costs, self._sources(statuses))
+
+    def _survey(self) -> Cluster:
+        cluster, threads = self.fleet.survey(), self._settings.threads
+        if threads is None:
+            return cluster
+        processors = [replace(p, capacity=threads) if p.slot.device == CPU else p for p in cluster.processors]
+        return replace(cluster, processors=processors)
+
+    def _spouts(self) -> list[Stage]:
+        return [stage for stage in self.plan.stages if isinstance(stage.head.step, Read)]
+
+    def _is_keyed(self, stage: Stage) -> bool:
+        return "fields" in shapes.groupings_into(self.plan, stage)
+
+
+def _sites(cluster: Cluster) -> dict[str, tuple[str, str]]:
+    return {processor.slot.worker: (processor.node, processor.rack) for processor in cluster.processors}
+
+
+def _sizes(layout: Layout) -> dict[str, int]:
+    return {name: seating.tasks for name, seating in layout.stages.items()}
+
+
+def _slots(layout: Layout) -> dict[str, tuple[Slot, ...]]:
+    return {name: seating.slots for name, seating in layout.stages.items()}
+
+
+def _readers(spout: str, statuses: Sequence[ShardStatus]) -> dict[str, str]:
+    feeds = ((status.worker, feed) for status in statuses for feed in status.feeds if feed.spout == spout)
+    return {name: worker for worker, feed in feeds for name in feed.partitions}
+
+
+def _stretched(slots: Sequence[Slot], tasks: int) -> tuple[Slot, ...]:
+    return tuple(itertools.islice(itertools.cycle(slots), tasks))
+
+
+def _described(slots: Sequence[Slot]) -> str:
+    return f"{len(slots)} on {', '.join(dict.fromkeys(f'{slot.device} of {slot.worker}' for slot in slots))}"

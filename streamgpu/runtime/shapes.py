@@ -1,0 +1,37 @@
+"""What a stage's inputs and contents allow to be done with it."""
+
+from streamgpu.core.groupings import Kind
+from streamgpu.planner.graph import Process, Read, Write
+from streamgpu.planner.plan import Calling, Exchange, Link, Plan, Stage
+
+
+def groupings_into(plan: Plan, stage: Stage) -> set[Kind]:
+    every = (target for each in plan.stages for target in each.walk())
+    return {target.grouping.kind for target in every if isinstance(target, Exchange) and target.to is stage}
+
+
+def runs_python(stage: Stage) -> bool:
+    step = stage.head.step
+    if isinstance(step, Write):
+        return not type(step.sink).__module__.startswith("streamgpu.connectors")
+    links = (target for target in stage.walk() if isinstance(target, Link))
+    return isinstance(step, Process) or any(isinstance(link.operator, Calling) for link in links)
+
+
+def in_client(stage: Stage) -> bool:
+    step = stage.head.step
+    return step.spout._in_client if isinstance(step, Read) else isinstance(step, Write) and step.sink._in_client
+
+
+def why_fixed(plan: Plan, stage: Stage) -> str | None:
+    """Say why its number of tasks cannot change, if it cannot."""
+    step, kinds = stage.head.step, groupings_into(plan, stage)
+    if isinstance(step, Write):
+        return "a sink has one task"
+    if "direct" in kinds:
+        return "the bolts that feed it by direct_grouping() choose its tasks by number"
+    if isinstance(step, Read | Process):
+        return None
+    if kinds == {"global"}:
+        return "it has no keys to share out"
+    return "a new task would have missed the rows that went to all" if "all" in kinds else None
