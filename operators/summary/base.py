@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import StoredBolt, TaskState
 from streamgpu.columns.batch import TIME, Batch
@@ -47,6 +49,8 @@ def bound_spans(
 
 
 class Summary(StatefulOperator):
+    moves_in_place = True
+
     def __init__(self, work: Work, panes: Panes, lane: Lane) -> None:
         self._work, self._panes, self._lane = work, panes, lane
         self._totals = Tally(work.blueprint, panes, lane)
@@ -62,6 +66,12 @@ class Summary(StatefulOperator):
     def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]], tasks: int) -> None:
         self._totals.restore(stored, read, tasks)
         self._watermark_us = min(facts["watermark_us"] for facts in stored.facts)
+
+    def hand_over(self, leaving: NDArray[np.bool_]) -> TaskState:
+        return TaskState({**self._work.facts, "watermark_us": self._watermark_us}, self._totals.hand_over(leaving))
+
+    def take_over(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
+        self._totals.take_over(stored, read)
 
     def _spanned(self, chosen: Picked, after_us: int) -> Batch:
         """Return the results of windows that start with their earliest row and end `after_us` their latest."""

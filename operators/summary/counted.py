@@ -53,6 +53,8 @@ def find_least(count: int, values: Longs, least: Longs) -> None:
 
 
 class Counted(Summary):
+    moves_in_place = False  # Its waiting rows cannot be taken out by key.
+
     def __init__(self, work: Work, size: int, form: WaitingForm, holds_back: bool, lane: Lane) -> None:
         """With `holds_back`, open windows hold the watermark, since the stream's end emits them at their own times."""
         super().__init__(work, Panes(MILLISECOND_US, MILLISECOND_US), lane)

@@ -236,8 +236,11 @@ class WholeRows(Recipe):
 
 
 def _column(typed: Typed) -> str:
-    """Aggregates of the same values share them. The space keeps the name apart from any key's."""
-    return " " + typed.stable_name
+    """Aggregates of the same values share them. The space keeps the name apart from any key's.
+
+    A decimal that is counted comes as booleans under its own name, so the decimal itself needs another.
+    """
+    return (" #decimal " if pa.types.is_decimal(typed.type) else " ") + typed.stable_name
 
 
 def _plain(type: pa.DataType) -> pa.DataType:

@@ -18,8 +18,8 @@ Its parts have the columns that `aggregate_state.py` describes, and are all keye
                    is the integer sums of the high and low words.
     members DIGEST a row for each member of each group, with the further `key(#member)`: a distinct value, a packed row,
                    or a register or bucket of `sketches.py`. Its weight is `count(#member)` or `max(#weight)`.
-    waiting        for count windows, the rows that the watermark has not passed: `key N x` and `value x` for each key
-                   and input, and `time`, `source` and `offset`.
+    waiting        for count windows, the rows that the watermark has not passed: `key N x` for each key, `TYPE x`
+                   for each input, and `time`, `source` and `offset`.
 """
 
 from collections.abc import Mapping, Sequence

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import Part, StoredBolt
 from streamgpu.columns.batch import TIME, Batch
@@ -20,8 +22,9 @@ from streamgpu.operators.summary.recipes import MEMBER, WEIGHT, Recipe, Side
 from streamgpu.operators.summary.sketches import Members
 from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.layout import Layout
+from streamgpu.state.moves import leaving_rows
 from streamgpu.state.panes import Panes
-from streamgpu.state.rows.words import NO_ROW, Words, numbered, picked, put, where, words_of
+from streamgpu.state.rows.words import NO_ROW, Words, joined, numbered, picked, put, where, words_of
 from streamgpu.state.source import find_kernel, partial_kernel, result_kernel
 from streamgpu.state.table import Selection, Table
 
@@ -198,20 +201,45 @@ class Tally:
 
     def snapshot(self) -> dict[str, Part]:
         if self._saved is None:
-            self._saved = {name: self._part(name) for name in self.tables}
+            found = {name: table.everything() for name, table in self.tables.items()}
+            self._saved = {
+                name: self._part(name, self.tables[name].in_arrival_order(each).records if each else None)
+                for name, each in found.items()
+            }
         return self._saved
+
+    def hand_over(self, leaving: NDArray[np.bool_]) -> dict[str, Part]:
+        self._saved, parts, lane, keys = None, {}, self._lane, self._blueprint.keys.names
+        for name, table in self.tables.items():
+            pieces = self.pieces(name, found.records) if (found := table.everything()) else ()
+            going = [
+                picked(piece, leaving_rows(self.partials(name, piece), keys, leaving, lane), lane) for piece in pieces
+            ]
+            records = joined(going, lane)
+            parts[name] = self._part(name, records)
+            table.remove(records, recurring=True)
+        return parts
+
+    def take_over(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]) -> None:
+        for name in self.tables:
+            for batch in self._stored_pieces(name, stored, read):
+                self.merge(name, batch)
 
     def restore(self, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]], tasks: int) -> None:
         for name, table in self.tables.items():
             if name in stored.parts and (part := stored.parts[name]).rows:
-                columns = self._blueprint.forms[name].columns_in(part)
-                most = max(self._lane.batch_bytes // (table.layout.width * WORD_BYTES), 1)
-                pieces = (batch.slice(at, most) for batch in read(name) for at in range(0, batch.num_rows, most))
-                table.load((partial_batch(piece, columns) for piece in pieces), -(-part.rows // tasks))
+                table.load(self._stored_pieces(name, stored, read), -(-part.rows // tasks))
 
-    def _part(self, name: str) -> Part:
-        table, form = self.tables[name], self._blueprint.forms[name]
-        pieces = self.pieces(name, table.in_arrival_order(found).records) if (found := table.everything()) else ()
+    def _stored_pieces(
+        self, name: str, stored: StoredBolt, read: Callable[[str], Iterable[pa.RecordBatch]]
+    ) -> Iterator[Batch]:
+        columns = self._blueprint.forms[name].columns_in(stored.parts[name])
+        most = max(self._lane.batch_bytes // (self.tables[name].layout.width * WORD_BYTES), 1)
+        for batch in read(name):
+            yield from (partial_batch(batch.slice(at, most), columns) for at in range(0, batch.num_rows, most))
+
+    def _part(self, name: str, records: Words | None) -> Part:
+        form, pieces = self._blueprint.forms[name], self.pieces(name, records) if records else ()
         batches = (self.partials(name, piece).to_arrow(self._lane) for piece in pieces)
         return form.part(batch.cast(pa.schema([(out.name, out.type) for out in form.outputs])) for batch in batches)
 

@@ -20,7 +20,7 @@ class WaitingForm:
             {name: typed.type for name, typed in columns.items()} | dict.fromkeys(hidden, pa.int64())
         )
         self._keys = tuple(f"key {at} {identity(typed.stable_name)}" for at, typed in enumerate(keys.values()))
-        names = [*self._keys, *(f"value {identity(typed.stable_name)}" for typed in inputs.values())]
+        names = [*self._keys, *(f"{host_type(typed.type)} {identity(typed.stable_name)}" for typed in inputs.values())]
         self._texts = [readable(typed.stable_name) for typed in columns.values()]
         names += [name.removeprefix(HIDDEN) for name in hidden]
         self._stored = pa.schema(zip(names, map(host_type, self.schema.types), strict=True))
