@@ -11,11 +11,11 @@ from streamgpu.columns.batch import Batch
 from streamgpu.core.time import AFTER_ALL_US
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import INT_MIN, Longs, atomic_load, thread_count, thread_index
+from streamgpu.kernels.lang import INT_MIN, Longs, thread_count, thread_index
 from streamgpu.operators.summary.base import Summary, Work
 from streamgpu.operators.summary.tally import EARLIEST, GROUPS, LATEST, narrowed
 from streamgpu.state.panes import Panes
-from streamgpu.state.rows.words import NO_ROW, numbered, picked, where
+from streamgpu.state.rows.words import NO_ROW, numbered, picked, put, where
 from streamgpu.state.table import Selection
 
 
@@ -30,12 +30,11 @@ def link_records(
 
 
 @kernel
-def shorten_links(count: int, due: Longs, links: Longs) -> None:
-    """Each launch at least halves the way to a chain's end. Whatever another thread writes is further along it."""
+def shorten_links(count: int, due: Longs, links: Longs, further: Longs) -> None:
+    """Find each link's own link, which halves the way to the end of its chain."""
     for at in range(thread_index(), count, thread_count()):
-        link = atomic_load(links, due[at])
-        if link != NO_ROW and atomic_load(links, link) != NO_ROW:
-            links[due[at]] = atomic_load(links, link)
+        link = links[due[at]]
+        further[at] = links[link] if link != NO_ROW and links[link] != NO_ROW else link
 
 
 class Sessions(Summary):
@@ -78,9 +77,10 @@ class Sessions(Summary):
         links = numbered(NO_ROW, latest.count, lane, step=0)
         times = earliest.buffer, latest.buffer, latest.stride
         lane.launch(link_records, count, count, due.indices, followers.buffer, *times, self._gap_us, links.buffer)
-        for _ in range(min(count, (due.last_pane - due.first_pane) // 2).bit_length()):
-            lane.launch(shorten_links, count, count, due.indices, links.buffer)
         ends = picked(links, due.records, lane)
+        for _ in range(min(count, (due.last_pane - due.first_pane) // 2).bit_length()):
+            lane.launch(shorten_links, count, count, due.indices, links.buffer, ends.buffer)
+            put(links, due.records, ends, lane)
         moving = where(ends, lane, 0)
         if moving.count:
             chosen = totals.pick(narrowed(due, picked(due.records, moving, lane)))
