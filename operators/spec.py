@@ -92,6 +92,8 @@ class StatefulSpec(_Spec):
     """Whether its inputs must have event time, even if nothing reads that of its output."""
     timeless_inputs: frozenset[int] = frozenset()
     """Those whose time and watermarks play no part, such as a table's changes. Their end is not seen either."""
+    untimed_inputs: frozenset[int] = frozenset()
+    """Those that have no time, and whose end it waits for. Its output takes its time from the others."""
     makes_time = False
     """Whether its output's time and watermark come from the wall clock, and not from its inputs."""
     update_key: tuple[str, ...] | None = None
@@ -107,6 +109,9 @@ class StatefulSpec(_Spec):
     @abstractmethod
     def difference_from(self, use: Use, stored: StoredBolt) -> str | None:
         """Say why it cannot take this state, which is of its own kind, if it cannot."""
+
+    def takes_time_from(self, input: int) -> bool:
+        return not (self.makes_time or input in self.timeless_inputs or input in self.untimed_inputs)
 
     def ordered_by(self, use: Use) -> Sequence[str] | None:
         """The output columns whose hash gives `ORDER`, if that is read. None if the operator emits `ORDER` itself."""

@@ -103,7 +103,7 @@ class Node:
         if not isinstance(self.step, Operate):
             return list(self.inputs)
         spec = self.step.spec
-        return [edge for at, edge in enumerate(self.inputs) if not (spec.makes_time or at in spec.timeless_inputs)]
+        return [edge for input, edge in enumerate(self.inputs) if spec.takes_time_from(input)]
 
     def __str__(self) -> str:
         kind = "spout" if isinstance(self.step, Read) else "sink" if isinstance(self.step, Write) else "bolt"

@@ -48,7 +48,7 @@ def reads(node: Node, input: int, needs: Needs) -> set[Path]:
     if isinstance(step, Operate):
         spec, use = step.spec, use_of(Port(node), needs)
         intake = spec.intakes(use)[input]
-        timed = (spec.needs_time or use.time) and not (spec.makes_time or input in spec.timeless_inputs)
+        timed = (spec.needs_time or use.time) and spec.takes_time_from(input)
         paths = {path for typed in intake.columns.values() for path in typed.paths}
         return paths.union([(TIME,)] if timed else (), ORDER_PATHS if intake.order else ())
     everything: set[Path] = {(name,) for name in node.inputs[input].source.schema.names}

@@ -35,7 +35,10 @@ class Case:
     tables: dict[str, pa.Table]
     """Each spout's rows as they arrive, in one partition. Column "ts" is event time in ms, and no row is late."""
     build: Callable[..., sg.Stream]
-    """`build(*streams, parallelism=)` returns the stream of the bolt under test, which reads the tables in order."""
+    """`build(*streams, parallelism=)` returns the stream of the bolt under test, which reads the tables in order.
+
+    If that bolt is further upstream, name it `NAME`.
+    """
     expected: Callable[[], pa.Table | list[tuple]]
     """The oracle's rows, in any order, with times as epoch ms. For an updating stream: the final ones, less `_op`."""
     max_delay: str = "1s"
@@ -103,7 +106,8 @@ def _build(case, spout_of, parallelism):
         else:
             stream = topology.spout(name, spout_of(table), event_time="ts", max_delay=case.max_delay)
             streams.append(stream.filter(sg.col("ts").cast(pa.int64()) < _FAR_MS))
-    return topology, collect(case.build(*streams, parallelism=parallelism if case.keyed else 1).named(NAME))
+    stream = case.build(*streams, parallelism=parallelism if case.keyed else 1)
+    return topology, collect(stream if any(node.name == NAME for node in topology._graph.nodes) else stream.named(NAME))
 
 
 def _run_bounded(case, device, batch_rows, threads, parallelism):
@@ -129,18 +133,11 @@ def _run_stepped(case, device, variant):
         elif variant == "crash" and at == 3 * len(pushes) // 4:
             harness.restore(build(1), device="cpu")
         elif variant == "rebalance" and case.keyed and at in (len(pushes) // 3, 2 * len(pushes) // 3):
-            _rebalance(harness, build, 3 if at == len(pushes) // 3 else 1)
+            harness.rebalance({NAME: 3 if at == len(pushes) // 3 else 1})
     if variant == "small batches" and case.forgets:
         return _let_time_pass(case, harness)
     harness.finish()
     return harness.output("out")
-
-
-def _rebalance(harness, build, tasks):
-    if hasattr(harness, "rebalance"):
-        harness.rebalance({NAME: tasks})
-    else:
-        harness.restore(build(tasks))
 
 
 def _pushes(case, rng, count):

@@ -94,6 +94,16 @@ def test_processing_time_follows_the_clock_through_a_restore():
     assert suite.stored_rows(harness) == 0
 
 
+def test_processing_time_windows_move_with_their_keys():
+    harness = live(counts(sg.tumbling("10s"), time="processing", emit="2s"), None)
+    for tasks in (3, 1, 2):
+        harness.push("in", {"k": range(20), "ts": [0] * 20})
+        harness.advance("4s")
+        harness.rebalance({suite.NAME: tasks})
+    assert sorted(suite.settled(harness.output("out"))) == [(0, 10_000, key, 3) for key in range(20)]
+    assert harness.output("out").num_rows == 5 * 20
+
+
 def test_processing_time_takes_the_place_of_event_time_downstream():
     def build(stream):
         sessions = counts(sg.session("2s"), time="processing")(stream)
@@ -126,14 +136,15 @@ def test_early_results_are_replaced_and_the_last_is_final():
     assert suite.stored_rows(harness) == 1
 
 
-@pytest.mark.parametrize("variant", ["threads", "crash"])
+@pytest.mark.parametrize("variant", ["threads", "crash", "rebalance"])
 @pytest.mark.parametrize("window", [sg.session("400ms"), sg.count_window(7), sg.hopping("2s", every="1s")], ids=str)
 def test_a_windows_results_feed_another_at_their_last_instant(window, variant):
     def results(stream, parallelism=None):
         return stream.key_by("k").window(window, parallelism=parallelism).aggregate(n=sg.count())
 
     def build(stream, parallelism):
-        return results(stream, parallelism).window(sg.tumbling("2s")).aggregate(n=sg.col("n").sum())
+        inner = results(stream, parallelism).named(suite.NAME)
+        return inner.window(sg.tumbling("2s")).aggregate(n=sg.col("n").sum())
 
     def expected():
         topology, stream = source(EVENTS, event_time="ts")
