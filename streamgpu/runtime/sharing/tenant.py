@@ -3,14 +3,14 @@
 import contextlib
 import math
 import threading
-import time
 from typing import Any
 
 from streamgpu.devices.base import Lane, Lease
 from streamgpu.devices.registry import get_device
 from streamgpu.runtime.memory import StateBudget
 from streamgpu.runtime.sharing.dispatcher import Dispatcher, Ended, RunQueue
-from streamgpu.runtime.sharing.pressure import LEAST_BATCH_BYTES, Pressure, check_limit
+from streamgpu.runtime.sharing.interpreter import PythonCode
+from streamgpu.runtime.sharing.pressure import Pressure, check_limit
 from streamgpu.runtime.sharing.terms import Terms
 from streamgpu.runtime.sharing.worker import WORKER, Worker
 from streamgpu.runtime.steppable import Steppable, Steps
@@ -18,9 +18,6 @@ from streamgpu.scheduler.dispatch import PRIORITIES
 from streamgpu.scheduler.dispatch.baselines import Fifo
 
 __all__ = ["Tenant", "Terms"]
-
-_MOST_DEFERRED_SECONDS = 0.025
-_RECHECK_SECONDS = 0.001
 
 
 class Tenant:
@@ -31,10 +28,8 @@ class Tenant:
         self.terms = terms
         self.claim = terms.claim()
         self.sharing = sharing
-        self.python_bolts: list[str] = []
+        self.python = PythonCode()
         self.budget = StateBudget(terms.memory_limit_bytes)
-        self.defers_to: list[Tenant] = []
-        """The real-time tenants for whose steps its Python bolts wait. The worker sets it."""
         self._threads = threads
         self._ended = ended
         self._worker = worker
@@ -50,14 +45,14 @@ class Tenant:
 
     def add(self, member: Steppable) -> None:
         """Start stepping a member. `ended` is called once for it, on its thread, with its error if it failed."""
-        if member.python and member.name not in self.python_bolts:
-            self.python_bolts.append(member.name)
+        if member.python and member.name not in self.python.names:
+            self.python.names.append(member.name)
             self._worker.review()
         dispatcher = Dispatcher(Fifo(), 1) if member.own_thread else self._worker.dispatcher(member.device)
         pressure = self._pressure(member.device)
         life = _watched(member, pressure) if pressure.room.device.is_gpu else member.run()
-        if member.python and member.own_thread:
-            life = self._deferring(life)
+        if member.python:
+            life = self.python.restrained(member, life)
         with self._lock:
             if member.own_thread:
                 queue = RunQueue(dispatcher, self.claim, 1, member.name, self._on_end)
@@ -99,11 +94,8 @@ class Tenant:
         return self._pressure(device_name).room.lane()
 
     def batch_bytes(self, device_name: str) -> int:
-        """How large one of its batches may be now: the device's size, or less while memory is short."""
-        # A spout sizes batches by its own time alone, and one call in a Python bolt can keep the GIL for a whole batch.
-        if self.python_bolts and self._batch_seconds < math.inf:
-            return LEAST_BATCH_BYTES
-        return self._pressure(device_name).room.batch_bytes
+        """How large one of its batches may be now: the device's size, or less for the sake of memory or the GIL."""
+        return int(min(self._pressure(device_name).room.batch_bytes, self.python.most_batch_bytes()))
 
     def batch_seconds(self) -> float:
         """How long one of its batches may take now, for the sake of more urgent tenants."""
@@ -115,7 +107,6 @@ class Tenant:
             for queue in self._shared.values():
                 queue.expect(seconds)
 
-    @property
     def is_running(self) -> bool:
         return any(queue.running for queue in list(self._shared.values()))
 
@@ -152,17 +143,6 @@ class Tenant:
                 if self._closed:
                     room.close()
             return self._pressures[device.name]
-
-    def _deferring(self, life: Steps) -> Steps:
-        """A thread of its own needs no slot, but it takes the GIL from a real-time batch at each of its many calls."""
-        with contextlib.closing(life):
-            while True:
-                latest = time.monotonic() + _MOST_DEFERRED_SECONDS
-                while any(other.is_running for other in self.defers_to) and (now := time.monotonic()) < latest:
-                    yield now + _RECHECK_SECONDS
-                if (until := next(life, None)) is None:
-                    return
-                yield until
 
     def _on_end(self, member: Steppable, error: BaseException | None) -> None:
         with self._lock:

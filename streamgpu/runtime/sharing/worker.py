@@ -83,11 +83,12 @@ class Worker:
             urgent = [tenant for tenant in self._tenants if tenant.claim.priority == "realtime"]
             for tenant in self._tenants:
                 tenant.cut_batches(policy.batch_seconds(tenant.claim, claims))
-                tenant.defers_to = urgent if policy.cuts_batches and tenant not in urgent else []
+                defers = policy.cuts_batches and tenant not in urgent
+                tenant.python.defers_to = [other.is_running for other in urgent if defers]
             self._mind_the_interpreter(urgent)
 
     def _mind_the_interpreter(self, urgent: "list[Tenant]") -> None:
-        pairs = [(a, b) for a in urgent for b in self._tenants if b is not a and b.python_bolts]
+        pairs = [(a, b) for a in urgent for b in self._tenants if b is not a and b.python.names]
         if pairs and self._usual_switch_seconds is None:
             self._usual_switch_seconds = sys.getswitchinterval()
             sys.setswitchinterval(min(_SWITCH_SECONDS, self._usual_switch_seconds))
@@ -101,7 +102,7 @@ class Worker:
                     "runs, each of the dozens of calls that a real-time batch makes can wait %g ms for the "
                     "interpreter, or as long as any one call that keeps it, against a target of %g ms. To avoid "
                     "that, run them in separate processes or on a cluster.",
-                    *(victim.claim.name, holder.python_bolts[0], holder.claim.name),
+                    *(victim.claim.name, holder.python.names[0], holder.claim.name),
                     *(sys.getswitchinterval() * 1e3, victim.claim.latency_seconds * 1e3),
                 )
         self._warned = set(pairs)

@@ -12,6 +12,7 @@ from streamgpu.runtime.sharing.tenant import Tenant, Terms
 from streamgpu.runtime.sharing.worker import Worker
 from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN, Steppable
 from streamgpu.scheduler.dispatch import DEFAULT_SHARING, SHARING
+from tests.harness import wait_until
 
 PATIENCE = 60
 
@@ -251,7 +252,7 @@ def test_python_code_beside_a_real_time_tenant_is_reported_once(join, caplog, ur
     assert sys.getswitchinterval() == pytest.approx(usual)
 
 
-def test_a_python_bolt_gets_small_batches_and_waits_for_real_time_steps_but_not_for_ever(join):
+def test_a_python_bolt_waits_for_real_time_steps_but_not_for_ever(join):
     running, release = threading.Event(), threading.Event()
 
     def hold():
@@ -260,14 +261,29 @@ def test_a_python_bolt_gets_small_batches_and_waits_for_real_time_steps_but_not_
         yield from ()
 
     words, alerts = join("words"), join("alerts", priority="realtime")
-    usual = words.batch_bytes("cpu")
     alerts.add(Member(hold))
     assert running.wait(PATIENCE)
     started = time.monotonic()
     words.add(Member(steps(3), own_thread=True, python=True))
     assert errors(words) == [None]
     assert time.monotonic() - started >= 4 * 0.025
-    assert words.batch_bytes("cpu") == 64 << 10
     release.set()
-    alerts.close()
-    assert words.batch_bytes("cpu") == usual
+
+
+def test_batches_stay_small_only_while_python_steps_are_long(join):
+    words, _, sizes = join("words"), join("alerts", priority="realtime"), []
+    usual = words.batch_bytes("cpu")
+
+    def crunch():
+        for _ in range(12):
+            until = time.thread_time() + 0.003
+            while time.thread_time() < until:
+                pass
+            yield AGAIN
+        sizes.append(words.batch_bytes("cpu"))
+
+    for _ in range(2):
+        words.add(Member(crunch, own_thread=True, python=True))
+        assert errors(words) == [None]
+        wait_until(lambda: words.batch_bytes("cpu") == usual)
+    assert max(sizes) <= 128 << 10 < usual

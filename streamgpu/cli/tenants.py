@@ -1,0 +1,97 @@
+"""Runs several topologies in the foreground, as tenants of this process."""
+
+import os
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from urllib.parse import quote
+
+from streamgpu.cli.errors import show
+from streamgpu.connectors import ConsoleSink
+from streamgpu.core.errors import StreamError, TopologyError
+from streamgpu.dsl.options import Options
+from streamgpu.dsl.topology import Topology
+from streamgpu.planner.graph import Write
+from streamgpu.runtime.job import Job
+from streamgpu.runtime.signals import run_all
+
+_LINE_SECONDS = 2.0
+_LONGEST_LINE_SECONDS = 30.0
+
+
+def run_topologies(topologies: Sequence[Topology], options: Options) -> int:
+    """Return the exit status. A mistake in any is raised before a row is read; a failure is that tenant's alone."""
+    by_name = {topology._graph.name: topology for topology in topologies}
+    for name, count in Counter(topology._graph.name for topology in topologies).items():
+        if count > 1:
+            raise TopologyError(f'{count} topologies are named "{name}". Those that run together need a name each.')
+    steps = [node.step for topology in topologies for node in topology._graph.nodes]
+    prints_rows = any(isinstance(step, Write) and isinstance(step.sink, ConsoleSink) for step in steps)
+    board = _Board(prints_rows)
+    try:
+        for name, topology in by_name.items():
+            try:
+                board.running[name] = topology._prepare(_own_store(options, name))
+            except TopologyError:
+                raise
+            except StreamError as error:
+                board.fail(name, error)
+    except BaseException:
+        for job in board.running.values():
+            job._abandon()
+        raise
+    run_all(list(board.running.values()), board.watch)
+    board.watch()
+    return 1 if board.failed else 0
+
+
+def _own_store(options: Options, name: str) -> Options:
+    if not isinstance(options.settings.checkpoint, str | os.PathLike):
+        return options
+    location = os.fspath(options.settings.checkpoint)
+    folder = re.sub(r"[%/]|^\.", lambda unsafe: f"%{ord(unsafe[0]):02X}", name)
+    if "://" in location:
+        place, mark, query = location.partition("?")
+        location = f"{place.rstrip('/')}/{quote(folder)}{mark}{query}"
+    else:
+        location = os.path.join(location, folder)
+    return replace(options, settings=replace(options.settings, checkpoint=location))
+
+
+class _Board:
+    """Gives each tenant's summary or error as soon as it ends, since the others may never."""
+
+    def __init__(self, prints_rows: bool) -> None:
+        self.running: dict[str, Job] = {}
+        self.failed = False
+        self._prints_rows = prints_rows
+        self._started_at: float | None = None
+        self._shown_seconds = 0.0
+
+    def fail(self, name: str, error: StreamError) -> None:
+        self.failed = True
+        print(f'Topology "{name}" failed.', file=sys.stderr)
+        show(error)
+
+    def watch(self) -> None:
+        for name, job in list(self.running.items()):
+            try:
+                print(job.wait(0), file=sys.stderr if self._prints_rows else sys.stdout, flush=True)
+            except TimeoutError:
+                continue
+            except StreamError as error:
+                self.fail(name, error)
+            del self.running[name]
+        self._started_at = self._started_at or time.monotonic()
+        seconds = time.monotonic() - self._started_at
+        if seconds - self._shown_seconds >= min(max(_LINE_SECONDS, seconds / 5), _LONGEST_LINE_SECONDS):
+            self._shown_seconds = seconds
+            for name, job in self.running.items():
+                counts = job.metrics()
+                facts = "  ".join(
+                    f"{what} {counts[f'rows_{what}']:,}" for what in ("read", "late", "rejected", "written")
+                )
+                print(f"[{seconds:.0f} s] topology {name}  {facts}", file=sys.stderr)
