@@ -10,7 +10,15 @@ from streamgpu.devices.registry import get_device, gpu_count, has_gpu_extra
 from streamgpu.kernels import cache
 
 _PACKAGES = ("streamgpu", "pyarrow", "numpy", "numba", "aiokafka", "uvloop")
-_GPU_PACKAGES = ("numba-cuda", "cupy-cuda13x")
+_GPU_PACKAGES = ("numba-cuda", "cupy-cuda13x", "nvidia-ml-py")
+_EXTRAS = {
+    "cluster": ("A cluster", ("ray", "tblib")),
+    "avro": ("Avro", ("fastavro",)),
+    "protobuf": ("Protobuf", ("protobuf", "grpcio-tools")),
+    "postgres": ("Postgres", ("psycopg",)),
+    "onnx": ("An ONNX model", ("onnxruntime",)),
+    "plots": ("Plotting", ("matplotlib",)),
+}
 
 
 def run_doctor() -> bool:
@@ -18,7 +26,11 @@ def run_doctor() -> bool:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"Packages: {_versions(_PACKAGES)}")
     extra = f"installed ({_versions(_GPU_PACKAGES)})" if has_gpu_extra() else missing_extra("CUDA", "gpu")
-    print(f"Extras:\n  gpu: {extra}\nDevices:")
+    print(f"Extras:\n  gpu: {extra}")
+    for name, (purpose, packages) in _EXTRAS.items():
+        whole = all(map(_version, packages))
+        print(f"  {name}: {f'installed ({_versions(packages)})' if whole else missing_extra(purpose, name)}")
+    print("Devices:")
     names = ["cpu", *([f"cuda:{number}" for number in range(gpu_count())] or ["cuda"]), "emulated"]
     passed = [_check(name) for name in names]
     print(f"Kernel cache: {_cache()}")
@@ -50,10 +62,11 @@ def _cache() -> str:
 
 
 def _versions(packages: tuple[str, ...]) -> str:
-    def version(package: str) -> str:
-        try:
-            return importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            return "(not installed)"
+    return ", ".join(f"{package} {_version(package) or '(not installed)'}" for package in packages)
 
-    return ", ".join(f"{package} {version(package)}" for package in packages)
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -15,7 +15,7 @@ import pyarrow as pa
 from pyarrow import flight
 
 from streamgpu.cluster.codec import Frame, decode, encode
-from streamgpu.cluster.errors import ClusterError
+from streamgpu.core.errors import ClusterError
 
 CERTIFICATE, KEY, AUTHORITY, SERVER_NAME = (f"STREAMGPU_TLS_{name}" for name in ("CERT", "KEY", "CA", "NAME"))
 _BYTES = pa.schema([pa.field("bytes", pa.uint8(), nullable=False)])

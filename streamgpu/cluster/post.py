@@ -59,14 +59,15 @@ class Post:
             port.admit_streams(token, self)
         self._start(self._watch)
 
-    def meet(self, member: Member, *, in_touch: bool = False) -> None:
-        """Learn of a member. With `in_touch`, heartbeats go both ways from now on, and not from the first message."""
+    def meet(self, member: Member) -> None:
         self._members[member.name] = member
-        if in_touch:
-            self._silent_beats.setdefault(member, 0)
-            self._outbox(member)
         if self._port is None:
             self._start(self._dial, member, False)
+
+    def keep_in_touch(self, member: Member) -> None:
+        """Send heartbeats and expect them from now on, and not only from the first message."""
+        self._silent_beats.setdefault(member, 0)
+        self._outbox(member)
 
     def send(self, to: str, message: object) -> None:
         if to == self._me.name:

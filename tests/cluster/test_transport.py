@@ -11,10 +11,9 @@ from pyarrow import flight as arrow_flight
 
 from streamgpu.cluster import flight
 from streamgpu.cluster.codec import decode, encode
-from streamgpu.cluster.errors import ClusterError
 from streamgpu.cluster.flight import Line, Port, UnreachableError, new_token
 from streamgpu.cluster.post import Member, Post
-from streamgpu.core.errors import EngineError
+from streamgpu.core.errors import ClusterError, EngineError
 from streamgpu.runtime.fleet import WorkerLostError
 
 WAIT = 60
@@ -115,9 +114,9 @@ def test_a_flush_ends_only_when_all_is_delivered(party):
 
 def test_heartbeats_keep_a_quiet_stream_and_silence_loses_it(party):
     a, b, mute = party("a", silence=3), party("b", silence=3), party("mute")
-    a.post.meet(b.member, in_touch=True)
-    b.post.meet(a.member, in_touch=True)
-    a.post.meet(mute.member, in_touch=True)
+    introduce(a, b, mute)
+    for one, other in ((a, b), (b, a), (a, mute)):
+        one.post.keep_in_touch(other.member)
     member, error = a.faults.get(timeout=WAIT)
     assert member == mute.member and isinstance(error, WorkerLostError) and "for 3 s" in str(error)
     assert a.faults.empty() and b.faults.empty() and a.got.empty()

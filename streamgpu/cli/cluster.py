@@ -1,0 +1,221 @@
+"""The commands that manage the jobs of a cluster."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from streamgpu.cli.errors import reported
+from streamgpu.cli.loading import load_topology
+from streamgpu.cli.options import (
+    AtEnd,
+    Autoscale,
+    Checkpoint,
+    DeviceName,
+    File,
+    Interval,
+    Params,
+    Scheduler,
+    Sharing,
+    Threads,
+    options,
+)
+from streamgpu.core.errors import TopologyError
+
+if TYPE_CHECKING:
+    from streamgpu.cluster.session import Session
+
+Address = Annotated[
+    str, typer.Option("--cluster", metavar="ADDRESS", envvar="STREAMGPU_CLUSTER", help="HOST:PORT of Ray's head node.")
+]
+Name = Annotated[str, typer.Argument(help="The topology's name.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (submit, list_jobs, kill, activate, deactivate, rebalance, drain):
+        app.command(command.__name__.removesuffix("_jobs"), rich_help_panel="On a cluster")(command)
+
+
+def submit(
+    file: File,
+    params: Params = None,
+    threads: Threads = None,
+    device: DeviceName = "auto",
+    checkpoint: Checkpoint = None,
+    checkpoint_interval: Interval = None,
+    at_end: AtEnd = "finish",
+    cluster: Address = "auto",
+    scheduler: Scheduler = "default",
+    autoscale: Autoscale = True,
+    sharing: Sharing = None,
+) -> None:
+    """Give a topology to a cluster, where it runs on after this command."""
+    from streamgpu.cluster import client
+
+    settings = options(
+        threads=threads,
+        device=device,
+        checkpoint=checkpoint,
+        checkpoint_interval=checkpoint_interval,
+        at_end=at_end,
+        scheduler=scheduler,
+        autoscale=autoscale,
+        sharing=sharing,
+    ).settings
+    with reported():
+        _refuse_local(cluster)
+        topology = load_topology(file, params or [])
+        topology._check(settings)
+        news = client.submit(topology._graph, settings, cluster)
+    state = f"waits for room: {news.reason}" if news.state == "waiting" else "is running"
+    print(news.record.report or f'Topology "{topology.name}" {state}.')
+
+
+def list_jobs(
+    cluster: Address = "auto",
+    workers: Annotated[bool, typer.Option("--workers", help="List the workers instead.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the jobs that run, wait or have lately ended."""
+    from streamgpu.cluster.session import NoMasterError
+
+    found: list[dict[str, Any]] = []
+    with reported(), contextlib.suppress(NoMasterError), _session(cluster, for_jobs=False) as session:
+        found = session.call("workers" if workers else "jobs")
+    if as_json:
+        print(json.dumps(found, indent=2))
+    elif not found:
+        print(f"The cluster has no {'workers yet. They start with its first job' if workers else 'jobs'}.")
+    else:
+        _print_table(list(map(_worker_row if workers else _job_row, found)))
+        for each in found:
+            if each["reason"]:
+                print(f'"{each["name"]}" {"waits" if each["state"] == "waiting" else "failed"}: {each["reason"]}')
+
+
+def kill(
+    name: Name,
+    cluster: Address = "auto",
+    drain: Annotated[bool, typer.Option("--drain", help="Close its windows, and finish it for good.")] = False,
+    now: Annotated[bool, typer.Option("--now", help="Do not wait for what it has read to be written.")] = False,
+) -> None:
+    """Stop a job. With checkpoints it is suspended, and submitting it again resumes it."""
+    from streamgpu.cluster.client import follow
+
+    if drain and now:
+        raise typer.BadParameter("--drain and --now exclude each other.")
+    with _job(cluster, name) as (session, id):
+        before = session.call("news", id, 0, False).serial
+        if now:
+            session.call("cancel", id, "It was ended by `streamgpu kill --now`.", False)
+        else:
+            session.call("wish", id, drain=drain)
+        record = follow(session, id, after=before).record
+        if record.error is not None and not now:
+            raise record.error
+    print(record.report or f'Topology "{name}" was ended. What it did after its last checkpoint is discarded.')
+
+
+def activate(name: Name, cluster: Address = "auto") -> None:
+    """Let a job's spouts read again."""
+    with _job(cluster, name) as (session, id):
+        session.call("wish", id, paused=False)
+    print(f'Topology "{name}" is active.')
+
+
+def deactivate(name: Name, cluster: Address = "auto") -> None:
+    """Pause a job's spouts. It keeps its state and its tasks."""
+    with _job(cluster, name) as (session, id):
+        session.call("wish", id, paused=True)
+    print(f'Topology "{name}" is inactive.')
+
+
+def rebalance(
+    name: Name,
+    executors: Annotated[list[str], typer.Option("--executors", "-e", metavar="BOLT=N", help="A bolt's tasks.")],
+    cluster: Address = "auto",
+    device: Annotated[str | None, typer.Option(help="Also move those tasks to this device.")] = None,
+    worker: Annotated[str | None, typer.Option(help="Also move those tasks to this worker.")] = None,
+) -> None:
+    """Change how many tasks a bolt has, or where they are, while rows keep flowing."""
+    from streamgpu.cluster.client import LONG_CALL_SECONDS
+
+    parallelism = {}
+    for each in executors:
+        bolt, _, count = each.rpartition("=")
+        if not bolt or not count.isdecimal():
+            raise typer.BadParameter(f'"{each}" must be a bolt and a number of tasks, as in -e count=4.')
+        parallelism[bolt] = int(count)
+    with _job(cluster, name) as (session, id):
+        session.call("rebalance", id, parallelism, device=device, worker=worker, timeout_seconds=LONG_CALL_SECONDS)
+    print(f'Topology "{name}" is rebalanced: {", ".join(executors)}.')
+
+
+def drain(
+    node: Annotated[str, typer.Argument(help="As `streamgpu list --workers` names it.")],
+    cluster: Address = "auto",
+    undo: Annotated[bool, typer.Option("--undo", help="Let it have tasks again.")] = False,
+) -> None:
+    """Move tasks off a node, and place no more there."""
+    with reported(), _session(cluster, for_jobs=True) as session:
+        session.call("drain", node, undo)
+    watch = "`streamgpu list --workers` shows when no job is left on it"
+    print(f'Node "{node}" may have tasks again.' if undo else f'Node "{node}" is draining. {watch}.')
+
+
+def _refuse_local(address: str) -> None:
+    if address == "local":
+        raise TopologyError('a "local" cluster lasts for one `streamgpu run`. Give the address of a Ray cluster.')
+
+
+def _session(address: str, *, for_jobs: bool) -> "Session":
+    from streamgpu.cluster.session import Session
+
+    _refuse_local(address)
+    return Session(address, for_jobs=for_jobs)
+
+
+@contextlib.contextmanager
+def _job(address: str, name: str) -> Iterator[tuple["Session", str]]:
+    from streamgpu.cluster.session import NoMasterError
+
+    with reported():
+        try:
+            session = _session(address, for_jobs=False)
+        except NoMasterError:
+            raise TopologyError(f'the cluster is running no job named "{name}", nor any other.') from None
+        with session:
+            yield session, session.call("find", name)
+
+
+def _job_row(job: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "Name": job["name"],
+        "State": job["state"],
+        "Time": str(timedelta(seconds=round(job["seconds"]))),
+        "Tasks": str(sum(stage["tasks"] for stage in job["stages"].values())),
+        "Read": f"{job['rows_read']:,}",
+        "Written": f"{job['rows_written']:,}",
+        "Restarts": str(job["restarts"]),
+    }
+
+
+def _worker_row(worker: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "Worker": worker["name"],
+        "Node": worker["node"],
+        "State": worker["state"],
+        "Process": str(worker["pid"] or ""),
+        "Threads": f"{worker['threads']:.3g}",
+        "GPU": "yes" if worker["gpu"] else "no",
+        "Jobs": ", ".join(worker["jobs"]),
+    }
+
+
+def _print_table(rows: Sequence[Mapping[str, str]]) -> None:
+    widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
+    for row in [{title: title for title in widths}, *rows]:
+        print("  ".join(row[title].ljust(width) for title, width in widths.items()).rstrip())

@@ -1,0 +1,135 @@
+"""Drives the scheduler's queue for the master: who waits, who starts and on what, and who must make way."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from streamgpu.cluster.survey import Sighting, describe
+from streamgpu.planner.graph import Graph
+from streamgpu.runtime.fleet import CLIENT
+from streamgpu.runtime.settings import Settings
+from streamgpu.scheduler.admission import DEFAULT_ADMISSION, Grant, Need, Queue, Start, Ticket
+from streamgpu.scheduler.model import Cluster
+
+ADMISSION = "STREAMGPU_ADMISSION"
+
+
+@dataclass(eq=False)
+class Pass:
+    """A job's standing. `changed` is called, with no lock held, when any of it changes."""
+
+    ticket: Ticket
+    changed: Callable[[], None]
+    grant: Grant | None = None
+    waits_for: str | None = None
+    must_leave: str | None = None
+    """Why it is to suspend, and wait again."""
+
+    @property
+    def confined(self) -> bool:
+        """A job with a share runs where that was set aside. One with only a memory limit may spread."""
+        return self.grant is not None and any(need.share for need in self.ticket.needs)
+
+    def within(self, cluster: Cluster) -> Cluster:
+        grant = self.grant
+        if grant is None or not self.confined:
+            return cluster
+        # The queue knows a worker's GPU by one name, and a job may know it as an emulated one.
+        workers = {slot.worker for slots in grant.devices for slot in slots}
+        kind = self.ticket.needs[0].kind
+        slots = tuple(
+            each.slot for each in cluster.processors if each.slot.worker in workers and each.slot.kind == kind
+        )
+        if not slots:
+            return replace(cluster, processors=[])
+        client = [each for each in cluster.processors if each.slot.worker == CLIENT]
+        return replace(cluster, processors=[*replace(grant, devices=(slots,)).within(cluster).processors, *client])
+
+
+class Admission:
+    def __init__(self, sightings: Callable[[], Sequence[Sighting]], policy: str | None) -> None:
+        self._sightings = sightings
+        self._lock = threading.Lock()
+        self._queue = Queue(self._cluster(), policy or DEFAULT_ADMISSION)
+        self._known: object = None
+        self._passes: dict[str, Pass] = {}
+
+    def apply(self, graph: Graph, settings: Settings, changed: Callable[[], None]) -> Pass:
+        """Raise TopologyError for what the cluster could never give."""
+        devices = {settings.device, *(node.device for node in graph.nodes)} - {None, "cpu"}
+        on_gpu = bool(devices - {"auto"}) or (bool(devices) and any(each.usage.gpu for each in self._sightings()))
+        need = Need(
+            kind="gpu" if on_gpu else "cpu", share=graph.share or 0, device_memory_bytes=graph.memory_limit_bytes or 0
+        )
+        ticket = Ticket(
+            name=graph.name,
+            needs=(need,) if need.devices else (),
+            priority=graph.priority,
+            group=graph.nodes[0].where.file if graph.nodes else "",
+            displaceable=settings.checkpoint is not None,
+        )
+        with self._lock:
+            self._look()
+            self._queue.submit(ticket, time.monotonic())
+            found = self._passes[graph.name] = Pass(ticket, changed)
+        self.poll()
+        return found
+
+    def suspended(self, job: Pass) -> None:
+        with self._lock:
+            self._queue.suspended(job.ticket.name, time.monotonic())
+            job.grant = job.must_leave = None
+        self.poll()
+
+    def finished(self, job: Pass, *, completed: bool) -> None:
+        with self._lock:
+            self._queue.finished(job.ticket.name, time.monotonic(), completed=completed)
+            del self._passes[job.ticket.name]
+        self.poll()
+
+    def evict(self, usable_nodes: set[str]) -> None:
+        """Requeue the jobs whose share is on a node that has gone or is draining."""
+        with self._lock:
+            movable = [job for job in self._passes.values() if job.confined and job.ticket.displaceable]
+            evicted = [job for job in movable if job.grant and set(job.grant.nodes) - usable_nodes]
+            evicted = [job for job in evicted if not job.must_leave]
+            for job in evicted:
+                job.must_leave = "has lost the node on which it had its share, and will resume on another"
+        for job in evicted:
+            job.changed()
+
+    def poll(self) -> None:
+        changed = set()
+        with self._lock:
+            if all(job.grant for job in self._passes.values()):
+                return
+            self._look()
+            now = time.monotonic()
+            for action in self._queue.poll(now):
+                changed.add(job := self._passes[action.name])
+                if isinstance(action, Start):
+                    job.grant, job.waits_for = action.grant, None
+                else:
+                    job.must_leave = action.reason
+            for waiting in self._queue.waiting(now):
+                if (job := self._passes[waiting.name]).waits_for != waiting.reason:
+                    job.waits_for = waiting.reason
+                    changed.add(job)
+        for job in changed:
+            job.changed()
+
+    def _look(self) -> None:
+        """The queue forgets its promises with each new cluster, so it gets one only when that matters."""
+        cluster = self._cluster()
+        facts = [
+            (each.slot, each.draining, each.throttled, each.memory_bytes >> 28, (each.temperature_c or 0) // 5)
+            for each in cluster.processors
+        ]
+        if facts != self._known:
+            self._known = facts
+            self._queue.set_cluster(cluster)
+
+    def _cluster(self) -> Cluster:
+        seen = self._sightings()
+        return describe(seen, emulated=not any(each.usage.gpu for each in seen))

@@ -1,0 +1,248 @@
+"""Runs a job on a cluster, from the user's process."""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from streamgpu.checkpoints.locations import find_storage
+from streamgpu.checkpoints.storage import LocalStorage
+from streamgpu.cluster.attachment import News, Order, Release
+from streamgpu.cluster.flight import UnreachableError
+from streamgpu.cluster.hosting import CLOSING_SECONDS, Host
+from streamgpu.cluster.records import ENDED, Record, Spec
+from streamgpu.cluster.session import LOCAL, Session
+from streamgpu.cluster.shipping import in_client, pack
+from streamgpu.cluster.survey import wants_emulated
+from streamgpu.core.errors import ClusterError, EngineError, StreamError, TopologyError
+from streamgpu.planner.graph import Graph
+from streamgpu.runtime.job import Job
+from streamgpu.runtime.report import Report
+from streamgpu.runtime.settings import Settings
+from streamgpu.scheduler.model import Cluster
+
+LONG_CALL_SECONDS = 3600.0
+_FAREWELL_SECONDS = 2.0
+_MOST_RETURNS = 5
+"""Tries in a row at finding the master again."""
+_log = logging.getLogger("streamgpu")
+
+
+def start(graph: Graph, settings: Settings, address: str, workers: int | None) -> Job:
+    """Return a job that is ready to be launched, and that ends with this process."""
+    spec = _spec(graph, settings, address, attached=True)
+    session, id = Session(address, workers), secrets.token_hex(8)
+    try:
+        session.call("submit", id, spec, True)
+    except BaseException:
+        session.close()
+        raise
+    job = RemoteJob(session, id, graph)
+    try:
+        job.wait_until_ready()
+    except BaseException:
+        job.abandon()
+        raise
+    return job
+
+
+def submit(graph: Graph, settings: Settings, address: str) -> News:
+    """Give the cluster a job that outlives this process. Return once it runs, or waits for room."""
+    spec, id = _spec(graph, settings, address, attached=False), secrets.token_hex(8)
+    with Session(address) as session:
+        try:
+            session.call("submit", id, spec, False)
+            news = follow(session, id, until=("waiting", "running"))
+        except KeyboardInterrupt:
+            with contextlib.suppress(ClusterError):
+                session.call("cancel", id, "Its submission was interrupted.", True, timeout_seconds=_FAREWELL_SECONDS)
+            raise
+    if news.record.error is not None:
+        raise news.record.error
+    return news
+
+
+def follow(session: Session, id: str, *, until: tuple[str, ...] = (), after: int = 0) -> News:
+    """Log what a job says until it is in one of the states or has ended."""
+    while True:
+        news: News = session.call("news", id, after, False)
+        after = news.serial
+        for level, text in news.notes:
+            _log.log(level, "%s", text)
+        if news.state in (*until, *ENDED):
+            return news
+
+
+def survey(address: str, workers: int | None, graph: Graph, settings: Settings) -> Cluster:
+    """Describe a cluster as a job would find it."""
+    with Session(address, workers) as session:
+        wanted = wants_emulated(graph, settings), bool(in_client(graph))
+        cluster: Cluster = session.call("survey", *wanted, timeout_seconds=LONG_CALL_SECONDS)
+        return cluster
+
+
+def _spec(graph: Graph, settings: Settings, address: str, *, attached: bool) -> Spec:
+    if settings.checkpoint is not None:
+        storage = find_storage(settings.checkpoint)
+        if storage is settings.checkpoint:
+            raise TopologyError("on a cluster, checkpoint must be a folder or a URI that every node can reach.")
+        if isinstance(storage, LocalStorage):
+            settings = replace(settings, checkpoint=os.path.abspath(os.path.expanduser(storage.label)))
+    return Spec(pack(graph, attached=attached, same_folder=address == LOCAL), settings)
+
+
+class RemoteJob(Job):
+    """A thread of its own asks the master for news, which also shows that the client lives."""
+
+    def __init__(self, session: Session, id: str, graph: Graph) -> None:
+        self._session, self._id, self._graph = session, id, graph
+        self._over, self._ready = threading.Event(), threading.Event()
+        self._record: Record | None = None
+        self._error: BaseException | None = None
+        self._metrics: dict[str, Any] = {}
+        self._wishes: dict[str, Any] = {}
+        self._hosts: dict[str, Host] = {}
+        self._hosting = threading.Lock()
+        self._errands: list[threading.Thread] = []
+        self._thread = threading.Thread(target=self._live, name="streamgpu-client", daemon=True)
+        self._thread.start()
+        atexit.register(self.abandon)
+
+    def wait_until_ready(self) -> None:
+        self._ready.wait()
+        if self._over.is_set():
+            self.wait()
+        self.metrics()
+
+    def metrics(self) -> dict[str, Any]:
+        """While the master is away, or the job waits for room, they stand still."""
+        if not self._over.is_set():
+            with contextlib.suppress(ClusterError):
+                found = self._session.call("metrics", self._id, timeout_seconds=self._session.silence_seconds)
+                self._metrics = found or self._metrics
+        return self._metrics
+
+    def rebalance(
+        self, parallelism: Mapping[str, int], *, device: str | None = None, worker: str | None = None
+    ) -> None:
+        if self._over.is_set():
+            raise StreamError(f'topology "{self._graph.name}" has ended.')
+        where = {"device": device, "worker": worker}
+        self._session.call("rebalance", self._id, parallelism, timeout_seconds=LONG_CALL_SECONDS, **where)
+
+    def wait(self, timeout: float | None = None) -> Report:
+        if not self._over.wait(timeout):
+            raise TimeoutError(f'topology "{self._graph.name}" is still running')
+        if self._error is not None:
+            raise self._error
+        assert self._record is not None and self._record.report is not None
+        return self._record.report
+
+    def abandon(self) -> None:
+        """End it, and all that it holds, before this process or the call that started it ends."""
+        self._cancel(StreamError("the job was ended with its client"))
+        self._thread.join(CLOSING_SECONDS)
+
+    def _launch(self) -> None:
+        self._wish(launched=True)
+
+    def _ask_to_stop(self, drain: bool = False) -> None:
+        self._wish(drain=self._wishes.get("drain", drain))
+
+    def _pause(self, paused: bool) -> None:
+        self._wish(paused=paused)
+
+    def _cancel(self, error: StreamError) -> None:
+        if self._over.is_set() or self._error is not None:
+            return
+        self._error = error
+        with contextlib.suppress(ClusterError):  # The master would end it anyway, on hearing no more.
+            self._session.call("cancel", self._id, f"{error}.", True, timeout_seconds=_FAREWELL_SECONDS)
+        self._session.close()
+
+    def _wish(self, **wishes: Any) -> None:
+        self._wishes |= wishes
+        if not self._over.is_set():
+            with contextlib.suppress(UnreachableError):  # It is said again when the master has been found.
+                self._session.call("wish", self._id, **wishes)
+
+    def _live(self) -> None:
+        try:
+            self._follow()
+        except StreamError as error:
+            self._error = self._error or error
+        except BaseException as error:
+            self._error = EngineError(f"a bug in streamgpu lost the job: {type(error).__name__}: {error}")
+            self._error.__cause__ = error
+        try:
+            self._session.close()
+            for errand in self._errands:
+                errand.join(_FAREWELL_SECONDS)
+            for host in list(self._hosts.values()):
+                host.release(timeout_seconds=_FAREWELL_SECONDS)
+        finally:
+            atexit.unregister(self.abandon)
+            self._over.set()
+            self._ready.set()
+
+    def _follow(self) -> None:
+        after, last_order, returns, reason = 0, -1, 0, None
+        while self._error is None:
+            try:
+                if returns:
+                    self._session.connect()
+                    self._session.call("wish", self._id, **self._wishes)
+                news: News = self._session.call("news", self._id, after, True)
+            except UnreachableError:
+                returns += 1
+                if returns > _MOST_RETURNS or self._error is not None:
+                    raise
+                after = 0
+                continue
+            after, returns = news.serial, 0
+            for level, text in news.notes:
+                _log.log(level, "%s", text)
+            if news.reason not in (None, reason):
+                _log.warning('Topology "%s" waits: %s', self._graph.name, news.reason)
+            reason = news.reason
+            for number, order in news.orders.items():
+                if number > last_order:
+                    last_order = number
+                    self._start_errand(number, order)
+            if news.record.ended:
+                self._record, self._error = news.record, self._error or news.record.error
+                self._metrics = dict(news.record.metrics or self._metrics)
+                return
+            if news.state in ("ready", "running"):
+                self._ready.set()
+
+    def _start_errand(self, number: int, order: Order) -> None:
+        def run() -> None:
+            error = None
+            try:
+                self._carry_out(order)
+            except Exception as failure:
+                error = failure
+            with contextlib.suppress(ClusterError):  # A new master has no use for it.
+                self._session.call("answer", self._id, number, error)
+
+        thread = threading.Thread(target=run, name="streamgpu-client", daemon=True)
+        thread.start()
+        self._errands = [*(each for each in self._errands if each.is_alive()), thread]
+
+    def _carry_out(self, order: Order) -> None:
+        with self._hosting:
+            if isinstance(order, Release):
+                if order.id in self._hosts and self._hosts[order.id].release(flush=order.flush):
+                    del self._hosts[order.id]
+                return
+            for id, earlier in list(self._hosts.items()):  # Each shard here uses the user's very sinks.
+                if not earlier.release():
+                    raise ClusterError("The job cannot restart, since a sink in the client has not closed.")
+                del self._hosts[id]
+            self._hosts[order.id] = Host(order, self._graph, None)

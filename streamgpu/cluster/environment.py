@@ -1,0 +1,51 @@
+"""The environment variables of Ray's processes, and those of ours."""
+
+import os
+import site
+from pathlib import Path
+
+from streamgpu.cluster.modules import is_local
+from streamgpu.core.time import SECOND_US, parse_duration
+
+SILENCE = "STREAMGPU_SILENCE"
+_USERS_HOME = "STREAMGPU_USERS_HOME"
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+"""No statistics, and no report that there are none."""
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""Bind to loopback, and do not find this machine's address by way of a public one."""
+
+
+def silence_seconds() -> float:
+    """How long a worker, a master or a client may say nothing before it is taken for dead."""
+    return parse_duration(os.environ.get(SILENCE) or "10s", SILENCE) / SECOND_US
+
+
+def for_starting_ray(folder: Path) -> dict[str, str]:
+    """Return the environment for a Ray that talks to nothing but this machine, and keeps its files in `folder`."""
+    home = folder / "home"
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # Without one, Ray asks each cloud's metadata service.
+    inherited = {name: value for name, value in for_joining_ray().items() if not name.startswith("RAY_")}
+    return inherited | QUIET | LOOPBACK | {
+        "HOME": str(home),
+        _USERS_HOME: os.environ.get(_USERS_HOME) or os.path.expanduser("~"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_TMPDIR": str(folder),
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_enable_metrics_collection": "0",
+    }  # fmt: skip
+
+
+def for_joining_ray() -> dict[str, str]:
+    """Return the environment for a process of ours, which must find this very streamgpu."""
+    ours = str(Path(__file__).parents[2])
+    paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    found_by = [ours] if is_local(os.path.join(ours, "any.py")) and ours not in paths else []
+    return dict(os.environ) | QUIET | {"PYTHONPATH": os.pathsep.join([*paths, *found_by])}
+
+
+def leave_private_home() -> None:
+    """The private home is for Ray's own processes. Jobs need the user's, for its kernel cache and its settings."""
+    if home := os.environ.get(_USERS_HOME):
+        os.environ["HOME"] = home

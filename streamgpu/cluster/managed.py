@@ -1,0 +1,293 @@
+"""One job on the master: from its submission, through its runs, to its end. It is also that job's `Fleet`."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamgpu.cluster.admission import Admission, Pass
+from streamgpu.cluster.attachment import Attachment, News
+from streamgpu.cluster.crew import Commission, Place, RemoteCrew
+from streamgpu.cluster.flight import Port
+from streamgpu.cluster.lineage import Owner, start_as
+from streamgpu.cluster.pool import Pool
+from streamgpu.cluster.records import Record, Records, Spec, State
+from streamgpu.cluster.shipping import in_client, unpack
+from streamgpu.cluster.survey import describe, wants_emulated
+from streamgpu.core.errors import ClusterError, EngineError, StreamError
+from streamgpu.planner.graph import Graph
+from streamgpu.runtime.fleet import CLIENT, Crew, Deliver, WorkerLostError
+from streamgpu.runtime.job import Job, LocalJob
+from streamgpu.runtime.report import Report
+from streamgpu.scheduler.model import Cluster
+
+_LEASE_SILENCES = 2
+_RETURN_SECONDS = 120.0
+"""For a client to find a master that has been restarted."""
+_FIRST_TRIES, _RETRY_SECONDS = 3, 1.0
+_TOTALS = ("rows_read", "rows_late", "rows_rejected", "rows_skipped", "rows_written", "seconds", "restarts")
+_log = logging.getLogger("streamgpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    port: Port
+    pool: Pool
+    records: Records
+    admission: Admission
+    realtime: Callable[[], Collection[str]]
+    """The ids of the real-time jobs."""
+
+
+class ManagedJob:
+    def __init__(self, services: Services, record: Record, spec: Spec | None, *, resumed: bool = False) -> None:
+        """With no `spec`, it has ended."""
+        self.record = record
+        self.client = Attachment()
+        self.graph: Graph | None = None
+        self._services = services
+        self._changed = threading.Condition()
+        self._state: State = "starting"
+        self._reason: str | None = None
+        self._job: Job | None = None
+        self._crew: RemoteCrew | None = None
+        self._pass: Pass | None = None
+        self._earlier: dict[str, Any] = {}
+        """Its metrics at the end of its last turn."""
+        self._cancelled: StreamError | None = None
+        self._unheard_seconds = -_RETURN_SECONDS if resumed else 0.0
+        if spec is not None:
+            self._spec = spec
+            start_as(Owner(record.id, self._note), None, self._live)
+
+    @property
+    def state(self) -> State:
+        record = self.record
+        if record.report is not None:
+            return "suspended" if record.report.suspended else "finished"
+        return "failed" if record.error is not None else self._state
+
+    @property
+    def reason(self) -> str | None:
+        return self._reason if self.record.error is None else str(self.record.error)
+
+    def news(self, after: int, timeout_seconds: float) -> News:
+        return self.client.news(after, timeout_seconds, lambda: (self.state, self._reason, self.record))
+
+    def renew_lease(self) -> None:
+        self._unheard_seconds = 0.0
+
+    def age(self, seconds: float) -> None:
+        self._unheard_seconds += seconds
+        lapsed = self._unheard_seconds > _LEASE_SILENCES * self._services.pool.silence_seconds
+        if lapsed and self.record.attached and not self.record.ended:
+            self.client.leave()
+            self.cancel(ClusterError("The job was ended because its client had gone."))
+
+    def metrics(self) -> Any:
+        job, earlier = self._job, self._earlier
+        if job is None:
+            return self.record.metrics or earlier
+        now = job.metrics()
+        return now | {name: now[name] + earlier.get(name, 0) for name in _TOTALS}
+
+    def running(self) -> Job:
+        job = self._job
+        if job is None or self.state != "running":
+            raise ClusterError(f'topology "{self.record.name}" is not running: it is {self.state}.')
+        return job
+
+    def wish(self, **wishes: Any) -> None:
+        """Set `launched`, `paused` or `drain`, which then hold for each of its runs."""
+        with self._changed:
+            if self.record.ended:
+                return
+            if self.record.drain is not None:
+                wishes.pop("drain", None)
+            self._save(replace(self.record, **wishes))
+            if self._job is not None and self._state == "running":
+                self._obey(self._job)
+            self._changed.notify_all()
+
+    def cancel(self, error: StreamError) -> None:
+        with self._changed:
+            if self._cancelled is not None:
+                return
+            self._cancelled, job, crew = error, self._job, self._crew
+            self._changed.notify_all()
+        if job is not None:
+            job._cancel(error)
+        elif crew is not None:
+            crew.fail(error)
+
+    def survey(self) -> Cluster:
+        assert self.graph is not None and self._pass is not None
+        seen = self._services.pool.sightings()
+        whole = describe(
+            seen,
+            self.record.id,
+            emulated=wants_emulated(self.graph, self._spec.settings),
+            realtime=self._services.realtime(),
+            client=self.record.attached and bool(in_client(self.graph)),
+        )
+        cluster = self._pass.within(whole)
+        if not seen or not cluster.processors:
+            raise WorkerLostError("no worker that the job may use is answering.")
+        return cluster
+
+    def crew(self, deliver: Deliver, fail: Callable[[StreamError], None]) -> Crew:
+        commission = Commission(
+            job_id=self.record.id,
+            shipment=self._spec.shipment,
+            settings=self._spec.settings,
+            port=self._services.port,
+            silence_seconds=self._services.pool.silence_seconds,
+            find=self._find,
+            note=self._note,
+        )
+        with self._changed:
+            if self._cancelled is not None:
+                raise self._cancelled
+            self._crew = RemoteCrew(commission, deliver, fail)
+            return self._crew
+
+    def _find(self, worker: str) -> Place:
+        if worker == CLIENT:
+            return self.client
+        found = self._services.pool.workers.get(worker)
+        if found is None or found.status is None:
+            raise WorkerLostError(f'worker "{worker}" has gone.')
+        return found
+
+    def _note(self, level: int, text: str) -> None:
+        if not self.record.attached:  # Nobody may be listening, so it also goes to Ray's log of the master.
+            print(f"{self.record.name}: {text}", flush=True)
+        self.client.note(level, text)
+
+    def _live(self) -> None:
+        report = error = None
+        try:
+            graph, namespace = unpack(self._spec.shipment, "the cluster's head node")
+            try:
+                self.graph = graph
+                report = self._run(graph)
+            finally:
+                namespace.close()
+        except StreamError as failure:
+            error = failure
+        except BaseException as failure:
+            error = EngineError(f"a bug in streamgpu stopped the job: {type(failure).__name__}: {failure}")
+            error.__cause__ = failure
+        self._end(report, error)
+
+    def _run(self, graph: Graph) -> Report:
+        """Run it for as many turns as it takes: a job that makes way for another is suspended, and waits again."""
+        for problem in self._services.pool.settle():
+            _log.warning("%s", problem)
+        admission, report = self._services.admission, None
+        self._pass = standing = admission.apply(graph, self._spec.settings, self._on_admission)
+        try:
+            while self._wait_for_room(standing):
+                try:
+                    report = self._turn(graph)
+                except WorkerLostError:
+                    if not standing.must_leave or self._cancelled:
+                        raise
+                else:
+                    if not (standing.must_leave and report.stopped and report.suspended):
+                        return report
+                _log.warning('Topology "%s" %s.', graph.name, standing.must_leave)
+                with self._changed:
+                    self._earlier, self._job, self._state = self.metrics(), None, "waiting"
+                admission.suspended(standing)
+            return report or _unstarted(graph.name)
+        finally:
+            admission.finished(standing, completed=report is not None and not report.stopped)
+
+    def _wait_for_room(self, standing: Pass) -> bool:
+        """Return False if it is stopped first. One that has open windows to drain must wait for its turn."""
+        with self._changed:
+            while self._cancelled is None:
+                if self.record.drain is not None and not (self.record.drain and self._earlier) and not standing.grant:
+                    return False
+                if standing.grant is not None:
+                    self._enter("starting")
+                    return True
+                self._enter("waiting", standing.waits_for)
+                self._changed.wait()
+            raise self._cancelled
+
+    def _turn(self, graph: Graph) -> Report:
+        job = self._prepare(graph)
+        with self._changed:
+            self._job = job
+            if not self.record.launched:
+                self._enter("ready")
+            self._changed.wait_for(lambda: self.record.launched or self._cancelled)
+            if self._cancelled is not None:
+                job._cancel(self._cancelled)
+            else:
+                self._obey(job)
+            job._launch()
+            self._enter("running")
+        report = job.wait()
+        return replace(report, **{name: getattr(report, name) + self._earlier.get(name, 0) for name in _TOTALS})
+
+    def _prepare(self, graph: Graph) -> Job:
+        """Nothing has been read yet, so a worker that is lost meanwhile need not fail it."""
+        for _ in range(_FIRST_TRIES - 1):
+            try:
+                return LocalJob(graph, self._spec.settings, self)
+            except WorkerLostError as error:
+                _log.warning("Starting again: %s", error)
+                time.sleep(_RETRY_SECONDS)
+                self._services.pool.settle()
+        return LocalJob(graph, self._spec.settings, self)
+
+    def _on_admission(self) -> None:
+        with self._changed:
+            if self._job is not None and self._state == "running":
+                self._obey(self._job)
+            self._changed.notify_all()
+
+    def _obey(self, job: Job) -> None:
+        job._pause(self.record.paused)
+        if self.record.drain is not None or (self._pass is not None and self._pass.must_leave):
+            job._ask_to_stop(bool(self.record.drain))
+
+    def _enter(self, state: State, reason: str | None = None) -> None:
+        self._state, self._reason = state, reason
+        self.client.announce()
+
+    def _end(self, report: Report | None, error: StreamError | None) -> None:
+        with self._changed:
+            self._save(replace(self.record, report=report, error=error, metrics=self.metrics()))
+            self._job = self._crew = self.graph = None
+            del self._spec
+        self.client.leave()  # It ends its own shard on hearing this.
+        self._services.records.delete(f"spec/{self.record.id}")
+        if error is not None and not self.record.attached:
+            print(f"{self.record.name}: {type(error).__name__}: {error}", flush=True)
+
+    def _save(self, record: Record) -> None:
+        self._services.records.put(f"job/{record.id}", record)
+        self.record = record
+        self.client.announce()
+
+
+def _unstarted(name: str) -> Report:
+    """For a job that was stopped while it waited for its first turn."""
+    counts: dict[str, Any] = dict.fromkeys(_TOTALS, 0)
+    return Report(
+        name=name,
+        **counts,
+        max_delay_needed={},
+        stopped=True,
+        suspended=False,
+        checkpoint=None,
+        resumed_from=None,
+        _was_finished=False,
+        _unread_spouts=(),
+    )

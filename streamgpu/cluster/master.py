@@ -1,0 +1,216 @@
+"""The one process of a cluster that knows its jobs, which Ray runs as a detached actor on the head node.
+
+It holds no rows. Its workers end with it, and its next life resumes the jobs from their checkpoints.
+"""
+
+import logging
+import os
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from streamgpu.cluster.admission import ADMISSION, Admission
+from streamgpu.cluster.attachment import News
+from streamgpu.cluster.environment import leave_private_home, silence_seconds
+from streamgpu.cluster.flight import Port, new_token
+from streamgpu.cluster.lineage import follow_threads
+from streamgpu.cluster.managed import ManagedJob, Services
+from streamgpu.cluster.pool import Pool
+from streamgpu.cluster.records import Record, Records, Spec
+from streamgpu.cluster.survey import describe
+from streamgpu.cluster.versions import versions
+from streamgpu.core.errors import ClusterError, TopologyError, suggest
+from streamgpu.scheduler.model import Cluster
+
+_KEPT_ENDED = 50
+_NEWS_SILENCES = 0.1
+
+
+class Master:
+    """Its methods are for the launcher, by way of Ray. They take and give plain values, which any version can read."""
+
+    def __init__(self) -> None:
+        leave_private_home()
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        follow_threads()
+        logging.getLogger("streamgpu").propagate = False
+        self._token, self._silence_seconds = new_token(), silence_seconds()
+        self._port = Port(ray.util.get_node_ip_address())
+        self._desk = Desk(self._port, self._silence_seconds)
+        self._port.admit_calls(self._token, lambda call: getattr(self._desk, call[0])(*call[1], **call[2]))
+
+    def ticket(self) -> dict[str, Any]:
+        return {
+            "uri": self._port.uri,
+            "token": self._token,
+            "silence_seconds": self._silence_seconds,
+            "versions": dict(versions()),
+            "idle": self._desk.idle(),
+        }
+
+
+class Desk:
+    """Its methods are for clients, by way of Flight, from any thread. A job is named by its id, which `find` gives."""
+
+    def __init__(self, port: Port, silence_seconds: float) -> None:
+        self._records = Records(versions())
+        self._drained: frozenset[str] = self._records.get("drained") or frozenset()
+        self._pool = Pool(silence_seconds, lambda: self._drained)
+        self._admission = Admission(self._pool.sightings, os.environ.get(ADMISSION))
+        self._services = Services(
+            port=port, pool=self._pool, records=self._records, admission=self._admission, realtime=self._realtime
+        )
+        self._lock = threading.Lock()
+        self._jobs: dict[str, ManagedJob] = {}
+        for record in sorted(self._records.all("job/"), key=lambda record: record.submitted_at):
+            self._resume(record)
+        threading.Thread(target=self._keep, name="streamgpu-pool", daemon=True).start()
+
+    def submit(self, id: str, spec: Spec, attached: bool) -> None:
+        name = spec.shipment.name
+        with self._lock:
+            if id in self._jobs:
+                return
+            if any(job.record.name == name for job in self._live()):
+                raise TopologyError(
+                    f'the cluster has a job named "{name}" already. Give this topology another name, or end that '
+                    f"one with: streamgpu kill {name}"
+                )
+            record = Record(id=id, name=name, attached=attached, submitted_at=time.time(), launched=not attached)
+            if spec.settings.checkpoint is not None:
+                self._records.put(f"spec/{id}", spec)
+            self._records.put(f"job/{id}", record)
+            self._jobs[id] = ManagedJob(self._services, record, spec)
+            for old in [job for job in self._jobs.values() if job.record.ended][:-_KEPT_ENDED]:
+                self._records.delete(f"job/{old.record.id}")
+                del self._jobs[old.record.id]
+
+    def find(self, name: str) -> str:
+        live = {job.record.name: job.record.id for job in self._live()}
+        if name not in live:
+            raise TopologyError(
+                f'the cluster is running no job named "{name}". {suggest(name, live)}`streamgpu list` shows its jobs.'
+            )
+        return live[name]
+
+    def news(self, id: str, after: int, own: bool) -> News:
+        """A job that is attached lives for as long as its `own` client keeps asking."""
+        job = self._job(id)
+        if own:
+            job.renew_lease()
+        return job.news(after, _NEWS_SILENCES * self._pool.silence_seconds)
+
+    def answer(self, id: str, number: int, error: BaseException | None) -> None:
+        self._job(id).client.answer(number, error)
+
+    def wish(self, id: str, **wishes: Any) -> None:
+        self._job(id).wish(**wishes)
+
+    def cancel(self, id: str, why: str, leaving: bool) -> None:
+        job = self._job(id)
+        if leaving:
+            job.client.leave()
+        job.cancel(ClusterError(why))
+
+    def metrics(self, id: str) -> Any:
+        return self._job(id).metrics()
+
+    def rebalance(self, id: str, parallelism: Mapping[str, int], **where: str | None) -> None:
+        self._job(id).running().rebalance(parallelism, **where)
+
+    def survey(self, emulated: bool, client: bool) -> Cluster:
+        self._pool.settle()
+        return describe(self._pool.sightings(), emulated=emulated, realtime=self._realtime(), client=client)
+
+    def drain(self, node: str, undo: bool) -> None:
+        with self._lock:
+            known = sorted({each.name for each in self._pool.nodes.values()} | self._drained)
+            if node not in known:
+                raise TopologyError(
+                    f'the cluster has no node "{node}". {suggest(node, known)}Its nodes are {", ".join(known)}.'
+                )
+            drained = self._drained - {node} if undo else self._drained | {node}
+            self._records.put("drained", drained)
+            self._drained = drained
+
+    def jobs(self) -> list[dict[str, Any]]:
+        """The jobs that live, and the last to end under each other name."""
+        latest = {job.record.name: job for job in list(self._jobs.values())}
+        return [_summary(job) for job in latest.values()]
+
+    def workers(self) -> list[dict[str, Any]]:
+        names = {id: job.record.name for id, job in list(self._jobs.items())}
+        usable, found = self._pool.usable_nodes(), []
+        for name, worker in sorted(self._pool.workers.items()):
+            status = None if worker.lost.done() else worker.status
+            up = "up" if worker.node.name in usable else "draining"
+            found.append({
+                "name": name,
+                "node": worker.node.name,
+                "state": "failed" if worker.problem else up if status else "starting",
+                "reason": worker.problem,
+                "pid": status.pid if status else None,
+                "threads": worker.node.threads,
+                "gpu": worker.owns_gpu,
+                "jobs": sorted(names[id] for id in status.usage.shares if id in names) if status else [],
+            })  # fmt: skip
+        return found
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def idle(self) -> bool:
+        return not self._live()
+
+    def _live(self) -> list[ManagedJob]:
+        return [job for job in list(self._jobs.values()) if not job.record.ended]
+
+    def _realtime(self) -> set[str]:
+        return {job.record.id for job in self._live() if (graph := job.graph) and graph.priority == "realtime"}
+
+    def _job(self, id: str) -> ManagedJob:
+        if (job := self._jobs.get(id)) is None:
+            raise ClusterError("The cluster no longer knows this job. Ray or streamgpu was started afresh there.")
+        return job
+
+    def _resume(self, record: Record) -> None:
+        spec = None if record.ended else self._records.get(f"spec/{record.id}")
+        if spec is None and not record.ended:
+            lost = ClusterError("The cluster's master was restarted, and the job has no checkpoint to resume from.")
+            record = replace(record, error=lost)
+            self._records.put(f"job/{record.id}", record)
+        job = self._jobs[record.id] = ManagedJob(self._services, record, spec, resumed=True)
+        if spec is not None:
+            job.client.note(logging.WARNING, "The cluster's master was restarted. Resuming from the last checkpoint.")
+
+    def _keep(self) -> None:
+        def each_round(seconds: float) -> None:
+            for job in self._live():
+                job.age(seconds)
+            self._admission.evict(self._pool.usable_nodes())
+            self._admission.poll()
+
+        try:
+            self._pool.run(each_round)
+        finally:  # With nobody to watch the workers, the jobs are safer with a new master.
+            traceback.print_exc()
+            os._exit(1)
+
+
+def _summary(job: ManagedJob) -> dict[str, Any]:
+    record, state, metrics = job.record, job.state, job.metrics()
+    active = "stopping" if record.drain is not None else "inactive" if record.paused else "running"
+    return {
+        "name": record.name,
+        "state": active if state == "running" else "starting" if state == "ready" else state,
+        "reason": job.reason,
+        "attached": record.attached,
+        "submitted_at": record.submitted_at,
+        **{name: metrics.get(name, 0) for name in ("seconds", "rows_read", "rows_written", "restarts")},
+        "stages": metrics.get("stages", {}),
+    }

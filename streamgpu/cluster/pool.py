@@ -1,0 +1,221 @@
+"""Keeps workers on every node of Ray's, and finds those that have died or gone silent."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from streamgpu.cluster.codec import Frame, decode
+from streamgpu.cluster.hosting import Invitation
+from streamgpu.cluster.lineage import start_as
+from streamgpu.cluster.shipping import Shipment
+from streamgpu.cluster.survey import Node, Sighting
+from streamgpu.cluster.versions import mismatch, versions
+from streamgpu.cluster.worker import Status, Worker
+from streamgpu.core.errors import ClusterError
+from streamgpu.runtime.fleet import WorkerLostError
+
+_ROUND_SECONDS = 0.5
+_LOOK_SECONDS = 0.05
+_RETRY_SECONDS = 30.0
+"""After a worker could not be started."""
+_STRAGGLER_SECONDS = 20.0
+"""How long after the last worker to start the rest are waited for. Ray waits for ever for a GPU that others hold."""
+_START_SECONDS = 120.0
+_CALLS_AT_ONCE = 64
+
+
+class Proxy:
+    """One life of a worker."""
+
+    def __init__(self, name: str, node: Node, owns_gpu: bool) -> None:
+        self.name, self.node, self.owns_gpu = name, node, owns_gpu
+        self.status: Status | None = None
+        self.since = time.monotonic()
+        """When it was asked for, came up or was lost."""
+        self.problem: str | None = None
+        """Why it could not be started."""
+        self.lost = Future[WorkerLostError]()
+        self.listeners: set[Callable[[WorkerLostError], None]] = set()
+        self.suspect = False
+        """Whether a stream to it has failed since it last answered."""
+        self._lock = threading.Lock()
+        self._asking: Future[Status] | None = None
+        self._silent_rounds = 0
+        self._doubted_answer = False
+        place = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        options = {"num_cpus": 0, "num_gpus": int(owns_gpu), "max_concurrency": _CALLS_AT_ONCE}
+        self._actor = ray.remote(Worker).options(scheduling_strategy=place, **options).remote()
+        start_as(None, None, self._start)
+
+    @property
+    def uri(self) -> str | None:
+        assert self.status is not None
+        return self.status.uri
+
+    @property
+    def starting(self) -> bool:
+        return self.status is None and not self.lost.done()
+
+    def host(self, invitation: Invitation, shipment: Shipment) -> None:
+        settings = replace(invitation.settings, threads=invitation.settings.threads or math.ceil(self.node.threads))
+        answer = self._call(self._actor.host, replace(invitation, settings=settings), shipment)
+        if (error := decode(Frame(answer, ()))) is not None:
+            raise error
+
+    def release(self, id: str, flush: bool) -> None:
+        """Raise WorkerLostError unless the shard has closed and the worker lives on."""
+        if (broken := self._call(self._actor.release, id, flush)) is not None:
+            raise self.kill(f"was replaced, since {broken}")
+
+    def doubt(self) -> None:
+        self.suspect = self._doubted_answer = True
+
+    def kill(self, what: str) -> WorkerLostError:
+        with self._lock:
+            if not self.lost.done():
+                ray.kill(self._actor)
+                self.since = time.monotonic()
+                self.lost.set_result(WorkerLostError(f'worker "{self.name}" {what}.'))
+        for listener in list(self.listeners):
+            listener(self.error())
+        return self.error()
+
+    def error(self) -> WorkerLostError:
+        """Each job gets its own, since it may add to the text."""
+        return WorkerLostError(*self.lost.result().args)
+
+    def check(self, silence_seconds: float) -> None:
+        """Called once a round. Rounds are counted, not timed, so that a pause of the master loses no worker."""
+        if self.status is None or self.lost.done():
+            return
+        if self._asking is not None and not self._asking.done():
+            self._silent_rounds += 1
+            if self._silent_rounds * _ROUND_SECONDS >= silence_seconds:
+                self.kill(f"was silent for {silence_seconds:g} s, and has been fenced and killed")
+            return
+        if self._asking is not None:
+            if (error := self._asking.exception()) is not None:
+                self.kill(_death(error))
+                return
+            self.status = self._asking.result()
+            self.suspect = self._doubted_answer  # That answer may be from before the doubt.
+            if self.status.broken:
+                self.kill(f"was replaced, since {self.status.broken}")
+                return
+        self._silent_rounds, self._doubted_answer = 0, False
+        self._asking = self._actor.status.remote().future()
+
+    def _start(self) -> None:
+        try:
+            theirs = ray.get(self._actor.versions.remote())
+            if problem := mismatch(theirs, f'node "{self.node.name}"', versions(), "the head node"):
+                raise ClusterError(problem)
+            ray.get(self._actor.open.remote(self.node.address, self.owns_gpu))
+            self.status = ray.get(self._actor.status.remote())
+        except Exception as error:
+            self.problem = f'Worker "{self.name}" could not be started: {_last_line(error)}'
+            self.kill("could not be started")
+        self.since = time.monotonic()
+
+    def _call(self, method: Any, *arguments: object) -> Any:
+        answer = method.remote(*arguments).future()
+        while not self.lost.done():
+            try:
+                return answer.result(_ROUND_SECONDS)
+            except TimeoutError:
+                continue
+            except Exception as error:
+                self.kill(_death(error))
+        raise self.error()
+
+
+class Pool:
+    def __init__(self, silence_seconds: float, drained: Callable[[], Collection[str]]) -> None:
+        """`drained` gives the names of the nodes that were drained by hand."""
+        self.silence_seconds = silence_seconds
+        self._drained = drained
+        self._draining_ids: Collection[str] = ()
+        self.nodes: dict[str, Node] = {}
+        self.workers: dict[str, Proxy] = {}
+        self._round()
+
+    def run(self, each_round: Callable[[float], None]) -> None:
+        while True:
+            time.sleep(_ROUND_SECONDS)
+            self._round()
+            each_round(_ROUND_SECONDS)
+
+    def settle(self) -> list[str]:
+        """Wait for the workers that are starting. Return what is wrong with any, or raise it if none can be used."""
+        while True:
+            workers = list(self.workers.values())
+            starting = [each.since for each in workers if each.starting or (each.lost.done() and not each.problem)]
+            up = [each.since for each in workers if each.status is not None and not each.lost.done()]
+            patience = _STRAGGLER_SECONDS if up else _START_SECONDS
+            if not starting or time.monotonic() > max(starting + up) + patience:
+                break
+            time.sleep(_LOOK_SECONDS)
+        problems = [each.problem for each in workers if each.problem]
+        problems += [
+            f'Ray has not started worker "{each.name}". Is its GPU taken?' for each in workers if each.starting
+        ]
+        if not up:
+            raise ClusterError(next(iter(problems), "The cluster has no node with a CPU or a GPU for workers."))
+        unusable = {each.worker: each.usage.gpu_problem for each in self.sightings() if each.usage.gpu_problem}
+        return problems + [f'The GPU of worker "{name}" cannot be used: {why}.' for name, why in unusable.items()]
+
+    def usable_nodes(self) -> set[str]:
+        """The names of those that are alive and not draining."""
+        return {node.name for id, node in self.nodes.items() if id not in self._draining_ids} - set(self._drained())
+
+    def sightings(self) -> list[Sighting]:
+        usable = self.usable_nodes()
+        return [
+            Sighting(
+                worker=each.name,
+                node=each.node,
+                owns_gpu=each.owns_gpu,
+                usage=each.status.usage,
+                draining=each.node.name not in usable,
+            )
+            for each in sorted(self.workers.values(), key=lambda each: each.name)
+            if each.status is not None and not each.lost.done() and not each.suspect
+        ]
+
+    def _round(self) -> None:
+        alive = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
+        self._draining_ids = ray._private.state.state.get_draining_nodes()
+        nodes = {id: node for id, node in self.nodes.items() if id in alive}
+        for id in sorted(alive.keys() - nodes.keys()):
+            name = alive[id]["NodeName"]
+            taken = name in {node.name for node in nodes.values()}
+            nodes[id] = Node.of(alive[id], f"{name}-{id[:6]}" if taken else name)
+        for worker in self.workers.values():
+            worker.check(self.silence_seconds)
+            if worker.node.id not in alive:
+                worker.kill("was lost with its node")
+        workers = {}
+        for node in nodes.values():
+            for index in range(node.workers):
+                name = f"{node.name}/{index}"
+                old = self.workers.get(name)
+                resting = old is not None and old.problem and time.monotonic() < old.since + _RETRY_SECONDS
+                keep = old is not None and old.node is node and (resting or not old.lost.done())
+                workers[name] = old if old is not None and keep else Proxy(name, node, index < node.gpus)
+        self.nodes, self.workers = nodes, workers  # Replaced whole, so that other threads need no lock.
+
+
+def _death(error: BaseException) -> str:
+    return "has died" if isinstance(error, ray.exceptions.RayActorError) else f"has failed: {_last_line(error)}"
+
+
+def _last_line(error: BaseException) -> str:
+    """Ray's errors end with the one that they wrap."""
+    return (str(getattr(error, "cause", None) or error).strip() or repr(error)).splitlines()[-1]

@@ -1,0 +1,64 @@
+"""What the master keeps in Ray's key-value store, so that its next life can carry on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from streamgpu.cluster.codec import Frame, decode, encode
+from streamgpu.cluster.shipping import Shipment
+from streamgpu.runtime.report import Report
+from streamgpu.runtime.settings import Settings
+
+State = Literal["starting", "waiting", "ready", "running", "finished", "suspended", "failed"]
+ENDED = ("finished", "suspended", "failed")
+_NAMESPACE = b"streamgpu"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    id: str
+    name: str
+    attached: bool
+    """Whether it ends when its client goes."""
+    submitted_at: float
+    launched: bool = False
+    paused: bool = False
+    drain: bool | None = None
+    """Given once it has been asked to stop."""
+    report: Report | None = None
+    error: BaseException | None = None
+    metrics: Mapping[str, Any] | None = None
+    """Its last, once it has ended."""
+
+    @property
+    def ended(self) -> bool:
+        return self.report is not None or self.error is not None
+
+
+@dataclass(frozen=True)
+class Spec:
+    shipment: Shipment
+    settings: Settings
+
+
+class Records:
+    def __init__(self, versions: Mapping[str, str]) -> None:
+        from ray.experimental import internal_kv
+
+        self._kv = internal_kv
+        self._root = f"{sorted(versions.items())}/"
+        """A pickle of another version's is not read."""
+
+    def put(self, key: str, value: object) -> None:
+        self._kv._internal_kv_put(self._root + key, encode(value, whole=True).body, namespace=_NAMESPACE)
+
+    def get(self, key: str) -> Any:
+        stored = self._kv._internal_kv_get(self._root + key, namespace=_NAMESPACE)
+        return None if stored is None else decode(Frame(stored, ()))
+
+    def delete(self, key: str) -> None:
+        self._kv._internal_kv_del(self._root + key, namespace=_NAMESPACE)
+
+    def all(self, prefix: str) -> list[Any]:
+        keys = self._kv._internal_kv_list(self._root + prefix, namespace=_NAMESPACE)
+        return [self.get(key.decode().removeprefix(self._root)) for key in keys]
