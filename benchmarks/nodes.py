@@ -31,22 +31,23 @@ def isolation() -> list[str]:
 
 
 class Nodes:
-    def __init__(self, **variables: str) -> None:
-        """The first node to be added is the head."""
+    def __init__(self, *, isolated: bool = True) -> None:
+        """The first node to be added is the head. Unless `isolated`, they share this process's namespace."""
+        prefix = isolation() if isolated else []
         self._folder = Path(tempfile.mkdtemp(prefix="sg-", dir="/tmp"))
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self._keeper = subprocess.Popen(
-            [*isolation(), sys.executable, "-P", __file__],
+            [*prefix, sys.executable, "-P", __file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             cwd=self._folder,
-            env=for_starting_ray(self._folder) | token | variables,
+            env=for_starting_ray(self._folder) | token,
             start_new_session=True,
         )
         self.environment = for_joining_ray() | LOOPBACK | token
         """For a client."""
-        self.entrance = ["nsenter", f"--net=/proc/{self._keeper.pid}/ns/net"] if isolation() else []
+        self.entrance = ["nsenter", f"--net=/proc/{self._keeper.pid}/ns/net"] if prefix else []
         """What to put before a client's command."""
 
     def add(self, name: str, *, cpus: int = 1, gpus: int = 0, **labels: str) -> None:

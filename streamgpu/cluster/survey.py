@@ -1,6 +1,6 @@
 """Describes the workers to the scheduler, as one job sees them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -78,7 +78,7 @@ def describe(
     client: bool = False,
 ) -> Cluster:
     """`realtime` has the ids of the real-time jobs. With `emulated`, GPUs are offered as emulated ones."""
-    ours: dict[str, float] = Counter()
+    ours: dict[str, float] = defaultdict(float)
     for each in seen:
         ours[each.usage.machine] += each.usage.process_load
     any_gpu = any(each.owns_gpu for each in seen)
