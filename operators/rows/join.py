@@ -6,7 +6,7 @@ it is then emitted alone if it never had one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from streamgpu.columns.batch import TIME, Batch
@@ -17,7 +17,7 @@ from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX
 from streamgpu.operators.rows import windowing
 from streamgpu.operators.rows.carried import Carried, Source, extended, listed, stable_names, with_words
-from streamgpu.operators.rows.keeping import Keeper, KeepingSpec, Parts, Settings
+from streamgpu.operators.rows.keeping import Keeper, KeepingSpec, Parts, Settings, arrow_lines
 from streamgpu.operators.spec import Site, Use
 from streamgpu.operators.windows import Window
 from streamgpu.state.rows.keys import KeyIndex
@@ -40,15 +40,18 @@ class Join(KeepingSpec):
     """The least and the most by which a right row may be later than a left one."""
     window: Window | None = None
     adds_bounds: bool = False
+    right_is_table: bool = False
+    """Whether the right side has no time, and no watermark but its end. Any watermark then shows that it is whole."""
 
     kind = "join"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "needs_time", self.between_us is not None or self.window is not None)
+        object.__setattr__(self, "untimed_inputs", frozenset([1] if self.right_is_table else []))
 
     def carried(self, use: Use) -> Sequence[Carried]:
-        timed = self.left.timed and self.right.timed and (self.needs_time or use.time)
-        return [Source(side.columns, side.keys, timed).carried(use) for side in (self.left, self.right)]
+        timed = self.left.timed and (self.right.timed or self.right_is_table) and (self.needs_time or use.time)
+        return [replace(side, timed=timed and side.timed).carried(use) for side in (self.left, self.right)]
 
     def settings(self, use: Use) -> Settings:
         return {
@@ -67,6 +70,9 @@ class Join(KeepingSpec):
     def summary(self) -> str:
         return f"{self.how} join of {listed(self.left.keys)} to {listed(self.right.keys)}, {self._bound()}"
 
+    def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
+        return [*super().describe(use, on_gpu), *arrow_lines(windowing.host_work(self.window))]
+
     def own_kernels(self, use: Use) -> list[Kernel]:
         return [windowing.bound_rows] if self.window else []
 
@@ -79,6 +85,8 @@ class Join(KeepingSpec):
     def _bound(self) -> str:
         if self.between_us is not None:
             return f"between {' and '.join('-' * (us < 0) + format_duration(abs(us)) for us in self.between_us)}"
+        if self.right_is_table:
+            return "keeping the right side as a table"
         return f"in {self.window!r}" if self.window else "keeping every row"
 
 
@@ -127,11 +135,13 @@ class _Joiner(Keeper):
                     if each_side.is_outer:
                         put(each_side.matched, each_rows, 1, lane, larger=True)
                 yield self._output(side, rows, other, partners, alone=False)
+        if self._spec.right_is_table:
+            yield from self._advance()
 
     def output_watermark(self, input_us: int) -> int:
         """A row that is emitted alone keeps its own time."""
         spec = self._spec
-        if spec.how == "inner":
+        if spec.how == "inner" or spec.right_is_table:
             return input_us
         if spec.window:
             return min(input_us, windowing.first_open_us(spec.window, input_us))
@@ -155,11 +165,9 @@ class _Joiner(Keeper):
         return run
 
     def _advance(self) -> Iterator[Batch]:
-        lane, ended = self._lane, self._watermark_us == AFTER_ALL_US
-        if not ended and not self._spec.needs_time:
-            return
+        lane = self._lane
         for side, other in self._sides, self._sides[::-1]:
-            expired = side.by_time.pop_before(INT_MAX if ended else self._watermark_us - side.partners_us[1])
+            expired = side.by_time.pop_before(self._expired_before(side))
             if side.is_outer and expired.count:
                 alone = picked(expired, where(picked(side.matched, expired, lane), lane, 0, 0), lane)
                 for rows in side.store.pieces(alone):
@@ -167,6 +175,13 @@ class _Joiner(Keeper):
         stored = sum(side.store.count for side in self._sides)
         if stored and 2 * sum(side.by_time.count for side in self._sides) <= stored:
             self._sweep()
+
+    def _expired_before(self, side: _Side) -> int:
+        spec, watermark_us = self._spec, self._watermark_us
+        has_seen_table = spec.right_is_table and side is self._sides[0] and watermark_us > BEFORE_ALL_US
+        if watermark_us == AFTER_ALL_US or has_seen_table:
+            return INT_MAX
+        return watermark_us - side.partners_us[1] if spec.needs_time else BEFORE_ALL_US
 
     def _sweep(self) -> None:
         self._keys.clear()
@@ -180,16 +195,16 @@ class _Joiner(Keeper):
 
     def _output(self, side: _Side, rows: Words, other: _Side, partners: Words, *, alone: bool) -> Batch:
         lane, adds_bounds = self._lane, self._spec.adds_bounds
-        time = [TIME] if side.carried.timed else []
         bounds = windowing.BOUNDS.values() if adds_bounds else ()
-        ours = side.store.take(rows, {*side.carried.outputs.values(), *time, *bounds})
-        theirs = other.store.take(partners, {*other.carried.outputs.values(), *time}, missing=alone)
+        ours = side.store.take(rows, {*side.carried.outputs.values(), *side.carried.passed, *bounds})
+        theirs = other.store.take(partners, {*other.carried.outputs.values(), *other.carried.passed}, missing=alone)
         columns: dict[str, Column] = windowing.bounds_of(ours, lane) if adds_bounds else {}
         columns |= side.carried.renamed(ours) | other.carried.renamed(theirs)
-        if time:
-            columns[TIME] = ours.columns[TIME]
-            if not alone:
-                put(words_of(ours, TIME, lane), None, words_of(theirs, TIME, lane), lane, larger=True)
+        times = [words_of(each, TIME, lane) for each in ((ours,) if alone else (ours, theirs)) if TIME in each.columns]
+        if times:
+            columns[TIME] = times[0].column
+            for time in times[1:]:
+                put(times[0], None, time, lane, larger=True)
         return Batch(rows.count, columns)
 
     def _save(self, part: str) -> Iterator[Batch]:

@@ -15,7 +15,7 @@ from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, address_of, thread_count, thread_index
 from streamgpu.operators.rows import windowing
 from streamgpu.operators.rows.carried import Carried, Source, listed, name_of, stable_names, with_words
-from streamgpu.operators.rows.keeping import SLACK_ROWS, Keeper, KeepingSpec, Parts, Settings
+from streamgpu.operators.rows.keeping import SLACK_ROWS, Keeper, KeepingSpec, Parts, Settings, arrow_lines
 from streamgpu.operators.spec import Site, Use
 from streamgpu.operators.windows import Window
 from streamgpu.state.rows.keys import KeyIndex
@@ -90,7 +90,8 @@ class Top(KeepingSpec):
         return [rank_segments, *([windowing.bound_rows] if self.window else [compare_ranks, find_lists, set_lists])]
 
     def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
-        return [*super().describe(use, on_gpu), *([] if self.window else [f'(on the host: writing "{OP}")'])]
+        work = windowing.host_work(self.window) if self.window else [f'writing "{OP}"']
+        return [*super().describe(use, on_gpu), *arrow_lines(work)]
 
     def operator(self, use: Use, site: Site) -> Keeper:
         return (_WindowTop if self.window else _RunningTop)(self, use, site.lane)

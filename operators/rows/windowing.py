@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import Column, WordColumn
-from streamgpu.core.time import MILLISECOND_US
+from streamgpu.core.time import BEFORE_ALL_US, MILLISECOND_US
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Bytes, Longs, thread_count, thread_index
 from streamgpu.operators.rows.carried import extended
+from streamgpu.operators.summary.days import Days
 from streamgpu.operators.windows import Window
 from streamgpu.state.rows.words import allocated, words_of
 
@@ -34,6 +36,9 @@ def bound_rows(
 def in_windows(batch: Batch, window: Window, lane: Lane) -> Iterator[Batch]:
     """Yield each row of a batch with no `keep` once for each of its windows, with `COLUMNS`."""
     rows, size_us, every_us = batch.rows, window._size_us, window._every_us
+    if rows and window._timezone is not None:
+        yield _in_days(batch, Days(size_us, window._timezone), lane)
+        return
     for back in range(-(-size_us // every_us)):
         bounds, keep = {name: allocated(rows, lane).column for name in COLUMNS}, lane.allocate(rows)
         times, outputs = words_of(batch, TIME, lane).buffer, (column.values for column in bounds.values())
@@ -43,8 +48,22 @@ def in_windows(batch: Batch, window: Window, lane: Lane) -> Iterator[Batch]:
             yield inside
 
 
+def _in_days(batch: Batch, days: Days, lane: Lane) -> Batch:
+    numbers = days.windows_at(lane.download_array(words_of(batch, TIME, lane).buffer)[: batch.rows])
+    starts_us, ends_us = days.starts_us(numbers), days.starts_us(numbers + 1)
+    bounds = zip(COLUMNS, (starts_us // MILLISECOND_US, ends_us // MILLISECOND_US, ends_us - 1), strict=True)
+    return extended(batch, {name: WordColumn(pa.int64(), lane.upload(values)) for name, values in bounds})
+
+
+def host_work(window: Window | None) -> list[str]:
+    return ["finding each row's calendar day"] if window and window._timezone else []
+
+
 def first_open_us(window: Window, watermark_us: int) -> int:
     """Return where the first window starts that the watermark has not closed."""
+    if window._timezone is not None and watermark_us > BEFORE_ALL_US:
+        days = Days(window._size_us, window._timezone)
+        return int(days.starts_us(days.windows_at(np.array([watermark_us])))[0])
     return ((watermark_us - window._size_us) // window._every_us + 1) * window._every_us
 
 

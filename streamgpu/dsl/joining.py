@@ -16,6 +16,7 @@ from streamgpu.dsl.nodes import automatic_name
 from streamgpu.dsl.sequences import Keyed, OrderedStream
 from streamgpu.dsl.sides import Columns, Side, per_side
 from streamgpu.expr.arguments import check_choice
+from streamgpu.operators.summary.spec import Schedule
 from streamgpu.operators.windows import Window
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ class Joining:
 
         Or it is a stream, and then two rows match only if they are at most `within` apart, or the right one is later
         by an amount `between` two durations (which may be negative), or they are in the same `window`. With none of
-        these every row is kept, which on an unbounded stream needs `unbounded=True`.
+        these every row is kept, which on an unbounded stream needs `unbounded=True`; but a bounded stream with no event
+        time serves as a table.
         """
         stream = cast("Stream", self)
         how_ = check_choice("how", how, ("inner", "left", "full"))
@@ -184,7 +186,10 @@ class KeyedJoining:
 
     def _keyed(self, parallelism: int | None, device: str | None) -> Keyed:
         keyed = cast("KeyedStream", self)
-        return Keyed(keyed._stream, keyed._keys, parallelism, device)
+        if keyed._emit_us is not None:
+            raise mistake("key_by(emit=) is for aggregate(). This bolt emits each change as it happens.")
+        tasks = keyed._parallelism if parallelism is None else parallelism
+        return Keyed(keyed._stream, keyed._keys, tasks, device or keyed._device)
 
 
 class WindowedJoining:
@@ -201,5 +206,7 @@ class WindowedJoining:
     ) -> Stream:
         """The `k` largest rows of each window and key, as the window closes. See `KeyedStream.top_k`."""
         windowed = cast("WindowedStream", self)
+        if windowed._schedule != Schedule(windowed._window):
+            raise mistake("top_k() needs a window of event time, with no emit=.")
         keyed = Keyed(windowed._stream, windowed._keys, windowed._parallelism, windowed._device)
         return keyed.top_k(k, by, reverse, ties, rank, windowed._window)

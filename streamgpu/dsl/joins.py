@@ -80,10 +80,12 @@ class Joiner:
         keys = sides.paired_keys(who, "on", left, right, on)
         if window is not None:
             check_fixed(window, "a window join")
-        if between_us is not None or window is not None:
+        bounded_in_time = between_us is not None or window is not None
+        is_table = not bounded_in_time and self.how != "full" and sides.has_time(ports[0]) and sides.is_table(ports[1])
+        if bounded_in_time:
             for port in ports:
                 require_time(port, "a window join" if window else "an interval join")
-        elif endless := [port for port in ports if not is_bounded(port)]:
+        elif not is_table and (endless := [port for port in ports if not is_bounded(port)]):
             self._check_endless(str(endless[0]), unbounded, table_would_do=is_bounded(ports[1]))
         columns = sides.right_columns(
             who, left, right, () if self.how == "full" else sides.coalesced(*keys), self.suffix
@@ -92,7 +94,7 @@ class Joiner:
         theirs = Source(columns, keys[1], sides.has_time(ports[1]))
         schema = _schema(ours.columns, columns)
         bounds = bounds_to_add(schema) if window else []
-        spec = Join(ours, theirs, cast(How, self.how), between_us, window, bool(bounds))
+        spec = Join(ours, theirs, cast(How, self.how), between_us, window, bool(bounds), is_table)
         return self._add(spec, pa.schema([*bounds, *schema]), other)
 
     def as_of(
@@ -181,7 +183,7 @@ def _signed_us(value: Duration) -> int:
 
 
 def check_fixed(window: Any, what: str) -> None:
-    if type(window) is not Window:
+    if not isinstance(window, Window) or window._kind != "fixed":
         raise mistake(f'{what} needs sg.tumbling("10s") or sg.hopping("10s", every="2s"), not {window!r}.')
 
 

@@ -1,6 +1,6 @@
 """Checks the inputs of a join against one another, and names its output's columns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,12 @@ from streamgpu.dsl.timing import require_time
 from streamgpu.expr.api import Expr, col
 from streamgpu.expr.resolve import Typed, resolve
 from streamgpu.operators.rows.carried import name_of
-from streamgpu.planner.graph import Keep, Port, Read, Select
+from streamgpu.operators.rows.asof import AsOf
+from streamgpu.operators.rows.join import Join
+from streamgpu.operators.rows.lookup import ChainedLookup, Lookup, StagedLookup
+from streamgpu.operators.rows.rolling import Rolling
+from streamgpu.operators.rows.unique import Unique
+from streamgpu.planner.graph import Keep, Operate, Port, Read, Select, Step, Transform, Union
 
 Columns = str | Expr | Sequence[str | Expr]
 
@@ -111,13 +116,37 @@ def has_time(port: Port) -> bool:
     return True
 
 
+def is_table(port: Port) -> bool:
+    """Whether it ends, and has neither event time nor any watermark before that."""
+    node = port.node
+    if isinstance(node.step, Read):
+        return node.step.spout.bounded and node.step.time is None
+    return bool(node.timed_inputs) and all(is_table(edge.source) for edge in node.inputs)
+
+
 def time_columns(port: Port) -> set[Path]:
     """Return the columns that are known to hold the rows' event time."""
     step = port.node.step
     if isinstance(step, Read):
         return {step.time.path} if step.time else set()
-    if isinstance(step, Select):
-        known, passed = time_columns(port.node.inputs[0].source), step.columns.items()
-        paths = ((name, typed.path, path) for name, typed in passed if typed.path for path in known)
-        return {(name, *path[len(start) :]) for name, start, path in paths if path[: len(start)] == start}
-    return time_columns(port.node.inputs[0].source) if isinstance(step, Keep) else set()
+    if isinstance(step, Keep | Union):
+        return set.intersection(*(time_columns(edge.source) for edge in port.node.inputs))
+    passed = [(name, typed.path) for name, typed in _columns_at_same_time(step).items() if typed.path]
+    known = time_columns(port.node.inputs[0].source) if passed else set()
+    return {(name, *path[len(start) :]) for name, start in passed for path in known if path[: len(start)] == start}
+
+
+def _columns_at_same_time(step: Step) -> Mapping[str, Typed]:
+    """For a bolt whose rows keep the time of its first input's: the columns that it makes from that input."""
+    match step.spec if isinstance(step, Transform | Operate) else step:
+        case Select(columns=columns) | Rolling(results=columns):
+            return columns
+        case (
+            ChainedLookup(lookup=Lookup(stream=source))
+            | StagedLookup(lookup=Lookup(stream=source))
+            | Join(right_is_table=True, left=source)
+            | AsOf(forward=False, left=source)
+            | Unique(source=source)
+        ):
+            return source.columns
+    return {}

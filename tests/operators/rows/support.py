@@ -1,14 +1,14 @@
-"""Random events, and a run that crashes and changes its parallelism half way."""
-
-import math
+"""Random events, and the shared suite with one more variant."""
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 import streamgpu as sg
 from streamgpu.connectors import MemorySink
 from streamgpu.testing import Harness
 from tests.harness import Pushed, rows
+from tests.operators import suite
 
 SCHEMA = pa.schema({"id": pa.int64(), "key": pa.string(), "x": pa.int64(), "ts": pa.int64()})
 DELAY_MS = 40
@@ -38,59 +38,39 @@ def topology_of(build, tables, **options):
     return topology
 
 
-def run(build, device, batch_rows, **tables):
-    """`build(*streams, parallelism)` gives the output, which must not depend on any of what happens here."""
-    job = Harness(topology_of(lambda *streams: build(*streams, 2), tables), device=device, seed=batch_rows)
-    starts = range(0, max(map(len, tables.values())), batch_rows)
+variants = pytest.mark.parametrize("variant", suite.VARIANTS)
 
-    def push(some):
-        for start in some:
-            for name, table in tables.items():
-                job.push(name, table.slice(start, batch_rows))
 
-    half = (len(starts) + 1) // 2
-    push(starts[:half])
-    job.checkpoint()
-    push(starts[half : half + 1])
-    job.crash()
-    job.restore(topology_of(lambda *streams: build(*streams, 3), tables))
-    push(starts[half + 1 :])
+def check(build, expected, variant, device, *, forgets=True, **tables):
+    """`build(*streams, tasks)` gives the stream of the bolt under test."""
+
+    def built(*streams, parallelism):
+        stream = build(*streams, parallelism)
+        assert [name for name in stream.schema.names if name != "_op"] == expected.schema.names
+        return stream
+
+    suite.check(suite.Case(tables, built, lambda: expected, f"{DELAY_MS}ms", forgets=forgets), variant, device)
+    if variant == "small batches" and device == "cpu":
+        check_row_by_row(build, expected, **tables)
+
+
+def check_row_by_row(build, expected, **tables):
+    """With a crash and a change of parallelism half way."""
+    job = Harness(topology_of(lambda *streams: build(*streams, 2), tables), device="cpu")
+    count = max(map(len, tables.values()))
+    for row in range(count):
+        for name, table in tables.items():
+            job.push(name, table.slice(row, 1))
+        if row == count // 2:
+            job.checkpoint()
+        elif row == count // 2 + 5:
+            job.crash()
+            job.restore(topology_of(lambda *streams: build(*streams, 3), tables))
     job.finish()
-    return job.output("out")
-
-
-def sizes(device):
-    """The emulated device is slow to launch, so it gets no single rows."""
-    return (1, 16, 1000) if device == "cpu" else (45,)
+    suite.assert_same(suite.settled(job.output("out")), rows(expected))
 
 
 def answer(duck, query, **tables):
     for name, table in tables.items():
         duck.register(name, table)
     return pa.table(duck.sql(query).arrow())
-
-
-def assert_same(found, expected):
-    """As bags of rows, with floats to within rounding."""
-    assert found.schema.names == expected.schema.names
-    assert expected.num_rows > 0
-
-    def ordered(table):
-        return sorted(rows(table), key=lambda row: [repr(value) for value in row if not isinstance(value, float)])
-
-    for ours, theirs in zip(ordered(found), ordered(expected), strict=True):
-        assert all(map(_close, ours, theirs)), (ours, theirs)
-
-
-def _close(ours, theirs):
-    if isinstance(ours, float) and theirs is not None:
-        return math.isclose(ours, theirs, rel_tol=1e-9, abs_tol=1e-9) or (math.isnan(ours) and math.isnan(theirs))
-    return ours == theirs
-
-
-def applied(changes):
-    """Return what an updating stream comes to. A retraction must be of a row that is there."""
-    held = []
-    for row in changes.to_pylist():
-        (held.append if row.pop("_op") == "insert" else held.remove)(row)
-    return pa.Table.from_pylist(held, changes.drop_columns("_op").schema)

@@ -1,3 +1,4 @@
+
 import pyarrow as pa
 import pyarrow.csv
 import pytest
@@ -5,7 +6,8 @@ import pytest
 import streamgpu as sg
 from streamgpu.connectors import FileSpout
 from tests.harness import collect, rows, source
-from tests.operators.rows.support import answer, applied, assert_same, events, run, sizes
+from tests.operators import suite
+from tests.operators.rows.support import answer, check, check_row_by_row, events, variants
 
 EVENTS = events(120)
 ONCE = pa.table({"name": ["a", "", "unused", None], "x": [10, None, 30, 40]})
@@ -14,14 +16,21 @@ QUERY = "SELECT e.*, t.x AS x_right FROM e {} JOIN t ON e.key = t.name"
 
 
 @pytest.mark.parametrize("how", ["inner", "left"])
-@pytest.mark.parametrize("table", [ONCE, REPEATED], ids=["once", "repeated"])
-def test_a_lookup_in_a_table_equals_duckdbs(device_name, duck, table, how):
+@variants
+def test_a_lookup_in_a_table_equals_duckdbs(variant, device_name, duck, how):
     def build(stream, tasks):
-        return stream.join(table, left_on="key", right_on="name", how=how)
+        return stream.join(REPEATED, left_on="key", right_on="name", how=how, parallelism=tasks)
 
-    for batch_rows in sizes(device_name):
-        expected = answer(duck, QUERY.format(how), e=EVENTS, t=table)
-        assert_same(run(build, device_name, batch_rows, events=EVENTS), expected)
+    expected = answer(duck, QUERY.format(how), e=EVENTS, t=REPEATED)
+    check(build, expected, variant, device_name, events=EVENTS)
+
+
+@pytest.mark.parametrize("how", ["inner", "left"])
+def test_a_table_with_each_key_once_needs_no_stage_and_keeps_the_order(device_name, duck, how):
+    topology, stream = source(EVENTS, 50)
+    sink = collect(stream.join(ONCE, left_on="key", right_on="name", how=how))
+    topology.run(threads=3, device=device_name)
+    assert rows(sink) == rows(answer(duck, QUERY.format(how) + " ORDER BY id", e=EVENTS, t=ONCE))
 
 
 def test_an_empty_table_matches_nothing():
@@ -41,10 +50,10 @@ def test_a_lookup_in_files_keeps_event_time_and_each_run_reads_them_afresh(duck,
         f"SELECT (floor(ts / 1000) * 1000)::BIGINT AS window_start, count(*) AS n FROM ({QUERY.format('')}) GROUP BY 1"
     )
     topology.run(threads=2)
-    assert_same(sink.table(), answer(duck, query, e=EVENTS, t=REPEATED))
+    suite.assert_same(rows(sink), rows(answer(duck, query, e=EVENTS, t=REPEATED)))
     (tmp_path / "1.csv").unlink()
     topology.run(threads=2)
-    assert_same(sink.table(), answer(duck, query, e=EVENTS, t=REPEATED[:3]))
+    suite.assert_same(rows(sink), rows(answer(duck, query, e=EVENTS, t=REPEATED[:3])))
 
 
 def test_keys_may_be_expressions_and_integers_of_other_widths():
@@ -60,7 +69,7 @@ def test_an_updating_stream_can_be_looked_up(duck):
         return stream.key_by("key").top_k(1, by="id", parallelism=tasks).join(ONCE, left_on="key", right_on="name")
 
     expected = answer(duck, QUERY.format("") + " QUALIFY id = max(id) OVER (PARTITION BY key)", e=EVENTS, t=ONCE)
-    assert_same(applied(run(build, "cpu", 5, events=EVENTS)), expected)
+    check_row_by_row(build, expected, events=EVENTS)
 
 
 def test_a_bad_record_in_a_table_stops_the_run_and_is_named(tmp_path):
