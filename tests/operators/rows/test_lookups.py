@@ -1,11 +1,13 @@
+from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.csv
 import pytest
 
 import streamgpu as sg
-from streamgpu.connectors import FileSpout
-from tests.harness import collect, rows, source
+from streamgpu.checkpoints.store import open_store
+from streamgpu.connectors import FileSpout, MemorySpout
+from tests.harness import Pushed, collect, rows, source, wait_until
 from tests.operators import suite
 from tests.operators.rows.support import answer, check, check_row_by_row, events, variants
 
@@ -31,6 +33,32 @@ def test_a_table_with_each_key_once_needs_no_stage_and_keeps_the_order(device_na
     sink = collect(stream.join(ONCE, left_on="key", right_on="name", how=how))
     topology.run(threads=3, device=device_name)
     assert rows(sink) == rows(answer(duck, QUERY.format(how) + " ORDER BY id", e=EVENTS, t=ONCE))
+
+
+@pytest.mark.parametrize("how", ["inner", "left"])
+def test_a_bounded_stream_with_no_time_serves_as_a_table_and_no_row_is_kept_once_it_has_ended(duck, tmp_path, how):
+    def run(part, last):
+        topology, spout = sg.Topology("t"), Pushed(EVENTS.schema)
+        spout.push(**part.to_pydict())
+        stream = topology.spout("in", spout, event_time="ts", max_delay="1s")
+        table = topology.spout("table", MemorySpout(REPEATED, batch_rows=1)).filter(sg.col("name") != "unused")
+        joined = stream.join(table, left_on="key", right_on="name", how=how, parallelism=1 + last)
+        counts = collect(joined.window(sg.tumbling("1s")).aggregate(n=sg.count()).select("window_start", "n"), "counts")
+        pairs, expected = collect(joined), rows(answer(duck, QUERY.format(how), e=part, t=REPEATED))
+        job = topology.start(checkpoint=tmp_path)
+        try:
+            wait_until(lambda: len(rows(pairs)) >= len(expected))
+        finally:
+            job.stop(drain=last)
+        suite.assert_same(rows(pairs), expected)
+        return rows(counts)
+
+    first = run(EVENTS[:80], False)
+    with closing(open_store(tmp_path)) as store:
+        parts = store.latest().bolts["join-1"].parts
+    assert (parts["left"].rows, parts["right"].rows) == (0, 5)
+    query = f"SELECT (floor(ts / 1000) * 1000)::BIGINT, count(*) FROM ({QUERY.format(how)}) GROUP BY 1"
+    suite.assert_same(first + run(EVENTS[80:], True), rows(answer(duck, query, e=EVENTS, t=REPEATED)))
 
 
 def test_an_empty_table_matches_nothing():
