@@ -1,3 +1,6 @@
-"""The built-in bolts. They are reached through `Stream`'s methods, so none is public yet."""
+"""Bolts for code written for Storm. The other built-in bolts are reached through `Stream`'s methods."""
 
-__all__: list[str] = []
+from streamgpu.operators.storm.shell import ShellBolt
+from streamgpu.operators.storm.tuples import TupleBolt, TupleCollector
+
+__all__ = ["ShellBolt", "TupleBolt", "TupleCollector"]

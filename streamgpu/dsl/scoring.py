@@ -15,9 +15,10 @@ from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
 from streamgpu.dsl.nodes import add_node, automatic_name
 from streamgpu.dsl.timing import require_time
-from streamgpu.expr.api import Expr
+from streamgpu.expr.api import Expr, as_expr, when
 from streamgpu.expr.arguments import check_choice
 from streamgpu.expr.resolve import Typed
+from streamgpu.expr.types import NUMBERS, family_of
 from streamgpu.operators.collector import MAIN
 from streamgpu.operators.models.model import UNNAMED, Input, Model, PythonModel
 from streamgpu.operators.models.onnx import OnnxModel
@@ -29,6 +30,7 @@ from streamgpu.planner.graph import Edge, Port, Transform, Union
 
 if TYPE_CHECKING:
     from streamgpu.dsl.stream import Stream
+    from streamgpu.dsl.windowed import KeyedStream
 
 Vector = str | Expr | Sequence[str | Expr]
 """A column of lists of numbers, or several columns of numbers or lists, which are put end to end."""
@@ -146,6 +148,34 @@ class Scoring:
 
 class KeyedScoring:
     """Methods of `KeyedStream`."""
+
+    def anomaly_score(
+        self,
+        value: str | Expr,
+        window_size: int | Duration,
+        *,
+        min_samples: int | None = None,
+        forget_after: Duration | None = None,
+        unbounded: bool = False,
+        parallelism: int | None = None,
+        device: str | None = None,
+    ) -> Stream:
+        """Add `anomaly_score`: how many standard deviations `value` is from the mean of its key's earlier rows.
+
+        Those are the `window_size` rows, or that much time, up to the row before. The score is null until there are
+        `min_samples` values. The other arguments are those of `in_order`.
+        """
+        keyed = cast("KeyedStream", self)
+        if family_of((typed := keyed._stream._resolve("anomaly_score", value)).type) not in NUMBERS:
+            raise mistake(f"anomaly_score needs a number, but `{typed}` is {typed.type}.")
+        _with(keyed._stream, "anomaly_score", pa.schema({"anomaly_score": pa.float64()}))
+        values = as_expr(value).cast(float)
+        # A row is left out of its own measure, or the larger its leap, the wider the deviation that it is judged by.
+        gap = abs(values - values.rolling_mean(window_size, min_samples=min_samples).shift())
+        spread = values.rolling_std(window_size, min_samples=min_samples).shift()
+        score = when((gap == 0) & spread.is_not_null()).then(0.0).otherwise(gap / spread)
+        rows = keyed.in_order(forget_after=forget_after, unbounded=unbounded, parallelism=parallelism, device=device)
+        return rows.with_columns(anomaly_score=score)
 
 
 def _pieces(stream: Stream, who: str, vector: Vector) -> list[Typed]:

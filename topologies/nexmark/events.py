@@ -98,7 +98,7 @@ def _recent(n: Numbers, salt: int, last: Numbers, active: int, hot_in: int, hot_
 
 def _price(n: Numbers, salt: int) -> Numbers:
     """In cents, log-uniform from a dollar to a million dollars."""
-    return np.rint(100 * np.exp(draw(n, salt, 1 << 30) * (np.log(1e6) / (1 << 30)))).astype(np.int64)
+    return np.asarray(100 * np.exp(draw(n, salt, 1 << 30) * (np.log(1e6) / (1 << 30))), np.int64)
 
 
 @cache

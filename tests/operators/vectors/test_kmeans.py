@@ -15,15 +15,15 @@ TABLE = pa.table({"id": range(COUNT), "x": POINTS[:, 0], "y": POINTS[:, 1], "ts"
 
 
 def expected():
-    """Scikit-learn, given one second's rows at a time. Return each row's cluster, and the centres by period."""
+    """Scikit-learn, given a second at a time. Return each row's cluster and distance, and the centres by period."""
     cluster = pytest.importorskip("sklearn.cluster")
     model = cluster.MiniBatchKMeans(len(START), init=START, n_init=1, reassignment_ratio=0)
-    clusters, centers, now = np.zeros(COUNT, int), {}, START
+    gaps, centers, now = np.zeros((COUNT, len(START))), {}, START
     for period in np.unique(TIMES // 1000):
         rows = period == TIMES // 1000
-        clusters[rows] = np.linalg.norm(POINTS[rows, None] - now, axis=2).argmin(axis=1)
+        gaps[rows] = np.linalg.norm(POINTS[rows, None] - now, axis=2)
         now = centers[period] = model.partial_fit(POINTS[rows]).cluster_centers_.copy()
-    return clusters, centers
+    return gaps.argmin(axis=1), gaps.min(axis=1), centers
 
 
 def build(topology, stream):
@@ -33,7 +33,7 @@ def build(topology, stream):
 
 
 def check(rows, centers):
-    clusters, by_period = expected()
+    clusters, _, by_period = expected()
     assert rows.sort_by("id").to_pydict() == {"id": list(range(COUNT)), "cluster": clusters.tolist()}
     centers = centers.sort_by([("window_start", "ascending"), ("cluster", "ascending")])
     assert (centers["window_end"].cast(pa.int64()).to_numpy()[:: len(START)] // 10**6 - 1).tolist() == list(by_period)
