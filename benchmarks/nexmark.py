@@ -1,6 +1,6 @@
 """Every Nexmark query's rate and peak memory, at one size and at ten times that.
 
-python -m benchmarks.nexmark [--events 500000] [--queries 5,7] [--threads 1] [--device cpu]
+python -m benchmarks.nexmark [--events 300000] [--queries 5,7] [--threads 1] [--device cpu]
 
 Each run is a process of its own, which first runs the query on a few events to load its kernels. The rate includes
 making the events, and the results are taken to the host and dropped. tests/topologies checks them against DuckDB.
@@ -25,7 +25,7 @@ GROWING = {
     19: "ten bids for every auction",
 }
 """What each query must keep, where that grows with the input."""
-_WARM_UP_EVENTS = 200_000
+_WARM_UP_EVENTS = 50_000
 
 
 def measure(query: int, events: int, threads: int, device: str) -> dict[str, float]:
@@ -49,7 +49,7 @@ def measure(query: int, events: int, threads: int, device: str) -> dict[str, flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--events", type=int, default=500_000, help="the smaller size")
+    parser.add_argument("--events", type=int, default=300_000, help="the smaller size")
     parser.add_argument("--queries", type=lambda text: [int(each) for each in text.split(",")], default=QUERIES)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", default="cpu")
