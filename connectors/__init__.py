@@ -6,6 +6,7 @@ from streamgpu.connectors.files import FileSink, FileSpout
 from streamgpu.connectors.kafka import KafkaSink, KafkaSpout, SchemaRegistry
 from streamgpu.connectors.memory import MemorySink, MemorySpout
 from streamgpu.connectors.postgres import PostgresSink
+from streamgpu.connectors.shell import ShellSpout
 
 __all__ = [
     "ArrowSpout",
@@ -18,4 +19,5 @@ __all__ = [
     "MemorySpout",
     "PostgresSink",
     "SchemaRegistry",
+    "ShellSpout",
 ]

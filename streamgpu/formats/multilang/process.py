@@ -216,13 +216,13 @@ class Subprocess:
         _log.log(level, "%s: %s", self._label, data.decode(errors="replace").rstrip())
 
     def _interpret(self, text: bytearray) -> Message | None:
-        try:
-            message = json.loads(text)
-        except (ValueError, RecursionError):
-            message = None
-        if not isinstance(message, dict):
-            self._note(logging.INFO, bytes(text[:_OUTPUT_BYTES]) + b"\n")
-            raise self.failure("wrote something other than a message. It must print only to stderr")
+        if (message := _parse(text)) is None:
+            # What a component prints lands ahead of its next message.
+            printed, _, last = text.rpartition(b"\n")
+            message = None if b'"command"' in printed else _parse(last)
+            self._note(logging.INFO, bytes(text if message is None else printed) + b"\n")
+        if message is None:
+            raise self.failure("wrote something other than a message to its standard output")
         command, after_error = message.get("command"), self._after_error
         self._after_error = command == "error"
         if command in ("log", "error"):
@@ -237,3 +237,11 @@ class Subprocess:
         except subprocess.TimeoutExpired:
             return "closed its standard output"
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+
+def _parse(text: bytearray) -> Message | None:
+    try:
+        message = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return message if isinstance(message, dict) else None
