@@ -1,6 +1,5 @@
 """A file's bytes, plain or gzipped."""
 
-import codecs
 import copy
 import os
 import zlib
@@ -17,7 +16,6 @@ _PROBE_BYTES = 4 << 10
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _GZIP_READ_BYTES = 128 << 10
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 class File:
@@ -115,19 +113,16 @@ class PlainContent(Content):
         return self.offset
 
 
-class GzipContent(Content):
-    """Inflates only what is asked for, so its memory does not depend on how far the data expands."""
+class MadeContent(Content):
+    """Text that has to be made from the file's bytes, in order."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._ahead = b""
-        self._input = b""
-        self._read_bytes = 0
-        self._member = zlib.decompressobj(_GZIP_WINDOW)
 
     def peek(self, count: int) -> bytes:
         parts, missing = [self._ahead], count - len(self._ahead)
-        while missing > 0 and (part := self._inflate(missing)):
+        while missing > 0 and (part := self._make(missing)):
             parts.append(part)
             missing -= len(part)
         self._ahead = b"".join(parts)
@@ -140,6 +135,20 @@ class GzipContent(Content):
             self.offset += step
             count -= step
 
+    @abstractmethod
+    def _make(self, wanted: int) -> bytes:
+        """Return about `wanted` bytes at most, and none only at the end."""
+
+
+class GzipContent(MadeContent):
+    """Inflates only what is asked for, so its memory does not depend on how far the data expands."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._input = b""
+        self._read_bytes = 0
+        self._member = zlib.decompressobj(_GZIP_WINDOW)
+
     def progress(self) -> int:
         return self._read_bytes - len(self._input)
 
@@ -148,8 +157,7 @@ class GzipContent(Content):
         other._member = self._member.copy()
         return other
 
-    def _inflate(self, limit: int) -> bytes:
-        """Return between 1 and `limit` bytes, or none at the end of the last member."""
+    def _make(self, wanted: int) -> bytes:
         while True:
             if not self._input:
                 self._input = bytes(self.file.read(self._read_bytes, _GZIP_READ_BYTES))
@@ -163,7 +171,7 @@ class GzipContent(Content):
                     continue
                 self._member = zlib.decompressobj(_GZIP_WINDOW)
             try:
-                data = self._member.decompress(self._input, limit)
+                data = self._member.decompress(self._input, wanted)
             except zlib.error as error:
                 raise ConnectorError(f'"{self.file.path}" is a damaged gzip file: {error}.') from error
             self._input = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
@@ -177,15 +185,8 @@ def is_gzip(file: File) -> bool:
     return file.read(0, len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
-def open_text(file: File) -> Content:
-    """Return a cursor at the start of the text, past any byte-order mark."""
-    content = GzipContent(file) if is_gzip(file) else PlainContent(file)
-    start = content.peek(len(codecs.BOM_UTF32_BE))
-    if start.startswith(_WIDE_MARKS):
-        raise ConnectorError(f'"{file.path}" is in UTF-16 or UTF-32. Save it as UTF-8.')
-    if start.startswith(codecs.BOM_UTF8):
-        content.skip(len(codecs.BOM_UTF8))
-    return content
+def open_content(file: File) -> Content:
+    return GzipContent(file) if is_gzip(file) else PlainContent(file)
 
 
 def resume(content: Content, offset: int) -> None:

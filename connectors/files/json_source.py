@@ -11,13 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamgpu.connectors.files.content import STEP_BYTES, Content, File, PlainContent, open_text, resume
+from streamgpu.connectors.files.content import STEP_BYTES, Content, File, PlainContent, resume
+from streamgpu.connectors.files.json_text import JsonText
 from streamgpu.connectors.files.partition import INFERRED, SAMPLE_BYTES, Reader, Source, origins, sample_files
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import Lane
 from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
 from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
 from streamgpu.formats.json.infer import infer_schema
+from streamgpu.formats.json.respell import advised, as_meant
+from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
 from streamgpu.kernels.kernel import Kernel
 
@@ -36,8 +39,8 @@ class _LineNumbers:
     Lines are only counted as they are decoded. By the time that an origin is asked for, all earlier chunks have been.
     """
 
-    def __init__(self, file: File, resumed_at: int, previous: "_LineNumbers | None") -> None:
-        self.file = file
+    def __init__(self, text: JsonText, resumed_at: int, previous: "_LineNumbers | None") -> None:
+        self._text = text
         self._resumed_at = resumed_at
         self._lines_by_file: list[int] = previous._lines_by_file if previous else []
         self._index = len(self._lines_by_file)
@@ -49,13 +52,13 @@ class _LineNumbers:
             self._lines_by_file[self._index] += lines
 
     def origins(self, rows: Rows, lines_before: int) -> pa.Array:
-        return origins(self.file.path, rows + (lines_before + self._first_line))
+        return origins(self._text.file.path, rows + (lines_before + self._first_line), "record " * self._text.reframed)
 
     @functools.cached_property
     def _first_line(self) -> int:
         line = 1 - sum(self._lines_by_file[: self._index])
         if self._resumed_at:  # Counted only now, so that resuming does not read the file's start again.
-            content = open_text(self.file)
+            content = self._text.open()
             while data := content.peek(min(STEP_BYTES, self._resumed_at - content.offset)):
                 line += data.count(b"\n")
                 content.skip(len(data))
@@ -78,6 +81,7 @@ class _KnownLines:
 
 @dataclass(slots=True)
 class _Lines(Chunk):
+    text: JsonText
     numbers: _LineNumbers | _KnownLines
     offset: int
     size: int
@@ -86,16 +90,19 @@ class _Lines(Chunk):
 
 
 class _LineReader(Reader):
-    """Its position is `offset`, with `line` if the file is followed."""
+    """Its position is `offset`, with `line` if the file is followed, and what `JsonText` adds."""
 
     def __init__(
         self, file: File, position: dict[str, Any], previous: "_LineReader | None", source: "JsonSource"
     ) -> None:
         self._max_record_bytes = source.max_record_bytes
         self._columns = source.columns
-        self._content = _resumed(file, position["offset"], self._max_record_bytes)
+        self._text = JsonText(file, position, source.schema, source.options)
+        if not (position["offset"] or file.followed or source.inferred):
+            self._text.check_keys(_take_lines(self._text.open(), _PROBE_BYTES, self._max_record_bytes))
+        self._content = _resumed(self._text.open(), position["offset"], self._max_record_bytes)
         resumed_at = position["offset"] and self._content.offset
-        self._numbers: _LineNumbers = _LineNumbers(file, resumed_at, previous._numbers if previous else None)
+        self._numbers: _LineNumbers = _LineNumbers(self._text, resumed_at, previous._numbers if previous else None)
         self._line: int = position.get("line", 1)
 
     def next(self, max_bytes: int) -> _Lines | None:
@@ -112,14 +119,15 @@ class _LineReader(Reader):
         if not size:
             return None
         if data is None or not file.followed:
-            return _Lines(self._numbers, offset, size, data)
-        chunk = _Lines(_KnownLines(file, self._line), offset, size, data)
+            return _Lines(self._text, self._numbers, offset, size, data)
+        chunk = _Lines(self._text, _KnownLines(file, self._line), offset, size, data)
         cut_short = content.offset - offset > size
         self._line += 1 if cut_short else int(np.count_nonzero(np.frombuffer(data, np.uint8) == _NEWLINE))
         return chunk
 
     def position(self) -> dict[str, Any]:
-        return {"offset": self._content.offset} | ({"line": self._line} if self._content.file.followed else {})
+        line = {"line": self._line} if self._content.file.followed else {}
+        return {"offset": self._content.offset} | line | self._text.position()
 
     def progress(self) -> int:
         return self._content.progress()
@@ -150,16 +158,21 @@ class _LinesDecoder(Decoder):
         numbers, size = chunk.numbers, chunk.size
         data = lane.staging(size + PADDING)
         if chunk.data is None:
-            numbers.file.read_into(data, chunk.offset, size)
+            chunk.text.file.read_into(data, chunk.offset, size)
         else:
             ctypes.memmove(data.address, pa.py_buffer(chunk.data).address, size)
         rows = self._json.decode_lines(data, size, lane)
-        reasons, kept = rows.reasons, rows.lines
+        payloads = functools.partial(_shortened, rows.payloads, self._max_record_bytes)
+        if len(rows.bad_rows) and (respelling := chunk.text.respelling):  # So a clean file pays nothing for it.
+            text = respelling.apply(ctypes.string_at(data.address, size))
+            again = lane.staging(text.size + PADDING)
+            ctypes.memmove(again.address, text.address, text.size)
+            rows = self._json.decode_lines(again, text.size, lane)
+        reasons, kept = None if rows.reasons is None else advised(rows.reasons), rows.lines
         lines = rows.batch.rows + rows.left_out
         numbers.add(lines)
         if self._inferred and reasons is not None:
             reasons = _blame_sample(reasons)
-        payloads = functools.partial(_shortened, rows.payloads, self._max_record_bytes)
         return Decoded(
             rows.batch,
             rows.batch.rows - rows.empty,
@@ -172,24 +185,26 @@ class _LinesDecoder(Decoder):
 
 
 class JsonSource(Source):
-    def __init__(self, schema: pa.Schema, *, inferred: bool, max_record_bytes: int) -> None:
-        super().__init__(schema, inferred=inferred, max_record_bytes=max_record_bytes)
+    def __init__(self, schema: pa.Schema, *, inferred: bool, max_record_bytes: int, options: TextOptions) -> None:
+        super().__init__(schema, inferred=inferred, max_record_bytes=max_record_bytes, options=options)
         check_schema(schema)
         self.columns = _leaves(pa.struct(schema))
 
     @staticmethod
-    def infer(paths: Sequence[str], max_record_bytes: int) -> pa.Schema | None:
+    def infer(paths: Sequence[str], max_record_bytes: int, options: TextOptions) -> pa.Schema | None:
         files = sample_files(paths)
         lines: list[bytes] = []
         for file in files:
-            lines += _sample(open_text(file), _SAMPLE_LINES // len(files), SAMPLE_BYTES // len(files), max_record_bytes)
+            content = JsonText(file, {"offset": 0}, pa.schema([]), options).open()
+            lines += _sample(content, _SAMPLE_LINES // len(files), SAMPLE_BYTES // len(files), max_record_bytes)
         if not lines:
             return None
         try:
-            return infer_schema(lines)
+            return infer_schema(lines, functools.partial(as_meant, options=options))
         except ConnectorError as error:
+            advice = "" if _is_utf8(lines[0]) else f" Its text is not UTF-8: {ENCODING_ADVICE}."
             others = " and the other files" if len(files) > 1 else ""
-            raise ConnectorError(f'In "{files[0].path}"{others}, read as one JSON object a line, {error}') from None
+            raise ConnectorError(f'In "{files[0].path}"{others}, {error}{advice}') from None
 
     def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> Reader:
         return _LineReader(file, position or {"offset": 0}, previous, self)
@@ -198,16 +213,19 @@ class JsonSource(Source):
         return _LinesDecoder(wanted, self.inferred, self.max_record_bytes)
 
 
+def _is_utf8(line: bytes) -> bool:
+    return line.decode(errors="ignore").encode() == line
+
+
 def _leaves(type: pa.DataType) -> int:
     return sum(_leaves(field.type) for field in type) if pa.types.is_struct(type) else 1
 
 
-def _resumed(file: File, offset: int, max_record_bytes: int) -> Content:
+def _resumed(content: Content, offset: int, max_record_bytes: int) -> Content:
     """Return a cursor at `offset`, or at the start of its line if that was read half written and has been continued.
 
     That cannot repeat a row: of a line and a longer one that starts with it, only one can be a well-formed record.
     """
-    content = open_text(file)
     if offset <= content.offset:
         return content
     resume(content, max(content.offset, offset - max_record_bytes - _LINE_END_BYTES - 1))

@@ -21,7 +21,7 @@ def has_rows(entry: Entry) -> bool:
     """Whether more than a header has been read. Only a CSV file's entry has a line."""
     at = entry["at"]
     if "line" in at:
-        return bool(at["line"] + ("unended" in at) > 2)
+        return bool(at["line"] + ("unended" in at) > at.get("first_line", 2))
     return bool(at.get("row") or at.get("offset"))
 
 

@@ -17,6 +17,7 @@ from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import Lane
 from streamgpu.formats.arrow import rows_as_json
 from streamgpu.formats.base import Chunk, Decoded, Decoder
+from streamgpu.formats.options import TextOptions
 from streamgpu.formats.parquet.reader import INT96_UNIT, RowGroups, arrange, fields_mismatch
 from streamgpu.formats.rejects import Rejects, cast_each
 
@@ -124,7 +125,7 @@ class _SliceDecoder(Decoder):
 
 class ParquetSource(Source):
     @staticmethod
-    def infer(paths: Sequence[str], max_record_bytes: int) -> pa.Schema | None:
+    def infer(paths: Sequence[str], max_record_bytes: int, options: TextOptions) -> pa.Schema | None:
         schema = None
         for file in sample_files(paths):
             found = _read_footer(file.path)[1]

@@ -15,9 +15,12 @@ from streamgpu.connectors.files.paths import status_of
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.spout import Partition, Position
 from streamgpu.formats.base import Chunk, Decoder, Rows
+from streamgpu.formats.options import TextOptions
 
 SAMPLE_FILES = 16
 SAMPLE_BYTES = 4 << 20
+SPELLING_BYTES = 1 << 20
+"""How much of a file may show how its numbers and dates are spelt."""
 INFERRED = " (the schema was inferred from a sample; give schema= to set the types)"
 _log = logging.getLogger("streamgpu")
 
@@ -50,15 +53,16 @@ class Source(ABC):
 
     header_lines = 0
 
-    def __init__(self, schema: pa.Schema, *, inferred: bool, max_record_bytes: int) -> None:
+    def __init__(self, schema: pa.Schema, *, inferred: bool, max_record_bytes: int, options: TextOptions) -> None:
         """Raise TopologyError if the format cannot fill `schema`."""
         self.schema = schema
         self.inferred = inferred
         self.max_record_bytes = max_record_bytes
+        self.options = options
 
     @staticmethod
     @abstractmethod
-    def infer(paths: Sequence[str], max_record_bytes: int) -> pa.Schema | None:
+    def infer(paths: Sequence[str], max_record_bytes: int, options: TextOptions) -> pa.Schema | None:
         """Return the schema that a bounded sample suggests, or None if the files are empty."""
 
     @abstractmethod
@@ -163,9 +167,9 @@ def _has_more(path: str, entry: dict[str, Any]) -> bool:
     return not entry["done"] or file.size > mark.size
 
 
-def origins(path: str, numbers: Rows) -> pa.Array:
+def origins(path: str, numbers: Rows, unit: str = "") -> pa.Array:
     name = path.encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8.
-    return pc.binary_join_element_wise(name, pa.array(numbers).cast(pa.string()), ":")
+    return pc.binary_join_element_wise(name, pa.array(numbers).cast(pa.string()), ":" + unit)
 
 
 def sample_files(paths: Sequence[str]) -> list[File]:

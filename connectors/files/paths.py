@@ -20,7 +20,14 @@ Signature = tuple[int, int, int]
 """Differs if a file has been written to or replaced."""
 
 FORMATS = ("json", "csv", "parquet")
-_BY_EXTENSION = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
+_BY_EXTENSION = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+}
 _PASSED_OVER = (".", "_")
 _WILDCARD = re.compile(r"[*?[]")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(?=://)")

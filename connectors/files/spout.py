@@ -25,6 +25,7 @@ from streamgpu.core.location import mistake, user_line
 from streamgpu.core.spout import Partition, Position
 from streamgpu.devices.base import Lane
 from streamgpu.formats.base import MAX_RECORD_BYTES, Decoded, Decoder, DecodingSpout, Standing
+from streamgpu.formats.options import TextOptions
 
 _Path = str | os.PathLike[str]
 _LARGEST_RECORD_BYTES = 256 << 20
@@ -38,6 +39,10 @@ class FileSpout(DecodingSpout):
     is a partition, unless `ordered` makes one partition of them all, in name order. With `follow` it never ends, and
     reads what is appended, through rotations, and files that appear. A JSON or CSV record of more than
     `max_record_bytes` is rejected.
+
+    The other options settle what a text file does not show for itself. `header` is a CSV header's line, from 1, or
+    False for none. `decimal` is "," or ".". `date_order` is "dmy", "mdy" or "ymd". `null_values` replaces ["NA"].
+    `skip_empty_rows` passes over CSV rows of delimiters alone. `quoted_numbers` reads JSON's "1" as a number.
     """
 
     def __init__(
@@ -49,6 +54,14 @@ class FileSpout(DecodingSpout):
         follow: bool = False,
         ordered: bool = False,
         max_record_bytes: int = MAX_RECORD_BYTES,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        header: int | None = None,
+        decimal: str | None = None,
+        date_order: str | None = None,
+        null_values: Sequence[str] | None = None,
+        skip_empty_rows: bool | None = None,
+        quoted_numbers: bool | None = None,
     ) -> None:
         self._patterns = [local_path(one, "path") for one in (path if isinstance(path, list | tuple) else [path])]
         if not self._patterns:
@@ -63,6 +76,18 @@ class FileSpout(DecodingSpout):
             raise mistake("follow=True cannot be ordered=True: a followed file has no end for the next to wait for.")
         if format is not None:
             check_format(format)
+        self._options = TextOptions.checked(
+            encoding=encoding,
+            delimiter=delimiter,
+            header=header,
+            decimal=decimal,
+            date_order=date_order,
+            null_values=null_values,
+            skip_empty_rows=skip_empty_rows,
+            quoted_numbers=quoted_numbers,
+        )
+        if follow and (self._options.encoding or (header or 0) > 1):
+            raise mistake("follow=True takes only files in UTF-8, with no lines above the header.")
         self.bounded = not follow
         self._divisible = not follow  # Followed files change names, so their partitions must see one another.
         self._watch = Watch(self._patterns, format, self._source_for) if follow else None
@@ -152,7 +177,7 @@ class FileSpout(DecodingSpout):
         if unmatched and (self.bounded or not self._files):
             raise ConnectorError(nothing_at(unmatched[0]) + ("" if self.bounded else " To wait for one, give schema=."))
         self._format = self._format or common_format(self._inputs(), self._where)
-        schema = _source_type(self._format).infer(self._inputs(), self._max_record_bytes)
+        schema = self._source_type(self._format).infer(self._inputs(), self._max_record_bytes, self._options)
         if schema is None:
             raise ConnectorError(f'"{self._patterns[0]}" is empty, so its columns are not known. Give schema=.')
         return schema
@@ -161,9 +186,15 @@ class FileSpout(DecodingSpout):
         """A folder does not show its format until it is listed."""
         if self._known_source is None:
             self._format = self._format or common_format(self._inputs(), self._where)
-            kind = _source_type(self._format)
-            self._known_source = kind(self.schema, inferred=self._inferred, max_record_bytes=self._max_record_bytes)
+            kind = self._source_type(self._format)
+            self._known_source = kind(
+                self.schema, inferred=self._inferred, max_record_bytes=self._max_record_bytes, options=self._options
+            )
         return self._known_source
+
+    def _source_type(self, format: str) -> type[Source]:
+        self._options.check_format(format, self._where)
+        return _import_source(format)
 
     def _source_for(self, path: str) -> Source | None:
         """For a follower, whose first file may be the one to show its format."""
@@ -191,7 +222,7 @@ def _unmatched_name(pattern: str) -> str:
     return UNMATCHED + os.path.abspath(pattern)
 
 
-def _source_type(format: str) -> type[Source]:
+def _import_source(format: str) -> type[Source]:
     """Imported on demand, so that a job pays at start-up only for its own format."""
     if format == "csv":
         from streamgpu.connectors.files.csv_source import CsvSource

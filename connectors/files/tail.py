@@ -292,7 +292,7 @@ class Tail(Partition):
     def _add(self, path: str, status: os.stat_result) -> None:
         # A CSV file that was truncated goes on with no header, so a track starts with that of the one before.
         at = self.tracks[-1].at if self.tracks else self._last_at
-        start = {"offset": 0, "line": 1} | ({"header": at["header"]} if "header" in at else {})
+        start = {"offset": 0, "line": 1} | {name: at[name] for name in ("header", "delimiter", "padded") if name in at}
         state = {"path": path, "inode": status.st_ino, "device": status.st_dev, "size": status.st_size, "at": start}
         track = Track(state, self._source, self._neighbours.descriptors)
         self.tracks.insert(len(self.tracks) - (self._live() is not None), track)

@@ -14,7 +14,7 @@ from streamgpu.columns.column import ArrowColumn, Column
 from streamgpu.core.errors import EngineError
 from streamgpu.devices.base import Lane
 from streamgpu.formats.base import Rows
-from streamgpu.formats.csv.convert import convert
+from streamgpu.formats.csv.dialect import Dialect
 from streamgpu.formats.csv.scan import (
     CELLS,
     END,
@@ -27,11 +27,12 @@ from streamgpu.formats.csv.scan import (
     STRAY_QUOTE,
     Records,
 )
+from streamgpu.formats.options import ENCODING_ADVICE
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES, Rejects
 
 _SHOWN_CHARACTERS = 40
 _FAULTS = {
-    STRAY_QUOTE: "a quote opens the cell, and none closes it just before a comma or a line end",
+    STRAY_QUOTE: "a quote opens the cell, and none closes it just before a delimiter or a line end",
     LONE_RETURN: "a carriage return outside quotes has no line feed after it",
 }
 
@@ -55,38 +56,47 @@ class CsvDecoder:
         self._inferred_note = inferred_note
         self._max_record_bytes = max_record_bytes
 
-    def decode(self, records: Records, header: Sequence[str], lane: Lane) -> CsvRows:
-        text = _Text(records, len(header), self._max_record_bytes)
-        rejects = text.check(header)
+    def decode(self, records: Records, dialect: Dialect, lane: Lane) -> CsvRows:
+        text = _Text(records, dialect, self._max_record_bytes)
+        rejects = text.check()
+        if text.has_empty_rows and dialect.options.skip_empty_rows is None:
+            dialect.warn(
+                "has a row of delimiters alone, which is read as a row of nulls. Give skip_empty_rows=True to pass "
+                "over such rows, or False to keep them"
+            )
         parsed = np.flatnonzero(rejects.good)
         # Each row's place among those parsed, where some were not.
         places = pa.array(np.cumsum(rejects.good) - 1, mask=~rejects.good) if len(parsed) < text.rows else None
         columns: dict[str, Column] = {}
-        for field, cells in zip(self._schema, self._cells(text, parsed, header), strict=True):
-            values, bad = convert(cells, field.type, exact=self._inferred_note is not None)
+        for field, cells in zip(self._schema, self._cells(text, parsed, dialect), strict=True):
+            values, bad = dialect.convert(field, cells, exact=self._inferred_note is not None)
             if len(bad):
-                shown = pc.utf8_slice_codeunits(cells.take(bad), 0, _SHOWN_CHARACTERS)
-                problem = f'" does not convert to {field.type}{self._inferred_note or ""}'
-                rejects.add(parsed[bad], f'column "{field.name}": "', shown, problem)
+                refused = cells.take(bad)
+                shown = pc.utf8_slice_codeunits(refused, 0, _SHOWN_CHARACTERS)
+                problem = f'" does not convert to {field.type}'
+                advice = dialect.advice(field, refused)
+                rejects.add(parsed[bad], f'column "{field.name}": "', shown, problem, advice, self._inferred_note or "")
             columns[field.name] = ArrowColumn(values if places is None else values.take(places))
         keep, bad_rows, reasons = rejects.result(lane)
         return CsvRows(Batch(text.rows, columns, keep), text.first_lines, bad_rows, reasons, text.payloads)
 
-    def sample(self, records: Records, header: Sequence[str]) -> dict[str, pa.Array]:
+    def sample(self, records: Records, dialect: Dialect) -> dict[str, pa.Array]:
         """Return the cells of the well-formed records, as strings."""
-        text = _Text(records, len(header), self._max_record_bytes)
-        cells = self._cells(text, np.flatnonzero(text.check(header).good), header)
+        text = _Text(records, dialect, self._max_record_bytes)
+        cells = self._cells(text, np.flatnonzero(text.check().good), dialect)
         return dict(zip(self._schema.names, cells, strict=True))
 
-    def _cells(self, text: "_Text", rows: Rows, header: Sequence[str]) -> list[pa.Array]:
-        places = {name: place for place, name in enumerate(header)}
-        return _split(text.joined(rows), len(rows), len(header), [places[name] for name in self._schema.names])
+    def _cells(self, text: "_Text", rows: Rows, dialect: Dialect) -> list[pa.Array]:
+        places = {name: place for place, name in enumerate(dialect.header)}
+        cells = _split(text.joined(rows), len(rows), dialect, [places[name] for name in self._schema.names])
+        return list(map(dialect.unpadded, cells)) if dialect.padded else cells
 
 
 class _Text:
     """The records of a chunk that are not blank."""
 
-    def __init__(self, records: Records, columns: int, max_record_bytes: int) -> None:
+    def __init__(self, records: Records, dialect: Dialect, max_record_bytes: int) -> None:
+        self._dialect, columns = dialect, len(dialect.header)
         self._data, words = records.data, records.words
         self._max_record_bytes = max_record_bytes
         data = np.frombuffer(self._data, np.uint8)
@@ -98,14 +108,19 @@ class _Text:
         if columns > 1 and len(lone := np.flatnonzero(filled & (words[CELLS] == 1))):
             spaces = pc.match_substring_regex(_ranges(self._data, starts[lone], stops[lone]), r"^[ \t]+$")
             filled[lone] = ~spaces.to_numpy(zero_copy_only=False)
+        empty = filled & (stops - starts + 1 == words[CELLS])
+        self.has_empty_rows = bool(empty.any())
+        if dialect.options.skip_empty_rows:
+            filled &= ~empty
         kept = slice(None) if filled.all() else filled
         self._starts, self._stops, self._ends = starts[kept], stops[kept], ends[kept]
         self._words = words[:, kept]
         self.first_lines = first_lines[kept]
         self.rows = len(self._starts)
 
-    def check(self, header: Sequence[str]) -> Rejects:
+    def check(self) -> Rejects:
         """Reject the records that are not well-formed, whichever columns are wanted."""
+        header = self._dialect.header
         rejects, words, limit = Rejects(self.rows), self._words, self._max_record_bytes
         overlong = np.flatnonzero(self._stops - self._starts > limit)
         rejects.add(overlong, f"the record is larger than the limit of {limit} bytes")
@@ -146,13 +161,14 @@ class _Text:
         rows = np.unique(np.searchsorted(self._ends, wrong, side="right"))
         rows = rows[rejects.good[rows]]
         data, everything = self.joined(rows), range(len(header))
-        before, after = (_split(text, len(rows), len(header), everything) for text in (data, _mended(data)))
+        before, after = (_split(text, len(rows), self._dialect, everything) for text in (data, _mended(data)))
+        encoding = self._dialect.options.encoding or "UTF-8"
         for name, cells, mended in zip(header, before, after, strict=True):
             changed = pc.not_equal(cells, mended).fill_null(False).to_numpy(zero_copy_only=False)
-            rejects.add(rows[changed], f'column "{name}": the text is not UTF-8')
+            rejects.add(rows[changed], f'column "{name}": the text is not {encoding}; {ENCODING_ADVICE}')
 
 
-def _split(data: pa.Buffer, rows: int, columns: int, wanted: Sequence[int]) -> list[pa.Array]:
+def _split(data: pa.Buffer, rows: int, dialect: Dialect, wanted: Sequence[int]) -> list[pa.Array]:
     """Return the wanted cells of well-formed records as unchecked strings, null where empty or NA and not quoted."""
     if not rows or not wanted:
         return [pa.array([], pa.string()) for _ in wanted]
@@ -162,14 +178,14 @@ def _split(data: pa.Buffer, rows: int, columns: int, wanted: Sequence[int]) -> l
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=data.size + 1, column_names=list(map(str, range(columns)))
+            use_threads=False, block_size=data.size + 1, column_names=list(map(str, range(len(dialect.header))))
         ),
-        pyarrow.csv.ParseOptions(newlines_in_values=True),
+        pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
             check_utf8=False,
             column_types=dict.fromkeys(names, pa.string()),
             include_columns=names,
-            null_values=["", "NA"],
+            null_values=dialect.options.nulls,
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
         ),

@@ -1,11 +1,17 @@
 """Chooses a CSV column's type from a sample of its cells, keeping as text whatever another type would alter."""
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.core.errors import ConnectorError
 from streamgpu.formats.csv.convert import convert
+from streamgpu.formats.csv.dialect import LIKE_NULL, NULL_ADVICE, Dialect
+from streamgpu.formats.spellings import DATE_ADVICE, DECIMAL_ADVICE, UNSURE, needs_mark, needs_order
 
 _ZONED = r"(?i):.*[-+z]"
+_PLAIN = r"^(?:[-+]?[\d.]+(?:[eE][-+]?\d+)?|\d{4}-\d\d-\d\d.*)$"
 
 # Each is tried if every cell has its shape, and chosen if every cell converts.
 _CANDIDATES = (
@@ -16,6 +22,44 @@ _CANDIDATES = (
     (r"\d{4}-\d\d-\d\d[^.]*(?:\.\d{1,6}0*(?:\D.*)?)?", pa.timestamp("us")),
     (r"\d{4}-\d\d-\d\d.*", pa.timestamp("ns")),
 )
+
+
+def infer_column(name: str, samples: Sequence[tuple[Dialect, pa.Array]]) -> pa.DataType:
+    """`samples` has each file's cells. Raise where they are numbers or dates that can be read in two ways."""
+    samples = [(dialect, pc.unique(dialect.without_nulls(pc.unique(cells))).drop_null()) for dialect, cells in samples]
+    numbers = [dialect.numbers(name, cells, exact=True) for dialect, cells in samples]
+    type = infer_type(pa.chunked_array(numbers, pa.string()))
+    if type != pa.string():
+        for dialect, cells in samples:
+            if dialect.delimiter == dialect.mark(name) and not dialect.options.decimal:  # "1,2" may be a list.
+                _refuse(dialect, name, cells.filter(pc.match_substring(cells, ",")), DECIMAL_ADVICE)
+        return type
+    times = [dialect.times(name, cells) for dialect, cells in samples]
+    if pa.types.is_temporal(type := infer_type(pa.chunked_array(times, pa.string()))):
+        return type
+    for (dialect, cells), as_numbers, as_times in zip(samples, numbers, times, strict=True):
+        odd = pc.invert(pc.or_(*(pc.match_substring_regex(each, _PLAIN) for each in (as_numbers, as_times))))
+        unread = cells.filter(odd)
+        if not dialect.options.date_order and not needs_order(unread).false_count:
+            _refuse(dialect, name, unread, DATE_ADVICE)
+        if dialect.mark(name) in (None, UNSURE) and not needs_mark(unread).false_count:
+            _refuse(dialect, name, unread.filter(pc.match_substring_regex(unread, "[.,]")), DECIMAL_ADVICE)
+        if 0 < 2 * len(unread) < len(cells):
+            way = (
+                NULL_ADVICE
+                if pc.match_substring_regex(unread, LIKE_NULL)[0].as_py()
+                else "to have such rows rejected, give schema="
+            )
+            dialect.warn(f'has "{unread[0].as_py():.40}" among the values of column "{name}", so that is text; {way}')
+    return pa.string()
+
+
+def _refuse(dialect: Dialect, name: str, cells: pa.Array, advice: str) -> None:
+    if len(cells):
+        raise ConnectorError(
+            f'In "{dialect.path}", column "{name}" has "{cells[0].as_py():.40}", which can be read in more than one '
+            f"way: {advice}, or schema= to keep it as text."
+        )
 
 
 def infer_type(sample: pa.ChunkedArray) -> pa.DataType:

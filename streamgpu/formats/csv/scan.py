@@ -1,7 +1,7 @@
 """Finds where CSV records end, and which are malformed, so that Arrow is only given those that it cannot misread.
 
-A quote opens a cell only at the cell's start; elsewhere it is text. The cell must close just before a comma or a line
-end. If it does not, the quote was a stray one, and its record ends with the line that the quote is on.
+A quote opens a cell only at the cell's start; elsewhere it is text. The cell must close just before a delimiter or a
+line end. If it does not, the quote was a stray one, and its record ends with the line that the quote is on.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from streamgpu.formats.base import Rows
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Bytes, Longs, count_ones, inline, load8, trailing_zeros
 
-LINE_FEED, RETURN, QUOTE, COMMA = b'\n\r",'
+LINE_FEED, RETURN, QUOTE = b'\n\r"'
 
 WELL_FORMED, STRAY_QUOTE, LONE_RETURN = range(3)
 
@@ -39,20 +39,22 @@ def _matches(word: int, byte: int) -> int:
 
 
 @inline
-def _next_mark(data: Bytes, at: int, size: int) -> tuple[int, int]:
-    """Return the place of the next quote, return or line feed, or else `size`, and the count of commas before it."""
-    commas = 0
+def _next_mark(data: Bytes, at: int, size: int, delimiter: int) -> tuple[int, int]:
+    """Return the place of the next quote, return or line feed, or else `size`, and the delimiters before it."""
+    delimiters = 0
     while at + 8 <= size:
         word = load8(data, at)
         marks = _matches(word, QUOTE) | _matches(word, LINE_FEED) | _matches(word, RETURN)
         if marks != 0:
-            return at + (trailing_zeros(marks) >> 3), commas + count_ones(_matches(word, COMMA) & (marks - 1) & ~marks)
-        commas += count_ones(_matches(word, COMMA))
+            return at + (trailing_zeros(marks) >> 3), delimiters + count_ones(
+                _matches(word, delimiter) & (marks - 1) & ~marks
+            )
+        delimiters += count_ones(_matches(word, delimiter))
         at += 8
     while at < size and data[at] != QUOTE and data[at] != LINE_FEED and data[at] != RETURN:
-        commas += data[at] == COMMA
+        delimiters += data[at] == delimiter
         at += 1
-    return at, commas
+    return at, delimiters
 
 
 @inline
@@ -69,12 +71,12 @@ def _note_fault(state: Longs, fault: int) -> None:
 
 
 @inline
-def _scan_record(data: Bytes, at: int, size: int, base: int, last: int, state: Longs) -> int:
+def _scan_record(data: Bytes, at: int, size: int, base: int, last: int, delimiter: int, state: Longs) -> int:
     """Return the record's end, counted from `base`. If it needs more data, leave in `_AT` the place to go on from."""
     while True:
-        at, commas = _next_mark(data, at, size)
+        at, delimiters = _next_mark(data, at, size, delimiter)
         if not state[_QUOTED]:
-            state[CELLS] += commas
+            state[CELLS] += delimiters
         if not last and at + _LOOK_AHEAD > size and (at == size or data[at] != LINE_FEED):
             state[_AT] = at
             return _UNFINISHED
@@ -85,7 +87,9 @@ def _scan_record(data: Bytes, at: int, size: int, base: int, last: int, state: L
                 return base + min(at + 1, size)
             if byte == RETURN and not _ends_line(data, at, size):
                 _note_fault(state, LONE_RETURN)
-            elif byte == QUOTE and state[FAULT] != STRAY_QUOTE and (base + at == state[END] or data[at - 1] == COMMA):
+            elif (
+                byte == QUOTE and state[FAULT] != STRAY_QUOTE and (base + at == state[END] or data[at - 1] == delimiter)
+            ):
                 state[_QUOTED], state[_RETREAT] = 1, 0
         elif byte == LINE_FEED and at < size:
             state[LINES] += 1
@@ -93,14 +97,14 @@ def _scan_record(data: Bytes, at: int, size: int, base: int, last: int, state: L
                 state[_RETREAT], state[_RETREAT_LINES] = base + at + 1, state[LINES]
         elif byte == QUOTE and at + 1 < size and data[at + 1] == QUOTE:
             at += 1
-        elif byte == QUOTE and at + 2 < size and data[at + 1] == COMMA and data[at + 2] == QUOTE:
+        elif byte == QUOTE and at + 2 < size and data[at + 1] == delimiter and data[at + 2] == QUOTE:
             # One quoted cell after another: a short cut that halves the work where every cell is quoted.
             state[CELLS] += 1
             state[_RETREAT] = 0
             at += 2
         elif byte != RETURN:
             state[_QUOTED] = 0
-            if at == size or not (_ends_line(data, at + 1, size) or data[at + 1] == COMMA):
+            if at == size or not (_ends_line(data, at + 1, size) or data[at + 1] == delimiter):
                 _note_fault(state, STRAY_QUOTE)
                 if state[_RETREAT]:
                     state[LINES] = state[_RETREAT_LINES]
@@ -109,14 +113,16 @@ def _scan_record(data: Bytes, at: int, size: int, base: int, last: int, state: L
 
 
 @kernel
-def scan_records(data: Bytes, size: int, base: int, last: int, state: Longs, capacity: int, records: Longs) -> None:
+def scan_records(
+    data: Bytes, size: int, base: int, last: int, delimiter: int, state: Longs, capacity: int, records: Longs
+) -> None:
     """Serial, for the host. `data` starts `base` bytes into the scan, and `last` says that nothing follows it.
 
     Word `w` of record `r` is `records[w * capacity + r]`.
     """
     at, count = state[_AT], 0
     while count < capacity and state[END] < base + size:
-        end = _scan_record(data, at, size, base, last, state)
+        end = _scan_record(data, at, size, base, last, delimiter, state)
         if end == _UNFINISHED:
             break
         state[END] = end
@@ -139,7 +145,8 @@ class Records:
 class Scanner:
     """Scans text that starts with a record, and is given a piece at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, delimiter: str) -> None:
+        self._delimiter = ord(delimiter)
         self._state = np.zeros(_STATE_WORDS, np.int64)
         self._state[CELLS] = 1
         self._base = 0
@@ -148,7 +155,7 @@ class Scanner:
         """Return the words of up to `capacity` records. After the first piece, `capacity` must be 1."""
         records = HOST.allocate(RECORD_WORDS * capacity * 8)
         state = pa.py_buffer(self._state)
-        HOST.launch(scan_records, 1, data, data.size, self._base, int(last), state, capacity, records)
+        HOST.launch(scan_records, 1, data, data.size, self._base, int(last), self._delimiter, state, capacity, records)
         return HOST.download_array(records).reshape(RECORD_WORDS, capacity)[:, : self._state[_COUNT]]
 
     def advance(self) -> int:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -23,14 +23,16 @@ _EXACT_FLOATS = 1 << 53
 _CLEAR_MAJORITY = 0.9
 _MAX_FIELDS = 1000
 _KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "strings", list: "arrays", dict: "objects"}
+_Reading = Callable[[list[Any], str], list[Any]]
+"""Gives a column's values, by its path, as the decoder will see them."""
 
 
-def infer_schema(records: Sequence[bytes]) -> pa.Schema:
+def infer_schema(records: Sequence[bytes], as_meant: _Reading = lambda values, path: values) -> pa.Schema:
     """Columns come in the order in which they are first seen. Records that are not JSON objects are passed over."""
     objects = [value for value in map(_parse, records) if isinstance(value, dict)]
     if not objects:
         raise ConnectorError("there is no JSON object among the first records to infer a schema from. Pass schema=.")
-    return pa.schema(_fields(objects, ""))
+    return pa.schema(_fields(objects, "", as_meant))
 
 
 def _parse(record: bytes) -> Any:
@@ -49,7 +51,7 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _fields(objects: list[dict[str, Any]], prefix: str) -> list[pa.Field]:
+def _fields(objects: list[dict[str, Any]], prefix: str, as_meant: _Reading) -> list[pa.Field]:
     columns: dict[str, list[Any]] = {}
     for members in objects:
         for name, value in members.items():
@@ -59,11 +61,11 @@ def _fields(objects: list[dict[str, Any]], prefix: str) -> list[pa.Field]:
         raise ConnectorError(f"{where} {len(columns):,} different keys, too many to be columns. Pass schema=.")
     # A key with half a surrogate pair cannot be a column's name.
     names = [name for name in columns if not re.search("[\ud800-\udfff]", name)]
-    return [pa.field(name, _type(columns[name], prefix + name)) for name in names]
+    return [pa.field(name, _type(columns[name], prefix + name, as_meant)) for name in names]
 
 
-def _type(values: list[Any], path: str) -> pa.DataType:
-    values = [value for value in values if value is not None]
+def _type(values: list[Any], path: str, as_meant: _Reading) -> pa.DataType:
+    values = as_meant([value for value in values if value is not None], path)
     kinds = Counter(_KINDS[type(value)] for value in values).most_common()
     if len(kinds) > 1:
         if kinds[0][1] < _CLEAR_MAJORITY * len(values):
@@ -75,9 +77,9 @@ def _type(values: list[Any], path: str) -> pa.DataType:
     if not values:
         return pa.string()
     if isinstance(values[0], dict):
-        return pa.struct(_fields(values, path + "."))
+        return pa.struct(_fields(values, path + ".", as_meant))
     if isinstance(values[0], list):
-        return pa.list_(_type([element for value in values for element in value], path + "[]"))
+        return pa.list_(_type([element for value in values for element in value], path + "[]", as_meant))
     if isinstance(values[0], str):
         return _timestamp_type(values) or pa.string()
     return pa.bool_() if isinstance(values[0], bool) else _number_type(values, path)

@@ -165,13 +165,13 @@ def test_na_and_empty_cells_are_null_unless_quoted_text(tmp_path):
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        (b"id,Name", 'has no column "name". Did you mean "Name"'),
-        (b"id;name", "separated by semicolons"),
-        (b'"id";"name"', "separated by semicolons"),
+        (b"id,nam", 'has no column "name". Did you mean "nam"'),
+        (b"id:name", "give header= with its line or False, or delimiter="),
+        (b'"id":"name"', "stray quote, if its delimiter= is ','"),
         (b"id,name,id", 'more than one column named "id"'),
         (b"id,name\r1,a\r", "Lines must end with LF or CRLF"),
         (b"id,name,\xe9", "not UTF-8"),
-        ("id,name".encode("utf-16"), "UTF-16"),
+        ("id,name".encode("utf-16-le"), 'encoding="utf-16-le"'),
     ],
 )
 def test_a_header_that_does_not_fit_is_an_error(tmp_path, header, message):

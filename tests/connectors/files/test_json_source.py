@@ -140,11 +140,6 @@ def test_a_value_that_contradicts_the_sample_is_rejected_and_says_why(tmp_path):
     assert ["the schema was inferred" in reason for reason in found.reasons] == [True, False]
 
 
-def test_a_json_array_is_not_lines(tmp_path):
-    with pytest.raises(ConnectorError, match=r'a\.json", read as one JSON object a line'):
-        FileSpout(save(tmp_path / "a.json", b'[{"n":1},{"n":2}]'))
-
-
 def test_earthquakes(shared_data):
     path = shared_data / "earthquakes" / "earthquakes.jsonl"
     rows = read(FileSpout(path), 200_000).rows
