@@ -37,7 +37,6 @@ _LINE_END_BYTES = len(b"\r\n")
 _BYTES_PER_RECORD = 16
 """Bounds the scanner's output: a chunk of shorter records ends early."""
 _INHERITED = ("header", "delimiter", "padded")
-_TOTALS = re.compile(rb'^"?(?:grand )?totals?:?"?[,;\t|].*\s*\Z', re.I | re.M)
 
 
 @dataclass(slots=True)
@@ -45,6 +44,7 @@ class RecordsChunk(Chunk):
     dialect: Dialect
     first_line: int
     records: Records
+    ends_file: bool = False
 
 
 class RecordReader(Reader):
@@ -95,12 +95,7 @@ class RecordReader(Reader):
             offset, lines = (int(words[word, -2]) if words.shape[1] > 1 else 0 for word in (END, LINES))
             whole = bool(words[CELLS, -1] == len(header) and words[FAULT, -1] == WELL_FORMED)
             self._unended = {"offset": start + offset, "line": chunk.first_line + lines, "whole": whole}
-        if (
-            self.done
-            and not content.file.followed
-            and _TOTALS.search(records.data[max(0, records.data.size - _PROBE_BYTES) :].to_pybytes())
-        ):
-            self.dialect.warn("ends with what looks like a row of totals. It is read like any other, so filter it out")
+        chunk.ends_file = self.done and not content.file.followed
         return chunk
 
     def position(self) -> dict[str, Any]:

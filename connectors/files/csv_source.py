@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,8 @@ from streamgpu.formats.csv.header import unnamed
 from streamgpu.formats.csv.infer import infer_column
 from streamgpu.formats.options import TextOptions
 
-_PAST_THE_END_BYTES = 4 << 10
+_PAST_THE_END_BYTES = _LAST_LINE_BYTES = 4 << 10
+_TOTALS = re.compile(rb'^"?(?:grand )?totals?:?"?[,;\t|].*\s*\Z', re.I | re.M)
 
 
 class _RecordsDecoder(Decoder):
@@ -39,6 +41,8 @@ class _RecordsDecoder(Decoder):
         self._csv = decoder
 
     def decode(self, chunk: RecordsChunk, lane: Lane) -> Decoded:
+        if chunk.ends_file and _TOTALS.search(bytes(memoryview(chunk.records.data)[-_LAST_LINE_BYTES:])):
+            chunk.dialect.warn("ends with what looks like a row of totals. It is read like any other, so filter it out")
         rows = self._csv.decode(chunk.records, chunk.dialect, lane)
         path, lines, first_line = chunk.dialect.path, rows.lines, chunk.first_line
         return Decoded(

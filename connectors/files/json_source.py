@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from streamgpu.devices.base import Lane
 from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
 from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
 from streamgpu.formats.json.infer import infer_schema
-from streamgpu.formats.json.respell import advised, as_meant
+from streamgpu.formats.json.respell import advised, as_meant, has_only_quoted_numbers
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
 from streamgpu.kernels.kernel import Kernel
@@ -31,6 +32,7 @@ _SHORTEST_LINE_BYTES = len(b"0\n")
 _NEWLINE = ord("\n")
 _SAMPLE_LINES = 10_000
 _LINE_END_BYTES = len(b"\r\n")
+_log = logging.getLogger("streamgpu")
 
 
 class _LineNumbers:
@@ -200,11 +202,14 @@ class JsonSource(Source):
         if not lines:
             return None
         try:
-            return infer_schema(lines, functools.partial(as_meant, options=options))
+            schema = infer_schema(lines, functools.partial(as_meant, options=options))
         except ConnectorError as error:
             advice = "" if _is_utf8(lines[0]) else f" Its text is not UTF-8: {ENCODING_ADVICE}."
             others = " and the other files" if len(files) > 1 else ""
             raise ConnectorError(f'In "{files[0].path}"{others}, {error}{advice}') from None
+        if options.quoted_numbers is None and has_only_quoted_numbers(b"\n".join(lines)):
+            _log.warning('The numbers in "%s" are quoted, so are text unless quoted_numbers=True.', files[0].path)
+        return schema
 
     def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> Reader:
         return _LineReader(file, position or {"offset": 0}, previous, self)

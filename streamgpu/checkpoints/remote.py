@@ -1,50 +1,30 @@
 """A folder in an object store, through `pyarrow.fs`. No message here repeats a URI's secrets."""
 
-import errno
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.fs
 
+from streamgpu.checkpoints.address import Address, is_lasting
 from streamgpu.checkpoints.storage import Data, Storage
 from streamgpu.core.errors import CheckpointError, TransientError
 
 _WITHOUT_FOLDERS = ("s3", "gcs")
-_LASTING_CODES = (errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENOTDIR, errno.ENOENT)
-# Arrow gives most of a service's answers only as text.
-_LASTING = re.compile(
-    r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|NO_SUCH_BUCKET|PERMISSION_DENIED|UNAUTHENTICATED"
-    r"|InvalidBucketName|PermanentRedirect|QuotaExceeded|StorageFull|AuthenticationFailed|Authorization\w*(Fail|Mis|Mal)"
-    r"|ContainerNotFound|HTTP status (301|401|403|507)"
-)
-_SHORTEST_SECRET = 4
-_PLAIN_OPTIONS = ("region", "scheme", "endpoint_override", "allow_bucket_creation")
 
 
 class RemoteStorage(Storage):
     def __init__(self, uri: str) -> None:
-        scheme, rest = uri.split("://", 1)
-        user, _, place = rest.rpartition("@")
-        if "?" in user or "#" in user or (":" in user and "/" in user):
-            raise CheckpointError(
-                f"The checkpoint store's {scheme}:// URI cannot be read. In a key or an option, write / as %2F, "
-                "? as %3F, # as %23 and @ as %40."
-            )
-        place, _, query = place.partition("?")
-        self.label = f"{scheme}://{place}"
-        options = [option.partition("=") for option in query.split("&")]
-        hidden = [query, *user.split(":", 1), *(value for name, _, value in options if name not in _PLAIN_OPTIONS)]
-        forms = {form for text in hidden for form in (text, unquote(text)) if len(form) >= _SHORTEST_SECRET}
-        self._secrets = [uri, *sorted(forms, key=len, reverse=True)]
+        try:
+            self._address = Address(uri)
+        except ValueError as error:
+            raise CheckpointError(f"The checkpoint store's {error}") from None
+        self.label = self._address.label
         try:
             with self._faults("reach"):
                 self._system, folder = pyarrow.fs.FileSystem.from_uri(uri)
         except (ValueError, NotImplementedError, ImportError) as error:
-            # Arrow's account of bad syntax quotes a character, which may be a secret's.
-            reason = "it is not a valid URI" if "Cannot parse URI" in str(error) else self._hide(error)
+            reason = self._address.reason(error)
             raise CheckpointError(f'Cannot keep checkpoints in "{self.label}": {reason}.') from None
         self._folder = folder.rstrip("/")
 
@@ -90,13 +70,7 @@ class RemoteStorage(Storage):
         try:
             yield
         except OSError as error:
-            reason = self._hide(error)
-            if error.errno in _LASTING_CODES or _LASTING.search(str(error)):
+            reason = self._address.reason(error)
+            if is_lasting(error):
                 raise OSError(error.errno, reason) from None
             raise TransientError(f'Cannot {action} the checkpoint store "{self.label}": {reason}.') from None
-
-    def _hide(self, error: Exception) -> str:
-        text = str(error).replace(self._secrets[0], self.label)
-        for secret in self._secrets[1:]:
-            text = text.replace(secret, "***")
-        return text.rstrip(". \n")

@@ -63,7 +63,7 @@ def shown_marks(cells: pa.Array) -> set[str] | None:
     """Return the decimal marks that some cell can only be read with, or None if most are no numbers."""
     cells = _tidied(pc.unique(cells).drop_null())
     point, comma = (pc.match_substring_regex(cells, _number(mark, True)) for mark in ".,")
-    if 2 * pc.or_(point, comma).true_count <= len(cells):
+    if 2 * pc.or_(point, comma).true_count < len(cells):
         return None
     return {
         mark for mark, only in ((".", pc.and_not(point, comma)), (",", pc.and_not(comma, point))) if only.true_count

@@ -48,6 +48,15 @@ def _is_number(data: Bytes, at: int, point: int, stop: int) -> bool:
 
 
 @inline
+def _ends_whole(data: Bytes, at: int, stop: int) -> bool:
+    """Whether a number's digits are followed by nothing, or by a point and zeros."""
+    at += at < stop and data[at] == _DOT
+    while at < stop and data[at] == _ZERO:
+        at += 1
+    return at == stop
+
+
+@inline
 def _read_number(data: Bytes, at: int, stop: int, form: int, most: int, least: int, exact: int) -> tuple[int, bool]:
     sign = data[at]
     at += sign == _MINUS or (sign == _PLUS and not exact)
@@ -56,7 +65,7 @@ def _read_number(data: Bytes, at: int, stop: int, form: int, most: int, least: i
         return 0, False
     short = point - at <= _SAFE_DIGITS
     if form == FRACTION:
-        return 0, not exact or point < stop or (short and value <= _EXACT_IN_FLOAT)
+        return 0, not exact or (short and value <= _EXACT_IN_FLOAT) or not _ends_whole(data, point, stop)
     limit = -least if sign == _MINUS else most
     if point == stop and short:
         good = not below(limit, value)

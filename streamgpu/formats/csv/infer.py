@@ -11,12 +11,14 @@ from streamgpu.formats.csv.dialect import LIKE_NULL, NULL_ADVICE, Dialect
 from streamgpu.formats.spellings import DATE_ADVICE, DECIMAL_ADVICE, UNSURE, needs_mark, needs_order
 
 _ZONED = r"(?i):.*[-+z]"
-_PLAIN = r"^(?:[-+]?[\d.]+(?:[eE][-+]?\d+)?|\d{4}-\d\d-\d\d.*)$"
+_NUMBER = r"^[-+]?\d*\.?\d*(?:[eE][-+]?\d+)?$"
+_TIME = r"^\d{4}-\d\d-\d\d"
 
 # Each is tried if every cell has its shape, and chosen if every cell converts.
 _CANDIDATES = (
     (r"-?\d+", pa.int64()),
     (r"(?i)-?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf|infinity)", pa.float64()),
+    (r"-?\d+(?:\.0+)?", pa.int64()),  # Too large for a float.
     (r"(?i)true|false", pa.bool_()),
     (r"\d{4}-\d\d-\d\d", pa.date32()),
     (r"\d{4}-\d\d-\d\d[^.]*(?:\.\d{1,6}0*(?:\D.*)?)?", pa.timestamp("us")),
@@ -38,18 +40,15 @@ def infer_column(name: str, samples: Sequence[tuple[Dialect, pa.Array]]) -> pa.D
     if pa.types.is_temporal(type := infer_type(pa.chunked_array(times, pa.string()))):
         return type
     for (dialect, cells), as_numbers, as_times in zip(samples, numbers, times, strict=True):
-        odd = pc.invert(pc.or_(*(pc.match_substring_regex(each, _PLAIN) for each in (as_numbers, as_times))))
-        unread = cells.filter(odd)
+        read = pc.or_(pc.match_substring_regex(as_numbers, _NUMBER), pc.match_substring_regex(as_times, _TIME))
+        unread = cells.filter(pc.invert(read))
         if not dialect.options.date_order and not needs_order(unread).false_count:
             _refuse(dialect, name, unread, DATE_ADVICE)
         if dialect.mark(name) in (None, UNSURE) and not needs_mark(unread).false_count:
             _refuse(dialect, name, unread.filter(pc.match_substring_regex(unread, "[.,]")), DECIMAL_ADVICE)
         if 0 < 2 * len(unread) < len(cells):
-            way = (
-                NULL_ADVICE
-                if pc.match_substring_regex(unread, LIKE_NULL)[0].as_py()
-                else "to have such rows rejected, give schema="
-            )
+            like_null = pc.match_substring_regex(unread, LIKE_NULL)[0].as_py()
+            way = NULL_ADVICE if like_null else "to have such rows rejected, give schema="
             dialect.warn(f'has "{unread[0].as_py():.40}" among the values of column "{name}", so that is text; {way}')
     return pa.string()
 

@@ -37,7 +37,7 @@ def infer_schema(records: Sequence[bytes], as_meant: _Reading = lambda values, p
 
 def _parse(record: bytes) -> Any:
     try:
-        value = json.loads(bytes(record).decode("utf-8-sig"), parse_constant=_refuse)
+        value = json.loads(bytes(record).decode("utf-8-sig"), parse_constant=_refuse, parse_float=_fraction)
     except (ValueError, RecursionError):
         return None
     level, depth = [value], 0
@@ -45,6 +45,12 @@ def _parse(record: bytes) -> Any:
         level = [within for item in level for within in (item.values() if isinstance(item, dict) else item)]
         depth += 1
     return value if depth <= MAX_NESTING else None
+
+
+def _fraction(text: str) -> int | float:
+    """A large integer that is written with ".0" must not be rounded either."""
+    value = float(text)
+    return int(text.partition(".")[0]) if abs(value) >= _EXACT_FLOATS and re.fullmatch(r"-?\d+\.0+", text) else value
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -86,12 +92,13 @@ def _type(values: list[Any], path: str, as_meant: _Reading) -> pa.DataType:
 
 
 def _number_type(values: list[int | float], path: str) -> pa.DataType:
-    if any(isinstance(value, float) for value in values):
-        if any(isinstance(value, int) and abs(value) > _EXACT_FLOATS for value in values):
+    if floats := [value for value in values if isinstance(value, float)]:
+        if not any(isinstance(value, int) and abs(value) > _EXACT_FLOATS for value in values):
+            return pa.float64()
+        if not all(value.is_integer() for value in floats):
             raise ConnectorError(
                 f'column "{path}" has both fractions and integers that a float would round. Pass schema=.'
             )
-        return pa.float64()
     if min(values) >= INT_MIN and max(values) <= INT_MAX:
         return pa.int64()
     if min(values) >= 0 and max(values) < 1 << 64:

@@ -79,6 +79,11 @@ def as_meant(values: list[Any], path: str, options: TextOptions) -> list[Any]:
     return list(iso_times(cells, order, short_years=options.date_order is not None).to_pylist())
 
 
+def has_only_quoted_numbers(data: bytes) -> bool:
+    text, key = _as_array(data), r'"[ \t]*:[ \t]*'
+    return not _has(text, rf"{key}[-\d]") and _has(text, f'{key}"{_NUMBER}"')
+
+
 def advised(reasons: pa.Array) -> pa.Array:
     """Add the option that may settle each."""
     kinds = pc.dictionary_encode(reasons)
