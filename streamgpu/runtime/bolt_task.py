@@ -21,6 +21,7 @@ from streamgpu.planner.graph import Process
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime import storm
 from streamgpu.runtime.channel import INBOX_BYTES, Watermark
+from streamgpu.runtime.copies import copy_bolt
 from streamgpu.runtime.layout import Layout, Seat
 from streamgpu.runtime.migration import Inheritance
 from streamgpu.runtime.pipeline import Work
@@ -55,27 +56,35 @@ class BoltTask(Receiver):
         self._parts: dict[str, Part] = {}
         """Those of the last checkpoint that have not changed since."""
         self._bytes_per_second = 0.0
+        self._is_open = False
 
     def run(self) -> Steps:
-        inputs = [(edge.source.label, edge.grouping or GLOBAL) for edge in self.stage.head.inputs]
-        self._state = BoltState(inputs, self._call, self.index, self.seating.owners)
-        self._ctx = replace(self._context(), _state=self._state)
-        restored = NOTHING_RESTORED if self.newborn else self._restore_watermark()
-        with self._blame:
-            self._state.begin(restored, getattr(self._bolt.on_timer, "__func__", None) is not Bolt.on_timer)
-            self._bolt.open(self._ctx)
         try:
-            with self._blame:
-                self._state.seal()
+            self._open(NOTHING_RESTORED if self.newborn else self._restore_watermark())
             if not self.newborn:
                 self._restore_hold()
             yield from self._receive()
         finally:
             try:
-                with self._blame:
-                    self._bolt.close()
+                self._close()
             finally:
                 del self._bolt, self._ctx, self._state, self._parts  # A job that is kept must not keep its state.
+
+    def _open(self, restored: Restored) -> None:
+        inputs = [(edge.source.label, edge.grouping or GLOBAL) for edge in self.stage.head.inputs]
+        self._state, self._parts = BoltState(inputs, self._call, self.index, self.seating.owners), {}
+        self._ctx = replace(self._context(), watermark=to_datetime(self._reached_us()), _state=self._state)
+        with self._blame:
+            self._state.begin(restored, getattr(self._bolt.on_timer, "__func__", None) is not Bolt.on_timer)
+            self._bolt.open(self._ctx)
+            self._is_open = True
+            self._state.seal()
+
+    def _close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            with self._blame:
+                self._bolt.close()
 
     def _restore_watermark(self) -> Restored:
         checkpoint, name = self.around.restored, self.stage.name
@@ -84,7 +93,6 @@ class BoltTask(Receiver):
         stored = checkpoint.bolts[name]
         facts = stored.facts[0]  # At a barrier, every task has had the same watermarks.
         self._input = Watermark(facts["watermark_us"], facts["latest_us"])
-        self._show_watermark(self._reached_us())
         schemas = {name: part.schema for name, part in stored.parts.items() if part.rows}
         read: Callable[[str], Iterable[pa.RecordBatch]]
         read = functools.partial(checkpoint.read, name, task=self.index, tasks=self.seating.tasks)
@@ -185,15 +193,23 @@ class BoltTask(Receiver):
         # Any of the rows may be the one that its task held the watermark for.
         self._out.held_us = min([self._out.held_us, *(each.facts["held_us"] for each in states if _has_rows(each))])
         self._out.passed_us = BEFORE_ALL_US
+        if any(part.keys is None and part.rows.num_rows for each in states for part in each.parts.values()):
+            self._reopen(Inheritance([self._snapshot()[self.stage.name], *states]))
+            states = []
         self._state.own(self.index, self.seating.owners)
         self._state.advance(min(self._input.time_us, self._out.held_us))
         if self.index < self.seating.tasks:
             self._ctx.task, self._ctx.tasks = self.index, self.seating.tasks
         if states:
+            inheritance = Inheritance(states)
             with self._blame:
-                self._state.adopt(
-                    {name: part.rows.schema for name, part in states[0].parts.items()}, Inheritance(states).read
-                )
+                self._state.adopt(inheritance.schemas, inheritance.read)
+
+    def _reopen(self, inheritance: Inheritance) -> None:
+        """A bolt may read its per-task rows only in `open`, so one that is given more starts again as in a restore."""
+        self._close()
+        [self._bolt] = copy_bolt(self.stage.head, 1)
+        self._open(Restored(inheritance.schemas, inheritance.read, self._input.time_us))
 
     def _resume(self) -> Work:
         return self._pass_on()

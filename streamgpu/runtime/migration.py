@@ -53,6 +53,7 @@ class Inheritance:
     def __init__(self, states: Sequence[TaskState]) -> None:
         self._states = states
         parts: Mapping[str, Part] = states[0].parts
+        self.schemas = {name: part.rows.schema for name, part in parts.items()}
         self.stored = StoredBolt(
             [state.facts for state in states],
             {
