@@ -30,6 +30,7 @@ gpu-check:
 	$(PYTHON) -m streamgpu demo --device cuda
 	STREAMGPU_TEST_DEVICES=cuda $(PYTHON) -m pytest -m "device and not kafka" -p no:cacheprovider
 	$(PYTHON) -m benchmarks gpu
+	$(PYTHON) -m benchmarks.sharing --device cuda
 
 $(BIN)/python:
 	$(PYTHON) -c "import sys; sys.exit('streamgpu needs Python 3.11 or later' if sys.version_info < (3, 11) else 0)"

@@ -92,7 +92,9 @@ class Bench:
         return {name: next(each[name] for each in runs if each[name]["seconds"] == middle[name]) for name in ways}
 
 
-def simulated(topology: sg.Topology, cluster: Cluster, alone: dict[str, Any], run: dict[str, Any]) -> tuple[float, float]:
+def simulated(
+    topology: sg.Topology, cluster: Cluster, alone: dict[str, Any], run: dict[str, Any]
+) -> tuple[float, float]:
     """Predict a run's rows a second and bytes between nodes, from its placement and the costs on one local thread."""
     stages, plan = alone["stages"], make_plan(topology._graph, threads=1, device="cpu")
     costs = {

@@ -1,13 +1,15 @@
 """The commands."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from streamgpu.cli import checkpoints
+from streamgpu.cli import checkpoints, simulate
+from streamgpu.cli import cluster as cluster_commands
 from streamgpu.cli.errors import ToStderr, reported
-from streamgpu.cli.loading import load_topology
+from streamgpu.cli.loading import load_topologies, load_topology
 from streamgpu.cli.options import (
     AtEnd,
     Autoscale,
@@ -24,6 +26,8 @@ from streamgpu.cli.options import (
     options,
 )
 from streamgpu.cli.running import run_topology
+from streamgpu.cli.schema import schema
+from streamgpu.cli.tenants import run_topologies
 
 app = typer.Typer(
     help="Stream processing in Python, on compiled CPU and CUDA kernels.",
@@ -31,12 +35,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(checkpoints.app, name="checkpoints")
 
 
 @app.command()
 def run(
-    file: File,
+    files: Annotated[list[Path], typer.Argument(help="Python files, each with a `topology` or a `build()`.")],
     params: Params = None,
     threads: Threads = None,
     device: DeviceName = "auto",
@@ -49,7 +52,7 @@ def run(
     autoscale: Autoscale = True,
     sharing: Sharing = None,
 ) -> None:
-    """Run a topology to the end of its input, or until Ctrl-C."""
+    """Run topologies to the end of their input, or until Ctrl-C. Several share this machine's devices."""
     chosen = options(
         threads=threads,
         device=device,
@@ -63,7 +66,9 @@ def run(
         sharing=sharing,
     )
     with reported():
-        run_topology(load_topology(file, params or []), chosen)
+        if len(files) > 1:
+            raise typer.Exit(run_topologies(load_topologies(files, params or []), chosen))
+        run_topology(load_topology(files[0], params or []), chosen)
 
 
 @app.command()
@@ -118,6 +123,12 @@ def doctor() -> None:
     from streamgpu.cli.doctor import run_doctor
 
     raise typer.Exit(0 if run_doctor() else 1)
+
+
+app.command()(schema)
+cluster_commands.register(app)
+app.add_typer(checkpoints.app, name="checkpoints")
+app.add_typer(simulate.app, name="simulate")
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from streamgpu.dsl import checks
 from streamgpu.dsl.timing import require_time
 from streamgpu.expr.api import Expr, col
 from streamgpu.expr.resolve import Typed, resolve
-from streamgpu.operators.rows.carried import name_of
 from streamgpu.operators.rows.asof import AsOf
+from streamgpu.operators.rows.carried import name_of
 from streamgpu.operators.rows.join import Join
 from streamgpu.operators.rows.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.rows.rolling import Rolling
