@@ -24,6 +24,7 @@ from streamgpu.planner.graph import Graph
 from streamgpu.runtime.job import Job
 from streamgpu.runtime.report import Report
 from streamgpu.runtime.settings import Settings
+from streamgpu.runtime.view import View
 from streamgpu.scheduler.model import Cluster
 
 LONG_CALL_SECONDS = 3600.0
@@ -147,6 +148,15 @@ class RemoteJob(Job):
         """End it, and all that it holds, before this process or the call that started it ends."""
         self._cancel(StreamError("the job was ended with its client"))
         self._thread.join(CLOSING_SECONDS)
+
+    def _view(self) -> View:
+        """Raises ClusterError while the master is away."""
+        if not self._over.is_set():
+            view: View = self._session.call("view", self._id, timeout_seconds=self._session.silence_seconds)
+            return view
+        error = self._error and f"{type(self._error).__name__}: {self._error}"
+        state = "failed" if error else "suspended" if self.wait().suspended else "finished"
+        return {"name": self._graph.name, "state": state, "error": error, "metrics": self._metrics}
 
     def _launch(self) -> None:
         self._wish(launched=True)

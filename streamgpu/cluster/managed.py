@@ -21,6 +21,7 @@ from streamgpu.planner.graph import Graph
 from streamgpu.runtime.fleet import CLIENT, Crew, Deliver, WorkerLostError
 from streamgpu.runtime.job import Job, LocalJob
 from streamgpu.runtime.report import Report
+from streamgpu.runtime.view import View
 from streamgpu.scheduler.model import Cluster
 
 _LEASE_SILENCES = 2
@@ -92,6 +93,13 @@ class ManagedJob:
             return self.record.metrics or earlier
         now = job.metrics()
         return now | {name: now[name] + earlier.get(name, 0) for name in _TOTALS}
+
+    def view(self) -> View:
+        job, state = self._job, self.state
+        if job is not None and state == "running":
+            return job._view()
+        facts = {"error": self.reason, "metrics": self.metrics()}
+        return {"name": self.record.name, "state": "starting" if state == "ready" else state, **facts}
 
     def running(self) -> Job:
         job = self._job

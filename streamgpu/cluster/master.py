@@ -120,6 +120,14 @@ class Desk:
     def metrics(self, id: str) -> Any:
         return self._job(id).metrics()
 
+    def view(self, id: str) -> Any:
+        return self._job(id).view()
+
+    def views(self) -> dict[str, Any]:
+        """By id, for the same jobs as `jobs`."""
+        latest = {job.record.name: job for job in list(self._jobs.values())}
+        return {job.record.id: job.view() for job in latest.values()}
+
     def rebalance(self, id: str, parallelism: Mapping[str, int], **where: str | None) -> None:
         self._job(id).running().rebalance(parallelism, **where)
 

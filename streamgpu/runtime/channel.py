@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import pyarrow as pa
@@ -22,14 +22,16 @@ _MERGED_BYTES = 1 << 20
 class Data:
     batch: pa.RecordBatch | Batch
     nbytes: int
+    read_at: float = 0.0
+    """When a spout read what it comes from, in seconds since the epoch, or 0. It only measures latency."""
 
     @property
     def rows(self) -> int:
         return self.batch.rows if isinstance(self.batch, Batch) else int(self.batch.num_rows)
 
     @staticmethod
-    def of(batch: pa.RecordBatch | Batch) -> "Data":
-        return Data(batch, batch.nbytes + _OVERHEAD_BYTES)
+    def of(batch: pa.RecordBatch | Batch, read_at: float = 0.0) -> "Data":
+        return Data(batch, batch.nbytes + _OVERHEAD_BYTES, read_at)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,8 @@ class Watermark:
     time_us: int
     latest_us: int = BEFORE_ALL_US
     """With `AFTER_ALL_US`: the latest event time that any spout upstream read. Timers run on to there."""
+    read_at: float = field(default=0.0, compare=False)
+    """As for `Data`: the latency of a window's results counts from the row that closed it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +163,7 @@ class Inbox:
             for wake in channel.wake_senders:
                 wake()
         if len(parts) > 1:
-            message = Data(pa.concat_batches([part.batch for part in parts]), nbytes)
+            message = Data(pa.concat_batches([part.batch for part in parts]), nbytes, message.read_at)
         return message, channel.input
 
     def _next(self) -> tuple[Message, Channel] | None:
@@ -180,7 +184,7 @@ class Inbox:
                 least_us = min(each.watermark_us for each in self._channels)
                 if least_us > self._watermark_us:
                     self._watermark_us = least_us
-                    return Watermark(least_us, self._latest_us), channel
+                    return Watermark(least_us, self._latest_us, message.read_at), channel
         return (self._release(), self._channels[0]) if self._aligned() else None
 
     def _aligned(self) -> bool:

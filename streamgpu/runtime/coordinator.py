@@ -20,6 +20,7 @@ from streamgpu.core.errors import BoltError, StreamError, TopologyError
 from streamgpu.planner.graph import Aggregate, Operate, Read, Write
 from streamgpu.runtime import messages, metrics, recovery
 from streamgpu.runtime.channel import Barrier
+from streamgpu.runtime.chronicle import Chronicle
 from streamgpu.runtime.feed import merged
 from streamgpu.runtime.layout import Layout
 from streamgpu.runtime.ledger import Ledger
@@ -81,6 +82,7 @@ class Coordinator(Steppable):
         self.completed = 0
         self.last: Header | None = None
         self.last_seconds = 0.0
+        self.chronicle = Chronicle(clocks)
         self.prepared = self.opened = self.stopped = self._launched = self._paused = False
 
     def launch(self) -> None:
@@ -169,23 +171,27 @@ class Coordinator(Steppable):
         number, started = store.next_number() if store else 0, clock()
         if self._checkpointing is not None:
             self._due_at = started + self._checkpointing.interval_seconds
+        self.chronicle.begin(number)
         shares = yield from roster.cut(Barrier(number, last=status != "running", moves=moves), status == "finished")
         snapshot = self._assemble(number, status, shares)
         header, counts = snapshot.header, {share.seat: share.counts for share in shares}
         self._counts.append((number, sum(counts.values(), self._departed)))
         del shares
         if store is not None:
-            store.write(snapshot)
+            with self.chronicle.writing():
+                store.write(snapshot)
         del snapshot
         roster.publish(durable=number)
         yield from roster.until("committed", len(self._sinks))
         if store is not None:
-            store.mark_committed(number)
+            with self.chronicle.writing():
+                store.mark_committed(number)
         roster.publish(settled=number)
         if not moves:  # Its partitions may be on their way to another worker. The next checkpoint will tell them.
             roster.tell_all(messages.Committed())
         self.last, self.last_seconds = header, clock() - started
         self.completed += 1
+        self.chronicle.end()
         # One that outlasts the interval must not leave the job with no time between checkpoints.
         if self._checkpointing is not None and self._due_at != AGAIN:
             self._due_at = max(self._due_at, clock() + self._checkpointing.interval_seconds / 2)

@@ -22,7 +22,7 @@ from streamgpu.runtime.partitions import Partitions, Reader
 from streamgpu.runtime.places import Places
 from streamgpu.runtime.poller import Change, Poller, Silence
 from streamgpu.runtime.sequencer import Cut, Entry, Follow, Sequencer
-from streamgpu.runtime.status import FeedStatus, Stopwatch
+from streamgpu.runtime.status import FeedStatus, Holder, Stopwatch
 from streamgpu.runtime.steppable import WHEN_WOKEN
 from streamgpu.runtime.task import Surroundings
 from streamgpu.runtime.timeline import Timeline
@@ -206,7 +206,10 @@ class Feed:
         partitions = self.partitions
         names = partitions.unfinished if self._around.remote else ()
         facts = self._total_bytes, self._has_unread_input, self._held.seconds, names
-        return FeedStatus(self._stage.name, self.watermark_us, partitions.lag, *facts)
+        holder = None
+        if not self.read.spout.bounded and (behind := self._timeline.furthest_behind()):
+            holder = Holder(*behind, getattr(partitions.open.get(behind[0]), "has_backlog", False))
+        return FeedStatus(self._stage.name, self.watermark_us, partitions.lag, *facts, holder, self._timeline.latest_us)
 
     def _make(self, state: SpoutState, partitions: Partitions) -> None:
         self.partitions, host = partitions, self._around.host

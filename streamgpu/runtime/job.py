@@ -13,6 +13,7 @@ from streamgpu.core.errors import EngineError, StreamError, TopologyError, Trans
 from streamgpu.core.time import SECOND_US
 from streamgpu.devices.registry import get_device
 from streamgpu.planner.graph import Graph
+from streamgpu.runtime import view
 from streamgpu.runtime.coordinator import Checkpointing, Coordinator
 from streamgpu.runtime.fleet import Fleet, WorkerLostError
 from streamgpu.runtime.local_fleet import LocalFleet
@@ -37,6 +38,8 @@ _log = logging.getLogger("streamgpu")
 class Job(ABC):
     """Made by `Topology.start`. Its methods may be called from any thread but the job's own."""
 
+    dashboard: str | None = None
+    """The address of its dashboard, if it has one."""
     _over: threading.Event
 
     @abstractmethod
@@ -67,6 +70,9 @@ class Job(ABC):
         """Wait for the end, and raise the job's error if it failed. TimeoutError leaves the job running."""
 
     @abstractmethod
+    def _view(self) -> view.View: ...
+
+    @abstractmethod
     def _launch(self) -> None: ...
 
     @abstractmethod
@@ -92,6 +98,7 @@ class LocalJob(Job):
     def __init__(self, graph: Graph, settings: Settings, fleet: Fleet | None = None) -> None:
         self._name, has_store = graph.name, settings.checkpoint is not None
         self._pilot = Pilot(graph, settings, fleet or LocalFleet(graph, settings), fleet is not None, has_store)
+        self._outline = view.outline(self._pilot.plan)
         self._checkpointing = _open_store(settings)
         self._over = threading.Event()
         self._stopping = threading.Event()
@@ -178,6 +185,27 @@ class LocalJob(Job):
     def _coordinator(self) -> Coordinator:
         return self._current[0].coordinator
 
+    def _view(self) -> view.View:
+        over, run = self._over.is_set(), self._run
+        roster, error = run.coordinator.roster, self._error or run.error
+        if over:
+            state = "failed" if error else "suspended" if self.wait().suspended else "finished"
+        elif error:
+            state = "restarting" if isinstance(error, TransientError) and self._checkpointing else "failing"
+        elif self._stopping.is_set():
+            state = "stopping"
+        else:
+            state = "starting" if not run.coordinator.opened else "paused" if self._paused else "running"
+        return {
+            "name": self._name,
+            "state": state,
+            "error": error and f"{type(error).__name__}: {error}",
+            "metrics": self.metrics(),
+            "outline": self._outline,
+            "stages": view.stages(self._pilot.plan, roster.layout, roster.statuses()),
+            "checkpoints": run.coordinator.chronicle.read() if self._checkpointing else None,
+        }
+
     def _launch(self) -> None:
         self._started_at = time.monotonic()
         threading.Thread(target=self._supervise, name="streamgpu-job", daemon=True).start()
@@ -230,6 +258,7 @@ class LocalJob(Job):
                 self._delays_needed[spout] = max(delay, self._delays_needed.get(spout, delay))
             if run.error is None:
                 return
+            run.coordinator.chronicle.end(run.error)
             if not (self._restarts or run.coordinator.opened or isinstance(run.error, WorkerLostError)):
                 raise run.error  # More likely a wrong address than a fault that will pass.
             if time.monotonic() - started > _HEALTHY_SECONDS and run.coordinator.completed:
@@ -261,6 +290,7 @@ class LocalJob(Job):
             restored = run.coordinator.restored
             self._checkpoints += failed.coordinator.completed
             self._restarts += 1
+            run.coordinator.chronicle.follow(failed.coordinator.chronicle)
             self._current = run, earlier + failed.coordinator.counts_at(restored.header.number if restored else 0)
             run.coordinator.pause(self._paused)
             if self._stopping.is_set():

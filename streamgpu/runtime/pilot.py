@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -165,7 +166,7 @@ class Pilot:
     def moved(self, move: Move, layout: Layout, now: float, seconds: float) -> None:
         self._sizes |= {name: layout.stages[name].tasks for name in move.goals}
         self._reviewed = self._since = ()
-        self.moves.append({"reason": move.reason, "seconds": seconds, "tasks": _sizes(layout)})
+        self.moves.append({"reason": move.reason, "seconds": seconds, "tasks": _sizes(layout), "at": time.time()})
         if self._balancer is not None:
             self._balancer.applied(now, seconds)
 

@@ -108,12 +108,13 @@ class _Outlet:
         self._route = route
         self._router = router
         self._held = held
+        self._meter = meter
         self._sent = meter.sent[exchange.to.name]
 
     def push(self, batch: Batch) -> Work:
         route, sent = self._route, self._sent
         for task, part in self._router.deal(batch):
-            data = Data.of(part)
+            data = Data.of(part, self._meter.read_at)
             sent["rows"] += data.rows
             sent["bytes"] += data.nbytes
             sent["bytes_between_nodes"] += data.nbytes if route.distances[task] > SAME_NODE else 0
@@ -125,6 +126,8 @@ class _Outlet:
 
     def signal(self, message: Watermark | Barrier) -> Work:
         if not self._exchange.ordered and carries(self._exchange, message):
+            if isinstance(message, Watermark) and not message.read_at:
+                message = Watermark(message.time_us, message.latest_us, self._meter.read_at)
             for channel in self._route.channels:
                 channel.put(message)
         yield from ()

@@ -69,11 +69,12 @@ class Receiver(Task):
 
     def _take_messages(self) -> Iterator[float]:
         """Up to its last barrier."""
-        clock = self.around.clocks.monotonic
+        clock, wall = self.around.clocks.monotonic, self.around.clocks.wall
         tick_at = clock() + self._tick_seconds
         while True:
             self._between_messages()
             if clock() >= tick_at:
+                self.meter.read_at = wall()
                 yield from self._drive(self._on_tick())
                 # Ticks keep their beat, but those that were missed are not made up for.
                 tick_at = max(tick_at + self._tick_seconds, clock() + self._tick_seconds / 2)
@@ -82,6 +83,7 @@ class Receiver(Task):
                 yield tick_at
                 continue
             message, input = taken
+            self.meter.read_at = getattr(message, "read_at", 0.0) or wall()
             if isinstance(message, Data):
                 yield from self._drive(self._on_batch(message.batch, input))
                 self.meter.totals["rows_in"] += message.rows

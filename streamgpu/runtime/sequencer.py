@@ -33,6 +33,7 @@ class Ticket:
     seconds: float
     fatal: bool
     """Whether it has a bad record with nowhere to go. Nothing after it is passed, so the first one is reported."""
+    read_at: float = 0.0
     carried_us: int = BEFORE_ALL_US
     """Set in sequence: the largest time in the partition's earlier chunks."""
     first: int = 0
@@ -142,7 +143,7 @@ class Sequencer:
             self._timeline.saw(name, ticket.spread.largest_us)
         self.queues[ticket.task].append(ticket)
         self._stuck = ticket.fatal
-        ticket.watermark = None if ticket.fatal else _watermark(self._timeline.rise())
+        ticket.watermark = None if ticket.fatal else _watermark(self._timeline.rise(), ticket.read_at)
         return ticket.watermark
 
     def _move(self, entry: Change | Silence | Follow | Watermark) -> Watermark | None:
@@ -196,5 +197,5 @@ class Sequencer:
             wake()
 
 
-def _watermark(time_us: int | None) -> Watermark | None:
-    return None if time_us is None else Watermark(time_us)
+def _watermark(time_us: int | None, read_at: float = 0.0) -> Watermark | None:
+    return None if time_us is None else Watermark(time_us, read_at=read_at)

@@ -105,7 +105,7 @@ class SinkTask(Receiver):
     def _on_batch(self, batch: pa.RecordBatch, input: int) -> Work:
         with self._blame:
             self._sink.write(batch)
-        self.meter.totals["rows_written"] += batch.num_rows
+        self.meter.wrote(batch, self.around.clocks.wall())
         return iter(())
 
     def _on_tick(self) -> Work:

@@ -66,6 +66,7 @@ class SpoutTask(Task):
             next_step = self._decode_next()
             while queue:
                 entry = queue.popleft()
+                self.meter.read_at = getattr(entry, "read_at", 0.0)
                 if isinstance(entry, Ticket):
                     yield from self._drive(self._process(entry))
                 elif isinstance(entry, Reader):
@@ -87,7 +88,7 @@ class SpoutTask(Task):
         if isinstance(polled, float):
             return polled if self._turn == 0 else WHEN_WOKEN  # One task watches the clock, and a chunk wakes all.
         number, reader, chunk = polled
-        started = clock()
+        started, read_at = clock(), self.around.clocks.wall()
         with feed.blame:
             if isinstance(chunk, Chunk):
                 assert self._decoder is not None
@@ -98,7 +99,7 @@ class SpoutTask(Task):
         spread = self._time.measure(decoded.batch, now_us, self.lane) if self._time and decoded.batch.rows else None
         any_bad = len(decoded.bad_rows) > 0 or (spread is not None and spread.untimed > 0)
         fatal = any_bad and not self.pipeline.is_read(REJECTED)
-        ticket = Ticket(number, self._turn, reader, decoded, spread, chunk.nbytes, clock() - started, fatal)
+        ticket = Ticket(number, self._turn, reader, decoded, spread, chunk.nbytes, clock() - started, fatal, read_at)
         feed.sequencer.arrive(number, ticket)
         return AGAIN
 
@@ -142,6 +143,7 @@ class SpoutTask(Task):
         if ticket.fatal:
             raise DataError(self._describe(**rejected.to_pylist()[0]))
         self.meter.totals["rows_rejected"] += len(rows)
+        self.meter.samples.offer(rejected, ticket.read_at)
         yield from self.pipeline.push(REJECTED, Batch.from_arrow(rejected))
 
     def _describe(self, payload: bytes | None, origin: str, reason: str) -> str:

@@ -1,15 +1,23 @@
 """A shard's counters at one moment. Reading them takes no lock that a slow spout or bolt could hold."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
+
+from streamgpu.core.time import BEFORE_ALL_US
+from streamgpu.runtime.samples import Samples
 
 Totals = Mapping[str, float]
 """Figures that only grow, and that add up over tasks."""
+LATENCY_BOUNDS_SECONDS = (*(step * 10**power / 10_000 for power in range(5) for step in (10, 15, 20, 30, 50, 75)), 100)
+LATENCY_KEYS = tuple(f"latency_{bucket}" for bucket in range(len(LATENCY_BOUNDS_SECONDS) + 1))
+"""The totals that count the rows in each bucket. The last has no bound."""
 
 
 class Meter:
@@ -22,6 +30,25 @@ class Meter:
         self.group_rows: dict[str, NDArray[np.float64]] = {}
         """Likewise, an estimate of the rows in each key group."""
         self.delay_needed_us = 0
+        self.read_at = 0.0
+        """When a spout read what the task is working on, in seconds since the epoch. Its output carries that on."""
+        self.samples = Samples()
+
+    def wrote(self, batch: pa.RecordBatch, now: float) -> None:
+        rows, seconds = batch.num_rows, max(now - self.read_at, 0.0)
+        self.totals["rows_written"] += rows
+        self.totals[LATENCY_KEYS[bisect.bisect_left(LATENCY_BOUNDS_SECONDS, seconds)]] += rows
+        self.totals["latency_seconds"] += rows * seconds
+        self.samples.offer(batch, now)
+
+
+@dataclass(frozen=True)
+class Vitals:
+    step_seconds: float = 0.0
+    """How long it has been in the step that it is in."""
+    longest_step_seconds: float = 0.0
+    """Of those that it has finished."""
+    samples: Sequence[tuple[float, pa.RecordBatch]] = ()
 
 
 @dataclass(frozen=True)
@@ -35,6 +62,16 @@ class TaskStatus:
     group_rows: Mapping[str, NDArray[np.float64]]
     queued_bytes: int
     delay_needed_us: int
+    vitals: Vitals = field(default_factory=Vitals)
+
+
+@dataclass(frozen=True)
+class Holder:
+    """The partition that is furthest behind in event time."""
+
+    partition: str
+    largest_us: int
+    has_backlog: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +85,8 @@ class FeedStatus:
     """How long it could not read, because a channel was full."""
     partitions: Sequence[str]
     """Those that it has yet to finish. Left out where there is no other worker to give them to."""
+    holder: Holder | None = None
+    latest_us: int = BEFORE_ALL_US
 
 
 @dataclass(frozen=True)
@@ -77,7 +116,8 @@ def departed(task: TaskStatus, earlier: TaskStatus | None) -> TaskStatus:
     targets = {target for each in both for target in each.sent}
     sent = {target: dict(added(each.sent.get(target, {}) for each in both)) for target in targets}
     totals, delay_us = dict(added(each.totals for each in both)), max(each.delay_needed_us for each in both)
-    return TaskStatus(task.stage, None, task.device, totals, sent, {}, 0, delay_us)
+    samples = task.vitals.samples or both[-1].vitals.samples
+    return TaskStatus(task.stage, None, task.device, totals, sent, {}, 0, delay_us, Vitals(samples=samples))
 
 
 class Stopwatch:

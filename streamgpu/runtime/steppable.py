@@ -26,7 +26,9 @@ class Steppable(ABC):
     """Whether it may wait, or runs users' code that may be tied to a thread."""
     python = False
     """Whether it runs a user's Python for each batch, and so holds the GIL."""
-    busy_seconds = cpu_seconds = 0.0
+    busy_seconds = cpu_seconds = longest_step_seconds = 0.0
+    step_began: float | None = None
+    """By the monotonic clock, while it is in a step."""
 
     @property
     def state_bytes(self) -> int:

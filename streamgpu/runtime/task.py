@@ -16,7 +16,7 @@ from streamgpu.runtime.layout import Layout, Seat, Seating
 from streamgpu.runtime.messages import Arrival, Point, Progress, Relieve, Share
 from streamgpu.runtime.pipeline import Pipeline, Work
 from streamgpu.runtime.shapes import runs_python
-from streamgpu.runtime.status import Meter, Stopwatch, TaskStatus
+from streamgpu.runtime.status import Meter, Stopwatch, TaskStatus, Vitals
 from streamgpu.runtime.steppable import WHEN_WOKEN, Clocks, Host, Steppable
 from streamgpu.runtime.wiring import Wires
 
@@ -107,9 +107,9 @@ class Task(Steppable):
         busy["cpu_seconds"] = self.cpu_seconds if self.own_thread else self.busy_seconds
         sent = {target: dict(totals) for target, totals in list(meter.sent.items())}
         totals, groups = dict(meter.totals) | busy, dict(meter.group_rows)
-        return TaskStatus(
-            self.stage.name, self.seat.id, self.device, totals, sent, groups, self._queued(), meter.delay_needed_us
-        )
+        step_seconds = 0.0 if (began := self.step_began) is None else self.around.clocks.monotonic() - began
+        facts = meter.delay_needed_us, Vitals(step_seconds, self.longest_step_seconds, meter.samples.kept)
+        return TaskStatus(self.stage.name, self.seat.id, self.device, totals, sent, groups, self._queued(), *facts)
 
     def _queued(self) -> int:
         return 0

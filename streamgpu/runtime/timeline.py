@@ -28,6 +28,10 @@ class Timeline:
     def holds(self) -> bool:
         return bool(self._holding)
 
+    def furthest_behind(self) -> tuple[str, int] | None:
+        """Return the partition that holds the watermark, and its largest time. Any thread may ask."""
+        return min(dict(self._holding).items(), key=lambda each: each[1], default=None)
+
     def trade(self, whole: SpoutState, ours: Collection[str], new: Collection[str]) -> None:
         """Give partitions to other workers and take some of theirs, from the watermark of the whole spout."""
         for name in self.largest_us.keys() - ours:

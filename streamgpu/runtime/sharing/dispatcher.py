@@ -183,6 +183,7 @@ class RunQueue:
         while turn is not None:
             member, error = turn.member, None
             started, cpu_started = time.perf_counter(), time.thread_time() if member.own_thread else 0.0
+            member.step_began = time.monotonic()
             try:
                 if self._cancelled:
                     self._lives[member].close()
@@ -190,6 +191,7 @@ class RunQueue:
             except BaseException as raised:
                 until, error = None, raised
             seconds = time.perf_counter() - started
+            member.step_began, member.longest_step_seconds = None, max(member.longest_step_seconds, seconds)
             member.busy_seconds += seconds
             if member.own_thread:
                 member.cpu_seconds += time.thread_time() - cpu_started

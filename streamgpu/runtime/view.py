@@ -1,0 +1,109 @@
+"""What a dashboard needs beyond `Job.metrics()`. It is private, and all of it can be pickled."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from streamgpu.core.time import BEFORE_ALL_US, SECOND_US
+from streamgpu.operators.collector import MAIN
+from streamgpu.planner.graph import Aggregate, Graph, Node, Operate, Process, Read, Write
+from streamgpu.planner.plan import Exchange, Plan
+from streamgpu.runtime import shapes
+from streamgpu.runtime.layout import Layout
+from streamgpu.runtime.metrics import tasks_by_stage
+from streamgpu.runtime.pace import make_paces
+from streamgpu.runtime.status import LATENCY_KEYS, FeedStatus, ShardStatus, TaskStatus, added
+
+View = dict[str, Any]
+"""`name`, `state`, `error` and `metrics`. Once the job has been planned, also `outline`, `stages` and `checkpoints`."""
+
+
+def kind_of(node: Node) -> str:
+    return "spout" if isinstance(node.step, Read) else "sink" if isinstance(node.step, Write) else "bolt"
+
+
+def outline(plan: Plan) -> dict[str, Any]:
+    """What does not change while the job runs."""
+    heads, inside = {stage.head for stage in plan.stages}, dict[Node, Node]()
+    for node in (each for each in plan.graph.nodes if each not in plan.unused):
+        inside[node] = node if node in heads else inside[node.inputs[0].source.node]
+    paces, clocked = make_paces(plan.graph.nodes), _clocked(plan.graph)
+    stages, edges = {}, {}
+    for stage in plan.stages:
+        head, step = stage.head, stage.head.step
+        stages[stage.name] = {
+            "kind": kind_of(head),
+            "bolts": [node.name for node, owner in inside.items() if owner is head and node is not head],
+            "python": shapes.runs_python(stage),
+            "fixed": shapes.why_fixed(plan, stage),
+            "keyed": "fields" in shapes.groupings_into(plan, stage),
+        }
+        if isinstance(step, Read):
+            timed = head in clocked and not step.spout.bounded and step.time and step.time.max_delay_us is not None
+            stages[stage.name] |= {
+                "bounded": step.spout.bounded,
+                # The spouts whose least watermark closes the same windows. There are none if nothing waits for it.
+                "meets": [other.name for other in paces if paces[other] is paces[head]] if timed else [],
+                "idle_seconds": ((step.time and step.time.idle_timeout_us) or 0) / SECOND_US,
+            }
+        for way in (target for target in stage.walk() if isinstance(target, Exchange)):
+            edges.setdefault((stage.name, way.to.name), {"stream": way.source.name, "grouping": str(way.grouping)})
+    return {
+        "latency_seconds": plan.graph.latency_us / SECOND_US,
+        "stages": stages,
+        "edges": [{"from": source, "to": target, **facts} for (source, target), facts in edges.items()],
+    }
+
+
+def stages(plan: Plan, layout: Layout, statuses: Sequence[ShardStatus]) -> dict[str, dict[str, Any]]:
+    found = {}
+    for name, tasks in tasks_by_stage(plan, statuses).items():
+        totals, by_seat = added(task.totals for task in tasks), {task.seat: task for task in tasks}
+        seats = [seat for seat in layout.stages[name].seats if seat.id in by_seat]
+        samples = sorted(itertools.chain(*(task.vitals.samples for task in tasks)), key=lambda each: -each[0])
+        found[name] = {
+            "tasks": [
+                {"id": seat.id, "node": layout.sites[seat.slot.worker][0], "worker": seat.slot.worker}
+                | _task(by_seat[seat.id])
+                for seat in seats
+            ],
+            "held_seconds": totals["held_seconds"],
+            "latency_rows": [totals[key] for key in LATENCY_KEYS],
+            "latency_seconds": totals["latency_seconds"],
+            "samples": samples,
+        }
+        if feeds := [feed for status in statuses for feed in status.feeds if feed.spout == name]:
+            found[name]["feed"] = _feed(feeds)
+    return found
+
+
+def _task(task: TaskStatus) -> dict[str, Any]:
+    return {
+        "device": task.device,
+        **{name: task.totals.get(name, 0) for name in ("rows_in", "busy_seconds", "held_seconds")},
+        "queued_bytes": task.queued_bytes,
+        "step_seconds": task.vitals.step_seconds,
+        "longest_step_seconds": task.vitals.longest_step_seconds,
+    }
+
+
+def _feed(feeds: Sequence[FeedStatus]) -> dict[str, Any]:
+    holder = min((feed.holder for feed in feeds if feed.holder), key=lambda each: each.largest_us, default=None)
+    latest_us = max(feed.latest_us for feed in feeds)
+    return {
+        "held_seconds": max(feed.held_seconds for feed in feeds),
+        "latest_us": latest_us if latest_us > BEFORE_ALL_US else None,
+        "holder": holder and holder.partition,
+        "holder_us": holder.largest_us if holder and holder.largest_us > BEFORE_ALL_US else None,
+        "holder_has_backlog": bool(holder and holder.has_backlog),
+    }
+
+
+def _clocked(graph: Graph) -> set[Node]:
+    """Return the nodes whose watermark reaches a bolt that may wait for it."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in found or isinstance(node.step, Aggregate | Operate | Process):
+            ports = (edge.source for edge in node.timed_inputs)
+            found |= {port.node for port in ports if port.name == MAIN or not isinstance(port.node.step, Read)}
+    return found
