@@ -3,6 +3,7 @@
 import sys
 
 from streamgpu.cli.progress import watcher
+from streamgpu.cli.tenants import check_alone
 from streamgpu.connectors import ConsoleSink
 from streamgpu.dsl.options import Options
 from streamgpu.dsl.topology import Topology
@@ -11,6 +12,7 @@ from streamgpu.runtime.signals import run_to_end
 
 
 def run_topology(topology: Topology, options: Options) -> None:
+    check_alone(topology, options)
     job = topology._prepare(options)
     with watcher() as watch:
         report = run_to_end(job, watch)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from urllib.parse import quote
 
+from streamgpu.checkpoints.history import Listing
+from streamgpu.checkpoints.locations import find_storage
 from streamgpu.cli.errors import show
 from streamgpu.connectors import ConsoleSink
 from streamgpu.core.errors import StreamError, TopologyError
@@ -28,6 +30,11 @@ def run_topologies(topologies: Sequence[Topology], options: Options) -> int:
     for name, count in Counter(topology._graph.name for topology in topologies).items():
         if count > 1:
             raise TopologyError(f'{count} topologies are named "{name}". Those that run together need a name each.')
+    if _is_store(options):
+        raise TopologyError(
+            f"{_named(options)} holds the checkpoints of a topology that ran alone, and those that run together keep "
+            "theirs in a subfolder each. To resume it, move the files into a subfolder with its topology's name."
+        )
     steps = [node.step for topology in topologies for node in topology._graph.nodes]
     prints_rows = any(isinstance(step, Write) and isinstance(step.sink, ConsoleSink) for step in steps)
     board = _Board(prints_rows)
@@ -46,6 +53,29 @@ def run_topologies(topologies: Sequence[Topology], options: Options) -> int:
     run_all(list(board.running.values()), board.watch)
     board.watch()
     return 1 if board.failed else 0
+
+
+def check_alone(topology: Topology, options: Options) -> None:
+    """Refuse to start afresh beside the checkpoints that it left as a tenant, since it would repeat its output."""
+    name = topology._graph.name
+    if _is_store(own := _own_store(options, name)) and not _is_store(options):
+        raise TopologyError(
+            f'topology "{name}" last ran with others, so its checkpoints are in a subfolder. '
+            f"To resume it alone, give --checkpoint {_named(own)}"
+        )
+
+
+def _is_store(options: Options) -> bool:
+    if options.settings.checkpoint is None:
+        return False
+    storage = find_storage(options.settings.checkpoint)
+    with storage.doing("read"):
+        return bool(Listing(storage.list()).kinds)
+
+
+def _named(options: Options) -> str:
+    assert options.settings.checkpoint is not None
+    return find_storage(options.settings.checkpoint).label
 
 
 def _own_store(options: Options, name: str) -> Options:

@@ -4,6 +4,7 @@ import linecache
 import os
 import re
 import sys
+import threading
 from dataclasses import dataclass
 from types import FrameType
 
@@ -51,4 +52,6 @@ def is_engine(frame: FrameType) -> bool:
 
 def mistake(message: str, where: Location | None = None) -> TopologyError:
     """Make the error for a user's mistake, pointing at `where` or else at the user's current line."""
-    return TopologyError(f"{message}\n  {where or user_line()}")
+    where = where or user_line()
+    # One of the engine's own threads has no line of the user's beneath it.
+    return TopologyError(message if where.file == threading.__file__ else f"{message}\n  {where}")

@@ -50,6 +50,8 @@ class Options:
             check_policy(scheduler, POLICIES, "scheduler")
         if sharing is not None:
             check_sharing(sharing)
+        if sharing == "hgema" and scheduler == "default":  # H-GEMA is a placement as well as an order of batches.
+            scheduler = "hgema"
         interval = _DEFAULT_INTERVAL if checkpoint_interval is None else checkpoint_interval
         settings = Settings(
             threads=checks.optional_count(threads, "threads"),
