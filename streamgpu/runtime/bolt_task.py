@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -20,7 +19,7 @@ from streamgpu.operators.collector import BoltCollector
 from streamgpu.planner.graph import Process
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime import storm
-from streamgpu.runtime.channel import INBOX_BYTES, Watermark
+from streamgpu.runtime.channel import Watermark
 from streamgpu.runtime.copies import copy_bolt
 from streamgpu.runtime.layout import Layout, Seat
 from streamgpu.runtime.migration import Inheritance
@@ -29,7 +28,6 @@ from streamgpu.runtime.receivers import Receiver, States
 from streamgpu.runtime.recovery import key_names
 from streamgpu.runtime.steppable import Steps
 from streamgpu.runtime.task import Surroundings
-from streamgpu.runtime.wiring import Wires
 from streamgpu.state.user.bolt_state import NOTHING_RESTORED, BoltState, Restored
 from streamgpu.state.user.call import Call
 
@@ -37,8 +35,6 @@ _UTC_MICROSECONDS = pa.timestamp("us", "UTC")
 # A round fires the timers that are due as it starts. Those that they set wait for the next.
 _ROUNDS_PAST_THE_END = 10
 _ROUNDS_AT_ONE_TIME = 1000
-_QUEUED_SECONDS = 0.5
-"""About how much work may wait for a task."""
 _log = logging.getLogger("streamgpu")
 
 
@@ -55,7 +51,6 @@ class BoltTask(Receiver):
         self._input = Watermark(BEFORE_ALL_US)
         self._parts: dict[str, Part] = {}
         """Those of the last checkpoint that have not changed since."""
-        self._bytes_per_second = 0.0
         self._is_open = False
 
     def run(self) -> Steps:
@@ -121,19 +116,8 @@ class BoltTask(Receiver):
             batch, times = batch.drop_columns(TIME), batch[TIME]
         self._ctx.input, self._ctx.schema = source.label, source.schema
         self._begin(batch, times, input)
-        started = self.around.clocks.monotonic()
         self._invoke(self._bolt.process, batch)
-        self._fit_inbox(batch.nbytes, self.around.clocks.monotonic() - started)
         return self._after_call()
-
-    def _fit_inbox(self, nbytes: int, seconds: float) -> None:
-        rate = min(nbytes / seconds if seconds else math.inf, INBOX_BYTES / _QUEUED_SECONDS)
-        self._bytes_per_second = (self._bytes_per_second + rate) / 2
-        self.inbox.limit(self._bytes_per_second * _QUEUED_SECONDS)
-
-    def _enter(self, wires: Wires) -> None:
-        super()._enter(wires)
-        self.inbox.limit(self._bytes_per_second * _QUEUED_SECONDS)
 
     def _invoke(self, method: Callable[..., object], *arguments: pa.RecordBatch) -> None:
         with self._blame:

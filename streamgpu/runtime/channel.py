@@ -134,7 +134,7 @@ class Inbox:
     def limit(self, nbytes: float) -> None:
         """Let less than the usual wait for a slow task, since a barrier must wait behind all of it."""
         before = self.channel_bytes
-        self.channel_bytes = max(_SMALL_BYTES, int(min(nbytes, INBOX_BYTES)) // len(self._channels))
+        self.channel_bytes = max(_SMALL_BYTES, int(min(nbytes, INBOX_BYTES)) // max(len(self._channels), 1))
         for channel in list(self._channels) if self.channel_bytes > before else ():
             for wake in channel.wake_senders if channel.nbytes >= before else ():
                 wake()

@@ -172,8 +172,9 @@ class Coordinator(Steppable):
         if self._checkpointing is not None:
             self._due_at = started + self._checkpointing.interval_seconds
         self.chronicle.begin(number)
+        measured = self._pilot.measured(roster) if store else {}  # Now, since the last barrier ends the tasks.
         shares = yield from roster.cut(Barrier(number, last=status != "running", moves=moves), status == "finished")
-        snapshot = self._assemble(number, status, shares)
+        snapshot = self._assemble(number, status, shares, measured)
         header, counts = snapshot.header, {share.seat: share.counts for share in shares}
         self._counts.append((number, sum(counts.values(), self._departed)))
         del shares
@@ -238,7 +239,7 @@ class Coordinator(Steppable):
         yield from roster.until("moved", len(before | after))
         roster.layout = layout
 
-    def _assemble(self, number: int, status: Status, shares: Sequence[Share]) -> Snapshot:
+    def _assemble(self, number: int, status: Status, shares: Sequence[Share], measured: dict[str, Any]) -> Snapshot:
         bolts: dict[str, list[TaskState]] = {}
         for share in shares:
             for name, state in share.bolts.items():
@@ -254,7 +255,7 @@ class Coordinator(Steppable):
             key_groups=self._plan.graph.key_groups,
             spouts={name: merged([s.spout for s in shares if s.stage == name and s.spout]) for name in self._spouts},
             sinks={share.stage: share.prepared for share in shares if share.prepared is not None},
-            measured=self._pilot.measured(self.roster) if self._checkpointing else {},
+            measured=measured,
         )
         return Snapshot(header, bolts)
 

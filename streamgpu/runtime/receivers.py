@@ -1,5 +1,6 @@
 """The tasks that are fed by channels, and how their state passes from one to another."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -12,7 +13,7 @@ from streamgpu.core.bolt import Context
 from streamgpu.core.time import BEFORE_ALL_US, SECOND_US
 from streamgpu.planner.graph import Operate
 from streamgpu.planner.plan import Stage
-from streamgpu.runtime.channel import Data, Inbox, Watermark
+from streamgpu.runtime.channel import INBOX_BYTES, Data, Inbox, Watermark
 from streamgpu.runtime.layout import Layout, Seat
 from streamgpu.runtime.messages import Handover
 from streamgpu.runtime.migration import Bequest, Inheritance
@@ -23,9 +24,12 @@ from streamgpu.runtime.wiring import Wires
 
 States = Mapping[str, TaskState]
 """By bolt."""
+_QUEUED_SECONDS = 0.5
+"""About how much work may wait for a task."""
 
 
 class Receiver(Task):
+    drains = True
     inbox: Inbox
     bequest: Bequest
     """For the next change of epoch, or for that in which it is born. The shard sets it."""
@@ -37,6 +41,7 @@ class Receiver(Task):
         self._tick_seconds = WHEN_WOKEN if tick_us is None else tick_us / SECOND_US
         self._watermark = Watermark(BEFORE_ALL_US)
         self._handovers: dict[int, Handover] = {}
+        self._bytes_per_second = 0.0
 
     def run(self) -> Steps:
         return self._receive()
@@ -54,6 +59,13 @@ class Receiver(Task):
     def _enter(self, wires: Wires) -> None:
         super()._enter(wires)
         self.inbox = wires.inbox
+        self.inbox.limit(self._bytes_per_second * _QUEUED_SECONDS)
+
+    def _fit_inbox(self, nbytes: int, seconds: float) -> None:
+        """`seconds` includes waits for the tasks downstream, so that queues do not add up behind a slow one."""
+        rate = min(nbytes / seconds if seconds else math.inf, INBOX_BYTES / _QUEUED_SECONDS)
+        self._bytes_per_second = (self._bytes_per_second + rate) / 2
+        self.inbox.limit(self._bytes_per_second * _QUEUED_SECONDS)
 
     def _receive(self) -> Steps:
         with closing(self.pipeline):
@@ -85,7 +97,9 @@ class Receiver(Task):
             message, input = taken
             self.meter.read_at = getattr(message, "read_at", 0.0) or wall()
             if isinstance(message, Data):
+                started = clock()
                 yield from self._drive(self._on_batch(message.batch, input))
+                self._fit_inbox(message.nbytes, clock() - started)
                 self.meter.totals["rows_in"] += message.rows
                 self.meter.totals["bytes_in"] += message.nbytes
                 del taken, message  # Or an idle task would keep its last batch alive.

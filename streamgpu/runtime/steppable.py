@@ -26,6 +26,8 @@ class Steppable(ABC):
     """Whether it may wait, or runs users' code that may be tied to a thread."""
     python = False
     """Whether it runs a user's Python for each batch, and so holds the GIL."""
+    drains = False
+    """Whether it works off what other members made. It goes first, so that rows and barriers meet short queues."""
     busy_seconds = cpu_seconds = longest_step_seconds = 0.0
     step_began: float | None = None
     """By the monotonic clock, while it is in a step."""

@@ -63,7 +63,7 @@ class Dispatcher:
         asks = len(queues) > 1 or self._policy.ranks_bolts
         while able := [queue for queue in queues if queue.can_run]:
             if not asks:
-                queue, turn = able[0], _Turn(next(iter(able[0].ready)), now + able[0].patience_seconds)
+                queue, turn = able[0], _Turn(able[0].first_ready, now + able[0].patience_seconds)
             elif sum(turn.overdue_at > now for queue in queues for turn in queue.running.values()) < self._slots:
                 queue, turn = self._pick(able, now)
             else:
@@ -127,6 +127,10 @@ class RunQueue:
     @property
     def can_run(self) -> bool:
         return bool(self.ready) and len(self.running) < self.threads
+
+    @property
+    def first_ready(self) -> Steppable:
+        return next((member for member in self.ready if member.drains), None) or next(iter(self.ready))
 
     def expect(self, batch_seconds: float) -> None:
         """Say how long its steps should take."""
