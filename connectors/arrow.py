@@ -20,24 +20,18 @@ from streamgpu.formats.arrow import rows_as_json
 _BATCHES_AHEAD = 2
 _WAIT_SECONDS = 0.05
 _CLOSING_SECONDS = 1.0
+_ADVICE = {"LazyFrame": "Call its collect_batches()", "DuckDBPyConnection": "Use its sql() in place of execute()"}
 
 
 def stream_of(source: Any, who: str) -> pa.RecordBatchReader:
+    needs = f"{who} needs a pyarrow table or another Arrow stream of rows, such as a Polars or pandas frame or a DuckDB"
     if not hasattr(source, "__arrow_c_stream__"):
-        raise mistake(
-            f"{who} needs a pyarrow table or another Arrow stream, such as a Polars or pandas frame or a DuckDB "
-            f"relation, not {type(source).__name__}. Make one with pa.table()."
-        )
-    return pa.RecordBatchReader.from_stream(source)
-
-
-def carried_schema(schema: pa.Schema) -> pa.Schema:
-    """Polars keeps a dictionary's strings as views, which Arrow can do little with."""
-    of_views = [pa.types.is_dictionary(type) and type.value_type == pa.string_view() for type in schema.types]
-    plain = pa.dictionary(pa.int32(), pa.string())
-    return plain_schema(
-        pa.schema([f.with_type(plain) if view else f for f, view in zip(schema, of_views, strict=True)])
-    )
+        advice = _ADVICE.get(type(source).__name__, "Make one with pa.table()")
+        raise mistake(f"{needs} relation, not {type(source).__name__}. {advice}.")
+    try:
+        return pa.RecordBatchReader.from_stream(source)
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise mistake(f"{needs} relation. This {type(source).__name__} does not give one: {error}") from None
 
 
 class ArrowSpout(Spout):
@@ -56,7 +50,7 @@ class ArrowSpout(Spout):
         reader = stream_of(source() if self._is_function else source, "ArrowSpout")
         if len(set(reader.schema.names)) < len(reader.schema):
             raise mistake(f"the stream has two columns of one name: {', '.join(reader.schema.names)}.")
-        self.schema = carried_schema(reader.schema)
+        self.schema = plain_schema(reader.schema)
         self._once = not self._is_function and any(hasattr(source, name) for name in ("__next__", "read_next_batch"))
         if self._once:
             self._source = reader

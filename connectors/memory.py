@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from streamgpu.columns.conform import conform
 from streamgpu.columns.types import plain_schema
-from streamgpu.connectors.arrow import carried_schema, stream_of
+from streamgpu.connectors.arrow import stream_of
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError, StreamError
 from streamgpu.core.location import mistake
@@ -27,7 +27,7 @@ class MemorySpout(Spout):
     def __init__(self, table: Any, *, batch_rows: int | None = None) -> None:
         if not isinstance(table, pa.Table | pa.RecordBatch):
             with stream_of(table, "MemorySpout") as reader:
-                table = reader.read_all().cast(carried_schema(reader.schema))
+                table = reader.read_all()
         if batch_rows is not None and (not isinstance(batch_rows, Integral) or batch_rows < 1):
             raise mistake(f"batch_rows={batch_rows!r} must be a whole number, 1 or more.")
         if len(set(table.schema.names)) < table.num_columns:

@@ -19,7 +19,7 @@ from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import Lane
 from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
 from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
-from streamgpu.formats.json.infer import infer_schema
+from streamgpu.formats.json.infer import infer_schema, unknown_key
 from streamgpu.formats.json.respell import advised, as_meant, has_only_quoted_numbers
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
@@ -148,10 +148,9 @@ class _LinesDecoder(Decoder):
     name = "decode JSON"
     on_device = True
 
-    def __init__(self, wanted: pa.Schema, inferred: bool, max_record_bytes: int) -> None:
-        self._json = JsonDecoder(wanted, max_record_bytes=max_record_bytes)
-        self._inferred = inferred
-        self._max_record_bytes = max_record_bytes
+    def __init__(self, wanted: pa.Schema, source: "JsonSource") -> None:
+        self._json = JsonDecoder(wanted, max_record_bytes=source.max_record_bytes, inferred=source.inferred)
+        self._source = source
 
     def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
         return self._json.kernels(on_gpu)
@@ -163,8 +162,9 @@ class _LinesDecoder(Decoder):
             chunk.text.file.read_into(data, chunk.offset, size)
         else:
             ctypes.memmove(data.address, pa.py_buffer(chunk.data).address, size)
+        self._source.look_for_new_key(chunk.text.file.path, data.slice(0, size))
         rows = self._json.decode_lines(data, size, lane)
-        payloads = functools.partial(_shortened, rows.payloads, self._max_record_bytes)
+        payloads = functools.partial(_shortened, rows.payloads, self._source.max_record_bytes)
         if len(rows.bad_rows) and (respelling := chunk.text.respelling):  # So a clean file pays nothing for it.
             text = respelling.apply(ctypes.string_at(data.address, size))
             again = lane.staging(text.size + PADDING)
@@ -173,7 +173,7 @@ class _LinesDecoder(Decoder):
         reasons, kept = None if rows.reasons is None else advised(rows.reasons), rows.lines
         lines = rows.batch.rows + rows.left_out
         numbers.add(lines)
-        if self._inferred and reasons is not None:
+        if self._source.inferred and reasons is not None:
             reasons = _blame_sample(reasons)
         return Decoded(
             rows.batch,
@@ -191,6 +191,7 @@ class JsonSource(Source):
         super().__init__(schema, inferred=inferred, max_record_bytes=max_record_bytes, options=options)
         check_schema(schema)
         self.columns = _leaves(pa.struct(schema))
+        self._may_warn = inferred
 
     @staticmethod
     def infer(paths: Sequence[str], max_record_bytes: int, options: TextOptions) -> pa.Schema | None:
@@ -215,7 +216,15 @@ class JsonSource(Source):
         return _LineReader(file, position or {"offset": 0}, previous, self)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
-        return _LinesDecoder(wanted, self.inferred, self.max_record_bytes)
+        return _LinesDecoder(wanted, self)
+
+    def look_for_new_key(self, path: str, lines: pa.Buffer) -> None:
+        """Warn once of a key that the sample lacked. Only a chunk's last line is tried, so that it costs nothing."""
+        if self._may_warn:
+            last = lines[-_PROBE_BYTES:].to_pybytes().rstrip().rpartition(b"\n")[2]
+            if key := unknown_key(last, self.schema):
+                self._may_warn = False
+                _log.warning('"%s" has the key %r, which is not read%s.', path, key[:100], INFERRED)
 
 
 def _is_utf8(line: bytes) -> bool:

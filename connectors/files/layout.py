@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.connectors.files.hive import folder_name
 from streamgpu.core.errors import DataError, suggest
 from streamgpu.core.location import mistake
 
 _types = pa.types
-_NULL = "__HIVE_DEFAULT_PARTITION__"
 _MAX_NAME_BYTES = 255
 _LEVELS = {"year": ["year"], "month": ["month"], "day": ["date"], "hour": ["date", "hour"]}
 _PLAIN = (_types.is_integer, _types.is_boolean, _types.is_date, _types.is_string, _types.is_large_string)
@@ -89,10 +89,7 @@ class Layout:
         return [parts[level](times) for level in self._levels]
 
     def _folder(self, name: str, value: str | None) -> str:
-        text = _NULL if value is None else quote(value, safe="")
-        if value is not None and (value == _NULL or value.lower() == "null"):  # Some readers take these for a null.
-            text = f"%{ord(value[0]):02X}{value[1:]}"
-        if len(folder := f"{name}={text}") > _MAX_NAME_BYTES:
+        if len(folder := folder_name(name, value)) > _MAX_NAME_BYTES:
             raise DataError(f'column "{name}" has a value too long to name a folder: "{value!s:.60}...".')
         return folder
 

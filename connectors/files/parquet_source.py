@@ -12,6 +12,7 @@ from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn, Column
 from streamgpu.columns.types import plain_schema
 from streamgpu.connectors.files.content import File
+from streamgpu.connectors.files.hive import folder_values, infer_folder_columns
 from streamgpu.connectors.files.partition import Reader, Source, origins, sample_files
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import Lane
@@ -33,11 +34,15 @@ class _Slice(Chunk):
     number: int
     first_row: int
     rows: int
+    from_folders: dict[str, pa.Scalar]
 
 
 class _FooterReader(Reader):
-    def __init__(self, file: File, metadata: pq.FileMetaData | None, row: int) -> None:
+    def __init__(
+        self, file: File, metadata: pq.FileMetaData | None, row: int, from_folders: dict[str, pa.Scalar]
+    ) -> None:
         self._file = file
+        self._from_folders = from_folders
         self._metadata = metadata
         self._rows: int = metadata.num_rows if metadata else 0
         if row > self._rows:
@@ -85,7 +90,7 @@ class _FooterReader(Reader):
         step = max(1, min(rows * max_bytes // max(nbytes, 1), rows, _MAX_BATCH_ROWS))
         shared = RowGroups(self._file.path, metadata, groups, rows - left, step)
         for number, start in enumerate(range(0, left, step)):
-            yield _Slice(self._file, shared, number, first + start, min(step, left - start))
+            yield _Slice(self._file, shared, number, first + start, min(step, left - start), self._from_folders)
 
 
 class _SliceDecoder(Decoder):
@@ -102,9 +107,11 @@ class _SliceDecoder(Decoder):
         columns: dict[str, Column] = {}
         rejects = Rejects(chunk.rows)
         with _reading_parquet(path):
-            table = chunk.groups.take(chunk.number, self._wanted) if self._wanted.names else pa.table({})
+            in_file = pa.schema([field for field in self._wanted if field.name not in chunk.from_folders])
+            table = chunk.groups.take(chunk.number, in_file) if in_file.names else pa.table({})
             for field in self._wanted:
-                stored[field.name] = _whole(table[field.name])
+                value = chunk.from_folders.get(field.name)
+                stored[field.name] = _whole(table[field.name]) if value is None else pa.repeat(value, chunk.rows)
                 array = _checked_text(arrange(stored[field.name], field.type), field.name, rejects)
                 if array.type != field.type:
                     problem = f'column "{field.name}": its {array.type} value does not convert to {field.type}'
@@ -131,17 +138,23 @@ class ParquetSource(Source):
             found = _read_footer(file.path)[1]
             schema = found if schema is None else schema
             _check_same(file.path, found, schema)
-        return schema
+        if schema is None:
+            return None
+        return pa.schema(
+            [*schema, *(each for each in infer_folder_columns(paths).items() if each[0] not in schema.names)]
+        )
 
     def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> Reader:
-        metadata = None
+        metadata, from_folders = None, {}
         if file.size:
             metadata, found = _read_footer(file.path)
+            from_folders = _folder_scalars(file.path, [field for field in self.schema if field.name not in found.names])
+            found = pa.schema([*found, *map(self.schema.field, from_folders)])
             if self.inferred:
                 _check_same(file.path, found, self.schema)
             elif problem := fields_mismatch(list(found), list(self.schema)):
                 raise ConnectorError(f'"{file.path}" {problem}.')
-        return _FooterReader(file, metadata, position["row"] if position else 0)
+        return _FooterReader(file, metadata, position["row"] if position else 0, from_folders)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
         return _SliceDecoder(wanted)
@@ -158,6 +171,19 @@ def _read_footer(path: str) -> tuple[pq.FileMetaData, pa.Schema]:
             raise pa.ArrowInvalid("its footer is damaged: the counts of rows do not add up.")
         # Whether a column may be null is the writer's habit, and no difference between files.
         return file.metadata, pa.schema([(field.name, field.type) for field in file.schema_arrow])
+
+
+def _folder_scalars(path: str, fields: Sequence[pa.Field]) -> dict[str, pa.Scalar]:
+    texts, values = folder_values(path), {}
+    for field in (field for field in fields if field.name in texts):
+        try:
+            values[field.name] = pa.array([texts[field.name]], pa.string()).cast(field.type)[0]
+        except pa.ArrowException:
+            raise ConnectorError(
+                f'The folder of "{path}" gives column "{field.name}" the value "{texts[field.name]}", which does not '
+                f"convert to {field.type}. Give schema= with a type that holds it."
+            ) from None
+    return values
 
 
 def _check_same(path: str, found: pa.Schema, schema: pa.Schema) -> None:

@@ -20,8 +20,8 @@ def plain_schema(schema: pa.Schema) -> pa.Schema:
 def _plain(type: pa.DataType) -> pa.DataType:
     if pa.types.is_run_end_encoded(type):
         return _plain(type.value_type)
-    if pa.types.is_dictionary(type) and type.index_type.bit_width < 32:
-        return pa.dictionary(pa.int32(), type.value_type, type.ordered)
+    if pa.types.is_dictionary(type) and (type.index_type.bit_width < 32 or type.value_type in _PLAIN_OF_VIEW):
+        return pa.dictionary(pa.int32(), _PLAIN_OF_VIEW.get(type.value_type, type.value_type), type.ordered)
     return _with_children(type, lambda child: _plain(_PLAIN_OF_VIEW.get(child, child)))
 
 

@@ -25,15 +25,17 @@ def drained(partition, max_bytes=1 << 20):
 @pytest.mark.parametrize("kind", [ArrowSpout, MemorySpout])
 def test_frames_and_results_are_sources(kind, duck):
     polars = pytest.importorskip("polars")
-    rows = {"s": ["a", None], "c": ["x", "y"], "l": [["a", None], []]}
-    frame = polars.DataFrame(rows, schema_overrides={"c": polars.Categorical})
+    rows = {"s": ["a", None], "c": ["x", "y"], "l": [["a", None], []], "e": ["y", None], "m": [["x"], None]}
+    types = {"c": polars.Categorical, "e": polars.Enum(["x", "y"]), "m": polars.List(polars.Categorical)}
+    frame = polars.DataFrame(rows, schema_overrides=types)
     for source in (frame, frame.lazy().collect_batches()):
         assert collected(kind(source)).to_pydict() == rows
     spout = kind(duck.sql("SELECT range AS n FROM range(100)"))
     assert duck.sql("SELECT 1").fetchall() == [(1,)]
     assert collected(spout) == collected(spout) == TABLE
-    with pytest.raises(TopologyError, match=r"another Arrow stream.*not dict"):
-        kind(rows)
+    for wrong, message in ((rows, "not dict"), (frame["s"], "This Series"), (frame.lazy(), "collect_batches")):
+        with pytest.raises(TopologyError, match=f"another Arrow stream.*{message}"):
+            kind(wrong)
 
 
 def test_a_reader_is_read_once_and_a_function_each_time():

@@ -20,9 +20,10 @@ from streamgpu.kernels.kernel import Kernel
 
 class JsonFormat(Format):
     kind = "JSON"
+    _inferred = False
 
     def infer(self, sample: Sample) -> pa.Schema:
-        values = sample()
+        values, self._inferred = sample(), True
         if self.registry is None and all(value[0] == 0 for value in values):
             raise ConnectorError("The topic's messages start with a schema's id. Give registry=, and their format=.")
         return infer_schema([value[HEADER_BYTES:] for value in values] if self.registry else values)
@@ -31,7 +32,7 @@ class JsonFormat(Format):
         check_schema(schema)
 
     def decoder(self, wanted: pa.Schema) -> MessageDecoder:
-        bare = _JsonMessages(wanted)
+        bare = _JsonMessages(wanted, self._inferred)
         return bare if self.registry is None else FramedDecoder(self.registry, "JSON", wanted, bare, lambda *_: bare)
 
     def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
@@ -66,8 +67,8 @@ class _JsonMessages(MessageDecoder):
     name = "JSON"
     on_device = True
 
-    def __init__(self, wanted: pa.Schema) -> None:
-        self._decoder = JsonDecoder(wanted)
+    def __init__(self, wanted: pa.Schema, inferred: bool) -> None:
+        self._decoder = JsonDecoder(wanted, inferred=inferred)
 
     def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
         return self._decoder.kernels(on_gpu)

@@ -1,8 +1,9 @@
 """Scanned CSV records to columns. Arrow splits the well-formed ones into cells, which are then converted."""
 
 import codecs
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.column import ArrowColumn, Column
+from streamgpu.columns.column import ArrowColumn, Column, Kind, kind_of
 from streamgpu.core.errors import EngineError
 from streamgpu.devices.base import Lane
 from streamgpu.formats.base import Rows
@@ -31,6 +32,7 @@ from streamgpu.formats.options import ENCODING_ADVICE
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES, Rejects
 
 _SHOWN_CHARACTERS = 40
+_TWO_CAPITALS = re.compile("[A-Z]{2}")
 _FAULTS = {
     STRAY_QUOTE: "a quote opens the cell, and none closes it just before a delimiter or a line end",
     LONE_RETURN: "a carriage return outside quotes has no line feed after it",
@@ -69,6 +71,8 @@ class CsvDecoder:
         places = pa.array(np.cumsum(rejects.good) - 1, mask=~rejects.good) if len(parsed) < text.rows else None
         columns: dict[str, Column] = {}
         for field, cells in zip(self._schema, self._cells(text, parsed, dialect), strict=True):
+            if cells.null_count and kind_of(field.type) is Kind.STRING and dialect.options.null_values is None:
+                _warn_of_na_as_code(field.name, cells, text, parsed, dialect)
             values, bad = dialect.convert(field, cells, exact=self._inferred_note is not None)
             if len(bad):
                 refused = cells.take(bad)
@@ -166,6 +170,17 @@ class _Text:
         for name, cells, mended in zip(header, before, after, strict=True):
             changed = pc.not_equal(cells, mended).fill_null(False).to_numpy(zero_copy_only=False)
             rejects.add(rows[changed], f'column "{name}": the text is not {encoding}; {ENCODING_ADVICE}')
+
+
+def _warn_of_na_as_code(name: str, cells: pa.Array, text: _Text, rows: Rows, dialect: Dialect) -> None:
+    """R writes NA for a null, but among codes of two letters it may be Namibia, or North America."""
+    problem = f'has NA among the codes in column "{name}". It is read as null; to keep it, give null_values=[]'
+    if problem in dialect.warned or cells.null_count == len(cells):
+        return
+    if _TWO_CAPITALS.fullmatch(cells[pc.index(cells.is_valid(), True).as_py()].as_py()):
+        literal = replace(dialect, options=replace(dialect.options, null_values=[]))
+        if _split(text.joined(rows), len(rows), literal, [dialect.header.index(name)])[0].null_count < cells.null_count:
+            dialect.warn(problem)
 
 
 def _split(data: pa.Buffer, rows: int, dialect: Dialect, wanted: Sequence[int]) -> list[pa.Array]:

@@ -62,10 +62,11 @@ def check_schema(schema: pa.Schema) -> None:
 class JsonDecoder:
     """Decodes for one task. `data` is host memory from `lane.staging`, with `PADDING` bytes to spare after `size`."""
 
-    def __init__(self, schema: pa.Schema, *, max_record_bytes: int = MAX_RECORD_BYTES) -> None:
+    def __init__(self, schema: pa.Schema, *, max_record_bytes: int = MAX_RECORD_BYTES, inferred: bool = False) -> None:
+        """Nobody chose an `inferred` schema's floats, so they refuse an integer that they would round."""
         if not 0 < max_record_bytes <= MAX_LENGTH:
             raise mistake(f"max_record_bytes={max_record_bytes} must be more than 0 and less than 512 MiB.")
-        self._table = Table(pa.struct(schema))
+        self._table = Table(pa.struct(schema), inferred=inferred)
         self._powers = Constant(powers_of_ten())
         self._max_record_bytes = max_record_bytes
 

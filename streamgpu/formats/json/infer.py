@@ -18,6 +18,8 @@ _TIMESTAMP = re.compile(
     r"(?P<zone>[Zz]|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?",
     re.ASCII,
 )
+_HALF_PAIR = re.compile("[\ud800-\udfff]")
+"""A key with half a surrogate pair cannot be a column's name."""
 _NANOSECOND_YEARS = range(1678, 2262)
 _EXACT_FLOATS = 1 << 53
 _CLEAR_MAJORITY = 0.9
@@ -33,6 +35,25 @@ def infer_schema(records: Sequence[bytes], as_meant: _Reading = lambda values, p
     if not objects:
         raise ConnectorError("there is no JSON object among the first records to infer a schema from. Pass schema=.")
     return pa.schema(_fields(objects, "", as_meant))
+
+
+def unknown_key(record: bytes, schema: pa.Schema) -> str | None:
+    """Return the path of a key that has a value in the record and no column in the schema."""
+    return _unknown_key(_parse(record), pa.struct(schema), "")
+
+
+def _unknown_key(value: Any, type: pa.DataType, path: str) -> str | None:
+    if isinstance(value, list) and pa.types.is_list(type):
+        return next(filter(None, (_unknown_key(each, type.value_type, path + "[]") for each in value)), None)
+    for name, member in value.items() if isinstance(value, dict) and pa.types.is_struct(type) else ():
+        within = f"{path}.{name}" if path else name
+        if member is None or _HALF_PAIR.search(name):
+            continue
+        if (index := type.get_field_index(name)) < 0:
+            return within
+        if found := _unknown_key(member, type.field(index).type, within):
+            return found
+    return None
 
 
 def _parse(record: bytes) -> Any:
@@ -65,8 +86,7 @@ def _fields(objects: list[dict[str, Any]], prefix: str, as_meant: _Reading) -> l
     if len(columns) > _MAX_FIELDS:
         where = f'column "{prefix[:-1]}" has' if prefix else "the records have"
         raise ConnectorError(f"{where} {len(columns):,} different keys, too many to be columns. Pass schema=.")
-    # A key with half a surrogate pair cannot be a column's name.
-    names = [name for name in columns if not re.search("[\ud800-\udfff]", name)]
+    names = [name for name in columns if not _HALF_PAIR.search(name)]
     return [pa.field(name, _type(columns[name], prefix + name, as_meant)) for name in names]
 
 
@@ -93,7 +113,7 @@ def _type(values: list[Any], path: str, as_meant: _Reading) -> pa.DataType:
 
 def _number_type(values: list[int | float], path: str) -> pa.DataType:
     if floats := [value for value in values if isinstance(value, float)]:
-        if not any(isinstance(value, int) and abs(value) > _EXACT_FLOATS for value in values):
+        if not any(isinstance(value, int) and abs(value) >= _EXACT_FLOATS for value in values):
             return pa.float64()
         if not all(value.is_integer() for value in floats):
             raise ConnectorError(

@@ -21,7 +21,16 @@ from streamgpu.formats.json.table import (
 )
 from streamgpu.formats.json.text import unescape
 from streamgpu.formats.json.times import read_time
-from streamgpu.formats.json.tokens import ESCAPED, LONE_SURROGATE, MINUS, OUT_OF_RANGE, TAG_MASK, span
+from streamgpu.formats.json.tokens import (
+    ESCAPED,
+    INTEGER,
+    LONE_SURROGATE,
+    MINUS,
+    OUT_OF_RANGE,
+    TAG_MASK,
+    TOO_PRECISE,
+    span,
+)
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
     SCRATCH_BYTES,
@@ -36,6 +45,9 @@ from streamgpu.kernels.lang import (
 )
 
 _TIME_ROOM = SCRATCH_BYTES - 32
+
+_FIRST_ROUNDED = 1023 + 53 << 52
+"""The bits of 2**53, from which on a float64 stands for more than one integer."""
 
 
 @inline
@@ -82,8 +94,11 @@ def read_json_floats(
         start, stop = span(values[at])
         negative = int(data[start] == MINUS)
         bits = read_float(data, start + negative, stop, table[entry + UNIT], table[entry + MOST], powers)
+        cause = OUT_OF_RANGE * (bits < 0)
+        if bits >= _FIRST_ROUNDED and table[entry + FORM] != 0 and values[at] & TAG_MASK == INTEGER:
+            cause = TOO_PRECISE
         values[at] = bits | negative << 63
-        _settle(OUT_OF_RANGE * (bits < 0), node, row, stride, valid, keep, control, faults)
+        _settle(cause, node, row, stride, valid, keep, control, faults)
         node, row = _next_value(READ_FLOAT, node, row + thread_count(), rows, table, stride, valid)
 
 

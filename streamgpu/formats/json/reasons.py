@@ -52,7 +52,9 @@ def _words(fault: int, table: Table, max_record_bytes: int) -> str:
     if cause in _OF_VALUES:
         node = table.nodes[index]
         type = "a struct" if pa.types.is_struct(node.type) else "a list" if node.elements else node.type
-        return f'column "{node.path}" is {type}, but {_OF_VALUES[cause]}'
+        rounds = cause == tokens.TOO_PRECISE and pa.types.is_floating(node.type)
+        why = "the value is an integer that a float would round" if rounds else _OF_VALUES[cause]
+        return f'column "{node.path}" is {type}, but {why}'
     if cause == tokens.TOO_LARGE:
         return f"the record is larger than the limit of {max_record_bytes} bytes"
     if cause == tokens.TOO_DEEP:

@@ -31,7 +31,7 @@ MOST, MOST_NEGATIVE = 3, 4
 UNIT = 5
 """For a time, its ticks in a second (in a day, for a date). For a float, its bits of precision."""
 FORM = 6
-"""Which text a time is read from. For a string, whether it is binary."""
+"""Which text a time is read from. For a string, whether it is binary. For a float, whether its type was inferred."""
 PARENT, AFTER = 7, 8
 """AFTER is the first node that is not within this one."""
 NAME_AT, NAME_LENGTH, NAME_HEAD, NAME_TAIL = 9, 10, 11, 12
@@ -90,8 +90,9 @@ class Node:
 
 
 class Table:
-    def __init__(self, type: pa.DataType, path: str | None = None) -> None:
+    def __init__(self, type: pa.DataType, path: str | None = None, *, inferred: bool = False) -> None:
         """`type` is the struct of a whole record, or with `path` the type of that list's elements."""
+        self._inferred = inferred
         self.nodes: list[Node] = []
         self.row_words = 0
         self.passes: set[int] = set()
@@ -103,9 +104,9 @@ class Table:
         self.words = Constant(self._pack(first_column=int(path is None)))
 
     def _add(self, type: pa.DataType, path: str, parent: int, name: bytes) -> Node:
-        actions, settings = _rules(type, path)
+        actions, settings = _rules(type, path, self._inferred)
         kind = kind_of(type)
-        elements = Table(type.value_type, path + "[]") if tokens.ARRAY in actions else None
+        elements = Table(type.value_type, path + "[]", inferred=self._inferred) if tokens.ARRAY in actions else None
         node = Node(len(self.nodes), type, path, self.row_words, kind.words if kind else 1, {}, elements)
         self.nodes.append(node)
         self.row_words += node.words
@@ -144,7 +145,7 @@ class Table:
         return np.array([*header, *(word for entry in self._entries for word in entry), *slots, *names], np.int64)
 
 
-def _rules(type: pa.DataType, path: str) -> tuple[dict[int, int], dict[int, int]]:
+def _rules(type: pa.DataType, path: str, inferred: bool) -> tuple[dict[int, int], dict[int, int]]:
     """Return the action for each tag that the type takes, and the words of its node that those actions read."""
     types = pa.types
     any_long = {MOST: INT_MAX, MOST_NEGATIVE: signed(1 << 63)}
@@ -159,7 +160,8 @@ def _rules(type: pa.DataType, path: str) -> tuple[dict[int, int], dict[int, int]
         return _WHOLE, {MOST: half - 1, MOST_NEGATIVE: signed(half)}
     if types.is_floating(type):
         precision, exponent = _FLOATS[type.bit_width]
-        return {tokens.INTEGER: READ_FLOAT, tokens.NUMBER: READ_FLOAT}, {UNIT: precision, MOST: exponent}
+        settings = {UNIT: precision, MOST: exponent, FORM: int(inferred)}
+        return {tokens.INTEGER: READ_FLOAT, tokens.NUMBER: READ_FLOAT}, settings
     if types.is_timestamp(type):
         return _WHOLE | _TIME_TEXT, any_long | {FORM: TIMESTAMP, UNIT: TICKS[type.unit]}
     if types.is_date32(type):

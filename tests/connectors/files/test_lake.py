@@ -12,7 +12,7 @@ import pytest
 import streamgpu as sg
 from streamgpu.connectors import FileSink, FileSpout, MemorySpout
 from streamgpu.connectors.files import sink as sinks
-from streamgpu.core.errors import DataError, TopologyError
+from streamgpu.core.errors import ConnectorError, DataError, TopologyError
 from tests.connectors.files.driver import opened, read, write
 
 
@@ -57,6 +57,20 @@ def test_time_is_floored_in_utc(tmp_path, type, unit, expected):
     table = pa.table({"t": pa.array([-1, late], pa.int64()).cast(type), "k": ["a", "a"]})
     write(FileSink(tmp_path, partition_time="t", partition_unit=unit, partition_by="k"), table)
     assert folders(tmp_path) == [name + "/k=a" for name in expected]
+
+
+def test_the_folders_that_duckdb_writes_give_columns(tmp_path, duck):
+    rows = """(VALUES (1, '007', -5, date '2024-02-29', true), (2, '7', NULL, NULL, false), (3, NULL, 0, NULL, true),
+        (4, 'a/b é', 0, NULL, NULL)) rows(n, code, i, day, flag) SELECT n, code, i::BIGINT i, day, flag"""
+    duck.sql(f"COPY (FROM {rows}) TO '{tmp_path}/out' (FORMAT parquet, PARTITION_BY (code, i, day, flag))")
+    assert pq.read_schema(next(tmp_path.rglob("*.parquet"))).names == ["n"]
+    expected = pa.table(duck.sql(f"FROM {rows}"))
+    assert read(FileSpout(tmp_path / "out")).table.sort_by("n") == expected
+    assert read(FileSpout(tmp_path / "out/code=007")).table["code"].to_pylist() == ["007"]
+    narrow = pa.schema({"i": pa.int8(), "code": pa.dictionary(pa.int32(), pa.string())})
+    assert read(FileSpout(tmp_path / "out/code=007", schema=narrow)).rows == [{"i": -5, "code": "007"}]
+    with pytest.raises(ConnectorError, match=r'column "code" the value "a/b é", which does not convert to int64'):
+        read(FileSpout(tmp_path / "out", schema=pa.schema({"code": pa.int64()})))
 
 
 def test_many_partitions_take_few_files_and_little_memory(tmp_path, monkeypatch, duck):

@@ -176,12 +176,20 @@ def test_a_date_that_contradicts_the_sample_s_order_is_not_swapped(tmp_path, mon
         ("a,b\nx,1\n,\n", None, "skip_empty_rows=True"),
         ("a,b\nx,1\nTotal,1\n", None, "row of totals"),
         ("a\n1\n2\n3\nNULL\n", None, "null_values="),
+        ("a,b\nUS,1\nNA,2\nNA,3\n", None, "null_values=[]"),
         ("a\n45293\n", pa.schema({"a": pa.timestamp("s")}), "not a spreadsheet's dates"),
     ],
 )
 def test_what_may_not_be_meant_gets_a_warning(tmp_path, caplog, data, schema, warning):
-    assert len(read(spout_of(tmp_path, data, schema), 1).rows) == data.count("\n") - 1
+    spout = spout_of(tmp_path, data, schema)
+    assert len(read(spout, 1).rows) == len(read(spout).rows) == data.count("\n") - 1
     assert caplog.text.count(warning) == 1
+
+
+def test_na_is_kept_when_asked_and_an_empty_code_is_no_cause_to_warn(tmp_path, caplog):
+    assert read(spout_of(tmp_path, "a\nUS\nNA\n", null_values=[])).table["a"].to_pylist() == ["US", "NA"]
+    assert read(spout_of(tmp_path, "a,b\nUS,NA\n,2\n")).rows == [{"a": "US", "b": None}, {"a": None, "b": 2}]
+    assert not caplog.text
 
 
 def test_rows_above_the_header_are_not_passed_over(tmp_path):

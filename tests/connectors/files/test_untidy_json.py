@@ -125,3 +125,21 @@ def test_another_encoding_is_named_as_the_cause(tmp_path):
     assert "encoding=" in read(spout_of(tmp_path, data, pa.schema({"s": pa.string()}))).reasons[0]
     with pytest.raises(ConnectorError, match="encoding="):
         spout_of(tmp_path, data)
+
+
+def test_an_inferred_float_does_not_round_a_later_integer(tmp_path, lane):
+    spout = spout_of(tmp_path, '{"x":0.5,"l":[0.5]}\n')
+    later = ['{"x":9007199254740991}', '{"x":1e30}', '{"x":-9007199254740993}', '{"l":[9007199254740993]}']
+    (tmp_path / "a.json").write_text("\n".join(later))
+    found = read(spout, lane=lane)
+    assert found.table["x"].to_pylist() == [9007199254740991, 1e30] and [line for line, _ in found.bad] == [3, 4]
+    assert all("an integer that a float would round" in reason for reason in found.reasons)
+    assert not read(FileSpout(tmp_path / "a.json", schema=spout.schema), lane=lane).rejected
+
+
+@pytest.mark.parametrize(("later", "key"), [('{"b":2}', "b"), ('{"l":[{"b":2}]}', "l[].b"), ('{"b":null}', None)])
+def test_a_key_that_the_sample_lacked_gets_one_warning(tmp_path, caplog, later, key):
+    spout = spout_of(tmp_path, '{"a":1,"l":[{}]}\n')
+    (tmp_path / "a.json").write_text(f"{later}\n" * 3)
+    assert len(read(spout, 1).rows) == len(read(FileSpout(tmp_path / "a.json", schema=spout.schema)).rows) == 3
+    assert [f"'{key}', which is not read" in message for message in caplog.messages] == [True] * bool(key)
