@@ -140,9 +140,8 @@ class ParquetSource(Source):
             _check_same(file.path, found, schema)
         if schema is None:
             return None
-        return pa.schema(
-            [*schema, *(each for each in infer_folder_columns(paths).items() if each[0] not in schema.names)]
-        )
+        from_folders = [(name, type) for name, type in infer_folder_columns(paths).items() if name not in schema.names]
+        return pa.schema([*schema, *from_folders])
 
     def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> Reader:
         metadata, from_folders = None, {}
