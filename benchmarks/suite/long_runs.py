@@ -1,14 +1,16 @@
 """What a job that lives long needs: a quick restore of a large state, and memory that stays flat."""
 
 import shutil
-import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 import streamgpu as sg
+from benchmarks.suite.bench import Bench
+from benchmarks.suite.figures import Figure
 
 _KEYS = 10_000_000
 _SOAK_MINUTES = 10
@@ -68,39 +70,42 @@ def _topology(spout: NewKeys, window: str, sink: Totals) -> sg.Topology:
     return topology
 
 
-def restore(work: Path, rounds: int) -> None:
+def restore(bench: Bench) -> Iterator[Figure]:
+    work, keys = bench.work, bench.size(_KEYS)
     store, sink, seconds = work / "large-state", Totals(), []
-    _topology(NewKeys(_KEYS), "1d", sink).run(device="cpu", checkpoint=store, at_end="suspend")
-    size = sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
-    for _ in range(rounds):
+    _topology(NewKeys(keys), "1d", sink).run(device="cpu", checkpoint=store, at_end="suspend")
+    for _ in range(bench.rounds(3)):
         copy = shutil.copytree(store, work / "restored-state")
         started = time.perf_counter()
-        job = _topology(NewKeys(_KEYS + 1), "1d", sink := Totals()).start(device="cpu", checkpoint=copy)
+        job = _topology(NewKeys(keys + 1), "1d", sink := Totals()).start(device="cpu", checkpoint=copy)
         while not job.metrics()["rows_read"] and time.perf_counter() - started < 600:
             time.sleep(0.005)  # No row is read until every task has its state.
         seconds.append(time.perf_counter() - started)
         job.wait()
         sink.verify()
-        if sink.bids != _KEYS + 1:
-            raise SystemExit(f"{sink.bids:,} keys came out of {_KEYS + 1:,}")
+        if sink.bids != keys + 1:
+            raise SystemExit(f"{sink.bids:,} keys came out of {keys + 1:,}")
         shutil.rmtree(copy)
-    print(f"\n{_KEYS:,} keys ({size / 1e6:.0f} MB) restore in {statistics.median(seconds):.2f} s (target: under 5)")
+    yield Figure(f"Restoring {keys:,} keys", "s", seconds, target=5, at_most=True)
 
 
-def soak(work: Path) -> None:
+def soak(bench: Bench) -> Iterator[Figure]:
+    work, peaks = bench.work, []
     sink = Totals(_SINK_ROWS_PER_SECOND)
     job = _topology(NewKeys(), "10s", sink).start(device="cpu", checkpoint=work / "soak", checkpoint_interval="1s")
     print("\nEver-new keys into a slow sink, with checkpoints\n\n| Minute | M keys | Peak MB | Checkpoints |")
     print("| --- " * 4 + "|")
     for minute in range(1, _SOAK_MINUTES + 1):
         peak_mb = 0.0
-        while job.metrics()["seconds"] < 60 * minute:
+        while job.metrics()["seconds"] < 60 * minute * bench.scale:
             peak_mb = max(peak_mb, _resident_mb())
             time.sleep(0.1)
+        peaks.append(peak_mb)
         done = job.metrics()["checkpoints"]["completed"]
         print(f"| {minute} | {job.metrics()['rows_read'] / 1e6:.1f} | {peak_mb:.0f} | {done} |", flush=True)
     job.stop(drain=True)
     sink.verify()
+    yield Figure("Peak memory in the last minute", "MB", peaks[-1:], "Itself in the second", peaks[1:2])
 
 
 def _resident_mb() -> float:

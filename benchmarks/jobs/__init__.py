@@ -1,0 +1,1 @@
+"""Each engine's side of the benchmarks. A Python job takes a `suite.task.Task` as JSON, in its one argument."""

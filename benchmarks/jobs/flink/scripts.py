@@ -1,0 +1,122 @@
+"""Flink SQL for each job, as one line for Scripts.java."""
+
+from pathlib import Path
+
+from benchmarks.jobs.flink.nexmark import QUERIES
+from benchmarks.suite.task import Task
+
+_SETTINGS = {
+    "pipeline.object-reuse": "true",
+    "table.optimizer.agg-phase-strategy": "TWO_PHASE",
+    "table.local-time-zone": "UTC",
+    "restart-strategy.type": "none",
+    "jobmanager.bind-host": "127.0.0.1",
+    "jobmanager.rpc.address": "127.0.0.1",
+    "taskmanager.bind-host": "127.0.0.1",
+    "taskmanager.host": "127.0.0.1",
+    "rest.bind-address": "127.0.0.1",
+    "rest.address": "127.0.0.1",
+}
+# As the guide to performance tuning advises for aggregates and joins with no window.
+_MINI_BATCHES = {
+    "table.exec.mini-batch.enabled": "true",
+    "table.exec.mini-batch.allow-latency": "2s",
+    "table.exec.mini-batch.size": "50000",
+}
+_EVENT_TIME = "t AS TO_TIMESTAMP_LTZ({}, 3), WATERMARK FOR t AS t - INTERVAL '{}' SECOND"
+
+
+def script(task: Task) -> str:
+    settings = _SETTINGS | {"parallelism.default": task.threads, "io.tmp.dirs": task.out}
+    if task.checkpoints:
+        store = Path(task.out, "state").as_uri()
+        settings |= {"execution.checkpointing.interval": "1s", "execution.checkpointing.dir": store}
+    if task.job == "nexmark":
+        settings |= _MINI_BATCHES
+    statements = {"windows": _windows, "relay": _relay, "nexmark": _nexmark}[task.job](task)
+    text = "; ".join([*(f"SET {name}={value}" for name, value in settings.items()), *statements])
+    return text.replace("\n", " ")
+
+
+def _windows(task: Task) -> list[str]:
+    parquet = {
+        "format": "parquet",
+        "parquet.utc-timezone": "true",
+        "parquet.write.int64.timestamp": "true",
+        "parquet.timestamp.time.unit": "millis",
+    }
+    results = "window_start TIMESTAMP(3), auction BIGINT, bids BIGINT, total BIGINT, top BIGINT"
+    return [
+        _table("bid", f"{_columns(task.columns)}, {_EVENT_TIME.format('ts', 2)}", _source(task)),
+        _table("results", results, _files(Path(task.out, "auctions")) | parquet),
+        "CREATE TEMPORARY VIEW kept AS SELECT * FROM bid WHERE price >= 100",
+        """INSERT INTO results SELECT window_start, auction, COUNT(*), SUM(price), MAX(price)
+        FROM TUMBLE(TABLE kept, DESCRIPTOR(t), INTERVAL '10' SECOND) GROUP BY window_start, window_end, auction""",
+    ]
+
+
+def _relay(task: Task) -> list[str]:
+    sink = _topic(task, task.target)
+    if task.live:
+        sink |= {"sink.delivery-guarantee": "at-least-once", "properties.linger.ms": 0}
+    else:
+        sink |= {
+            "sink.delivery-guarantee": "exactly-once",
+            "sink.transactional-id-prefix": task.target,
+            "properties.transaction.timeout.ms": 600_000,
+            "properties.linger.ms": 50,
+            "properties.batch.size": 1 << 19,
+        }
+    return [
+        _table("bid", _columns(task.columns), _source(task)),
+        _table("results", _columns(task.columns), sink),
+        "INSERT INTO results SELECT * FROM bid WHERE price >= 100",
+    ]
+
+
+def _nexmark(task: Task) -> list[str]:
+    """Times are read as epoch milliseconds, which is quicker than text. `t` is each table's event time."""
+    tables = [
+        _table(
+            name,
+            f"{_columns(columns).replace('TIMESTAMP', 'BIGINT')}, {_EVENT_TIME.format('`time`', 4)}",
+            _files(Path(task.source, f"{name}.jsonl")),
+        )
+        for name, columns in task.tables.items()
+    ]
+    sink = {"connector": "tally"} | ({"path": Path(task.out, "rows.tsv")} if task.keep_rows else {})
+    return [
+        *tables,
+        "CREATE TEMPORARY FUNCTION side_input AS 'Scripts$SideInput'",
+        "CREATE TEMPORARY FUNCTION count_char AS 'Scripts$CountChar'",
+        f"CREATE TABLE results {_with(sink)} AS {QUERIES[task.query]}",
+    ]
+
+
+def _source(task: Task) -> dict[str, object]:
+    if not task.servers:
+        return _files(Path(task.source))
+    ending = {} if task.live else {"scan.bounded.mode": "latest-offset"}
+    reading = {"scan.startup.mode": "earliest-offset", "properties.max.poll.records": 10_000}
+    return _topic(task, task.source) | reading | ending | {"properties.group.id": Path(task.out).name}
+
+
+def _files(path: Path) -> dict[str, object]:
+    return {"connector": "filesystem", "path": path.as_uri(), "format": "json"}
+
+
+def _topic(task: Task, topic: str | None) -> dict[str, object]:
+    client = {"properties.bootstrap.servers": task.servers, "properties.enable.metrics.push": "false"}
+    return {"connector": "kafka", "topic": topic, "format": "json"} | client
+
+
+def _columns(columns: dict[str, str]) -> str:
+    return ", ".join(f"`{name}` {type}" for name, type in columns.items())
+
+
+def _table(name: str, columns: str, options: dict[str, object]) -> str:
+    return f"CREATE TABLE {name} ({columns}) {_with(options)}"
+
+
+def _with(options: dict[str, object]) -> str:
+    return "WITH (" + ", ".join(f"'{name}' = '{value}'" for name, value in options.items()) + ")"

@@ -1,0 +1,84 @@
+"""streamgpu's jobs. With no argument it takes a task from each line of its input, and prints what that cost."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pyarrow as pa
+
+import streamgpu as sg
+from streamgpu.connectors import FileSink, FileSpout, KafkaSink, KafkaSpout, MemorySink
+from streamgpu.topologies import hot_auctions
+
+_TYPES = {"BIGINT": pa.int64(), "DOUBLE": pa.float64(), "STRING": pa.string(), "TIMESTAMP": pa.timestamp("ms", "UTC")}
+price = sg.col("price")
+
+
+def windows(task: SimpleNamespace) -> int:
+    if (schema := _schema(task.columns)) == hot_auctions.BID:
+        return _run(hot_auctions.build(task.source, task.servers, task.servers and "latest", task.out), task)
+    topology = sg.Topology("hot-auctions", latency="100ms")
+    bids = topology.spout("bids", FileSpout(task.source, schema=schema), event_time="ts", max_delay="2s")
+    sums = {name: sg.col(name).sum() for name in schema.names[3:]}
+    keyed = bids.filter(price >= 100).key_by("auction").window(sg.tumbling("10s"))
+    results = keyed.aggregate(bids=sg.count(), total=price.sum(), top=price.max(), **sums)
+    results.sink("out", FileSink(Path(task.out, "auctions")))
+    return _run(topology, task)
+
+
+def relay(task: SimpleNamespace) -> int:
+    topology = sg.Topology("relay", latency="10ms" if task.live else "100ms")
+    stop, guarantee = (None, "at_least_once") if task.live else ("latest", "exactly_once")
+    bids = topology.spout(
+        "bids", KafkaSpout(task.source, servers=task.servers, schema=_schema(task.columns), stop=stop)
+    )
+    bids.filter(price >= 100).sink("out", KafkaSink(task.target, servers=task.servers, guarantee=guarantee))
+    return _run(topology, task)
+
+
+class Tally(sg.Sink):
+    """Counts the rows that are left once updates are applied."""
+
+    rows = 0
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        import pyarrow.compute as pc
+
+        retracted = pc.equal(batch["_op"], "retract").true_count if "_op" in batch.schema.names else 0
+        self.rows += batch.num_rows - 2 * retracted
+
+
+def nexmark(task: SimpleNamespace) -> int:
+    import pyarrow.parquet as pq
+
+    from streamgpu.topologies.nexmark.job import connect
+
+    spouts = {
+        f"{name}s": FileSpout(Path(task.source, f"{name}.jsonl"), schema=_schema(columns))
+        for name, columns in task.tables.items()
+    }
+    sink = MemorySink() if task.keep_rows else Tally()
+    written = _run(connect(task.query, SimpleNamespace(**spouts), sink), task)
+    if not task.keep_rows:
+        return sink.rows
+    pq.write_table(sink.table(), Path(task.out, "rows.parquet"))
+    return written
+
+
+def _schema(columns: dict[str, str]) -> pa.Schema:
+    return pa.schema({name: _TYPES[type] for name, type in columns.items()})
+
+
+def _run(topology: sg.Topology, task: SimpleNamespace) -> int:
+    saving = {"checkpoint": Path(task.out, "state"), "checkpoint_interval": "1s"} if task.checkpoints else {}
+    return topology.run(threads=task.threads, device=task.device, **saving).rows_written
+
+
+if __name__ == "__main__":
+    for line in sys.argv[1:] or sys.stdin:
+        task = SimpleNamespace(**json.loads(line))
+        started, cpu_started = time.perf_counter(), time.process_time()
+        rows = {"windows": windows, "relay": relay, "nexmark": nexmark}[task.job](task)
+        print("cost", time.perf_counter() - started, time.process_time() - cpu_started, rows, flush=True)

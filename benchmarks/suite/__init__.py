@@ -1,0 +1,1 @@
+"""Measures streamgpu beside its peers. See docs/benchmarks.md for the method."""

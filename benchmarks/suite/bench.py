@@ -1,0 +1,167 @@
+"""What the rows share: inputs with their right answers, checked runs, and taking turns."""
+
+import dataclasses
+import json
+import math
+import statistics
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from benchmarks.suite import processes
+from benchmarks.suite.answers import Answer, check, read_answer
+from benchmarks.suite.bids import Bids
+from benchmarks.suite.engines import ORACLE, OURS, Engine
+from benchmarks.suite.figures import Figure
+from benchmarks.suite.processes import Cost
+from benchmarks.suite.task import Task
+from streamgpu.devices.cpu import core_count
+
+RATE = "M events per CPU-second"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A task for an engine, and its right answer."""
+
+    engine: Engine
+    bids: Bids
+    task: Task
+    answer: Answer
+
+    def but(self, **changes: object) -> "Case":
+        return dataclasses.replace(self, task=dataclasses.replace(self.task, **changes))
+
+    def check(self, found: Answer) -> None:
+        who = f"{self.engine.title}, on {self.bids},"
+        check(who, found, self.answer, self.bids.end_ms if self.engine.leaves_windows_open else None)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """One for each round, in millions. They are marginal, between the small input and the large one."""
+
+    engine: Engine
+    per_cpu_second: list[float]
+    per_second: list[float]
+    peak_mb: list[float]
+    """On the large input."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    inputs: Path
+    """Where inputs and their answers are kept, from one command to the next."""
+    work: Path
+    peers: Collection[str]
+    queries: Collection[int]
+    scale: float = 1.0
+    fixed_rounds: int | None = None
+
+    def size(self, events: int) -> int:
+        return max(1000, round(events * self.scale))
+
+    def rounds(self, usual: int) -> int:
+        return self.fixed_rounds or usual
+
+    def wanted(self, *engines: Engine) -> list[Engine]:
+        """Ours, and those of the peers that were asked for."""
+        return [OURS, *(engine for engine in engines if engine.name in self.peers)]
+
+    @contextmanager
+    def placed(self, task: Task) -> Iterator[Task]:
+        """Give it an empty folder, until the end of the block."""
+        with tempfile.TemporaryDirectory(dir=self.work, prefix="run") as out:
+            yield dataclasses.replace(task, out=out)
+
+    def file(self, bids: Bids) -> Path:
+        first_lines = next(bids.lines())[:100].to_pylist()  # So that a changed generator gets a new file.
+        path = self.inputs / f"bids-{bids.events}-{zlib.crc32(repr((bids, first_lines)).encode()):08x}.jsonl"
+        if not path.exists():
+            note(f"Writing {path}")
+            with path.with_suffix(".partial").open("wb") as file:
+                for lines in bids.lines():
+                    file.write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])
+            path.with_suffix(".partial").rename(path)
+        return path
+
+    def case(self, engine: Engine, bids: Bids, job: str = "windows") -> Case:
+        file = self.file(bids)
+        task = Task(job, str(file), bids.events, bids.columns | ({"bidder": "BIGINT"} if job == "relay" else {}))
+        kept = file.with_suffix(f".{job}.json")
+        if not kept.exists():
+            with self.placed(dataclasses.replace(task, threads=core_count())) as placed:
+                processes.run([*ORACLE.program(), *ORACLE.arguments(placed)])
+                kept.write_text(json.dumps(read_answer(Path(placed.out))))
+        return Case(engine, bids, task, {int(key): tuple(sums) for key, sums in json.loads(kept.read_text()).items()})
+
+    def pair(self, engine: Engine, bids: Bids, small: int, job: str = "windows") -> tuple[Case, Case]:
+        """Its small case and its large one, both scaled."""
+        low, high = (dataclasses.replace(bids, events=self.size(events)) for events in (small, bids.events))
+        return self.case(engine, low, job), self.case(engine, high, job)
+
+    def run(self, case: Case) -> Cost:
+        with self.placed(case.task) as task:
+            cost = processes.run([*case.engine.program(), *case.engine.arguments(task)])
+            case.check(read_answer(Path(task.out)))
+        return cost
+
+    def race(
+        self, pairs: Sequence[tuple[Case, Case]], rounds: int, run: Callable[[Case], Cost] | None = None
+    ) -> list[Rates]:
+        """Engines take turns, so that a noisy minute falls on all alike."""
+        run = run or self.run
+        for small, large in pairs:
+            if not large.task.servers:
+                warm(Path(large.task.source))
+            if small.engine is OURS:
+                run(small)  # Fills the kernel cache.
+        costs: list[tuple[list[Cost], list[Cost]]] = [([], []) for _ in pairs]
+        for _ in range(self.rounds(rounds)):
+            for size in (0, 1):
+                for pair, spent in zip(pairs, costs, strict=True):
+                    spent[size].append(cost := run(case := pair[size]))
+                    seconds = f"{cost.wall_seconds:.2f} s, {cost.cpu_seconds:.2f} s of CPU, {cost.peak_mb:.0f} MB"
+                    note(f"  {case.engine.title}, {case.bids.events:,} events: {seconds}")
+        return [
+            rates(small.engine, large.bids.events - small.bids.events, *spent)
+            for (small, large), spent in zip(pairs, costs, strict=True)
+        ]
+
+
+def rates(engine: Engine, further_events: int, small: Sequence[Cost], large: Sequence[Cost]) -> Rates:
+    def marginal(seconds: Callable[[Cost], float]) -> list[float]:
+        start_up = statistics.median(map(seconds, small))
+        further = [seconds(cost) - start_up for cost in large]
+        return [further_events / each / 1e6 if each > 0 else math.nan for each in further]  # Lost in the noise.
+
+    per_cpu_second, per_second = marginal(lambda cost: cost.cpu_seconds), marginal(lambda cost: cost.wall_seconds)
+    return Rates(engine, per_cpu_second, per_second, [cost.peak_mb for cost in large])
+
+
+def against(work: str, results: Sequence[Rates], targets: Mapping[str, float]) -> Iterator[Figure]:
+    """Our rate, which is the first, beside each of the others."""
+    ours, *peers = results
+    if not peers:
+        yield Figure(work, RATE, ours.per_cpu_second)
+    for peer in peers:
+        target = targets.get(peer.engine.name)
+        yield Figure(work, RATE, ours.per_cpu_second, peer.engine.title, peer.per_cpu_second, target)
+
+
+def warm(path: Path) -> None:
+    """Bring it into the page cache."""
+    with path.open("rb", buffering=0) as file:
+        buffer = bytearray(1 << 20)
+        while file.readinto(buffer):
+            pass
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

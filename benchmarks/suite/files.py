@@ -1,0 +1,104 @@
+"""The rows that read the reference job's input from a file."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.suite import processes
+from benchmarks.suite.answers import read_answer, result_files
+from benchmarks.suite.bench import RATE, Bench, Case, Rates, against, note
+from benchmarks.suite.bids import Bids
+from benchmarks.suite.engines import BYTEWAX, DUCKDB, FLINK, OURS, PATHWAY, SPARK, STORM, Engine
+from benchmarks.suite.figures import Figure
+
+REFERENCE = "Reference job, from a file"
+SMALL, LARGE = 2_000_000, 20_000_000
+_SIZES = {
+    "flink": (2_000_000, 12_000_000),
+    "spark": (2_000_000, 12_000_000),
+    "storm": (2_000_000, 12_000_000),
+    "bytewax": (200_000, 1_000_000),
+    "pathway": (200_000, 1_000_000),
+}
+"""Slower engines get fewer events. A JVM's small input is large enough for it to have compiled its hot code."""
+_START_EVENTS = 150_000  # The first full window closes at about this event.
+
+
+def file(bench: Bench) -> Iterator[Figure]:
+    results = _reference(bench, DUCKDB, FLINK, BYTEWAX)
+    yield from against(REFERENCE, results, {"duckdb": 3, "flink": 15, "bytewax": 50})
+    work, ours = "Peak memory on the reference job", results[0].peak_mb
+    flink = [each.peak_mb for each in results if each.engine is FLINK]
+    yield Figure(work, "MB", ours, FLINK.title, flink[0], 0.25, at_most=True) if flink else Figure(work, "MB", ours)
+
+
+def others(bench: Bench) -> Iterator[Figure]:
+    yield from against(REFERENCE, _reference(bench, SPARK, STORM, PATHWAY), {})
+
+
+def shuffled(bench: Bench) -> Iterator[Figure]:
+    yield from _variation(bench, "With shuffled key order and spaces", Bids(LARGE // 2, shuffled=True))
+
+
+def strings(bench: Bench) -> Iterator[Figure]:
+    yield from _variation(bench, "With string keys and float values", Bids(LARGE // 2, textual=True))
+
+
+def keys(bench: Bench) -> Iterator[Figure]:
+    """All its bids fall in one window, and those that are kept have 5 million of the 5.25 million keys."""
+    yield from _variation(bench, "With 5 M live keys", Bids(LARGE, keys=5_250_000, per_ms=2500))
+
+
+def threads(bench: Bench) -> Iterator[Figure]:
+    pairs = [
+        tuple(case.but(threads=count) for case in bench.pair(engine, Bids(LARGE), SMALL))
+        for engine in bench.wanted(DUCKDB)
+        for count in (1, 2)
+    ]
+    results = bench.race(pairs, 3)
+    ours, *duckdb = (
+        [with_two / with_one for with_one, with_two in zip(one.per_second, two.per_second, strict=True)]
+        for one, two in zip(results[::2], results[1::2], strict=True)
+    )
+    beside = (DUCKDB.title, duckdb[0], 1) if duckdb else ()
+    yield Figure("Two threads against one, wall clock", "gain", ours, *beside)
+
+
+def checkpoints(bench: Bench) -> Iterator[Figure]:
+    plain = bench.pair(OURS, Bids(LARGE), SMALL)
+    saving, none = bench.race([tuple(case.but(checkpoints=True) for case in plain), plain], 5)
+    work = "With a checkpoint every second"
+    yield Figure(work, RATE, saving.per_cpu_second, "Itself with none", none.per_cpu_second, 0.91)
+
+
+def start(bench: Bench) -> Iterator[Figure]:
+    ours, *flink = (bench.case(engine, Bids(_START_EVENTS)) for engine in bench.wanted(FLINK))
+    cold, warm, theirs = [], [], []
+    for _ in range(bench.rounds(3)):
+        with tempfile.TemporaryDirectory(dir=bench.work) as cache:
+            for seconds in (cold, warm):
+                seconds.append(_first_result(bench, ours, {"STREAMGPU_CACHE": cache}))
+        theirs += [_first_result(bench, case, {}) for case in flink]
+    for state, seconds, target in ("warm", warm, 0.2), ("cold", cold, 1):
+        beside = (FLINK.title, theirs, target) if flink else ()
+        yield Figure(f"Start to first result, {state} kernel cache", "s", seconds, *beside, at_most=True)
+
+
+def _first_result(bench: Bench, case: Case, environment: dict[str, str]) -> float:
+    """Up to the moment that a file of results got its final name, so that shutting down is left out."""
+    with bench.placed(case.task) as task:
+        cost = processes.run([*case.engine.program(), *case.engine.arguments(task)], environment)
+        seconds = min(file.stat().st_ctime for file in result_files(Path(task.out))) - cost.began
+        case.check(read_answer(Path(task.out)))
+    note(f"  {case.engine.title}: {seconds:.2f} s")
+    return seconds
+
+
+def _reference(bench: Bench, *peers: Engine) -> list[Rates]:
+    sizes = {engine: _SIZES.get(engine.name, (SMALL, LARGE)) for engine in bench.wanted(*peers)}
+    return bench.race([bench.pair(engine, Bids(large), small) for engine, (small, large) in sizes.items()], 3)
+
+
+def _variation(bench: Bench, work: str, bids: Bids) -> Iterator[Figure]:
+    pairs = [bench.pair(engine, bids, bids.events // 10) for engine in bench.wanted(DUCKDB)]
+    yield from against(work, bench.race(pairs, 3), {"duckdb": 1.5})

@@ -1,0 +1,109 @@
+"""Runs an engine as a process, and finds what that cost."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.suite.environments import ROOT
+
+_QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "SPARK_LOCAL_IP": "127.0.0.1"}
+# A child's peak memory starts at that of its parent, so an engine is started by a process that holds nothing. That
+# adopts orphans too (prctl 36), since Spark's driver does not wait for its JVM, whose CPU would go uncounted.
+_LAUNCHER = """
+import ctypes, os, resource, sys, time
+if sys.platform == "linux":
+    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+began, started = time.time(), time.perf_counter()
+_, status = os.waitpid(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+seconds = time.perf_counter() - started
+try:
+    while True:
+        os.wait()
+except ChildProcessError:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+if not status:
+    print("\\ntree", seconds, usage.ru_utime + usage.ru_stime, peak_bytes / 1e6, began)
+"""
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall_seconds: float
+    cpu_seconds: float
+    peak_mb: float = 0.0
+    """Of the largest process."""
+    began: float = 0.0
+    """In seconds since the epoch."""
+
+
+class Running:
+    """A process, with all that it starts."""
+
+    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
+        self._process, self._log = process, log
+
+    def ask(self, line: str) -> tuple[Cost, int]:
+        """Give a task to an engine that takes them from its input. Return the cost and the count of rows."""
+        print(line, file=self._process.stdin, flush=True)
+        wall_seconds, cpu_seconds, rows = self.reply("cost")
+        return Cost(wall_seconds, cpu_seconds), int(rows)
+
+    def reply(self, word: str) -> list[float]:
+        for line in self._process.stdout:
+            if line.startswith(f"{word} "):
+                return [float(number) for number in line.split()[1:]]
+        raise self._failure()
+
+    def check_alive(self) -> None:
+        if self._process.poll() is not None:
+            raise self._failure()
+
+    def cpu_seconds(self) -> float:
+        """So far, of the processes in its group. Linux only."""
+        self.check_alive()
+        ticks = 0
+        for file in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                fields = file.read_text().rpartition(")")[2].split()
+                ticks += sum(map(int, fields[11:15])) if int(fields[2]) == self._process.pid else 0
+        return ticks / os.sysconf("SC_CLK_TCK")
+
+    def _failure(self) -> SystemExit:
+        return SystemExit(f"An engine ended without finishing its task:\n{self._log.read_text()[-8000:]}")
+
+
+@contextmanager
+def started(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Iterator[Running]:
+    settings = os.environ | _QUIET | dict(environment or {})
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, cwd=ROOT, env=settings, stderr=log, process_group=0, **pipes) as process,
+    ):
+        try:
+            yield Running(process, Path(log.name))
+        finally:
+            with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group that has ended.
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Cost:
+    with started([sys.executable, "-S", "-c", _LAUNCHER, *command], environment) as launcher:
+        return Cost(*launcher.reply("tree"))
+
+
+def wait_until(ready: Callable[[], bool], engine: Running, what: str, seconds: float = 120) -> None:
+    deadline = time.monotonic() + seconds
+    while not ready():
+        engine.check_alive()
+        if time.monotonic() > deadline:
+            raise SystemExit(f"Gave up waiting for {what}.")
+        time.sleep(0.05)
