@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import duckdb
+from confluent_kafka import Producer
 
 from benchmarks.suite import processes
 from benchmarks.suite.bench import Bench, note
@@ -65,22 +66,26 @@ def _feed(topics: Topics, relay: _Relay, events: int) -> None:
     lines = [line[:-1] for batch in Bids(events).lines() for line in batch.cast("binary").to_pylist()]
     prices = (line[(at := line.index(b'"price":') + 8) : line.index(b",", at)] for line in lines)
     expected = sum(topics.ends(relay.task.target)) + sum(int(price) >= 100 for price in prices)
-    producer, topic, sent = topics.producer({"linger.ms": 1}), relay.task.source, 0
+    with topics.producer({"linger.ms": 1, "queue.buffering.max.messages": 0}) as producer:
+        _send_evenly(producer, relay.task.source, lines)
+    time.sleep(0.2)  # So that asking the broker does not delay the last results.
+    processes.wait_until(lambda: sum(topics.ends(relay.task.target)) >= expected, relay.process, relay.engine.title)
+
+
+def _send_evenly(producer: Producer, topic: str, lines: list[bytes]) -> None:
     producer.produce(topic, b'{"auction":0,"bidder":0,"price":0,"ts":0}')  # Connects, and gets a producer id.
     producer.flush()
-    started, turn = time.perf_counter(), 0
-    while sent < events:
+    started, sent, turn = time.perf_counter(), 0, 0
+    while sent < len(lines):
         time.sleep(0.001)
-        due, turn = min(events, round((time.perf_counter() - started) * _PER_SECOND)), turn + 1
+        due, turn = min(len(lines), round((time.perf_counter() - started) * _PER_SECOND)), turn + 1
         for line in lines[sent:due]:
             producer.produce(topic, line, partition=turn % PARTITIONS)
         producer.poll(0)
         sent = due
     producer.flush()
-    if (late := time.perf_counter() - started - events / _PER_SECOND) > 0.5:
+    if (late := time.perf_counter() - started - len(lines) / _PER_SECOND) > 0.5:
         raise SystemExit(f"The producer fell {late:.1f} s behind {_PER_SECOND:,} events a second: is the machine busy?")
-    time.sleep(0.2)  # So that asking the broker does not delay the last results.
-    processes.wait_until(lambda: sum(topics.ends(relay.task.target)) >= expected, relay.process, relay.engine.title)
 
 
 def _measure(topics: Topics, relay: _Relay, events: int) -> None:

@@ -53,7 +53,7 @@ def table(figures: Sequence[Figure]) -> str:
 
 
 def line(figure: Figure) -> str:
-    theirs, ratio = (_number(median(figure.theirs)), _number(figure.value) + _TIMES) if figure.theirs else ("", "")
+    theirs, ratio = (_number(median(figure.theirs)), _number(figure.value, _TIMES)) if figure.theirs else ("", "")
     target = verdict = ""
     if figure.target is not None:
         target = f"at {'most' if figure.at_most else 'least'} {figure.target:g}{_TIMES if figure.theirs else ''}"
@@ -62,11 +62,11 @@ def line(figure: Figure) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
-def _number(value: float) -> str:
+def _number(value: float, sign: str = "") -> str:
     """To three digits, with no exponent."""
     if math.isnan(value):
         return "too brief to measure"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value or 100)))}f}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(value or 100)))}f}{sign}"
 
 
 def _draw(path: Path, figures: Sequence[Figure]) -> None:
@@ -82,7 +82,7 @@ def _draw(path: Path, figures: Sequence[Figure]) -> None:
     axes.plot(targets, places, "|", color="black", markersize=15, markeredgewidth=2, label="Target")
     for place, figure in enumerate(figures):
         end = max(figure.value, figure.target or 1, 1)
-        axes.annotate(_number(figure.value) + _TIMES, (end, place), (6, 0), textcoords="offset points", va="center")
+        axes.annotate(_number(figure.value, _TIMES), (end, place), (6, 0), textcoords="offset points", va="center")
     axes.set_yticks(places, [f"{figure.work}: {figure.beside}" for figure in figures], fontsize=9)
     axes.set(xscale="log", xlim=(min(0.9, 0.8 * min(ratios)), 3 * max(*ratios, *(f.target or 1 for f in figures))))
     axes.set(xlabel="Our events per CPU-second, over the peer's", ylim=(len(figures) - 0.4, -0.6))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -23,8 +23,9 @@ class Topics:
         self._client = {"bootstrap.servers": broker.servers, "log_level": 3, "enable.metrics.push": False}
         self._filled: dict[tuple[str, str, int], str] = {}
 
-    def producer(self, settings: dict[str, object]) -> Producer:
-        return Producer(self._client | {"enable.idempotence": True} | settings)
+    def producer(self, settings: dict[str, object]) -> AbstractContextManager[Producer]:
+        """One that is left open goes on calling the broker's port after the broker has ended."""
+        return closing(Producer(self._client | {"enable.idempotence": True} | settings))
 
     def serving(self, case: Case, compression: str = "none", partitions: int = PARTITIONS) -> Case:
         """The same case, read from a topic. Each bid's key is its auction, as Quix Streams needs."""
@@ -32,8 +33,8 @@ class Topics:
         if key not in self._filled:
             note(f"Filling a topic with {case.bids.events:,} events")
             topic = self._filled[key] = self.create(partitions=partitions)
-            producer = self.producer({"compression.type": compression, "linger.ms": 100})
-            with Path(case.task.source).open("rb") as file:
+            settings = {"compression.type": compression, "linger.ms": 100}
+            with self.producer(settings) as producer, Path(case.task.source).open("rb") as file:
                 while lines := file.readlines(8 << 20):
                     for line in lines:
                         producer.produce(topic, line[:-1], line[len('{"auction":') : line.index(b",")])
