@@ -18,8 +18,9 @@ from typing import Any
 
 from streamgpu.cluster.environment import LOOPBACK, for_joining_ray, for_starting_ray
 
-_ISOLATE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+_ISOLATE = ["unshare", "--net", "--mount", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _SET_CHILD_SUBREAPER = 36
+_NEW_MOUNTS = 0x20000
 
 
 @functools.cache
@@ -36,8 +37,11 @@ class Nodes:
         prefix = isolation() if isolated else []
         self._folder = Path(tempfile.mkdtemp(prefix="sg-", dir="/tmp"))
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.unshared = self._folder / "unshared"
+        """Where they are isolated, each node has its own folder of this name."""
+        self.unshared.mkdir()
         self._keeper = subprocess.Popen(
-            [*prefix, sys.executable, "-P", __file__],
+            [*prefix, sys.executable, "-P", __file__, *([self.unshared] if prefix else [])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -84,6 +88,10 @@ def _keep() -> None:
     cluster, nodes = Cluster(), {}
 
     def add(name: str, cpus: int, gpus: int, labels: dict[str, str]) -> str:
+        for unshared in sys.argv[1:]:
+            if ctypes.CDLL(None).unshare(_NEW_MOUNTS):
+                raise OSError("a node could not be given its own mounts")
+            subprocess.run(["mount", "-t", "tmpfs", "tmpfs", unshared], check=True)
         options = {"node_name": name, "labels": labels, "include_dashboard": False, "include_log_monitor": False}
         nodes[name] = cluster.add_node(num_cpus=cpus, num_gpus=gpus, no_monitor=True, **options)
         return cluster.address

@@ -31,6 +31,10 @@ class Pass:
         """A job with a share runs where that was set aside. One with only a memory limit may spread."""
         return self.grant is not None and any(need.share for need in self.ticket.needs)
 
+    @property
+    def has_share_of_gpu(self) -> bool:
+        return any(need.share and need.kind == "gpu" for need in self.ticket.needs)
+
     def within(self, cluster: Cluster) -> Cluster:
         grant = self.grant
         if grant is None or not self.confined:

@@ -16,14 +16,15 @@ from streamgpu.cluster.attachment import News, Order, Release
 from streamgpu.cluster.flight import UnreachableError
 from streamgpu.cluster.hosting import CLOSING_SECONDS, Host
 from streamgpu.cluster.records import ENDED, Record, Spec
+from streamgpu.cluster.separation import Traits
 from streamgpu.cluster.session import LOCAL, Session
-from streamgpu.cluster.shipping import in_client, pack
-from streamgpu.cluster.survey import wants_emulated
+from streamgpu.cluster.shipping import pack
 from streamgpu.core.errors import ClusterError, EngineError, StreamError, TopologyError
 from streamgpu.planner.graph import Graph
 from streamgpu.runtime.job import Job
 from streamgpu.runtime.report import Report
 from streamgpu.runtime.settings import Settings
+from streamgpu.runtime.sharing.pressure import check_least
 from streamgpu.runtime.view import View
 from streamgpu.scheduler.model import Cluster
 
@@ -35,9 +36,9 @@ _log = logging.getLogger("streamgpu")
 
 
 def start(graph: Graph, settings: Settings, address: str, workers: int | None) -> Job:
-    """Return a job that is ready to be launched, and that ends with this process."""
+    """Return a job that is ready to be launched or waits for room, and that ends with this process."""
     spec = _spec(graph, settings, address, attached=True)
-    session, id = Session(address, workers), secrets.token_hex(8)
+    session, id = Session(address, workers, job=graph.name), secrets.token_hex(8)
     try:
         session.call("submit", id, spec, True)
     except BaseException:
@@ -82,12 +83,13 @@ def follow(session: Session, id: str, *, until: tuple[str, ...] = (), after: int
 def survey(address: str, workers: int | None, graph: Graph, settings: Settings) -> Cluster:
     """Describe a cluster as a job would find it."""
     with Session(address, workers) as session:
-        wanted = wants_emulated(graph, settings), bool(in_client(graph))
-        cluster: Cluster = session.call("survey", *wanted, timeout_seconds=LONG_CALL_SECONDS)
+        traits = Traits.of(graph, settings, attached=True)
+        cluster: Cluster = session.call("survey", traits, timeout_seconds=LONG_CALL_SECONDS)
         return cluster
 
 
 def _spec(graph: Graph, settings: Settings, address: str, *, attached: bool) -> Spec:
+    check_least(graph.name, graph.memory_limit_bytes)  # Its workers would say so only when its turn came.
     if settings.checkpoint is not None:
         storage = find_storage(settings.checkpoint)
         if storage is settings.checkpoint:
@@ -228,7 +230,7 @@ class RemoteJob(Job):
                 self._record, self._error = news.record, self._error or news.record.error
                 self._metrics = dict(news.record.metrics or self._metrics)
                 return
-            if news.state in ("ready", "running"):
+            if news.state in ("waiting", "ready", "running"):
                 self._ready.set()
 
     def _start_errand(self, number: int, order: Order) -> None:

@@ -73,6 +73,10 @@ class RemoteCrew:
         """Those that have yet to confirm the last introduction."""
         self._error: StreamError | None = None
 
+    @property
+    def workers(self) -> list[str]:
+        return list(self._shards)
+
     def enlist(self, worker: str) -> None:
         with self._enlisting:
             if worker in self._shards:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +14,9 @@ from streamgpu.cluster.flight import Port
 from streamgpu.cluster.lineage import Owner, start_as
 from streamgpu.cluster.pool import Pool
 from streamgpu.cluster.records import Record, Records, Spec, State
-from streamgpu.cluster.shipping import in_client, unpack
-from streamgpu.cluster.survey import describe, wants_emulated
+from streamgpu.cluster.separation import Resident, Traits, offer
+from streamgpu.cluster.shipping import unpack
+from streamgpu.cluster.unstarted import TOTALS, unstarted_metrics, unstarted_report
 from streamgpu.core.errors import ClusterError, EngineError, StreamError
 from streamgpu.planner.graph import Graph
 from streamgpu.runtime.fleet import CLIENT, Crew, Deliver, WorkerLostError
@@ -28,7 +29,6 @@ _LEASE_SILENCES = 2
 _RETURN_SECONDS = 120.0
 """For a client to find a master that has been restarted."""
 _FIRST_TRIES, _RETRY_SECONDS = 3, 1.0
-_TOTALS = ("rows_read", "rows_late", "rows_rejected", "rows_skipped", "rows_written", "seconds", "restarts")
 _log = logging.getLogger("streamgpu")
 
 
@@ -38,8 +38,14 @@ class Services:
     pool: Pool
     records: Records
     admission: Admission
-    realtime: Callable[[], Collection[str]]
-    """The ids of the real-time jobs."""
+    residents: Callable[[], dict[str, Resident]]
+    """The jobs that live, by id."""
+
+    def survey(self, id: str, job: Resident, within: Callable[[Cluster], Cluster] = lambda whole: whole) -> Cluster:
+        """The spare workers that the job wants are started, and are in a later survey."""
+        cluster, spares = offer(self.pool.sightings(spares=True), id, self.residents() | {id: job}, within)
+        self.pool.want(spares)
+        return cluster
 
 
 class ManagedJob:
@@ -47,7 +53,8 @@ class ManagedJob:
         """With no `spec`, it has ended."""
         self.record = record
         self.client = Attachment()
-        self.graph: Graph | None = None
+        self.sharing = spec.settings.sharing if spec else None
+        self._traits = Traits()
         self._services = services
         self._changed = threading.Condition()
         self._state: State = "starting"
@@ -56,12 +63,13 @@ class ManagedJob:
         self._crew: RemoteCrew | None = None
         self._pass: Pass | None = None
         self._earlier: dict[str, Any] = {}
-        """Its metrics at the end of its last turn."""
+        """Its metrics at the end of its last turn, or before its first."""
+        self._has_run = False
         self._cancelled: StreamError | None = None
         self._unheard_seconds = -_RETURN_SECONDS if resumed else 0.0
         if spec is not None:
             self._spec = spec
-            start_as(Owner(record.id, self._note), None, self._live)
+            start_as(Owner(record.id, self._note), spec.shipment.folder, self._live)
 
     @property
     def state(self) -> State:
@@ -73,6 +81,11 @@ class ManagedJob:
     @property
     def reason(self) -> str | None:
         return self._reason if self.record.error is None else str(self.record.error)
+
+    @property
+    def resident(self) -> Resident:
+        crew = self._crew
+        return Resident(self._traits, crew.workers if crew else ())
 
     def news(self, after: int, timeout_seconds: float) -> News:
         return self.client.news(after, timeout_seconds, lambda: (self.state, self._reason, self.record))
@@ -92,7 +105,7 @@ class ManagedJob:
         if job is None:
             return self.record.metrics or earlier
         now = job.metrics()
-        return now | {name: now[name] + earlier.get(name, 0) for name in _TOTALS}
+        return now | {name: now[name] + earlier.get(name, 0) for name in TOTALS}
 
     def view(self) -> View:
         job, state = self._job, self.state
@@ -102,7 +115,9 @@ class ManagedJob:
         return {"name": self.record.name, "state": "starting" if state == "ready" else state, **facts}
 
     def running(self) -> Job:
-        job = self._job
+        with self._changed:
+            self._changed.wait_for(lambda: self.state not in ("starting", "ready"))
+            job = self._job
         if job is None or self.state != "running":
             raise ClusterError(f'topology "{self.record.name}" is not running: it is {self.state}.')
         return job
@@ -131,17 +146,9 @@ class ManagedJob:
             crew.fail(error)
 
     def survey(self) -> Cluster:
-        assert self.graph is not None and self._pass is not None
-        seen = self._services.pool.sightings()
-        whole = describe(
-            seen,
-            self.record.id,
-            emulated=wants_emulated(self.graph, self._spec.settings),
-            realtime=self._services.realtime(),
-            client=self.record.attached and bool(in_client(self.graph)),
-        )
-        cluster = self._pass.within(whole)
-        if not seen or not cluster.processors:
+        assert self._pass is not None
+        cluster = self._services.survey(self.record.id, self.resident, self._pass.within)
+        if all(each.slot.worker == CLIENT for each in cluster.processors):
             raise WorkerLostError("no worker that the job may use is answering.")
         return cluster
 
@@ -179,7 +186,6 @@ class ManagedJob:
         try:
             graph, namespace = unpack(self._spec.shipment, "the cluster's head node")
             try:
-                self.graph = graph
                 report = self._run(graph)
             finally:
                 namespace.close()
@@ -192,10 +198,13 @@ class ManagedJob:
 
     def _run(self, graph: Graph) -> Report:
         """Run it for as many turns as it takes: a job that makes way for another is suspended, and waits again."""
+        admission, settings, report = self._services.admission, self._spec.settings, None
+        self._earlier = unstarted_metrics(graph, settings)
         for problem in self._services.pool.settle():
             _log.warning("%s", problem)
-        admission, report = self._services.admission, None
-        self._pass = standing = admission.apply(graph, self._spec.settings, self._on_admission)
+        traits = Traits.of(graph, settings, attached=self.record.attached)
+        self._pass = standing = admission.apply(graph, settings, self._on_admission)
+        self._traits = replace(traits, needs_gpu=traits.needs_gpu or standing.has_share_of_gpu)
         try:
             while self._wait_for_room(standing):
                 try:
@@ -209,8 +218,9 @@ class ManagedJob:
                 _log.warning('Topology "%s" %s.', graph.name, standing.must_leave)
                 with self._changed:
                     self._earlier, self._job, self._state = self.metrics(), None, "waiting"
+                    self._has_run = True
                 admission.suspended(standing)
-            return report or _unstarted(graph.name)
+            return report or unstarted_report(graph.name)
         finally:
             admission.finished(standing, completed=report is not None and not report.stopped)
 
@@ -218,7 +228,7 @@ class ManagedJob:
         """Return False if it is stopped first. One that has open windows to drain must wait for its turn."""
         with self._changed:
             while self._cancelled is None:
-                if self.record.drain is not None and not (self.record.drain and self._earlier) and not standing.grant:
+                if self.record.drain is not None and not (self.record.drain and self._has_run) and not standing.grant:
                     return False
                 if standing.grant is not None:
                     self._enter("starting")
@@ -241,18 +251,30 @@ class ManagedJob:
             job._launch()
             self._enter("running")
         report = job.wait()
-        return replace(report, **{name: getattr(report, name) + self._earlier.get(name, 0) for name in _TOTALS})
+        return replace(report, **{name: getattr(report, name) + self._earlier.get(name, 0) for name in TOTALS})
 
     def _prepare(self, graph: Graph) -> Job:
         """Nothing has been read yet, so a worker that is lost meanwhile need not fail it."""
         for _ in range(_FIRST_TRIES - 1):
             try:
-                return LocalJob(graph, self._spec.settings, self)
+                return self._make(graph)
             except WorkerLostError as error:
                 _log.warning("Starting again: %s", error)
                 time.sleep(_RETRY_SECONDS)
                 self._services.pool.settle()
-        return LocalJob(graph, self._spec.settings, self)
+        return self._make(graph)
+
+    def _make(self, graph: Graph) -> Job:
+        self.survey()
+        self._services.pool.settle()  # For the spare workers that the survey has asked for.
+        job = LocalJob(graph, self._spec.settings, self)
+        try:
+            if job._checkpointing is not None:
+                self._services.pool.check_store(job._checkpointing.store.witness())
+        except BaseException:
+            job._abandon()
+            raise
+        return job
 
     def _on_admission(self) -> None:
         with self._changed:
@@ -266,14 +288,17 @@ class ManagedJob:
             job._ask_to_stop(bool(self.record.drain))
 
     def _enter(self, state: State, reason: str | None = None) -> None:
+        if (state, reason) != (self._state, self._reason):
+            self._changed.notify_all()
         self._state, self._reason = state, reason
         self.client.announce()
 
     def _end(self, report: Report | None, error: StreamError | None) -> None:
         with self._changed:
             self._save(replace(self.record, report=report, error=error, metrics=self.metrics()))
-            self._job = self._crew = self.graph = None
+            self._job = self._crew = None
             del self._spec
+            self._changed.notify_all()
         self.client.leave()  # It ends its own shard on hearing this.
         self._services.records.delete(f"spec/{self.record.id}")
         if error is not None and not self.record.attached:
@@ -283,19 +308,3 @@ class ManagedJob:
         self._services.records.put(f"job/{record.id}", record)
         self.record = record
         self.client.announce()
-
-
-def _unstarted(name: str) -> Report:
-    """For a job that was stopped while it waited for its first turn."""
-    counts: dict[str, Any] = dict.fromkeys(_TOTALS, 0)
-    return Report(
-        name=name,
-        **counts,
-        max_delay_needed={},
-        stopped=True,
-        suspended=False,
-        checkpoint=None,
-        resumed_from=None,
-        _was_finished=False,
-        _unread_spouts=(),
-    )

@@ -22,7 +22,7 @@ from streamgpu.cluster.lineage import follow_threads
 from streamgpu.cluster.managed import ManagedJob, Services
 from streamgpu.cluster.pool import Pool
 from streamgpu.cluster.records import Record, Records, Spec
-from streamgpu.cluster.survey import describe
+from streamgpu.cluster.separation import Resident, Traits
 from streamgpu.cluster.versions import versions
 from streamgpu.core.errors import ClusterError, TopologyError, suggest
 from streamgpu.scheduler.model import Cluster
@@ -63,7 +63,7 @@ class Desk:
         self._pool = Pool(silence_seconds, lambda: self._drained)
         self._admission = Admission(self._pool.sightings, os.environ.get(ADMISSION))
         self._services = Services(
-            port=port, pool=self._pool, records=self._records, admission=self._admission, realtime=self._realtime
+            port=port, pool=self._pool, records=self._records, admission=self._admission, residents=self._residents
         )
         self._lock = threading.Lock()
         self._jobs: dict[str, ManagedJob] = {}
@@ -81,6 +81,7 @@ class Desk:
                     f'the cluster has a job named "{name}" already. Give this topology another name, or end that '
                     f"one with: streamgpu kill {name}"
                 )
+            self._check_sharing(name, spec.settings.sharing)
             record = Record(id=id, name=name, attached=attached, submitted_at=time.time(), launched=not attached)
             if spec.settings.checkpoint is not None:
                 self._records.put(f"spec/{id}", spec)
@@ -131,9 +132,11 @@ class Desk:
     def rebalance(self, id: str, parallelism: Mapping[str, int], **where: str | None) -> None:
         self._job(id).running().rebalance(parallelism, **where)
 
-    def survey(self, emulated: bool, client: bool) -> Cluster:
-        self._pool.settle()
-        return describe(self._pool.sightings(), emulated=emulated, realtime=self._realtime(), client=client)
+    def survey(self, traits: Traits) -> Cluster:
+        for _ in range(2):  # The first may ask for spare workers.
+            self._pool.settle()
+            cluster = self._services.survey("", Resident(traits))
+        return cluster
 
     def drain(self, node: str, undo: bool) -> None:
         with self._lock:
@@ -178,8 +181,17 @@ class Desk:
     def _live(self) -> list[ManagedJob]:
         return [job for job in list(self._jobs.values()) if not job.record.ended]
 
-    def _realtime(self) -> set[str]:
-        return {job.record.id for job in self._live() if (graph := job.graph) and graph.priority == "realtime"}
+    def _residents(self) -> dict[str, Resident]:
+        return {job.record.id: job.resident for job in self._live()}
+
+    def _check_sharing(self, name: str, sharing: str | None) -> None:
+        """Any two jobs may come to share a worker, which has one policy."""
+        for job in self._live():
+            if sharing and job.sharing and job.sharing != sharing:
+                raise TopologyError(
+                    f'topology "{name}" asks for sharing="{sharing}", but "{job.record.name}" is on the cluster with '
+                    f'"{job.sharing}". A cluster has one policy: give both the same, or leave it out of one.'
+                )
 
     def _job(self, id: str) -> ManagedJob:
         if (job := self._jobs.get(id)) is None:

@@ -1,9 +1,11 @@
 """Keeps workers on every node of Ray's, and finds those that have died or gone silent."""
 
+import contextlib
+import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from streamgpu.checkpoints.model import Witness
 from streamgpu.cluster.codec import Frame, decode
 from streamgpu.cluster.hosting import Invitation
 from streamgpu.cluster.lineage import start_as
@@ -28,14 +31,16 @@ _RETRY_SECONDS = 30.0
 _STRAGGLER_SECONDS = 20.0
 """How long after the last worker to start the rest are waited for. Ray waits for ever for a GPU that others hold."""
 _START_SECONDS = 120.0
+_SPARE_SECONDS = 30.0
+"""How long a spare worker is kept when no job holds it or asks for it."""
 _CALLS_AT_ONCE = 64
 
 
 class Proxy:
     """One life of a worker."""
 
-    def __init__(self, name: str, node: Node, owns_gpu: bool) -> None:
-        self.name, self.node, self.owns_gpu = name, node, owns_gpu
+    def __init__(self, name: str, node: Node, *, owns_gpu: bool, spare: bool) -> None:
+        self.name, self.node, self.owns_gpu, self.spare = name, node, owns_gpu, spare
         self.status: Status | None = None
         self.since = time.monotonic()
         """When it was asked for, came up or was lost."""
@@ -65,9 +70,11 @@ class Proxy:
 
     def host(self, invitation: Invitation, shipment: Shipment) -> None:
         settings = replace(invitation.settings, threads=invitation.settings.threads or math.ceil(self.node.threads))
-        answer = self._call(self._actor.host, replace(invitation, settings=settings), shipment)
-        if (error := decode(Frame(answer, ()))) is not None:
-            raise error
+        self._try(self._actor.host, replace(invitation, settings=settings), shipment)
+
+    def check_store(self, witness: Witness) -> None:
+        with contextlib.suppress(WorkerLostError):  # The next is checked when it is given tasks.
+            self._try(self._actor.check, witness, f'node "{self.node.name}"')
 
     def release(self, id: str, flush: bool) -> None:
         """Raise WorkerLostError unless the shard has closed and the worker lives on."""
@@ -124,6 +131,10 @@ class Proxy:
             self.kill("could not be started")
         self.since = time.monotonic()
 
+    def _try(self, method: Any, *arguments: object) -> None:
+        if (error := decode(Frame(self._call(method, *arguments), ()))) is not None:
+            raise error
+
     def _call(self, method: Any, *arguments: object) -> Any:
         answer = method.remote(*arguments).future()
         while not self.lost.done():
@@ -144,6 +155,9 @@ class Pool:
         self._draining_ids: Collection[str] = ()
         self.nodes: dict[str, Node] = {}
         self.workers: dict[str, Proxy] = {}
+        self._spares: dict[str, tuple[str, float]] = {}
+        """The name of each one's node, and when it was last wanted."""
+        self._sparing = threading.Lock()
         self._round()
 
     def run(self, each_round: Callable[[float], None]) -> None:
@@ -152,11 +166,17 @@ class Pool:
             self._round()
             each_round(_ROUND_SECONDS)
 
+    def want(self, spares: Mapping[str, str]) -> None:
+        """Start or keep these spare workers, each on its node. It does not wait."""
+        with self._sparing:
+            self._spares = self._spares | {name: (node, time.monotonic()) for name, node in spares.items()}
+
     def settle(self) -> list[str]:
         """Wait for the workers that are starting. Return what is wrong with any, or raise it if none can be used."""
         while True:
             workers = list(self.workers.values())
             starting = [each.since for each in workers if each.starting or (each.lost.done() and not each.problem)]
+            starting += [since for name, (_, since) in self._spares.items() if name not in self.workers]
             up = [each.since for each in workers if each.status is not None and not each.lost.done()]
             patience = _STRAGGLER_SECONDS if up else _START_SECONDS
             if not starting or time.monotonic() > max(starting + up) + patience:
@@ -171,11 +191,18 @@ class Pool:
         unusable = {each.worker: each.usage.gpu_problem for each in self.sightings() if each.usage.gpu_problem}
         return problems + [f'The GPU of worker "{name}" cannot be used: {why}.' for name, why in unusable.items()]
 
+    def check_store(self, witness: Witness) -> None:
+        """Raise unless every node sees it. One that has no task now may be needed after a failure."""
+        usable = self.usable_nodes()
+        up = {each.node.name: each for each in self.workers.values() if each.status and each.node.name in usable}
+        for answer in [start_as(None, None, functools.partial(each.check_store, witness)) for each in up.values()]:
+            answer.result()
+
     def usable_nodes(self) -> set[str]:
         """The names of those that are alive and not draining."""
         return {node.name for id, node in self.nodes.items() if id not in self._draining_ids} - set(self._drained())
 
-    def sightings(self) -> list[Sighting]:
+    def sightings(self, *, spares: bool = False) -> list[Sighting]:
         usable = self.usable_nodes()
         return [
             Sighting(
@@ -184,9 +211,10 @@ class Pool:
                 owns_gpu=each.owns_gpu,
                 usage=each.status.usage,
                 draining=each.node.name not in usable,
+                spare=each.spare,
             )
             for each in sorted(self.workers.values(), key=lambda each: each.name)
-            if each.status is not None and not each.lost.done() and not each.suspect
+            if each.status is not None and not each.lost.done() and not each.suspect and (spares or not each.spare)
         ]
 
     def _round(self) -> None:
@@ -201,15 +229,28 @@ class Pool:
             worker.check(self.silence_seconds)
             if worker.node.id not in alive:
                 worker.kill("was lost with its node")
-        workers = {}
+        workers, spares = {}, self._keep_spares({node.name for node in nodes.values()})
         for node in nodes.values():
-            for index in range(node.workers):
-                name = f"{node.name}/{index}"
+            usual = {f"{node.name}/{index}": index < node.gpus for index in range(node.workers)}
+            for name in [*usual, *(name for name in spares if spares[name] == node.name)]:
                 old = self.workers.get(name)
                 resting = old is not None and old.problem and time.monotonic() < old.since + _RETRY_SECONDS
                 keep = old is not None and old.node is node and (resting or not old.lost.done())
-                workers[name] = old if old is not None and keep else Proxy(name, node, index < node.gpus)
+                if old is None or not keep:
+                    old = Proxy(name, node, owns_gpu=usual.get(name, False), spare=name not in usual)
+                workers[name] = old
+        unwanted = [each for name, each in self.workers.items() if name not in workers]
         self.nodes, self.workers = nodes, workers  # Replaced whole, so that other threads need no lock.
+        for worker in unwanted:
+            worker.kill("was no longer wanted")
+
+    def _keep_spares(self, nodes: Collection[str]) -> dict[str, str]:
+        held = [each for each in self.workers.values() if each.spare and (each.listeners or each.starting)]
+        self.want({each.name: each.node.name for each in held})
+        with self._sparing:
+            oldest = time.monotonic() - _SPARE_SECONDS
+            self._spares = {name: at for name, at in self._spares.items() if at[0] in nodes and at[1] > oldest}
+            return {name: node for name, (node, _) in self._spares.items()}
 
 
 def _death(error: BaseException) -> str:

@@ -41,13 +41,17 @@ class NoMasterError(ClusterError):
 
 
 class Session:
-    def __init__(self, address: str, workers: int | None = None, *, for_jobs: bool = True) -> None:
-        """One `for_jobs` starts the master if need be, and must have its versions. Any other can manage old jobs."""
+    def __init__(self, address: str, workers: int | None = None, *, for_jobs: bool = True, job: str = "") -> None:
+        """One `for_jobs` starts the master if need be, and must have its versions. Any other can manage old jobs.
+
+        `job` is the name of the one that it is to submit.
+        """
         if not all(map(importlib.util.find_spec, ("ray", "tblib"))):
             raise TopologyError(missing_extra("A cluster", "cluster"))
         self.address, self._for_jobs = address, for_jobs
         self._closing = threading.Lock()
-        self._own = _Launcher.private(workers) if address == LOCAL else None
+        self._job, self._closed = job, False
+        self._own = _PRIVATE.hold(workers, job) if address == LOCAL else None
         try:
             self.connect()
         except BaseException:
@@ -83,13 +87,44 @@ class Session:
 
     def close(self) -> None:
         with self._closing:
-            if self._own is not None:
-                self._own.close()
+            if self._own is not None and not self._closed:
+                self._closed = True
+                _PRIVATE.release(self._own, self._job)
+
+
+class _PrivateClusters:
+    """The jobs that one process runs at once share a cluster, so that a GPU still has one owner."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: dict[_Launcher, tuple[object, set[str]]] = {}
+        """What each was started with, and the names of its jobs."""
+
+    def hold(self, workers: int | None, job: str) -> "_Launcher":
+        setting = os.getpid(), workers, os.getcwd(), dict(os.environ)
+        with self._lock:
+            found = next((each for each, (its, jobs) in self._held.items() if its == setting and job not in jobs), None)
+            launcher = found or _Launcher.private(workers)
+            self._held.setdefault(launcher, (setting, set()))[1].add(job)
+            return launcher
+
+    def release(self, launcher: "_Launcher", job: str) -> None:
+        with self._lock:
+            jobs = self._held[launcher][1]
+            jobs.remove(job)
+            if jobs:
+                return
+            del self._held[launcher]
+        launcher.close()
+
+
+_PRIVATE = _PrivateClusters()
 
 
 class _Launcher:
     def __init__(self, request: dict[str, Any], environment: dict[str, str]) -> None:
         self._request, self._joined, self._unread = request, False, b""
+        self._asking = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         replies, theirs = os.pipe()
         self._replies = os.fdopen(replies, "rb", buffering=0)
@@ -130,6 +165,10 @@ class _Launcher:
         return _Launcher(request, for_joining_ray() | (LOOPBACK if on_loopback else {}))
 
     def ticket(self) -> dict[str, Any] | None:
+        with self._asking:
+            return self._ticket()
+
+    def _ticket(self) -> dict[str, Any] | None:
         address = self._request["address"]
         if not self._joined and address == LOCAL:
             self._reply(_START_SECONDS, "A local Ray did not start")

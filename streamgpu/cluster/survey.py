@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamgpu.cluster.meter import Usage
-from streamgpu.planner.graph import Graph
 from streamgpu.runtime.fleet import CLIENT
-from streamgpu.runtime.settings import Settings
 from streamgpu.scheduler.model import Cluster, Processor, Slot
 
 WORKERS_LABEL, RACK_LABEL = "streamgpu/workers", "streamgpu/rack"
@@ -63,10 +61,8 @@ class Sighting:
     owns_gpu: bool
     usage: Usage
     draining: bool = False
-
-
-def wants_emulated(graph: Graph, settings: Settings) -> bool:
-    return "emulated" in (settings.device, *(node.device for node in graph.nodes))
+    spare: bool = False
+    """Whether it is there only to keep jobs apart."""
 
 
 def describe(
@@ -77,7 +73,7 @@ def describe(
     realtime: Collection[str] = (),
     client: bool = False,
 ) -> Cluster:
-    """`realtime` has the ids of the real-time jobs. With `emulated`, GPUs are offered as emulated ones."""
+    """`realtime` has the workers of other real-time jobs. With `emulated`, GPUs are offered as emulated ones."""
     ours: dict[str, float] = defaultdict(float)
     for each in seen:
         ours[each.usage.machine] += each.usage.process_load
@@ -97,7 +93,7 @@ def describe(
             memory_bytes=node.memory_bytes // node.workers,
             load=min(outside + others * usage.process_load, _MOST_LOAD * node.threads),
             draining=each.draining,
-            realtime=any(id in realtime and id != job_id for id in usage.shares),
+            realtime=each.worker in realtime,
         )
         processors.append(cpu)
         if emulated and (each.owns_gpu or not any_gpu):

@@ -5,6 +5,7 @@ import os
 import time
 from dataclasses import dataclass, field, replace
 
+from streamgpu.checkpoints.model import Witness
 from streamgpu.cluster.codec import encode
 from streamgpu.cluster.environment import leave_private_home
 from streamgpu.cluster.flight import Port
@@ -14,6 +15,7 @@ from streamgpu.cluster.meter import Meter, Usage
 from streamgpu.cluster.namespace import Namespace
 from streamgpu.cluster.shipping import Shipment, unpack
 from streamgpu.cluster.versions import Versions, versions
+from streamgpu.runtime.sharing.worker import WORKER
 
 _EARLY_NOTES = 100
 
@@ -53,6 +55,7 @@ class Worker:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray would leave it all of them.
         follow_threads()
         logging.getLogger("streamgpu").propagate = False
+        WORKER.checks_shares = False
         self._port = Port(address)
         self._meter = Meter(owns_gpu=owns_gpu)
         self._guests: dict[str, _Guest] = {}
@@ -79,6 +82,10 @@ class Worker:
         if error is not None and guest.namespace is not None:
             guest.namespace.close()
         return encode(error, whole=True).body
+
+    def check(self, witness: Witness, where: str) -> bytes:
+        """Return why it cannot see a checkpoint store, or None, encoded."""
+        return encode(start_as(None, None, lambda: witness.check(where)).exception(), whole=True).body
 
     def release(self, id: str, flush: bool) -> str | None:
         """End a shard. Return why this process must be replaced, if it must."""

@@ -20,13 +20,14 @@ class Bids(sg.Spout):
     schema, bounded = BID, True
 
     def __init__(self, folder):
-        self.go = os.path.join(folder, "go")
+        self.folder = folder
 
     def partitions(self):
+        assert os.getcwd() == self.folder, "a job's own code works in its client's folder"
         return ["0", "1", "2"]
 
     def open(self, partition, position):
-        return Paced(int(partition), position or 0, self.go)
+        return Paced(int(partition), position or 0, os.path.join(self.folder, "go"))
 
 
 class Paced(sg.Partition):
@@ -58,6 +59,8 @@ class Mishap(sg.Bolt):
         self.file = Path(folder, "mishap")
 
     def process(self, batch, out):
+        if self.file.with_name("mistake").exists():
+            raise ZeroDivisionError
         if self.file.exists():
             self.file.unlink()
             raise DeviceFaultError(f"the GPU of process {os.getpid()} has failed")

@@ -37,13 +37,34 @@ class Tag(sg.Bolt):
         rows = len(batch)
         out.emit({"n": batch["n"], "pid": [os.getpid()] * rows, "home": [os.environ["HOME"]] * rows})
 
+class Endless(sg.Spout, sg.Partition):
+    schema, rows = pa.schema({"n": pa.int64()}), 0
+
+    def partitions(self):
+        return ["only"]
+
+    def open(self, partition, position):
+        return self
+
+    def poll(self, max_bytes):
+        self.rows += 1
+        return pa.record_batch({"n": [1]}) if self.rows == 1 else None
+
+    def position(self):
+        return None
+
 topology, sink = sg.Topology("tagged"), MemorySink()
 numbers = topology.spout("numbers", MemorySpout(pa.table({"n": range(100_000)}), batch_rows=1000))
 topology.bolt("tag", Tag(), numbers.fields_grouping("n"), parallelism=2).sink("out", sink)
 
 if __name__ == "__main__":
-    report = topology.run(cluster="local", workers=2, device="cpu", scheduler="round-robin")
+    options = {"cluster": "local", "workers": 2, "device": "cpu", "scheduler": "round-robin"}
+    other, others_sink = sg.Topology("other"), MemorySink()
+    other.bolt("tag", Tag(), other.spout("one", Endless())).sink("out", others_sink)
+    neighbour = other.start(**options)
+    report = topology.run(**options)
     table = sink.table().to_pydict()
+    assert neighbour.stop().rows_written == 1 and others_sink.table()["pid"][0].as_py() in table["pid"]
     assert sorted(table["n"]) == list(range(100_000)) and report.rows_written == 100_000
     assert len(set(table["pid"]) - {os.getpid()}) == 2 and set(table["home"]) == {os.environ["HOME"]}
     assert "ray" not in __import__("sys").modules
@@ -99,7 +120,7 @@ def on_ray(test):
 
 
 @on_ray
-def test_python_bolts_run_in_several_processes_and_nothing_is_left(launch):
+def test_python_bolts_run_in_several_processes_which_two_jobs_share_and_nothing_is_left(launch):
     process = launch("work", "job.py")
     assert process.communicate(timeout=WAIT_SECONDS)[1] == "" and process.returncode == 0
     assert not launch.left()

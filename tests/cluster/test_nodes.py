@@ -45,7 +45,7 @@ def user(nodes):
 
 @pytest.fixture
 def driver(user, expected):
-    until(lambda: [worker["state"] for worker in user.desk("workers")] == ["up"] * 3)
+    until(lambda: [worker["state"] for worker in user.desk("workers") if worker["gpu"]] == ["up"] * 3)
     yield user
     user.end_jobs()
 
@@ -84,7 +84,7 @@ def start_spread(driver, folder, **params):
     """Start the job with tasks on every node, and wait until a checkpoint holds some of its rows."""
     job = driver.start(folder, {"folder": folder, **params}, **SPREAD, **DURABLE)
     driver.job(job, "rebalance", {"totals": 6})
-    until(lambda: all(job in worker["jobs"] for worker in driver.desk("workers")))
+    until(lambda: all(job in worker["jobs"] for worker in driver.desk("workers") if worker["gpu"]))
     progress(driver, job)
     return job
 
@@ -103,7 +103,7 @@ def finish(driver, job, folder):
 
 
 def worker_on(driver, node):
-    return next((each for each in driver.desk("workers") if each["node"] == node), {})
+    return next((each for each in driver.desk("workers") if each["name"] == f"{node}/0"), {})
 
 
 def listed(driver, name):
@@ -252,8 +252,13 @@ def test_a_job_waits_for_room_and_a_realtime_one_displaces_a_batch_one(driver, c
     assert "50% of a GPU" in command("submit", JOBS, *late)
     assert re.search(r'(?s)late +waiting.*"late".*50% of a GPU', command("list"))
     driver.desk("cancel", driver.desk("find", "late"), "It is not wanted.", False)
+    queued = start("queued", share=0.5)
+    waiting, running = driver.job(queued, "metrics"), driver.job(batch, "metrics")
+    assert waiting.keys() == running.keys() and waiting["stages"]["totals"]["tasks"] == 0
+    assert driver.job(queued, "stop").rows_read == 0
 
     urgent = start("urgent", share=0.8, priority="realtime")
+    until(lambda: listed(driver, urgent)["state"] == "running")
     assert listed(driver, batch)["state"] == "waiting"
     until(lambda: 'makes way for the real-time job "urgent"' in driver.log())
     finish(driver, urgent, tmp_path / urgent)
@@ -262,21 +267,50 @@ def test_a_job_waits_for_room_and_a_realtime_one_displaces_a_batch_one(driver, c
     assert output(tmp_path / batch) == output(tmp_path / urgent) == expected
 
 
+def workers_of(driver, job, stage=None):
+    stages = driver.job(job, "metrics")["stages"]
+    return {at["worker"] for name in ([stage] if stage else stages) for at in stages[name]["placement"]}
+
+
+def test_tenants_share_a_worker_but_python_bolts_stay_out_of_a_realtime_one(driver, tmp_path, expected):
+    def start(name, **params):
+        (folder := tmp_path / name).mkdir()
+        return driver.start(folder, {"folder": folder, "name": name, **params}, **SPREAD)
+
+    urgent = start("urgent", priority="realtime")
+    driver.job(urgent, "rebalance", {"totals": 3})
+    assert len(workers_of(driver, urgent)) == 3
+    python = start("python", mishaps=True)
+    assert workers_of(driver, python, "mishap").isdisjoint(workers_of(driver, urgent))
+    assert workers_of(driver, python, "totals") <= workers_of(driver, urgent)
+    assert "shares this process" not in driver.log()
+    (tmp_path / python / "mistake").touch()
+    with pytest.raises(sg.BoltError, match="ZeroDivisionError"):
+        driver.job(python, "wait", WAIT_SECONDS)
+    assert finish(driver, urgent, tmp_path / urgent).restarts == 0
+    assert output(tmp_path / urgent) == expected
+
+
 def test_a_request_that_no_node_could_meet_is_refused(driver, tmp_path):
     with pytest.raises(sg.TopologyError, match=r"needs .*900.*B.* Ask for less"):
         driver.start(tmp_path, {"folder": tmp_path, "memory_limit": "900GB"}, device="emulated")
+    with pytest.raises(sg.TopologyError, match="too small for one batch"):
+        driver.start(tmp_path, {"folder": tmp_path, "memory_limit": "1KB"}, device="emulated")
     with pytest.raises(sg.StreamError, match="cuda"):
         driver.start(tmp_path, {"folder": tmp_path}, device="cuda")
 
 
 @pytest.mark.skipif(not isolation(), reason="needs unshare")
-def test_a_checkpoint_folder_that_the_workers_cannot_see_is_refused(driver, tmp_path):
+def test_a_checkpoint_folder_that_the_workers_cannot_see_is_refused(nodes, driver, tmp_path):
+    """Its share confines it to one node, which may well be the head."""
     with pytest.raises(sg.CheckpointError, match=r"(?i)every node|cannot see"):
-        driver.start(tmp_path, {"folder": tmp_path}, device="emulated", checkpoint="/proc/thread-self/cwd/unshared")
+        driver.start(tmp_path, {"folder": tmp_path, "share": 0.5}, device="emulated", checkpoint=nodes.unshared)
 
 
-def test_a_client_of_another_version_is_refused(driver, tmp_path):
-    driver.start(tmp_path, {"folder": tmp_path}, device="emulated")
+def test_a_client_of_another_version_or_sharing_policy_is_refused(driver, tmp_path):
+    driver.start(tmp_path, {"folder": tmp_path}, device="emulated", sharing="fair")
+    with pytest.raises(sg.TopologyError, match='"auctions" is on the cluster with "fair"'):
+        driver.start(tmp_path, {"folder": tmp_path, "name": "other"}, device="emulated", sharing="fifo")
     with pytest.raises(ClusterError, match=r"This client has pyarrow 1\.0, but the cluster has pyarrow \d+"):
         driver.connect_as(pyarrow="1.0")
 

@@ -114,9 +114,8 @@ def test_gpus_are_linked_directly_or_by_a_switch_and_only_within_a_node(gpus):
 def test_load_leaves_out_the_job_that_asks():
     shares = {"mine": 0.75, "urgent": 0.25}
     seen = [sighting("a/0", node("a"), machine_load=6, process_load=4, shares=shares)]
-    views = {job: describe(seen, job, realtime={"urgent"}).processors[0] for job in ("mine", "urgent", "new")}
+    views = {job: describe(seen, job).processors[0] for job in ("mine", "urgent", "new")}
     assert {job: each.load for job, each in views.items()} == {"mine": 3, "urgent": 5, "new": 6}
-    assert {job for job, each in views.items() if each.realtime} == {"mine", "new"}
 
 
 def test_emulated_gpus_are_on_the_nodes_with_logical_ones_or_else_on_all():

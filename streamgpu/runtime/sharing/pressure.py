@@ -24,16 +24,21 @@ _log = logging.getLogger("streamgpu")
 
 
 def check_limit(tenant: str, limit_bytes: int | None) -> None:
-    if limit_bytes is None:
-        return
-    start = f'the memory_limit of topology "{tenant}" is {format_size(limit_bytes)}'
-    if limit_bytes < _LEAST_BYTES:
+    check_least(tenant, limit_bytes)
+    if limit_bytes is not None and limit_bytes > machine_bytes():
         raise mistake(
-            f"{start}, which is too small for one batch: the smallest is {format_size(LEAST_BATCH_BYTES)}, and takes "
-            f"about {format_size(_LEAST_BYTES)} to process. Raise it."
+            f'the memory_limit of topology "{tenant}" is {format_size(limit_bytes)}, but this machine has '
+            f"{format_size(machine_bytes())}. Lower it, or leave it out."
         )
-    if limit_bytes > machine_bytes():
-        raise mistake(f"{start}, but this machine has {format_size(machine_bytes())}. Lower it, or leave it out.")
+
+
+def check_least(tenant: str, limit_bytes: int | None) -> None:
+    if limit_bytes is not None and limit_bytes < _LEAST_BYTES:
+        raise mistake(
+            f'the memory_limit of topology "{tenant}" is {format_size(limit_bytes)}, which is too small for one batch: '
+            f"the smallest is {format_size(LEAST_BATCH_BYTES)}, and takes about {format_size(_LEAST_BYTES)} to "
+            "process. Raise it."
+        )
 
 
 class Pressure:

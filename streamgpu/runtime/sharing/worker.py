@@ -23,6 +23,8 @@ _log = logging.getLogger("streamgpu")
 class Worker:
     def __init__(self, cores: int | None = None) -> None:
         self.sharing = DEFAULT_SHARING
+        self.checks_shares = True
+        """A cluster's queue counts them itself, device by device."""
         self._cores = cores
         self._lock = threading.RLock()
         self._tenants: list[Tenant] = []
@@ -33,7 +35,8 @@ class Worker:
     def admit(self, tenant: "Tenant") -> None:
         with self._lock:
             check_sharing(tenant.sharing)
-            check_shares([*(other.claim for other in self._tenants), tenant.claim])
+            if self.checks_shares:
+                check_shares([*(other.claim for other in self._tenants), tenant.claim])
             for other in self._tenants:
                 if tenant.sharing and other.sharing and tenant.sharing != other.sharing:
                     raise mistake(

@@ -1,0 +1,37 @@
+"""The figures of a job that has yet to get its turn."""
+
+from typing import Any
+
+from streamgpu.planner.graph import Graph
+from streamgpu.planner.passes import make_plan
+from streamgpu.runtime.layout import Layout, Seating
+from streamgpu.runtime.metrics import measure
+from streamgpu.runtime.report import Report
+from streamgpu.runtime.settings import Settings
+
+TOTALS = ("rows_read", "rows_late", "rows_rejected", "rows_skipped", "rows_written", "seconds", "restarts")
+"""What adds up over a job's turns."""
+
+
+def unstarted_metrics(graph: Graph, settings: Settings) -> dict[str, Any]:
+    """They have the form of a running job's, with no tasks."""
+    plan = make_plan(graph, threads=1, device=settings.device)
+    empty = Layout(0, {stage.name: Seating((), 0, (), {}) for stage in plan.stages}, {})
+    checkpoints = None if settings.checkpoint is None else {"completed": 0, "number": None, "seconds": None}
+    of_job = {"seconds": 0.0, "restarts": 0, "paused": False, "checkpoints": checkpoints, "rebalances": []}
+    return measure(plan, empty, []) | of_job
+
+
+def unstarted_report(name: str) -> Report:
+    counts: dict[str, Any] = dict.fromkeys(TOTALS, 0)
+    return Report(
+        name=name,
+        **counts,
+        max_delay_needed={},
+        stopped=True,
+        suspended=False,
+        checkpoint=None,
+        resumed_from=None,
+        _was_finished=False,
+        _unread_spouts=(),
+    )
