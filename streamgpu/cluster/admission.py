@@ -1,5 +1,6 @@
 """Drives the scheduler's queue for the master: who waits, who starts and on what, and who must make way."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,10 +10,19 @@ from streamgpu.cluster.survey import Sighting, describe
 from streamgpu.planner.graph import Graph
 from streamgpu.runtime.fleet import CLIENT
 from streamgpu.runtime.settings import Settings
-from streamgpu.scheduler.admission import DEFAULT_ADMISSION, Grant, Need, Queue, Start, Ticket
+from streamgpu.scheduler.admission import ADMISSIONS, DEFAULT_ADMISSION, PACKINGS, Grant, Need, Queue, Start, Ticket
+from streamgpu.scheduler.checks import check_policy
 from streamgpu.scheduler.model import Cluster
 
-ADMISSION = "STREAMGPU_ADMISSION"
+_ADMISSION, _PACKING = "STREAMGPU_ADMISSION", "STREAMGPU_PACKING"
+
+
+def policies() -> tuple[str, str]:
+    """Return the queue's order and its packing, as this process's environment names them."""
+    order, packing = os.environ.get(_ADMISSION) or DEFAULT_ADMISSION, os.environ.get(_PACKING) or "default"
+    check_policy(order, ADMISSIONS, f"{_ADMISSION} policy")
+    check_policy(packing, PACKINGS, f"{_PACKING} policy")
+    return order, packing
 
 
 @dataclass(eq=False)
@@ -52,10 +62,10 @@ class Pass:
 
 
 class Admission:
-    def __init__(self, sightings: Callable[[], Sequence[Sighting]], policy: str | None) -> None:
+    def __init__(self, sightings: Callable[[], Sequence[Sighting]]) -> None:
         self._sightings = sightings
         self._lock = threading.Lock()
-        self._queue = Queue(self._cluster(), policy or DEFAULT_ADMISSION)
+        self._queue = Queue(self._cluster(), *policies())
         self._known: object = None
         self._passes: dict[str, Pass] = {}
 

@@ -65,6 +65,7 @@ class ManagedJob:
         self._earlier: dict[str, Any] = {}
         """Its metrics at the end of its last turn, or before its first."""
         self._has_run = False
+        self._problems: set[str] = set()
         self._cancelled: StreamError | None = None
         self._unheard_seconds = -_RETURN_SECONDS if resumed else 0.0
         if spec is not None:
@@ -200,8 +201,7 @@ class ManagedJob:
         """Run it for as many turns as it takes: a job that makes way for another is suspended, and waits again."""
         admission, settings, report = self._services.admission, self._spec.settings, None
         self._earlier = unstarted_metrics(graph, settings)
-        for problem in self._services.pool.settle():
-            _log.warning("%s", problem)
+        self._settle()
         traits = Traits.of(graph, settings, attached=self.record.attached)
         self._pass = standing = admission.apply(graph, settings, self._on_admission)
         self._traits = replace(traits, needs_gpu=traits.needs_gpu or standing.has_share_of_gpu)
@@ -261,12 +261,12 @@ class ManagedJob:
             except WorkerLostError as error:
                 _log.warning("Starting again: %s", error)
                 time.sleep(_RETRY_SECONDS)
-                self._services.pool.settle()
         return self._make(graph)
 
     def _make(self, graph: Graph) -> Job:
+        self._settle()
         self.survey()
-        self._services.pool.settle()  # For the spare workers that the survey has asked for.
+        self._settle()  # For the spare workers that the survey has asked for.
         job = LocalJob(graph, self._spec.settings, self)
         try:
             if job._checkpointing is not None:
@@ -275,6 +275,12 @@ class ManagedJob:
             job._abandon()
             raise
         return job
+
+    def _settle(self) -> None:
+        for problem in self._services.pool.settle():
+            if problem not in self._problems:
+                self._problems.add(problem)
+                _log.warning("%s", problem)
 
     def _on_admission(self) -> None:
         with self._changed:

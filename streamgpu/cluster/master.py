@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from streamgpu.cluster.admission import ADMISSION, Admission
+from streamgpu.cluster.admission import Admission
 from streamgpu.cluster.attachment import News
 from streamgpu.cluster.environment import leave_private_home, silence_seconds
 from streamgpu.cluster.flight import Port, new_token
@@ -61,7 +61,7 @@ class Desk:
         self._records = Records(versions())
         self._drained: frozenset[str] = self._records.get("drained") or frozenset()
         self._pool = Pool(silence_seconds, lambda: self._drained)
-        self._admission = Admission(self._pool.sightings, os.environ.get(ADMISSION))
+        self._admission = Admission(self._pool.sightings)
         self._services = Services(
             port=port, pool=self._pool, records=self._records, admission=self._admission, residents=self._residents
         )

@@ -184,7 +184,9 @@ class Pool:
             time.sleep(_LOOK_SECONDS)
         problems = [each.problem for each in workers if each.problem]
         problems += [
-            f'Ray has not started worker "{each.name}". Is its GPU taken?' for each in workers if each.starting
+            f'Ray has not started worker "{each.name}".{" Is its GPU taken?" if each.owns_gpu else ""}'
+            for each in workers
+            if each.starting
         ]
         if not up:
             raise ClusterError(next(iter(problems), "The cluster has no node with a CPU or a GPU for workers."))

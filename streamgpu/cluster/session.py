@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from streamgpu.cluster.admission import policies
 from streamgpu.cluster.environment import LOOPBACK, for_joining_ray, for_starting_ray, silence_seconds
 from streamgpu.cluster.flight import Line, UnreachableError
 from streamgpu.cluster.survey import WORKERS_LABEL
@@ -148,7 +149,7 @@ class _Launcher:
 
     @staticmethod
     def private(workers: int | None) -> "_Launcher":
-        silence_seconds()  # A mistake in it is better found here.
+        silence_seconds(), policies()  # A mistake in them is better found here.
         cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         roomy = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY
         folder = tempfile.mkdtemp(prefix="sg-", dir=None if roomy else "/tmp")

@@ -72,8 +72,7 @@ def build(folder, name="auctions", memory=False, mishaps=False, priority="normal
     topology = sg.Topology(name, priority=priority, share=share or None, memory_limit=memory_limit or None)
     bids = topology.spout("bids", Bids(folder), event_time="ts", max_delay="2s")
     (
-        (topology.bolt("mishap", Mishap(folder), bids) if mishaps else bids)
-        .filter(sg.col("price") >= 100)
+        bids.filter(sg.col("price") >= 100)
         .key_by("auction")
         .window(sg.tumbling("10s"))
         .aggregate(bids=sg.count(), total=sg.col("price").sum(), top=sg.col("price").max())
@@ -81,4 +80,6 @@ def build(folder, name="auctions", memory=False, mishaps=False, priority="normal
         .sink("out", MemorySink() if memory else FileSink("out/auctions", format="parquet"))
     )
     bids.late.sink("late", FileSink("out/late", format="parquet"))
+    if mishaps:
+        topology.bolt("mishap", Mishap(folder), bids).sink("copy", FileSink("out/copy", format="parquet"))
     return topology
