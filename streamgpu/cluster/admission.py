@@ -113,6 +113,12 @@ class Admission:
         for job in evicted:
             job.changed()
 
+    def requeue(self, job: Pass, why: str) -> None:
+        """Have a running job suspend and start afresh."""
+        with self._lock:
+            job.must_leave = job.must_leave or why
+        job.changed()
+
     def poll(self) -> None:
         changed = set()
         with self._lock:

@@ -1,9 +1,10 @@
 """One job on the master: from its submission, through its runs, to its end. It is also that job's `Fleet`."""
 
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,17 +18,20 @@ from streamgpu.cluster.records import Record, Records, Spec, State
 from streamgpu.cluster.separation import Resident, Traits, offer
 from streamgpu.cluster.shipping import unpack
 from streamgpu.cluster.unstarted import TOTALS, unstarted_metrics, unstarted_report
-from streamgpu.core.errors import ClusterError, EngineError, StreamError
+from streamgpu.core.errors import ClusterError, EngineError, StreamError, TopologyError
 from streamgpu.planner.graph import Graph
 from streamgpu.runtime.fleet import CLIENT, Crew, Deliver, WorkerLostError
 from streamgpu.runtime.job import Job, LocalJob
 from streamgpu.runtime.report import Report
+from streamgpu.runtime.settings import Settings
 from streamgpu.runtime.view import View
 from streamgpu.scheduler.model import Cluster
 
 _LEASE_SILENCES = 2
 _RETURN_SECONDS = 120.0
 """For a client to find a master that has been restarted."""
+_DRAIN_SECONDS = 30.0
+"""For a job to move off a draining node while it runs, before it is restarted to that end."""
 _FIRST_TRIES, _RETRY_SECONDS = 3, 1.0
 _log = logging.getLogger("streamgpu")
 
@@ -53,7 +57,7 @@ class ManagedJob:
         """With no `spec`, it has ended."""
         self.record = record
         self.client = Attachment()
-        self.sharing = spec.settings.sharing if spec else None
+        self.settings = spec.settings if spec else Settings()
         self._traits = Traits()
         self._services = services
         self._changed = threading.Condition()
@@ -65,6 +69,8 @@ class ManagedJob:
         self._earlier: dict[str, Any] = {}
         """Its metrics at the end of its last turn, or before its first."""
         self._has_run = False
+        self._leave_by: dict[str, float] = {}
+        """For each draining node: when the job is to have left it."""
         self._problems: set[str] = set()
         self._cancelled: StreamError | None = None
         self._unheard_seconds = -_RETURN_SECONDS if resumed else 0.0
@@ -101,6 +107,24 @@ class ManagedJob:
             self.client.leave()
             self.cancel(ClusterError("The job was ended because its client had gone."))
 
+    def mind_drains(self) -> None:
+        """Restart it, once for each draining node, if it has tasks there that do not move by themselves."""
+        pool, now, settings = self._services.pool, time.monotonic(), self.settings
+        if self._state != "running" or self._pass is None:
+            return
+        draining = {each.worker: each.node.name for each in pool.sightings(spares=True) if each.draining}
+        self._leave_by = {node: at for node, at in self._leave_by.items() if node not in pool.usable_nodes()}
+        patience = _DRAIN_SECONDS if settings.autoscale and not self.record.paused else 0
+        for node in {draining[worker] for worker in self.resident.workers if worker in draining}:
+            if now < self._leave_by.setdefault(node, now + patience):
+                continue
+            self._leave_by[node] = math.inf
+            if settings.checkpoint is None:
+                why = "With a checkpoint folder it would be restarted elsewhere."
+                self._note(logging.WARNING, f'Topology "{self.record.name}" stays on the draining node "{node}". {why}')
+            else:
+                self._services.admission.requeue(self._pass, f'is restarted, to leave the draining node "{node}"')
+
     def metrics(self) -> Any:
         job, earlier = self._job, self._earlier
         if job is None:
@@ -115,16 +139,17 @@ class ManagedJob:
         facts = {"error": self.reason, "metrics": self.metrics()}
         return {"name": self.record.name, "state": "starting" if state == "ready" else state, **facts}
 
-    def running(self) -> Job:
+    def rebalance(self, parallelism: Mapping[str, int], **where: str | None) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self.state not in ("starting", "ready"))
             job = self._job
         if job is None or self.state != "running":
             raise ClusterError(f'topology "{self.record.name}" is not running: it is {self.state}.')
-        return job
+        job.rebalance(parallelism, **where)
+        self.wish(tasks={**self.record.tasks, **parallelism})
 
     def wish(self, **wishes: Any) -> None:
-        """Set `launched`, `paused` or `drain`, which then hold for each of its runs."""
+        """Set `launched`, `paused`, `tasks` or `drain`, which then hold for each of its runs."""
         with self._changed:
             if self.record.ended:
                 return
@@ -157,7 +182,7 @@ class ManagedJob:
         commission = Commission(
             job_id=self.record.id,
             shipment=self._spec.shipment,
-            settings=self._spec.settings,
+            settings=self.settings,
             port=self._services.port,
             silence_seconds=self._services.pool.silence_seconds,
             find=self._find,
@@ -199,7 +224,7 @@ class ManagedJob:
 
     def _run(self, graph: Graph) -> Report:
         """Run it for as many turns as it takes: a job that makes way for another is suspended, and waits again."""
-        admission, settings, report = self._services.admission, self._spec.settings, None
+        admission, settings, report = self._services.admission, self.settings, None
         self._earlier = unstarted_metrics(graph, settings)
         self._settle()
         traits = Traits.of(graph, settings, attached=self.record.attached)
@@ -250,6 +275,11 @@ class ManagedJob:
                 self._obey(job)
             job._launch()
             self._enter("running")
+        try:
+            for bolt, tasks in self.record.tasks.items():
+                job.rebalance({bolt: tasks})
+        except TopologyError as error:  # If it is the job's own, `wait` raises it.
+            _log.warning("The tasks that were set by hand cannot be had again: %s", error)
         report = job.wait()
         return replace(report, **{name: getattr(report, name) + self._earlier.get(name, 0) for name in TOTALS})
 
@@ -267,7 +297,7 @@ class ManagedJob:
         self._settle()
         self.survey()
         self._settle()  # For the spare workers that the survey has asked for.
-        job = LocalJob(graph, self._spec.settings, self)
+        job = LocalJob(graph, self.settings, self)
         try:
             if job._checkpointing is not None:
                 self._services.pool.check_store(job._checkpointing.store.witness())

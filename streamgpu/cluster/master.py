@@ -130,7 +130,7 @@ class Desk:
         return {job.record.id: job.view() for job in latest.values()}
 
     def rebalance(self, id: str, parallelism: Mapping[str, int], **where: str | None) -> None:
-        self._job(id).running().rebalance(parallelism, **where)
+        self._job(id).rebalance(parallelism, **where)
 
     def survey(self, traits: Traits) -> Cluster:
         for _ in range(2):  # The first may ask for spare workers.
@@ -187,10 +187,10 @@ class Desk:
     def _check_sharing(self, name: str, sharing: str | None) -> None:
         """Any two jobs may come to share a worker, which has one policy."""
         for job in self._live():
-            if sharing and job.sharing and job.sharing != sharing:
+            if sharing and job.settings.sharing not in (None, sharing):
                 raise TopologyError(
                     f'topology "{name}" asks for sharing="{sharing}", but "{job.record.name}" is on the cluster with '
-                    f'"{job.sharing}". A cluster has one policy: give both the same, or leave it out of one.'
+                    f'"{job.settings.sharing}". A cluster has one policy: give both the same, or leave it out of one.'
                 )
 
     def _job(self, id: str) -> ManagedJob:
@@ -212,6 +212,7 @@ class Desk:
         def each_round(seconds: float) -> None:
             for job in self._live():
                 job.age(seconds)
+                job.mind_drains()
             self._admission.evict(self._pool.usable_nodes())
             self._admission.poll()
 

@@ -1,7 +1,7 @@
 """What the master keeps in Ray's key-value store, so that its next life can carry on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from streamgpu.cluster.codec import Frame, decode, encode
@@ -23,6 +23,8 @@ class Record:
     submitted_at: float
     launched: bool = False
     paused: bool = False
+    tasks: Mapping[str, int] = field(default_factory=dict)
+    """As they were set by hand, by bolt."""
     drain: bool | None = None
     """Given once it has been asked to stop."""
     report: Report | None = None

@@ -13,7 +13,7 @@ from streamgpu.cluster import session
 from streamgpu.cluster.codec import encode
 from streamgpu.cluster.flight import UnreachableError
 
-WAIT_SECONDS = 240
+WAIT_SECONDS = 150
 JOBS = Path(__file__).with_name("jobs.py")
 
 

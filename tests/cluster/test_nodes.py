@@ -137,16 +137,19 @@ def test_the_reference_job_equals_the_local_run(nodes, driver, command, tmp_path
     assert re.search(rf"read +{local.rows_read:,} rows", printed)
 
 
-def test_from_two_tasks_to_six_to_three_under_load_nothing_restarts(driver, tmp_path, expected):
+def test_from_two_tasks_to_six_to_three_and_off_a_draining_node_nothing_restarts(driver, tmp_path, expected):
     job = driver.start(tmp_path, {"folder": tmp_path, "memory": True}, **SPREAD, **DURABLE)
     for tasks in (2, 6, 3):
         driver.job(job, "rebalance", {"totals": tasks})
         assert driver.job(job, "metrics")["stages"]["totals"]["tasks"] == tasks
         progress(driver, job)
+    driver.desk("drain", "b", False)
+    until(lambda: job not in worker_on(driver, "b")["jobs"])
+    driver.desk("drain", "b", True)
     with pytest.raises(sg.TopologyError, match='Did you mean "totals"'):
         driver.job(job, "rebalance", {"total": 2})
     report = finish(driver, job, tmp_path)
-    assert (report.restarts, report.rows_read) == (0, 120_000)
+    assert (report.restarts, report.resumed_from, report.rows_read) == (0, None, 120_000)
     assert ordered(driver.table("out")).to_pylist() == expected[0].to_pylist()
 
 
@@ -164,7 +167,13 @@ def test_a_killed_worker_and_one_with_a_device_fault_are_replaced(driver, tmp_pa
     assert output(tmp_path) == expected
 
 
-def test_a_frozen_node_is_fenced_and_does_no_harm_when_it_thaws(nodes, driver, tmp_path, expected):
+def test_a_frozen_node_is_fenced_and_a_job_whose_client_is_silent_ends(nodes, driver, tmp_path, expected):
+    """They are one test since each takes a wait."""
+    doomed, other = Remote(nodes), tmp_path / "other"
+    other.mkdir()
+    doomed.start(other, {"folder": other, "name": "doomed"}, device="emulated", **DURABLE)
+    doomed.process.kill()
+    doomed.process.communicate()
     job = start_spread(driver, tmp_path)
     pid = worker_on(driver, "b")["pid"]
     nodes.freeze("b")
@@ -176,6 +185,9 @@ def test_a_frozen_node_is_fenced_and_does_no_harm_when_it_thaws(nodes, driver, t
     until(lambda: not is_alive(pid))
     assert finish(driver, job, tmp_path).rows_read == 120_000
     assert output(tmp_path) == expected
+    until(lambda: listed(driver, "doomed")["state"] == "failed")
+    assert "client had gone" in listed(driver, "doomed")["reason"]
+    until(lambda: not any(worker["jobs"] for worker in driver.desk("workers")))
 
 
 def test_a_killed_node_loses_nothing_and_one_that_joins_gets_a_worker(nodes, driver, tmp_path, expected):
@@ -214,7 +226,10 @@ def test_storms_verbs_manage_a_job_that_outlives_its_client(driver, command, tmp
     assert (job["state"], job["stages"]["totals"]["tasks"]) == ("inactive", 4)
     assert "auctions" in worker_on(driver, "b")["jobs"]
     command("drain", "b")
-    until(lambda: "auctions" not in worker_on(driver, "b")["jobs"])
+    until(
+        lambda: "auctions" not in worker_on(driver, "b")["jobs"] and listed(driver, "auctions")["state"] == "inactive"
+    )
+    until(lambda: listed(driver, "auctions")["stages"]["totals"]["tasks"] == 4)
     driver.desk("drain", "b", True)
     paused = listed(driver, "auctions")["rows_read"]
     assert 'Did you mean "auctions"' in command("activate", "auction", status=2)
@@ -228,16 +243,6 @@ def test_storms_verbs_manage_a_job_that_outlives_its_client(driver, command, tmp
     job = driver.start(tmp_path, {"folder": tmp_path}, device="emulated", checkpoint="checkpoints")
     assert finish(driver, job, tmp_path).resumed_from
     assert output(tmp_path) == expected
-
-
-def test_a_job_ends_with_its_client(nodes, driver, tmp_path):
-    doomed = Remote(nodes)
-    doomed.start(tmp_path, {"folder": tmp_path}, device="emulated")
-    doomed.process.kill()
-    doomed.process.communicate()
-    until(lambda: listed(driver, "auctions")["state"] == "failed")
-    assert "client had gone" in listed(driver, "auctions")["reason"]
-    until(lambda: not any(worker["jobs"] for worker in driver.desk("workers")))
 
 
 def test_a_job_waits_for_room_and_a_realtime_one_displaces_a_batch_one(driver, command, tmp_path, expected):
