@@ -81,19 +81,33 @@ class MemorySink(Sink):
     def __init__(self) -> None:
         self._schema: pa.Schema | None = None
         self._batches: list[pa.RecordBatch] = []
+        self._marks: dict[int, int] = {}
+        """For each checkpoint that may yet be restored: how many batches it covers."""
+        self._continues = False
 
     def __getstate__(self) -> dict[str, Any]:
         """The rows of an earlier run are not shipped with the next."""
-        return vars(self) | {"_batches": []}
+        return vars(self) | {"_batches": [], "_marks": {}}
 
     def check(self, schema: pa.Schema) -> None:
         self._schema = schema
 
     def open(self, ctx: Context) -> None:
-        self._schema, self._batches = ctx.schema, []
+        if not self._continues:
+            self._rewind(None)
+        self._schema, self._continues = ctx.schema, False
 
     def write(self, batch: pa.RecordBatch) -> None:
         self._batches.append(batch)
+
+    def prepare(self, checkpoint: int) -> bytes:
+        self._marks = dict([*self._marks.items()][-1:]) | {checkpoint: len(self._batches)}
+        return b""
+
+    def _rewind(self, checkpoint: int | None) -> None:
+        kept = 0 if checkpoint is None else self._marks.get(checkpoint, 0)
+        self._batches, self._continues = self._batches[:kept], True
+        self._marks = {} if checkpoint is None else {checkpoint: kept}
 
     def table(self) -> pa.Table:
         """Return the rows written so far. It may be called while the job runs."""

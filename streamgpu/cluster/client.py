@@ -18,8 +18,9 @@ from streamgpu.cluster.hosting import CLOSING_SECONDS, Host
 from streamgpu.cluster.records import ENDED, Record, Spec
 from streamgpu.cluster.separation import Traits
 from streamgpu.cluster.session import LOCAL, Session
-from streamgpu.cluster.shipping import pack
+from streamgpu.cluster.shipping import in_client, pack
 from streamgpu.core.errors import ClusterError, EngineError, StreamError, TopologyError
+from streamgpu.core.sink import Sink
 from streamgpu.planner.graph import Graph
 from streamgpu.runtime.job import Job
 from streamgpu.runtime.report import Report
@@ -111,6 +112,7 @@ class RemoteJob(Job):
         self._wishes: dict[str, Any] = {}
         self._hosts: dict[str, Host] = {}
         self._hosting = threading.Lock()
+        self._has_begun = False
         self._errands: list[threading.Thread] = []
         self._thread = threading.Thread(target=self._live, name="streamgpu-client", daemon=True)
         self._thread.start()
@@ -257,4 +259,10 @@ class RemoteJob(Job):
                 if not earlier.release():
                     raise ClusterError("The job cannot restart, since a sink in the client has not closed.")
                 del self._hosts[id]
-            self._hosts[order.id] = Host(order, self._graph, None)
+            self._hosts[order.id] = Host(order, self._graph, None, self._rewind)
+
+    def _rewind(self, checkpoint: int | None) -> None:
+        """The rows that the sinks here got before that checkpoint will not come again."""
+        for sink in (end for end in in_client(self._graph) if isinstance(end, Sink)):
+            sink._rewind(checkpoint if self._has_begun else None)
+        self._has_begun = True

@@ -9,7 +9,7 @@ from streamgpu.core.errors import StreamError
 from streamgpu.devices.base import DeviceFaultError
 from streamgpu.planner.graph import Graph
 from streamgpu.runtime.fleet import COORDINATOR, WorkerLostError
-from streamgpu.runtime.messages import Failed
+from streamgpu.runtime.messages import Begin, Failed
 from streamgpu.runtime.settings import Settings
 from streamgpu.runtime.threaded import ThreadedShard
 
@@ -55,7 +55,11 @@ class Note:
 
 
 class Host:
-    def __init__(self, invitation: Invitation, graph: Graph, port: Port | None) -> None:
+    def __init__(
+        self, invitation: Invitation, graph: Graph, port: Port | None, begun: Callable[[int | None], None] | None = None
+    ) -> None:
+        """`begun` is given the checkpoint that the attempt restores, before any task starts."""
+        self._begun = begun
         self._me, self._coordinator = invitation.member, invitation.coordinator
         self.device_fault: str | None = None
         """Why this process must be replaced."""
@@ -85,6 +89,8 @@ class Host:
         return done
 
     def _deliver(self, message: object) -> None:
+        if type(message) is Begin and self._begun is not None:
+            self._begun(message.restored.header.number if message.restored else None)
         if type(message) is not Introduction:
             self._shard.deliver(message)
             return

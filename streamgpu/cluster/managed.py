@@ -1,21 +1,19 @@
 """One job on the master: from its submission, through its runs, to its end. It is also that job's `Fleet`."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from streamgpu.cluster.admission import Admission, Pass
+from streamgpu.cluster.admission import Pass
 from streamgpu.cluster.attachment import Attachment, News
 from streamgpu.cluster.crew import Commission, Place, RemoteCrew
-from streamgpu.cluster.flight import Port
 from streamgpu.cluster.lineage import Owner, start_as
-from streamgpu.cluster.pool import Pool
-from streamgpu.cluster.records import Record, Records, Spec, State
-from streamgpu.cluster.separation import Resident, Traits, offer
+from streamgpu.cluster.records import Record, Spec, State
+from streamgpu.cluster.separation import Resident, Traits
+from streamgpu.cluster.services import Drains, Services
 from streamgpu.cluster.shipping import unpack
 from streamgpu.cluster.unstarted import TOTALS, unstarted_metrics, unstarted_report
 from streamgpu.core.errors import ClusterError, EngineError, StreamError, TopologyError
@@ -30,26 +28,8 @@ from streamgpu.scheduler.model import Cluster
 _LEASE_SILENCES = 2
 _RETURN_SECONDS = 120.0
 """For a client to find a master that has been restarted."""
-_DRAIN_SECONDS = 30.0
-"""For a job to move off a draining node while it runs, before it is restarted to that end."""
 _FIRST_TRIES, _RETRY_SECONDS = 3, 1.0
 _log = logging.getLogger("streamgpu")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Services:
-    port: Port
-    pool: Pool
-    records: Records
-    admission: Admission
-    residents: Callable[[], dict[str, Resident]]
-    """The jobs that live, by id."""
-
-    def survey(self, id: str, job: Resident, within: Callable[[Cluster], Cluster] = lambda whole: whole) -> Cluster:
-        """The spare workers that the job wants are started, and are in a later survey."""
-        cluster, spares = offer(self.pool.sightings(spares=True), id, self.residents() | {id: job}, within)
-        self.pool.want(spares)
-        return cluster
 
 
 class ManagedJob:
@@ -69,8 +49,7 @@ class ManagedJob:
         self._earlier: dict[str, Any] = {}
         """Its metrics at the end of its last turn, or before its first."""
         self._has_run = False
-        self._leave_by: dict[str, float] = {}
-        """For each draining node: when the job is to have left it."""
+        self._drains = Drains(services.pool)
         self._problems: set[str] = set()
         self._cancelled: StreamError | None = None
         self._unheard_seconds = -_RETURN_SECONDS if resumed else 0.0
@@ -108,18 +87,11 @@ class ManagedJob:
             self.cancel(ClusterError("The job was ended because its client had gone."))
 
     def mind_drains(self) -> None:
-        """Restart it, once for each draining node, if it has tasks there that do not move by themselves."""
-        pool, now, settings = self._services.pool, time.monotonic(), self.settings
+        """Restart it if it has tasks on a draining node that do not move by themselves."""
         if self._state != "running" or self._pass is None:
             return
-        draining = {each.worker: each.node.name for each in pool.sightings(spares=True) if each.draining}
-        self._leave_by = {node: at for node, at in self._leave_by.items() if node not in pool.usable_nodes()}
-        patience = _DRAIN_SECONDS if settings.autoscale and not self.record.paused else 0
-        for node in {draining[worker] for worker in self.resident.workers if worker in draining}:
-            if now < self._leave_by.setdefault(node, now + patience):
-                continue
-            self._leave_by[node] = math.inf
-            if settings.checkpoint is None:
+        for node in self._drains.overdue(self.resident.workers, self.settings.autoscale and not self.record.paused):
+            if self.settings.checkpoint is None:
                 why = "With a checkpoint folder it would be restarted elsewhere."
                 self._note(logging.WARNING, f'Topology "{self.record.name}" stays on the draining node "{node}". {why}')
             else:

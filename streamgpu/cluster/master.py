@@ -19,10 +19,11 @@ from streamgpu.cluster.attachment import News
 from streamgpu.cluster.environment import leave_private_home, silence_seconds
 from streamgpu.cluster.flight import Port, new_token
 from streamgpu.cluster.lineage import follow_threads
-from streamgpu.cluster.managed import ManagedJob, Services
+from streamgpu.cluster.managed import ManagedJob
 from streamgpu.cluster.pool import Pool
 from streamgpu.cluster.records import Record, Records, Spec
 from streamgpu.cluster.separation import Resident, Traits
+from streamgpu.cluster.services import Services
 from streamgpu.cluster.versions import versions
 from streamgpu.core.errors import ClusterError, TopologyError, suggest
 from streamgpu.scheduler.model import Cluster

@@ -18,8 +18,8 @@ def unstarted_metrics(graph: Graph, settings: Settings) -> dict[str, Any]:
     plan = make_plan(graph, threads=1, device=settings.device)
     empty = Layout(0, {stage.name: Seating((), 0, (), {}) for stage in plan.stages}, {})
     checkpoints = None if settings.checkpoint is None else {"completed": 0, "number": None, "seconds": None}
-    of_job = {"seconds": 0.0, "restarts": 0, "paused": False, "checkpoints": checkpoints, "rebalances": []}
-    return measure(plan, empty, []) | of_job
+    of_job = {"seconds": 0.0, "restarts": 0, "paused": False, "checkpoints": checkpoints}
+    return {**measure(plan, empty, []), **of_job, "rebalances": []}
 
 
 def unstarted_report(name: str) -> Report:

@@ -52,3 +52,6 @@ class Sink(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what `open` took."""
+
+    def _rewind(self, checkpoint: int | None) -> None:  # noqa: B027
+        """For one `_in_client`, before it is opened again: the job goes on from this checkpoint, or starts anew."""

@@ -154,7 +154,9 @@ def test_from_two_tasks_to_six_to_three_and_off_a_draining_node_nothing_restarts
 
 
 def test_a_killed_worker_and_one_with_a_device_fault_are_replaced(driver, tmp_path, expected):
-    job = start_spread(driver, tmp_path, mishaps=True)
+    job = start_spread(driver, tmp_path, mishaps=True, memory=True)
+    until(lambda: len(driver.table("out")))
+    progress(driver, job)
     pid = worker_on(driver, "b")["pid"]
     os.kill(pid, signal.SIGKILL)
     until(lambda: driver.job(job, "metrics")["restarts"] and worker_on(driver, "b")["pid"] not in (pid, None))
@@ -164,7 +166,8 @@ def test_a_killed_worker_and_one_with_a_device_fault_are_replaced(driver, tmp_pa
     until(lambda: not is_alive(faulty[1]))
     report = finish(driver, job, tmp_path)
     assert (report.restarts, report.rows_read) == (2, 120_000)
-    assert output(tmp_path) == expected
+    assert ordered(driver.table("out")).to_pylist() == expected[0].to_pylist()
+    assert pq.read_table(tmp_path / "out/copy").num_rows == 120_000 - report.rows_late
 
 
 def test_a_frozen_node_is_fenced_and_a_job_whose_client_is_silent_ends(nodes, driver, tmp_path, expected):
