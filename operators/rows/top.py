@@ -21,7 +21,7 @@ from streamgpu.operators.windows import Window
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.lists import KeyLists, find_lists, set_lists
 from streamgpu.state.rows.runs import Run, Runs
-from streamgpu.state.rows.sorting import SortKey, changes_in, segments_of
+from streamgpu.state.rows.sorting import SortKey, changes_in, contenders, segments_of, sift_rows
 from streamgpu.state.rows.store import RowStore
 from streamgpu.state.rows.words import Words, dense, joined, numbered, picked, put, where, words_of, zeros
 
@@ -87,7 +87,8 @@ class Top(KeepingSpec):
         return f"{best}{keys}, {f'in {self.window!r}' if self.window else 'updating'}"
 
     def own_kernels(self, use: Use) -> list[Kernel]:
-        return [rank_segments, *([windowing.bound_rows] if self.window else [compare_ranks, find_lists, set_lists])]
+        own = [windowing.bound_rows] if self.window else [compare_ranks, find_lists, set_lists]
+        return [rank_segments, sift_rows, *own]
 
     def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
         work = windowing.host_work(self.window) if self.window else [f'writing "{OP}"']
@@ -103,6 +104,19 @@ class _Ranker(Keeper):
         self._spec = spec
         (self._carried,) = spec.carried(use)
         self._store = RowStore(self._parts["rows"][0], lane, spare=0 if spec.window else 1)
+
+    def _sifted(self, batch: Batch, *more: str) -> Batch:
+        """Drop most of the rows that lose within the batch, before any is copied or sorted. `more` are further keys."""
+        lane, spec, carried = self._lane, self._spec, self._carried
+        if batch.rows <= 2 * spec.k:
+            return batch
+        index = KeyIndex(carried.key_schema(*more), lane)
+        ids = index.add(carried.keys_of(batch, *more))
+        if index.count * spec.k >= batch.rows:
+            return batch
+        name, descending = (name_of(spec.by[0]), not spec.reverse[0]) if spec.by else (TIME, True)
+        keep = contenders(SortKey(batch.words((name,), lane), descending), spec.k, ids, index.count, lane)
+        return Batch(batch.rows, batch.columns, keep).compact(lane)
 
     def _ranks(self, ids: Words, rows: Words) -> Words:
         """Return each row's rank among these rows of its id, or 0 if it is outside the top."""
@@ -145,9 +159,8 @@ class _WindowTop(_Ranker):
 
     def process(self, batch: Batch) -> Iterable[Batch]:
         assert self._spec.window is not None
-        self._load(
-            "rows", windowing.in_windows(self._carried.received(batch, self._lane), self._spec.window, self._lane)
-        )
+        copies = windowing.in_windows(self._carried.received(batch, self._lane), self._spec.window, self._lane)
+        self._load("rows", (self._sifted(each, windowing.START) for each in copies))
         return ()
 
     def _advance(self) -> Iterator[Batch]:
@@ -204,7 +217,7 @@ class _RunningTop(_Ranker):
         lane, batch = self._lane, self._carried.received(batch, self._lane)
         if batch.rows == 0:
             return
-        rows, before, after = self._add(batch)
+        rows, before, after = self._add(self._sifted(batch))
         gone, come = lane.allocate(rows.count), lane.allocate(rows.count)
         shown = int(self._spec.rank is not None)
         lane.launch(compare_ranks, rows.count, rows.count, before.buffer, after.buffer, shown, gone, come)

@@ -14,8 +14,9 @@ from streamgpu.core.time import AFTER_ALL_US, MILLISECOND_US
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, atomic_min, thread_count, thread_index
-from streamgpu.operators.summary.base import Summary, Work
-from streamgpu.operators.summary.tally import LATEST, Picked
+from streamgpu.operators.summary.base import Work
+from streamgpu.operators.summary.deferring import Deferring
+from streamgpu.operators.summary.tally import LATEST, MEMBERS_PER_ROW, Picked
 from streamgpu.operators.summary.waiting import WAITING, WaitingForm
 from streamgpu.state.panes import Panes
 from streamgpu.state.rows.keys import KeyIndex
@@ -52,7 +53,7 @@ def find_least(count: int, values: Longs, least: Longs) -> None:
     atomic_min(least, 0, found)
 
 
-class Counted(Summary):
+class Counted(Deferring):
     moves_in_place = False  # Its waiting rows cannot be taken out by key.
 
     def __init__(self, work: Work, size: int, form: WaitingForm, holds_back: bool, lane: Lane) -> None:
@@ -66,19 +67,19 @@ class Counted(Summary):
     def state_bytes(self) -> int:
         return super().state_bytes + self._waiting.held_bytes
 
-    def process(self, batch: Batch) -> Iterable[Batch]:
+    def _add(self, batch: Batch) -> None:
         self._waiting.add(batch)
-        return ()
 
-    def advance(self, watermark_us: int) -> Iterator[Batch]:
-        self._watermark_us = max(self._watermark_us, watermark_us)
-        for batch in self._waiting.release(self._watermark_us):
+    def _advance(self) -> Iterator[Batch]:
+        # Each batch costs a look at every member.
+        for batch in self._waiting.release(self._watermark_us, lambda: self._totals.member_count() // MEMBERS_PER_ROW):
             self._held_us = None
             yield from self._count(batch)
-        if watermark_us == AFTER_ALL_US and (rest := self._totals.groups.everything()):
+        if self._watermark_us == AFTER_ALL_US and (rest := self._totals.groups.everything()):
             yield from self._close(self._totals.pick(rest))
 
     def output_watermark(self, input_us: int) -> int:
+        input_us = super().output_watermark(input_us)
         if self._holds_back and self._held_us is None:
             lane, least = self._lane, self._lane.write([AFTER_ALL_US])
             if found := self._totals.groups.everything():

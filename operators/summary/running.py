@@ -8,12 +8,9 @@ from streamgpu.devices.base import Lane
 from streamgpu.kernels.lang import INT_MAX
 from streamgpu.operators.summary.base import Summary, Work
 from streamgpu.operators.summary.changes import Changes
-from streamgpu.operators.summary.tally import GROUPS, Picked
+from streamgpu.operators.summary.tally import FEW_MEMBERS, MEMBERS_PER_ROW, Picked
 from streamgpu.state.panes import Panes
 from streamgpu.state.rows.words import zeros
-
-_FEW_MEMBERS = 1 << 14
-_MEMBERS_PER_ROW = 2
 
 
 class Running(Summary):
@@ -35,8 +32,8 @@ class Running(Summary):
         self._changes.pending.add(Batch(batch.rows, {TIME: nothing, **batch.columns}), nothing)
         self._pending_rows += batch.rows
         # To emit costs a look at every member, so with many it waits for enough rows to pay for that, or for a tick.
-        members = sum(table.count() for name, table in self._totals.tables.items() if name != GROUPS)
-        return self.flush() if self._eager and members <= _FEW_MEMBERS + _MEMBERS_PER_ROW * self._pending_rows else ()
+        is_paid = self._totals.member_count() <= FEW_MEMBERS + MEMBERS_PER_ROW * self._pending_rows
+        return self.flush() if self._eager and is_paid else ()
 
     def advance(self, watermark_us: int) -> Iterator[Batch]:
         self._watermark_us = max(self._watermark_us, watermark_us)

@@ -5,14 +5,15 @@ any order. Once the watermark is a gap past a record's latest row, nothing more 
 record in the next pane if that starts within the gap, and is otherwise a finished session.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from streamgpu.columns.batch import Batch
 from streamgpu.core.time import AFTER_ALL_US
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MIN, Longs, thread_count, thread_index
-from streamgpu.operators.summary.base import Summary, Work
+from streamgpu.operators.summary.base import Work
+from streamgpu.operators.summary.deferring import Deferring
 from streamgpu.operators.summary.tally import EARLIEST, GROUPS, LATEST, narrowed
 from streamgpu.state.panes import Panes
 from streamgpu.state.rows.words import NO_ROW, numbered, picked, put, where
@@ -37,20 +38,15 @@ def shorten_links(count: int, due: Longs, links: Longs, further: Longs) -> None:
         further[at] = links[link] if link != NO_ROW and links[link] != NO_ROW else link
 
 
-class Sessions(Summary):
+class Sessions(Deferring):
     def __init__(self, work: Work, gap_us: int, lane: Lane) -> None:
         super().__init__(work, Panes(gap_us, gap_us), lane)
         self._gap_us = gap_us
 
-    def process(self, batch: Batch) -> Iterable[Batch]:
-        if (batch := batch.compact(self._lane)).rows:
-            self._totals.add(batch)
-        return ()
+    def _add(self, batch: Batch) -> None:
+        self._totals.add(batch)
 
-    def advance(self, watermark_us: int) -> Iterator[Batch]:
-        if watermark_us <= self._watermark_us:
-            return
-        self._watermark_us = watermark_us
+    def _advance(self) -> Iterator[Batch]:
         due = self._due()
         if due is not None and self._merge_onwards(due):
             due = self._due()

@@ -54,7 +54,6 @@ class Members:
     """Each one's group, as a row of the result."""
     values: WordColumn
     weights: Words
-    """0 for the member that stands for a group's nulls."""
 
 
 @kernel
@@ -76,10 +75,7 @@ def find_buckets(rows: int, floats: Longs, buckets: Longs) -> None:
 def sum_members(count: int, form: int, groups: Longs, weights: Longs, totals: Longs) -> None:
     for at in range(thread_index(), count, thread_count()):
         weight = weights[at]
-        if weight > 0:
-            atomic_add(
-                totals, groups[at], 1 if form == _ONES else weight if form == _WEIGHTS else 1 << _MAX_RANK - weight
-            )
+        atomic_add(totals, groups[at], 1 if form == _ONES else weight if form == _WEIGHTS else 1 << _MAX_RANK - weight)
 
 
 @kernel
@@ -111,7 +107,7 @@ def pick_quantiles(
         group, bucket = groups[order[at]], buckets[order[at]]
         total = starts[group + 1] - starts[group]
         wanted = starts[group] + max(int(math.ceil(quantile * total * _SLACK)), 1)  # noqa: RUF046
-        if total > 0 and ahead[at] < wanted <= ahead[at + 1]:
+        if ahead[at] < wanted <= ahead[at + 1]:
             out[group] = -bucket << _CUT_BITS | INT_MIN if bucket < 0 else bucket << _CUT_BITS
             valid[group] = 1
 

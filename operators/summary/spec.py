@@ -1,26 +1,4 @@
-"""The bolt for every aggregation that `aggregate.py` does not cover. Every later release must read its checkpoints.
-
-A task's facts:
-
-    kind           "summary"
-    window         as it is written, such as 'session("10s")'; null for a running aggregate
-    processing     whether it goes by processing time
-    updating       whether it emits changes
-    watermark_us   the last that it has seen, or its last reading of the clock
-
-Its parts have the columns that `aggregate_state.py` describes, and are all keyed by the keys of `key_by`:
-
-    groups         a row for each key and pane. A tumbling or hopping window is one pane, which starts where it does; a
-                   calendar day is the pane that it would be in UTC; `sessions.py` and `counted.py` describe theirs; and
-                   a running aggregate has the pane of time 0. `#time` is event time. In an updating stream a variance
-                   is `pivot(x)`, `distances(x)` and `squares(x)`: the sums of the distances from it and of their
-                   squares. First, last, min_by and max_by are the `min` of strings from `packing.py`. A decimal sum
-                   is the integer sums of the high and low words.
-    members DIGEST a row for each member of each group, with the further `key(#member)`: a distinct value, a packed row,
-                   or a register or bucket of `sketches.py`. Its weight is `count(#member)` or `max(#weight)`.
-    waiting        for count windows, the rows that the watermark has not passed: `key N x` for each key, `TYPE x`
-                   for each input, and `time`, `source` and `offset`.
-"""
+"""The bolt for every aggregation that `aggregate.py` does not cover. docs/checkpoint-format.md has its state."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
+from streamgpu.columns.batch import OP
 from streamgpu.core.time import MILLISECOND_US, SECOND_US, format_duration
 from streamgpu.expr.program import Program, Project
 from streamgpu.expr.resolve import Typed
@@ -80,12 +59,11 @@ class Summarise(StatefulSpec):
         self.needs_time = window is not None and not schedule.processing
         self.makes_time = schedule.processing
         self.update_key = (*((START, END) if window else ()), *keys) if schedule.updating else None
-        self.tick_us = schedule.emit_us
+        defers = self._shape in ("session", "count") or (window is None and any(recipe.side for recipe in recipes))
+        self.tick_us = self._catch_up_us = schedule.emit_us or (SECOND_US if defers else None)
         if window is not None and schedule.processing:
             fine_us = min(max(window._every_us // _TICKS_PER_WINDOW, _FASTEST_TICK_US), SECOND_US)
             self.tick_us = min(fine_us, schedule.emit_us or fine_us)
-        elif window is None and any(recipe.side for recipe in recipes):
-            self.tick_us = schedule.emit_us or SECOND_US
 
     def intakes(self, use: Use) -> Sequence[Intake]:
         order = self._shape == "count" or any(recipe.needs_order for recipe in self._recipes)
@@ -110,7 +88,7 @@ class Summarise(StatefulSpec):
         if not schedule.processing:
             return inner
         assert self.tick_us is not None
-        return Clocked(inner, site, schedule.emit_us and round(schedule.emit_us / self.tick_us))
+        return Clocked(inner, site, self._catch_up_us and round(self._catch_up_us / self.tick_us))
 
     def kernels(self, use: Use, on_gpu: bool) -> Sequence[Kernel]:
         window = self._schedule.window
@@ -132,6 +110,8 @@ class Summarise(StatefulSpec):
             on_host.append("finding each row's day")
         if any(pa.types.is_decimal(typed.type) for typed in self._inputs.values()):
             on_host.append("splitting decimals into words, and joining them")
+        if self._schedule.updating:
+            on_host.append(f'writing "{OP}"')
         if any(isinstance(recipe, WholeRows) for recipe in self._recipes):
             on_host.append("sorting each window's rows")
         first = f"{line}: {', '.join(recipe.name.strip() for recipe in self._recipes if recipe.name != self._rows)}"

@@ -33,6 +33,9 @@ EARLIEST, LATEST = " #earliest", " #latest"
 """Measures of a group's event times, for windows whose bounds are made by their rows."""
 ROW_TIME = " #time"
 """A row's event time, where `TIME` only picks its pane."""
+FEW_MEMBERS = 1 << 14
+MEMBERS_PER_ROW = 2
+"""How many members `pick` may look at for each batch, and for each of its rows, without costing more than they do."""
 
 
 class Blueprint:
@@ -102,12 +105,16 @@ class Tally:
     def held_bytes(self) -> int:
         return sum(table.held_bytes for table in self.tables.values())
 
+    def member_count(self) -> int:
+        return sum(self.tables[name].count() for name in self._blueprint.sides)
+
     def add(self, batch: Batch, pane_times: Column | None = None) -> None:
         """Take a batch with no `keep`. `pane_times` pick the rows' panes, if their event times do not."""
         self._saved, lane = None, self._lane
         columns = batch.columns | {ROW_TIME: batch.columns[TIME], TIME: pane_times or batch.columns[TIME]}
         for name, recipe in self._blueprint.sides.items():
-            self.tables[name].add(Batch(batch.rows, {**columns, **recipe.prepare(batch, lane)}))
+            members = Batch(batch.rows, {**columns, **recipe.prepare(batch, lane)})
+            self.tables[name].add(replace(members, keep=members.words((MEMBER,), lane).valid))
         for recipe in self._blueprint.recipes:
             columns.update(() if recipe.side else recipe.prepare(batch, lane))
         self.groups.add(Batch(batch.rows, columns))

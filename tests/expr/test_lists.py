@@ -3,6 +3,7 @@ import pytest
 
 from streamgpu.core.errors import TopologyError
 from streamgpu.expr.api import col
+from streamgpu.expr.program import Program, Project
 from streamgpu.expr.resolve import resolve
 from tests.expr.harness import Fails, check, or_null
 
@@ -34,3 +35,20 @@ def test_elements_and_lengths_are_pythons(lane):
 def test_only_a_list_has_elements():
     with pytest.raises(TopologyError, match="expected a list, but found int64"):
         resolve(col("n").list.get(0), pa.schema({"n": pa.int64()}))
+
+
+def test_a_piece_of_a_split_is_pythons_and_needs_no_list(lane):
+    data = pa.record_batch({"s": ["a/b/c", "", None, "/", "é//", "a///b////c", "abc", "x/é/"]})
+    cases = []
+    for by, index in ("/", 0), ("/", 2), ("//", 1):
+        pieces = col("s").str.split(by).list
+        cases += [
+            (pieces.get(index), pa.string(), lambda s, by=by, index=index: element(s.split(by), index)),
+            (
+                pieces.get(index + 1, null_on_oob=True),
+                pa.string(),
+                lambda s, b=by, i=index: or_null(element, s.split(b), i + 1),
+            ),
+        ]
+    check(lane, data, cases)
+    assert not Program([Project("bolt", {"piece": resolve(cases[0][0], data.schema)})]).on_host

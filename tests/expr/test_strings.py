@@ -150,6 +150,15 @@ def test_casts_from_and_to_text(lane):
     check(lane, data, cases)
 
 
+def test_patterns_give_the_same_on_values_that_repeat(lane):
+    data, s = pa.record_batch({"s": ["a=1", None, "b=", "none", "c=é"] * 300}), col("s")
+    cases = [
+        (s.str.extract("=(.*)"), TEXT, lambda s: s.partition("=")[2] if "=" in s else None),
+        (s.str.replace("[ab]", "$0$0"), TEXT, lambda s: re.sub("[ab]", r"\g<0>\g<0>", s, count=1)),
+    ]
+    check(lane, data, cases)
+
+
 def test_decimals_are_exact_on_the_host(lane):
     money, big = pa.decimal128(5, 2), pa.decimal128(38, 0)
     data = pairs(

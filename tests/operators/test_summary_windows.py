@@ -1,5 +1,6 @@
 """When each kind of window opens and closes, and what is left of it afterwards."""
 
+from collections import Counter
 from datetime import UTC, datetime
 
 import cloudpickle
@@ -7,11 +8,11 @@ import pyarrow as pa
 import pytest
 
 import streamgpu as sg
-from streamgpu.operators.summary import fixed
+from streamgpu.operators.summary import deferring, fixed
 from streamgpu.testing import Harness
 from tests.harness import Pushed, bag, collect, rows, source
 from tests.operators import suite
-from tests.operators.test_summaries import EVENTS, EXPRS, hops
+from tests.operators.test_summaries import COUNTED, EVENTS, EXPRS, SESSIONS, hops
 
 HOUR_MS = 3_600_000
 
@@ -61,6 +62,39 @@ def test_a_session_that_never_ends_keeps_little():
         assert suite.stored_rows(harness) <= 3
     harness.finish()
     assert rows(harness.output("out")) == [(0, 600_500, 1, 860)]
+
+
+@pytest.fixture
+def large_state(monkeypatch):
+    """Makes any state too large for a watermark and its rows to pay for a look at it."""
+    monkeypatch.setattr(deferring, "FEW_MEMBERS", -1)
+    monkeypatch.setattr(deferring, "MEMBERS_PER_ROW", 0)
+
+
+@pytest.mark.parametrize("time", ["event", "processing"])
+def test_beside_a_large_state_a_session_closes_at_the_next_tick(large_state, time):
+    harness = live(counts(sg.session("100ms"), time=time))
+    push(harness, 0)
+    harness.advance("500ms")
+    assert push(harness, 500) == []
+    harness.advance("550ms")
+    assert rows(harness.output("out"))[:1] == [(0, 100, 1, 1)]
+
+
+@pytest.mark.parametrize("variant", suite.VARIANTS)
+@pytest.mark.parametrize(
+    ("window", "query"), [(sg.session("400ms"), SESSIONS), (sg.count_window(7), COUNTED)], ids=["session", "count"]
+)
+def test_results_that_come_late_still_reach_the_next_window(large_state, duck, window, query, variant):
+    def build(stream, parallelism):
+        first = stream.key_by("k", parallelism=parallelism).window(window).aggregate(**EXPRS).named(suite.NAME)
+        return first.window(sg.tumbling("1s")).aggregate(n=sg.count())
+
+    duck.register("t", EVENTS)
+    # A session's time is just short of its end, and a count window's is that of its last row.
+    seconds = Counter((end - 1) // 1000 for _, end, *_ in duck.sql(query).fetchall())
+    expected = [(1000 * second, 1000 * second + 1000, n) for second, n in seconds.items()]
+    suite.check(suite.Case({"in": EVENTS}, build, lambda: expected, forgets=False), variant, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -189,9 +189,8 @@ def q21(site: Site) -> sg.Stream:
 
 def q22(site: Site) -> sg.Stream:
     """Bids with the first three folders of their URL."""
-    split = site.bids.with_columns(parts=sg.col("url").str.split("/"))
-    folders = {f"dir{at}": sg.col("parts").list.get(at + 2) for at in (1, 2, 3)}
-    return split.select("auction", "bidder", "price", "channel", **folders)
+    folders = {f"dir{at}": sg.col("url").str.split("/").list.get(at + 2) for at in (1, 2, 3)}
+    return site.bids.select("auction", "bidder", "price", "channel", **folders)
 
 
 def _sales(site: Site) -> sg.Stream:

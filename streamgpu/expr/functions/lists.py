@@ -1,4 +1,4 @@
-"""The functions under `.list`, which run on the host."""
+"""The functions under `.list`, which run on the host, but for a piece of a string that is being split."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.expr.errors import ExpressionError
-from streamgpu.expr.terms import Term, compute, on_host, require
+from streamgpu.expr.functions.strings import Splitter, piece
+from streamgpu.expr.terms import Host, Term, compute, on_host, require
 from streamgpu.expr.types import BOOL, INT64
+from streamgpu.kernels.lang import INT_MAX
 
 
 def length(term: Term) -> Term:
@@ -19,9 +21,11 @@ def length(term: Term) -> Term:
 
 
 def get(term: Term, index: int, null_on_oob: bool) -> Term:
+    reason = "has a list with no such element (null_on_oob=True gives null instead)"
+    if isinstance(term.op, Host) and isinstance(term.op.function, Splitter) and 0 <= index <= INT_MAX:
+        return require(*piece(term.args[0], term.op.function.by, index), reason, strict=not null_on_oob)
     short = compute(BOOL, f"{{0}} <= {index if index >= 0 else -index - 1}", length(term))
     element = on_host(term.type.value_type, partial(_element, index=index), term)
-    reason = "has a list with no such element (null_on_oob=True gives null instead)"
     return element if null_on_oob else require(element, short, reason)
 
 

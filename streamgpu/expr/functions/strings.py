@@ -1,6 +1,7 @@
 """The functions under `.str`. Those that only look at bytes, or narrow a view, run in the kernel."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
@@ -54,8 +55,24 @@ def replace(every: bool, term: Term, pattern: str, value: str, literal: bool) ->
     return _rewrite(host_strings.replacer(pattern, value, literal, every), term)
 
 
+@dataclass(frozen=True)
+class Splitter:
+    by: str
+
+    def __call__(self, array: pa.Array) -> pa.Array:
+        return pc.split_pattern(array, self.by)
+
+
 def split(term: Term, by: str) -> Term:
-    return on_host(pa.list_(pa.string()), partial(pc.split_pattern, pattern=by), _text(term))
+    return on_host(pa.list_(pa.string()), Splitter(by), _text(term))
+
+
+def piece(term: Term, by: str, index: int) -> tuple[Term, Term]:
+    """Return one piece of the split text with no list made, and whether there is no such piece."""
+    separator = _constant_text(by)
+    start = call(INT64, text.piece_start, term, separator, literal(index, INT64), costly=True)
+    found = call(pa.string(), text.piece_at, term, separator, start, costly=True)
+    return found, compute(BOOL, "{0} > {1}[1]", start, term)
 
 
 def to_datetime(term: Term, format: str | None, time_unit: str, time_zone: str | None, strict: bool) -> Term:

@@ -17,6 +17,7 @@ _TOKEN = re.compile(
 )
 _REFERENCE = re.compile(r"\$(?:\$|\{(\w+)\}|(\d+|[A-Za-z_]\w*))|\\")
 _MAX_GROUP = 9
+_SAMPLE_ROWS = 512
 
 
 def concatenate(left: pa.Array, right: pa.Array) -> pa.Array:
@@ -25,6 +26,14 @@ def concatenate(left: pa.Array, right: pa.Array) -> pa.Array:
 
 def join(parts: list[pa.Array]) -> pa.Array:
     return pc.binary_join_element_wise(*parts, pa.scalar("", pa.large_string()))
+
+
+def by_distinct(function: _Function, array: pa.Array) -> pa.Array:
+    """Call a costly function once for each distinct value, if the first rows repeat themselves, as a log's URLs do."""
+    if len(array) < 2 * _SAMPLE_ROWS or 4 * len(array[:_SAMPLE_ROWS].unique()) > 3 * _SAMPLE_ROWS:
+        return function(array)
+    encoded = array.dictionary_encode()
+    return function(encoded.dictionary).take(encoded.indices)
 
 
 def checked(pattern: str) -> str:
@@ -56,7 +65,7 @@ def replacer(pattern: str, value: str, literal: bool, every: bool) -> _Function:
     if not every:
         # Arrow's own limit matches again within the match alone, which is wrong for anchors and \b.
         pattern, replacement = rf"\A((?s:.*?))({pattern})", rf"\1{replacement}"
-    return partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement)
+    return partial(by_distinct, partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement))
 
 
 def extractor(pattern: str, group_index: int) -> _Function:
@@ -71,7 +80,7 @@ def extractor(pattern: str, group_index: int) -> _Function:
         return "(?P<wanted>" if next(numbers) == group_index else "(?:"
 
     named = _TOKEN.sub(rename, pattern)
-    return partial(_extract, pattern=named if group_index else f"(?P<wanted>{named})")
+    return partial(by_distinct, partial(_extract, pattern=named if group_index else f"(?P<wanted>{named})"))
 
 
 def _extract(array: pa.Array, pattern: str) -> pa.Array:

@@ -40,17 +40,33 @@ def ends_with(text: View, suffix: View) -> bool:
     return text[1] >= suffix[1] and same_bytes(text[0] + text[1] - suffix[1], suffix[0], suffix[1])
 
 
-def contains(text: View, part: View) -> bool:
-    if part[1] == 0:
-        return True
+@inline
+def find_from(text: View, part: View, at: int) -> int:
+    """Return the first byte from `at` on where `part`, which is not empty, starts, or the text's length."""
     data, wanted, last = bytes_at(text[0]), bytes_at(part[0]), part[1] - 1
     head, tail = wanted[0], wanted[last]
-    at = 0
     while at + last < text[1]:
         if (data[at] == head) & (data[at + last] == tail) and same_bytes(text[0] + at, part[0], last):
-            return True
+            return at
         at += 1
-    return False
+    return text[1]
+
+
+def contains(text: View, part: View) -> bool:
+    return part[1] == 0 or find_from(text, part, 0) < text[1]
+
+
+def piece_start(text: View, separator: View, index: int) -> int:
+    """Return where piece `index` of the split text starts, which is past its end if it has no such piece."""
+    at = 0
+    while index > 0 and at <= text[1]:
+        at, index = find_from(text, separator, at) + separator[1], index - 1
+    return at
+
+
+def piece_at(text: View, separator: View, start: int) -> View:
+    start = choose((start >= 0) & (start < text[1]), start, text[1])
+    return text[0] + start, find_from(text, separator, start) - start
 
 
 @inline

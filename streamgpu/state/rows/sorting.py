@@ -22,15 +22,17 @@ from streamgpu.kernels.lang import (
     atomic_max,
     atomic_min,
     bytes_at,
+    multiply_high,
     thread_count,
     thread_index,
 )
 from streamgpu.state.arithmetic import float_rank
 from streamgpu.state.buckets import sort_items
-from streamgpu.state.hashing import float_key
+from streamgpu.state.hashing import GOLDEN, float_key
 from streamgpu.state.rows.words import Words, allocated, numbered, picked
 
 _SIGNED, _UNSIGNED, _FLOAT, _NULLS, _LENGTH, _CHUNK = range(6)
+_FIND_BESTS, _FIND_BARS, _SIFT = range(3)
 _CHUNK_BYTES = 7
 _WHOLE, _LOW_HALF, _HIGH_HALF = (0, -1), (0, 0xFFFFFFFF), (32, -1)
 _GPU_TILE = 32
@@ -115,6 +117,48 @@ def rank_rows(
         atomic_max(survey, 2, descents)
 
 
+@kernel
+def sift_rows(
+    step: int,
+    count: int,
+    ids: Longs,
+    values: Longs,
+    valid: Bytes,
+    form: int,
+    flip: int,
+    k: int,
+    bests: Longs,
+    keep: Bytes,
+) -> None:
+    """An id's rows are dealt into `k` lots. A row that is behind the best of every lot has `k` rows ahead of it."""
+    for at in range(thread_index(), count, thread_count()):
+        if step == _FIND_BARS:
+            for lot in range(at * k, at * k + k):
+                bests[at * k] = max(bests[at * k], bests[lot])
+            continue
+        rank = _rank(form, 0, values, valid, at) ^ flip if is_set(valid, at) else INT_MAX
+        if step == _FIND_BESTS:
+            atomic_min(bests, ids[at] * k + multiply_high(at * GOLDEN, k), rank)
+        else:
+            keep[at] = rank <= bests[ids[at] * k]
+
+
+def contenders(key: SortKey, k: int, ids: Words, id_count: int, lane: Lane) -> Buffer:
+    """Return a byte for each row, which is 0 only if `k` rows of its id sort strictly before it. No waiting."""
+    bests, keep = numbered(INT_MAX, id_count * k, lane, step=0), lane.allocate(ids.count)
+    source = ids.buffer, key.column.values, key.column.valid, _form(key.column.type), -key.descending
+    for step, count in (_FIND_BESTS, ids.count), (_FIND_BARS, id_count), (_SIFT, ids.count):
+        lane.launch(sift_rows, count, step, count, *source, k, bests.buffer, keep)
+    return keep
+
+
+def _form(type: pa.DataType) -> int:
+    """That of a value's most significant word."""
+    if (type.value_type if pa.types.is_dictionary(type) else type) == pa.uint64():
+        return _UNSIGNED
+    return {Kind.STRING: _CHUNK, Kind.FLOAT: _FLOAT}.get(kind_of(type) or Kind.INT, _SIGNED)
+
+
 class _Ranker:
     def __init__(self, count: int, lane: Lane) -> None:
         self.order = numbered(0, count, lane)
@@ -133,14 +177,12 @@ class _Ranker:
 
     def words(self, key: SortKey) -> Iterator[tuple[int, int]]:
         """Yield the form and offset of each of a key's words, from the least significant."""
-        type, kind = key.column.type, kind_of(key.column.type)
-        if kind is Kind.STRING:
+        if (form := _form(key.column.type)) == _CHUNK:
             longest = self.survey(SortKey(key.column), (_LENGTH, 0))[1]
             yield _LENGTH, 0
             yield from ((_CHUNK, offset) for offset in reversed(range(0, longest, _CHUNK_BYTES)))
         else:
-            unsigned = (type.value_type if pa.types.is_dictionary(type) else type) == pa.uint64()
-            yield _FLOAT if kind is Kind.FLOAT else _UNSIGNED if unsigned else _SIGNED, 0
+            yield form, 0
         if key.column.valid is not None:
             yield _NULLS, 0
 

@@ -1,6 +1,6 @@
 """Rows that wait for the watermark, and then come out in order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -38,11 +38,15 @@ class WaitingRows:
             rows = numbered(self.store.append(batch), batch.rows, lane)
             self._due.add(Run.sorted(None, words_of(batch, self._order[0], lane), rows, lane))
 
-    def release(self, before: int) -> Iterator[Batch]:
-        """Yield the rows that are earlier, in order and in micro-batches, and forget them."""
+    def release(self, before: int, least_rows: Callable[[], int] = int) -> Iterator[Batch]:
+        """Yield the rows that are earlier, in order, and forget them. A batch is a micro-batch, or `least_rows()`."""
         rows = self._due.pop_before(before)
         if rows.count:
-            yield from map(self.store.take, self.store.pieces(self._sorted(rows)))
+            rows, first = self._sorted(rows), 0
+            while first < rows.count:
+                count = min(max(self.store.piece_rows, least_rows()), rows.count - first)
+                yield self.store.take(rows.slice(first, count))
+                first += count
             if 2 * self.count <= self.store.count:
                 self.store.keep(self._due.rows())
                 self._due.renumber()

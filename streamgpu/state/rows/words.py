@@ -36,10 +36,17 @@ class Words:
 @kernel
 def pick_words(count: int, indices: Longs, source: Longs, stride: int, width: int, out: Longs) -> None:
     """Copy `width` words from each of `indices`, which is None for 0, 1, 2 and so on. `NO_ROW` gives `NO_ROW`."""
-    for at in range(thread_index(), count, thread_count()):
-        index = indices[at] if address_of(indices) != 0 else at
-        for word in range(width):
-            out[at * width + word] = source[index * stride + word] if index >= 0 else NO_ROW
+    if address_of(indices) == 0 and stride == width:
+        for at in range(thread_index(), count * width, thread_count()):
+            out[at] = source[at]
+    elif address_of(indices) != 0 and width == 1:
+        for at in range(thread_index(), count, thread_count()):
+            out[at] = source[indices[at] * stride] if indices[at] >= 0 else NO_ROW
+    else:
+        for at in range(thread_index(), count, thread_count()):
+            index = indices[at] if address_of(indices) != 0 else at
+            for word in range(width):
+                out[at * width + word] = source[index * stride + word] if index >= 0 else NO_ROW
 
 
 @kernel

@@ -50,7 +50,15 @@ class Driven:
         """Give each input these rows, and return the size of each batch that comes out."""
         offsets = np.arange(self.offset, self.offset + len(keys))
         self.offset += len(keys)
-        columns = {"key": keys, "x": offsets, "ts": times_ms, TIME: times_ms * 1000, SOURCE: 0 * keys, OFFSET: offsets}
+        columns = {
+            " x": offsets,
+            "key": keys,
+            "x": offsets,
+            "ts": times_ms,
+            TIME: times_ms * 1000,
+            SOURCE: 0 * keys,
+            OFFSET: offsets,
+        }
         batch = Batch.from_arrow(pa.record_batch(columns))
         return [out.rows for input in range(self.inputs) for out in self.operator.receive(batch, input)]
 
@@ -101,6 +109,19 @@ def test_rows_that_can_no_longer_matter_are_freed_while_their_keys_live_on(name)
         driven.advance(step)
         held.append(driven.operator.state_bytes)
     assert max(held[80:]) <= 1.5 * max(held[:80])
+
+
+@pytest.mark.parametrize("window", [sg.session("100s"), sg.count_window(3)], ids=str)
+def test_a_row_costs_no_more_beside_ten_times_the_open_windows(window):
+    def work_per_row(rows):
+        driven = Driven(lambda a, b, span: a.key_by("key").window(window).aggregate(n=X.n_unique()))
+        for first in range(0, rows, 2000):
+            times = np.arange(first, first + 2000) * 300_000 // rows
+            driven.feed(np.arange(first, first + 2000), times)
+            driven.advance(int(times[-1]))
+        return driven.lane.allocated / rows
+
+    assert work_per_row(600_000) <= 2 * work_per_row(60_000)
 
 
 def test_a_hot_key_in_a_join_yields_bounded_batches():

@@ -8,7 +8,7 @@ import pytest
 from streamgpu.columns.batch import Batch
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.runs import Run, Runs
-from streamgpu.state.rows.sorting import SortKey, segments_of, sort_rows
+from streamgpu.state.rows.sorting import SortKey, contenders, segments_of, sort_rows
 from streamgpu.state.rows.spans import Spans
 from streamgpu.state.rows.store import RowStore
 from streamgpu.state.rows.waiting import WaitingRows
@@ -148,3 +148,21 @@ def test_waiting_rows_come_out_in_order_once_and_leave_nothing(lane):
     out += [batch.to_arrow(lane) for batch in waiting.release(1 << 62)]
     assert pa.concat_batches(out) == given.sort_by([("time", "ascending"), ("tie", "ascending")])
     assert waiting.held_bytes == 0
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("name", ["text", "float", "int"])
+def test_a_row_is_sifted_out_only_if_k_of_its_id_come_strictly_before_it(lane, name, descending):
+    data, ids, k = mixed(200), np.arange(200) % 7, 3
+    key = SortKey(Batch.from_arrow(data).words((name,), lane), descending)
+    kept = lane.download_array(contenders(key, k, up(ids, lane), 7, lane), np.uint8)[:200]
+    values = [
+        value if value is None else (value != value, value if value == value else 0) for value in data[name].to_pylist()
+    ]
+
+    def is_before(one, other):
+        return one is not None and (other is None or (one > other if descending else one < other))
+
+    assert 0 < kept.sum() < 150
+    for row in np.flatnonzero(kept == 0):
+        assert sum(is_before(values[other], values[row]) for other in np.flatnonzero(ids == ids[row])) >= k
