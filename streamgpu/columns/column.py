@@ -60,8 +60,11 @@ class ArrowColumn:
     """Values on the host."""
 
     array: pa.Array
-    uploaded: tuple[Lane, WordColumn] | None = field(default=None, repr=False)
-    """Its words on the last lane that asked, so that neighbouring bolts share one upload."""
+    uploaded: dict[Lane | None, WordColumn] = field(default_factory=dict, repr=False)
+    """Its words on each GPU lane that has asked, and under None on the CPU.
+
+    They last as long as it does, since tasks on other threads may share it and hold their bare addresses.
+    """
 
     @property
     def type(self) -> pa.DataType:

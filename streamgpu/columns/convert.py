@@ -36,10 +36,9 @@ def to_words(column: Column, lane: Lane) -> WordColumn:
     if isinstance(column, WordColumn):
         return column
     assert isinstance(column, ArrowColumn), "a struct has no words"
-    uploaded = column.uploaded
-    if uploaded is None or uploaded[0] is not lane:
-        uploaded = column.uploaded = lane, _upload(column.array, lane)
-    return uploaded[1]
+    user = lane if lane.device.is_gpu else None
+    # If two threads convert it at once, both must get the one copy that it keeps.
+    return column.uploaded.get(user) or column.uploaded.setdefault(user, _upload(column.array, lane))
 
 
 def to_arrow(column: Column, rows: int, lane: Lane) -> pa.Array:

@@ -58,3 +58,10 @@ def test_prefix_sums_equal_numpy(count, lane):
     values = np.random.default_rng(count).integers(0, 1 << 40, count)
     sums = lane.download_array(prefix_sums(lane.upload(values), count, lane))
     assert sums.tolist() == [0, *np.cumsum(values).tolist()]
+
+
+def test_a_columns_words_last_when_another_task_converts_it_too(lane):
+    batch = Batch.from_arrow(pa.record_batch({"x": [1, None, 3]}))
+    words = batch.words(("x",), lane)
+    batch.words(("x",), lane.device.lane())
+    assert batch.words(("x",), lane) is words
