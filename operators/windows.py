@@ -46,7 +46,7 @@ def tumbling(size: Duration, *, timezone: str | None = None) -> Window:
     >>> tumbling("60s")
     tumbling("1m")
     """
-    size_us = _whole_milliseconds(size, "size")
+    size_us = whole_milliseconds(size, "size")
     if timezone is not None:
         if size_us % (DAY_SECONDS * SECOND_US):
             raise mistake(f'timezone= is for calendar days, so size={size!r} must be whole days, such as "1d".')
@@ -65,7 +65,7 @@ def hopping(size: Duration, *, every: Duration) -> Window:
     >>> hopping("10s", every="2s")
     hopping("10s", every="2s")
     """
-    return Window(_whole_milliseconds(size, "size"), _whole_milliseconds(every, "every"))
+    return Window(whole_milliseconds(size, "size"), whole_milliseconds(every, "every"))
 
 
 def session(gap: Duration) -> Window:
@@ -74,7 +74,7 @@ def session(gap: Duration) -> Window:
     >>> session("30m")
     session("30m")
     """
-    gap_us = _whole_milliseconds(gap, "gap")
+    gap_us = whole_milliseconds(gap, "gap")
     return Window(gap_us, gap_us, "session")
 
 
@@ -89,7 +89,7 @@ def count_window(rows: int) -> Window:
     return Window(0, 0, "count", _rows=int(rows))
 
 
-def _whole_milliseconds(value: Duration, what: str) -> int:
+def whole_milliseconds(value: Duration, what: str) -> int:
     duration_us = parse_duration(value, what)
     if duration_us % MILLISECOND_US:
         raise mistake(f"{what}={value!r} must be a whole number of milliseconds, as a window's bounds are.")

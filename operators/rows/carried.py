@@ -102,7 +102,7 @@ def with_words(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
 
 
 def stored_schema(schema: pa.Schema) -> pa.Schema:
-    return pa.schema([(_STORED.get(field.name, field.name), _stored_type(field.type)) for field in schema])
+    return pa.schema([(_STORED.get(field.name, field.name), stored_type(field.type)) for field in schema])
 
 
 def to_part(schema: pa.Schema, keys: Sequence[str], batches: Iterable[Batch], lane: Lane) -> Part:
@@ -115,7 +115,7 @@ def from_part(batch: pa.RecordBatch) -> Batch:
     return Batch.from_arrow(batch.rename_columns([_CARRIED.get(name, name) for name in batch.schema.names]))
 
 
-def _stored_type(type: pa.DataType) -> pa.DataType:
+def stored_type(type: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(type):
-        return _stored_type(type.value_type)
+        return stored_type(type.value_type)
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(type, type)

@@ -16,24 +16,25 @@ from streamgpu.checkpoints.model import Part, StoredBolt, TaskState
 from streamgpu.columns.batch import HIDDEN, ORDER, TIME, Batch
 from streamgpu.columns.column import WORD_BYTES, ArrowColumn, WordColumn
 from streamgpu.columns.elements.widen import widen_elements
-from streamgpu.core.time import BEFORE_ALL_US, format_duration
+from streamgpu.core.time import BEFORE_ALL_US, MILLISECOND_US, format_duration
 from streamgpu.expr.identity import identity, readable
 from streamgpu.expr.resolve import Typed
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import Floats, Longs, atomic_add_float, thread_count, thread_index
 from streamgpu.operators.base import StatefulOperator
+from streamgpu.operators.rows.carried import stored_schema, stored_type
 from streamgpu.operators.spec import Intake, Site, StatefulSpec, Use
+from streamgpu.operators.summary.base import BOUND
 from streamgpu.operators.vectors import search
 from streamgpu.operators.vectors.features import Features
 
 ASSIGNED = pa.schema({"cluster": pa.int64(), "distance": pa.float64()})
-_BOUND = pa.timestamp("us", "UTC")
 _ROW = "row."
 _MAX_ROWS = 1 << 16
 
 
 def centers_schema(width: int) -> pa.Schema:
-    bounds = dict.fromkeys(("window_start", "window_end"), _BOUND)
+    bounds = dict.fromkeys(("window_start", "window_end"), BOUND)
     return pa.schema({**bounds, "cluster": pa.int64(), "center": pa.list_(pa.float64(), width), "rows": pa.int64()})
 
 
@@ -68,7 +69,7 @@ class KMeans(StatefulSpec):
     def waiting_schema(self, use: Use) -> pa.Schema:
         hidden = TIME, *(ORDER if self.intakes(use)[0].order else ())
         types = {name: typed.type for name, typed in self.columns(use).items()} | dict.fromkeys(hidden, pa.int64())
-        return pa.schema({name: _stored_type(type) for name, type in types.items()})
+        return pa.schema({name: stored_type(type) for name, type in types.items()})
 
     def intakes(self, use: Use) -> Sequence[Intake]:
         return [Intake(self.columns(use), order=use.order and self.passed is not None)]
@@ -98,8 +99,8 @@ class KMeans(StatefulSpec):
             return "it had {} centres of {} elements, not {} of {}".format(*was["shape"], *now["shape"])
         if list(map(identity, was["vector"])) != list(map(identity, now["vector"])):
             return f"its vector was {', '.join(map(readable, was['vector']))}, not {self.features}"
-        waiting = stored.parts["waiting"]
-        if waiting.rows and (lacking := [each for each in self.waiting_schema(use) if each not in waiting.schema]):
+        waiting, needed = stored.parts["waiting"], stored_schema(self.waiting_schema(use))
+        if waiting.rows and (lacking := [each for each in needed if each not in waiting.schema]):
             return f"the rows that wait in it lack {lacking[0].name.removeprefix(_ROW)!r} of type {lacking[0].type}"
         return None
 
@@ -111,6 +112,7 @@ class _Clusterer(StatefulOperator):
     def __init__(self, spec: KMeans, use: Use, site: Site) -> None:
         self._spec, self._bolt, self._lane = spec, use.bolt, site.lane
         self._schema = spec.waiting_schema(use)
+        self._stored_names = stored_schema(self._schema).names
         self._watermark_us = BEFORE_ALL_US
         self._period = BEFORE_ALL_US // spec.every_us
         """The one whose rows are assigned as they come."""
@@ -199,7 +201,9 @@ class _Clusterer(StatefulOperator):
         self._place(centers)
         if spec.passed is None:
             count, end_us = len(centers), (period + 1) * spec.every_us
-            bounds = [pa.repeat(pa.scalar(each, _BOUND), count) for each in (end_us - spec.every_us, end_us)]
+            bounds = [
+                pa.repeat(pa.scalar(each // MILLISECOND_US, BOUND), count) for each in (end_us - spec.every_us, end_us)
+            ]
             columns = [*bounds, np.arange(count), _lists(centers), counts.astype(np.int64)]
             rows = pa.record_batch(columns, schema=centers_schema(centers.shape[1]))
             yield Batch.from_arrow(rows.append_column(TIME, pa.repeat(end_us - 1, count)))
@@ -218,7 +222,9 @@ class _Clusterer(StatefulOperator):
             "weight": self._weights,
             "sums": _lists(self._sums_on_host()),
         }
-        waiting = pa.Table.from_batches([rows for _, rows in self._waiting], self._schema)
+        waiting = pa.Table.from_batches([rows for _, rows in self._waiting], self._schema).rename_columns(
+            self._stored_names
+        )
         facts = self._spec.facts() | {"watermark_us": self._watermark_us, "moved": self._moved}
         return TaskState(facts, {"centers": Part(pa.table(centers), ()), "waiting": Part(waiting, ())})
 
@@ -231,13 +237,7 @@ class _Clusterer(StatefulOperator):
         self._weights = table["weight"].to_numpy()
         self._sums, self._summed = self._lane.upload(sums.copy()), True
         for rows in read("waiting"):
-            self._wait(rows.select(self._schema.names))
-
-
-def _stored_type(type: pa.DataType) -> pa.DataType:
-    """A checkpoint has no dictionaries and no views."""
-    views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    return type.value_type if pa.types.is_dictionary(type) else views.get(type, type)
+            self._wait(rows.select(self._stored_names).rename_columns(self._schema.names))
 
 
 def _as_type(array: pa.Array, type: pa.DataType) -> pa.Array:

@@ -47,8 +47,8 @@ class Joining:
     ) -> Stream:
         """Pair each row with those of `other` that have equal keys. A null key matches nothing.
 
-        `other` may be a table to look rows up in: a pyarrow table, a bounded spout, or a `KafkaSpout`, whose messages
-        replace and delete one another by their key.
+        `other` may be a table to look rows up in: a pyarrow table or a data frame, a bounded spout, or a
+        `KafkaSpout`, whose messages replace and delete one another by their key.
 
         Or it is a stream, and then two rows match only if they are at most `within` apart, or the right one is later
         by an amount `between` two durations (which may be negative), or they are in the same `window`. With none of
@@ -67,13 +67,13 @@ class Joining:
             raise mistake(f"{joiner.who} has {' and '.join(bounds)}. Give one.")
         if isinstance(other, Joining):
             return joiner.streams(cast("Stream", other), keys, interval_us(within, between), window, unbounded)
-        if not isinstance(other, pa.Table | pa.RecordBatch | Spout):
+        if not isinstance(other, Spout) and not hasattr(other, "__arrow_c_stream__"):
             raise mistake(f"{joiner.who} joins a stream, a pyarrow table or a spout, not {type(other).__name__}.")
         if bounds:
             raise mistake(
                 f"{joiner.who} has {bounds[0]}, but a table has no time. Make it a stream with topology.spout()."
             )
-        return joiner.lookup(other, keys)
+        return joiner.lookup(other if isinstance(other, Spout) else pa.table(other), keys)
 
     def join_asof(
         self,
@@ -141,10 +141,9 @@ class Joining:
         reverse: bool | Sequence[bool] = False,
         ties: bool = False,
         rank: str | None = None,
-        device: str | None = None,
     ) -> Stream:
         """The `k` largest rows so far, as an updating stream. See `KeyedStream.top_k`."""
-        return Keyed(cast("Stream", self), {}, None, device).top_k(k, by, reverse, ties, rank, None)
+        return Keyed(cast("Stream", self), {}, None, None).top_k(k, by, reverse, ties, rank, None)
 
 
 class KeyedJoining:
@@ -158,38 +157,28 @@ class KeyedJoining:
         reverse: bool | Sequence[bool] = False,
         ties: bool = False,
         rank: str | None = None,
-        parallelism: int | None = None,
-        device: str | None = None,
     ) -> Stream:
         """Each key's `k` largest rows so far, or its smallest if `reverse`, as an updating stream. Nulls come last.
 
         Of rows that are equal in `by` the earlier wins, unless `ties`: then they share a rank, and all get in.
         `rank` names a new column for each row's rank, from 1.
         """
-        return self._keyed(parallelism, device).top_k(k, by, reverse, ties, rank, None)
+        return self._keyed().top_k(k, by, reverse, ties, rank, None)
 
-    def in_order(
-        self,
-        *,
-        forget_after: Duration | None = None,
-        unbounded: bool = False,
-        parallelism: int | None = None,
-        device: str | None = None,
-    ) -> OrderedStream:
+    def in_order(self, *, forget_after: Duration | None = None, unbounded: bool = False) -> OrderedStream:
         """Take each key's rows in event order, for a `with_columns` that looks back over them.
 
         A key starts afresh after a silence of `forget_after`. On an unbounded stream, features that count rows need
         that or `unbounded=True`.
         """
         forget_us = checks.optional_duration(forget_after, "forget_after")
-        return OrderedStream(self._keyed(parallelism, device), forget_us, unbounded)
+        return OrderedStream(self._keyed(), forget_us, unbounded)
 
-    def _keyed(self, parallelism: int | None, device: str | None) -> Keyed:
+    def _keyed(self) -> Keyed:
         keyed = cast("KeyedStream", self)
         if keyed._emit_us is not None:
             raise mistake("key_by(emit=) is for aggregate(). This bolt emits each change as it happens.")
-        tasks = keyed._parallelism if parallelism is None else parallelism
-        return Keyed(keyed._stream, keyed._keys, tasks, device or keyed._device)
+        return Keyed(keyed._stream, keyed._keys, keyed._parallelism, keyed._device)
 
 
 class WindowedJoining:

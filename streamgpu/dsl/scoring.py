@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.core.location import mistake
-from streamgpu.core.time import Duration, parse_duration
+from streamgpu.core.time import Duration
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
 from streamgpu.dsl.nodes import add_node, automatic_name
@@ -26,6 +26,7 @@ from streamgpu.operators.models.scoring import Score
 from streamgpu.operators.vectors.features import features_of, is_list, points_of
 from streamgpu.operators.vectors.kmeans import ASSIGNED, KMeans, centers_schema
 from streamgpu.operators.vectors.nearest import Nearest
+from streamgpu.operators.windows import whole_milliseconds
 from streamgpu.planner.graph import Edge, Port, Transform, Union
 
 if TYPE_CHECKING:
@@ -82,21 +83,21 @@ class Scoring:
         *,
         every: Duration,
         half_life: Duration | None = None,
-        emit: str = "rows",
+        output: str = "rows",
         device: str | None = None,
     ) -> Stream:
         """Add each row's `cluster` and its `distance` from the centre. The centres start as the rows of `centers`.
 
         They move at the end of each period of `every` in event time. With `half_life`, earlier rows count for less.
-        `emit="centers"` gives the centres after each move, in place of the rows.
+        `output="centers"` gives the centres after each move, in place of the rows.
         """
         stream = cast("Stream", self)
         name = automatic_name(stream._graph, "kmeans")
         who, points = f'bolt "{name}"', points_of(centers, "centers")
         features = features_of(_pieces(stream, who, vector), points.shape[1], who, "each centre")
         require_time(stream._port, "kmeans")
-        times = parse_duration(every, "every"), checks.optional_duration(half_life, "half_life")
-        if check_choice("emit", emit, ("rows", "centers")) == "centers":
+        times = whole_milliseconds(every, "every"), checks.optional_duration(half_life, "half_life")
+        if check_choice("output", output, ("rows", "centers")) == "centers":
             passed, schema = None, centers_schema(features.width)
         else:
             passed, schema = _passed(stream, who), _with(stream, who, ASSIGNED)
@@ -157,8 +158,6 @@ class KeyedScoring:
         min_samples: int | None = None,
         forget_after: Duration | None = None,
         unbounded: bool = False,
-        parallelism: int | None = None,
-        device: str | None = None,
     ) -> Stream:
         """Add `anomaly_score`: how many standard deviations `value` is from the mean of its key's earlier rows.
 
@@ -174,8 +173,7 @@ class KeyedScoring:
         gap = abs(values - values.rolling_mean(window_size, min_samples=min_samples).shift())
         spread = values.rolling_std(window_size, min_samples=min_samples).shift()
         score = when((gap == 0) & spread.is_not_null()).then(0.0).otherwise(gap / spread)
-        rows = keyed.in_order(forget_after=forget_after, unbounded=unbounded, parallelism=parallelism, device=device)
-        return rows.with_columns(anomaly_score=score)
+        return keyed.in_order(forget_after=forget_after, unbounded=unbounded).with_columns(anomaly_score=score)
 
 
 def _pieces(stream: Stream, who: str, vector: Vector) -> list[Typed]:

@@ -143,9 +143,9 @@ class Stream(Iterating, Joining, Scoring):
     def key_by(
         self, *keys: str | Expr, emit: Duration | None = None, parallelism: int | None = None, device: str | None = None
     ) -> KeyedStream:
-        """Group rows by these columns or expressions. The options are for the `aggregate` that follows.
+        """Group rows by these columns or expressions. The options are for the bolt that the next call adds.
 
-        With `emit`, its changes go out only that often.
+        With `emit`, an `aggregate`'s changes go out only that often.
         """
         from streamgpu.dsl.windowed import KeyedStream
 

@@ -50,8 +50,8 @@ CASES = {
     ),
     "anomaly_score": suite.Case(
         {"in": TABLE},
-        lambda stream, parallelism: stream.key_by("k").anomaly_score(
-            "x", HISTORY, min_samples=3, forget_after="1h", parallelism=parallelism
+        lambda stream, parallelism: stream.key_by("k", parallelism=parallelism).anomaly_score(
+            "x", HISTORY, min_samples=3, forget_after="1h"
         ),
         anomaly_scores,
     ),

@@ -94,7 +94,7 @@ def test_keys_may_be_expressions_and_integers_of_other_widths():
 
 def test_an_updating_stream_can_be_looked_up(duck):
     def build(stream, tasks):
-        return stream.key_by("key").top_k(1, by="id", parallelism=tasks).join(ONCE, left_on="key", right_on="name")
+        return stream.key_by("key", parallelism=tasks).top_k(1, by="id").join(ONCE, left_on="key", right_on="name")
 
     expected = answer(duck, QUERY.format("") + " QUALIFY id = max(id) OVER (PARTITION BY key)", e=EVENTS, t=ONCE)
     check_row_by_row(build, expected, events=EVENTS)
@@ -106,3 +106,11 @@ def test_a_bad_record_in_a_table_stops_the_run_and_is_named(tmp_path):
     collect(stream.join(FileSpout(tmp_path / "t.csv", schema=ONCE.schema), "name"))
     with pytest.raises(sg.DataError, match=r'table of bolt "join-1": a bad record at .*t\.csv:3'):
         topology.run()
+
+
+def test_a_data_frame_serves_as_a_table():
+    frame = pytest.importorskip("polars").DataFrame({"key": ["a", "b"], "label": ["first", "second"]})
+    topology, stream = source({"key": ["b", "c"]})
+    out = collect(stream.join(frame, on="key", how="left"))
+    topology.run(device="cpu")
+    assert rows(out.table()) == [("b", "second"), ("c", None)]

@@ -29,7 +29,7 @@ def test_the_top_rows_of_each_window_equal_duckdbs(variant, device_name, duck, s
 @variants
 def test_the_running_top_rows_come_to_duckdbs(variant, device_name, duck, rank):
     def build(stream, tasks):
-        return stream.key_by("x").top_k(3, by="key", reverse=True, rank=rank, parallelism=tasks)
+        return stream.key_by("x", parallelism=tasks).top_k(3, by="key", reverse=True, rank=rank)
 
     place = "row_number() OVER (PARTITION BY x ORDER BY key NULLS LAST, ts, id)"
     expected = answer(duck, f"SELECT *{f', {place} AS place' if rank else ''} FROM e QUALIFY {place} <= 3", e=EVENTS)
@@ -66,8 +66,8 @@ def test_deduplication_equals_duckdbs(variant, device_name, duck, within):
 def test_rolling_features_equal_duckdbs(variant, device_name, duck):
     def build(stream, tasks):
         return (
-            stream.key_by("key")
-            .in_order(forget_after="400ms", parallelism=tasks)
+            stream.key_by("key", parallelism=tasks)
+            .in_order(forget_after="400ms")
             .with_columns(
                 before=sg.col("key").shift(2),
                 total=X.rolling_sum(3),
@@ -101,7 +101,7 @@ def test_exponential_means_equal_polars(variant, device_name):
         return {"a": x.ewm_mean(span=4), "b": x.ewm_mean(half_life=2, adjust=False), "c": x.ewm_mean(com=0.5)}
 
     def build(stream, tasks):
-        return stream.key_by("key").in_order(unbounded=True, parallelism=tasks).with_columns(**means(X))
+        return stream.key_by("key", parallelism=tasks).in_order(unbounded=True).with_columns(**means(X))
 
     in_order = pl.from_arrow(EVENTS).sort("ts", "id")
     expected = in_order.with_columns(**{name: each.over("key") for name, each in means(pl.col("x")).items()})

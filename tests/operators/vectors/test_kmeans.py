@@ -28,7 +28,7 @@ def expected():
 
 def build(topology, stream):
     assigned = stream.kmeans(["x", "y"], START, every="1s")
-    centers = stream.kmeans(["x", "y"], START, every="1s", emit="centers")
+    centers = stream.kmeans(["x", "y"], START, every="1s", output="centers")
     return collect(assigned.select("id", "cluster"), "rows"), collect(centers, "centers")
 
 
