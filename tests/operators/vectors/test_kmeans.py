@@ -36,7 +36,7 @@ def check(rows, centers):
     clusters, _, by_period = expected()
     assert rows.sort_by("id").to_pydict() == {"id": list(range(COUNT)), "cluster": clusters.tolist()}
     centers = centers.sort_by([("window_start", "ascending"), ("cluster", "ascending")])
-    assert (centers["window_end"].cast(pa.int64()).to_numpy()[:: len(START)] // 10**6 - 1).tolist() == list(by_period)
+    assert (centers["window_end"].cast(pa.int64()).to_numpy()[:: len(START)] // 1000 - 1).tolist() == list(by_period)
     np.testing.assert_allclose(centers["center"].to_pylist(), np.concatenate(list(by_period.values())), atol=1e-12)
     assert sum(centers["rows"].to_pylist()) == COUNT
 
