@@ -175,7 +175,7 @@ class _Windows(_Aggregator, StatefulOperator):
 
     def process(self, batch: Batch) -> Iterable[Batch]:
         self._saved = None
-        is_partial = self._plan.layout.parts[0].name in batch.columns
+        is_partial = any(part.name in batch.columns for part in self._plan.layout.parts)
         (self._table.merge if is_partial else self._table.add)(batch)
         return ()
 

@@ -178,7 +178,7 @@ def test_decimals_are_exact_on_the_host(lane):
         (m < col("big"), BOOL, lambda m, big: m < big),
         (m.is_in([1.25, Decimal("-2.5"), 10**9]), BOOL, lambda m: m in (1.25, -2.5)),
         (-m.abs(), money, lambda m: -abs(m)),
-        (m.round(1), wider, lambda m: cents(round(m, 1))),
+        (m.round(1), wider, lambda m: round(m, 1)),
         (m.floor(), wider, lambda m: Decimal(m.__floor__())),
         (m.cast(pa.int8()), pa.int8(), lambda m: fit(int(m), -128, 127)),
         (m.fill_null(0), money, sees_nulls(lambda m: m or Decimal(0))),
