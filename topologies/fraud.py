@@ -31,8 +31,8 @@ def kilometres(lat: float, lon: float, other_lat: float, other_lon: float) -> fl
 
 def example_model(features: NDArray[np.float64]) -> NDArray[np.float64]:
     """A logistic model whose weights were made up, not trained. Pass your own as `model`."""
-    logits: NDArray[np.float64] = features @ np.array([2.0, 0.5, 1.2]) - 14
-    return 1 / (1 + np.exp(-logits))
+    logits = features @ np.array([2.0, 0.5, 1.2]) - 14
+    return np.asarray(1 / (1 + np.exp(-logits)), np.float64)
 
 
 def build(
