@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 from streamgpu.connectors.kafka import io_thread
 from streamgpu.connectors.kafka.cluster import EARLIEST, LATEST, Cluster
@@ -53,6 +54,9 @@ class Inbox(Route):
         self.polled_at = time.monotonic()
         self.parked = False
         """Its buffer was taken away, and nothing is fetched until it is polled again."""
+        self.arrived: Callable[[], None] = lambda: None
+        """Called for the first fetch after its reader has found it empty."""
+        self._awaited = False
         self._lock = threading.Lock()
         self._fetched: deque[tuple[Batches, int]] = deque()
         self._put_bytes = self._taken_bytes = 0
@@ -71,11 +75,16 @@ class Inbox(Route):
         nbytes = batches.data.size + batches.table.nbytes + _OBJECT_BYTES
         self._put_bytes += nbytes
         self._fetched.append((batches, nbytes))
+        if self._awaited:
+            self._awaited = False
+            self.arrived()
 
     def take(self, max_bytes: int) -> list[Batches]:
         with self._lock:
             self.asked_bytes, self.polled_at, self.parked = max_bytes, time.monotonic(), False
+            self._awaited = True  # Before looking, so that a fetch which comes now is either seen or reported.
             if taken := self._take(max_bytes):
+                self._awaited = False
                 self.offset = min(taken[-1].next_offset, self.stop)
             return taken
 

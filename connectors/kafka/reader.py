@@ -1,7 +1,7 @@
 """One run's view of a topic: where its partitions start and end, and their readers."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from streamgpu.connectors.kafka import io_thread
 from streamgpu.connectors.kafka.cluster import Cluster
@@ -147,3 +147,7 @@ class PartitionReader(Partition):
 
     def close(self) -> None:
         self._topic.release(self._fetcher, self._inbox)
+
+    def _report_arrivals(self, arrived: Callable[[], None]) -> bool:
+        self._inbox.arrived = arrived
+        return True

@@ -1,7 +1,7 @@
 """The contract of a source. The engine owns the loop: it lists partitions, opens them and polls them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -35,6 +35,10 @@ class Partition(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what `Spout.open` took. Called once, however the run ends."""
+
+    def _report_arrivals(self, arrived: Callable[[], None]) -> bool:
+        """Return whether it will call `arrived`, from any thread, when rows come after a `poll` that gave None."""
+        return False
 
 
 class Spout(ABC):

@@ -224,6 +224,7 @@ class Feed:
             self._notice,
             self._latency_seconds,
             lambda: (min(map(host.batch_bytes, self._devices)), host.batch_seconds()),
+            self._wake_first,
         )
         if isinstance(self.read.spout, DecodingSpout):
             self.poller.limit_columns(sum(1 for field in self._stage.decoded or () for _ in leaves(field.type)))
@@ -294,6 +295,10 @@ class Feed:
 
     def _put(self, entry: Entry) -> None:
         self.sequencer.arrive(self.sequencer.issue(), entry)
+
+    def _wake_first(self) -> None:
+        if (epoch := self.epoch) is not None and epoch.wakers:
+            epoch.wakers[0]()
 
     @staticmethod
     def _wake(epoch: Epoch | None) -> None:

@@ -31,6 +31,7 @@ class Reader:
     """When it was first found at its end, with no row since."""
     polled_at: float = 0.0
     idle: bool = False
+    reports_arrivals: bool = False
 
 
 class Partitions:

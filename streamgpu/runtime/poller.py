@@ -1,8 +1,10 @@
 """Decides which of a spout's partitions is read next, when, and how much of it."""
 
+import functools
 import heapq
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -23,6 +25,8 @@ _MAX_OPEN_BOUNDED = 128  # Each may hold a file and a decompressor.
 _MIN_BATCH_BYTES = 64 << 10
 _FIRST_BACKOFF_SECONDS = 0.001
 _MAX_LINGER_SECONDS = 1.0
+_MAX_SLEEP_SECONDS = 0.25
+"""Between the polls of a partition that is at its end, and will say when it has rows."""
 _DISCOVERY_SECONDS = 1.0
 _DECODED_GROWTH = 16
 _SHORT_RECORD_BYTES = 16
@@ -60,10 +64,12 @@ class Poller:
         notify: Callable[[Change | Silence], None],
         latency_seconds: float,
         allowance: Callable[[], tuple[int, float]],
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
         """`largest_us(name, default)` is how far a partition has got in event time.
 
         `allowance()` is how many bytes a batch may now have, and how long it may take for other jobs' sake.
+        `wake()` asks for a poll, from any thread.
         """
         self._bounded = read.spout.bounded
         self._schema = schema
@@ -78,6 +84,8 @@ class Poller:
         self._budget_seconds = latency_seconds / 4
         self._linger_seconds = min(self._budget_seconds, _MAX_LINGER_SECONDS)
         self._allowance = allowance
+        self._wake = wake
+        self._arrived: deque[Reader] = deque()
         most_bytes, most_seconds = allowance()
         self._max_bytes = most_bytes if most_seconds == math.inf else min(most_bytes, _MIN_BATCH_BYTES)
         self._columns = 0
@@ -111,6 +119,8 @@ class Poller:
         now = clock()
         if now >= self._discover_at:
             self._discover(now)
+        while self._arrived:
+            self._end_rest(self._arrived.popleft())
         while self._resting and self._resting[0][0] <= now:
             self._make_due(heapq.heappop(self._resting)[2])
         limit_us = self._resume_paused()
@@ -193,7 +203,7 @@ class Poller:
         self._watch_idleness(reader, at_end, now)
         if chunk is None:
             reader.has_backlog = not at_end
-            self._rest(reader, now)
+            self._rest(reader, now, at_end)
             return None
         reader.backoff_seconds = 0.0
         reader.has_backlog = bool(self._bounded or reader.lag or chunk.nbytes >= self._max_bytes // 2)
@@ -236,6 +246,7 @@ class Poller:
         before = len(self._live)
         while self._partitions.unopened and not (self._bounded and len(self._live) >= _MAX_OPEN_BOUNDED):
             reader = self._partitions.open_next()
+            reader.reports_arrivals = reader.partition._report_arrivals(functools.partial(self._hear, reader))
             self._live.add(reader)
             self._make_due(reader)
         return len(self._live) > before
@@ -243,9 +254,24 @@ class Poller:
     def _make_due(self, reader: Reader) -> None:
         heapq.heappush(self._due, (self._largest_us(reader.name, BEFORE_ALL_US), next(self._turn), reader))
 
-    def _rest(self, reader: Reader, now: float) -> None:
-        reader.backoff_seconds = min(self._linger_seconds, 2 * reader.backoff_seconds or _FIRST_BACKOFF_SECONDS)
+    def _rest(self, reader: Reader, now: float, at_end: bool) -> None:
+        """With an idle timeout it is the polls that move time on, so they stay frequent."""
+        longest = self._linger_seconds
+        if reader.reports_arrivals and at_end and self._idle_seconds is None:
+            longest = max(longest, _MAX_SLEEP_SECONDS)
+        reader.backoff_seconds = min(longest, 2 * reader.backoff_seconds or _FIRST_BACKOFF_SECONDS)
         heapq.heappush(self._resting, (now + reader.backoff_seconds, next(self._turn), reader))
+
+    def _hear(self, reader: Reader) -> None:
+        """Any thread may call this."""
+        self._arrived.append(reader)
+        self._wake()
+
+    def _end_rest(self, reader: Reader) -> None:
+        """One that has given a chunk since is left to linger."""
+        if reader.backoff_seconds and any(entry[2] is reader for entry in self._resting):
+            self._resting = sorted(entry for entry in self._resting if entry[2] is not reader)
+            self._make_due(reader)
 
     def _gather(self, partition: Partition, clock: Callable[[], float]) -> Chunk | pa.RecordBatch | None:
         """A live spout's small batches are merged. A bounded one has all that it needs to fill its own."""

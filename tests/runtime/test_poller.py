@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from streamgpu.connectors import MemorySpout
 from streamgpu.core.blame import Blame
+from streamgpu.core.spout import Partition
 from streamgpu.planner.graph import Read
 from streamgpu.runtime.pace import Pace
 from streamgpu.runtime.partitions import Partitions
@@ -15,12 +16,12 @@ from tests.harness import Pushed
 MEGABYTE = 1 << 20
 
 
-def started(spout):
+def started(spout, wake=lambda: None):
     blame = Blame("spout")
     partitions = Partitions(spout, blame, None)
     partitions.start()
     pace, allowance = Pace(), lambda: (MEGABYTE, math.inf)
-    poller = Poller(Read(spout, None), spout.schema, partitions, blame, {}.get, pace, [].append, 0.1, allowance)
+    poller = Poller(Read(spout, None), spout.schema, partitions, blame, {}.get, pace, [].append, 0.1, allowance, wake)
     poller.start(0.0)
     return poller
 
@@ -35,6 +36,23 @@ def test_a_trickle_is_gathered_for_a_quarter_of_the_latency():
     assert poller.poll(lambda: 0.024) is None
     assert poller.next_poll_at == 0.025
     assert poller.poll(lambda: 0.025)[1]["n"].to_pylist() == [2, 3]
+
+
+def test_a_partition_that_reports_arrivals_is_seldom_polled_and_read_at_once(monkeypatch):
+    spout, reports, wakes = Pushed({"n": pa.int64()}), [], []
+    monkeypatch.setattr(Partition, "_report_arrivals", lambda _, arrived: reports.append(arrived) or True)
+    poller, now, polls = started(spout, lambda: wakes.append(1)), 0.0, 0
+    while now < 10:
+        assert poller.poll(lambda: now) is None  # noqa: B023
+        polled_at, now, polls = now, poller.next_poll_at, polls + 1
+    assert polls < 70
+    spout.push(n=[1])
+    assert poller.poll(lambda: polled_at) is None
+    reports[0]()
+    assert wakes == [1] and poller.poll(lambda: polled_at)[1].num_rows == 1
+    spout.push(n=[2])
+    reports[0]()
+    assert poller.poll(lambda: polled_at) is None, "a trickle is still gathered"
 
 
 def test_a_full_batch_does_not_wait():

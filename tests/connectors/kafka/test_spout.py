@@ -1,6 +1,7 @@
 """KafkaSpout against a real broker, on messages that confluent-kafka wrote."""
 
 import random
+import threading
 import time
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
@@ -269,3 +270,18 @@ def test_what_has_arrived_is_merged_into_one_chunk(kafka):
         assert (partition.position()["offset"], partition.lag()) == (0, 20)
         read = Read().until(spout, [partition], 20)
     assert (read.numbers, len(read.chunks)) == (list(range(20)), 1)
+
+
+def test_a_partition_that_was_found_empty_reports_its_next_message(kafka):
+    topic, read, arrived = kafka.create_topic(), Read(), threading.Event()
+    spout = bounded(kafka, topic, stop=None)
+    with opened(spout) as [partition]:
+        assert partition._report_arrivals(arrived.set)
+        for n in range(3):
+            read.poll(spout, partition)
+            assert not arrived.is_set()
+            produce(kafka, topic, [value(n)])
+            eventually(arrived.is_set)
+            arrived.clear()
+            read.poll(spout, partition)
+            assert read.numbers == list(range(n + 1))
