@@ -132,7 +132,7 @@ class _Writer(cloudpickle.Pickler):  # type: ignore[misc]
         if id(value) in self._hollow:
             return _hollow, (type(value),)
         if isinstance(value, LocalPath):
-            return str, (os.path.join(self._folder or "", value) if value else "",)
+            return str, (os.path.join(self._folder or "", str(value)) if value else "",)
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name.
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, _CACHED_FUNCTION) and not self._is_importable(value.__wrapped__):
