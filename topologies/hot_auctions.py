@@ -14,9 +14,15 @@ from streamgpu.connectors import FileSink, FileSpout, KafkaSpout
 BID = pa.schema({"auction": pa.int64(), "price": pa.int64(), "ts": pa.int64()})
 
 
-def build(source: str, servers: str | None = None, stop: str | None = None, out: str = "out") -> sg.Topology:
+def build(
+    source: str, servers: str | None = None, stop: str | None = None, out: str = "out", follow: bool = False
+) -> sg.Topology:
     """`source` is a file of JSON lines or, with `servers`, a topic. `stop="latest"` ends at the topic's end."""
-    spout = KafkaSpout(source, servers=servers, schema=BID, stop=stop) if servers else FileSpout(source, schema=BID)
+    spout: sg.Spout
+    if servers:
+        spout = KafkaSpout(source, servers=servers, schema=BID, stop=stop)
+    else:
+        spout = FileSpout(source, schema=BID, follow=follow)
 
     topology = sg.Topology("hot-auctions", latency="100ms")
     bids = topology.spout("bids", spout, event_time="ts", max_delay="2s")

@@ -1,30 +1,89 @@
-"""The reference job on made-up bids, in a folder that is removed afterwards."""
+"""The reference job on made-up bids, in a folder that is removed afterwards: first from a file, then live."""
 
+import json
+import math
+import random
 import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from streamgpu.cli.running import run_topology
+from streamgpu.core.time import SECOND_US
 from streamgpu.dsl.options import Options
+from streamgpu.runtime.report import Report
 from streamgpu.topologies import hot_auctions
 from streamgpu.topologies.bids import write_bids
 
 _SHOWN = 5
+_BURST_SECONDS = 0.05
+_BURST_BIDS = 1000
+_TIDE_SECONDS = 40
+_CHECKPOINT_US = 5 * SECOND_US
 
 
-def run_demo(events: int, threads: int | None, device: str) -> None:
+def run_demo(events: int, options: Options, live_seconds: float) -> Report:
+    """Return the report of the first part."""
+    with tempfile.TemporaryDirectory(prefix="streamgpu-demo-") as folder:
+        report = _from_a_file(Path(folder), events, replace(options, web=None))
+        if options.web is not None and live_seconds and not report.stopped:
+            _live(Path(folder), options, live_seconds)
+    print(f"\nThe job is in {hot_auctions.__file__}")
+    return report
+
+
+def _from_a_file(folder: Path, events: int, options: Options) -> Report:
     import pyarrow.parquet as pq
 
-    with tempfile.TemporaryDirectory(prefix="streamgpu-demo-") as folder:
-        source, out = Path(folder, "bids.jsonl"), Path(folder, "out")
-        topology = hot_auctions.build(str(source), out=str(out))
-        print(topology.explain(threads=threads, device=device))
-        print(f"\nWriting {events:,} bids as JSON. The first run also compiles its kernels.\n", flush=True)
-        write_bids(source, events)
-        run_topology(topology, Options.checked(threads=threads, device=device))
-        files = sorted(out.glob("auctions/*.parquet"))
-        rows = pq.read_table(files).sort_by([("total", "descending")]).slice(0, _SHOWN).to_pylist() if files else []
+    source, out = folder / "bids.jsonl", folder / "out"
+    topology = hot_auctions.build(str(source), out=str(out))
+    print(topology._explain(options, False))
+    print(f"\nWriting {events:,} bids as JSON. The first run also compiles its kernels.\n", flush=True)
+    write_bids(source, events)
+    report = run_topology(topology, options)
+    source.unlink()
+    files = sorted(out.glob("auctions/*.parquet"))
+    rows = pq.read_table(files).sort_by([("total", "descending")]).slice(0, _SHOWN).to_pylist() if files else []
     print(f"\nThe hottest auctions:\n  {'window start':<19} {'auction':>8} {'bids':>5} {'total':>11} {'top':>9}")
     for row in rows:
         start = f"{row['window_start']:%Y-%m-%d %H:%M:%S}"
         print(f"  {start} {row['auction']:>8} {row['bids']:>5} {row['total']:>11,} {row['top']:>9,}")
-    print(f"\nThe job is in {hot_auctions.__file__}")
+    return report
+
+
+def _live(folder: Path, options: Options, seconds: float) -> None:
+    source = folder / "live.jsonl"
+    topology = hot_auctions.build(str(source), out=str(folder / "live"), follow=True)
+    settings = replace(options.settings, checkpoint=folder / "state", interval_us=_CHECKPOINT_US)
+    print(f"\nNow the same job on live bids, for {seconds:g} s or until Ctrl-C. Open its dashboard.\n", flush=True)
+    with _bidding(source):
+        run_topology(topology, replace(options, settings=settings), seconds)
+
+
+@contextmanager
+def _bidding(file: Path) -> Iterator[None]:
+    """Append bids at a rate that ebbs and flows. A few are late, and a few are bad."""
+    stop, draw = threading.Event(), random.Random(7)
+
+    def bid(now_ms: int) -> str:
+        luck, auction, price = draw.random(), draw.randrange(1000, 11_000), round(10 ** draw.uniform(1, 6))
+        ts = now_ms - (5000 if luck < 1e-4 else draw.randrange(1500))
+        return f'{{"auction":{auction},"price":{json.dumps("n/a") if luck > 1 - 5e-5 else price},"ts":{ts}}}\n'
+
+    def append() -> None:
+        while not stop.wait(_BURST_SECONDS):
+            now = time.time()
+            count = round(_BURST_BIDS * (1 + 0.4 * math.sin(math.tau * now / _TIDE_SECONDS)))
+            writer.write("".join(bid(round(now * 1000)) for _ in range(count)).encode())
+
+    with file.open("wb", buffering=0) as writer:
+        thread = threading.Thread(target=append, name="streamgpu-demo", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()

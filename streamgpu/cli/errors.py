@@ -3,21 +3,15 @@
 import logging
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import typer
 
+from streamgpu.cli.logs import say
 from streamgpu.core.errors import BoltError, EngineError, StreamError, TopologyError
 from streamgpu.core.location import is_engine, redact
-
-
-class ToStderr(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since the live table replaces sys.stderr to keep lines above itself.
-        print(f"{record.levelname.capitalize()}: {self.format(record)}", file=sys.stderr)
 
 
 @contextmanager
@@ -36,19 +30,18 @@ def reported() -> Iterator[None]:
 
 
 def show(error: StreamError) -> None:
-    _print_cause(error)
-    print(f"{type(error).__name__}: {error}", file=sys.stderr)
+    say(f"{_cause(error)}{type(error).__name__}: {error}", logging.ERROR, error=type(error).__name__)
 
 
-def _print_cause(error: StreamError) -> None:
+def _cause(error: StreamError) -> str:
     """A user's exception is shown from their first frame, and a bug of ours in full. The rest need no traceback."""
     cause = error.__cause__
     if cause is None or not isinstance(error, BoltError | TopologyError | EngineError):
-        return
+        return ""
     trace = cause.__traceback__
     while trace is not None and is_engine(trace.tb_frame) and not isinstance(error, EngineError):
         trace = trace.tb_next
-    print(redact("".join(traceback.format_exception(type(cause), cause, trace))), end="", file=sys.stderr)
+    return redact("".join(traceback.format_exception(type(cause), cause, trace)))
 
 
 def _exit_at_once(status: int) -> None:

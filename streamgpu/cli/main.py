@@ -1,6 +1,6 @@
 """The commands."""
 
-import logging
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +8,11 @@ import typer
 
 from streamgpu.cli import checkpoints, simulate
 from streamgpu.cli import cluster as cluster_commands
-from streamgpu.cli.errors import ToStderr, reported
+from streamgpu.cli.dashboard import ui as serve_dashboard
+from streamgpu.cli.errors import reported
+from streamgpu.cli.examples import add_examples, epilog
 from streamgpu.cli.loading import load_topologies, load_topology
+from streamgpu.cli.logs import configure
 from streamgpu.cli.options import (
     AtEnd,
     Autoscale,
@@ -18,21 +21,32 @@ from streamgpu.cli.options import (
     DeviceName,
     File,
     Interval,
+    LogFormat,
+    LogLevel,
     Params,
+    ReportFile,
     Scheduler,
     Sharing,
+    StallAfter,
     Threads,
+    Ui,
+    UiHost,
+    UiPort,
+    UiToken,
     Workers,
+    one_of,
     options,
 )
+from streamgpu.cli.reporting import reporting
 from streamgpu.cli.running import run_topology
 from streamgpu.cli.schema import schema
 from streamgpu.cli.tenants import run_topologies
+from streamgpu.core.time import SECOND_US, parse_duration
 
 app = typer.Typer(
     help="Stream processing in Python, on compiled CPU and CUDA kernels.",
     no_args_is_help=True,
-    add_completion=False,
+    epilog=epilog("demo", "run job.py --ui", "run --help"),
     pretty_exceptions_enable=False,
 )
 
@@ -51,8 +65,17 @@ def run(
     scheduler: Scheduler = "default",
     autoscale: Autoscale = True,
     sharing: Sharing = None,
+    ui: Ui = False,
+    ui_port: UiPort = None,
+    ui_host: UiHost = None,
+    ui_token: UiToken = None,
+    stall_after: StallAfter = None,
+    report: ReportFile = None,
+    log_level: LogLevel = "info",
+    log_format: LogFormat = "text",
 ) -> None:
     """Run topologies to the end of their input, or until Ctrl-C. Several share this machine's devices."""
+    configure(log_level, log_format)
     chosen = options(
         threads=threads,
         device=device,
@@ -64,11 +87,18 @@ def run(
         scheduler=scheduler,
         autoscale=autoscale,
         sharing=sharing,
+        ui=ui,
+        ui_port=ui_port,
+        ui_host=ui_host,
+        ui_token=ui_token,
+        stall_after=stall_after,
     )
     with reported():
-        if len(files) > 1:
-            raise typer.Exit(run_topologies(load_topologies(files, params or []), chosen))
-        run_topology(load_topology(files[0], params or []), chosen)
+        topologies = load_topologies(files, params or [])
+        with reporting(report, [topology.name for topology in topologies]) as outcomes:
+            if len(topologies) > 1:
+                raise typer.Exit(run_topologies(topologies, chosen, outcomes))
+            outcomes[topologies[0].name] = run_topology(topologies[0], chosen)
 
 
 @app.command()
@@ -86,6 +116,7 @@ def explain(
     autoscale: Autoscale = True,
     sharing: Sharing = None,
     kernels: Annotated[bool, typer.Option("--kernels", help="Also print the kernels' source.")] = False,
+    format: Annotated[str, typer.Option(callback=one_of("text", "mermaid"), help="text, or mermaid.")] = "text",
 ) -> None:
     """Show what would run where, and why."""
     chosen = options(
@@ -101,7 +132,8 @@ def explain(
         sharing=sharing,
     )
     with reported():
-        print(load_topology(file, params or [])._explain(chosen, kernels))
+        topology = load_topology(file, params or [])
+        print(topology._mermaid(chosen) if format == "mermaid" else topology._explain(chosen, kernels))
 
 
 @app.command()
@@ -109,12 +141,31 @@ def demo(
     events: Annotated[int, typer.Option(min=1, help="How many bids to make.")] = 3_000_000,
     threads: Threads = None,
     device: DeviceName = "auto",
+    live: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="How long it then runs on live bids, with the dashboard.",
+            show_default="2m on a terminal, else 10s",
+        ),
+    ] = None,
+    ui: Ui = True,
+    ui_port: UiPort = None,
+    ui_host: UiHost = None,
+    ui_token: UiToken = None,
+    report: ReportFile = None,
+    log_level: LogLevel = "info",
+    log_format: LogFormat = "text",
 ) -> None:
-    """Run the reference job on made-up bids. It needs no broker, GPU or data."""
+    """Run the reference job on made-up bids: at full speed, then live. It needs no broker, GPU or data."""
     from streamgpu.cli.demo import run_demo
 
-    with reported():
-        run_demo(events, threads, device)
+    configure(log_level, log_format)
+    web = {"ui": True, "ui_port": ui_port, "ui_host": ui_host, "ui_token": ui_token} if ui else {}
+    chosen = options(threads=threads, device=device, **web)
+    with reported(), reporting(report, ["hot-auctions"]) as outcomes:
+        live_us = parse_duration(live or ("2m" if sys.stdout.isatty() else "10s"), "live", allow_zero=True)
+        outcomes["hot-auctions"] = run_demo(events, chosen, live_us / SECOND_US)
 
 
 @app.command()
@@ -127,13 +178,12 @@ def doctor() -> None:
 
 app.command()(schema)
 cluster_commands.register(app)
+app.command("ui", rich_help_panel="On a cluster")(serve_dashboard)
 app.add_typer(checkpoints.app, name="checkpoints")
 app.add_typer(simulate.app, name="simulate")
+add_examples(app)
 
 
 def main() -> None:
-    log = logging.getLogger("streamgpu")
-    log.addHandler(ToStderr())
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    app()
+    configure()
+    app(prog_name="streamgpu")

@@ -1,13 +1,16 @@
 """The flags that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from streamgpu.cli.logs import FORMATS, LEVELS
 from streamgpu.core.errors import TopologyError
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl.options import Options
+from streamgpu.web.settings import DEFAULT_PORT, LOOPBACK
 
 
 def _device(name: str) -> str:
@@ -18,22 +21,67 @@ def _device(name: str) -> str:
     return name
 
 
+def one_of(*choices: str) -> Callable[[str], str]:
+    def checked(value: str) -> str:
+        if value.lower() not in choices:
+            raise typer.BadParameter(f'"{value}" is not one of {", ".join(choices)}.')
+        return value.lower()
+
+    return checked
+
+
+def _setting(name: str, help: str, **more: Any) -> Any:
+    """A flag, which a variable gives if the command line does not."""
+    return typer.Option(envvar=f"STREAMGPU_{name}", help=help, **more)
+
+
+def _watching(name: str, help: str, **more: Any) -> Any:
+    return _setting(name, help, rich_help_panel="Watching it", **more)
+
+
 File = Annotated[Path, typer.Argument(help="A Python file with a `topology`, or a `build()` that returns one.")]
 Params = Annotated[list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="An argument for `build`.")]
-Threads = Annotated[int | None, typer.Option(min=1, max=1024, help="Threads for built-in bolts.", show_default="cores")]
-DeviceName = Annotated[str, typer.Option(callback=_device, help="auto, cpu, cuda, cuda:N or emulated.")]
+Threads = Annotated[
+    int | None, _setting("THREADS", "Threads for built-in bolts.", min=1, max=1024, show_default="cores")
+]
+DeviceName = Annotated[str, _setting("DEVICE", "auto, cpu, cuda, cuda:N or emulated.", callback=_device)]
 Checkpoint = Annotated[
-    str | None, typer.Option(metavar="FOLDER", help="Save state here, and resume from it. Or a URI.")
+    str | None, _setting("CHECKPOINT", "Save state here, and resume from it. Or a URI.", metavar="FOLDER")
 ]
-Interval = Annotated[str | None, typer.Option(metavar="DURATION", help="Time between checkpoints.", show_default="10s")]
-AtEnd = Annotated[str, typer.Option(help="At the end of the input: finish, or suspend to keep windows open.")]
-Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster, or `local` for a private one.")]
-Workers = Annotated[int | None, typer.Option(min=1, help="Workers for `--cluster local`.", show_default="cores")]
+Interval = Annotated[
+    str | None, _setting("CHECKPOINT_INTERVAL", "Time between checkpoints.", metavar="DURATION", show_default="10s")
+]
+AtEnd = Annotated[str, _setting("AT_END", "At the end of the input: finish, or suspend to keep windows open.")]
+Cluster = Annotated[str | None, _setting("CLUSTER", "A Ray cluster, or `local` for a private one.", metavar="ADDRESS")]
+Workers = Annotated[int | None, _setting("WORKERS", "Workers for `--cluster local`.", min=1, show_default="cores")]
 Scheduler = Annotated[
-    str, typer.Option(help="How tasks are placed: default, round-robin, resource-aware, heft, auction, genetic, hgema.")
+    str,
+    _setting("SCHEDULER", "How tasks are placed: default, round-robin, resource-aware, heft, auction, genetic, hgema."),
 ]
-Autoscale = Annotated[bool, typer.Option(help="Resize and move tasks as the load changes.")]
-Sharing = Annotated[str | None, typer.Option(metavar="POLICY", help="How topologies share a device.")]
+Autoscale = Annotated[bool, _setting("AUTOSCALE", "Resize and move tasks as the load changes.")]
+Sharing = Annotated[str | None, _setting("SHARING", "How topologies share a device.", metavar="POLICY")]
+Ui = Annotated[bool, _watching("UI", "Serve a dashboard, health checks and metrics.")]
+UiPort = Annotated[
+    int | None,
+    _watching("UI_PORT", "Serve them on this port, or on any for 0.", metavar="PORT", show_default=str(DEFAULT_PORT)),
+]
+UiHost = Annotated[
+    str | None,
+    _watching("UI_HOST", "Listen here. Any but loopback needs a token.", metavar="ADDRESS", show_default=LOOPBACK),
+]
+UiToken = Annotated[
+    str | None,
+    _watching(
+        "UI_TOKEN", "What requests must bear. Other users can see a flag, so prefer the variable.", metavar="TOKEN"
+    ),
+]
+StallAfter = Annotated[
+    str | None,
+    _watching("STALL_AFTER", "Health fails after this long with no progress.", metavar="DURATION", show_default="30s"),
+]
+ReportFile = Annotated[Path | None, _watching("REPORT", "Write the summary here, as JSON.", metavar="FILE")]
+LogLevel = Annotated[str, _watching("LOG_LEVEL", "debug, info, warning or error.", callback=one_of(*LEVELS))]
+LogFormat = Annotated[str, _watching("LOG_FORMAT", "text, or json for one object a line.", callback=one_of(*FORMATS))]
 
 
 def options(**arguments: Any) -> Options:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from streamgpu.cli.logs import as_json, say
 from streamgpu.core.time import MILLISECOND_US, format_time
 from streamgpu.runtime.job import Job
 
@@ -26,7 +27,7 @@ class _Sampler:
         elapsed, self.seconds = metrics["seconds"] - self.seconds, metrics["seconds"]
         rows = []
         for name, spout in metrics["spouts"].items():
-            rate = (spout["rows_read"] - self._read.get(name, 0)) / elapsed
+            rate = (spout["rows_read"] - self._read.get(name, 0)) / elapsed if elapsed else 0
             self._read[name] = spout["rows_read"]
             watermark_ms = spout["watermark_ms"]
             rows.append({
@@ -45,7 +46,7 @@ class _Sampler:
 @contextmanager
 def watcher() -> Iterator[Callable[[Job], None]]:
     """Give a function to be called with the job several times a second."""
-    if not sys.stderr.isatty():
+    if as_json() or not sys.stderr.isatty():
         yield _plain_lines()
         return
     from rich.console import Console
@@ -73,7 +74,8 @@ def _plain_lines() -> Callable[[Job], None]:
         if metrics["seconds"] - sampler.seconds >= min(max(_LINE_SECONDS, sampler.seconds / 4), _LONGEST_LINE_SECONDS):
             for row in sampler.rows(metrics):
                 facts = "  ".join(f"{name} {value}" for name, value in row.items() if value)
-                print(f"[{sampler.seconds:.0f} s] {facts}  written {metrics['rows_written']:,}", file=sys.stderr)
+                counts = {name: count for name, count in metrics.items() if name.startswith("rows_")}
+                say(f"[{sampler.seconds:.0f} s] {facts}  written {metrics['rows_written']:,}", **counts)
 
     return watch
 

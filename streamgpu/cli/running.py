@@ -1,21 +1,31 @@
 """Runs a topology in the foreground."""
 
-import sys
+import math
 
 from streamgpu.cli.progress import watcher
+from streamgpu.cli.reporting import summarise
 from streamgpu.cli.tenants import check_alone
 from streamgpu.connectors import ConsoleSink
 from streamgpu.dsl.options import Options
 from streamgpu.dsl.topology import Topology
 from streamgpu.planner.graph import Write
+from streamgpu.runtime.job import Job
+from streamgpu.runtime.report import Report
 from streamgpu.runtime.signals import run_to_end
 
 
-def run_topology(topology: Topology, options: Options) -> None:
+def run_topology(topology: Topology, options: Options, seconds: float = math.inf) -> Report:
+    """It is drained after `seconds`."""
     check_alone(topology, options)
     job = topology._prepare(options)
-    with watcher() as watch:
+    with watcher() as show:
+
+        def watch(job: Job) -> None:
+            show(job)
+            if seconds < math.inf and job.metrics()["seconds"] > seconds:
+                job._ask_to_stop(drain=True)
+
         report = run_to_end(job, watch)
-    # Where rows go to standard output, nothing else does.
     sinks = [node.step.sink for node in topology._graph.nodes if isinstance(node.step, Write)]
-    print(report, file=sys.stderr if any(isinstance(sink, ConsoleSink) for sink in sinks) else sys.stdout)
+    summarise(report, any(isinstance(sink, ConsoleSink) for sink in sinks))
+    return report

@@ -1,8 +1,8 @@
 """Runs several topologies in the foreground, as tenants of this process."""
 
+import logging
 import os
 import re
-import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from urllib.parse import quote
 from streamgpu.checkpoints.history import Listing
 from streamgpu.checkpoints.locations import find_storage
 from streamgpu.cli.errors import show
+from streamgpu.cli.logs import say
+from streamgpu.cli.reporting import Outcomes, summarise
 from streamgpu.connectors import ConsoleSink
 from streamgpu.core.errors import StreamError, TopologyError
 from streamgpu.dsl.options import Options
@@ -24,7 +26,7 @@ _LINE_SECONDS = 2.0
 _LONGEST_LINE_SECONDS = 30.0
 
 
-def run_topologies(topologies: Sequence[Topology], options: Options) -> int:
+def run_topologies(topologies: Sequence[Topology], options: Options, outcomes: Outcomes) -> int:
     """Return the exit status. A mistake in any is raised before a row is read; a failure is that tenant's alone."""
     by_name = {topology._graph.name: topology for topology in topologies}
     for name, count in Counter(topology._graph.name for topology in topologies).items():
@@ -37,7 +39,7 @@ def run_topologies(topologies: Sequence[Topology], options: Options) -> int:
         )
     steps = [node.step for topology in topologies for node in topology._graph.nodes]
     prints_rows = any(isinstance(step, Write) and isinstance(step.sink, ConsoleSink) for step in steps)
-    board = _Board(prints_rows)
+    board = _Board(prints_rows, outcomes)
     try:
         for name, topology in by_name.items():
             try:
@@ -94,7 +96,8 @@ def _own_store(options: Options, name: str) -> Options:
 class _Board:
     """Gives each tenant's summary or error as soon as it ends, since the others may never."""
 
-    def __init__(self, prints_rows: bool) -> None:
+    def __init__(self, prints_rows: bool, outcomes: Outcomes) -> None:
+        self._outcomes = outcomes
         self.running: dict[str, Job] = {}
         self.failed = False
         self._prints_rows = prints_rows
@@ -102,14 +105,15 @@ class _Board:
         self._shown_seconds = 0.0
 
     def fail(self, name: str, error: StreamError) -> None:
-        self.failed = True
-        print(f'Topology "{name}" failed.', file=sys.stderr)
+        self.failed, self._outcomes[name] = True, error
+        say(f'Topology "{name}" failed.', logging.ERROR)
         show(error)
 
     def watch(self) -> None:
         for name, job in list(self.running.items()):
             try:
-                print(job.wait(0), file=sys.stderr if self._prints_rows else sys.stdout, flush=True)
+                self._outcomes[name] = report = job.wait(0)
+                summarise(report, self._prints_rows)
             except TimeoutError:
                 continue
             except StreamError as error:
@@ -124,4 +128,4 @@ class _Board:
                 facts = "  ".join(
                     f"{what} {counts[f'rows_{what}']:,}" for what in ("read", "late", "rejected", "written")
                 )
-                print(f"[{seconds:.0f} s] topology {name}  {facts}", file=sys.stderr)
+                say(f"[{seconds:.0f} s] topology {name}  {facts}")

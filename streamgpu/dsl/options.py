@@ -9,6 +9,7 @@ from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
 from streamgpu.runtime.settings import Settings
 from streamgpu.runtime.sharing.worker import check_sharing
+from streamgpu.web.settings import WebSettings
 
 Location = str | os.PathLike[str]
 
@@ -20,6 +21,7 @@ class Options:
     settings: Settings
     cluster: str | None = None
     workers: int | None = None
+    web: WebSettings | None = None
 
     @staticmethod
     def checked(
@@ -34,6 +36,11 @@ class Options:
         scheduler: str = "default",
         autoscale: bool = True,
         sharing: str | None = None,
+        ui: bool = False,
+        ui_port: int | None = None,
+        ui_host: str | None = None,
+        ui_token: str | None = None,
+        stall_after: Duration | None = None,
     ) -> "Options":
         check_device_name(device)
         _check_checkpoints(checkpoint, checkpoint_interval, at_end)
@@ -63,7 +70,11 @@ class Options:
             autoscale=autoscale,
             sharing=sharing,
         )
-        return Options(settings, cluster, checks.optional_count(workers, "workers"))
+        if not isinstance(ui, bool):
+            raise mistake(f"ui={ui!r} must be True or False. A port goes in ui_port.")
+        wanted = ui or ui_port is not None or ui_host is not None
+        web = WebSettings.checked(ui_host, ui_port, ui_token, stall_after) if wanted else None
+        return Options(settings, cluster, checks.optional_count(workers, "workers"), web)
 
 
 def _check_checkpoints(checkpoint: Location | None, interval: Duration | None, at_end: str) -> None:

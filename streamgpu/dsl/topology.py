@@ -13,6 +13,7 @@ from streamgpu.core.location import mistake
 from streamgpu.core.sizes import parse_size
 from streamgpu.core.spout import Spout
 from streamgpu.core.time import Duration, parse_duration
+from streamgpu.devices.cpu import core_count
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
 from streamgpu.dsl.nodes import add_node, free_name
@@ -68,6 +69,12 @@ class Topology:
 
     def __repr__(self) -> str:
         return f'<Topology "{self.name}" of {", ".join(node.name for node in self._graph.nodes) or "nothing"}>'
+
+    def _repr_svg_(self) -> str | None:
+        """Notebooks draw it."""
+        from streamgpu.web.pictures import svg
+
+        return svg(self._graph) if self._graph.nodes else None
 
     @property
     def name(self) -> str:
@@ -143,6 +150,11 @@ class Topology:
         scheduler: str = "default",
         autoscale: bool = True,
         sharing: str | None = None,
+        ui: bool = False,
+        ui_port: int | None = None,
+        ui_host: str | None = None,
+        ui_token: str | None = None,
+        stall_after: Duration | None = None,
     ) -> Report:
         """Run to the end of the input, or until Ctrl-C or SIGTERM stops it cleanly. A second signal ends it at once.
 
@@ -153,6 +165,9 @@ class Topology:
         `cluster` is the address of a Ray cluster, or "local" for a private one of `workers` processes. `scheduler`
         names the policy that places tasks there. `autoscale=False` leaves their numbers and places alone while it
         runs. `sharing` names the policy by which the topologies in one process share a device.
+
+        `ui=True`, or a `ui_port`, serves a dashboard, health checks and metrics. A `ui_host` other than loopback needs
+        a `ui_token`. The checks fail after `stall_after` (30 s) with no progress.
         """
         return run_to_end(self._prepare(_options(locals())))
 
@@ -169,6 +184,11 @@ class Topology:
         scheduler: str = "default",
         autoscale: bool = True,
         sharing: str | None = None,
+        ui: bool = False,
+        ui_port: int | None = None,
+        ui_host: str | None = None,
+        ui_token: str | None = None,
+        stall_after: Duration | None = None,
     ) -> Job:
         """Start in the background, with no signal handlers. On return its inputs are open."""
         job = self._prepare(_options(locals()))
@@ -188,6 +208,11 @@ class Topology:
         scheduler: str = "default",
         autoscale: bool = True,
         sharing: str | None = None,
+        ui: bool = False,
+        ui_port: int | None = None,
+        ui_host: str | None = None,
+        ui_token: str | None = None,
+        stall_after: Duration | None = None,
         kernels: bool = False,
     ) -> str:
         """Say what `run` would run where, and why. `kernels=True` adds their source. No data is read."""
@@ -200,6 +225,12 @@ class Topology:
 
             cluster = survey(options.cluster, options.workers, self._graph, options.settings)
         return explain_placed(self._graph, options.settings, cluster, kernels)
+
+    def _mermaid(self, options: Options) -> str:
+        from streamgpu.web.pictures import mermaid
+
+        threads = options.settings.threads or core_count()
+        return mermaid(make_plan(self._graph, threads=threads, device=options.settings.device))
 
     def _check(self, settings: Settings) -> None:
         """Refuse, or warn of, what can be seen before the job is started."""
@@ -217,6 +248,18 @@ class Topology:
 
     def _prepare(self, options: Options) -> Job:
         self._check(options.settings)
+        job = self._make_job(options)
+        if options.web is None:
+            return job
+        from streamgpu.web.local import show
+
+        try:
+            return show(job, options.web)
+        except BaseException:
+            job._abandon()
+            raise
+
+    def _make_job(self, options: Options) -> Job:
         if options.cluster is None:
             return LocalJob(self._graph, options.settings)
         from streamgpu.cluster.client import start

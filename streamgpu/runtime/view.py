@@ -22,12 +22,17 @@ def kind_of(node: Node) -> str:
     return "spout" if isinstance(node.step, Read) else "sink" if isinstance(node.step, Write) else "bolt"
 
 
-def outline(plan: Plan) -> dict[str, Any]:
-    """What does not change while the job runs."""
+def stage_heads(plan: Plan) -> dict[Node, Node]:
+    """Return, for each node that runs, the head of the stage that it runs in."""
     heads, inside = {stage.head for stage in plan.stages}, dict[Node, Node]()
     for node in (each for each in plan.graph.nodes if each not in plan.unused):
         inside[node] = node if node in heads else inside[node.inputs[0].source.node]
-    paces, clocked = make_paces(plan.graph.nodes), _clocked(plan.graph)
+    return inside
+
+
+def outline(plan: Plan) -> dict[str, Any]:
+    """What does not change while the job runs."""
+    inside, paces, clocked = stage_heads(plan), make_paces(plan.graph.nodes), _clocked(plan.graph)
     stages, edges = {}, {}
     for stage in plan.stages:
         head, step = stage.head, stage.head.step

@@ -137,7 +137,7 @@ def test_explain_reads_no_data(tmp_path):
 
 
 def test_the_demo_needs_nothing_and_leaves_nothing(tmp_path):
-    status, out, _ = finish(launch(tmp_path, "", "demo", "--events", "5000"))
+    status, out, _ = finish(launch(tmp_path, "", "demo", "--events", "5000", "--no-ui"))
     assert status == 0
     assert "5,000 rows" in out
     assert "hottest auctions" in out

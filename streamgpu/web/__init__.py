@@ -1,0 +1,1 @@
+"""The dashboard, health checks, metrics and JSON API of running jobs."""

@@ -1,0 +1,165 @@
+"""Decides whether a job is getting anywhere. Slowness is never a fault: only the absence of progress is."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from streamgpu.core.time import SECOND_US, format_time
+from streamgpu.runtime.view import View
+
+_SLACK = 4
+"""What has finished before may take this many times as long before it counts as stuck."""
+_MOST_PATIENCE = 10
+"""Or one long wait would blind the check for good."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: Literal["stalled", "watermark", "checkpoint", "failed", "unreachable"]
+    message: str
+    advice: str
+    stage: str | None = None
+    partition: str | None = None
+
+
+class Health:
+    """Give it a job's views in turn."""
+
+    def __init__(self, patience_seconds: float) -> None:
+        self._patience = patience_seconds
+        self._seen: dict[Hashable, tuple[object, float]] = {}
+        self._now = 0.0
+
+    def review(self, view: View, now: float) -> list[Problem]:
+        self._now, state = now, view["state"]
+        if state in ("failed", "failing", "restarting"):
+            self._seen.clear()
+            if failed := list(self._checkpoints(view, [])):
+                return failed
+            if state == "restarting":
+                return [Problem("failed", f"The job is restarting after {view['error']}", "It tries again by itself.")]
+            return [Problem("failed", f"The job has failed. {view['error']}", "Mend the cause, and run it again.")]
+        if "stages" not in view or state in ("finished", "suspended"):
+            self._seen.clear()
+            return []
+        stalls = list(self._stuck_tasks(view))
+        standstill, watermarks = list(self._standstill(view)), list(self._watermarks(view))
+        # A stall stops the watermark too, and is the cause.
+        return [*(stalls or standstill or watermarks), *self._checkpoints(view, stalls)]
+
+    def _unchanged(self, key: Hashable, value: object) -> float:
+        """Return for how many seconds it has had this value."""
+        if key not in self._seen or self._seen[key][0] != value:
+            self._seen[key] = value, self._now
+        return self._now - self._seen[key][1]
+
+    def _allowed(self, longest_seconds: float) -> float:
+        return min(max(self._patience, _SLACK * longest_seconds), _MOST_PATIENCE * self._patience)
+
+    def _stuck_tasks(self, view: View) -> Iterator[Problem]:
+        for name, stage in view["stages"].items():
+            seconds = max((task["step_seconds"] for task in stage["tasks"]), default=0)
+            longest = max((task["longest_step_seconds"] for task in stage["tasks"]), default=0)
+            # Opening may load a model, or wait for a server.
+            if seconds > self._allowed(float("inf") if view["state"] == "starting" else longest):
+                kind = view["outline"]["stages"][name]["kind"]
+                yield Problem(
+                    "stalled",
+                    f'Output has stalled: {kind} "{name}" has been in one call for {seconds:.0f} s.',
+                    "Look at what it waits for. If its calls are meant to take this long, raise stall_after.",
+                    name,
+                )
+
+    def _standstill(self, view: View) -> Iterator[Problem]:
+        """Rows wait, no task is at work on them, and none has moved."""
+        metrics, waiting = view["metrics"], {}
+        for name, stage in metrics["stages"].items():
+            if stage["queued_bytes"]:
+                waiting[name] = f'rows wait for "{name}"'
+        for name, spout in metrics["spouts"].items() if view["state"] == "running" else ():
+            if spout["lag"]:
+                waiting[name] = f'spout "{name}" has {spout["lag"]:,} records waiting'
+            elif (feed := view["stages"][name].get("feed")) and feed["holder_has_backlog"]:
+                waiting[name] = f'spout "{name}" cannot reach the end of partition "{feed["holder"]}"'
+        tasks = (task for stage in view["stages"].values() for task in stage["tasks"])
+        at_work = any(task["step_seconds"] > self._patience / _SLACK for task in tasks)
+        rows = sum(stage["rows_in"] for stage in metrics["stages"].values())
+        seconds = self._unchanged("rows", rows if waiting and not at_work else object())
+        if seconds > self._patience:
+            name, why = list(waiting.items())[-1]
+            yield Problem(
+                "stalled",
+                f"Output has stalled: {why}, and no row has moved for {seconds:.0f} s.",
+                "Check that its input can be reached, and that another tenant does not take the whole device.",
+                name,
+            )
+
+    def _watermarks(self, view: View) -> Iterator[Problem]:
+        stages = view["outline"]["stages"]
+        feeds = {name: view["stages"][name].get("feed") for name in view["metrics"]["spouts"]}
+        for group in dict.fromkeys(tuple(stage["meets"]) for stage in stages.values() if stage.get("meets")):
+            yield from self._held_back(view, {name: feeds[name] for name in group if feeds.get(name)})
+        for name in (each for each in feeds if stages[each]["meets"]):
+            yield from self._all_late(view, name)
+
+    def _held_back(self, view: View, feeds: dict[str, Any]) -> Iterator[Problem]:
+        """One partition stands still while time has moved on in others. An input that is quiet all over is well."""
+        holding = [name for name, feed in feeds.items() if feed["holder"] is not None]
+        times = [feed["latest_us"] for feed in feeds.values() if feed["latest_us"] is not None]
+        if not holding or not times:
+            return
+        name = min(holding, key=lambda each: (feeds[each]["holder_us"] is not None, feeds[each]["holder_us"]))
+        group, feed = tuple(feeds), feeds[name]
+        lead_us = float("inf") if feed["holder_us"] is None else max(times) - feed["holder_us"]
+        others_move = self._unchanged(("latest", group), max(times)) < self._patience / 2
+        behind = lead_us > self._patience * SECOND_US or (lead_us > 0 and others_move)
+        # One that has rows, and is not read for want of room downstream, is only slow.
+        held = feed["held_seconds"] + view["stages"][name]["held_seconds"] if feed["holder_has_backlog"] else None
+        standing = name, feed["holder"], feed["holder_us"], held
+        seconds = self._unchanged(("holder", group), standing if behind and view["state"] == "running" else object())
+        if seconds > self._patience + view["outline"]["stages"][name]["idle_seconds"]:
+            last = "has had no row" if feed["holder_us"] is None else f"stands at {format_time(feed['holder_us'])}"
+            yield Problem(
+                "watermark",
+                f'The watermark has been stuck for {seconds:.0f} s: partition "{feed["holder"]}" of spout "{name}" '
+                f"{last}, while others have reached {format_time(max(times))}.",
+                "Check that the partition can be reached."
+                if feed["holder_has_backlog"]
+                else "Windows stay open until it has rows. If it is often quiet, give the spout an idle_timeout.",
+                name,
+                feed["holder"],
+            )
+
+    def _all_late(self, view: View, name: str) -> Iterator[Problem]:
+        spout, feed = view["metrics"]["spouts"][name], view["stages"][name].get("feed")
+        kept = spout["rows_read"] - spout["rows_late"] - spout["rows_rejected"] - spout["rows_skipped"]
+        coming = spout["rows_late"] and self._unchanged(("late", name), spout["rows_late"]) < self._patience / 2
+        seconds = self._unchanged(("kept", name), kept if coming else object())
+        if seconds > self._patience and feed and feed["holder_us"] is not None:
+            yield Problem(
+                "watermark",
+                f'The watermark has been stuck for {seconds:.0f} s: partition "{feed["holder"]}" of spout "{name}" '
+                f"has reached {format_time(feed['holder_us'])}, and every row since has been late.",
+                "A row stamped in the future does this. Give the spout a max_ahead, which rejects such rows.",
+                name,
+                feed["holder"],
+            )
+
+    def _checkpoints(self, view: View, stalls: list[Problem]) -> Iterator[Problem]:
+        if not view.get("checkpoints"):
+            return
+        history, pending = view["checkpoints"]["history"], view["checkpoints"]["pending"]
+        longest = max((each["seconds"] for each in history if not each["error"]), default=0)
+        if history and history[-1]["error"]:
+            failed = history[-1]
+            message = f"Checkpoint {failed['number']} failed: {failed['error']}"
+            yield Problem("checkpoint", message, "The last good one is whole. Output after it is not committed.")
+        elif pending and pending["writing"] > self._allowed(longest):
+            message = f"Checkpoint {pending['number']} has waited {pending['writing']:.0f} s for its store."
+            yield Problem(
+                "checkpoint", message, "Check that the store can be reached. No output is committed till then."
+            )
+        elif pending and stalls and pending["seconds"] > self._patience:
+            stage = stalls[0].stage
+            message = f'Checkpoint {pending["number"]} has waited {pending["seconds"]:.0f} s for "{stage}".'
+            yield Problem("checkpoint", message, "No output is committed until that moves again.", stage)

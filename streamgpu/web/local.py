@@ -1,0 +1,134 @@
+"""The dashboard of jobs that this process has started. Those that ask for the same address share one."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from streamgpu.core.errors import ClusterError, StreamError
+from streamgpu.runtime.job import Job
+from streamgpu.runtime.report import Report
+from streamgpu.runtime.view import View
+from streamgpu.web.board import Board
+from streamgpu.web.server import Server
+from streamgpu.web.settings import WebSettings
+from streamgpu.web.watch import Watch
+
+_KEPT_ENDED = 20
+_lock = threading.RLock()
+_boards: list["_Own"] = []
+_log = logging.getLogger("streamgpu")
+
+
+def show(job: Job, settings: WebSettings) -> Job:
+    """Return the job with its dashboard or, if there can be none, as it is."""
+    with _lock:
+        try:
+            board = next((each for each in _boards if each.serves(settings)), None) or _Own(settings)
+        except StreamError as error:
+            _log.error("%s The job runs without it.", error)
+            return job
+        try:
+            return board.add(job, settings)
+        finally:
+            board.close_if_done()
+
+
+class _Own(Board):
+    """It stays up while a job runs, and while a job's failure has not been heard by its caller."""
+
+    def __init__(self, settings: WebSettings) -> None:
+        super().__init__(settings.stall_seconds)
+        self._settings = settings
+        self._shown: dict[Watch, _Shown] = {}
+        self._server = Server(self, settings)
+        _boards.append(self)
+        _log.info("The dashboard is at %s", self._server.url)
+
+    def serves(self, wanted: WebSettings) -> bool:
+        ours = self._settings
+        return (wanted.host, wanted.token) == (ours.host, ours.token) and wanted.port in (ours.port, self._server.port)
+
+    def add(self, job: Job, settings: WebSettings) -> Job:
+        view = job._view()
+        with self._measuring:
+            names = (view["name"] if number == 1 else f"{view['name']} ({number})" for number in itertools.count(1))
+            name = next(each for each in names if each not in self.watches or self.watches[each].ended)
+            watch, forgotten = Watch(name, job, settings.stall_seconds, view), self._ended()[:-_KEPT_ENDED]
+            self.watches = {key: each for key, each in self.watches.items() if key not in forgotten} | {name: watch}
+            shown = _Shown(job, self, self._server.url)
+            self._shown = {each: self._shown.get(each, shown) for each in self.watches.values()}
+        return shown
+
+    def close_if_done(self) -> None:
+        with _lock:
+            done = (each.ended and (job.heard or each.facts["state"] != "failed") for each, job in self._shown.items())
+            if self in _boards and all(done):
+                _boards.remove(self)
+                self._server.close()
+
+    def _ended(self) -> list[str]:
+        return [name for name, watch in self.watches.items() if watch.ended]
+
+    def _measure(self) -> None:
+        for watch, job in self._shown.items():
+            try:
+                if not watch.ended:
+                    watch.update(job._view())
+            except ClusterError as error:
+                watch.lose_touch(error)
+        self.trouble = None
+
+    def _tidy(self) -> None:
+        self.close_if_done()
+
+
+class _Shown(Job):
+    """When `wait` has returned for the last of a dashboard's jobs, its port is free."""
+
+    def __init__(self, job: Job, board: _Own, url: str) -> None:
+        self._job, self._board = job, board
+        self._over = job._over
+        self.dashboard = url
+        self.heard = False
+
+    def metrics(self) -> dict[str, Any]:
+        return self._job.metrics()
+
+    def rebalance(
+        self, parallelism: Mapping[str, int], *, device: str | None = None, worker: str | None = None
+    ) -> None:
+        self._job.rebalance(parallelism, device=device, worker=worker)
+
+    def wait(self, timeout: float | None = None) -> Report:
+        try:
+            return self._job.wait(timeout)
+        finally:
+            if self._over.is_set():
+                self._leave()
+
+    def _view(self) -> View:
+        return self._job._view()
+
+    def _launch(self) -> None:
+        self._job._launch()
+
+    def _ask_to_stop(self, drain: bool = False) -> None:
+        self._job._ask_to_stop(drain)
+
+    def _pause(self, paused: bool) -> None:
+        self._job._pause(paused)
+
+    def _cancel(self, error: StreamError) -> None:
+        self.heard = True  # Whoever cancels it knows why it ends.
+        self._job._cancel(error)
+
+    def _abandon(self) -> None:
+        self._job._abandon()
+        self._leave()
+
+    def _leave(self) -> None:
+        self.heard = True
+        self._board.refresh()
+        self._board.close_if_done()

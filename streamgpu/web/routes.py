@@ -1,0 +1,197 @@
+"""What each address gives. Handlers read what was last measured, so none waits for a job."""
+
+import asyncio
+import json
+import math
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from importlib import resources
+from typing import Any
+
+from aiohttp import web
+
+from streamgpu.core.errors import DeviceError, StreamError, TopologyError, suggest
+from streamgpu.core.location import redact
+from streamgpu.web.arranging import arrange
+from streamgpu.web.board import Board
+from streamgpu.web.guard import RefusalError, guard
+from streamgpu.web.watch import Watch
+
+_MOST_BODY_BYTES = 64 << 10
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_JOB = "/api/jobs/{name:[^/]+}"
+
+
+def application(board: Board, token: str | None) -> web.Application:
+    app, routes = web.Application(middlewares=[guard(token)], client_max_size=_MOST_BODY_BYTES), _Routes(board)
+    app.add_routes([
+        web.get("/", routes.file),
+        web.get("/static/{file}", routes.file),
+        web.get("/page", routes.page),
+        web.get("/healthz", routes.health),
+        web.get("/readyz", routes.health),
+        web.get("/metrics", routes.metrics),
+        web.get("/api/jobs", routes.jobs),
+        web.get(_JOB, routes.job),
+        web.get(f"{_JOB}/history", routes.history),
+        web.get(f"{_JOB}/samples", routes.samples),
+        web.post(f"{_JOB}/rebalance", routes.rebalance),
+        web.post(f"{_JOB}/pause", routes.pause),
+        web.post(f"{_JOB}/resume", routes.pause),
+        web.post(f"{_JOB}/stop", routes.stop),
+    ])  # fmt: skip
+    return app
+
+
+class _Routes:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._files = {file.name: file.read_bytes() for file in (resources.files(__package__) / "static").iterdir()}
+
+    async def file(self, request: web.Request) -> web.Response:
+        name = request.match_info.get("file", "index.html")
+        if name not in self._files:
+            raise web.HTTPNotFound
+        return web.Response(body=self._files[name], content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8")
+
+    async def page(self, request: web.Request) -> web.Response:
+        """All that the page shows, at one moment. It is private to the page."""
+        closing, watches = self._board.closing, self._board.watches
+        watch = watches.get(request.query.get("job", ""))
+        watch = watch or min(watches.values(), key=lambda each: each.ended, default=None)
+        found: dict[str, Any] = {"closing": closing, "jobs": _summaries(watches), "trouble": self._board.trouble}
+        found["devices"] = [each | {"job": name} for name in watches for each in watches[name].facts["devices"]]
+        if watch is not None:
+            facts, known = watch.facts, request.query.get("job") == watch.name
+            found |= {
+                "job": facts,
+                "samples": watch.samples(),
+                "history": _since(watch, request) if known else list(watch.history),
+            }
+            if not known or "draw" in request.query:
+                found["drawing"] = arrange(list(facts["stages"]), [(e["from"], e["to"]) for e in facts["edges"]])
+        self._board.note_viewer(closing)
+        return _json(found)
+
+    async def health(self, request: web.Request) -> web.Response:
+        board, name = self._board, request.query.get("job")
+        jobs = [each.facts for each in (board.watches.values() if name is None else [self._named(name)])]
+        problems = [{"job": job["name"], **problem} for job in jobs for problem in job["problems"]]
+        if board.trouble and not problems:
+            problems = [{"job": None, "kind": "unreachable", "message": board.trouble}]
+        states = {job["name"]: job["state"] for job in jobs}
+        ready = set(states.values()) - {"finished", "suspended"} == {"running"}
+        ok = not problems and (ready or request.path == "/healthz")
+        return _json({"ok": ok, "problems": problems, "states": states}, 200 if ok else 503)
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        from streamgpu.web.prometheus import exposition
+
+        body, content_type = exposition(list(self._board.watches.values()), request.headers.get("Accept", ""))
+        return web.Response(body=body, headers={"Content-Type": content_type})
+
+    async def jobs(self, request: web.Request) -> web.Response:
+        return _json({"jobs": _summaries(self._board.watches)})
+
+    async def job(self, request: web.Request) -> web.Response:
+        return _json(self._watch(request).facts)
+
+    async def history(self, request: web.Request) -> web.Response:
+        return _json({"history": _since(self._watch(request), request)})
+
+    async def samples(self, request: web.Request) -> web.Response:
+        return _json(self._watch(request).samples())
+
+    async def rebalance(self, request: web.Request) -> web.Response:
+        watch, body = self._watch(request), await _body(request, parallelism=dict, device=str, worker=str)
+        if not body.get("parallelism"):
+            raise RefusalError(400, 'Give bolts and their numbers of tasks, as in {"parallelism": {"count": 4}}.')
+
+        def rebalance() -> None:
+            if not watch.rebalancing.acquire(blocking=False):
+                raise RefusalError(409, "Another rebalance is under way.")
+            try:
+                watch.controls.rebalance(**body)
+            finally:
+                watch.rebalancing.release()
+
+        return await self._control(watch, rebalance, 200)
+
+    async def pause(self, request: web.Request) -> web.Response:
+        watch, _ = self._watch(request), await _body(request)
+        return await self._control(watch, lambda: watch.controls._pause(request.path.endswith("/pause")), 200)
+
+    async def stop(self, request: web.Request) -> web.Response:
+        watch, body = self._watch(request), await _body(request, drain=bool)
+        return await self._control(watch, lambda: watch.controls._ask_to_stop(**body), 202)
+
+    async def _control(self, watch: Watch, act: Callable[[], None], status: int) -> web.Response:
+        if watch.ended:
+            raise RefusalError(409, f'Topology "{watch.name}" has ended.')
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                act()
+                self._board.refresh()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        # Not in a pool, whose threads would keep the process from exiting while a rebalance waits for a stuck bolt.
+        threading.Thread(target=run, name="streamgpu-control", daemon=True).start()
+        try:
+            await asyncio.wrap_future(done)
+        except StreamError as error:
+            # A mistake's further lines point at the caller's source, which here is ours.
+            status = 400 if isinstance(error, TopologyError | DeviceError) else 409
+            raise RefusalError(status, redact(str(error).partition("\n")[0])) from None
+        return _json(watch.facts, status)
+
+    def _watch(self, request: web.Request) -> Watch:
+        return self._named(request.match_info["name"])
+
+    def _named(self, name: str) -> Watch:
+        watches = self._board.watches
+        if name not in watches:
+            raise RefusalError(404, f'There is no job "{name}". {suggest(name, watches)}/api/jobs lists them.')
+        return watches[name]
+
+
+async def _body(request: web.Request, **types: type) -> dict[str, Any]:
+    try:
+        body = json.loads(await request.read() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise RefusalError(400, f"The body is not JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise RefusalError(400, "The body must be a JSON object.")
+    for name, value in body.items():
+        if name not in types:
+            raise RefusalError(
+                400, f'There is no field "{name}". {suggest(name, types)}It takes {", ".join(types) or "none"}.'
+            )
+        if not isinstance(value, types[name]):
+            wanted = {dict: "an object", str: "a string", bool: "true or false"}[types[name]]
+            raise RefusalError(400, f'"{name}" must be {wanted}.')
+    return body
+
+
+def _since(watch: Watch, request: web.Request) -> list[dict[str, Any]]:
+    try:
+        since = float(request.query.get("since", 0))
+    except ValueError:
+        since = math.nan
+    if not math.isfinite(since):
+        raise RefusalError(400, '"since" must be seconds since the epoch.')
+    return [point for point in list(watch.history) if point["at"] > since]
+
+
+def _summaries(watches: Mapping[str, Watch]) -> list[dict[str, Any]]:
+    keys = "name", "state", "verdict", "problems", "read_per_second"
+    return [{key: facts[key] for key in keys} for facts in (watch.facts for watch in watches.values())]
+
+
+def _json(value: object, status: int = 200) -> web.Response:
+    return web.Response(status=status, text=json.dumps(value, allow_nan=False), content_type="application/json")

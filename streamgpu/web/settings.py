@@ -1,0 +1,48 @@
+"""Where a dashboard listens, and who may use it."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass, field
+
+from streamgpu.core.location import mistake
+from streamgpu.core.time import SECOND_US, Duration, parse_duration
+
+DEFAULT_PORT = 8640
+LOOPBACK = "127.0.0.1"
+TOKEN_VARIABLE = "STREAMGPU_UI_TOKEN"
+_DEFAULT_STALL = "30s"
+
+
+@dataclass(frozen=True)
+class WebSettings:
+    host: str
+    port: int | None
+    """None is the usual one if it is free, and otherwise any."""
+    stall_seconds: float
+    token: str | None = field(repr=False)
+
+    @staticmethod
+    def checked(host: str | None, port: int | None, token: str | None, stall_after: Duration | None) -> "WebSettings":
+        if port is not None and not (type(port) is int and 0 <= port < 1 << 16):
+            raise mistake(f"ui_port={port!r} must be a port from 1 to 65535, or 0 for any that is free.")
+        if host is not None and not (isinstance(host, str) and host):
+            raise mistake(f'ui_host={host!r} must be an address to listen on, such as "0.0.0.0".')
+        token = (os.environ.get(TOKEN_VARIABLE) or None) if token is None else token
+        if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
+            raise mistake("ui_token must be ASCII letters, digits and punctuation, with no spaces.")
+        if host is not None and token is None and not is_loopback(host):
+            raise mistake(
+                f'ui_host="{host}" lets other machines see and stop the job, so it needs a token. '
+                f"Set {TOKEN_VARIABLE} to a long random text."
+            )
+        stall_us = parse_duration(_DEFAULT_STALL if stall_after is None else stall_after, "stall_after")
+        return WebSettings(LOOPBACK if host in (None, "localhost") else str(host), port, stall_us / SECOND_US, token)
+
+
+def is_loopback(host: str) -> bool:
+    """It looks no name up, since whoever owns a name decides what it stands for."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,54 @@
+"""The dashboard of all the jobs on a cluster. It only looks on: they do not end with it."""
+
+from collections.abc import Mapping
+
+from streamgpu.cluster.client import LONG_CALL_SECONDS
+from streamgpu.cluster.session import Session
+from streamgpu.core.errors import ClusterError
+from streamgpu.web.board import Board
+from streamgpu.web.watch import Watch
+
+
+class ClusterBoard(Board):
+    def __init__(self, session: Session, stall_seconds: float) -> None:
+        super().__init__(stall_seconds)
+        self._session = session
+        self._stall_seconds = stall_seconds
+        self._by_id: dict[str, Watch] = {}
+        self.refresh()
+
+    def _measure(self) -> None:
+        session = self._session
+        try:
+            if self.trouble is not None:
+                session.connect()  # A new master has another port and token.
+            views = session.call("views", timeout_seconds=session.silence_seconds)
+        except ClusterError as error:
+            self.trouble = str(error)
+            for watch in (each for each in self.watches.values() if not each.ended):
+                watch.lose_touch(error)
+            return
+        for id, view in views.items():
+            if id not in self._by_id:
+                self._by_id[id] = Watch(view["name"], _Submitted(session, id), self._stall_seconds, view)
+            elif not self._by_id[id].ended:
+                self._by_id[id].update(view)
+        self._by_id = {id: self._by_id[id] for id in views}
+        self.watches, self.trouble = {watch.name: watch for watch in self._by_id.values()}, None
+
+
+class _Submitted:
+    def __init__(self, session: Session, id: str) -> None:
+        self._session, self._id = session, id
+
+    def rebalance(
+        self, parallelism: Mapping[str, int], *, device: str | None = None, worker: str | None = None
+    ) -> None:
+        where = {"device": device, "worker": worker}
+        self._session.call("rebalance", self._id, parallelism, timeout_seconds=LONG_CALL_SECONDS, **where)
+
+    def _pause(self, paused: bool) -> None:
+        self._session.call("wish", self._id, paused=paused)
+
+    def _ask_to_stop(self, drain: bool = False) -> None:
+        self._session.call("wish", self._id, drain=drain)

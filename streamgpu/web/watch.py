@@ -1,0 +1,150 @@
+"""All that a dashboard knows of one job."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any, Protocol
+
+from streamgpu.core.location import redact
+from streamgpu.runtime.metrics import ROW_COUNTS
+from streamgpu.runtime.view import View
+from streamgpu.web import diagnosis, rows
+from streamgpu.web.health import Health, Problem
+from streamgpu.web.recent import Recent, total_lag
+
+ENDED = ("finished", "suspended", "failed")
+_KEPT_POINTS = 900
+_TOTALS = (*ROW_COUNTS, "rows_written", "seconds", "restarts")
+
+
+class Controls(Protocol):
+    """A `Job`, or a stand-in for one that was submitted to a cluster."""
+
+    def rebalance(
+        self, parallelism: Mapping[str, int], *, device: str | None = None, worker: str | None = None
+    ) -> None: ...
+
+    def _pause(self, paused: bool) -> None: ...
+
+    def _ask_to_stop(self, drain: bool = False) -> None: ...
+
+
+class Watch:
+    """One thread at a time updates it. Its values are replaced whole, so any thread may read them."""
+
+    def __init__(self, name: str, controls: Controls, stall_seconds: float, view: View) -> None:
+        self.name = name
+        self.controls = controls
+        self.rebalancing = threading.Lock()
+        self.history: deque[dict[str, Any]] = deque(maxlen=_KEPT_POINTS)
+        self._health = Health(stall_seconds)
+        self._recent = Recent()
+        self._texts: dict[str, dict[str, Any]] = {}
+        self.view = view
+        self.facts: dict[str, Any] = _nothing_known()
+        """The job, as the JSON API gives it."""
+        self.update(view)
+
+    @property
+    def ended(self) -> bool:
+        return self.facts["state"] in ENDED
+
+    def update(self, view: View) -> None:
+        facts = self.facts | {name: view["metrics"][name] for name in _TOTALS if name in view["metrics"]}
+        facts |= {"name": self.name, "state": view["state"], "error": view["error"] and redact(view["error"])}
+        if "stages" in view:
+            self._recent.add(view)
+            facts |= self._measured(view)
+            if view["state"] not in ENDED:
+                self._chart(view, facts)
+        if "stages" not in view or view["state"] in ENDED:
+            facts |= _at_rest(facts)
+        # A cluster forgets the stages of a job that has ended, and the last that were seen are better than none.
+        self.view = view if "stages" in view else self.view | view | {"metrics": self.view["metrics"] | view["metrics"]}
+        self._conclude(facts, self._health.review(view, time.monotonic()))
+
+    def lose_touch(self, error: Exception) -> None:
+        self._conclude(self.facts, [Problem("unreachable", str(error), "What is shown is the last that was heard.")])
+
+    def samples(self) -> dict[str, dict[str, Any]]:
+        """Return the `results` by sink and the `rejected` by spout. Call it from one thread."""
+        view, found = self.view, {"results": dict[str, Any](), "rejected": dict[str, Any]()}
+        for name, stage in view.get("stages", {}).items():
+            if stage["samples"]:
+                if self._texts.get(name, {}).get("at") != stage["samples"][0][0]:
+                    self._texts[name] = rows.as_text(stage["samples"])
+                found["results" if view["outline"]["stages"][name]["kind"] == "sink" else "rejected"][name] = (
+                    self._texts[name]
+                )
+        return found
+
+    def _conclude(self, facts: dict[str, Any], problems: list[Problem]) -> None:
+        facts = facts | {"problems": [asdict(replace(each, message=redact(each.message))) for each in problems]}
+        stalled = next((each.stage for each in problems if each.kind == "stalled"), None)
+        facts["bottleneck"] = stalled or diagnosis.bottleneck(facts)
+        self.facts = facts | {"verdict": diagnosis.verdict(facts)}
+
+    def _measured(self, view: View) -> dict[str, Any]:
+        recent, metrics, outline = self._recent, view["metrics"], view["outline"]
+        stages, edge_rates = {}, recent.edge_rates()
+        for name, fixed in outline["stages"].items():
+            stages[name] = {key: fixed[key] for key in ("kind", "bolts", "python", "keyed", "fixed")} | recent.stage(
+                name
+            )
+            stages[name]["state_bytes"] = sum(metrics["state_bytes"].get(bolt, 0) for bolt in (name, *fixed["bolts"]))
+            if name in metrics["spouts"]:
+                holder = view["stages"][name].get("feed", {}).get("holder") if fixed["meets"] else None
+                stages[name] |= metrics["spouts"][name] | {"bounded": fixed["bounded"], "watermark_holder": holder}
+        watermarks = [spout["watermark_ms"] for spout in metrics["spouts"].values()]
+        return {
+            "read_per_second": recent.rate(lambda each: each["metrics"]["rows_read"]),
+            "written_per_second": recent.rate(lambda each: each["metrics"]["rows_written"]),
+            "latency_seconds": recent.latency(list(metrics["sinks"])),
+            "latency_target_seconds": outline["latency_seconds"],
+            "lag": total_lag(view),
+            "lag_per_second": recent.lag_per_second(),
+            "watermark_ms": min((each for each in watermarks if each is not None), default=None),
+            "stages": stages,
+            "edges": [e | {"rows_per_second": edge_rates.get((e["from"], e["to"]), 0.0)} for e in outline["edges"]],
+            "devices": recent.devices(),
+            "checkpoints": view["checkpoints"] and _checkpoints(view),
+            "rebalances": metrics["rebalances"],
+        }
+
+    def _chart(self, view: View, facts: Mapping[str, Any]) -> None:
+        recent = self._recent
+        if view["state"] != "starting" and "name" in self.facts:
+            self.history.append({
+                "at": time.time(),
+                "read_per_second": facts["read_per_second"],
+                "written_per_second": facts["written_per_second"],
+                "latency_seconds": recent.latency(list(view["metrics"]["sinks"]), last_only=True),
+                "lag": facts["lag"],
+                "watermark_ms": facts["watermark_ms"],
+            })  # fmt: skip
+
+
+def _checkpoints(view: View) -> dict[str, Any]:
+    chronicle, pending = view["checkpoints"], view["checkpoints"]["pending"]
+    return {
+        "completed": view["metrics"]["checkpoints"]["completed"],
+        "failed": chronicle["failed"],
+        "pending": pending and {"number": pending["number"], "seconds": pending["seconds"]},
+        "history": [each | {"error": each["error"] and redact(each["error"])} for each in chronicle["history"]],
+    }
+
+
+def _nothing_known() -> dict[str, Any]:
+    unknown = "latency_seconds", "latency_target_seconds", "lag", "watermark_ms", "checkpoints"
+    return dict.fromkeys(_TOTALS, 0) | dict.fromkeys(unknown) | {"stages": {}, "edges": [], "rebalances": []}
+
+
+def _at_rest(facts: Mapping[str, Any]) -> dict[str, Any]:
+    still = {"rows_per_second": 0.0, "busy": 0.0, "backpressure": 0.0, "queued_bytes": 0, "tasks": []}
+    return dict.fromkeys(("read_per_second", "written_per_second", "lag_per_second"), 0.0) | {
+        "stages": {name: stage | still for name, stage in facts["stages"].items()},
+        "edges": [edge | {"rows_per_second": 0.0} for edge in facts["edges"]],
+        "devices": [],
+    }

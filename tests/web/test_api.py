@@ -1,0 +1,255 @@
+"""The JSON API, the metrics, and what a dashboard refuses."""
+
+import json
+import socket
+from urllib.parse import quote, urlsplit
+
+import pyarrow as pa
+import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families as parse_openmetrics
+from prometheus_client.parser import text_string_to_metric_families as parse_text
+
+import streamgpu as sg
+from streamgpu.runtime.samples import Samples
+from streamgpu.web.rows import as_text
+from tests.harness import Pushed, collect, source, wait_until
+from tests.web.support import Discard, Nap, Ticking, call, eventually, free_port, pipeline, running
+
+ODD = 'a/b {"c"} \\ é?'
+
+
+@pytest.fixture(scope="module")
+def job():
+    with running(pipeline()) as job:
+        eventually(job, "/readyz", lambda status, _: status == 200)
+        yield job
+
+
+def reads_on(job, name="job"):
+    before = job.metrics()["rows_written"]
+    wait_until(lambda: job.metrics()["rows_written"] > before)
+    assert call(job, f"/api/jobs/{name}")[1]["state"] == "running"
+
+
+def test_it_listens_on_loopback_and_describes_the_job(job):
+    assert urlsplit(job.dashboard).hostname == "127.0.0.1"
+    facts = eventually(job, "/api/jobs/job", lambda _, facts: facts["written_per_second"] > 0)
+    assert [(edge["from"], edge["to"]) for edge in facts["edges"]] == [("in", "work"), ("work", "out")]
+    assert [stage["kind"] for stage in facts["stages"].values()] == ["spout", "bolt", "sink"]
+    assert facts["stages"]["in"]["watermark_holder"] == "a"
+    assert {(task["node"], task["device"]) for task in facts["stages"]["in"]["tasks"]} == {("local", "cpu")}
+    points = eventually(job, "/api/jobs/job/history", lambda _, body: len(body["history"]) > 1)["history"]
+    assert call(job, f"/api/jobs/job/history?since={points[0]['at']}")[1]["history"][0] == points[1]
+
+
+def test_controls_rebalance_pause_resume_and_stop():
+    with running(pipeline("steered"), ui_port=free_port()) as job:
+        status, facts = call(job, "/api/jobs/steered/rebalance", {"parallelism": {"work": 3}})
+        assert (status, len(facts["stages"]["work"]["tasks"]), job.metrics()["stages"]["work"]["tasks"]) == (200, 3, 3)
+        assert '"work" 1 -> 3' in facts["rebalances"][0]["reason"]
+        assert call(job, "/api/jobs/steered/pause", {})[1]["state"] == "paused"
+        assert (call(job, "/healthz")[0], call(job, "/readyz")[0], job.metrics()["paused"]) == (200, 503, True)
+        call(job, "/api/jobs/steered/resume", {})
+        reads_on(job, "steered")
+        assert call(job, "/api/jobs/steered/stop", {"drain": True})[0] == 202
+        report = job.wait()
+        assert (report.stopped, report.rows_read) == (True, report.rows_written)
+        socket.create_server(("127.0.0.1", urlsplit(job.dashboard).port)).close()
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "text"),
+    [
+        ("job/rebalance", {"parallelism": {"work": 0}}, 400, "from 1 to 1024"),
+        ("job/rebalance", {"parallelism": {"work": 10**30}}, 400, "from 1 to 1024"),
+        ("job/rebalance", {"parallelism": {"work": True}}, 400, "whole number"),
+        ("job/rebalance", {"parallelism": {"wrok": 2}}, 400, 'Did you mean "work"'),
+        ("job/rebalance", {"parallelism": {"out": 2}}, 400, "a sink has one task"),
+        ("job/rebalance", {"parallelism": {"work": 2}, "device": "tpu"}, 400, "tpu"),
+        ("job/rebalance", {"parallelism": {"work": 2}, "worker": "far"}, 400, 'no worker "far"'),
+        ("job/rebalance", {"parallelism": [2]}, 400, "must be an object"),
+        ("job/rebalance", {}, 400, '{"parallelism"'),
+        ("job/stop", {"drian": True}, 400, 'Did you mean "drain"'),
+        ("job/stop", {"drain": "no"}, 400, "true or false"),
+        ("job/stop", b"{", 400, "not JSON"),
+        ("job/stop", b"\xff\xfe\xfd", 400, "not JSON"),
+        pytest.param("job/stop", b"[" * 50_000, 400, "not JSON", id="deep"),
+        pytest.param("job/stop", b" " * 70_000, 413, "Large", id="large"),
+        ("job/stop", [], 400, "JSON object"),
+        ("job/stop", None, 405, "Not Allowed"),
+        ("job/history?since=nan", None, 400, "seconds"),
+        ("jbo/stop", {}, 404, 'Did you mean "job"'),
+        ("job/nothing", None, 404, "Not Found"),
+    ],
+)
+def test_a_bad_request_is_explained_and_the_job_runs_on(job, path, body, status, text):
+    found, answer = call(job, f"/api/jobs/{path}", body)
+    assert (found, text in answer["error"], ".py" in answer["error"]) == (status, True, False), answer
+    reads_on(job)
+
+
+def test_what_is_not_http_is_refused_quietly(job, caplog):
+    with socket.create_connection(("127.0.0.1", urlsplit(job.dashboard).port)) as connection:
+        connection.sendall(b"\x00\x01 hello\r\n\r\n")
+        assert b" 400 " in connection.recv(100)
+    assert caplog.records == []
+    reads_on(job)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "same-site"}, 403),
+        ({"Content-Type": "text/plain"}, 415),
+        ({"Content-Type": "application/x-www-form-urlencoded"}, 415),
+        ({"Host": "elsewhere.invalid", "Origin": "http://elsewhere.invalid"}, 403),
+        ({"Host": "127.0.0.1.invalid"}, 403),
+    ],
+)
+def test_another_page_cannot_use_the_controls(job, headers, status):
+    assert call(job, "/api/jobs/job/stop", {}, headers=headers)[0] == status
+    reads_on(job)
+
+
+def test_an_address_beyond_loopback_is_refused_without_a_token(monkeypatch):
+    monkeypatch.delenv("STREAMGPU_UI_TOKEN", raising=False)
+    for host in ("0.0.0.0", "::", "elsewhere.invalid"):
+        with pytest.raises(sg.TopologyError, match="needs a token"):
+            pipeline().explain(ui_host=host)
+    monkeypatch.setenv("STREAMGPU_UI_TOKEN", "sesame")
+    assert "sesame" not in pipeline().explain(ui_host="0.0.0.0")
+
+
+def test_a_token_guards_all_that_holds_data(caplog):
+    caplog.set_level("DEBUG")
+    with running(pipeline(), ui_token="sesame") as job:
+        for path in ("/", "/page", "/healthz", "/metrics", "/api/jobs", "/api/jobs/job/samples"):
+            assert call(job, path)[0] == call(job, path, headers={"Authorization": "Bearer sesamé"})[0] == 401
+            status, body = call(job, path, headers={"Authorization": "Bearer sesame"})
+            assert (status, "sesame" in json.dumps(body)) == (200, False)
+        assert call(job, "/api/jobs/job/pause", {})[0] == 401
+        assert not job.metrics()["paused"]
+    assert job.dashboard in caplog.text
+    assert "sesame" not in caplog.text
+
+
+def test_a_port_in_use_is_an_error_that_leaves_the_job_running(caplog):
+    topology, numbers = source({"n": [1, 2, 3]})
+    collect(numbers)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert topology.run(ui_port=port).rows_written == 3
+    [record] = [each for each in caplog.records if each.levelname == "ERROR"]
+    assert f"port {port} is in use" in record.getMessage()
+
+
+def test_tenants_share_a_dashboard_which_outlasts_the_first_to_end(job):
+    with running(pipeline(ODD)) as odd, running(pipeline()) as twin:
+        assert job.dashboard == odd.dashboard == twin.dashboard
+        assert [each["name"] for each in call(job, "/api/jobs")[1]["jobs"]] == ["job", ODD, "job (2)"]
+        assert call(job, f"/api/jobs/{quote(ODD, safe='')}/stop", {})[0] == 202
+        odd.wait()
+        twin.stop()
+    assert call(job, "/readyz") == (
+        200,
+        {"ok": True, "problems": [], "states": {"job": "running", ODD: "finished", "job (2)": "finished"}},
+    )
+    assert call(job, f"/readyz?job={quote(ODD)}")[0] == 503
+    assert call(job, "/api/jobs/job%20(2)/pause", {})[0] == 409
+    reads_on(job)
+
+
+@pytest.mark.parametrize(
+    ("accept", "parse"), [("*/*", parse_text), ("application/openmetrics-text; version=1.0.0", parse_openmetrics)]
+)
+def test_prometheus_parses_the_metrics_and_finds_the_counts(tmp_path, accept, parse):
+    topology, spout = sg.Topology(ODD), Pushed({"ts": pa.int64()})
+    spout.push(ts=[1_700_000_009_000, 1_700_000_001_000, None, 1_700_000_008_000])
+    rows = topology.spout(ODD, spout, event_time="ts", max_delay="2s")
+    rows.sink("out", Discard())
+    rows.rejected.sink("bad", Discard())
+    with running(topology, checkpoint=tmp_path, ui_port=free_port()) as job:
+        wait_until(lambda: job.metrics()["rows_written"] == 3)
+        job._board.refresh()
+        families = list(parse(call(job, "/metrics", headers={"Accept": accept})[1]))
+    assert all(family.documentation and family.type != "unknown" for family in families)
+    samples = [sample for family in families for sample in family.samples]
+    assert {sample.labels.pop("topology") for sample in samples} == {ODD}
+    found = {(sample.name.removeprefix("streamgpu_"), *sample.labels.values()): sample.value for sample in samples}
+    expected = {
+        ("rows_read_total", ODD): 4,
+        ("rows_late_total", ODD): 1,
+        ("rows_rejected_total", ODD): 1,
+        ("rows_written_total", "out"): 2,
+        ("latency_seconds_count", "out"): 2,
+        ("latency_seconds_bucket", "+Inf", "bad"): 1,
+        ("watermark_timestamp_seconds", ODD): 1_700_000_007,
+        ("checkpoints_failed_total",): 0,
+        ("healthy",): 1,
+    }
+    assert {key: found.get(key) for key in expected} == expected
+
+
+def test_latency_counts_from_the_row_that_closes_a_window():
+    topology, spout = sg.Topology("windows"), Pushed({"ts": pa.int64()})
+    rows = topology.spout("in", spout, event_time="ts", max_delay="0s")
+    topology.bolt("slow", Nap(0.2), rows.window(sg.tumbling("1s")).aggregate(n=sg.count())).sink("out", Discard())
+    with running(topology, ui_port=None) as job:
+        spout.push(ts=[1_700_000_000_000])
+        wait_until(lambda: job.metrics()["rows_read"] and job.metrics()["seconds"] > 1)
+        before = job.metrics()["seconds"]
+        spout.push(ts=[1_700_000_001_000])
+        wait_until(lambda: job._view()["stages"]["out"]["latency_seconds"])
+        assert 0.2 <= job._view()["stages"]["out"]["latency_seconds"] <= job.metrics()["seconds"] - before
+
+
+def test_a_gpu_shows_time_and_memory_by_tenant(device_name):
+    topology = sg.Topology("on-device", memory_limit="64MB")
+    rows = topology.spout("in", Ticking(), event_time="ts", max_delay="0s")
+    rows.window(sg.tumbling("1s")).aggregate(n=sg.count()).sink("out", Discard())
+    with running(topology, device=device_name, ui_port=free_port()) as job:
+        facts = eventually(job, "/api/jobs/on-device", lambda _, facts: facts["rows_written"] and facts["devices"])
+        [used] = [each for each in facts["devices"] if each["device"].startswith(device_name)]
+        eventually(
+            job,
+            "/api/jobs/on-device",
+            lambda _, facts: any(each["busy"] for each in facts["devices"] if each["device"] == used["device"]),
+        )
+        assert (used["capacity_bytes"], bool(used["memory_bytes"])) == (
+            (None, False) if device_name == "cpu" else (64_000_000, True)
+        )
+
+
+def test_samples_are_small_and_show_any_type_but_no_secret():
+    columns = {
+        "text": ["x" * 1000],
+        "huge": [b"\0" * 20_000],
+        "bytes": [b"\xff"],
+        "far": pa.array([2**62], pa.timestamp("ms")),
+        "nested": [{"a": [1.5, None]}],
+        "nan": [float("nan")],
+        "null": [None],
+        "Password": ["hunter2"],
+        "raw": ['{"api_token": "hunter2"}'],
+    }
+    samples = Samples()
+    samples.offer(pa.record_batch(columns), 1.0)
+    assert as_text(samples.kept)["rows"] == [
+        [
+            "x" * 300 + "…",
+            "(20.0 kB)",
+            "\\xff",
+            f"{2**62} as timestamp[ms]",
+            '{"a": [1.5, null]}',
+            "nan",
+            None,
+            "***",
+            '{"api_token": "***"}',
+        ]
+    ]
+    samples = Samples()
+    for first in range(0, 300, 3):
+        samples.offer(pa.record_batch({"n": range(first, first + 3)}), first)
+    assert (len(samples.kept), as_text(samples.kept)["rows"]) == (3, [[str(n)] for n in range(299, 291, -1)])

@@ -1,0 +1,182 @@
+"""Real jobs, stalled in each way."""
+
+import shutil
+
+import pyarrow as pa
+import pytest
+
+import streamgpu as sg
+from streamgpu.checkpoints.storage import LocalStorage
+from streamgpu.web.health import Health
+from tests.harness import Pushed, wait_until
+from tests.web.support import GATES, Discard, Ticking, call, eventually, pipeline, running, shut, wait_at
+
+QUICK = {"stall_after": "500ms"}
+
+
+def problem(job, kind, text=""):
+    """Wait for both checks to fail with that cause."""
+
+    def matching(body):
+        return [each for each in body["problems"] if each["kind"] == kind and text in each["message"]]
+
+    eventually(job, "/readyz", lambda status, body: status == 503 and matching(body))
+    return matching(eventually(job, "/healthz", lambda status, body: status == 503 and matching(body)))[0]
+
+
+def well(job):
+    eventually(job, "/readyz", lambda status, body: status == 200 and body["problems"] == [])
+
+
+def test_a_stuck_bolt_is_named_until_it_moves_again():
+    with running(pipeline(), **QUICK) as job:
+        well(job)
+        shut("work")
+        assert problem(job, "stalled", 'bolt "work"')["stage"] == "work"
+        assert 'streamgpu_problem{kind="stalled",topology="job"} 1.0' in call(job, "/metrics")[1]
+        GATES.pop("work").set()
+        well(job)
+
+
+def test_a_spout_that_gives_none_of_its_backlog_has_stalled():
+    spout = Ticking()
+    with running(pipeline(spout=spout), **QUICK) as job:
+        well(job)
+        spout.most_rows = 0
+        assert problem(job, "stalled", "records waiting")["stage"] == "in"
+
+
+def test_a_stuck_watermark_names_its_partition():
+    spout = Ticking(names=("north", "south", "east"))
+    with running(pipeline(spout=spout), **QUICK) as job:
+        wait_until(lambda: job.metrics()["spouts"]["in"]["watermark_ms"])
+        spout.silent.add("south")
+        found = problem(job, "watermark", 'partition "south" of spout "in"')
+        assert (found["partition"], "idle_timeout" in found["advice"]) == ("south", True)
+        spout.silent.clear()
+        well(job)
+
+
+def test_a_silent_spout_holds_the_watermark_of_one_that_it_meets():
+    topology, timing = sg.Topology("job"), {"event_time": "ts", "max_delay": "1s"}
+    both = topology.spout("busy", Ticking(), **timing), topology.spout("quiet", Pushed(Ticking.schema), **timing)
+    topology.bolt("both", type("Both", (sg.Bolt,), {"process": lambda *_: None})(), *both).sink("out", Discard())
+    with running(topology, **QUICK) as job:
+        problem(job, "watermark", 'partition "a" of spout "quiet" has had no row')
+
+
+def test_a_row_from_the_future_that_makes_all_others_late_is_a_stuck_watermark():
+    spout = Pushed({"ts": pa.int64()})
+    spout.push(ts=[4_000_000_000_000])
+    with running(pipeline(spout=spout), stall_after="1s") as job:
+
+        def blamed(status, body):
+            spout.push(ts=[1_700_000_000_000])
+            return any("max_ahead" in each["advice"] for each in body["problems"])
+
+        assert "2096-10-02" in eventually(job, "/healthz", blamed)["problems"][0]["message"]
+
+
+def test_checkpoints_that_hang_or_fail_are_reported_until_one_succeeds(tmp_path, monkeypatch):
+    faults, put = [], LocalStorage.put
+
+    def fickle(*arguments):
+        wait_at("store")
+        for fault in faults:
+            raise sg.TransientError(fault)
+        put(*arguments)
+
+    monkeypatch.setattr(LocalStorage, "put", fickle)
+    with running(pipeline(), checkpoint=tmp_path, checkpoint_interval="100ms", **QUICK) as job:
+        wait_until(lambda: job.metrics()["checkpoints"]["completed"])
+        shut("store")
+        problem(job, "checkpoint", "for its store")
+        faults.append("s3://key:hunter2@bucket is away")
+        GATES.pop("store").set()
+        assert "failed: s3://key:***@bucket is away" in problem(job, "checkpoint", "is away")["message"]
+        faults.clear()
+        well(job)
+        assert call(job, "/api/jobs/job")[1]["checkpoints"]["failed"] >= 1
+
+
+def test_a_failed_job_says_why_until_its_caller_has_heard(tmp_path):
+    with running(pipeline(), checkpoint=tmp_path / "state", checkpoint_interval="100ms") as job:
+        wait_until(lambda: job.metrics()["checkpoints"]["completed"])
+        (tmp_path / "state").rename(tmp_path / "gone")
+        shutil.rmtree(tmp_path / "gone")
+        eventually(job, "/healthz", lambda status, body: (status, body["states"]) == (503, {"job": "failed"}))
+        assert str(tmp_path / "state") in call(job, "/healthz")[1]["problems"][0]["message"]
+        with pytest.raises(sg.CheckpointError):
+            job.wait()
+        with pytest.raises(OSError, match="refused"):
+            call(job, "/healthz")
+
+
+def test_a_slow_bolt_is_the_bottleneck_and_is_not_dead():
+    with running(pipeline(spout=Ticking(20_000, most_rows=500), row_seconds=0.0002), stall_after="4s") as job:
+
+        def behind_for_long(status, facts):
+            assert facts["problems"] == []
+            return facts["seconds"] > 6 and (facts["verdict"]["title"], facts["bottleneck"]) == (
+                "Falling behind",
+                "work",
+            )
+
+        facts = eventually(job, "/api/jobs/job", behind_for_long)
+        assert "more tasks" in facts["verdict"]["advice"]
+        assert facts["latency_seconds"]["p50"] > 0.1  # A batch takes that long, and more wait before it.
+        assert call(job, "/healthz")[0] == call(job, "/readyz")[0] == 200
+
+
+@pytest.fixture
+def view():
+    """That of a job which has read a row in each partition, for a test to replay by a clock of its own."""
+    spout = Pushed({"ts": pa.int64()}, "ab")
+    spout.push("a", ts=[1_700_000_000_000])
+    spout.push("b", ts=[1_700_000_000_500])
+    with running(pipeline(spout=spout)) as job:
+        wait_until(
+            lambda: job.metrics()["rows_written"] == 2 and not job._view()["stages"]["in"]["feed"]["holder_has_backlog"]
+        )
+        view = job._view()
+    for stage in view["stages"].values():
+        for task in stage["tasks"]:
+            task.update(step_seconds=0, longest_step_seconds=0)
+    return view | {"state": "running"}
+
+
+def kinds_over(view, seconds, change=lambda now: None):
+    health, kinds = Health(30), set()
+    for now in range(seconds):
+        change(now)
+        kinds |= {problem.kind for problem in health.review(view, now)}
+    return kinds
+
+
+def test_an_input_that_is_quiet_all_over_is_well(view):
+    assert kinds_over(view, 600) == set()
+
+
+@pytest.mark.parametrize(
+    ("longest", "step", "kinds"), [(0, 29, []), (0, 31, ["stalled"]), (25, 90, []), (900, 301, ["stalled"])]
+)
+def test_a_call_may_take_a_few_times_as_long_as_an_earlier_one(view, longest, step, kinds):
+    view["stages"]["work"]["tasks"][0].update(step_seconds=step, longest_step_seconds=longest)
+    assert kinds_over(view, 1) == set(kinds)
+
+
+@pytest.mark.parametrize(
+    ("excuse", "kinds"), [(None, {"watermark"}), ("paused", set()), ("held", set()), ("idle", set())]
+)
+def test_a_partition_that_is_behind_for_a_reason_is_not_stuck(view, excuse, kinds):
+    feed = view["stages"]["in"]["feed"]
+    feed["latest_us"] += 3600 * 10**6
+    view["state"] = "paused" if excuse == "paused" else "running"
+    view["outline"]["stages"]["in"]["idle_seconds"] = 120 if excuse == "idle" else 0
+
+    def change(now):
+        view["metrics"]["stages"]["work"]["rows_in"] += 1
+        if excuse == "held":
+            feed.update(holder_has_backlog=True, held_seconds=now)
+
+    assert kinds_over(view, 100, change) == kinds
