@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 import streamgpu as sg
+from streamgpu.connectors import FileSink
 from streamgpu.devices.registry import get_device
 from streamgpu.runtime.sharing.tenant import Tenant, Terms
 from streamgpu.runtime.steppable import WHEN_WOKEN, Steppable, Steps
@@ -37,6 +37,7 @@ _RING_ROWS = 2_000_000
 _WARM_UP_SECONDS = 0.5
 _REFERENCE_EVENTS_PER_SECOND = 200_000
 _RELAYS = 20_000
+_OUTPUT = tempfile.TemporaryDirectory()
 
 
 class Payments(sg.Spout):
@@ -119,7 +120,8 @@ def backfill() -> sg.Topology:
     # A row's number serves as its time, so a window has ten million rows.
     payments = topology.spout("payments", Payments(), event_time="n", time_unit="us", max_delay="0s")
     scored = payments.with_columns(score=_score()).key_by("card").window(sg.tumbling("10s"))
-    scored.aggregate(payments=sg.count(), worst=sg.col("score").max()).sink("out", Discard())
+    cards = scored.aggregate(payments=sg.count(), worst=sg.col("score").max())
+    cards.sink("out", FileSink(tempfile.mkdtemp(dir=_OUTPUT.name), format="parquet"))
     return topology
 
 
@@ -196,22 +198,27 @@ def deadlines(bench: Bench, policies: list[str]) -> None:
     rate = _LOAD * bench.alone(alerts(Payments(), Discard()))
     # First, while this process has none of the backfill's kernels.
     cold = bench.beside(rate, backfill, DEFAULT_SHARING, cold=True)
-    left_over = {make: (1 - _LOAD) * bench.alone(make()) for make in (backfill, python_neighbour)}
+    alone = [bench.alone(backfill())]
     print(f"{get_device(bench.device).describe()}. {rate:,.0f} payments a second, for {bench.seconds:g} s each.\n")
     print("| Neighbour | Policy | Alerts | Over 50 ms | Median | p99 | Worst | Neighbour, of 80% of its rate alone |")
     print("| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |")
 
-    def show(name: str, sharing: str, outcome: tuple[np.ndarray, float], make: Any = None) -> None:
+    def show(name: str, sharing: str, outcome: tuple[np.ndarray, float], *alone: float) -> None:
         latencies, theirs = outcome
         times = " | ".join(f"{1000 * each:.1f} ms" for each in np.percentile(latencies, [50, 99, 100]))
-        missed, kept = np.mean(latencies > _TARGET_SECONDS), f"{theirs / left_over[make]:.0%}" if make else ""
+        missed = np.mean(latencies > _TARGET_SECONDS)
+        kept = f"{theirs / (1 - _LOAD) / np.mean(alone):.0%}" if alone else ""
         print(f"| {name} | `{sharing}` | {len(latencies):,} | {missed:.3%} | {times} | {kept} |", flush=True)
 
-    show("None", DEFAULT_SHARING, bench.beside(rate, None, DEFAULT_SHARING))
     for sharing in policies:
-        show("Backfill", sharing, bench.beside(rate, backfill, sharing), backfill)
-    show("Backfill, cold kernel cache", DEFAULT_SHARING, cold, backfill)
-    show("Pure-Python bolt", DEFAULT_SHARING, bench.beside(rate, python_neighbour, DEFAULT_SHARING), python_neighbour)
+        # A machine's speed drifts, so each run is set against the backfill alone just before it and just after.
+        outcome = bench.beside(rate, backfill, sharing)
+        alone.append(bench.alone(backfill()))
+        show("Backfill", sharing, outcome, *alone[-2:])
+    show("Backfill, cold kernel cache", DEFAULT_SHARING, cold, alone[0])
+    outcome = bench.beside(rate, python_neighbour, DEFAULT_SHARING)
+    show("Pure-Python bolt", DEFAULT_SHARING, outcome, bench.alone(python_neighbour()))
+    show("None", DEFAULT_SHARING, bench.beside(rate, None, DEFAULT_SHARING))
 
 
 class _Relay(Steppable):
@@ -262,7 +269,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8.0, help="of each measurement")
     parser.add_argument("--policies", nargs="+", choices=SHARING, default=list(SHARING))
     arguments = parser.parse_args()
-    # Every neighbour has some Python, if only a sink, and each start would warn of it in the middle of the table.
+    # The Python neighbour would be warned of in the middle of the table.
     logging.getLogger("streamgpu").addFilter(lambda record: "Python code" not in record.getMessage())
     bench = Bench(arguments.device, arguments.seconds)
     deadlines(bench, arguments.policies)

@@ -58,6 +58,9 @@ def plan(
         print(f"{name}: {', '.join(f'{count} on {slot_name(slot)}' for slot, count in Counter(slots).items())}")
         print(f"  {placement.reasons[name]}")
     fullest = sorted(found.utilisation.items(), key=lambda each: -each[1])[:5]
+    if math.isinf(found.rate):
+        print("\nSimulated: the workload has no load, so nothing limits it.")
+        return
     print(f"\nSimulated: it {'keeps up' if found.rate >= 1 else 'falls behind'}, and can sustain", end=" ")
     print(f"{found.rate:.3g} times the rate described. The limit is {found.bottleneck}.")
     print(f"At the rate described, {format_size(round(found.bytes_between_nodes))} a second pass between nodes.")

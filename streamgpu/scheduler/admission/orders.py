@@ -29,6 +29,8 @@ class Entry:
 
     def __post_init__(self) -> None:
         self.size = sum(need.share for need in self.ticket.needs)
+        self.shape = repr(self.ticket.needs)
+        """Stands for its needs in sets, since a string keeps its hash and a long queue is gone through often."""
 
     @property
     def left_seconds(self) -> float:

@@ -36,7 +36,7 @@ class Packer:
 
     def pack(self, bins: Bins, needs: tuple[Need, ...]) -> Grant | None:
         """Where they would go, if they fit. Nothing is taken."""
-        if len(needs) > 1 and not _may_fit(bins, needs):
+        if not bins.has_in_all(needs) or (len(needs) > 1 and not _may_fit(bins, needs)):
             return None
         away = np.zeros(len(bins.names))
         if len(needs) > 1 and self._packing in ("default", "hgema"):

@@ -120,18 +120,16 @@ class Queue:
         blocker: str | None = None
         reservation: _Reservation | None = None
         # Room only shrinks during a poll, so what did not fit once is not tried again.
-        too_large: set[tuple[Need, ...]] = set()
-        in_the_way: set[tuple[Need, ...]] = set()
-        hopeless: set[tuple[Need, ...]] = set()
+        too_large, in_the_way, no_victims, hopeless = (set[str]() for _ in range(4))
         for entry in self._in_order(now):
-            name, needs = entry.ticket.name, entry.ticket.needs
+            name, needs, shape = entry.ticket.name, entry.ticket.needs, entry.shape
             if name in self._promised:
                 continue
             if needs and blocker is not None:
                 entry.reason = f'behind "{blocker}"'
                 continue
             delays = bool(needs) and reservation is not None and now + entry.left_seconds > reservation.at
-            if needs not in too_large and not (delays and needs in in_the_way):
+            if shape not in too_large and not (delays and shape in in_the_way):
                 bins = self._bins.overlap(reservation.bins) if reservation and delays else self._bins
                 if (found := self._packer.pack(bins, needs)) is not None:
                     self._bins.take(found)
@@ -139,21 +137,25 @@ class Queue:
                         reservation.bins.take(found)
                     actions.append(self._start(entry, found, now))
                     continue
-                (in_the_way if delays and self._packer.pack(self._bins, needs) else too_large).add(needs)
-            if reservation and needs not in too_large:
+                (in_the_way if delays and self._packer.pack(self._bins, needs) else too_large).add(shape)
+            if reservation and shape not in too_large:
                 entry.reason = f'the room that it needs is kept for "{reservation.name}"'
                 continue
             entry.reason = ""
             yields = reservation is not None and not self._urgent(self._waiting[reservation.name])
-            if self._urgent(entry) and not yields and self._make_way(entry, now, actions):
+            if self._urgent(entry) and not yields and shape not in no_victims:
+                if self._make_way(entry, now, actions):
+                    continue
+                no_victims.add(shape)
+            if reservation is not None or shape in hopeless:
                 continue
             if not self._could_ever_fit(needs):  # A node has gone since. It must not hold up the others.
                 continue
             if not self._order.backfills:
                 blocker = name
-            elif reservation is None and needs not in hopeless:
+            else:
                 reservation = self._reserve(entry, now)
-                hopeless.add(needs)
+                hopeless.add(shape)
         return actions
 
     def _urgent(self, entry: Entry) -> bool:
@@ -212,11 +214,13 @@ class Queue:
             if each.ticket.priority == "batch" and each.ticket.displaceable and each.ticket.needs
             if now >= self._sheltered.get(key, now) and key not in starting
         ]
+        if not victims:
+            return False
         victims.sort(key=lambda each: (each.ticket.name not in self._leaving, each.displaced, each.size, -each.since))
         without = self._bins.copy()
         for each in victims:
             without.release(_held(each))
-        if not victims or (grant := self._packer.pack(without, needs)) is None:
+        if (grant := self._packer.pack(without, needs)) is None:
             return False
         leaving = set()
         for each in reversed(victims):  # The dearest to stop are the first to be spared.
