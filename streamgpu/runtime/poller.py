@@ -23,6 +23,7 @@ from streamgpu.runtime.partitions import Partitions, Reader
 
 _MAX_OPEN_BOUNDED = 128  # Each may hold a file and a decompressor.
 _MIN_BATCH_BYTES = 64 << 10
+_SLICE_FILL = 0.9
 _FIRST_BACKOFF_SECONDS = 0.001
 _MAX_LINGER_SECONDS = 1.0
 _MAX_SLEEP_SECONDS = 0.25
@@ -145,11 +146,15 @@ class Poller:
         fitting_bytes = max(_MIN_BATCH_BYTES, self._most_rows(most_bytes) * _SHORT_RECORD_BYTES)
         self._max_bytes = min(self._max_bytes, fitting_bytes)
 
-    def observe(self, seconds: float, rows: int = 0) -> None:
+    def observe(self, seconds: float, rows: int = 0, nbytes: int = 0) -> None:
         """Size later batches by how long this one took, and by how large it was as columns."""
         most_bytes, most_seconds = self._allowance()
         budget_seconds, most_rows = min(self._budget_seconds, most_seconds), self._most_rows(most_bytes)
-        if seconds > budget_seconds or rows > most_rows:
+        if most_seconds < self._budget_seconds and nbytes and seconds and rows <= most_rows // 2:
+            # A time slice is short, so it must be filled. Halving and doubling would swing, with batches in flight.
+            fitting_bytes = min(nbytes * _SLICE_FILL * most_seconds / seconds, 4 * self._max_bytes)
+            self._max_bytes = max(_MIN_BATCH_BYTES, round(math.sqrt(self._max_bytes * fitting_bytes)))
+        elif seconds > budget_seconds or rows > most_rows:
             self._max_bytes = max(_MIN_BATCH_BYTES, self._max_bytes // 2)
         elif seconds < 0.4 * budget_seconds and rows <= most_rows // 2:
             self._max_bytes *= 2

@@ -124,7 +124,8 @@ class SpoutTask(Task):
         if batch.rows:
             yield from self.pipeline.push(MAIN, batch)
         self.feed.sequencer.release(ticket, self.pipeline.take_held())
-        self.feed.poller.observe(ticket.seconds + clock() - self.held.seconds - started, ticket.decoded.batch.rows)
+        seconds = ticket.seconds + clock() - self.held.seconds - started
+        self.feed.poller.observe(seconds, ticket.decoded.batch.rows, ticket.nbytes)
 
     def _reject(self, ticket: Ticket) -> Work:
         decoded, rows, reasons = ticket.decoded, ticket.decoded.bad_rows, ticket.decoded.reasons

@@ -16,11 +16,11 @@ from tests.harness import Pushed
 MEGABYTE = 1 << 20
 
 
-def started(spout, wake=lambda: None):
+def started(spout, wake=lambda: None, slice_seconds=math.inf):
     blame = Blame("spout")
     partitions = Partitions(spout, blame, None)
     partitions.start()
-    pace, allowance = Pace(), lambda: (MEGABYTE, math.inf)
+    pace, allowance = Pace(), lambda: (MEGABYTE, slice_seconds)
     poller = Poller(Read(spout, None), spout.schema, partitions, blame, {}.get, pace, [].append, 0.1, allowance, wake)
     poller.start(0.0)
     return poller
@@ -81,3 +81,13 @@ def test_batches_of_many_columns_are_bounded_by_their_decoded_size():
         poller.observe(0.0, sizes[-1])
     assert max(sizes) * 200 * 8 <= 32 * MEGABYTE
     assert sizes[-1] * 200 * 8 <= 16 * MEGABYTE
+
+
+def test_batches_fill_a_time_slice_and_do_not_swing_though_two_are_in_flight():
+    poller, taken = started(MemorySpout(pa.table({"n": pa.arange(0, 4 * MEGABYTE)})), slice_seconds=0.008), []
+    for _ in range(12):
+        for batch in [poller.poll(lambda: 0.0)[1] for _ in range(2)]:
+            taken.append(0.001 + batch.nbytes * 1e-8)
+            poller.observe(taken[-1], batch.num_rows, batch.nbytes)
+    assert max(taken) <= 0.008
+    assert min(taken[-10:]) >= 0.0065
