@@ -104,7 +104,7 @@ class Worker:
                     'The real-time topology "%s" shares this process with Python code: %s of "%s". While that code '
                     "runs, each of the dozens of calls that a real-time batch makes can wait %g ms for the "
                     "interpreter, or as long as any one call that keeps it, against a target of %g ms. To avoid "
-                    "that, run them in separate processes or on a cluster.",
+                    "that, run them in separate processes.",
                     *(victim.claim.name, holder.python.names[0], holder.claim.name),
                     *(sys.getswitchinterval() * 1e3, victim.claim.latency_seconds * 1e3),
                 )
