@@ -23,6 +23,7 @@ _ROWS = {
     "nexmark": "nexmark",
     "threads": "files",
     "latency": "latency",
+    "memory": "files",
     "start": "files",
     "growth": "growth",
     "partitions": "growth",

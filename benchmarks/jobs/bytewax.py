@@ -13,16 +13,18 @@ from bytewax.operators import windowing
 from bytewax.run import cli_main
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
+Bid = tuple[int, int]
+"""Its time and price. Keeping the whole dictionary would give the garbage collector work."""
 Totals = tuple[int, int, int]
 
 
-def keyed_bids(lines: list[str]) -> list[tuple[str, dict]]:
-    """One call for a batch, as the guide to performance advises."""
-    return [(str(bid["auction"]), bid) for bid in map(orjson.loads, lines) if bid["price"] >= 100]
+def keyed_bids(lines: list[str]) -> list[tuple[str, Bid]]:
+    """One call for a whole batch, which is Bytewax's cheapest step."""
+    return [(str(bid["auction"]), (bid["ts"], bid["price"])) for bid in map(orjson.loads, lines) if bid["price"] >= 100]
 
 
-def add(totals: Totals, bid: dict) -> Totals:
-    price = bid["price"]
+def add(totals: Totals, bid: Bid) -> Totals:
+    _, price = bid
     return totals[0] + 1, totals[1] + price, max(totals[2], price)
 
 
@@ -40,7 +42,7 @@ flow = Dataflow("hot_auctions")
 lines = operators.input("lines", flow, FileSource(task["source"], batch_size=100_000))
 # The wall clock is held still, or it would advance the watermark and drop bids that are on time.
 clock = windowing.EventClock(
-    ts_getter=lambda bid: datetime.fromtimestamp(bid["ts"] / 1000, UTC),
+    ts_getter=lambda bid: datetime.fromtimestamp(bid[0] / 1000, UTC),
     wait_for_system_duration=timedelta(seconds=2),
     now_getter=lambda: _EPOCH,
     to_system_utc=lambda time: None,

@@ -1,33 +1,48 @@
-"""Spark Structured Streaming, in local mode. It leaves open the windows that the last watermark has not passed."""
+"""Spark Structured Streaming, in local mode. It takes a task from each line of its input, and prints what that cost.
+
+It leaves open the windows that the last watermark has not passed.
+"""
 
 import json
 import sys
+import time
 from pathlib import Path
 
 from pyspark.sql import SparkSession, functions
 
-task = json.loads(sys.argv[1])
-out = Path(task["out"])
-settings = {
-    "spark.master": f"local[{task['threads']}]",
-    "spark.sql.shuffle.partitions": task["threads"],  # Not 200, each of which has a state store to commit.
-    "spark.sql.warehouse.dir": str(out / "warehouse"),
+_SETTINGS = {
+    "spark.master": "local[1]",
+    "spark.sql.shuffle.partitions": 1,  # Not 200, each of which has a state store to commit.
     "spark.driver.memory": "2g",
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.ui.enabled": False,
 }
-spark = SparkSession.builder.config(map=settings).getOrCreate()
 
-inbox = out / "inbox"  # A stream of files is read from a folder.
-inbox.mkdir()
-(inbox / "bids.jsonl").symlink_to(task["source"])
-bids = spark.readStream.json(str(inbox), schema="auction BIGINT, price BIGINT, ts BIGINT").filter("price >= 100")
-timed = bids.withColumn("time", functions.timestamp_millis("ts")).withWatermark("time", "2 seconds")
-results = timed.groupBy(functions.window("time", "10 seconds"), "auction").agg(
-    functions.count("*").alias("bids"), functions.sum("price").alias("total"), functions.max("price").alias("top")
-)
-rows = results.selectExpr("unix_millis(window.start) AS window_start", "auction", "bids", "total", "top")
-writer = rows.writeStream.trigger(availableNow=True).option("checkpointLocation", str(out / "state"))
-writer.start(str(out / "auctions"), format="parquet", outputMode="append").awaitTermination()
-spark.stop()
+
+def windows(source: str, out: Path) -> None:
+    inbox = out / "inbox"  # A stream of files is read from a folder.
+    inbox.mkdir()
+    (inbox / "bids.jsonl").symlink_to(source)
+    bids = spark.readStream.json(str(inbox), schema="auction BIGINT, price BIGINT, ts BIGINT").filter("price >= 100")
+    timed = bids.withColumn("time", functions.timestamp_millis("ts")).withWatermark("time", "2 seconds")
+    results = timed.groupBy(functions.window("time", "10 seconds"), "auction").agg(
+        functions.count("*").alias("bids"), functions.sum("price").alias("total"), functions.max("price").alias("top")
+    )
+    rows = results.selectExpr("unix_millis(window.start) AS window_start", "auction", "bids", "total", "top")
+    writer = rows.writeStream.trigger(availableNow=True).option("checkpointLocation", str(out / "state"))
+    writer.start(str(out / "auctions"), format="parquet", outputMode="append").awaitTermination()
+
+
+def cpu_seconds() -> float:
+    """Of this process and of the JVM."""
+    beans = spark._jvm.java.lang.management.ManagementFactory.getPlatformMBeanServer()
+    system = spark._jvm.javax.management.ObjectName("java.lang:type=OperatingSystem")
+    return time.process_time() + beans.getAttribute(system, "ProcessCpuTime") / 1e9
+
+
+spark = SparkSession.builder.config(map=_SETTINGS).getOrCreate()
+for task in map(json.loads, sys.stdin):
+    started, cpu_started = time.perf_counter(), cpu_seconds()
+    windows(task["source"], Path(task["out"]))
+    print("cost", time.perf_counter() - started, cpu_seconds() - cpu_started, 0, flush=True)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,11 @@ from streamgpu.devices.cpu import core_count
 RATE = "M events per CPU-second"
 
 
+@contextmanager
+def _in_files(task: Task) -> Iterator[tuple[Task, Callable[[], Answer]]]:
+    yield task, lambda: read_answer(Path(task.out))
+
+
 @dataclass(frozen=True)
 class Case:
     """A task for an engine, and its right answer."""
@@ -34,6 +39,8 @@ class Case:
     bids: Bids
     task: Task
     answer: Answer
+    output: Callable[[Task], AbstractContextManager[tuple[Task, Callable[[], Answer]]]] = _in_files
+    """Makes a place for one run's results. It gives the task that writes there, and a function that reads them."""
 
     def but(self, **changes: object) -> "Case":
         return dataclasses.replace(self, task=dataclasses.replace(self.task, **changes))
@@ -50,8 +57,6 @@ class Rates:
     engine: Engine
     per_cpu_second: list[float]
     per_second: list[float]
-    peak_mb: list[float]
-    """On the large input."""
 
 
 @dataclass(frozen=True)
@@ -106,29 +111,34 @@ class Bench:
         low, high = (dataclasses.replace(bids, events=self.size(events)) for events in (small, bids.events))
         return self.case(engine, low, job), self.case(engine, high, job)
 
-    def run(self, case: Case) -> Cost:
-        with self.placed(case.task) as task:
-            cost = processes.run([*case.engine.program(), *case.engine.arguments(task)])
-            case.check(read_answer(Path(task.out)))
+    def run(self, case: Case, resident: processes.Running | None = None) -> Cost:
+        """In a process of its own, unless one is given."""
+        if not case.task.servers:
+            warm(Path(case.task.source))
+        with self.placed(case.task) as task, case.output(task) as (task, answer):
+            arguments = case.engine.arguments(task)
+            cost = resident.ask(*arguments)[0] if resident else processes.run([*case.engine.program(), *arguments])
+            case.check(answer())
+        peak = f", {cost.peak_mb:.0f} MB" if cost.peak_mb else ""
+        seconds = f"{cost.wall_seconds:.2f} s, {cost.cpu_seconds:.2f} s of CPU"
+        note(f"  {case.engine.title}, {case.bids.events:,} events: {seconds}{peak}")
         return cost
 
-    def race(
-        self, pairs: Sequence[tuple[Case, Case]], rounds: int, run: Callable[[Case], Cost] | None = None
-    ) -> list[Rates]:
+    def race(self, pairs: Sequence[tuple[Case, Case]], rounds: int) -> list[Rates]:
         """Engines take turns, so that a noisy minute falls on all alike."""
-        run = run or self.run
-        for small, large in pairs:
-            if not large.task.servers:
-                warm(Path(large.task.source))
-            if small.engine is OURS:
-                run(small)  # Fills the kernel cache.
         costs: list[tuple[list[Cost], list[Cost]]] = [([], []) for _ in pairs]
-        for _ in range(self.rounds(rounds)):
-            for size in (0, 1):
-                for pair, spent in zip(pairs, costs, strict=True):
-                    spent[size].append(cost := run(case := pair[size]))
-                    seconds = f"{cost.wall_seconds:.2f} s, {cost.cpu_seconds:.2f} s of CPU, {cost.peak_mb:.0f} MB"
-                    note(f"  {case.engine.title}, {case.bids.events:,} events: {seconds}")
+        with ExitStack() as stack:
+            residents = {}
+            for small, large in pairs:
+                if small.engine.resident:
+                    residents[small.engine] = stack.enter_context(processes.started(small.engine.program()))
+                    self.run(large, residents[small.engine])  # Until its JVM has compiled the hot code.
+                elif small.engine is OURS:
+                    self.run(small)  # Fills the kernel cache.
+            for _ in range(self.rounds(rounds)):
+                for size in (0, 1):
+                    for pair, spent in zip(pairs, costs, strict=True):
+                        spent[size].append(self.run(pair[size], residents.get(pair[size].engine)))
         return [
             rates(small.engine, large.bids.events - small.bids.events, *spent)
             for (small, large), spent in zip(pairs, costs, strict=True)
@@ -142,7 +152,7 @@ def rates(engine: Engine, further_events: int, small: Sequence[Cost], large: Seq
         return [further_events / each / 1e6 if each > 0 else math.nan for each in further]  # Lost in the noise.
 
     per_cpu_second, per_second = marginal(lambda cost: cost.cpu_seconds), marginal(lambda cost: cost.wall_seconds)
-    return Rates(engine, per_cpu_second, per_second, [cost.peak_mb for cost in large])
+    return Rates(engine, per_cpu_second, per_second)
 
 
 def against(work: str, results: Sequence[Rates], targets: Mapping[str, float]) -> Iterator[Figure]:
@@ -156,7 +166,7 @@ def against(work: str, results: Sequence[Rates], targets: Mapping[str, float]) -
 
 
 def warm(path: Path) -> None:
-    """Bring it into the page cache."""
+    """Bring it into the page cache. Some machines drop a file from that within a minute of its last use."""
     with path.open("rb", buffering=0) as file:
         buffer = bytearray(1 << 20)
         while file.readinto(buffer):

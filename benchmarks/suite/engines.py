@@ -25,13 +25,15 @@ class Engine:
     arguments: Callable[[Task], list[str]] = _as_json
     leaves_windows_open: bool = False
     """Whether the end of the input fails to close the last windows."""
+    resident: bool = False
+    """Whether one process does all of a race's tasks. The noise in a JVM's start-up would drown the work."""
 
 
-def _installed(name: str, title: str, leaves_windows_open: bool = False) -> Engine:
+def _installed(name: str, title: str, **traits: bool) -> Engine:
     def program() -> list[str]:
         return [python(name), "-I", str(JOBS / f"{name}.py")]
 
-    return Engine(name, f"{title} {version(name)}", program, leaves_windows_open=leaves_windows_open)
+    return Engine(name, f"{title} {version(name)}", program, **traits)
 
 
 def _local(name: str, title: str) -> Engine:
@@ -46,14 +48,14 @@ def _java(name: str, heap: str, main: str) -> Callable[[], list[str]]:
 
 def _flink(heap: str) -> Engine:
     title = f"Flink SQL {version('flink')}"
-    return Engine("flink", title, _java("flink", heap, "Scripts"), lambda task: [script(task)])
+    return Engine("flink", title, _java("flink", heap, "Scripts"), lambda task: [script(task)], resident=True)
 
 
 OURS = Engine("streamgpu", "streamgpu", lambda: [sys.executable, "-m", "benchmarks.jobs.ours"])
 DUCKDB = _installed("duckdb", "DuckDB")
 BYTEWAX = _installed("bytewax", "Bytewax")
 PATHWAY = _installed("pathway", "Pathway")
-SPARK = _installed("spark", "Spark Structured Streaming", leaves_windows_open=True)
+SPARK = _installed("spark", "Spark Structured Streaming", leaves_windows_open=True, resident=True)
 QUIX = _installed("quix", "Quix Streams", leaves_windows_open=True)
 FLINK = _flink("1g")
 ROOMY_FLINK = _flink("6g")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.suite import processes
 from benchmarks.suite.answers import read_answer, result_files
-from benchmarks.suite.bench import RATE, Bench, Case, Rates, against, note
+from benchmarks.suite.bench import RATE, Bench, Case, Rates, against, note, warm
 from benchmarks.suite.bids import Bids
 from benchmarks.suite.engines import BYTEWAX, DUCKDB, FLINK, OURS, PATHWAY, SPARK, STORM, Engine
 from benchmarks.suite.figures import Figure
@@ -14,22 +14,26 @@ from benchmarks.suite.figures import Figure
 REFERENCE = "Reference job, from a file"
 SMALL, LARGE = 2_000_000, 20_000_000
 _SIZES = {
-    "flink": (2_000_000, 12_000_000),
-    "spark": (2_000_000, 12_000_000),
-    "storm": (2_000_000, 12_000_000),
-    "bytewax": (200_000, 1_000_000),
-    "pathway": (200_000, 1_000_000),
+    **dict.fromkeys(["flink", "spark", "storm"], (1_000_000, 10_000_000)),
+    **dict.fromkeys(["bytewax", "pathway"], (200_000, 1_000_000)),
 }
-"""Slower engines get fewer events. A JVM's small input is large enough for it to have compiled its hot code."""
+"""Slower engines get fewer events."""
 _START_EVENTS = 150_000  # The first full window closes at about this event.
 
 
 def file(bench: Bench) -> Iterator[Figure]:
     results = _reference(bench, DUCKDB, FLINK, BYTEWAX)
     yield from against(REFERENCE, results, {"duckdb": 3, "flink": 15, "bytewax": 50})
-    work, ours = "Peak memory on the reference job", results[0].peak_mb
-    flink = [each.peak_mb for each in results if each.engine is FLINK]
-    yield Figure(work, "MB", ours, FLINK.title, flink[0], 0.25, at_most=True) if flink else Figure(work, "MB", ours)
+
+
+def memory(bench: Bench) -> Iterator[Figure]:
+    cases = [bench.case(engine, Bids(bench.size(LARGE // 2))) for engine in bench.wanted(FLINK)]
+    bench.run(cases[0])  # Fills the kernel cache.
+    ours, *flink = map(
+        list, zip(*([bench.run(case).peak_mb for case in cases] for _ in range(bench.rounds(3))), strict=True)
+    )
+    beside = (FLINK.title, flink[0], 0.25) if flink else ()
+    yield Figure("Peak memory on the reference job", "MB", ours, *beside, at_most=True)
 
 
 def others(bench: Bench) -> Iterator[Figure]:
@@ -73,19 +77,20 @@ def checkpoints(bench: Bench) -> Iterator[Figure]:
 
 def start(bench: Bench) -> Iterator[Figure]:
     ours, *flink = (bench.case(engine, Bids(_START_EVENTS)) for engine in bench.wanted(FLINK))
-    cold, warm, theirs = [], [], []
+    cold, again, theirs = [], [], []
     for _ in range(bench.rounds(3)):
         with tempfile.TemporaryDirectory(dir=bench.work) as cache:
-            for seconds in (cold, warm):
+            for seconds in (cold, again):
                 seconds.append(_first_result(bench, ours, {"STREAMGPU_CACHE": cache}))
         theirs += [_first_result(bench, case, {}) for case in flink]
-    for state, seconds, target in ("warm", warm, 0.2), ("cold", cold, 1):
+    for state, seconds, target in ("warm", again, 0.2), ("cold", cold, 1):
         beside = (FLINK.title, theirs, target) if flink else ()
         yield Figure(f"Start to first result, {state} kernel cache", "s", seconds, *beside, at_most=True)
 
 
 def _first_result(bench: Bench, case: Case, environment: dict[str, str]) -> float:
     """Up to the moment that a file of results got its final name, so that shutting down is left out."""
+    warm(Path(case.task.source))
     with bench.placed(case.task) as task:
         cost = processes.run([*case.engine.program(), *case.engine.arguments(task)], environment)
         seconds = min(file.stat().st_ctime for file in result_files(Path(task.out))) - cost.began

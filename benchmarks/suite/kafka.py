@@ -1,19 +1,19 @@
 """The rows that read from a real Kafka broker, whose own CPU is not counted."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from benchmarks.suite import processes
-from benchmarks.suite.answers import answer_of
-from benchmarks.suite.bench import Bench, Case, Rates, against
+from benchmarks.suite.answers import Answer, answer_of
+from benchmarks.suite.bench import Bench, Rates, against
 from benchmarks.suite.bids import Bids
 from benchmarks.suite.engines import BY_HAND, FLINK, QUIX, Engine
 from benchmarks.suite.figures import Figure
-from benchmarks.suite.processes import Cost
+from benchmarks.suite.task import Task
 from benchmarks.suite.topics import broker
 
-_SIZES = {"quix": (50_000, 250_000), "pyarrow": (250_000, 2_000_000)}
-_SMALL, _LARGE = 2_000_000, 12_000_000
+_SIZES = {"quix": (25_000, 200_000), "pyarrow": (200_000, 1_000_000)}
+_SMALL, _LARGE = 1_000_000, 10_000_000
 
 
 def kafka(bench: Bench) -> Iterator[Figure]:
@@ -26,16 +26,21 @@ def lz4(bench: Bench) -> Iterator[Figure]:
 
 
 def relay(bench: Bench) -> Iterator[Figure]:
-    def run(case: Case) -> Cost:
-        with bench.placed(dataclasses.replace(case.task, target=topics.create(), checkpoints=True)) as task:
-            cost = processes.run([*case.engine.program(), *case.engine.arguments(task)])
-        case.check(answer_of(topics.read(task.target)))
-        topics.delete(task.target)
-        return cost
+    @contextmanager
+    def in_a_topic(task: Task) -> Iterator[tuple[Task, Callable[[], Answer]]]:
+        topic = topics.create()
+        yield dataclasses.replace(task, target=topic, checkpoints=True), lambda: answer_of(topics.read(topic))
+        topics.delete(topic)
 
     with broker() as topics:
-        pairs = [bench.pair(engine, Bids(5_000_000), 1_000_000, "relay") for engine in bench.wanted(FLINK)]
-        results = bench.race([tuple(map(topics.serving, pair)) for pair in pairs], 3, run)
+        pairs = [
+            tuple(
+                dataclasses.replace(topics.serving(case), output=in_a_topic)
+                for case in bench.pair(engine, Bids(4_000_000), 400_000, "relay")
+            )
+            for engine in bench.wanted(FLINK)
+        ]
+        results = bench.race(pairs, 3)
     yield from against("Kafka to Kafka, filter and project, exactly-once", results, {"flink": 5})
 
 

@@ -8,20 +8,21 @@ import dataclasses
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 
 from benchmarks.jobs.flink.nexmark import QUERIES
 from benchmarks.suite import processes
-from benchmarks.suite.bench import Bench, against, note, rates
+from benchmarks.suite.bench import Bench, against, note, rates, warm
 from benchmarks.suite.engines import OURS, ROOMY_FLINK, Engine
 from benchmarks.suite.figures import Figure
 from benchmarks.suite.task import Task
 from streamgpu.topologies.nexmark.events import Events
 from tests.topologies.nexmark_sql import SQL
 
-_CHECKED, _SMALL, _LARGE = 100_000, 300_000, 2_000_000
+_CHECKED, _SMALL, _LARGE = 100_000, 200_000, 2_000_000
 _PER_SECOND = 1000
 """Flink's event time is in milliseconds. At this rate no two events tie, so each query has one right answer."""
 _BY_WALL_CLOCK = 12
@@ -36,6 +37,8 @@ def nexmark(bench: Bench) -> Iterator[Figure]:
 
         def run(engine: Engine, size: int, query: int) -> processes.Cost:
             with bench.placed(dataclasses.replace(tasks[size], query=query, keep_rows=not size)) as task:
+                for file in Path(task.source).iterdir():
+                    warm(file)
                 cost, rows = engines[engine].ask(*engine.arguments(task))
                 if not (_counts_agree if size else _rows_agree)(oracles[size], engine, task, rows):
                     raise SystemExit(f"{engine.title} gave a wrong answer to q{query} on {task.events:,} events.")

@@ -14,23 +14,14 @@ from pathlib import Path
 from benchmarks.suite.environments import ROOT
 
 _QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "SPARK_LOCAL_IP": "127.0.0.1"}
-# A child's peak memory starts at that of its parent, so an engine is started by a process that holds nothing. That
-# adopts orphans too (prctl 36), since Spark's driver does not wait for its JVM, whose CPU would go uncounted.
+# A child's peak memory starts at that of its parent, so an engine is started by a process that holds nothing.
 _LAUNCHER = """
-import ctypes, os, resource, sys, time
-if sys.platform == "linux":
-    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+import os, sys, time
 began, started = time.time(), time.perf_counter()
-_, status = os.waitpid(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
-seconds = time.perf_counter() - started
-try:
-    while True:
-        os.wait()
-except ChildProcessError:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
 peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 if not status:
-    print("\\ntree", seconds, usage.ru_utime + usage.ru_stime, peak_bytes / 1e6, began)
+    print("\\ntree", time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak_bytes / 1e6, began)
 """
 
 

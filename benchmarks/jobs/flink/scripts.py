@@ -17,7 +17,7 @@ _SETTINGS = {
     "rest.bind-address": "127.0.0.1",
     "rest.address": "127.0.0.1",
 }
-# As the guide to performance tuning advises for aggregates and joins with no window.
+# Aggregates and joins with no window then touch their state once for each key in a batch.
 _MINI_BATCHES = {
     "table.exec.mini-batch.enabled": "true",
     "table.exec.mini-batch.allow-latency": "2s",

@@ -31,7 +31,7 @@ import org.apache.storm.tuple.Values;
 /**
  * The reference job on Apache Storm, in local mode: `HotAuctions FILE OUT`. It writes CSV.
  *
- * <p>It has no ackers and batches its queues, as Storm's guide to performance advises for throughput. The bolt keeps
+ * <p>It has no ackers and batches its queues, which is Storm at its quickest. The bolt keeps
  * running totals, since Storm's windowed bolts hold every tuple and close windows by a timer.
  */
 public class HotAuctions {
