@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import importlib
 import math
+import platform
+import re
 import signal
 import sys
 import tempfile
@@ -14,7 +16,7 @@ from benchmarks.suite import figures, report
 from benchmarks.suite.bench import Bench, note
 from benchmarks.suite.engines import PEERS
 from benchmarks.suite.environments import CACHE, ROOT
-from streamgpu.devices.registry import get_device
+from streamgpu.devices.cpu import core_count
 
 _RESULTS, _PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "benchmarks.md"
 _ROWS = {
@@ -41,7 +43,7 @@ def main() -> None:
     given = _arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # So that engines and the broker end too.
     saving = given.scale == 1 and not given.alone
-    machine = get_device("cpu").describe()
+    machine = _machine()
     measured = []
     with tempfile.TemporaryDirectory(prefix="streamgpu-benchmark-") as work:
         # A GPU host may be borrowed, so nothing is left on it.
@@ -63,6 +65,12 @@ def main() -> None:
         _write_page(given.results)
     if measured:
         print(f"\n{machine}\n\n{report.table(measured + [e for e in report.summary(measured) if e not in measured])}")
+
+
+def _machine() -> str:
+    details = Path("/proc/cpuinfo")
+    model = details.exists() and re.search(r"model name\s*: (.*)", details.read_text())
+    return f"{core_count()} cores ({model[1] if model else platform.machine()})"
 
 
 def _write_page(results: Path) -> None:

@@ -98,7 +98,7 @@ def _measure(topics: Topics, relay: _Relay, events: int) -> None:
             f"""SELECT count(*) FILTER (kept.appended IS NULL OR results.appended IS NULL),
                 quantile_cont(results.appended - kept.appended, [0.5, 0.99])
             FROM (FROM bids WHERE price >= 100) kept FULL JOIN results USING ({", ".join(_COLUMNS)})"""
-        ).fetchone()
+        ).fetchall()[0]
     if wrong:
         raise SystemExit(f"{relay.engine.title} lost or changed {wrong:,} bids.")
     note(f"  {relay.engine.title}: p50 {p50:.0f} ms, p99 {p99:.0f} ms")

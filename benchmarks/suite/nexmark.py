@@ -1,7 +1,7 @@
 """Nexmark beside Flink, on the same files of JSON lines.
 
-Each engine is one process that runs every query. A query's first run has all its rows compared with DuckDB's, and warms
-the engine. The timed runs only count their rows, and the counts are compared.
+Each engine is one process that runs every query. A query's first run has all its rows compared with DuckDB's.
+The later runs only count their rows, and the counts are compared.
 """
 
 import dataclasses
@@ -48,6 +48,7 @@ def nexmark(bench: Bench) -> Iterator[Figure]:
         for query in sorted(QUERIES.keys() & set(bench.queries)):
             for engine in engines:
                 run(engine, 0, query)
+                run(engine, 1, query)  # Or the JVM's compiling would fall on the small run, and flatter its rate.
             costs = {engine: ([], []) for engine in engines}
             for _ in range(bench.rounds(1)):
                 for size in (1, 2):
@@ -94,10 +95,10 @@ def _oracle(task: Task) -> duckdb.DuckDBPyConnection:
 
 def _counts_agree(oracle: duckdb.DuckDBPyConnection, engine: Engine, task: Task, rows: int) -> bool:
     if task.query == _BY_WALL_CLOCK:  # At most a row for each bid. Flink never closes its last window.
-        bidders, bids = oracle.sql("SELECT count(DISTINCT bidder), count(*) FROM bid").fetchone()
+        bidders, bids = oracle.sql("SELECT count(DISTINCT bidder), count(*) FROM bid").fetchall()[0]
         return (bidders if engine is OURS else 0) <= rows <= bids
     oracle.execute(f"CREATE TABLE IF NOT EXISTS count_{task.query} AS SELECT count(*) FROM ({SQL[task.query]})")
-    return oracle.table(f"count_{task.query}").fetchone() == (rows,)
+    return oracle.table(f"count_{task.query}").fetchall()[0] == (rows,)
 
 
 def _rows_agree(oracle: duckdb.DuckDBPyConnection, engine: Engine, task: Task, rows: int) -> bool:

@@ -63,7 +63,7 @@ class Topics:
                     table = pyarrow.json.read_json(pa.BufferReader(b"\n".join([each.value() for each in messages])))
                     stamps = [[each.timestamp()[1] for each in messages]] if times else None
                     tables.append(table.append_column("appended", stamps) if stamps else table)
-        return pa.concat_tables(tables) if tables else pa.table({})
+        return pa.concat_tables(tables, promote_options="default") if tables else pa.table({})
 
     def delete(self, topic: str) -> None:
         self._broker.admin.delete_topics([topic])[topic].result()
