@@ -77,6 +77,7 @@ def checkpoints(bench: Bench) -> Iterator[Figure]:
 
 def start(bench: Bench) -> Iterator[Figure]:
     ours, *flink = (bench.case(engine, Bids(_START_EVENTS)) for engine in bench.wanted(FLINK))
+    bench.run(ours)  # Writes Python's bytecode, so that only the kernels are cold.
     cold, again, theirs = [], [], []
     for _ in range(bench.rounds(3)):
         with tempfile.TemporaryDirectory(dir=bench.work) as cache:

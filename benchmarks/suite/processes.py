@@ -74,6 +74,7 @@ class Running:
 @contextmanager
 def started(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Iterator[Running]:
     settings = os.environ | _QUIET | dict(environment or {})
+    settings.pop("PYTHONDONTWRITEBYTECODE", None)  # A checkout gets the bytecode that every installed package has.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.NamedTemporaryFile() as log,

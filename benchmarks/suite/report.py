@@ -26,7 +26,15 @@ def write(page: Path, figures: Sequence[Figure]) -> None:
     parts.append(table(main))
     if queries := [figure for figure in figures if figure.row == "nexmark"]:
         parts += ["### Nexmark", table(sorted(queries, key=lambda figure: int(figure.work[1:])))]
+    if links := _other_figures(page):
+        parts += ["### On other pages", ", ".join(links) + "."]
     page.write_text(before + _BEGIN + "\n" + "\n\n".join(parts) + "\n\n" + _END + rest.split(_END)[1])
+
+
+def _other_figures(page: Path) -> list[str]:
+    texts = {other.name: other.read_text() for other in sorted(page.parent.glob("*.md")) if other != page}
+    titles = {name: text.partition("\n")[0].lstrip("# ") for name, text in texts.items() if "# Figures\n" in text}
+    return [f"[{title}]({name}#figures)" for name, title in titles.items()]
 
 
 def summary(figures: Sequence[Figure]) -> list[Figure]:

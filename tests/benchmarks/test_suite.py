@@ -75,6 +75,7 @@ def test_rates_leave_start_up_out():
 def test_the_page_is_written_from_the_latest_saved_figures(tmp_path):
     results, page = tmp_path / "results.json", tmp_path / "benchmarks.md"
     page.write_text((ROOT / "docs" / "benchmarks.md").read_text() + "The end.\n")
+    (tmp_path / "joins.md").write_text("# Joins\n\n## Figures\n")
     for figure in (
         Figure("Files", RATE, [1], "DuckDB 1.0", [1], 3),
         Figure("Files", RATE, [5, 6, 90], "DuckDB 2.0", [3], 3),
@@ -89,5 +90,5 @@ def test_the_page_is_written_from_the_latest_saved_figures(tmp_path):
     assert "| 6.00 | DuckDB 2.0 | 3.00 | 2.00x | at least 3x | **missed** |" in text
     assert "| 0.200x | at most 0.25x | met |" in text
     assert f"only 2 of 22 queries | {RATE} | 8.00 | Flink 2 | 1.00 | 8.00x | at least 5x | met |" in text
-    assert "worst query (q0)" in text
+    assert "worst query (q0)" in text and "[Joins](joins.md#figures)" in text
     assert "Files: DuckDB 2.0" in page.with_suffix(".svg").read_text()
