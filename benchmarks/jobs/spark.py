@@ -4,6 +4,7 @@ It leaves open the windows that the last watermark has not passed.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -36,9 +37,8 @@ def windows(source: str, out: Path) -> None:
 
 def cpu_seconds() -> float:
     """Of this process and of the JVM."""
-    beans = spark._jvm.java.lang.management.ManagementFactory.getPlatformMBeanServer()
-    system = spark._jvm.javax.management.ObjectName("java.lang:type=OperatingSystem")
-    return time.process_time() + beans.getAttribute(system, "ProcessCpuTime") / 1e9
+    fields = Path(f"/proc/{spark.sparkContext._gateway.proc.pid}/stat").read_text().rpartition(")")[2].split()
+    return time.process_time() + (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 spark = SparkSession.builder.config(map=_SETTINGS).getOrCreate()
