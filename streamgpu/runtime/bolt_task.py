@@ -21,7 +21,7 @@ from streamgpu.planner.plan import Stage
 from streamgpu.runtime import storm
 from streamgpu.runtime.channel import Watermark
 from streamgpu.runtime.copies import copy_bolt
-from streamgpu.runtime.layout import Layout, Seat
+from streamgpu.runtime.layout import Layout, Seat, even_owners
 from streamgpu.runtime.migration import Inheritance
 from streamgpu.runtime.pipeline import Work
 from streamgpu.runtime.receivers import Receiver, States
@@ -98,8 +98,9 @@ class BoltTask(Receiver):
     def _restore_hold(self) -> None:
         checkpoint = self.around.restored
         if checkpoint is not None and self.stage.name in checkpoint.bolts:
-            holds_us = [facts["held_us"] for facts in checkpoint.bolts[self.stage.name].facts]
-            if len(holds_us) == self.seating.tasks:
+            facts = checkpoint.bolts[self.stage.name].facts
+            holds_us = [each["held_us"] for each in facts]
+            if len(holds_us) == self.seating.tasks and not facts[0].get("keys_moved"):
                 self._out.held_us = holds_us[self.index]
             elif self._state.restored_rows:  # Any of them may be the row that a task held the watermark for.
                 self._out.held_us = min(holds_us)
@@ -156,7 +157,9 @@ class BoltTask(Receiver):
                 self._parts[name] = Part(pa.Table.from_batches([holder.snapshot()]), holder.keys)
                 holder.changed = False
         facts = {"watermark_us": self._input.time_us, "latest_us": self._input.latest_us, "held_us": self._out.held_us}
-        parts = {name: self._parts[name] for name in self._state.holders}
+        parts, seating = {name: self._parts[name] for name in self._state.holders}, self.seating
+        if key_names(self.stage.head) and seating.owners != even_owners(len(seating.owners), seating.tasks):
+            facts["keys_moved"] = True  # Even at this parallelism, a restore will give the task other keys.
         return {self.stage.name: TaskState({"kind": "bolt", "keys": key_names(self.stage.head), **facts}, parts)}
 
     def _give(self) -> dict[str, Mapping[int, TaskState]]:
@@ -165,7 +168,7 @@ class BoltTask(Receiver):
         shares = self.bequest.split(self._snapshot()[self.stage.name])
         for heir in () if self.bequest.retires else self.bequest.heirs:
             self._state.remove({name: part.rows for name, part in shares[heir].parts.items()})
-        if self.bequest.leaving.any() and not _has_rows(shares[self.seat.id]):
+        if any(_has_rows(shares[heir]) for heir in self.bequest.heirs) and not _has_rows(shares[self.seat.id]):
             self._out.held_us = AFTER_ALL_US  # Whatever it held the watermark for has gone.
         return {self.stage.name: shares}
 

@@ -237,3 +237,61 @@ def test_measured_costs_are_kept_with_the_checkpoint(tmp_path):
     numbers = measured["numbers"]
     assert numbers["seconds_per_row"]["cpu"] > 0 and numbers["bytes_per_second"]["count"] > 0
     assert 0 < numbers["rows_out_per_second"]["count"] < numbers["rows_per_second"] / 10
+
+
+class Parked(sg.Bolt):
+    """Keeps each key's row to the end, and holds the watermark for the earliest."""
+
+    movable = True
+
+    def open(self, ctx):
+        self.times = ctx.state.keyed("times", pa.schema({"ts": pa.int64()}))
+
+    def process(self, batch, out):
+        self.times.put(batch, {"ts": batch["ts"]})
+        out.hold(min(self.times.table()["ts"].to_pylist()))
+
+    def finish(self, out):
+        out.emit(self.times.table(), time=self.times.table()["ts"])
+
+
+def parking(bolt, tasks):
+    topology = sg.Topology("parking")
+    spout = topology.spout("in", Pushed({"key": pa.int64(), "ts": pa.int64()}), event_time="ts", max_delay="0s")
+    collect(topology.bolt("park", bolt, spout.fields_grouping("key"), parallelism=tasks))
+    return topology
+
+
+@pytest.mark.parametrize("key", [0, 4, 5])
+def test_a_hold_follows_its_key_through_a_move_and_then_a_restore(key):
+    """The restore has as many tasks as the move left, but deals the key groups out otherwise."""
+    job = Harness(parking(Parked(), 2))
+    job.rebalance({"park": 3})
+    job.push("in", {"key": [key], "ts": [1]})
+    job.push("in", {"key": [100], "ts": [5000]})
+    job.restore(parking(Parked(), 3))
+    job.finish()
+    assert sorted(job.output("out")["ts"].to_pylist()) == [1, 5000]
+
+
+class Pocketed(sg.Bolt):
+    """Keeps its rows in an attribute, so they stay with the task."""
+
+    def open(self, ctx):
+        self.batches = []
+
+    def process(self, batch, out):
+        self.batches.append(batch)
+        out.hold(self.batches[0]["ts"][0].as_py())
+
+    def finish(self, out):
+        for batch in self.batches:
+            out.emit(batch, time=batch["ts"])
+
+
+def test_a_task_that_gives_no_rows_away_keeps_its_hold():
+    job = Harness(parking(Pocketed(), 1))
+    job.push("in", {"key": [1, 2], "ts": [1, 5000]})
+    job.rebalance({"park": 2})
+    job.finish()
+    assert job.output("out")["ts"].to_pylist() == [1, 5000]
