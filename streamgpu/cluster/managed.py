@@ -117,7 +117,8 @@ class ManagedJob:
             job = self._job
         if job is None or self.state != "running":
             raise ClusterError(f'topology "{self.record.name}" is not running: it is {self.state}.')
-        job.rebalance(parallelism, **where)
+        # On a thread of the job's, so that a refusal does not point at a line of Flight's.
+        start_as(Owner(self.record.id, self._note), None, lambda: job.rebalance(parallelism, **where)).result()
         self.wish(tasks={**self.record.tasks, **parallelism})
 
     def wish(self, **wishes: Any) -> None:

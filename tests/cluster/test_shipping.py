@@ -233,3 +233,10 @@ def test_an_exception_passes_through_a_process_that_lacks_its_class(monkeypatch)
     monkeypatch.setitem(sys.modules, "users_file", module)
     got = decode(encode(between))
     assert type(got) is module.Busy and got.code == 7
+
+
+def test_a_whole_path_is_shipped_as_it_is(tmp_path):
+    topology = sg.Topology("whole")
+    topology.spout("in", MemorySpout(pa.table({"n": [1]}))).sink("out", FileSink(tmp_path / "out"))
+    shipment = pack(topology._graph, attached=True, same_folder=False)
+    assert str(tmp_path / "out").encode() in shipment.graph
