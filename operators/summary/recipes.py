@@ -32,11 +32,13 @@ _IN_ORDER = (TIME, *ORDER)
 
 @dataclass(frozen=True)
 class Side:
-    """A table with a record for each member of each group. Recipes that need the same one share it."""
+    """A table with a record for each member of each group. Recipes that give the same name share it."""
 
     name: str
     type: pa.DataType
     keeps: Literal["count", "max"] = "count"
+    weight: str = MEMBER
+    """The column that it keeps that of. Recipes that share a table may differ in this, and in which rows are null."""
 
 
 class Recipe(ABC):
@@ -61,10 +63,10 @@ class Recipe(ABC):
     def finish(self, groups: Batch, members: Members | None, lane: Lane) -> Column:
         """`groups` has the results of the measures."""
 
-    def _named(self, role: str) -> str:
-        """What a checkpoint knows a thing made from its inputs by."""
+    def _named(self, role: str, *nodes: Node) -> str:
+        """What a checkpoint knows a thing made from its inputs by. `nodes` stand in for them."""
         types = ", ".join(str(_plain(typed.type)) for typed in self.read)
-        return stable_name(Node(role, tuple(typed.node for typed in self.read), {"type": types}))
+        return stable_name(Node(role, nodes or tuple(typed.node for typed in self.read), {"type": types}))
 
     def _words(self, typed: Typed, batch: Batch, lane: Lane) -> list[WordColumn]:
         return decimals.split(batch.columns[_column(typed)], batch.rows, lane)
@@ -80,7 +82,7 @@ def recipe_of(name: str, label: str, call: AggregateCall, updating: bool) -> Rec
     if function in ("min", "max") and is_decimal:
         return _Chosen(name, label, f"{function}_by", [given, given])
     if function == "n_unique":
-        return _Distinct(name, label, given)
+        return _Distinct(name, label, given, call.unfiltered or given.node)
     if function == "approx_n_unique":
         return _Registers(name, label, given)
     if function == "approx_quantile":
@@ -150,18 +152,21 @@ class _DecimalSum(Recipe):
 
 
 class _Distinct(Recipe):
+    """Counts of the same values under different filters share a table, where each has a weight of its own."""
+
     type = pa.int64()
     kernels = (sketches.sum_members,)
 
-    def __init__(self, name: str, label: str, given: Typed) -> None:
+    def __init__(self, name: str, label: str, given: Typed, unfiltered: Node) -> None:
         super().__init__(name, label, [given])
-        self.side = Side(
-            self._named("values"), packing.PACKED if pa.types.is_decimal(given.type) else _plain(given.type)
-        )
+        type = packing.PACKED if pa.types.is_decimal(given.type) else _plain(given.type)
+        self._weight = " " + given.stable_name
+        self.side = Side(self._named("values", unfiltered), type, weight=self._weight)
 
     def prepare(self, batch: Batch, lane: Lane) -> Mapping[str, Column]:
         words = self._words(self.read[0], batch, lane)
-        return {MEMBER: words[0] if len(words) == 1 else packing.pack([], words, batch.rows, lane, nulls=False)}
+        values = words[0] if len(words) == 1 else packing.pack([], words, batch.rows, lane, nulls=False)
+        return {MEMBER: values, self._weight: values}
 
     def finish(self, groups: Batch, members: Members | None, lane: Lane) -> Column:
         assert members is not None
@@ -174,7 +179,7 @@ class _Registers(Recipe):
 
     def __init__(self, name: str, label: str, given: Typed) -> None:
         super().__init__(name, label, [given])
-        self.side = Side(self._named("registers"), pa.int64(), "max")
+        self.side = Side(self._named("registers"), pa.int64(), "max", WEIGHT)
 
     def prepare(self, batch: Batch, lane: Lane) -> Mapping[str, Column]:
         register, rank = sketches.registers(self._words(self.read[0], batch, lane), batch.rows, lane)
@@ -221,7 +226,7 @@ class WholeRows(Recipe):
         assert members is not None
         count, fields = members.groups.count, list(self.type.value_type)
         owners, copies = (lane.download_array(words.buffer)[:count] for words in (members.groups, members.weights))
-        packed = to_arrow(members.values, count, lane)
+        packed = to_arrow(members.values(), count, lane)
         order = pc.sort_indices(
             pa.table([owners, packed], ["group", "row"]), [("group", "ascending"), ("row", "ascending")]
         )

@@ -11,12 +11,12 @@ So the bucket stands for a number that is less than 1/128 of the value nearer to
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from streamgpu.columns.column import WordColumn
+from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, is_set, kind_of
 from streamgpu.columns.scan import prefix_sums
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import kernel
@@ -52,8 +52,19 @@ _SLACK = 1 - 2.0**-50
 class Members:
     groups: Words
     """Each one's group, as a row of the result."""
-    values: WordColumn
+    values: Callable[[], WordColumn]
     weights: Words
+    """0 for one that is in the table only for another aggregate."""
+
+
+@kernel
+def fill_members(rows: int, width: int, values: Longs, valid: Bytes, out: Longs, out_valid: Bytes) -> None:
+    """A value is `width` words."""
+    for row in range(thread_index(), rows, thread_count()):
+        if is_set(valid, row):
+            out_valid[row] = 1
+            for at in range(row * width, row * width + width):
+                out[at] = values[at]
 
 
 @kernel
@@ -75,7 +86,8 @@ def find_buckets(rows: int, floats: Longs, buckets: Longs) -> None:
 def sum_members(count: int, form: int, groups: Longs, weights: Longs, totals: Longs) -> None:
     for at in range(thread_index(), count, thread_count()):
         weight = weights[at]
-        atomic_add(totals, groups[at], 1 if form == _ONES else weight if form == _WEIGHTS else 1 << _MAX_RANK - weight)
+        term = min(weight, 1) if form == _ONES else weight if form == _WEIGHTS else 1 << _MAX_RANK - weight
+        atomic_add(totals, groups[at], term)
 
 
 @kernel
@@ -112,6 +124,18 @@ def pick_quantiles(
             valid[group] = 1
 
 
+def any_of(columns: Sequence[WordColumn], rows: int, lane: Lane) -> WordColumn:
+    """The columns differ only in which rows are null. Return a row's value if any has it. It borrows their strings."""
+    for column in columns:
+        if column.valid is None or len(columns) == 1:
+            return column
+    width = 2 if kind_of(columns[0].type) is Kind.STRING else 1
+    out, valid = lane.filled(rows * width * WORD_BYTES), lane.filled(rows)
+    for column in columns:
+        lane.launch(fill_members, rows, rows, width, column.values, column.valid, out, valid)
+    return WordColumn(columns[0].type, out, valid)
+
+
 def registers(columns: Sequence[WordColumn], rows: int, lane: Lane) -> tuple[WordColumn, WordColumn]:
     """Return each row's register and rank. The columns are one value's words."""
     hashes, ranks = Words(hash_values(columns, rows, None, lane), rows), allocated(rows, lane)
@@ -138,7 +162,7 @@ def estimate_members(members: Members, rows: int, lane: Lane) -> WordColumn:
 
 
 def quantile_of(members: Members, quantile: float, rows: int, lane: Lane) -> WordColumn:
-    count, groups, values = members.groups.count, members.groups, members.values.values
+    count, groups, values = members.groups.count, members.groups, members.values().values
     order = sort_rows([SortKey(groups.column), SortKey(WordColumn(pa.int64(), values))], count, lane)
     ahead = prefix_sums(picked(members.weights, order, lane).buffer, count, lane)
     starts = prefix_sums(_sums(members, _WEIGHTS, rows, lane).buffer, rows, lane)

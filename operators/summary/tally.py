@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from streamgpu.checkpoints.model import Part, StoredBolt
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import WORD_BYTES, Column
+from streamgpu.columns.convert import to_words
 from streamgpu.core.errors import DataError
 from streamgpu.core.time import MILLISECOND_US
 from streamgpu.devices.base import Lane
@@ -18,13 +19,13 @@ from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 from streamgpu.operators.aggregate import Measure
 from streamgpu.operators.aggregate_state import StoredForm, partial_batch
-from streamgpu.operators.summary.recipes import MEMBER, WEIGHT, Recipe, Side
-from streamgpu.operators.summary.sketches import Members
+from streamgpu.operators.summary.recipes import MEMBER, Recipe, Side
+from streamgpu.operators.summary.sketches import Members, any_of, fill_members
 from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.layout import Layout
 from streamgpu.state.moves import leaving_rows
 from streamgpu.state.panes import Panes
-from streamgpu.state.rows.words import NO_ROW, Words, joined, numbered, picked, put, where, words_of
+from streamgpu.state.rows.words import NO_ROW, Words, allocated, joined, numbered, picked, put, where
 from streamgpu.state.source import find_kernel, partial_kernel, result_kernel
 from streamgpu.state.table import Selection, Table
 
@@ -50,21 +51,24 @@ class Blueprint:
         for name, function in ((EARLIEST, "min"), (LATEST, "max")) if spans else ():
             measures.append(Measure(name, function, ROW_TIME, pa.int64(), label="its window"))
         self.labels = {measure.name: measure.label for measure in measures}
-        self.sides = {part_name(recipe.side): recipe for recipe in recipes if recipe.side}
-        """A recipe that fills each side table."""
+        self.sides: dict[str, dict[Side, Recipe]] = {}
+        """For each side table, a recipe that fills each of its weights."""
+        for recipe in recipes:
+            if recipe.side:
+                self.sides.setdefault(part_name(recipe.side), {}).setdefault(recipe.side, recipe)
         self.layouts = {
             GROUPS: Layout(keys, [(m.name, m.column, aggregate_of(m.function, m.type, m.ddof)) for m in measures])
         }
         self.forms = {GROUPS: StoredForm(self.layouts[GROUPS], key_names, self.labels)}
-        for name, recipe in self.sides.items():
-            assert recipe.side is not None
-            keeps = recipe.side.keeps
-            weight = WEIGHT, MEMBER if keeps == "count" else WEIGHT, aggregate_of(keeps, pa.int64(), 0)
-            layout = self.layouts[name] = Layout(keys.append(pa.field(MEMBER, recipe.side.type)), [weight])
-            self.forms[name] = StoredForm(layout, [*key_names, MEMBER[1:]], {WEIGHT: recipe.label}, len(keys))
+        for name, sharers in self.sides.items():
+            weights = [(side.weight, side.weight, aggregate_of(side.keeps, pa.int64(), 0)) for side in sharers]
+            labels = {side.weight: recipe.label for side, recipe in sharers.items()}
+            layout = self.layouts[name] = Layout(keys.append(pa.field(MEMBER, next(iter(sharers)).type)), weights)
+            self.forms[name] = StoredForm(layout, [*key_names, MEMBER[1:]], labels, len(keys))
 
     def kernels(self, on_gpu: bool, merges: bool) -> list[Kernel]:
         kernels = [result_kernel(self.layouts[GROUPS]), *(each for recipe in self.recipes for each in recipe.kernels)]
+        kernels += [fill_members] if any(len(sharers) > 1 for sharers in self.sides.values()) else []
         for layout in self.layouts.values():
             kernels += Table.kernels(layout, False, on_gpu) + (Table.kernels(layout, True, on_gpu) if merges else [])
             kernels += [partial_kernel(layout)] if merges or self.sides else []
@@ -73,9 +77,11 @@ class Blueprint:
     def difference_from(self, stored: StoredBolt) -> str | None:
         if not stored.parts[GROUPS].rows:
             return None
-        for name, recipe in self.sides.items():
-            if name not in stored.parts:
-                return f'"{recipe.label}" is new or reads other values, and the open groups have nothing for it'
+        for name, sharers in self.sides.items():
+            held = self.forms[name].columns_in(stored.parts[name]) if name in stored.parts else {}
+            for side, recipe in sharers.items():
+                if self.layouts[name].parts_of[side.weight][0] not in held:
+                    return f'"{recipe.label}" is new or reads other values, and the open groups have nothing for it'
         return next(filter(None, (form.difference_in(stored.parts[name]) for name, form in self.forms.items())), None)
 
 
@@ -112,9 +118,11 @@ class Tally:
         """Take a batch with no `keep`. `pane_times` pick the rows' panes, if their event times do not."""
         self._saved, lane = None, self._lane
         columns = batch.columns | {ROW_TIME: batch.columns[TIME], TIME: pane_times or batch.columns[TIME]}
-        for name, recipe in self._blueprint.sides.items():
-            members = Batch(batch.rows, {**columns, **recipe.prepare(batch, lane)})
-            self.tables[name].add(replace(members, keep=members.words((MEMBER,), lane).valid))
+        for name, sharers in self._blueprint.sides.items():
+            prepared = [recipe.prepare(batch, lane) for recipe in sharers.values()]
+            member = any_of([to_words(each[MEMBER], lane) for each in prepared], batch.rows, lane)
+            weights = {column: values for each in prepared for column, values in each.items()}
+            self.tables[name].add(Batch(batch.rows, {**columns, **weights, MEMBER: member}, member.valid))
         for recipe in self._blueprint.recipes:
             columns.update(() if recipe.side else recipe.prepare(batch, lane))
         self.groups.add(Batch(batch.rows, columns))
@@ -148,7 +156,12 @@ class Tally:
         for name in self._blueprint.sides:
             found = self.tables[name].select(groups.first_pane, groups.last_pane + 1)
             records = found.records if found else numbered(0, 0, lane)
-            owners = picked(places, self.groups.find(self.partials(name, records)), lane)
+            owners = allocated(records.count, lane)
+            first = 0
+            for piece in self.pieces(name, records):
+                found_groups = self.groups.find(self.partials(name, piece))
+                put(owners.slice(first, piece.count), None, picked(places, found_groups, lane), lane)
+                first += piece.count
             ours = where(owners, lane, 0)
             members[name] = picked(records, ours, lane), picked(owners, ours, lane)
         return Picked(groups, members)
@@ -164,10 +177,9 @@ class Tally:
             label = self._blueprint.labels[outputs[first % len(outputs)].name]
             raise DataError(f'{bolt}: the sum for "{label}" overflows int64. Cast the column to float64 first.')
         table.own_strings(batch, outputs)
-        members = {name: self._members(name, *found) for name, found in chosen.members.items()}
         try:
             finished = {
-                recipe.name: recipe.finish(batch, members[part_name(recipe.side)] if recipe.side else None, lane)
+                recipe.name: recipe.finish(batch, self._members(recipe.side, chosen) if recipe.side else None, lane)
                 for recipe in self._blueprint.recipes
             }
         except DataError as error:
@@ -250,10 +262,11 @@ class Tally:
         batches = (self.partials(name, piece).to_arrow(self._lane) for piece in pieces)
         return form.part(batch.cast(pa.schema([(out.name, out.type) for out in form.outputs])) for batch in batches)
 
-    def _members(self, name: str, records: Words, groups: Words) -> Members:
-        partials = self.partials(name, records)
-        weights = words_of(partials, self.tables[name].layout.parts[-1].name, self._lane)
-        return Members(groups, partials.words((MEMBER,), self._lane), weights)
+    def _members(self, side: Side, chosen: Picked) -> Members:
+        name, lane = part_name(side), self._lane
+        table, (records, groups) = self.tables[name], chosen.members[name]
+        weights = picked(table.column(table.layout.words[side.weight]), records, lane)
+        return Members(groups, lambda: self.partials(name, records).words((MEMBER,), lane), weights)
 
 
 def narrowed(selection: Selection, records: Words) -> Selection:

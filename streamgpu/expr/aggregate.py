@@ -28,6 +28,8 @@ class AggregateCall:
     by: Typed | None = None
     """For "min_by" and "max_by"."""
     quantile: float = 0.5
+    unfiltered: Node | None = None
+    """The input before any `filter`. It only names the values: on the other rows it may raise."""
 
     @property
     def is_plain(self) -> bool:
@@ -122,12 +124,17 @@ def _shape(root: Node, shapes: dict[object, int]) -> int:
     return numbers[root]
 
 
-def _values(call: Node, argument: int = 0) -> Expr:
-    """Every aggregate skips nulls, so a filter only has to make the other rows null."""
-    node, conditions = call.args[argument], []
+def _without_filters(node: Node) -> tuple[Node, list[Expr]]:
+    conditions = []
     while without_alias(node).op == "filter":
         node, predicate = without_alias(node).args
         conditions.append(Expr(predicate))
+    return node, conditions
+
+
+def _values(call: Node, argument: int = 0) -> Expr:
+    """Every aggregate skips nulls, so a filter only has to make the other rows null."""
+    node, conditions = _without_filters(call.args[argument])
     values = Expr(node)
     for condition in reversed(conditions):
         values = when(condition).then(values)
@@ -163,7 +170,7 @@ def _call(node: Node, schema: pa.Schema) -> AggregateCall:
     by = resolve(_values(node, 1), schema) if len(node.args) > 1 else None
     if by is not None and kind_of(by.type) not in (Kind.INT, Kind.FLOAT) and not _is_small_decimal(by.type):
         raise ExpressionError(f"{text} must go by a number or a time, not by {by.type}.")
-    return AggregateCall(function, typed, node.options.get("ddof", 1), by)
+    return AggregateCall(function, typed, node.options.get("ddof", 1), by, unfiltered=_without_filters(node.args[0])[0])
 
 
 def _is_small_decimal(type: pa.DataType) -> bool:

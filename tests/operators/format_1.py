@@ -41,6 +41,7 @@ def _bolts(a, b, tasks):
         "first": s.first(),
         "top": s.max_by("x"),
         "distinct": x.filter(x > 3).n_unique(),
+        "distinct_too": x.filter(x < 10).n_unique(),
         "median": x.approx_quantile(0.5),
     }
     other = {"last": s.last(), "total": d.sum(), "estimate": s.approx_n_unique()}

@@ -16,6 +16,7 @@ AGGREGATES = {
     "first": (s.first(), f"first(s {ORDER}) FILTER (s IS NOT NULL)"),
     "top": (s.max_by("x"), "first(s ORDER BY x DESC, ts, n) FILTER (s IS NOT NULL AND x IS NOT NULL)"),
     "distinct": (x.filter(x > 3).n_unique(), "count(DISTINCT x) FILTER (x > 3)"),
+    "distinct_too": (x.filter(x < 10).n_unique(), "count(DISTINCT x) FILTER (x < 10)"),
     "median": (x.approx_quantile(0.5), "quantile_disc(x, 0.5)::DOUBLE"),  # Small integers are exact.
 }
 EXPRS = {name: expr for name, (expr, _) in AGGREGATES.items()}

@@ -129,3 +129,21 @@ def test_quantiles_are_within_their_bound(device_name):
         assert found[key] == pytest.approx(np.quantile(values, shares, method="inverted_cdf"), rel=1 / 128, abs=0)
     assert found[2] == [0, 0, 2, 14, 29, 29]
     assert found[3] == [-math.inf] * 3 + [0, math.inf, math.inf]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [pa.array([7, 0, -1]), pa.array(["longer than a word", "", "é"]), pa.array(map(Decimal, ["1e20", "0", "-0.5"]))],
+    ids=lambda values: str(values.type),
+)
+def test_distinct_counts_of_one_column_each_keep_to_their_own_filter(values, device_name):
+    columns = {"x": values.take([0, 0, 1, 2, None, 1, 2]), "by": [1, 2, 1, 3, 2, None, 3], "k": [0] * 6 + [1]}
+    filtered = {"ones": x.filter(by == 1).n_unique(), "twos": x.filter(by == 2).n_unique()}
+    assert totals(columns, device_name, 3, **filtered) == {0: [2, 1], 1: [0, 0]}
+    assert totals(columns, "cpu", 3, **filtered, every=x.n_unique()) == {0: [2, 1, 3], 1: [0, 0, 1]}
+
+
+def test_a_row_that_every_distinct_count_filters_out_never_raises():
+    square = x * x
+    filtered = {"few": square.filter(x < 3).n_unique(), "more": square.filter(x < 9).n_unique()}
+    assert totals({"x": [2, -2, 5, 2**62]}, **filtered) == {0: [1, 2]}
