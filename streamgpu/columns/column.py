@@ -28,9 +28,16 @@ class Kind(Enum):
 
 def kind_of(type: pa.DataType) -> Kind | None:
     """Return None for the types that kernels do not see, such as lists and decimals."""
-    types = pa.types
-    if types.is_dictionary(type):
+    id = type.id
+    if id == _DICTIONARY_ID:
         return kind_of(type.value_type)
+    if id not in _KINDS:
+        _KINDS[id] = _find_kind(type)
+    return _KINDS[id]
+
+
+def _find_kind(type: pa.DataType) -> Kind | None:
+    types = pa.types
     if types.is_integer(type) or types.is_boolean(type) or types.is_null(type):
         return Kind.INT
     if types.is_timestamp(type) or types.is_date(type) or types.is_time(type) or types.is_duration(type):
@@ -41,6 +48,9 @@ def kind_of(type: pa.DataType) -> Kind | None:
 
 
 _STRING_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()}
+_DICTIONARY_ID = pa.dictionary(pa.int8(), pa.string()).id
+_KINDS: dict[int, Kind | None] = {}
+"""By the id of a type, since it is asked for each column of each batch, and to hash a type formats it."""
 
 
 @dataclass(slots=True)
