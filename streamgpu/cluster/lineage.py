@@ -26,6 +26,8 @@ class Owner:
     job_id: str
     note: Callable[[int, str], None]
     """Takes the level and text of each record that its threads log."""
+    gone: bool = False
+    """Threads that it started for the whole process, such as the compilers', are then nobody's."""
 
 
 def start_as(owner: Owner | None, folder: str | None, function: Callable[[], _T]) -> "Future[_T]":
@@ -66,7 +68,8 @@ def owned_threads() -> dict[int, str]:
 
 
 def _owner(thread: threading.Thread) -> Owner | None:
-    return getattr(thread, _OWNER, None)
+    owner: Owner | None = getattr(thread, _OWNER, None)
+    return None if owner is None or owner.gone else owner
 
 
 class _ToOwner(logging.Handler):

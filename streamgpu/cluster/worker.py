@@ -31,6 +31,7 @@ class Status:
 
 @dataclass
 class _Guest:
+    owner: Owner | None = None
     host: Host | None = None
     namespace: Namespace | None = None
     early_notes: list[tuple[int, str]] = field(default_factory=list)
@@ -69,6 +70,7 @@ class Worker:
     def host(self, invitation: Invitation, shipment: Shipment) -> bytes:
         """Return its error or None, encoded, since Ray would wrap an exception and lose its cause."""
         guest = _Guest()
+        guest.owner = owner = Owner(invitation.job_id, guest.note)
 
         def make() -> None:
             graph, guest.namespace = unpack(shipment, f'worker "{invitation.member.name}"')
@@ -78,7 +80,9 @@ class Worker:
                 guest.host.note(*note)
             self._guests[invitation.id] = guest
 
-        error = start_as(Owner(invitation.job_id, guest.note), shipment.folder, make).exception()
+        error = start_as(owner, shipment.folder, make).exception()
+        if error is not None:
+            owner.gone = True
         if error is not None and guest.namespace is not None:
             guest.namespace.close()
         return encode(error, whole=True).body
@@ -107,7 +111,8 @@ class Worker:
             self._broken = f"the tasks of a job that had gone did not end within {CLOSING_SECONDS:g} s"
 
     def _forget(self, id: str, guest: _Guest) -> None:
-        assert guest.host is not None and guest.namespace is not None
+        assert guest.host is not None and guest.namespace is not None and guest.owner is not None
+        guest.owner.gone = True
         self._broken = guest.host.device_fault or self._broken
         self._guests.pop(id, None)
         guest.namespace.close()

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from streamgpu.cluster import meter
+from streamgpu.cluster.lineage import Owner, start_as
 from streamgpu.cluster.meter import Meter, Usage
 from streamgpu.cluster.survey import Node, Sighting, describe
 from streamgpu.core.errors import DeviceError
@@ -145,3 +146,14 @@ def test_a_busy_job_has_the_larger_share_of_its_worker(monkeypatch):
     done.set()
     assert usage.shares["busy"] > 0.8 and sum(usage.shares.values()) == pytest.approx(1)
     assert usage.process_load > 0
+
+
+def test_a_thread_that_outlives_its_job_does_not_keep_it_on_the_worker():
+    owner, started, over, gauge = Owner("job", print), threading.Event(), threading.Event(), Meter(owns_gpu=False)
+    start_as(owner, None, lambda: (started.set(), over.wait()))
+    started.wait()
+    present = set(gauge.sample().shares)
+    owner.gone = True
+    left = set(gauge.sample().shares)
+    over.set()
+    assert (present, left) == ({"job"}, set())
