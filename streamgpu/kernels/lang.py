@@ -67,7 +67,7 @@ def inline(function: _Function) -> _Function:
 
 
 def outline(function: _Function) -> _Function:
-    """Never inline this function: for large, rare paths, whose copies would slow the compiler."""
+    """Never inline this function on the CPU: for large, rare paths, whose copies would slow the compiler."""
     function.__dict__["inlining"] = "noinline"
     return function
 

@@ -1,7 +1,9 @@
 """A kernel's PTX, and its machine code for a given GPU. Neither needs a GPU, and both are cached."""
 
 import hashlib
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from streamgpu.core.errors import EngineError
 from streamgpu.kernels import cache
@@ -14,6 +16,16 @@ CHECKED_SMS = (80, 90)
 """The architectures that the tests assemble every kernel for: A100 and H100."""
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What each thread of a kernel takes, with the functions that it calls."""
+
+    registers: int
+    stack_bytes: int
+    spill_bytes: int
+    """Of registers that are stored to memory for want of room."""
+
+
 def ptx(kernels: Sequence[Kernel], sm: int = 80) -> list[str]:
     """Every GPU from sm_80 on gets the very PTX that the emulated device runs."""
     return [code.decode() for code in build(kernels, Target("cuda", f"compute_{min(sm, 80)}"))]
@@ -24,6 +36,18 @@ def cubins(kernels: Sequence[Kernel], sm: int) -> list[bytes]:
     return [assemble(text, sm, kernel.name) for kernel, text in zip(kernels, ptx(kernels, sm), strict=True)]
 
 
+def resources(kernel: Kernel, sm: int) -> Resources:
+    """Read the assembler's report."""
+    _, report = _link(ptx([kernel], sm)[0], sm, kernel.name)
+    registers, stacks, spills = (
+        [int(number) for number in re.findall(pattern, report)]
+        for pattern in (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes spill stores")
+    )
+    if not (registers and stacks and spills):
+        raise EngineError(f"the assembler's report on kernel {kernel.name} is in an unknown form:\n{report}")
+    return Resources(max(registers), sum(stacks), sum(spills))
+
+
 def assemble(text: str, sm: int, name: str) -> bytes:
     from cuda.bindings import nvjitlink
 
@@ -31,16 +55,18 @@ def assemble(text: str, sm: int, name: str) -> bytes:
     key = f"{name}-{digest}.sm_{sm}"
     cubin = cache.get(key)
     if cubin is None:
-        cubin = _link(text.encode() + b"\0", sm, name)
+        cubin, _ = _link(text, sm, name)
         cache.put(key, cubin)
     return cubin
 
 
-def _link(source: bytes, sm: int, name: str) -> bytes:
+def _link(text: str, sm: int, name: str) -> tuple[bytes, str]:
+    """Return the cubin and the assembler's report."""
     from cuda.bindings import nvjitlink
 
+    source = text.encode() + b"\0"
     try:
-        linker = nvjitlink.create(2, [f"-arch=sm_{sm}", "-no-cache"])
+        linker = nvjitlink.create(3, [f"-arch=sm_{sm}", "-no-cache", "-Xptxas=-v"])
     except nvjitlink.nvJitLinkError as error:
         raise EngineError(f"the installed nvJitLink cannot assemble for sm_{sm}: {error}") from error
     try:
@@ -48,7 +74,9 @@ def _link(source: bytes, sm: int, name: str) -> bytes:
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
-        return bytes(cubin)
+        report = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, report)
+        return bytes(cubin), report.decode(errors="replace")
     except nvjitlink.nvJitLinkError as error:
         log = bytearray(nvjitlink.get_error_log_size(linker))
         nvjitlink.get_error_log(linker, log)

@@ -23,13 +23,10 @@ from streamgpu.kernels.compiler.intrinsics import F64, I64, call
 from streamgpu.kernels.kernel import Unit
 from streamgpu.kernels.native import ENTRY
 
-_dispatchers: list[tuple[Any, str]] = []
-
 
 def _jit(function: FunctionType, inlining: str) -> Any:
-    jitted = cuda.jit(device=True)(function)
-    _dispatchers.append((jitted, inlining))
-    return jitted
+    """Here every function is inlined, whatever its mark: a call spills registers to memory."""
+    return cuda.jit(device=True)(function)
 
 
 def _math() -> Any:
@@ -129,17 +126,10 @@ def _entry(compiled: Any, parameters: tuple[str, ...]) -> Any:
 
 
 def _modules(compiled: Any) -> list[Any]:
-    inlining = {
-        overload.fndesc.mangled_name: mark
-        for jitted, mark in _dispatchers
-        if mark
-        for overload in jitted.overloads.values()
-    }
     modules: list[Any] = compiled.library.modules
     for module in modules:
         for function in module.functions:
             if not function.is_declaration:
                 function.linkage = "linkonce_odr"  # So that the PTX keeps no copy of what was inlined.
-                if function.name in inlining:
-                    function.attributes.add(inlining[function.name])
+                function.attributes.add("alwaysinline")
     return modules
