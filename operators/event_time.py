@@ -23,7 +23,10 @@ UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 DROPPED, MISSING, OUT_OF_RANGE, AHEAD = INT_MIN, INT_MIN + 1, INT_MIN + 2, INT_MIN + 3
 # The words that sum up a tile of rows.
 LARGEST, SMALLEST, DISORDER, UNTIMED, SPREAD_WORDS = 0, 1, 2, 3, 4
-_GPU_TILE = 128
+_SPREAD_BYTES = SPREAD_WORDS * WORD_BYTES
+_GPU_TILE = 32
+_GPU_RUN = 64
+"""A GPU's thread waits for each load in turn, so none is given more tiles than this to join."""
 _INT64 = pa.int64()
 
 
@@ -67,19 +70,22 @@ def stamp(
 
 
 @kernel
-def join_spreads(tiles: int, spreads: Longs, largest_before: Longs, whole: Longs) -> None:
-    if thread_index() == 0:
-        largest, smallest, disorder, untimed = BEFORE_ALL_US, AFTER_ALL_US, 0, 0
-        for tile in range(tiles):
+def join_spreads(tiles: int, run: int, spreads: Longs, earlier: Longs, largest_before: Longs, joined: Longs) -> None:
+    """Join each `run` of spreads into one. `earlier` has the largest time ahead of each run, or is None."""
+    for first in range(thread_index() * run, tiles, thread_count() * run):
+        largest = earlier[first // run] if address_of(earlier) != 0 else BEFORE_ALL_US
+        smallest, disorder, untimed = AFTER_ALL_US, 0, 0
+        for tile in range(first, min(first + run, tiles)):
             at = tile * SPREAD_WORDS
             largest_before[tile] = largest
             disorder = max(disorder, max(spreads[at + DISORDER], largest - spreads[at + SMALLEST]))
             largest, smallest = max(largest, spreads[at + LARGEST]), min(smallest, spreads[at + SMALLEST])
             untimed += spreads[at + UNTIMED]
-        whole[LARGEST] = largest
-        whole[SMALLEST] = smallest
-        whole[DISORDER] = disorder
-        whole[UNTIMED] = untimed
+        at = first // run * SPREAD_WORDS
+        joined[at + LARGEST] = largest
+        joined[at + SMALLEST] = smallest
+        joined[at + DISORDER] = disorder
+        joined[at + UNTIMED] = untimed
 
 
 @kernel
@@ -102,7 +108,7 @@ class Spread:
     """The times of one chunk's rows."""
 
     times: Buffer
-    largest_before: Buffer | None
+    tile_spreads: Buffer
     largest_us: int
     smallest_us: int
     disorder_us: int
@@ -135,15 +141,14 @@ class EventTime:
         latest = AFTER_ALL_US if self.max_ahead_us is None else now_us + self.max_ahead_us
         tile = _tile(rows, lane)
         tiles = -(-rows // tile)
-        times, spreads = lane.allocate(rows * WORD_BYTES), lane.allocate(tiles * SPREAD_WORDS * WORD_BYTES)
+        times, spreads = lane.allocate(rows * WORD_BYTES), lane.allocate(tiles * _SPREAD_BYTES)
         lane.launch(
             stamp, tiles, rows, tile, column.values, column.valid, batch.keep, low, high, factor, latest, times, spreads
         )
-        if tiles == 1:
-            return Spread(times, None, *lane.read(spreads))
-        largest_before, whole = lane.allocate(tiles * WORD_BYTES), lane.allocate(SPREAD_WORDS * WORD_BYTES)
-        lane.launch(join_spreads, 1, tiles, spreads, largest_before, whole)
-        return Spread(times, largest_before, *lane.read(whole))
+        whole = spreads
+        while whole.size > _SPREAD_BYTES:
+            _, whole = _join(whole, None, lane)
+        return Spread(times, spreads, *lane.read(whole))
 
     def split(self, batch: Batch, spread: Spread, carried_us: int, lane: Lane) -> tuple[Batch, Batch | None]:
         """Return the rows that are on time, with their `TIME`, and the late ones if there are any."""
@@ -154,8 +159,8 @@ class EventTime:
         rows, tile = batch.rows, _tile(batch.rows, lane)
         keep, late = lane.allocate(rows), lane.allocate(rows)
         delay = -1 if self.max_delay_us is None else self.max_delay_us
-        tiles = -(-rows // tile)
-        lane.launch(judge, tiles, rows, tile, spread.times, spread.largest_before, carried_us, delay, keep, late)
+        tiles, before = -(-rows // tile), _largest_before(spread.tile_spreads, lane)
+        lane.launch(judge, tiles, rows, tile, spread.times, before, carried_us, delay, keep, late)
         return Batch(rows, columns, keep), Batch(rows, batch.columns, late) if any_late else None
 
     def untimed_rows(self, spread: Spread, lane: Lane) -> tuple[NDArray[np.int64], pa.Array]:
@@ -188,3 +193,20 @@ class EventTime:
 
 def _tile(rows: int, lane: Lane) -> int:
     return _GPU_TILE if lane.device.is_gpu else rows
+
+
+def _join(spreads: Buffer, earlier: Buffer | None, lane: Lane) -> tuple[Buffer, Buffer]:
+    """Return the largest time ahead of each spread, and a spread for each run of them."""
+    tiles = spreads.size // _SPREAD_BYTES
+    runs = -(-tiles // _GPU_RUN)
+    largest_before, joined = lane.allocate(tiles * WORD_BYTES), lane.allocate(runs * _SPREAD_BYTES)
+    lane.launch(join_spreads, runs, tiles, _GPU_RUN, spreads, earlier, largest_before, joined)
+    return largest_before, joined
+
+
+def _largest_before(spreads: Buffer, lane: Lane) -> Buffer | None:
+    if spreads.size == _SPREAD_BYTES:
+        return None
+    within_runs, joined = _join(spreads, None, lane)
+    earlier = _largest_before(joined, lane)
+    return within_runs if earlier is None else _join(spreads, earlier, lane)[0]

@@ -16,7 +16,8 @@ def tile_gaps(
     b.position_at_end(loop)
     column, sums = b.phi(I64), b.phi(_SUMS)
     value = b.load(element(b, row, b.mul(column, step), F64))
-    difference = b.fsub(_spread(b, value), b.load(element(b, tile, column, _SUMS), align=8))
+    # A GPU's memory is aligned, and it loads two coordinates at once if it is told so.
+    difference = b.fsub(_spread(b, value), b.load(element(b, tile, column, _SUMS), align=16 if on_gpu else 8))
     following, totals = b.add(column, I64(1)), b.fadd(sums, b.fmul(difference, difference))
     for phi, first, later in (column, I64(0), following), (sums, _SUMS([0.0] * _TILE), totals):
         phi.add_incoming(first, before)

@@ -3,7 +3,7 @@
 from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Longs, address_of, thread_count, thread_index
+from streamgpu.kernels.lang import ON_GPU, Longs, address_of, thread_count, thread_index
 
 _GPU_TILE = 64
 
@@ -18,10 +18,14 @@ def sum_tiles(count: int, tile: int, values: Longs, sums: Longs) -> None:
 
 
 @kernel
-def scan_tiles(count: int, tile: int, values: Longs, before: Longs, out: Longs) -> None:
-    """`before` has the sum ahead of each tile, and is None for one tile. The last tile also writes `out[count]`."""
+def scan_tiles(count: int, tile: int, values: Longs, before: Longs, sums: Longs, out: Longs) -> None:
+    """`before` has the sum ahead of each tile, or `sums` that of each, or there is one tile. It fills `out[count]`."""
     for first in range(thread_index() * tile, count, thread_count() * tile):
         total = before[first // tile] if address_of(before) != 0 else 0
+        if ON_GPU:  # noqa: SIM102 (only a test of ON_GPU alone is settled at compile time)
+            if address_of(sums) != 0:
+                for earlier in range(first // tile):
+                    total += sums[earlier]
         for at in range(first, min(first + tile, count)):
             out[at] = total
             total += values[at]
@@ -35,13 +39,14 @@ def prefix_sums(values: Buffer, count: int, lane: Lane) -> Buffer:
         return lane.filled(WORD_BYTES)
     tile = _GPU_TILE if lane.device.is_gpu else count
     tiles = -(-count // tile)
-    before = None
+    before = sums = None
     if tiles > 1:
         sums = lane.allocate(tiles * WORD_BYTES)
         lane.launch(sum_tiles, tiles, count, tile, values, sums)
-        before = prefix_sums(sums, tiles, lane)
+        if tiles > _GPU_TILE:  # Fewer are added up by each thread, sooner than another launch would start.
+            before, sums = prefix_sums(sums, tiles, lane), None
     out = lane.allocate((count + 1) * WORD_BYTES)
-    lane.launch(scan_tiles, tiles, count, tile, values, before, out)
+    lane.launch(scan_tiles, tiles, count, tile, values, before, sums, out)
     return out
 
 

@@ -18,7 +18,7 @@ from streamgpu.devices.base import Buffer, Lane
 from streamgpu.devices.cpu import HOST
 from streamgpu.formats.base import MAX_RECORD_BYTES, Rows
 from streamgpu.formats.json import passes
-from streamgpu.formats.json.lines import find_lines, line_starts
+from streamgpu.formats.json.lines import find_lines, line_starts, mark_newlines
 from streamgpu.formats.json.lists import split_arrays, split_json_arrays
 from streamgpu.formats.json.numbers import powers_of_ten
 from streamgpu.formats.json.reasons import describe
@@ -74,7 +74,7 @@ class JsonDecoder:
         """Those that ordinary input launches on the lane. The rest are compiled if they are ever needed."""
         usual = [decode_json, find_lines, *(_USUAL_PASSES[action] for action in sorted(self._table.passes))]
         if on_gpu:
-            return [*usual, sum_tiles, scan_tiles]
+            return [*usual, mark_newlines, sum_tiles, scan_tiles]
         return [*usual, split_json_arrays] if self._table.lists else usual
 
     def decode_lines(self, data: pa.Buffer, size: int, lane: Lane) -> JsonRows:

@@ -14,7 +14,7 @@ from streamgpu.kernels.lang import (
     address_of,
     count_ones,
     inline,
-    load8,
+    longs_at,
     shift_right,
     thread_count,
     thread_index,
@@ -24,20 +24,26 @@ from streamgpu.kernels.lang import (
 _BLOCK = 64
 _SHORT_LINE = 32
 _GPU_TILE = 4 * _BLOCK
+_GPU_TILES = 4096
+"""So many counts take two launches to add up, and any more take three."""
 _GATHER = 0x0102040810204080
 """Multiplying by it brings the lowest bit of each byte into the top byte."""
+
+
+@kernel
+def mark_newlines(words: int, data: Longs, marks: Bytes) -> None:
+    """Set a bit for each newline. Neighbouring threads read neighbouring words, which a GPU fetches as one."""
+    for at in range(thread_index(), words, thread_count()):
+        word = data[at] ^ NEWLINE * ONES
+        zeros = ~((word & ~HIGH_BITS) + ~HIGH_BITS | word) & HIGH_BITS
+        marks[at] = shift_right(shift_right(zeros, 7) * _GATHER, 56)
 
 
 @inline
 def _newlines(data: Bytes, at: int, stop: int) -> int:
     """A bit for each newline in the block at `at` that is before `stop`."""
     if ON_GPU:
-        bits, shift = 0, 0
-        while shift < _BLOCK:
-            word = load8(data, at + shift) ^ NEWLINE * ONES
-            zeros = ~((word & ~HIGH_BITS) + ~HIGH_BITS | word) & HIGH_BITS
-            bits |= shift_right(shift_right(zeros, 7) * _GATHER, 56) << shift
-            shift += 8
+        bits = longs_at(address_of(data))[at >> 6]
     else:
         bits = bytes_between(data, at, NEWLINE, NEWLINE) | bytes_between(data, at + WIDTH, NEWLINE, NEWLINE) << WIDTH
     return bits if at + _BLOCK <= stop else bits & (1 << stop - at) - 1
@@ -48,6 +54,7 @@ def find_lines(data: Bytes, size: int, tile: int, before: Longs, counts: Longs, 
     """Count each tile's newlines, and write the place after each into `starts`, from its second word on.
 
     `before` has the count ahead of each tile, or is None for zeros. Writing stops when `room` words may not be enough.
+    On a GPU, `data` is the marks from `mark_newlines`.
     """
     first = thread_index() * tile
     if first == 0 and room > 0:
@@ -75,7 +82,13 @@ def find_lines(data: Bytes, size: int, tile: int, before: Longs, counts: Longs, 
 
 def line_starts(data: Buffer, size: int, lane: Lane) -> tuple[Buffer, int]:
     """Return where each line starts, then `size`; and the count of lines. `data[:size]` must end with a newline."""
-    tile = _GPU_TILE if lane.device.is_gpu else size
+    tile = size
+    if lane.device.is_gpu:
+        blocks = -(-size // _BLOCK)
+        tile, words = max(_GPU_TILE, -(-blocks // _GPU_TILES) * _BLOCK), blocks * _BLOCK // WORD_BYTES
+        marks = lane.allocate(words)
+        lane.launch(mark_newlines, words, words, data, marks)
+        data = marks
     tiles = -(-size // tile)
     counts, before = lane.allocate(tiles * WORD_BYTES), None
     # One tile need not be counted first, unless its lines are unusually short.

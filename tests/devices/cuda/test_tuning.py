@@ -1,0 +1,89 @@
+"""What a GPU's speed depends on, as far as it can be counted without one."""
+
+import itertools
+import statistics
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import streamgpu as sg
+from streamgpu.columns.batch import Batch
+from streamgpu.devices.cuda import code
+from streamgpu.devices.cuda.device import CudaLane
+from streamgpu.formats.json.decoder import PADDING
+from streamgpu.formats.json.lines import line_starts, mark_newlines
+from streamgpu.kernels.kernel import generate
+from streamgpu.operators.event_time import EventTime
+from streamgpu.operators.vectors import search
+from streamgpu.topologies import hot_auctions
+from streamgpu.topologies.bids import write_bids
+
+pytestmark = pytest.mark.slow
+
+MOST_REGISTERS = 128
+"""With more, a multiprocessor holds under 512 threads."""
+
+
+@pytest.fixture(scope="module")
+def steps(tmp_path_factory):
+    """Each kernel that the reference job launches, and None for each wait, in order."""
+    folder, steps, launch, wait = tmp_path_factory.mktemp("job"), [], CudaLane.launch, CudaLane.wait
+    write_bids(folder / "bids.jsonl", 50_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CudaLane, "launch", lambda lane, *given: (steps.append(given[0]), launch(lane, *given))[1])
+        patch.setattr(CudaLane, "wait", lambda lane: (steps.append(None), wait(lane))[1])
+        # Or the batches would shrink on a slow machine.
+        patch.setattr(sg, "Topology", lambda name, latency, make=sg.Topology: make(name, latency="1h"))
+        hot_auctions.build(str(folder / "bids.jsonl"), out=str(folder)).run(threads=1, device="emulated")
+    return steps
+
+
+def test_the_reference_job_and_the_search_spill_no_registers(steps):
+    launched = {kernel.digest: kernel for kernel in steps if kernel}
+    assert {"decode_json", "claim_slots", "add_rows"} <= {kernel.name for kernel in launched.values()}
+    for kernel in (*launched.values(), *search.KERNELS):
+        for sm in code.CHECKED_SMS:
+            used = code.resources(kernel, sm)
+            assert used.spill_bytes == 0, (kernel.name, sm, used)
+            # The search keeps 16 sums at once, which hide its latency as more threads would.
+            assert used.registers <= MOST_REGISTERS or kernel is search.search_tiles, (kernel.name, sm, used)
+
+
+def test_a_spill_would_be_noticed():
+    """No load may wait until after a store, which might change it, so 160 words are live at once."""
+    loads, stores = ([line.format(at) for at in range(160)] for line in ("v{0} = a[{0}]", "b[{0} * step] = v{0}"))
+    source = "\n    ".join(["def greedy(a: Longs, b: Longs, step: int) -> None:", *loads, *stores])
+    assert code.resources(generate("greedy", source + "\n"), 90).spill_bytes > 0
+
+
+def test_a_batch_of_the_reference_job_costs_few_launches_and_waits(steps):
+    starts = [at for at, kernel in enumerate(steps) if kernel is mark_newlines]
+    batches = [steps[first:stop] for first, stop in itertools.pairwise(starts)]
+    assert len(batches) >= 4
+    # Now and then a batch also counts the table's groups, or grows it.
+    assert statistics.median_low(len(batch) - batch.count(None) for batch in batches) <= 12
+    assert min(batch.count(None) for batch in batches) <= 4
+
+
+@pytest.mark.parametrize("size", [1, 64, 257, (1 << 20) + 65])
+def test_lines_are_found_whatever_the_size_of_a_tile(lane, size):
+    text = np.random.default_rng(size).choice(np.frombuffer(b"\n\x0b\x8a\x00abcdefgh", np.uint8), size + PADDING)
+    text[size - 1 :] = ord("\n")
+    starts, lines = line_starts(lane.upload(text), size, lane)
+    assert lane.download_array(starts)[: lines + 1].tolist() == [0, *np.flatnonzero(text[:size] == ord("\n")) + 1]
+
+
+@pytest.mark.parametrize("rows", [33, 2049, 140_000])
+def test_lateness_is_carried_through_every_level_of_tiles(lane, rows):
+    random = np.random.default_rng(rows)
+    times = np.arange(rows) - random.integers(0, 50, rows)
+    times[rows // 7] += rows * 5 // 6  # Most rows after it are late, but only by a time that is many tiles back.
+    behind = np.maximum.accumulate(times) - times
+    clock, batch = EventTime(("t",), pa.int64(), "us", 20), Batch.from_arrow(pa.record_batch({"t": times}))
+
+    spread = clock.measure(batch, 0, lane)
+    _, late = clock.split(batch, spread, -100, lane)
+
+    assert (spread.smallest_us, spread.largest_us, spread.disorder_us) == (times.min(), times.max(), behind.max())
+    assert np.array_equal(lane.download_array(late.keep, np.uint8), behind > 20)
