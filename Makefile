@@ -27,8 +27,8 @@ bench: $(VENV)/.dev
 
 # Installs nothing, since a GPU host often has its own environment and no network: make gpu-check PYTHON=...
 gpu-check:
-	$(PYTHON) -m streamgpu demo --device cuda
-	STREAMGPU_TEST_DEVICES=cuda $(PYTHON) -m pytest -m "device and not kafka" -p no:cacheprovider
+	$(PYTHON) -m streamgpu demo --device cuda --no-ui
+	STREAMGPU_TEST_DEVICES=cuda $(PYTHON) -m pytest -m "device and not kafka" -p no:cacheprovider -rfEs
 	$(PYTHON) -m benchmarks gpu
 	$(PYTHON) -m benchmarks.sharing --device cuda
 

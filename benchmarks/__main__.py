@@ -49,7 +49,8 @@ def main() -> None:
         # A GPU host may be borrowed, so nothing is left on it.
         inputs = CACHE / "inputs" if given.scale == 1 and "gpu" not in given.rows else Path(work)
         inputs.mkdir(parents=True, exist_ok=True)
-        bench = Bench(inputs, Path(work), [] if given.alone else given.peers, given.queries, given.scale, given.rounds)
+        peers = [] if given.alone else given.peers
+        bench = Bench(inputs, Path(work), peers, given.queries, given.scale, given.rounds, given.device)
         for row in given.rows:
             started = time.monotonic()
             for figure in getattr(importlib.import_module(f"benchmarks.suite.{_ROWS[row]}"), row)(bench):
@@ -88,6 +89,7 @@ def _arguments() -> argparse.Namespace:
     add("--queries", type=lambda text: [*map(int, text.split(","))], default=range(23), help="of Nexmark, as 4,5,6")
     add("--rounds", type=int, help="in place of each row's own number")
     add("--scale", type=float, default=1, help="multiplies the events; nothing is saved unless it is 1")
+    add("--device", choices=["cuda", "emulated"], default="cuda", help="for the row gpu; emulated needs a small scale")
     add("--results", type=Path, default=_RESULTS, help="save the figures here, and leave the docs alone")
     add("--write", action="store_true", help="write the docs from the saved figures, and run only the rows named")
     given = parser.parse_args()

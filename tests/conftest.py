@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,9 @@ from tests.kafka_broker import kafka  # noqa: F401
 # Every kernel that the emulated device loads is also assembled to cubins for sm_80 and sm_90.
 os.environ.setdefault("STREAMGPU_ASSEMBLE", "1")
 
+if not importlib.util.find_spec("cloudpickle"):  # On a GPU host, Numba's copy serves.
+    sys.modules["cloudpickle"] = importlib.import_module("numba.cloudpickle")
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 settings.register_profile(
@@ -21,6 +26,25 @@ settings.load_profile("seeded")
 
 def _unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+class _ModuleOnGpuHost(pytest.Module):
+    """A GPU host has few packages. A file that needs another is skipped, and the summary names the package."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = error.__cause__.name if isinstance(error.__cause__, ModuleNotFoundError) else None
+            if not missing or importlib.util.find_spec(missing.partition(".")[0]):
+                raise
+            pytest.skip(f"{self.nodeid} needs {missing}, which is not installed", allow_module_level=True)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if os.environ.get("STREAMGPU_TEST_DEVICES") and os.environ.get("CI") != "true":
+        return _ModuleOnGpuHost.from_parent(parent, path=module_path)
+    return None
 
 
 def _devices():

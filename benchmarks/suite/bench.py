@@ -68,6 +68,8 @@ class Bench:
     queries: Collection[int]
     scale: float = 1.0
     fixed_rounds: int | None = None
+    device: str = "cuda"
+    """For the row `gpu`."""
 
     def size(self, events: int) -> int:
         return max(1000, round(events * self.scale))

@@ -16,7 +16,10 @@ def copy_bolt(node: Node, count: int) -> list[Bolt]:
     Left to itself cloudpickle would drop the file names that a traceback needs, and on loading would overwrite the
     methods of a script's own class with copies whose globals are frozen.
     """
-    import cloudpickle
+    try:
+        import cloudpickle
+    except ModuleNotFoundError:  # A bare checkout on a GPU host. Numba has a copy, but is slow to import.
+        from numba import cloudpickle
 
     shared: list[Any] = []
 

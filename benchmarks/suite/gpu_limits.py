@@ -1,0 +1,90 @@
+"""The most events a second that a GPU could give: its measured peaks over what an event needs, which is calculated."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from streamgpu.devices.base import Device, Lane
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Floats, Longs, thread_count, thread_index
+
+_UPLOAD_BYTES, _COPY_BYTES = 256 << 20, 1 << 30
+_THREADS, _TURNS = 1 << 20, 4096
+_OPERATIONS_A_TURN = 8
+_REFERENCE_COLUMN_BYTES = 270
+"""What the reference job's kernels read and write for an event beside its text. docs/gpus.md has the sum."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one event needs. The bus carries both ways at once, so only the busier way counts."""
+
+    bus_bytes: float
+    memory_bytes: float
+    operations: float = 0
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """What the device does in a second."""
+
+    bus_bytes: float
+    memory_bytes: float
+    operations: float
+
+    def limit(self, demand: Demand) -> tuple[str, float]:
+        """Return what runs out first if all three overlap fully, and the events a second at which it does."""
+        seconds = {
+            "the bus": demand.bus_bytes / self.bus_bytes,
+            "device memory": demand.memory_bytes / self.memory_bytes,
+            "arithmetic": demand.operations / self.operations,
+        }
+        bound = max(seconds, key=seconds.__getitem__)
+        return bound, 1 / seconds[bound]
+
+
+def reference_demand(line_bytes: float) -> Demand:
+    """The text is written once and read twice. The marks of its newlines, an eighth of its size, are too."""
+    return Demand(line_bytes, 3 * line_bytes * (1 + 1 / 8) + _REFERENCE_COLUMN_BYTES)
+
+
+def nearest_demand(points: int, width: int) -> Demand:
+    """Float32s are written and read, then float64s. Each coordinate of each point costs a -, a * and a +."""
+    return Demand(4 * width, 2 * (4 + 8) * width, 3 * points * width)
+
+
+@kernel
+def copy_words(count: int, source: Longs, target: Longs) -> None:
+    for at in range(thread_index(), count, thread_count()):
+        target[at] = source[at]
+
+
+@kernel
+def multiply_and_add(count: int, turns: int, factor: float, out: Floats) -> None:
+    for at in range(thread_index(), count, thread_count()):
+        a, b, c, d = at + 0.1, at + 0.2, at + 0.3, at + 0.4
+        for _ in range(turns):
+            a, b, c, d = a * factor + 1.0, b * factor + 1.0, c * factor + 1.0, d * factor + 1.0
+        out[at] = a + b + c + d
+
+
+def measure_peaks(device: Device, scale: float) -> Peaks:
+    lane, scale = device.lane(), min(scale, 1)
+    upload_bytes, words, threads, turns = (
+        max(64, round(size * scale)) for size in (_UPLOAD_BYTES, _COPY_BYTES // 8, _THREADS, _TURNS)
+    )
+    host, source, target = lane.staging(upload_bytes), lane.filled(8 * words), lane.allocate(8 * words)
+    uploading = _fastest(lane, lambda: lane.upload(host))
+    copying = _fastest(lane, lambda: lane.launch(copy_words, words, words, source, target))
+    computing = _fastest(lane, lambda: lane.launch(multiply_and_add, threads, threads, turns, 0.5, target))
+    return Peaks(upload_bytes / uploading, 2 * 8 * words / copying, threads * turns * _OPERATIONS_A_TURN / computing)
+
+
+def _fastest(lane: Lane, queue: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        queue()
+        lane.wait()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
