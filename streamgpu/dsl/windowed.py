@@ -75,7 +75,10 @@ class KeyedStream(KeyedJoining, KeyedScoring):
         return WindowedStream(self._stream, self._keys, window, schedule, tasks, device or self._device)
 
     def aggregate(self, /, **aggregates: Expr) -> Stream:
-        """Keep a row for each key up to date, as an updating stream: the keys, then these, then `_op`."""
+        """Keep a row for each key up to date, as an updating stream: the keys, then these, then `_op`.
+
+        Every key is kept until the stream ends. Where new keys keep coming, use `window(..., emit=)`.
+        """
         schedule = Schedule(None, emit_us=self._emit_us)
         return add_aggregate(Grouped(self._stream, self._keys, schedule, self._parallelism, self._device), aggregates)
 
