@@ -35,11 +35,11 @@ class Meter:
         self.samples = Samples()
 
     def wrote(self, batch: pa.RecordBatch, now: float) -> None:
+        self.samples.offer(batch, now)
         rows, seconds = batch.num_rows, max(now - self.read_at, 0.0)
         self.totals["rows_written"] += rows
         self.totals[LATENCY_KEYS[bisect.bisect_left(LATENCY_BOUNDS_SECONDS, seconds)]] += rows
         self.totals["latency_seconds"] += rows * seconds
-        self.samples.offer(batch, now)
 
 
 @dataclass(frozen=True)

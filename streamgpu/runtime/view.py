@@ -33,7 +33,7 @@ def stage_heads(plan: Plan) -> dict[Node, Node]:
 def outline(plan: Plan) -> dict[str, Any]:
     """What does not change while the job runs."""
     inside, paces, clocked = stage_heads(plan), make_paces(plan.graph.nodes), _clocked(plan.graph)
-    stages, edges = {}, {}
+    stages, edges = {}, dict[tuple[str, str], dict[str, str]]()
     for stage in plan.stages:
         head, step = stage.head, stage.head.step
         stages[stage.name] = {

@@ -12,7 +12,7 @@ from streamgpu.core.errors import StreamError
 from streamgpu.web.board import Board
 from streamgpu.web.settings import DEFAULT_PORT, LOOPBACK, WebSettings
 
-_SHUTDOWN_SECONDS = 0.5
+_ARRIVAL_SECONDS, _SHUTDOWN_SECONDS = 0.02, 0.5
 _log = logging.getLogger("streamgpu")
 
 
@@ -55,6 +55,9 @@ class Server:
             stop = asyncio.Event()
             started.set_result((asyncio.get_running_loop(), stop))
             await stop.wait()
+            # A connection takes a few turns of the loop to reach aiohttp, and one that it never saw would stay open.
+            asyncio.get_running_loop().remove_reader(self._socket.fileno())
+            await asyncio.sleep(_ARRIVAL_SECONDS)
             await runner.cleanup()
 
 

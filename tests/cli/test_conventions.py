@@ -149,7 +149,7 @@ topology.bolt("leaky", Leaky(), numbers).sink("out", ConsoleSink())
 def test_a_plan_shows_no_connectors_secret(tmp_path):
     (tmp_path / "job.py").write_text(f"""{HEAD}
 login = dict(security_protocol="SASL_PLAINTEXT", sasl_plain_username="ada", sasl_plain_password="{SECRET}")
-spout = KafkaSpout("t", servers="localhost:1", schema=pa.schema({{"n": pa.int64()}}), settings=login)
+spout = KafkaSpout("t", servers="localhost:1", schema=pa.schema({{"n": pa.int64()}}), **login)
 topology.spout("in", spout).sink("out", PostgresSink("t", dsn="postgresql://ada:{SECRET}@localhost:1/db"))
 """)
     for format in ("text", "mermaid"):
