@@ -284,6 +284,8 @@ def _weight(phase, name):
     """Evens out the odds, between points that are passed all the time and those that few runs reach."""
     if name == "step":
         return 0.05
+    if phase == MOVING and "abort" in name:  # Only a sink that has just reached another worker gets there.
+        return 10
     rare = "checkpoint" in name or "commit" in name if phase == RECOVERING else "delete" in name
     return (3 if rare else 1) * (3 if name.endswith("arrows") else 1)
 
