@@ -1,15 +1,20 @@
-"""Loads compiled CPU kernels into this process."""
+"""Loads compiled CPU kernels into this process. On Linux on x86-64, that needs no LLVM."""
 
 import ctypes
 import functools
+import platform
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from streamgpu.kernels import elf
 from streamgpu.kernels.build import Target
 
 ENTRY = "streamgpu_entry"
 
+_WITHOUT_LLVM = sys.platform == "linux" and platform.machine() == "x86_64"
+_IDENTITY = ("vendor_id", "cpu family", "model", "flags")
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 _engines: list[Any] = []  # Each owns the memory of a kernel's code.
 _lock = threading.Lock()
@@ -31,12 +36,31 @@ def host_cpu_name() -> str:
 @functools.cache
 def host_target() -> Target:
     """Code is tuned to this very CPU, so machines that share a cache folder must not share an entry."""
+    if _WITHOUT_LLVM and (identity := _first_processor()):
+        return Target("cpu", identity)
     llvm = _llvm()
     return Target("cpu", f"{llvm.get_process_triple()} {host_cpu_name()} {llvm.get_host_cpu_features().flatten()}")
 
 
+def _first_processor() -> str | None:
+    """None where /proc is not mounted, or does not tell."""
+    facts = {}
+    try:
+        with open("/proc/cpuinfo") as lines:
+            while line := lines.readline().strip():
+                name, _, value = line.partition(":")
+                facts[name.strip()] = value.strip()
+    except OSError:
+        return None
+    return " ".join(facts[name] for name in _IDENTITY) if facts.keys() >= set(_IDENTITY) else None
+
+
 def load(code: bytes) -> Callable[[bytes], int]:
     """Return the object file's entry, which takes the packed parameters and runs without the GIL."""
+    return _Entry(elf.load(code, ENTRY) if _WITHOUT_LLVM else _load_by_llvm(code))
+
+
+def _load_by_llvm(code: bytes) -> int:
     llvm = _llvm()
     with _lock:
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
@@ -44,4 +68,4 @@ def load(code: bytes) -> Callable[[bytes], int]:
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _engines.append(engine)
-        return _Entry(engine.get_function_address(ENTRY))
+        return int(engine.get_function_address(ENTRY))

@@ -12,7 +12,7 @@ from typing import Any
 from streamgpu.core.errors import EngineError, StreamError, TopologyError, TransientError
 from streamgpu.core.time import SECOND_US
 from streamgpu.devices.registry import get_device
-from streamgpu.planner.graph import Graph
+from streamgpu.planner.graph import Graph, Write
 from streamgpu.runtime import view
 from streamgpu.runtime.coordinator import Checkpointing, Coordinator
 from streamgpu.runtime.fleet import Fleet, WorkerLostError
@@ -99,6 +99,7 @@ class LocalJob(Job):
         self._name, has_store = graph.name, settings.checkpoint is not None
         self._pilot = Pilot(graph, settings, fleet or LocalFleet(graph, settings), fleet is not None, has_store)
         self._outline = view.outline(self._pilot.plan)
+        self._sinks = [node.step.sink for node in graph.nodes if isinstance(node.step, Write)]
         self._checkpointing = _open_store(settings)
         self._over = threading.Event()
         self._stopping = threading.Event()
@@ -288,6 +289,8 @@ class LocalJob(Job):
                 error = WorkerLostError(str(again)) if replacing else again
                 continue
             restored = run.coordinator.restored
+            for sink in self._sinks:
+                sink._rewind(restored.header.number if restored else None)
             self._checkpoints += failed.coordinator.completed
             self._restarts += 1
             run.coordinator.chronicle.follow(failed.coordinator.chronicle)
