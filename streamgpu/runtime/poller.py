@@ -16,6 +16,7 @@ from streamgpu.columns.conform import conform
 from streamgpu.core.blame import Blame
 from streamgpu.core.spout import Partition
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, SECOND_US
+from streamgpu.devices.cpu import CPU
 from streamgpu.formats.base import Chunk
 from streamgpu.planner.graph import Read
 from streamgpu.runtime.pace import Pace
@@ -31,6 +32,9 @@ _MAX_SLEEP_SECONDS = 0.25
 _DISCOVERY_SECONDS = 1.0
 _DECODED_GROWTH = 16
 _SHORT_RECORD_BYTES = 16
+_STRETCH, _STRETCHED_ROWS = 4, 1 << 16
+"""A batch costs as much Python as some thousands of rows cost kernels. So long records, which decode to far less than
+their size, may fill so many times the CPU's usual batch, up to so many rows."""
 _PAUSE_SECONDS = 0.005
 _MIN_LEAD_US = 10 * SECOND_US
 
@@ -149,6 +153,7 @@ class Poller:
     def observe(self, seconds: float, rows: int = 0, nbytes: int = 0) -> None:
         """Size later batches by how long this one took, and by how large it was as columns."""
         most_bytes, most_seconds = self._allowance()
+        before_bytes = self._max_bytes
         budget_seconds, most_rows = min(self._budget_seconds, most_seconds), self._most_rows(most_bytes)
         if most_seconds < self._budget_seconds and nbytes and seconds and rows <= most_rows // 2:
             # A time slice is short, so it must be filled. Halving and doubling would swing, with batches in flight.
@@ -158,7 +163,8 @@ class Poller:
             self._max_bytes = max(_MIN_BATCH_BYTES, self._max_bytes // 2)
         elif seconds < 0.4 * budget_seconds and rows <= most_rows // 2:
             self._max_bytes *= 2
-        self._max_bytes = min(self._max_bytes, most_bytes)
+        fitting_bytes = before_bytes * _STRETCHED_ROWS // max(rows, 1)
+        self._max_bytes = min(self._max_bytes, max(most_bytes, min(fitting_bytes, self._stretched(most_bytes))))
 
     def hurry(self) -> None:
         """End the waits between polls and between looks for new partitions, for a driver whose clock stands still."""
@@ -178,6 +184,9 @@ class Poller:
 
     def leave_pace(self) -> None:
         self._pace.behind_us[self] = AFTER_ALL_US
+
+    def _stretched(self, most_bytes: int) -> int:
+        return most_bytes * _STRETCH if self._columns and most_bytes == CPU.batch_bytes else most_bytes
 
     def _most_rows(self, most_bytes: int) -> int:
         return _DECODED_GROWTH * most_bytes // (WORD_BYTES * self._columns) if self._columns else most_bytes
@@ -281,7 +290,7 @@ class Poller:
     def _gather(self, partition: Partition, clock: Callable[[], float]) -> Chunk | pa.RecordBatch | None:
         """A live spout's small batches are merged. A bounded one has all that it needs to fill its own."""
         batches: list[pa.RecordBatch] = []
-        room = most_bytes = min(self._max_bytes, self._allowance()[0])
+        room = most_bytes = min(self._max_bytes, self._stretched(self._allowance()[0]))
         deadline = clock() + self._linger_seconds
         while (polled := partition.poll(room)) is not None:
             if isinstance(polled, Chunk):

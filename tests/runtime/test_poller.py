@@ -3,6 +3,7 @@
 import math
 
 import pyarrow as pa
+import pytest
 
 from streamgpu.connectors import MemorySpout
 from streamgpu.core.blame import Blame
@@ -16,11 +17,11 @@ from tests.harness import Pushed
 MEGABYTE = 1 << 20
 
 
-def started(spout, wake=lambda: None, slice_seconds=math.inf):
+def started(spout, wake=lambda: None, slice_seconds=math.inf, most_bytes=MEGABYTE):
     blame = Blame("spout")
     partitions = Partitions(spout, blame, None)
     partitions.start()
-    pace, allowance = Pace(), lambda: (MEGABYTE, slice_seconds)
+    pace, allowance = Pace(), lambda: (most_bytes, slice_seconds)
     poller = Poller(Read(spout, None), spout.schema, partitions, blame, {}.get, pace, [].append, 0.1, allowance, wake)
     poller.start(0.0)
     return poller
@@ -70,6 +71,16 @@ def test_batches_shrink_when_they_miss_the_budget_and_grow_back():
         sizes.append(poller.poll(lambda: 0.0)[1].nbytes)
         poller.observe(seconds)
     assert [MEGABYTE // size for size in sizes] == [1, 2, 4, 4, 2, 1, 1]
+
+
+@pytest.mark.parametrize(("allowed", "record_bytes", "settled"), [(2, 400, 8), (2, 64, 4), (2, 16, 2), (1, 400, 1)])
+def test_long_records_fill_larger_batches_unless_the_tenant_is_cut_down(allowed, record_bytes, settled):
+    poller = started(MemorySpout(pa.table({"n": pa.arange(0, 8 * MEGABYTE)})), most_bytes=allowed * MEGABYTE)
+    poller.limit_columns(1)
+    for _ in range(5):
+        nbytes = poller.poll(lambda: 0.0)[1].nbytes
+        poller.observe(0.001, rows=nbytes // record_bytes)
+    assert nbytes == settled * MEGABYTE
 
 
 def test_batches_of_many_columns_are_bounded_by_their_decoded_size():

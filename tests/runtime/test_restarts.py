@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 import streamgpu as sg
-from streamgpu.connectors import MemorySpout
+from streamgpu.connectors import MemorySink, MemorySpout
 from streamgpu.runtime import job as job_module
 from tests.harness import Endless, source, wait_until
 
@@ -63,6 +63,14 @@ def test_a_transient_fault_restarts_the_job_and_no_row_is_lost_or_counted_twice(
     assert sink.published == list(range(ROWS))
     assert (report.restarts, report.rows_read, report.rows_written) == (2, ROWS, ROWS)
     assert caplog.text.count("Restarting from the last checkpoint") == 2
+
+
+def test_a_memory_sink_keeps_its_rows_through_restarts(tmp_path):
+    topology, stream = source({"n": range(ROWS)}, 1)
+    stream.sink("flaky", Flaky(commit=[3, 5]))
+    stream.sink("out", kept := MemorySink())
+    assert topology.run(checkpoint=tmp_path, checkpoint_interval="1ms", threads=2).restarts
+    assert kept.table()["n"].to_pylist() == list(range(ROWS))
 
 
 def test_restarts_have_a_limit_and_a_later_run_goes_on(tmp_path):
