@@ -55,7 +55,10 @@ def load(code: bytes, entry: str) -> int:
 
     [table] = (section for section in sections if section.kind == _SYMBOLS)
     texts = sections[table.link].of(code)
-    symbols = [(texts[at : texts.index(0, at)].decode(), *rest) for at, *rest in _SYMBOL.iter_unpack(table.of(code))]
+    symbols = [
+        (texts[at : texts.index(0, at)].decode(), section, offset)
+        for at, section, offset in _SYMBOL.iter_unpack(table.of(code))
+    ]
 
     def address(name: str, section: int, offset: int) -> int:
         return _imported(name) if section == _UNDEFINED else base + places[section] + offset

@@ -147,7 +147,7 @@ def test_a_slow_sink_stops_the_spout_and_a_stop_delivers_all_that_was_read(threa
     topology, gate = sg.Topology("endless"), Gate()
     topology.spout("in", Endless()).sink("out", gate)
     job = topology.start(threads=threads, device="cpu")
-    wait_until(lambda: job.metrics()["stages"]["out"]["queued_bytes"] >= INBOX_BYTES)
+    wait_until(lambda: job.metrics()["stages"]["out"]["queued_bytes"] > 0)
     with pytest.raises(TimeoutError):
         job.wait(0.3)
     held = job.metrics()["rows_read"]

@@ -65,7 +65,7 @@ class Bins:
     def has_in_all(self, needs: tuple[Need, ...]) -> bool:
         """A quick test that a full cluster fails: whether as many devices have room for the least of the shares."""
         shares = [need.thousandths for need in needs if need.kind == "gpu" for _ in range(need.devices)]
-        return not shares or np.count_nonzero(self.kinds["gpu"] & (self.free >= min(shares))) >= len(shares)
+        return not shares or int(np.count_nonzero(self.kinds["gpu"] & (self.free >= min(shares)))) >= len(shares)
 
     def fitting(self, need: Need) -> tuple[Bools, Bools]:
         """The nodes that can meet it, and the devices that could be among its own."""
