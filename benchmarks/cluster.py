@@ -4,11 +4,8 @@ Each node has one CPU, so a job needs more than one node. Their network is loopb
 """
 
 import argparse
-import contextlib
-import os
 import shutil
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import streamgpu as sg
-from benchmarks.nodes import Nodes, isolation
+from benchmarks.nodes import isolate_this_command, two_nodes
 from streamgpu.cluster.client import survey
 from streamgpu.connectors import FileSink, FileSpout
 from streamgpu.planner.passes import make_plan
@@ -35,7 +32,6 @@ from streamgpu.topologies.bids import bid_lines
 
 _FILES = 2
 _POLICIES = ("round-robin", "default")
-_ISOLATED = "STREAMGPU_BENCHMARK_ISOLATED"
 Build = Callable[[Path], sg.Topology]
 
 
@@ -156,17 +152,12 @@ def main() -> None:
     parser.add_argument("--events", type=int, default=10_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    if isolation() and _ISOLATED not in os.environ:
-        command = [*isolation(), sys.executable, "-m", "benchmarks.cluster", *sys.argv[1:]]
-        os.execvpe(command[0], command, os.environ | {_ISOLATED: "1"})
-    with tempfile.TemporaryDirectory() as work, contextlib.closing(Nodes(isolated=False)) as nodes:
-        for name in "ab":
-            nodes.add(name)
-        os.environ.update(nodes.environment)
+    isolate_this_command()
+    with tempfile.TemporaryDirectory() as work, two_nodes() as address:
         write_input(Path(work, "bids"), arguments.events)
         bench = Bench(Path(work), arguments.rounds)
-        placements(bench, nodes.address)
-        processes(bench, nodes.address)
+        placements(bench, address)
+        processes(bench, address)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from streamgpu.cluster.environment import LOOPBACK, for_joining_ray, for_starting_ray
 
 _ISOLATE = ["unshare", "--net", "--mount", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+_ISOLATED = "STREAMGPU_BENCHMARK_ISOLATED"
 _SET_CHILD_SUBREAPER = 36
 _NEW_MOUNTS = 0x20000
 
@@ -29,6 +31,13 @@ def isolation() -> list[str]:
     if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
         return []
     return [] if subprocess.run([*_ISOLATE, "true"], capture_output=True).returncode else _ISOLATE
+
+
+def isolate_this_command() -> None:
+    """Start it again from the top in a namespace of its own, if that is allowed and it has none."""
+    if isolation() and _ISOLATED not in os.environ:
+        command = [*isolation(), sys.executable, *sys.orig_argv[1:]]
+        os.execvpe(command[0], command, os.environ | {_ISOLATED: "1"})
 
 
 class Nodes:
@@ -74,6 +83,16 @@ class Nodes:
     def _ask(self, *request: object) -> Any:
         print(json.dumps(request), file=self._keeper.stdin, flush=True)
         return json.loads(self._keeper.stdout.readline())
+
+
+@contextlib.contextmanager
+def two_nodes() -> Iterator[str]:
+    """Give the address of a cluster that this process can join, with one CPU on each node."""
+    with contextlib.closing(Nodes(isolated=False)) as nodes:
+        for name in "ab":
+            nodes.add(name)
+        os.environ.update({name: value for name, value in nodes.environment.items() if name != "STREAMGPU_CLUSTER"})
+        yield nodes.address
 
 
 def _keep() -> None:

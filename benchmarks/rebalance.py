@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import streamgpu as sg
+from benchmarks.nodes import isolate_this_command, two_nodes
 
 _ROWS_PER_SECOND = 100_000
 _FAR_AHEAD_MS = 3_600_000
@@ -131,6 +132,12 @@ def _folder() -> Iterator[Path]:
         yield Path(work)
 
 
+def _places() -> Iterator[tuple[str, dict[str, object]]]:
+    yield "one process", {}
+    with two_nodes() as address:  # They outlive each job, so that a restore does not include starting Ray.
+        yield "two Ray nodes", {"cluster": address}
+
+
 def _worst_ms(work: Path, since: float) -> float:
     time.sleep(_CALM_SECONDS)
     log = np.loadtxt((work / "log").read_text().splitlines()[:-1])
@@ -170,7 +177,7 @@ def delay(keys: int, rounds: int) -> None:
     print(f"over {2 * rounds} changes between 2 and 4 tasks (target: {_TARGET_MS})\n")
     print("| State | Where | Undisturbed | Live, median | Live, worst | Seconds a change | Stop and restore |")
     print("| --- " * 7 + "|")
-    for where, cluster in ("one process", {}), ("two workers", {"cluster": "local", "workers": 2}):
+    for where, cluster in _places():
         for state in "a window aggregate", "a user's bolt":
             print(f"| {state} | {where} | {_delays(state, keys, rounds, cluster)} |", flush=True)
 
@@ -179,7 +186,7 @@ def sizing(seconds: float) -> None:
     step_seconds, rate = 10, 14_000  # One task is 70% busy before the step.
     print(f"\nA bolt that waits 50 us a row; {rate:,} rows a second, and four times that after {step_seconds} s\n")
     print("| Where | Decisions | Tasks after each | Backlog cleared after, s |\n" + "| --- " * 4 + "|")
-    for where, cluster in ("one process", {}), ("two workers", {"cluster": "local", "workers": 2}):
+    for where, cluster in _places():
         with _folder() as work:
             topology = sg.Topology("sized")
             rows = topology.spout("rows", Paced(work / "clock", rate, 0, step_seconds))
@@ -205,6 +212,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=50, help="how long sizing is watched after the step")
     arguments = parser.parse_args()
+    isolate_this_command()
     if "delay" in arguments.parts:
         delay(arguments.keys, arguments.rounds)
     if "sizing" in arguments.parts:
