@@ -135,11 +135,5 @@ class WindowedStream(WindowedJoining):
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"window() is followed by .aggregate(...) or the like, not by .{name}")
 
-    def _regular(self, what: str) -> Window:
-        """Return the window, for a bolt that takes only tumbling and hopping ones of event time."""
-        if not self._window._is_regular or self._schedule != Schedule(self._window):
-            raise mistake(f"{what} needs a tumbling or hopping window of event time, with no timezone= or emit=.")
-        return self._window
-
     def _grouped(self) -> Grouped:
         return Grouped(self._stream, self._keys, self._schedule, self._parallelism, self._device)

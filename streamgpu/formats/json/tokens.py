@@ -7,10 +7,10 @@ lowest 3. The token of a missing field is 0.
 from streamgpu.kernels.lang import inline, shift_right
 
 TAB, NEWLINE, RETURN, SPACE = b"\t\n\r "
-QUOTE, BACKSLASH, SLASH, COMMA, COLON = b'"\\/,:'
+QUOTE, BACKSLASH, COMMA, COLON = b'"\\,:'
 OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b"{}[]"
 PLUS, MINUS, DOT, ZERO, NINE = b"+-.09"
-LOWER_A, LOWER_B, LOWER_E, LOWER_F, LOWER_N, LOWER_R, LOWER_T, LOWER_U, LOWER_Z = b"abefnrtuz"
+LOWER_A, LOWER_E, LOWER_T, LOWER_U, LOWER_Z = b"aetuz"
 LOWER_CASE = 0x20
 """The bit that turns a capital into a small letter."""
 LAST_ASCII = 0x7F

@@ -12,6 +12,8 @@ from streamgpu.scheduler.dispatch import POLICIES, Claim, Step
 LAUNCH_SECONDS = 50e-6
 """The cost of a batch of any size, so that cutting batches short is not free."""
 _BYTES_PER_SECOND = 1e9
+_CHAIN_DEPTH = 8
+"""The batches that may wait for one bolt."""
 _NOISE = 0.1
 
 
@@ -88,7 +90,7 @@ def _work_off(backlog: _Backlog, work: float, now: float) -> None:
         backlog.here[0][1] -= work
 
 
-def run_chain(costs: Sequence[float], sharing: str | None, seconds: float, seed: int, depth: int = 8) -> float:
+def run_chain(costs: Sequence[float], sharing: str | None, seconds: float, seed: int) -> float:
     """The batches a second out of a chain of bolts that is fed as fast as it reads. `costs` are seconds a batch.
 
     With no policy, each bolt has a fixed and equal part of the device, as with hardware partitions. The parts run at
@@ -98,14 +100,14 @@ def run_chain(costs: Sequence[float], sharing: str | None, seconds: float, seed:
         return 1 / (max(costs) * len(costs) * math.exp(_NOISE**2 / 2) + LAUNCH_SECONDS)
     policy, rng, claim = POLICIES[sharing](), np.random.default_rng(seed), Claim("chain", 1.0)
     policy.join(claim)
-    queues: list[deque[float]] = [deque([0.0] * depth), *(deque() for _ in costs[1:])]
+    queues: list[deque[float]] = [deque([0.0] * _CHAIN_DEPTH), *(deque() for _ in costs[1:])]
     ready_at: dict[int, float] = {}
     now, done = 0.0, 0
     while now < seconds:
         ready = [
             bolt
             for bolt, own in enumerate(queues)
-            if own and (bolt + 1 == len(queues) or len(queues[bolt + 1]) < depth)
+            if own and (bolt + 1 == len(queues) or len(queues[bolt + 1]) < _CHAIN_DEPTH)
         ]
         ready_at = {bolt: ready_at.get(bolt, now) for bolt in ready}
         steps = [Step(claim, str(bolt), ready_at[bolt], queues[bolt][0], len(queues[bolt]) << 20) for bolt in ready]

@@ -11,6 +11,8 @@ from streamgpu.scheduler.simulation.device import Tenant
 from streamgpu.scheduler.simulation.jobs import Arrival
 
 _GB = 10**9
+_CLUSTER_SECONDS = 3600.0
+_QUEUE_JOBS, _QUEUE_GPUS = 1000, 64
 DEVICE_SECONDS = 10.0
 
 
@@ -54,12 +56,13 @@ _JOBS = {
 }
 
 
-def mixed_jobs(mix: Mix, seed: int, seconds: float = 3600.0) -> list[Arrival]:
+def mixed_jobs(mix: Mix, seed: int) -> list[Arrival]:
     rng, arrivals = np.random.default_rng([seed, 1]), []
     for priority, (shares, widths, median) in _JOBS.items():
         work = np.mean(shares) * np.mean(widths) * median * np.exp(0.5**2 / 2)
         rate = getattr(mix, priority) * 8 * mix.nodes / work
-        for number, at in enumerate(_times(rng, rate, seconds, 900.0 if mix.bursty and priority == "realtime" else 0)):
+        period = 900.0 if mix.bursty and priority == "realtime" else 0
+        for number, at in enumerate(_times(rng, rate, _CLUSTER_SECONDS, period)):
             share, run = float(rng.choice(shares)), float(median * rng.lognormal(0, 0.5))
             need = Need(share=share, device_memory_bytes=int(share * rng.choice([20, 40])) * _GB, cpus=8 * share)
             ticket = Ticket(
@@ -73,15 +76,15 @@ def mixed_jobs(mix: Mix, seed: int, seconds: float = 3600.0) -> list[Arrival]:
     return arrivals
 
 
-def long_queue(seed: int, jobs: int = 1000, gpus: int = 64) -> list[Arrival]:
+def long_queue(seed: int) -> list[Arrival]:
     """Jobs of 1 to 16 whole GPUs, which arrive at 90% of what the cluster can serve. Estimates are some 30% out.
 
     A job's GPUs must be on one node, or for 16 on two. Runs take 10 minutes at the median, and up to an hour.
     """
     rng = np.random.default_rng([seed, 2])
-    sizes = rng.choice([1, 2, 4, 8, 16], jobs, p=[0.35, 0.3, 0.2, 0.12, 0.03])
-    runs = np.minimum(600 * rng.lognormal(0, 0.9, jobs), 3600)
-    times = np.sort(rng.uniform(0, sizes @ runs / gpus / 0.9, jobs))
+    sizes = rng.choice([1, 2, 4, 8, 16], _QUEUE_JOBS, p=[0.35, 0.3, 0.2, 0.12, 0.03])
+    runs = np.minimum(600 * rng.lognormal(0, 0.9, _QUEUE_JOBS), 3600)
+    times = np.sort(rng.uniform(0, sizes @ runs / _QUEUE_GPUS / 0.9, _QUEUE_JOBS))
     return [
         Arrival(
             at,
