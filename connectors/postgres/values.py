@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from streamgpu.columns.types import decoded
 from streamgpu.core.location import mistake
 from streamgpu.formats.json.encoder import JsonEncoder
 
@@ -27,7 +28,7 @@ _INTERVAL_UNITS = {"s": " seconds", "ms": " milliseconds", "us": " microseconds"
 
 
 def column_type(field: pa.Field) -> str:
-    type = field.type.value_type if _types.is_dictionary(field.type) else field.type
+    type = decoded(field.type)
     if type.num_fields:
         JsonEncoder(pa.schema([field]))
         return "jsonb"

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from streamgpu.columns.batch import ORDER, TIME, Batch
 from streamgpu.columns.column import ArrowColumn, Column, WordColumn
 from streamgpu.columns.convert import to_arrow, to_words
+from streamgpu.columns.types import decoded
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import Lane
 from streamgpu.expr.aggregate import AggregateCall
@@ -65,7 +66,7 @@ class Recipe(ABC):
 
     def _named(self, role: str, *nodes: Node) -> str:
         """What a checkpoint knows a thing made from its inputs by. `nodes` stand in for them."""
-        types = ", ".join(str(_plain(typed.type)) for typed in self.read)
+        types = ", ".join(str(decoded(typed.type)) for typed in self.read)
         return stable_name(Node(role, nodes or tuple(typed.node for typed in self.read), {"type": types}))
 
     def _words(self, typed: Typed, batch: Batch, lane: Lane) -> list[WordColumn]:
@@ -110,7 +111,7 @@ class _Chosen(Recipe):
 
     def __init__(self, name: str, label: str, function: str, read: Sequence[Typed]) -> None:
         super().__init__(name, label, read)
-        self.type, self._function, self._packed = _plain(read[0].type), function, " " + self._named(function)
+        self.type, self._function, self._packed = decoded(read[0].type), function, " " + self._named(function)
         self.measures = [Measure(name, "min", self._packed, packing.PACKED, label=label)]
         self.needs_order = len(self.inputs) == len(read)  # Rows that tie on the value itself need no more.
 
@@ -159,7 +160,7 @@ class _Distinct(Recipe):
 
     def __init__(self, name: str, label: str, given: Typed, unfiltered: Node) -> None:
         super().__init__(name, label, [given])
-        type = packing.PACKED if pa.types.is_decimal(given.type) else _plain(given.type)
+        type = packing.PACKED if pa.types.is_decimal(given.type) else decoded(given.type)
         self._weight = " " + given.stable_name
         self.side = Side(self._named("values", unfiltered), type, weight=self._weight)
 
@@ -214,7 +215,7 @@ class WholeRows(Recipe):
 
     def __init__(self, name: str, columns: Mapping[str, Typed]) -> None:
         super().__init__(name, name, list(columns.values()))
-        self.type = pa.large_list(pa.struct({column: _plain(typed.type) for column, typed in columns.items()}))
+        self.type = pa.large_list(pa.struct({column: decoded(typed.type) for column, typed in columns.items()}))
         self.side = Side(self._named("rows"), packing.PACKED)
 
     def prepare(self, batch: Batch, lane: Lane) -> Mapping[str, Column]:
@@ -246,10 +247,6 @@ def _column(typed: Typed) -> str:
     A decimal that is counted comes as booleans under its own name, so the decimal itself needs another.
     """
     return (" #decimal " if pa.types.is_decimal(typed.type) else " ") + typed.stable_name
-
-
-def _plain(type: pa.DataType) -> pa.DataType:
-    return type.value_type if pa.types.is_dictionary(type) else type
 
 
 def _word_types(type: pa.DataType) -> Sequence[pa.DataType]:

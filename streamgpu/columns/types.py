@@ -37,6 +37,11 @@ def _with_children(type: pa.DataType, change: Callable[[pa.DataType], pa.DataTyp
     return type
 
 
+def decoded(type: pa.DataType) -> pa.DataType:
+    """Return the type of a dictionary's values, or any other type as it is."""
+    return type.value_type if pa.types.is_dictionary(type) else type
+
+
 def leaves(type: pa.DataType) -> Iterator[pa.DataType]:
     """Yield the types that have none inside them."""
     if type.num_fields == 0:

@@ -11,14 +11,15 @@ import pyarrow as pa
 from streamgpu.columns.batch import HIDDEN
 from streamgpu.columns.column import kind_of
 from streamgpu.columns.types import plain_schema
+from streamgpu.core.bolt import Bolt
 from streamgpu.core.errors import suggest
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration, parse_duration
 from streamgpu.expr.errors import ExpressionError, UnknownColumnError
 from streamgpu.expr.resolve import Typed
-from streamgpu.planner.graph import Port
+from streamgpu.planner.graph import Graph, Port
+from streamgpu.runtime.layout import MOST_TASKS
 
-MAX_PARALLELISM = 1024
 _SHOWN_COLUMNS = 40
 
 
@@ -55,10 +56,14 @@ def plain_methods(value: object, contract: type, who: str) -> None:
             raise mistake(f"{method}() of {who} has a yield, and must be a plain method. A bolt calls out.emit().")
 
 
-def count(value: Any, what: str, most: int = MAX_PARALLELISM) -> int:
+def count(value: Any, what: str, most: int = MOST_TASKS) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
         raise mistake(f"{what}={value!r} must be a whole number from 1 to {most}.")
     return int(value)
+
+
+def most_keyed_tasks(graph: Graph) -> int:
+    return min(graph.key_groups, MOST_TASKS)
 
 
 def optional_count(value: Any, what: str) -> int | None:
@@ -80,6 +85,14 @@ def schema(value: object, what: str) -> pa.Schema:
         raise mistake(f'{what} must be a pyarrow schema, as in pa.schema({{"id": pa.int64()}}), not {value!r}.')
     column_names(value.names, what)
     return plain_schema(value)
+
+
+def outputs(bolt: Bolt, who: str) -> dict[str, pa.Schema]:
+    """Return the schemas of a bolt's further streams."""
+    return {
+        name(output, f"an output of {who}"): schema(each, f'output "{output}" of {who}')
+        for output, each in bolt.outputs.items()
+    }
 
 
 def column_names(names: Iterable[str], who: str) -> None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import Path
 from streamgpu.columns.column import Kind, kind_of
+from streamgpu.columns.types import decoded
 from streamgpu.core.errors import TopologyError
 from streamgpu.core.location import mistake
 from streamgpu.dsl import checks
@@ -81,7 +82,7 @@ def paired_keys(
 
 def _comparable(*types: pa.DataType) -> bool:
     """Whether equal values of the two have equal words."""
-    one, other = (type.value_type if pa.types.is_dictionary(type) else type for type in types)
+    one, other = map(decoded, types)
     if pa.types.is_integer(one) and pa.types.is_integer(other):
         return pa.uint64() not in (one, other) or all(map(pa.types.is_unsigned_integer, (one, other)))
     if pa.types.is_timestamp(one) and pa.types.is_timestamp(other):

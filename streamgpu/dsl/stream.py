@@ -273,7 +273,7 @@ class Stream(Iterating, Joining, Scoring):
         device: str | None = None,
     ) -> Stream:
         """Add a stateful built-in bolt that reads this stream, and then `others`."""
-        most = min(self._graph.key_groups, checks.MAX_PARALLELISM)
+        most = checks.most_keyed_tasks(self._graph)
         tasks = None if parallelism is None else checks.count(parallelism, "parallelism", most)
         if device is not None:
             check_device_name(device)

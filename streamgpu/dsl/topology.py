@@ -27,6 +27,7 @@ from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA, Aggregate, 
 from streamgpu.planner.passes import make_plan
 from streamgpu.runtime.explaining import explain_placed
 from streamgpu.runtime.job import Job, LocalJob
+from streamgpu.runtime.layout import MOST_TASKS
 from streamgpu.runtime.report import Report
 from streamgpu.runtime.settings import Settings
 from streamgpu.runtime.signals import run_to_end
@@ -125,12 +126,9 @@ class Topology:
             schema = checks.schema(bolt.schema, f"the schema of {who}")
         elif any(edge.source.schema != schema for edge in edges):
             raise mistake(f"{who} has inputs with different columns, so it must declare its output's `schema`.")
-        schemas = {MAIN: schema} | {
-            checks.name(output, f"an output of {who}"): checks.schema(each, f'output "{output}" of {who}')
-            for output, each in bolt.outputs.items()
-        }
+        schemas = {MAIN: schema} | checks.outputs(bolt, who)
         keyed = any(edge.grouping and edge.grouping.kind == "fields" for edge in edges)
-        most = min(self._graph.key_groups, checks.MAX_PARALLELISM) if keyed else checks.MAX_PARALLELISM
+        most = checks.most_keyed_tasks(self._graph) if keyed else MOST_TASKS
         tasks = checks.count(parallelism, "parallelism", most)
         if device is not None:
             check_device_name(device)

@@ -41,7 +41,7 @@ class KeyedStream(KeyedJoining, KeyedScoring):
         self._stream = stream
         self._keys = keys
         self._emit_us = checks.optional_duration(emit, "emit")
-        most = min(stream._graph.key_groups, checks.MAX_PARALLELISM) if keys else 1
+        most = checks.most_keyed_tasks(stream._graph) if keys else 1
         self._parallelism = None if parallelism is None else checks.count(parallelism, "parallelism", most)
         if device is not None:
             check_device_name(device)
@@ -124,8 +124,7 @@ class WindowedStream(WindowedJoining):
         windows = add_whole_windows(self._grouped(), free_name(graph, f"{name}-windows"), who)
         given = pa.schema([*list(windows.schema)[:2], *windows.schema.field(ROWS).type.value_type])
         schemas = {MAIN: given if bolt.schema is None else checks.schema(bolt.schema, f"the schema of {who}")}
-        for output, schema in bolt.outputs.items():
-            schemas[checks.name(output, f"an output of {who}")] = checks.schema(schema, f'output "{output}" of {who}')
+        schemas |= checks.outputs(bolt, who)
         step = Process(EachWindow(bolt, given, schemas), checks.optional_duration(bolt.tick_every, "tick_every"))
         edge = Edge(windows._port, Grouping("shuffle"))
         return Stream(

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from streamgpu.columns.types import decoded
 from streamgpu.core.location import mistake
 from streamgpu.core.time import from_datetime
 from streamgpu.expr.syntax import quote
-from streamgpu.expr.types import BOOL, FLOAT64, INT64, TEMPORAL, UINT64, Family, bounds, decoded, family_of, tick_ns
+from streamgpu.expr.types import BOOL, FLOAT64, INT64, TEMPORAL, UINT64, Family, bounds, family_of, tick_ns
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 
 

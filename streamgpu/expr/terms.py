@@ -16,9 +16,10 @@ import pyarrow.compute as pc
 
 from streamgpu.columns.batch import Path
 from streamgpu.columns.column import kind_of
+from streamgpu.columns.types import decoded
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.syntax import Node, walk
-from streamgpu.expr.types import BOOL, Family, decoded, family_of
+from streamgpu.expr.types import BOOL, Family, family_of
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from enum import Enum
 
 import pyarrow as pa
 
+from streamgpu.columns.types import decoded
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 
 BOOL, INT64, UINT64, FLOAT64 = pa.bool_(), pa.int64(), pa.uint64(), pa.float64()
@@ -47,10 +48,6 @@ _TESTS = {
     Family.TIME: [pa.types.is_time],
     Family.DURATION: [pa.types.is_duration],
 }
-
-
-def decoded(type: pa.DataType) -> pa.DataType:
-    return type.value_type if pa.types.is_dictionary(type) else type
 
 
 def family_of(type: pa.DataType) -> Family:

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.column import Kind, kind_of
+from streamgpu.columns.types import decoded
 from streamgpu.formats.rejects import Rejects, cast_each
 
 types = pa.types
@@ -15,7 +16,7 @@ def is_list(type: pa.DataType) -> bool:
 
 def fits(source: pa.DataType, target: pa.DataType) -> bool:
     """Arrow would also parse text as numbers and cut times down to dates. A field that `source` lacks is null."""
-    source, target = (each.value_type if types.is_dictionary(each) else each for each in (source, target))
+    source, target = decoded(source), decoded(target)
     if source == target or types.is_null(source):
         return True
     if types.is_struct(source) and types.is_struct(target):

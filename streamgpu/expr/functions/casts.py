@@ -6,6 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from streamgpu.columns.column import kind_of
+from streamgpu.columns.types import decoded
 from streamgpu.expr.constants import exactly
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.functions.integers import narrow, rescale, unfit
@@ -40,7 +41,6 @@ from streamgpu.expr.types import (
     UINT64,
     Family,
     are_comparable,
-    decoded,
     digits_of,
     family_of,
     tick_ns,

@@ -7,6 +7,7 @@ from streamgpu.expr.rows.intrinsics import choose
 from streamgpu.kernels.lang import inline
 
 ERA_DAYS = 146_097
+"""The days in 400 years, after which the calendar repeats."""
 EPOCH_DAY = 719_468
 """1970-01-01, in days from 0000-03-01."""
 EPOCH_YEAR = 1970

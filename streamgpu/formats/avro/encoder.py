@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.columns.column import Kind, kind_of
-from streamgpu.columns.types import cast_exactly
+from streamgpu.columns.types import cast_exactly, decoded
 from streamgpu.core.errors import DataError
 from streamgpu.devices.cpu import HOST
 from streamgpu.formats.avro.schema import LOGICAL, MAX_PRECISION, NAME, NO_DEFAULT, PRIMITIVES, Type
@@ -44,7 +44,7 @@ def _nullable_for(type: pa.DataType, name: str, path: str) -> Any:
 
 
 def _type_for(type: pa.DataType, name: str, path: str) -> Any:
-    type = type.value_type if types.is_dictionary(type) else type
+    type = decoded(type)
     if types.is_struct(type):
         return _record_for(type, name, path + ".")
     if types.is_map(type) and kind_of(type.key_type) is Kind.STRING:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.column import WORD_BYTES, kind_of
+from streamgpu.columns.types import decoded
 from streamgpu.core.location import mistake
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.formats.json import tokens
@@ -174,7 +175,7 @@ def _rules(type: pa.DataType, path: str, inferred: bool) -> tuple[dict[int, int]
         return {tokens.OBJECT: SET_VALID}, {}
     if types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type):
         return {tokens.ARRAY: SET_VALID}, {}
-    text = type.value_type if types.is_dictionary(type) else type
+    text = decoded(type)
     if text in _BINARY_TYPES or text in (pa.string(), pa.large_string(), pa.string_view()):
         return {tokens.STRING: SET_VIEW, tokens.ESCAPED: READ_ESCAPED}, {FORM: int(text in _BINARY_TYPES)}
     raise mistake(

@@ -1,5 +1,6 @@
 """Reads ISO 8601 dates and times, in kernels."""
 
+from streamgpu.expr.rows.calendar import EPOCH_DAY
 from streamgpu.formats.json.table import DATE, DAY_SECONDS, TIME_OF_DAY
 from streamgpu.formats.json.tokens import (
     BAD_TIME,
@@ -17,11 +18,6 @@ from streamgpu.formats.json.tokens import (
     ZERO,
 )
 from streamgpu.kernels.lang import INT_MAX, Bytes, below, inline
-
-ERA_DAYS = 146_097
-"""The days in 400 years, after which the calendar repeats."""
-EPOCH_DAY = 719_468
-"""From 0000-03-01 to 1970-01-01. Years that start in March have their leap day last."""
 
 _NO_DIGITS = 1 << 20
 _NO_DATE = 1 << 40

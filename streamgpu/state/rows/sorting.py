@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from streamgpu.columns.column import Kind, WordColumn, is_set, kind_of
 from streamgpu.columns.select import kept_rows
+from streamgpu.columns.types import decoded
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
@@ -154,7 +155,7 @@ def contenders(key: SortKey, k: int, ids: Words, id_count: int, lane: Lane) -> B
 
 def _form(type: pa.DataType) -> int:
     """That of a value's most significant word."""
-    if (type.value_type if pa.types.is_dictionary(type) else type) == pa.uint64():
+    if decoded(type) == pa.uint64():
         return _UNSIGNED
     return {Kind.STRING: _CHUNK, Kind.FLOAT: _FLOAT}.get(kind_of(type) or Kind.INT, _SIGNED)
 
