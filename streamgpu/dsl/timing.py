@@ -1,9 +1,57 @@
-"""Checks that a stream has the event time that a bolt needs."""
+"""Checks the event time that a spout is given, and that a stream has the one that a bolt needs."""
+
+from dataclasses import replace
+
+import pyarrow as pa
 
 from streamgpu.core.location import mistake
+from streamgpu.core.time import Duration
+from streamgpu.dsl import checks
+from streamgpu.expr.api import col
+from streamgpu.expr.resolve import resolve
 from streamgpu.operators.collector import MAIN
+from streamgpu.operators.event_time import UNITS_PER_SECOND, EventTime
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.planner.graph import Node, Port, Read
+
+
+def spout_time(
+    who: str, schema: pa.Schema, column: str | None, unit: str | None, max_delay: Duration | None
+) -> EventTime | None:
+    max_delay_us = checks.optional_duration(max_delay, "max_delay", allow_zero=True)
+    if column is None:
+        if unit is not None or max_delay is not None:
+            raise mistake(f"{who} has {'time_unit' if max_delay is None else 'max_delay'}, but no event_time.")
+        return None
+    if not isinstance(column, str):
+        raise mistake(f"the event_time of {who} must be a column's name, not {column!r}.")
+    with checks.reading("event_time", who):
+        typed = resolve(col(column), schema)
+    if unit is not None and unit not in UNITS_PER_SECOND:
+        raise mistake(f'time_unit={unit!r} must be "s", "ms", "us" or "ns".')
+    if pa.types.is_timestamp(typed.type):
+        if unit not in (None, typed.type.unit):
+            raise mistake(f'{who} has time_unit="{unit}", but "{column}" is {typed.type}, which has its own unit.')
+        unit = typed.type.unit
+    elif not pa.types.is_integer(typed.type):
+        raise mistake(
+            f'{who} has event_time="{column}", which is {typed.type}. It must be a timestamp or an integer. '
+            'For ISO 8601 text, give it the type pa.timestamp("ms", "UTC") in the schema.'
+        )
+    assert typed.path is not None
+    return EventTime(typed.path, typed.type, unit or "ms", max_delay_us)
+
+
+def with_clock(
+    who: str, time: EventTime | None, max_ahead: Duration | None, idle_timeout: Duration | None
+) -> EventTime | None:
+    ahead_us = checks.optional_duration(max_ahead, "max_ahead", allow_zero=True)
+    idle_us = checks.optional_duration(idle_timeout, "idle_timeout")
+    if time is None and ahead_us is not None:
+        raise mistake(f"{who} has max_ahead, but no event_time.")
+    if (time is None or time.max_delay_us is None) and idle_us is not None:
+        raise mistake(f"{who} has idle_timeout, but no watermark for it to move. Give it event_time and max_delay.")
+    return time and replace(time, max_ahead_us=ahead_us, idle_timeout_us=idle_us)
 
 
 def require_time(source: Port, what: str = "a window") -> None:
