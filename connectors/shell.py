@@ -88,7 +88,7 @@ class ShellSpout(DecodingSpout):
             if (task := self._running.get(position["process"])) is not None:
                 task.covered = position["tuples"]
 
-    def decoder(self, wanted: pa.Schema) -> Decoder:
+    def _make_decoder(self, wanted: pa.Schema) -> Decoder:
         return _TupleDecoder(self.schema, wanted)
 
     def _recall(self, stored: Standing) -> Standing:

@@ -144,12 +144,12 @@ class FileSpout(DecodingSpout):
         files = self._listed() if partition == ALL_FILES else {partition: self._files.get(partition, partition)}
         return FilePartition(self._source, files, position)
 
-    def decoder(self, wanted: pa.Schema) -> Decoder:
+    def _make_decoder(self, wanted: pa.Schema) -> Decoder:
         if self._format is None and not self._listed():
             return _LaterDecoder(lambda: self._source().decoder(wanted))
         return self._source().decoder(wanted)
 
-    def total_bytes(self) -> int | None:
+    def _input_bytes(self) -> int | None:
         return sum(File(path).size for path in self._listed().values()) if self.bounded else None
 
     def _recall(self, stored: Standing) -> Standing:

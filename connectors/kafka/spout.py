@@ -96,7 +96,7 @@ class KafkaSpout(DecodingSpout):
         if self._group is not False and positions:
             (self._listed or self._list()).commit(self._group or f"streamgpu-{topology}", positions)
 
-    def decoder(self, wanted: pa.Schema) -> Decoder:
+    def _make_decoder(self, wanted: pa.Schema) -> Decoder:
         return KafkaDecoder(self._settings.topic, self._format, wanted, self._metadata)
 
     def _leaders(self) -> dict[str, str]:

@@ -30,7 +30,7 @@ class Chunk:
     """A run of whole records, not yet decoded and perhaps not yet read. Its partition stays open until it is."""
 
     nbytes: int
-    """Its size in the input, in the unit of `DecodingSpout.total_bytes`."""
+    """Its size in the input, in the unit of `DecodingSpout._input_bytes`."""
 
 
 @dataclass(slots=True)
@@ -74,10 +74,10 @@ class DecodingSpout(Spout):
     """A spout whose partitions return chunks."""
 
     @abstractmethod
-    def decoder(self, wanted: pa.Schema) -> Decoder:
+    def _make_decoder(self, wanted: pa.Schema) -> Decoder:
         """`wanted` is `schema` less the columns and struct fields that the topology does not use. It may be empty."""
 
-    def total_bytes(self) -> int | None:
+    def _input_bytes(self) -> int | None:
         """The size of a bounded input, for progress. Called after `partitions`."""
         return None
 

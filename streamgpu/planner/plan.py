@@ -165,7 +165,7 @@ class Plan:
         kernels: list[Kernel] = []
         if isinstance(step, Read):
             if isinstance(step.spout, DecodingSpout):
-                kernels += step.spout.decoder(stage.decoded).kernels(on_gpu)
+                kernels += step.spout._make_decoder(stage.decoded).kernels(on_gpu)
             kernels += step.time.kernels(on_gpu) if step.time else []
             kernels += [] if stage.order_rank is None else [number_rows]
         for target in stage.walk():

@@ -77,7 +77,7 @@ class _Cutter:
 
     def _add_spout(self, node: Node, step: graph.Read) -> None:
         decoded = decoded_schema(node, self._needs)
-        on_device = isinstance(step.spout, DecodingSpout) and step.spout.decoder(decoded).on_device
+        on_device = isinstance(step.spout, DecodingSpout) and step.spout._make_decoder(decoded).on_device
         device, why = choose_device(node, self._device, on_device)
         if device == CPU:
             default = self._threads, "one for each thread, since even one partition's chunks decode in parallel"

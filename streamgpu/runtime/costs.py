@@ -83,7 +83,7 @@ def suited_to_gpu(plan: Plan) -> set[str]:
     for stage in plan.stages:
         step = stage.head.step
         if isinstance(step, Read):
-            suits = isinstance(step.spout, DecodingSpout) and step.spout.decoder(stage.decoded).on_device
+            suits = isinstance(step.spout, DecodingSpout) and step.spout._make_decoder(stage.decoded).on_device
         else:
             suits = not stage.takes_arrow and stage.name not in unsuited
         if not suits:

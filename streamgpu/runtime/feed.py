@@ -100,7 +100,7 @@ class Feed:
             self.poller.start(self._around.clocks.monotonic())
         if isinstance(self.read.spout, DecodingSpout) and not state.partitions and not self.ended:
             with self.blame:
-                self._total_bytes = self.read.spout.total_bytes()
+                self._total_bytes = self.read.spout._input_bytes()
 
     def order(self, order: Watermark | Barrier | Follow) -> None:
         self._orders.append(order)

@@ -36,7 +36,7 @@ class SpoutTask(Task):
         self.feed = feed
         self._time = feed.read.time
         spout = feed.read.spout
-        self._decoder = spout.decoder(stage.decoded) if isinstance(spout, DecodingSpout) else None
+        self._decoder = spout._make_decoder(stage.decoded) if isinstance(spout, DecodingSpout) else None
         self._turn = 0
         """Its place among the spout's tasks on this worker."""
 

@@ -87,7 +87,7 @@ class DecodingLogSpout(LogSpout, DecodingSpout):
         fitted = _fitted(records, self.schema) if isinstance(records, pa.RecordBatch) else records
         return _Pushed(fitted, partition, first, records.nbytes)
 
-    def decoder(self, wanted: pa.Schema) -> Decoder:
+    def _make_decoder(self, wanted: pa.Schema) -> Decoder:
         return _PushedDecoder(wanted)
 
 

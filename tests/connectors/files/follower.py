@@ -27,7 +27,7 @@ class Follower:
     def start(self):
         """From the last checkpoint."""
         self.spout = self._make()
-        self._decoder = self.spout.decoder(self.spout.schema)
+        self._decoder = self.spout._make_decoder(self.spout.schema)
         state, good, bad = self._saved
         del self.seen[good:], self.origins[good:], self.rejected[bad:]
         saved = self.spout._recall({name: tuple(each) for name, each in json.loads(state).items()})

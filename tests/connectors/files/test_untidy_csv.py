@@ -90,7 +90,7 @@ def test_a_variant_gives_the_clean_table_at_any_chunk_size_and_resumes(tmp_path,
         spout = spout_of(tmp_path, data, schema, **options)
         found = read(spout, max_bytes)
         assert (found.rejected, found.table) == ([], TABLE)
-        assert found.nbytes == spout.total_bytes()
+        assert found.nbytes == spout._input_bytes()
     assert_resumes_anywhere(spout, 20)
     assert not caplog.text
 

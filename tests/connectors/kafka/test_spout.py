@@ -79,7 +79,7 @@ def test_only_wanted_columns_are_built(kafka):
     spout = bounded(kafka, topic, metadata=EVERYTHING)
     with opened(spout) as [partition]:
         chunk = next(chunk for _ in patiently() if (chunk := partition.poll(1)))
-    batch = spout.decoder(pa.schema({"offset": pa.int64()})).decode(chunk, HOST).batch
+    batch = spout._make_decoder(pa.schema({"offset": pa.int64()})).decode(chunk, HOST).batch
     assert batch.to_arrow(HOST).to_pylist() == [{"offset": 0}]
 
 
