@@ -47,9 +47,9 @@ def start(graph: Graph, settings: Settings, address: str, workers: int | None) -
         raise
     job = RemoteJob(session, id, graph)
     try:
-        job.wait_until_ready()
+        job._wait_until_ready()
     except BaseException:
-        job.abandon()
+        job._end_with_client()
         raise
     return job
 
@@ -116,9 +116,9 @@ class RemoteJob(Job):
         self._errands: list[threading.Thread] = []
         self._thread = threading.Thread(target=self._live, name="streamgpu-client", daemon=True)
         self._thread.start()
-        atexit.register(self.abandon)
+        atexit.register(self._end_with_client)
 
-    def wait_until_ready(self) -> None:
+    def _wait_until_ready(self) -> None:
         self._ready.wait()
         if self._over.is_set():
             self.wait()
@@ -148,7 +148,7 @@ class RemoteJob(Job):
         assert self._record is not None and self._record.report is not None
         return self._record.report
 
-    def abandon(self) -> None:
+    def _end_with_client(self) -> None:
         """End it, and all that it holds, before this process or the call that started it ends."""
         self._cancel(StreamError("the job was ended with its client"))
         self._thread.join(CLOSING_SECONDS)
@@ -200,7 +200,7 @@ class RemoteJob(Job):
             for host in list(self._hosts.values()):
                 host.release(timeout_seconds=_FAREWELL_SECONDS)
         finally:
-            atexit.unregister(self.abandon)
+            atexit.unregister(self._end_with_client)
             self._over.set()
             self._ready.set()
 
