@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 import streamgpu as sg
-from streamgpu.connectors import FileSink, FileSpout, KafkaSpout
+from streamgpu.connectors import FileSink, FileSpout
 
 BID = pa.schema({"auction": pa.int64(), "price": pa.int64(), "ts": pa.int64()})
 
@@ -20,6 +20,8 @@ def build(
     """`source` is a file of JSON lines or, with `servers`, a topic. `stop="latest"` ends at the topic's end."""
     spout: sg.Spout
     if servers:
+        from streamgpu.connectors import KafkaSpout  # Slow to import, so a run from a file is spared it.
+
         spout = KafkaSpout(source, servers=servers, schema=BID, stop=stop)
     else:
         spout = FileSpout(source, schema=BID, follow=follow)
