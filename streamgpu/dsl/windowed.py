@@ -41,7 +41,7 @@ class KeyedStream(KeyedJoining, KeyedScoring):
         self._stream = stream
         self._keys = keys
         self._emit_us = checks.optional_duration(emit, "emit")
-        most = min(stream._graph.key_groups, checks.MAX_PARALLELISM) if keys else 1
+        most = checks.most_keyed_tasks(stream._graph) if keys else 1
         self._parallelism = None if parallelism is None else checks.count(parallelism, "parallelism", most)
         if device is not None:
             check_device_name(device)
@@ -124,8 +124,7 @@ class WindowedStream(WindowedJoining):
         windows = add_whole_windows(self._grouped(), free_name(graph, f"{name}-windows"), who)
         given = pa.schema([*list(windows.schema)[:2], *windows.schema.field(ROWS).type.value_type])
         schemas = {MAIN: given if bolt.schema is None else checks.schema(bolt.schema, f"the schema of {who}")}
-        for output, schema in bolt.outputs.items():
-            schemas[checks.name(output, f"an output of {who}")] = checks.schema(schema, f'output "{output}" of {who}')
+        schemas |= checks.outputs(bolt, who)
         step = Process(EachWindow(bolt, given, schemas), checks.optional_duration(bolt.tick_every, "tick_every"))
         edge = Edge(windows._port, Grouping("shuffle"))
         return Stream(
@@ -134,12 +133,6 @@ class WindowedStream(WindowedJoining):
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"window() is followed by .aggregate(...) or the like, not by .{name}")
-
-    def _regular(self, what: str) -> Window:
-        """Return the window, for a bolt that takes only tumbling and hopping ones of event time."""
-        if not self._window._is_regular or self._schedule != Schedule(self._window):
-            raise mistake(f"{what} needs a tumbling or hopping window of event time, with no timezone= or emit=.")
-        return self._window
 
     def _grouped(self) -> Grouped:
         return Grouped(self._stream, self._keys, self._schedule, self._parallelism, self._device)
