@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 import typer
 
-from streamgpu.cli.logs import say
+from streamgpu.cli.logs import say, say_at_once
 from streamgpu.core.errors import BoltError, EngineError, StreamError, TopologyError
-from streamgpu.core.location import is_engine, redact
+from streamgpu.core.location import is_engine
+from streamgpu.web.masking import mask
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def reported() -> Iterator[None]:
 
 
 def show(error: StreamError) -> None:
-    say(f"{_cause(error)}{type(error).__name__}: {error}", logging.ERROR, error=type(error).__name__)
+    say(mask(f"{_cause(error)}{type(error).__name__}: {error}"), logging.ERROR, error=type(error).__name__)
 
 
 def _cause(error: StreamError) -> str:
@@ -41,10 +42,10 @@ def _cause(error: StreamError) -> str:
     trace = cause.__traceback__
     while trace is not None and is_engine(trace.tb_frame) and not isinstance(error, EngineError):
         trace = trace.tb_next
-    return redact("".join(traceback.format_exception(type(cause), cause, trace)))
+    return "".join(traceback.format_exception(type(cause), cause, trace))
 
 
 def _exit_at_once(status: int) -> None:
     """An ordinary exit would wait for the compiler, and for whatever a stuck bolt has started."""
-    os.write(2, b"Interrupted. Output that was not yet complete is left unpublished.\n")
+    say_at_once("Interrupted. Output that was not yet complete is left unpublished.")
     os._exit(status)

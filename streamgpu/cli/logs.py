@@ -2,10 +2,11 @@
 
 import json
 import logging
+import os
 import sys
 from datetime import UTC, datetime
 
-from streamgpu.core.location import redact
+from streamgpu.web.masking import mask
 
 LEVELS = "debug", "info", "warning", "error"
 FORMATS = "text", "json"
@@ -16,13 +17,8 @@ class _ToStderr(logging.Handler):
     as_json = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = redact(self.format(record))
-        if self.as_json:
-            at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-            fields = {"time": at, "level": record.levelname.lower(), "logger": record.name, "message": message}
-            line = json.dumps(fields | getattr(record, "facts", {}))
-        else:
-            line = f"{record.levelname.capitalize()}: {message}"
+        message = mask(self.format(record))
+        line = _json_line(record, message) if self.as_json else f"{record.levelname.capitalize()}: {message}"
         # Looked up each time, since the live table replaces sys.stderr to keep lines above itself.
         sys.stderr.write(f"{line}\n")
 
@@ -50,3 +46,15 @@ def say(text: str, level: int = logging.INFO, **facts: object) -> None:
         _log.log(level, "%s", text, extra={"facts": facts})
     else:
         print(text, file=sys.stderr, flush=True)
+
+
+def say_at_once(text: str) -> None:
+    """It takes no lock, since a stuck thread may hold that of the stream."""
+    record = logging.LogRecord(_log.name, logging.ERROR, "", 0, text, None, None)
+    os.write(2, f"{_json_line(record, text) if as_json() else text}\n".encode())
+
+
+def _json_line(record: logging.LogRecord, message: str) -> str:
+    at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+    fields = {"time": at, "level": record.levelname.lower(), "logger": record.name, "message": message}
+    return json.dumps(fields | getattr(record, "facts", {}))

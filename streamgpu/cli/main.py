@@ -51,6 +51,23 @@ app = typer.Typer(
 )
 
 
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"streamgpu {version('streamgpu')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     files: Annotated[list[Path], typer.Argument(help="Python files, each with a `topology` or a `build()`.")],
@@ -65,7 +82,7 @@ def run(
     scheduler: Scheduler = "default",
     autoscale: Autoscale = True,
     sharing: Sharing = None,
-    ui: Ui = False,
+    ui: Ui = None,
     ui_port: UiPort = None,
     ui_host: UiHost = None,
     ui_token: UiToken = None,
@@ -87,18 +104,18 @@ def run(
         scheduler=scheduler,
         autoscale=autoscale,
         sharing=sharing,
-        ui=ui,
-        ui_port=ui_port,
-        ui_host=ui_host,
+        # A port or a host implies --ui, but one that a variable gives must not override --no-ui.
+        **({} if ui is False else {"ui": bool(ui), "ui_port": ui_port, "ui_host": ui_host}),
         ui_token=ui_token,
         stall_after=stall_after,
     )
-    with reported():
+    names: list[str] = []
+    with reported(), reporting(report, names) as outcomes:
         topologies = load_topologies(files, params or [])
-        with reporting(report, [topology.name for topology in topologies]) as outcomes:
-            if len(topologies) > 1:
-                raise typer.Exit(run_topologies(topologies, chosen, outcomes))
-            outcomes[topologies[0].name] = run_topology(topologies[0], chosen)
+        names += [topology.name for topology in topologies]
+        if len(topologies) > 1:
+            raise typer.Exit(run_topologies(topologies, chosen, outcomes))
+        outcomes[names[0]] = run_topology(topologies[0], chosen)
 
 
 @app.command()

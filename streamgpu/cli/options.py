@@ -35,6 +35,15 @@ def _setting(name: str, help: str, **more: Any) -> Any:
     return typer.Option(envvar=f"STREAMGPU_{name}", help=help, **more)
 
 
+# A panel's columns are as wide as its widest flags. Mixed in one, these are cut short on a terminal of 80 columns.
+def _saving(name: str, help: str, **more: Any) -> Any:
+    return _setting(name, help, rich_help_panel="Checkpoints", **more)
+
+
+def _placing(name: str, help: str, **more: Any) -> Any:
+    return _setting(name, help, rich_help_panel="Placing its tasks", **more)
+
+
 def _watching(name: str, help: str, **more: Any) -> Any:
     return _setting(name, help, rich_help_panel="Watching it", **more)
 
@@ -46,21 +55,21 @@ Threads = Annotated[
 ]
 DeviceName = Annotated[str, _setting("DEVICE", "auto, cpu, cuda, cuda:N or emulated.", callback=_device)]
 Checkpoint = Annotated[
-    str | None, _setting("CHECKPOINT", "Save state here, and resume from it. Or a URI.", metavar="FOLDER")
+    str | None, _saving("CHECKPOINT", "Save state here, and resume from it. Or a URI.", metavar="FOLDER")
 ]
 Interval = Annotated[
-    str | None, _setting("CHECKPOINT_INTERVAL", "Time between checkpoints.", metavar="DURATION", show_default="10s")
+    str | None, _saving("CHECKPOINT_INTERVAL", "Time between checkpoints.", metavar="DURATION", show_default="10s")
 ]
-AtEnd = Annotated[str, _setting("AT_END", "At the end of the input: finish, or suspend to keep windows open.")]
-Cluster = Annotated[str | None, _setting("CLUSTER", "A Ray cluster, or `local` for a private one.", metavar="ADDRESS")]
-Workers = Annotated[int | None, _setting("WORKERS", "Workers for `--cluster local`.", min=1, show_default="cores")]
+AtEnd = Annotated[str, _saving("AT_END", "At the end of the input: finish, or suspend to keep windows open.")]
+Cluster = Annotated[str | None, _placing("CLUSTER", "A Ray cluster, or `local` for a private one.", metavar="ADDRESS")]
+Workers = Annotated[int | None, _placing("WORKERS", "Workers for `--cluster local`.", min=1, show_default="cores")]
 Scheduler = Annotated[
     str,
-    _setting("SCHEDULER", "How tasks are placed: default, round-robin, resource-aware, heft, auction, genetic, hgema."),
+    _placing("SCHEDULER", "How tasks are placed: default, round-robin, resource-aware, heft, auction, genetic, hgema."),
 ]
-Autoscale = Annotated[bool, _setting("AUTOSCALE", "Resize and move tasks as the load changes.")]
-Sharing = Annotated[str | None, _setting("SHARING", "How topologies share a device.", metavar="POLICY")]
-Ui = Annotated[bool, _watching("UI", "Serve a dashboard, health checks and metrics.")]
+Autoscale = Annotated[bool, _placing("AUTOSCALE", "Resize and move tasks as the load changes.")]
+Sharing = Annotated[str | None, _placing("SHARING", "How topologies share a device.", metavar="POLICY")]
+Ui = Annotated[bool | None, _watching("UI", "Serve a dashboard, health checks and metrics.")]
 UiPort = Annotated[
     int | None,
     _watching("UI_PORT", "Serve them on this port, or on any for 0.", metavar="PORT", show_default=str(DEFAULT_PORT)),

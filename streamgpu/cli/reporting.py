@@ -10,8 +10,8 @@ from typing import Any
 
 from streamgpu.cli.logs import say
 from streamgpu.core.errors import StreamError, TopologyError
-from streamgpu.core.location import redact
 from streamgpu.runtime.report import Report
+from streamgpu.web.masking import mask
 
 Outcomes = dict[str, Report | StreamError]
 """By topology."""
@@ -27,11 +27,16 @@ def summarise(report: Report, prints_rows: bool) -> None:
 
 @contextmanager
 def reporting(file: Path | None, names: list[str]) -> Iterator[Outcomes]:
-    """Give a dict for the run to fill. The file is tried first, or a long run might end with nowhere to write."""
+    """Give a dict for the run to fill. The file is tried first, or a long run might end with nowhere to write.
+
+    `names` may be filled later, once the topologies have been loaded.
+    """
     outcomes: Outcomes = {}
     if file is None:
         yield outcomes
         return
+    if file.suffix == ".py":  # As in `run --report a.py b.py`.
+        raise TopologyError(f"--report would overwrite {file}. Give it a file of its own, such as report.json.")
     try:
         file.write_text("")  # An earlier run's summary must not pass for that of one which is killed.
     except OSError as error:
@@ -39,6 +44,8 @@ def reporting(file: Path | None, names: list[str]) -> Iterator[Outcomes]:
     try:
         yield outcomes
     except StreamError as error:
+        if not names:
+            _write(file, _as_json(None, error))
         outcomes |= {name: error for name in names if name not in outcomes}
         raise
     finally:
@@ -54,9 +61,9 @@ def _write(file: Path, value: object) -> None:
         raise StreamError(f"The run has ended, but --report {file} cannot be written: {error.strerror}.") from None
 
 
-def _as_json(name: str, outcome: Report | StreamError) -> dict[str, Any]:
+def _as_json(name: str | None, outcome: Report | StreamError) -> dict[str, Any]:
     if isinstance(outcome, StreamError):
-        return {"name": name, "error": {"type": type(outcome).__name__, "message": redact(str(outcome))}}
+        return {"name": name, "error": {"type": type(outcome).__name__, "message": mask(str(outcome))}}
     found = {each.name: getattr(outcome, each.name) for each in fields(outcome) if not each.name.startswith("_")}
     needed = {spout: delay.total_seconds() for spout, delay in found.pop("max_delay_needed").items()}
     return found | {"max_delay_needed_seconds": needed, "error": None}

@@ -128,4 +128,5 @@ class _Board:
                 facts = "  ".join(
                     f"{what} {counts[f'rows_{what}']:,}" for what in ("read", "late", "rejected", "written")
                 )
-                say(f"[{seconds:.0f} s] topology {name}  {facts}")
+                rows = {key: count for key, count in counts.items() if key.startswith("rows_")}
+                say(f"[{seconds:.0f} s] topology {name}  {facts}", topology=name, **rows)

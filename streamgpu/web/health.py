@@ -44,8 +44,9 @@ class Health:
             return []
         stalls = list(self._stuck_tasks(view))
         standstill, watermarks = list(self._standstill(view)), list(self._watermarks(view))
+        rejecting = list(self._all_rejected(view))
         # A stall stops the watermark too, and is the cause.
-        return [*(stalls or standstill or watermarks), *self._checkpoints(view, stalls)]
+        return [*(stalls or standstill or rejecting or watermarks), *self._checkpoints(view, stalls)]
 
     def _unchanged(self, key: Hashable, value: object) -> float:
         """Return for how many seconds it has had this value."""
@@ -93,6 +94,21 @@ class Health:
                 "Check that its input can be reached, and that another tenant does not take the whole device.",
                 name,
             )
+
+    def _all_rejected(self, view: View) -> Iterator[Problem]:
+        """The job is busy and its input has no backlog, yet nothing comes of it."""
+        for name, spout in view["metrics"]["spouts"].items():
+            rejected = spout["rows_rejected"]
+            coming = rejected and self._unchanged(("rejected", name), rejected) < self._patience / 2
+            good = spout["rows_read"] - rejected - spout["rows_skipped"]
+            seconds = self._unchanged(("good", name), good if coming else object())
+            if seconds > self._patience:
+                yield Problem(
+                    "stalled",
+                    f'Output has stalled: spout "{name}" has rejected every record for {seconds:.0f} s.',
+                    "Read the reasons in its rejected records. The input's format may have changed.",
+                    name,
+                )
 
     def _watermarks(self, view: View) -> Iterator[Problem]:
         stages = view["outline"]["stages"]

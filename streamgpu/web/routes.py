@@ -12,10 +12,10 @@ from typing import Any
 from aiohttp import web
 
 from streamgpu.core.errors import DeviceError, StreamError, TopologyError, suggest
-from streamgpu.core.location import redact
 from streamgpu.web.arranging import arrange
 from streamgpu.web.board import Board
 from streamgpu.web.guard import RefusalError, guard
+from streamgpu.web.masking import mask
 from streamgpu.web.watch import Watch
 
 _MOST_BODY_BYTES = 64 << 10
@@ -147,7 +147,7 @@ class _Routes:
         except StreamError as error:
             # A mistake's further lines point at the caller's source, which here is ours.
             status = 400 if isinstance(error, TopologyError | DeviceError) else 409
-            raise RefusalError(status, redact(str(error).partition("\n")[0])) from None
+            raise RefusalError(status, mask(str(error).partition("\n")[0])) from None
         return _json(watch.facts, status)
 
     def _watch(self, request: web.Request) -> Watch:

@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamgpu.core.location import redact
 from streamgpu.runtime.samples import SHOWN_ROWS
+from streamgpu.web.masking import SECRET_NAME, mask
 
 _LONGEST_CELL = 300
-_SECRET_COLUMN = re.compile(r"password|passwd|secret|api_?key|token$", re.I)
+_SECRET_COLUMN = re.compile(SECRET_NAME, re.I)
 
 
 def as_text(samples: Sequence[tuple[float, pa.RecordBatch]]) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def _cell(column: str, scalar: pa.Scalar) -> str | None:
         text = _text(scalar.as_py())
     except (ValueError, OverflowError, pa.ArrowException):  # Python has no nanoseconds, and no year after 9999.
         text = f"{getattr(scalar, 'value', '?')} as {scalar.type}"
-    return redact(text[: 2 * _LONGEST_CELL])[:_LONGEST_CELL] + ("…" if len(text) > _LONGEST_CELL else "")
+    return mask(text[: 2 * _LONGEST_CELL])[:_LONGEST_CELL] + ("…" if len(text) > _LONGEST_CELL else "")
 
 
 def _text(value: object) -> str:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
-from streamgpu.core.location import redact
 from streamgpu.runtime.metrics import ROW_COUNTS
 from streamgpu.runtime.view import View
 from streamgpu.web import diagnosis, rows
 from streamgpu.web.health import Health, Problem
+from streamgpu.web.masking import mask
 from streamgpu.web.recent import Recent, total_lag
 
 ENDED = ("finished", "suspended", "failed")
@@ -53,7 +53,7 @@ class Watch:
 
     def update(self, view: View) -> None:
         facts = self.facts | {name: view["metrics"][name] for name in _TOTALS if name in view["metrics"]}
-        facts |= {"name": self.name, "state": view["state"], "error": view["error"] and redact(view["error"])}
+        facts |= {"name": self.name, "state": view["state"], "error": view["error"] and mask(view["error"])}
         if "stages" in view:
             self._recent.add(view)
             facts |= self._measured(view)
@@ -81,7 +81,7 @@ class Watch:
         return found
 
     def _conclude(self, facts: dict[str, Any], problems: list[Problem]) -> None:
-        facts = facts | {"problems": [asdict(replace(each, message=redact(each.message))) for each in problems]}
+        facts = facts | {"problems": [asdict(replace(each, message=mask(each.message))) for each in problems]}
         stalled = next((each.stage for each in problems if each.kind == "stalled"), None)
         facts["bottleneck"] = stalled or diagnosis.bottleneck(facts)
         self.facts = facts | {"verdict": diagnosis.verdict(facts)}
@@ -132,7 +132,7 @@ def _checkpoints(view: View) -> dict[str, Any]:
         "completed": view["metrics"]["checkpoints"]["completed"],
         "failed": chronicle["failed"],
         "pending": pending and {"number": pending["number"], "seconds": pending["seconds"]},
-        "history": [each | {"error": each["error"] and redact(each["error"])} for each in chronicle["history"]],
+        "history": [each | {"error": each["error"] and mask(each["error"])} for each in chronicle["history"]],
     }
 
 

@@ -55,6 +55,23 @@ def test_help_has_examples_that_use_the_commands_own_flags(path, command):
     assert path[-1] not in ("list", "inspect") or "--json" in flags
 
 
+@pytest.mark.parametrize("path", [path for path, _ in commands(typer.main.get_command(app))], ids=" ".join)
+def test_help_cuts_no_flag_or_variable_short_on_a_narrow_terminal(path):
+    shown = CliRunner().invoke(app, [*path, "--help"], env={"COLUMNS": "80"})
+    assert (shown.exit_code, "…" in shown.output) == (0, False)
+
+
+def test_it_gives_its_version():
+    assert re.fullmatch(r"streamgpu \d\S+\n", CliRunner().invoke(app, ["--version"]).output)
+
+
+@pytest.mark.parametrize(("flags", "served"), [([], True), (["--no-ui"], False)])
+def test_no_ui_overrides_a_port_in_a_variable(tmp_path, monkeypatch, flags, served):
+    monkeypatch.setitem(ENVIRONMENT, "STREAMGPU_UI_PORT", "0")
+    status, _, err = finish(launch(tmp_path, TABLE + 'numbers.sink("out", MemorySink())', "run", "job.py", *flags))
+    assert (status, "dashboard is at" in err) == (0, served)
+
+
 def test_a_variable_gives_a_setting_and_a_flag_overrides_it(tmp_path):
     (tmp_path / "job.py").write_text(TABLE + 'numbers.sink("out", ConsoleSink())')
 
@@ -107,6 +124,7 @@ def test_tenants_share_a_dashboard_and_a_report_and_log_only_json(tmp_path):
     lines = [json.loads(line) for line in (said + err).splitlines()]
     assert status == 0
     assert {(line["level"], line["logger"]) for line in lines} == {("info", "streamgpu"), ("warning", "streamgpu")}
+    assert any(line.get("topology") == "one" and line["rows_read"] for line in lines)
     one, other = json.loads((tmp_path / "report.json").read_text())
     assert (one["name"], one["stopped"], one["error"], other["name"]) == ("one", True, None, "other")
     assert re.search(rf"written +{one['rows_written']:,}\n", out)
@@ -124,6 +142,36 @@ def test_a_report_that_cannot_be_written_is_refused_before_the_run(tmp_path):
     job = TABLE + 'numbers.sink("out", ConsoleSink())'
     status, out, err = finish(launch(tmp_path, job, "run", "job.py", "--report", "absent/report.json"))
     assert (status, out, "cannot be written" in err) == (2, "", True)
+
+
+def test_a_file_that_cannot_be_loaded_replaces_the_last_runs_report(tmp_path):
+    (tmp_path / "report.json").write_text('{"error": null}')
+    assert finish(launch(tmp_path, "1 / 0", "run", "job.py", "--report", "report.json"))[0] == 2
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["name"], report["error"]["type"]) == (None, "TopologyError")
+
+
+def test_a_report_never_overwrites_a_job(tmp_path):
+    (tmp_path / "other.py").write_text("kept")
+    job = TABLE + 'numbers.sink("out", MemorySink())'
+    status, _, _ = finish(launch(tmp_path, job, "run", "--report", "other.py", "job.py"))
+    assert (status, (tmp_path / "other.py").read_text()) == (2, "kept")
+
+
+def test_an_interruption_is_logged_as_json(tmp_path):
+    status, _, err = finish(launch(tmp_path, "raise KeyboardInterrupt", "run", "job.py", "--log-format", "json"))
+    assert (status, json.loads(err)["level"]) == (130, "error")
+
+
+def test_an_error_in_plain_text_has_no_secrets(tmp_path):
+    job = f"""{TABLE}
+class Leaky(sg.Sink):
+    def write(self, batch):
+        raise sg.ConnectorError("tried postgres://ada:{SECRET}@localhost/db, and host=localhost password={SECRET}")
+numbers.sink("out", Leaky())
+"""
+    status, _, err = finish(launch(tmp_path, job, "run", "job.py"))
+    assert (status, "ada:***@localhost" in err, SECRET in err) == (1, True, False)
 
 
 def test_a_failure_is_reported_and_logged_without_its_secrets(tmp_path):

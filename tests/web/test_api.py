@@ -253,3 +253,20 @@ def test_samples_are_small_and_show_any_type_but_no_secret():
     for first in range(0, 300, 3):
         samples.offer(pa.record_batch({"n": range(first, first + 3)}), first)
     assert (len(samples.kept), as_text(samples.kept)["rows"]) == (3, [[str(n)] for n in range(299, 291, -1)])
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ('{"n": 1, "password": "hunter2', '{"n": 1, "password": "***'),
+        ('{"token": "' + "hunter2" * 200 + '"}', '{"token": "***…'),
+        ('{"api_key": "hunter2"}', '{"api_key": "***"}'),
+        ('{"password": 1234, "n": 1}', '{"password": ***, "***": 1}'),
+        ("host=db password=hunter2 port=1", "host=db password=*** port=1"),
+        ("/feed?access_token=hunter2&page=2", "/feed?access_token=***&page=2"),
+        ("max_tokens=5", "max_tokens=5"),
+    ],
+    ids=range(7),
+)
+def test_a_secret_that_is_cut_short_long_or_unquoted_is_masked(text, shown):
+    assert as_text([(1.0, pa.record_batch({"payload": [text]}))])["rows"] == [[shown]]

@@ -15,6 +15,8 @@ from tests.web.support import Discard, Nap, call, forty_bolts, pipeline, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 expect.set_options(timeout=1000 * PATIENCE_SECONDS)
+FIRST_TWO_TEXTS = """all => all.map(node =>
+    [...node.querySelectorAll("text")].slice(0, 2).map(text => text.getBoundingClientRect().toJSON()))"""
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
 
 
@@ -93,6 +95,8 @@ def test_forty_bolts_fit_a_laptop_in_light_and_dark_with_the_slow_one_marked(pag
             assert (
                 max(a["left"] - b["right"], b["left"] - a["right"], a["top"] - b["bottom"], b["top"] - a["bottom"]) > 0
             )
+        for name, other in page.locator("#graph .node").evaluate_all(FIRST_TWO_TEXTS):
+            assert name["right"] <= other["left"] or name["bottom"] - 2 <= other["top"]
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         expect(page.locator("body")).to_have_css("background-color", "rgb(244, 245, 248)")
         page.emulate_media(color_scheme="dark")

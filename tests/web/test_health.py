@@ -46,6 +46,21 @@ def test_a_spout_that_gives_none_of_its_backlog_has_stalled():
         assert problem(job, "stalled", "records waiting")["stage"] == "in"
 
 
+def test_a_spout_that_rejects_every_record_has_stalled_until_it_keeps_one():
+    spout, topology = Pushed({"ts": pa.int64()}), sg.Topology("job")
+    rows = topology.spout("in", spout, event_time="ts", max_delay="1s")
+    rows.sink("out", Discard())
+    rows.rejected.sink("bad", Discard())
+    with running(topology, stall_after="1s") as job:
+
+        def after(times, wanted):
+            return lambda status, body: (spout.push(ts=times), status == wanted)[1]
+
+        found = eventually(job, "/healthz", after([None], 503))["problems"][0]
+        assert (found["kind"], found["stage"], "rejected every record" in found["message"]) == ("stalled", "in", True)
+        eventually(job, "/healthz", after([None, 1_700_000_000_000], 200))
+
+
 def test_a_stuck_watermark_names_its_partition():
     spout = Ticking(names=("north", "south", "east"))
     with running(pipeline(spout=spout), **QUICK) as job:
@@ -151,6 +166,16 @@ def kinds_over(view, seconds, change=lambda now: None):
         change(now)
         kinds |= {problem.kind for problem in health.review(view, now)}
     return kinds
+
+
+@pytest.mark.parametrize(("bad_seconds", "good", "kinds"), [(100, 0, {"stalled"}), (100, 1, set()), (5, 0, set())])
+def test_bad_records_among_good_ones_or_before_a_silence_are_no_stall(view, bad_seconds, good, kinds):
+    def change(now):
+        if now < bad_seconds:
+            view["metrics"]["spouts"]["in"]["rows_rejected"] += 100
+            view["metrics"]["spouts"]["in"]["rows_read"] += 100 + good
+
+    assert kinds_over(view, 100, change) == kinds
 
 
 def test_an_input_that_is_quiet_all_over_is_well(view):

@@ -31,7 +31,7 @@ function edgeLabel({ label: [x, y], edge }) {
 }
 
 function stageBox({ name, x, y }, { width, height, compact }, job, chosen) {
-  const stage = job.stages[name], blamed = name === job.bottleneck, held = stage.backpressure > HELD;
+  const stage = job.stages[name], blamed = name === job.bottleneck, held = stage.backpressure > HELD, many = stage.parallelism > 1;
   const problem = job.problems.find((each) => each.stage === name);
   const flag = problem ? (problem.kind === "watermark" ? "holds the watermark" : "stalled") : blamed && "bottleneck";
   const classes = ["node", stage.kind, flag && "blamed", held && "held", name === chosen && "chosen"].filter(Boolean).join(" ");
@@ -43,9 +43,9 @@ function stageBox({ name, x, y }, { width, height, compact }, job, chosen) {
     s("title", {}, `${stage.kind} ${[name, ...stage.bolts].join(" + ")}\n${plural(stage.parallelism, "task")} ${devices}, ${rate}, ${load}`),
     s("rect", { class: "box", width, height, rx: compact ? 7 : 10 }),
     s("circle", { class: "kind", cx: pad + 4, cy: compact ? 12.5 : 18, r: compact ? 3.5 : 4 }),
-    s("text", { class: "name", x: pad + 13, y: compact ? 16.5 : 23 }, clip(name, compact ? 14 : 19)),
+    s("text", { class: "name", x: pad + 13, y: compact ? 16.5 : 23 }, clip(name, !compact ? 19 : many ? 10 : 14)),
     compact
-      ? [s("text", { class: "small", x: right, y: 16.5, "text-anchor": "end" }, `×${stage.parallelism}`),
+      ? [many && s("text", { class: "small", x: right, y: 16.5, "text-anchor": "end" }, `×${stage.parallelism}`),
          s("text", { class: "small rate", x: pad, y: 30 }, rate)]
       : [s("text", { class: "small", x: pad, y: 40 }, clip(`${kind} · ${stage.parallelism} × ${devices || "task"}`, 33)),
          s("text", { class: "rate", x: pad, y: 65 }, rate)],
