@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 from benchmarks.suite import figures, report
@@ -44,7 +45,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # So that engines and the broker end too.
     saving = given.scale == 1 and not given.alone
     machine = _machine()
-    measured = []
+    measured, failed = [], []
     with tempfile.TemporaryDirectory(prefix="streamgpu-benchmark-") as work:
         # A GPU host may be borrowed, so nothing is left on it.
         inputs = CACHE / "inputs" if given.scale == 1 and "gpu" not in given.rows else Path(work)
@@ -53,25 +54,35 @@ def main() -> None:
         bench = Bench(inputs, Path(work), peers, given.queries, given.scale, given.rounds, given.device)
         for row in given.rows:
             started = time.monotonic()
-            for figure in getattr(importlib.import_module(f"benchmarks.suite.{_ROWS[row]}"), row)(bench):
-                measured.append(figure := dataclasses.replace(figure, row=row, machine=machine))
-                note(report.line(figure))
-                # With --peers, a row may lack the peer that its target is about.
-                complete = (figure.theirs or figure.target) and not math.isnan(figure.value)
-                if saving and complete and row not in _ON_REQUEST:
-                    figures.save(given.results, figure)
-                    _write_page(given.results)
+            try:
+                for figure in getattr(importlib.import_module(f"benchmarks.suite.{_ROWS[row]}"), row)(bench):
+                    measured.append(figure := dataclasses.replace(figure, row=row, machine=machine))
+                    note(report.line(figure))
+                    if saving and row not in _ON_REQUEST:
+                        _save(given.results, figure)
+            except Exception:  # One peer that cannot be installed or run must not cost the other rows.
+                traceback.print_exc()
+                failed.append(row)
             note(f"{row} took {time.monotonic() - started:.0f} s")
     if given.write:
         _write_page(given.results)
     if measured:
         print(f"\n{machine}\n\n{report.table(measured + [e for e in report.summary(measured) if e not in measured])}")
+    if failed:
+        sys.exit(f"These rows failed, for the reasons above: {' '.join(failed)}")
 
 
 def _machine() -> str:
     details = Path("/proc/cpuinfo")
     model = details.exists() and re.search(r"model name\s*: (.*)", details.read_text())
     return f"{core_count()} cores ({model[1] if model else platform.machine()})"
+
+
+def _save(results: Path, figure: figures.Figure) -> None:
+    # With --peers, a row may lack the peer that its target is about.
+    if (figure.theirs or figure.target) and not math.isnan(figure.value):
+        figures.save(results, figure)
+        _write_page(results)
 
 
 def _write_page(results: Path) -> None:

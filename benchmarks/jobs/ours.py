@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 
 import streamgpu as sg
-from streamgpu.connectors import FileSink, FileSpout, KafkaSink, KafkaSpout, MemorySink
+from streamgpu.connectors import FileSink, FileSpout, MemorySink
 from streamgpu.topologies import hot_auctions
 
 _TYPES = {"BIGINT": pa.int64(), "DOUBLE": pa.float64(), "STRING": pa.string(), "TIMESTAMP": pa.timestamp("ms", "UTC")}
@@ -29,6 +29,8 @@ def windows(task: SimpleNamespace) -> int:
 
 
 def relay(task: SimpleNamespace) -> int:
+    from streamgpu.connectors import KafkaSink, KafkaSpout  # Here, or a file's job would pay for it at start-up.
+
     topology = sg.Topology("relay", latency="10ms" if task.live else "100ms")
     stop, guarantee = (None, "at_least_once") if task.live else ("latest", "exactly_once")
     bids = topology.spout(

@@ -46,7 +46,7 @@ def check(who: str, found: Answer, expected: Answer, open_until_ms: int | None =
             continue
         if found.get(window) != expected.get(window):
             got, wanted = (answer.get(window, (0, 0))[0] for answer in (found, expected))
-            raise SystemExit(
+            raise RuntimeError(
                 f"{who} gave a wrong answer: its {got:,} rows for window {window} are not the oracle's {wanted:,}."
             )
 

@@ -84,7 +84,8 @@ class Bench:
     @contextmanager
     def placed(self, task: Task) -> Iterator[Task]:
         """Give it an empty folder, until the end of the block."""
-        with tempfile.TemporaryDirectory(dir=self.work, prefix="run") as out:
+        # A resident Flink may still be shutting its cluster down in there. What is left goes with `work`.
+        with tempfile.TemporaryDirectory(dir=self.work, prefix="run", ignore_cleanup_errors=True) as out:
             yield dataclasses.replace(task, out=out)
 
     def file(self, bids: Bids) -> Path:

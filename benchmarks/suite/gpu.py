@@ -158,4 +158,4 @@ def _timed(topology: sg.Topology, device: str) -> float:
 
 def _check(work: str, right: bool) -> None:
     if not right:
-        raise SystemExit(f"streamgpu gave a wrong answer for {work}: it is not NumPy's.")
+        raise RuntimeError(f"streamgpu gave a wrong answer for {work}: it is not NumPy's.")

@@ -28,8 +28,12 @@ def lz4(bench: Bench) -> Iterator[Figure]:
 def relay(bench: Bench) -> Iterator[Figure]:
     @contextmanager
     def in_a_topic(task: Task) -> Iterator[tuple[Task, Callable[[], Answer]]]:
+        def answer() -> Answer:
+            topics.settle(topic)
+            return answer_of(topics.read(topic))
+
         topic = topics.create()
-        yield dataclasses.replace(task, target=topic, checkpoints=True), lambda: answer_of(topics.read(topic))
+        yield dataclasses.replace(task, target=topic, checkpoints=True), answer
         topics.delete(topic)
 
     with broker() as topics:

@@ -18,6 +18,8 @@ from benchmarks.suite.topics import PARTITIONS, Topics, broker
 
 _PER_SECOND = 100_000
 _WARM_UP_SECONDS, _ROUND_SECONDS, _IDLE_SECONDS = 15, 5, 10
+_MOST_BEHIND_SECONDS = 0.5
+"""In a timed round. The warm-up is free to fall behind, since JVMs that are compiling take the producer's core."""
 _COLUMNS = dict.fromkeys(["auction", "bidder", "price", "ts"], "BIGINT")
 
 
@@ -61,18 +63,19 @@ def _start(bench: Bench, topics: Topics, stack: ExitStack, engine: Engine) -> _R
     return _Relay(engine, task, stack.enter_context(processes.started([*engine.program(), *engine.arguments(task)])))
 
 
-def _feed(topics: Topics, relay: _Relay, events: int) -> None:
-    """Send bids at an even rate, and wait for their results."""
+def _feed(topics: Topics, relay: _Relay, events: int) -> float:
+    """Send bids at an even rate, and wait for their results. Return the seconds by which the sending fell behind."""
     lines = [line[:-1] for batch in Bids(events).lines() for line in batch.cast("binary").to_pylist()]
     prices = (line[(at := line.index(b'"price":') + 8) : line.index(b",", at)] for line in lines)
     expected = sum(topics.ends(relay.task.target)) + sum(int(price) >= 100 for price in prices)
     with topics.producer({"linger.ms": 1, "queue.buffering.max.messages": 0}) as producer:
-        _send_evenly(producer, relay.task.source, lines)
+        behind = _send_evenly(producer, relay.task.source, lines)
     time.sleep(0.2)  # So that asking the broker does not delay the last results.
     processes.wait_until(lambda: sum(topics.ends(relay.task.target)) >= expected, relay.process, relay.engine.title)
+    return behind
 
 
-def _send_evenly(producer: Producer, topic: str, lines: list[bytes]) -> None:
+def _send_evenly(producer: Producer, topic: str, lines: list[bytes]) -> float:
     producer.produce(topic, b'{"auction":0,"bidder":0,"price":0,"ts":0}')  # Connects, and gets a producer id.
     producer.flush()
     started, sent, turn = time.perf_counter(), 0, 0
@@ -84,13 +87,13 @@ def _send_evenly(producer: Producer, topic: str, lines: list[bytes]) -> None:
         producer.poll(0)
         sent = due
     producer.flush()
-    if (late := time.perf_counter() - started - len(lines) / _PER_SECOND) > 0.5:
-        raise SystemExit(f"The producer fell {late:.1f} s behind {_PER_SECOND:,} events a second: is the machine busy?")
+    return time.perf_counter() - started - len(lines) / _PER_SECOND
 
 
 def _measure(topics: Topics, relay: _Relay, events: int) -> None:
     starts = {topic: topics.ends(topic) for topic in (relay.task.source, relay.task.target)}
-    _feed(topics, relay, events)
+    if (behind := _feed(topics, relay, events)) > _MOST_BEHIND_SECONDS:
+        raise RuntimeError(f"The producer fell {behind:.1f} s behind {_PER_SECOND:,} a second: is the machine busy?")
     with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
         for name, (topic, offsets) in zip(("bids", "results"), starts.items(), strict=True):
             connection.register(name, topics.read(topic, offsets, times=True))
@@ -100,7 +103,7 @@ def _measure(topics: Topics, relay: _Relay, events: int) -> None:
             FROM (FROM bids WHERE price >= 100) kept FULL JOIN results USING ({", ".join(_COLUMNS)})"""
         ).fetchall()[0]
     if wrong:
-        raise SystemExit(f"{relay.engine.title} lost or changed {wrong:,} bids.")
+        raise RuntimeError(f"{relay.engine.title} lost or changed {wrong:,} bids.")
     note(f"  {relay.engine.title}: p50 {p50:.0f} ms, p99 {p99:.0f} ms")
     relay.p50_ms.append(p50)
     relay.p99_ms.append(p99)

@@ -60,7 +60,7 @@ class Totals(sg.Sink):
 
     def verify(self) -> None:
         if not self.bids or self.keys != self.bids * (self.bids - 1) // 2:
-            raise SystemExit(f"the {self.bids:,} keys that came out are not the first {self.bids:,}, once each")
+            raise RuntimeError(f"the {self.bids:,} keys that came out are not the first {self.bids:,}, once each")
 
 
 def _topology(spout: NewKeys, window: str, sink: Totals) -> sg.Topology:
@@ -84,7 +84,7 @@ def restore(bench: Bench) -> Iterator[Figure]:
         job.wait()
         sink.verify()
         if sink.bids != keys + 1:
-            raise SystemExit(f"{sink.bids:,} keys came out of {keys + 1:,}")
+            raise RuntimeError(f"{sink.bids:,} keys came out of {keys + 1:,}")
         shutil.rmtree(copy)
     yield Figure(f"Restoring {keys:,} keys", "s", seconds, target=5, at_most=True)
 

@@ -41,7 +41,7 @@ def nexmark(bench: Bench) -> Iterator[Figure]:
                     warm(file)
                 cost, rows = engines[engine].ask(*engine.arguments(task))
                 if not (_counts_agree if size else _rows_agree)(oracles[size], engine, task, rows):
-                    raise SystemExit(f"{engine.title} gave a wrong answer to q{query} on {task.events:,} events.")
+                    raise RuntimeError(f"{engine.title} gave a wrong answer to q{query} on {task.events:,} events.")
             note(f"  q{query}, {engine.title}, {task.events:,} events: {cost.cpu_seconds:.2f} s of CPU")
             return cost
 

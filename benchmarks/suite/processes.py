@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ from pathlib import Path
 
 from benchmarks.suite.environments import ROOT
 
+_TASK_SECONDS = 600
+"""An engine that takes longer over one task is taken to hang."""
 _QUIET = {"AWS_EC2_METADATA_DISABLED": "true", "SPARK_LOCAL_IP": "127.0.0.1"}
 # A child's peak memory starts at that of its parent, so an engine is started by a process that holds nothing.
 _LAUNCHER = """
@@ -48,9 +51,14 @@ class Running:
         return Cost(wall_seconds, cpu_seconds), int(rows)
 
     def reply(self, word: str) -> list[float]:
-        for line in self._process.stdout:
-            if line.startswith(f"{word} "):
-                return [float(number) for number in line.split()[1:]]
+        watchdog = threading.Timer(_TASK_SECONDS, _kill, [self._process])
+        watchdog.start()
+        try:
+            for line in self._process.stdout:
+                if line.startswith(f"{word} "):
+                    return [float(number) for number in line.split()[1:]]
+        finally:
+            watchdog.cancel()
         raise self._failure()
 
     def check_alive(self) -> None:
@@ -67,8 +75,14 @@ class Running:
                 ticks += sum(map(int, fields[11:15])) if int(fields[2]) == self._process.pid else 0
         return ticks / os.sysconf("SC_CLK_TCK")
 
-    def _failure(self) -> SystemExit:
-        return SystemExit(f"An engine ended without finishing its task:\n{self._log.read_text()[-8000:]}")
+    def _failure(self) -> RuntimeError:
+        log = self._log.read_text(errors="replace")[-8000:]
+        return RuntimeError(f"An engine ended, or ran for {_TASK_SECONDS} s, without finishing its task:\n{log}")
+
+
+def _kill(process: subprocess.Popen[str]) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group that has ended.
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 @contextmanager
@@ -83,8 +97,7 @@ def started(command: Sequence[str], environment: Mapping[str, str] | None = None
         try:
             yield Running(process, Path(log.name))
         finally:
-            with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group that has ended.
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill(process)
 
 
 def run(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Cost:
@@ -97,5 +110,5 @@ def wait_until(ready: Callable[[], bool], engine: Running, what: str, seconds: f
     while not ready():
         engine.check_alive()
         if time.monotonic() > deadline:
-            raise SystemExit(f"Gave up waiting for {what}.")
+            raise RuntimeError(f"Gave up waiting for {what}.")
         time.sleep(0.05)

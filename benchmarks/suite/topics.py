@@ -1,6 +1,7 @@
 """Fills and reads a real broker's topics, with a client that is independent of ours."""
 
 import functools
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from benchmarks.suite.bench import Case, note
 from tests.kafka_broker import KafkaBroker
 
 PARTITIONS = 4
+_SETTLE_SECONDS = 30
 
 
 class Topics:
@@ -41,9 +43,17 @@ class Topics:
                     producer.flush()
         return case.but(source=self._filled[key], servers=self.servers)
 
-    def ends(self, topic: str) -> list[int]:
-        with closing(self._consumer()) as consumer:
+    def ends(self, topic: str, isolation: str = "read_committed") -> list[int]:
+        with closing(self._consumer(isolation)) as consumer:
             return [consumer.get_watermark_offsets(TopicPartition(topic, number))[1] for number in range(PARTITIONS)]
+
+    def settle(self, topic: str) -> None:
+        """Wait for its transactions to end. The broker acknowledges a commit before it marks the partitions."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while self.ends(topic) != self.ends(topic, "read_uncommitted"):
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"A transaction on {topic} was left open.")
+            time.sleep(0.05)
 
     def read(self, topic: str, starts: Sequence[int] = (0,) * PARTITIONS, times: bool = False) -> pa.Table:
         """Its committed messages. `times` adds their timestamps, in milliseconds, as the column `appended`."""
@@ -68,9 +78,9 @@ class Topics:
     def delete(self, topic: str) -> None:
         self._broker.admin.delete_topics([topic])[topic].result()
 
-    def _consumer(self) -> Consumer:
+    def _consumer(self, isolation: str = "read_committed") -> Consumer:
         reading = {"enable.partition.eof": True, "enable.auto.commit": False, "fetch.queue.backoff.ms": 5}
-        return Consumer(self._client | reading | {"group.id": "checker", "isolation.level": "read_committed"})
+        return Consumer(self._client | reading | {"group.id": "checker", "isolation.level": isolation})
 
 
 @contextmanager

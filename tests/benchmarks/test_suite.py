@@ -7,7 +7,8 @@ import sys
 import pyarrow as pa
 import pytest
 
-from benchmarks.suite import figures, report
+from benchmarks import __main__ as command
+from benchmarks.suite import figures, files, processes, report
 from benchmarks.suite.answers import answer_of, check
 from benchmarks.suite.bench import RATE, Bench, rates
 from benchmarks.suite.bids import Bids
@@ -23,8 +24,8 @@ ROWS = {"window_start": [0, 0, 10_000], "auction": [1, 2, 1], "bids": [3, 4, 5]}
 def test_our_side_runs_at_a_tiny_size_and_saves_nothing(tmp_path):
     results = tmp_path / "results.json"
     flags = "--alone", "--scale=0.002", "--rounds=1", "--queries=2", f"--results={results}"
-    command = [sys.executable, "-m", "benchmarks", "file", "nexmark", *flags]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    words = [sys.executable, "-m", "benchmarks", "file", "nexmark", *flags]
+    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| Reference job, from a file |" in done.stdout and "| q2 |" in done.stdout
     assert not results.exists()
@@ -35,8 +36,25 @@ def test_a_run_with_another_answer_stops_the_benchmark(tmp_path):
     bench = Bench(tmp_path, tmp_path, peers=[], queries=[])
     case = bench.case(OURS, Bids(2000, shuffled=True))
     other = bench.case(OURS, Bids(2001, shuffled=True))
-    with pytest.raises(SystemExit, match=r"streamgpu.*wrong answer"):
+    with pytest.raises(RuntimeError, match=r"streamgpu.*wrong answer"):
         bench.run(dataclasses.replace(case, answer=other.answer))
+
+
+def test_a_row_that_fails_costs_no_other_row(monkeypatch, capsys):
+    monkeypatch.setattr(files, "file", lambda bench: check("peer", {}, {0: (1, 1)}))
+    monkeypatch.setattr(files, "keys", lambda bench: [Figure("Many keys", RATE, [1])])
+    monkeypatch.setattr(command.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "file", "keys", "--alone", "--scale=0.1"])
+    with pytest.raises(SystemExit, match=r"rows failed.*: file$"):
+        command.main()
+    printed = capsys.readouterr()
+    assert "peer gave a wrong answer" in printed.err and "| Many keys |" in printed.out
+
+
+def test_an_engine_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setattr(processes, "_TASK_SECONDS", 0.1)
+    with pytest.raises(RuntimeError, match="without finishing"):
+        processes.run([sys.executable, "-c", "input()"])
 
 
 def test_an_answer_ignores_order_and_types():
@@ -56,14 +74,14 @@ def test_an_answer_ignores_order_and_types():
     ],
 )
 def test_a_changed_lost_or_repeated_row_is_noticed(wrong):
-    with pytest.raises(SystemExit, match="wrong answer"):
+    with pytest.raises(RuntimeError, match="wrong answer"):
         check("peer", answer_of(wrong), answer_of(pa.table(ROWS)))
 
 
 def test_only_windows_that_no_watermark_closed_may_be_missing():
     expected, found = answer_of(pa.table(ROWS)), answer_of(pa.table(ROWS).slice(0, 2))
     check("peer", found, expected, open_until_ms=21_000)
-    with pytest.raises(SystemExit, match="window 10000"):
+    with pytest.raises(RuntimeError, match="window 10000"):
         check("peer", found, expected, open_until_ms=25_000)
 
 
