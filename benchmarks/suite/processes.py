@@ -105,8 +105,8 @@ def run(command: Sequence[str], environment: Mapping[str, str] | None = None) ->
         return Cost(*launcher.reply("tree"))
 
 
-def wait_until(ready: Callable[[], bool], engine: Running, what: str, seconds: float = 120) -> None:
-    deadline = time.monotonic() + seconds
+def wait_until(ready: Callable[[], bool], engine: Running, what: str) -> None:
+    deadline = time.monotonic() + _TASK_SECONDS
     while not ready():
         engine.check_alive()
         if time.monotonic() > deadline:
