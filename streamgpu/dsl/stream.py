@@ -19,6 +19,7 @@ from streamgpu.dsl import checks
 from streamgpu.dsl.iterating import Iterating
 from streamgpu.dsl.joining import Joining
 from streamgpu.dsl.nodes import add_node, automatic_name, free_name
+from streamgpu.dsl.ordering import Ordering
 from streamgpu.dsl.scoring import Scoring
 from streamgpu.expr.api import Expr, as_expr, col
 from streamgpu.expr.resolve import Typed, resolve
@@ -53,7 +54,7 @@ class Input:
     _edge: Edge
 
 
-class Stream(Iterating, Joining, Scoring):
+class Stream(Iterating, Joining, Ordering, Scoring):
     """Rows of one schema, on their way from a spout or a bolt. Any number of bolts and sinks may read it."""
 
     def __init__(self, graph: Graph, port: Port) -> None:

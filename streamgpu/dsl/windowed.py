@@ -12,8 +12,8 @@ from streamgpu.core.time import Duration
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
 from streamgpu.dsl.aggregating import ROWS, Grouped, add_aggregate, add_whole_windows
-from streamgpu.dsl.joining import KeyedJoining, WindowedJoining
 from streamgpu.dsl.nodes import add_node, free_name
+from streamgpu.dsl.ordering import KeyedOrdering, WindowedOrdering
 from streamgpu.dsl.scoring import KeyedScoring
 from streamgpu.dsl.stream import Stream
 from streamgpu.dsl.timing import require_time
@@ -27,7 +27,7 @@ from streamgpu.operators.windows import Window
 from streamgpu.planner.graph import Edge, Port, Process
 
 
-class KeyedStream(KeyedJoining, KeyedScoring):
+class KeyedStream(KeyedOrdering, KeyedScoring):
     """What `Stream.key_by` returns."""
 
     def __init__(
@@ -86,7 +86,7 @@ class KeyedStream(KeyedJoining, KeyedScoring):
         raise AttributeError(f"key_by() is followed by .window(...).aggregate(...) or the like, not by .{name}")
 
 
-class WindowedStream(WindowedJoining):
+class WindowedStream(WindowedOrdering):
     """What `window` returns."""
 
     def __init__(
