@@ -9,15 +9,17 @@ from streamgpu.checkpoints.model import StoredBolt, TaskState
 from streamgpu.columns import convert, scan, select
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import Kind, kind_of
-from streamgpu.core.time import BEFORE_ALL_US
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.devices.base import Lane
 from streamgpu.expr.identity import identity, readable
 from streamgpu.kernels.kernel import Kernel
+from streamgpu.kernels.lang import INT_MAX
 from streamgpu.operators.base import StatefulOperator
 from streamgpu.operators.rows.carried import Carried, from_part, stored_schema, to_part
 from streamgpu.operators.spec import Intake, StatefulSpec, Use
 from streamgpu.state import buckets, strings
 from streamgpu.state.rows import keys, runs, sorting, spans, store, words
+from streamgpu.state.rows.waiting import WaitingRows
 
 SLACK_ROWS = 1 << 12
 """Garbage that is not worth a sweep."""
@@ -126,3 +128,35 @@ class Keeper(StatefulOperator):
         self._watermark_us = max(facts["watermark_us"] for facts in stored.facts)
         for name in self._parts:
             self._load(name, (from_part(batch) for batch in read(name) if batch.num_rows))
+
+
+class InOrderKeeper(Keeper):
+    """Holds rows until the watermark passes them, and handles them in event order. Keys last for `memory_us`."""
+
+    def __init__(self, spec: KeepingSpec, use: Use, lane: Lane, memory_us: int | None) -> None:
+        super().__init__(spec, use, lane)
+        (self._carried,) = spec.carried(use)
+        self._memory_us = memory_us
+        self._waiting = WaitingRows(self._carried.schema, self._carried.order, lane)
+        self._sweep_at_us = BEFORE_ALL_US
+
+    @abstractmethod
+    def _handle(self, batch: Batch) -> Batch:
+        """Take the next rows, in event order, and return their output."""
+
+    @abstractmethod
+    def _sweep(self) -> None:
+        """Free the keys that have expired."""
+
+    def process(self, batch: Batch) -> Iterable[Batch]:
+        self._waiting.add(self._carried.received(batch, self._lane))
+        return ()
+
+    def _advance(self) -> Iterator[Batch]:
+        if not self._carried.timed and self._watermark_us < AFTER_ALL_US:
+            return
+        yield from map(self._handle, self._waiting.release(self._watermark_us))
+        # By then each key has expired or has had a row since the last sweep, so sweeps cost little for each row.
+        if self._watermark_us >= self._sweep_at_us:
+            self._sweep()
+            self._sweep_at_us = min(self._watermark_us + (self._memory_us or INT_MAX), AFTER_ALL_US)

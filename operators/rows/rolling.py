@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from streamgpu.columns.batch import Batch
-from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
+from streamgpu.core.time import AFTER_ALL_US, format_duration
 from streamgpu.devices.base import Lane
 from streamgpu.expr.features import Feature
 from streamgpu.expr.program import Program, Project
@@ -16,7 +16,7 @@ from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 from streamgpu.operators.rows.carried import Carried, Source, extended, listed, stable_names
 from streamgpu.operators.rows.history import History, history_schema, input_name
-from streamgpu.operators.rows.keeping import Keeper, KeepingSpec, Parts, Settings, arrow_lines
+from streamgpu.operators.rows.keeping import InOrderKeeper, Keeper, KeepingSpec, Parts, Settings, arrow_lines
 from streamgpu.operators.spec import Site, Use
 from streamgpu.state.rows import moving
 from streamgpu.state.rows.waiting import WaitingRows
@@ -79,38 +79,23 @@ class Rolling(KeepingSpec):
         return f"forgetting after {format_duration(self.forget_us)}" if self.forget_us else "never forgetting a key"
 
 
-class _Roller(Keeper):
+class _Roller(InOrderKeeper):
     def __init__(self, spec: Rolling, use: Use, lane: Lane) -> None:
-        super().__init__(spec, use, lane)
-        (carried,) = spec.carried(use)
-        self._carried = carried
-        self._forget_us = spec.forget_us
+        super().__init__(spec, use, lane, spec.forget_us)
         self._programs = spec.programs(use)
-        self._waiting = WaitingRows(carried.schema, carried.order, lane)
         self._histories = {
-            name: History(use.bolt, carried, round, spec.forget_us, lane) for name, round in spec.rounds.items()
+            name: History(use.bolt, self._carried, round, spec.forget_us, lane) for name, round in spec.rounds.items()
         }
-        self._sweep_at_us = BEFORE_ALL_US
 
     @property
     def state_bytes(self) -> int:
         return self._waiting.held_bytes + sum(history.held_bytes for history in self._histories.values())
 
-    def process(self, batch: Batch) -> Iterable[Batch]:
-        self._waiting.add(self._carried.received(batch, self._lane))
-        return ()
+    def _sweep(self) -> None:
+        for history in self._histories.values():
+            history.sweep(self._least_us())
 
-    def _advance(self) -> Iterator[Batch]:
-        if not self._carried.timed and self._watermark_us < AFTER_ALL_US:
-            return
-        yield from map(self._roll, self._waiting.release(self._watermark_us))
-        # By then each key has expired or has had a row since the last sweep, so sweeps cost little for each row.
-        if self._watermark_us >= self._sweep_at_us:
-            for history in self._histories.values():
-                history.sweep(self._least_us())
-            self._sweep_at_us = min(self._watermark_us + (self._forget_us or INT_MAX), AFTER_ALL_US)
-
-    def _roll(self, batch: Batch) -> Batch:
+    def _handle(self, batch: Batch) -> Batch:
         known = Batch(batch.rows, self._carried.renamed(batch) | batch.select(self._carried.passed).columns)
         made = Batch(batch.rows, {})
         for history, program in zip(self._histories.values(), self._programs, strict=True):
@@ -122,7 +107,7 @@ class _Roller(Keeper):
         """Return how late a key's last row must be for the key to be remembered."""
         if self._watermark_us == AFTER_ALL_US:
             return INT_MAX
-        return INT_MIN if self._forget_us is None else self._watermark_us - self._forget_us + 1
+        return INT_MIN if self._memory_us is None else self._watermark_us - self._memory_us + 1
 
     def _save(self, part: str) -> Iterable[Batch]:
         return self._histories[part].live(self._least_us()) if part in self._histories else self._waiting.peek()

@@ -1,21 +1,20 @@
 """Drops a row if one of its key was kept a short time before it. Rows are judged in event order."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from streamgpu.columns.batch import TIME, Batch
-from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
+from streamgpu.core.time import AFTER_ALL_US, format_duration
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN, Bytes, Longs, thread_count, thread_index
 from streamgpu.operators.rows.carried import Carried, Source, listed, stable_names
-from streamgpu.operators.rows.keeping import Keeper, KeepingSpec, Parts, Settings
+from streamgpu.operators.rows.keeping import InOrderKeeper, Keeper, KeepingSpec, Parts, Settings
 from streamgpu.operators.spec import Site, Use
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.sorting import segments_of
-from streamgpu.state.rows.waiting import WaitingRows
 from streamgpu.state.rows.words import Words, allocated, picked, put, where, words_of
 
 _SEEN, _KEPT_AT, _STATE_WORDS = range(3)
@@ -76,45 +75,31 @@ class Unique(KeepingSpec):
         return "for ever" if self.within_us is None else f"within {format_duration(self.within_us)}"
 
 
-class _Deduplicator(Keeper):
+class _Deduplicator(InOrderKeeper):
     def __init__(self, spec: Unique, use: Use, lane: Lane) -> None:
-        super().__init__(spec, use, lane)
-        self._within_us = spec.within_us
-        (self._carried,) = spec.carried(use)
-        self._waiting = WaitingRows(self._carried.schema, self._carried.order, lane)
+        super().__init__(spec, use, lane, spec.within_us)
         self._keys = KeyIndex(self._carried.key_schema(), lane, state_words=_STATE_WORDS)
-        self._sweep_at_us = BEFORE_ALL_US
 
     @property
     def state_bytes(self) -> int:
         return self._waiting.held_bytes + self._keys.held_bytes
 
-    def process(self, batch: Batch) -> Iterable[Batch]:
-        self._waiting.add(self._carried.received(batch, self._lane))
-        return ()
+    def _sweep(self) -> None:
+        self._keys.keep(self._live())
 
-    def _advance(self) -> Iterator[Batch]:
-        if not self._carried.timed and self._watermark_us < AFTER_ALL_US:
-            return
-        yield from map(self._judge, self._waiting.release(self._watermark_us))
-        # By then each key has expired or has had a row since the last sweep, so sweeps cost little for each row.
-        if self._watermark_us >= self._sweep_at_us:
-            self._keys.keep(self._live())
-            self._sweep_at_us = min(self._watermark_us + (self._within_us or INT_MAX), AFTER_ALL_US)
-
-    def _judge(self, batch: Batch) -> Batch:
+    def _handle(self, batch: Batch) -> Batch:
         lane, carried, store = self._lane, self._carried, self._keys.keys
         ids, keep = self._keys.add(carried.keys_of(batch)), lane.allocate(batch.rows)
         groups = segments_of(ids, lane)
         rows = groups.starts.buffer, groups.order.buffer, ids.buffer, words_of(batch, TIME, lane).buffer
         state = store.spare(0).buffer, store.width
-        lane.launch(judge_repeats, groups.count, groups.count, *rows, self._within_us or INT_MAX, *state, keep)
+        lane.launch(judge_repeats, groups.count, groups.count, *rows, self._memory_us or INT_MAX, *state, keep)
         return Batch(batch.rows, carried.renamed(batch) | batch.select(carried.passed).columns, keep)
 
     def _live(self) -> Words:
         if self._watermark_us == AFTER_ALL_US:
             return allocated(0, self._lane)
-        least_us = INT_MIN if self._within_us is None else self._watermark_us - self._within_us + 1
+        least_us = INT_MIN if self._memory_us is None else self._watermark_us - self._memory_us + 1
         return where(self._keys.keys.spare(_KEPT_AT), self._lane, least_us)
 
     def _save(self, part: str) -> Iterator[Batch]:
