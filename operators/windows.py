@@ -5,9 +5,9 @@ from numbers import Integral
 from typing import Literal
 
 from streamgpu.core.location import mistake
-from streamgpu.core.time import MILLISECOND_US, SECOND_US, Duration, format_duration, parse_duration
+from streamgpu.core.time import DAY_SECONDS, MILLISECOND_US, SECOND_US, Duration, format_duration, parse_duration
 from streamgpu.expr.errors import ExpressionError
-from streamgpu.expr.host.zones import DAY_SECONDS, find_zone
+from streamgpu.expr.host.zones import find_zone
 
 _MAX_ROWS = 1 << 62
 

@@ -18,10 +18,10 @@ from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Longs, thread_count, thread_index
 from streamgpu.operators.base import StatefulOperator
 from streamgpu.operators.summary.tally import EARLIEST, LATEST, Blueprint, Picked, Tally
+from streamgpu.state.layout import BOUND
 from streamgpu.state.panes import Panes
 from streamgpu.state.rows.words import allocated, words_of
 
-BOUND = pa.timestamp("ms", "UTC")
 START, END = "window_start", "window_end"
 
 

@@ -10,11 +10,12 @@ from streamgpu.core.time import AFTER_ALL_US, MAX_DURATION_US, MILLISECOND_US
 from streamgpu.devices.base import Lane
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN, Bytes, Longs, thread_count, thread_index
-from streamgpu.operators.summary.base import BOUND, END, START, Summary, Work
+from streamgpu.operators.summary.base import END, START, Summary, Work
 from streamgpu.operators.summary.changes import Changes
 from streamgpu.operators.summary.days import Days
 from streamgpu.operators.summary.tally import Picked, Tally
 from streamgpu.operators.windows import Window
+from streamgpu.state.layout import BOUND
 from streamgpu.state.panes import Panes, first_window, last_window
 from streamgpu.state.records import PANE
 from streamgpu.state.rows.words import Words, allocated

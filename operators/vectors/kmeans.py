@@ -24,9 +24,9 @@ from streamgpu.kernels.lang import Floats, Longs, atomic_add_float, thread_count
 from streamgpu.operators.base import StatefulOperator
 from streamgpu.operators.rows.carried import stored_schema, stored_type
 from streamgpu.operators.spec import Intake, Site, StatefulSpec, Use
-from streamgpu.operators.summary.base import BOUND
 from streamgpu.operators.vectors import search
 from streamgpu.operators.vectors.features import Features
+from streamgpu.state.layout import BOUND
 
 ASSIGNED = pa.schema({"cluster": pa.int64(), "distance": pa.float64()})
 _ROW = "row."

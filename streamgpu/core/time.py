@@ -10,6 +10,7 @@ Duration = str | timedelta
 
 MILLISECOND_US = 1_000
 SECOND_US = 1_000_000
+DAY_SECONDS = 86_400
 
 # Event times lie strictly between these two, which leaves room to add or subtract any duration in 64 bits.
 BEFORE_ALL_US = -(1 << 62)
@@ -24,8 +25,8 @@ _UNITS_US = {
     "s": SECOND_US,
     "m": 60 * SECOND_US,
     "h": 3_600 * SECOND_US,
-    "d": 86_400 * SECOND_US,
-    "w": 7 * 86_400 * SECOND_US,
+    "d": DAY_SECONDS * SECOND_US,
+    "w": 7 * DAY_SECONDS * SECOND_US,
 }
 _PART = re.compile(r"(\d+(?:\.\d+)?)\s*(us|ms|s|m|h|d|w)\s*")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

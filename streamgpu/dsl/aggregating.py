@@ -15,10 +15,11 @@ from streamgpu.expr.aggregate import AggregateCall, columns_in, signed, split_ag
 from streamgpu.expr.api import Expr, col, count, when
 from streamgpu.expr.resolve import Typed, resolve
 from streamgpu.operators.collector import MAIN
-from streamgpu.operators.summary.base import BOUND, END, START
+from streamgpu.operators.summary.base import END, START
 from streamgpu.operators.summary.recipes import Recipe, WholeRows, recipe_of
 from streamgpu.operators.summary.spec import Schedule, Summarise
 from streamgpu.planner.graph import Aggregate, Edge, Port
+from streamgpu.state.layout import BOUND
 
 ROWS = " rows"
 """The column of a whole window's rows. The space keeps it apart from users' names."""

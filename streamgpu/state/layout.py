@@ -14,7 +14,8 @@ from streamgpu.state.records import KEYS
 NULL_BITS = 32
 """How many keys one word marks as null. The header serves the first so many, and more words follow the keys."""
 
-_BOUND = pa.timestamp("ms", "UTC")
+BOUND = pa.timestamp("ms", "UTC")
+"""The type of a window's start and end."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ class Layout:
         self.partial = [*key_outputs, *self.parts, Output(TIME, pa.int64(), "pane_end(record[PANE], every, cut) - 1")]
         """The partial form: a row for each key and pane, stamped with the pane's last instant."""
         self.results = [
-            Output("window_start", _BOUND, "last_window(record[PANE]) * every_ms"),
-            Output("window_end", _BOUND, "last_window(record[PANE]) * every_ms + size_ms"),
+            Output("window_start", BOUND, "last_window(record[PANE]) * every_ms"),
+            Output("window_end", BOUND, "last_window(record[PANE]) * every_ms + size_ms"),
             *key_outputs,
             *(self._result(*measure) for measure in measures),
             Output(TIME, pa.int64(), "(last_window(record[PANE]) * every_ms + size_ms) * MILLISECOND_US - 1"),

@@ -36,6 +36,12 @@ CLAIMED = 1 << 31
 INDEX = CLAIMED - 1
 MAX_RECORDS = 1 << 30
 
+TABLE_SEED = hash("streamgpu")
+"""Differs between processes, as Python's own hashes do, so that colliding keys are hard to prepare.
+
+It is passed to kernels as an argument. One that named it would be compiled again in every process.
+"""
+
 BLOCK_ROWS = 128
 """How many rows the CPU prefetches for at a time: a word for each fills `scratch`."""
 ZONE_RECORDS = 64

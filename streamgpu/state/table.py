@@ -20,12 +20,9 @@ from streamgpu.state import records, strings
 from streamgpu.state.buckets import scan_kernels, sort_items
 from streamgpu.state.layout import Layout, Output
 from streamgpu.state.panes import Panes
-from streamgpu.state.records import BLOCK_ROWS, MAX_RECORDS, ZONE_RECORDS
+from streamgpu.state.records import BLOCK_ROWS, MAX_RECORDS, TABLE_SEED, ZONE_RECORDS
 from streamgpu.state.rows.words import NO_ROW, Words, allocated, numbered, put
 from streamgpu.state.source import find_kernel, insert_kernels
-
-_SEED = hash("streamgpu")
-"""Differs between processes, as Python's own hashes do, so that colliding keys are hard to prepare."""
 
 _MIN_RECORDS = 1 << 10
 _SMALL_RECORDS = 1 << 16
@@ -236,7 +233,7 @@ class Table:
 
     def _keys_of(self, batch: Batch) -> list[Argument]:
         keys = [batch.words((name,), self._lane) for name in self.layout.keys.names]
-        rows: list[Argument] = [_SEED, *self._panes.arguments, int(self._panes.gaps), self._sealed, batch.keep]
+        rows: list[Argument] = [TABLE_SEED, *self._panes.arguments, int(self._panes.gaps), self._sealed, batch.keep]
         rows.append(batch.words((TIME,), self._lane).values)
         return rows + [buffer for column in keys for buffer in (column.values, column.valid)]
 

@@ -29,7 +29,7 @@ from streamgpu.expr.types import (
 )
 from streamgpu.kernels.lang import signed
 
-_MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _IN_ARROW = {"==": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
 _BY_DOMAINS: dict[tuple[pa.DataType, pa.DataType], Callable[..., int]] = {
     (FLOAT64, FLOAT64): numbers.compare_floats,
@@ -63,7 +63,7 @@ def compare(op: str, left: Term, right: Term) -> Term:
         order = call(INT64, text.compare_text, left, right)
     elif families <= TEMPORAL and tick_ns(left.type) != tick_ns(right.type):
         if tick_ns(left.type) < tick_ns(right.type):
-            left, right, op = right, left, _MIRRORED[op]
+            left, right, op = right, left, MIRRORED[op]
         order = call(INT64, numbers.compare_scaled, left, constant(tick_ns(left.type) // tick_ns(right.type)), right)
     elif families == {Family.BOOL}:
         return compare(op, cast(left, INT64), cast(right, INT64))
@@ -71,7 +71,7 @@ def compare(op: str, left: Term, right: Term) -> Term:
         return compute(BOOL, f"{{0}} {op} {{1}}", left, right)
     else:
         if (_domain(left), _domain(right)) not in _BY_DOMAINS:
-            left, right, op = right, left, _MIRRORED[op]
+            left, right, op = right, left, MIRRORED[op]
         order = call(INT64, _BY_DOMAINS[_domain(left), _domain(right)], left, right)
     return compute(BOOL, f"{{0}} {op} 0", order)
 
@@ -137,5 +137,5 @@ def clip(term: Term, low: Term, high: Term) -> Term:
 FUNCTIONS: dict[str, Callable[..., Term]] = {
     "is_in": is_in,
     "clip": clip,
-    **{op: partial(compare, op) for op in _MIRRORED},
+    **{op: partial(compare, op) for op in MIRRORED},
 }

@@ -16,7 +16,7 @@ from streamgpu.expr.types import BOOL, FLOAT64, INT64, UINT64, Family
 
 _NUMBERS = (Family.INTEGER, Family.FLOAT, Family.DECIMAL)
 _DECIMAL128_DIGITS, _DECIMAL256_DIGITS = 38, 76
-_MAX_DECIMALS = 308
+MAX_DECIMALS = 308
 
 
 def _as_float(term: Term) -> Term:
@@ -66,7 +66,7 @@ def round_to(term: Term, decimals: int, mode: str) -> Term:
         return _of_decimal(term, "round", ndigits=decimals, round_mode=mode if to_even else "half_towards_infinity")
     if term.family is Family.INTEGER:
         return term
-    scale = literal(float(10 ** min(decimals, _MAX_DECIMALS)), FLOAT64)
+    scale = literal(float(10 ** min(decimals, MAX_DECIMALS)), FLOAT64)
     return call(FLOAT64, numbers.round_half_to_even if to_even else numbers.round_half_away_from_zero, term, scale)
 
 

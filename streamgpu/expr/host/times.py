@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from streamgpu.core.time import DAY_SECONDS
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.host.strings import join
-from streamgpu.expr.host.zones import DAY_SECONDS, find_zone, from_wall_seconds, periods_of
+from streamgpu.expr.host.zones import find_zone, from_wall_seconds, periods_of
 from streamgpu.expr.types import SECOND_NS, bounds, tick_ns, zone_of
 from streamgpu.kernels.lang import INT_MAX
 

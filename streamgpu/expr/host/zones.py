@@ -14,12 +14,12 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import numpy as np
 from numpy.typing import NDArray
 
+from streamgpu.core.time import DAY_SECONDS
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.rows.calendar import ERA_DAYS
 
 Seconds = NDArray[np.int64]
 
-DAY_SECONDS = 86_400
 _BLOCK_SECONDS = 366 * DAY_SECONDS
 _FIRST_CHANGE = -5_364_662_400  # In 1800. No zone changed earlier.
 _REGULAR_FROM = 4_102_444_800  # In 2100. From then on every zone follows a rule, and so repeats with the calendar.

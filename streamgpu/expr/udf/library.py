@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+from streamgpu.expr.functions.maths import MAX_DECIMALS
 from streamgpu.expr.udf.code import Unsupported, Value, Writer, name_of, widened
 from streamgpu.expr.udf.operations import binary, compare, pick, unary
 
-_MAX_DECIMALS = 308
 _OF_ONE = ("sqrt", "exp", "expm1", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan")
 _OF_ONE_MORE = ("sinh", "cosh", "tanh", "erf")
 
@@ -54,7 +54,7 @@ def _round(out: Writer, value: Value, digits: Value | None = None) -> Value:
         raise Unsupported("the digits of round() must be a constant, zero or more")
     if value.type in (bool, int):
         return out.let(int, index_of(out, value))
-    scale = float(10 ** min(int(digits.text), _MAX_DECIMALS))
+    scale = float(10 ** min(int(digits.text), MAX_DECIMALS))
     return out.let(float, f"round_half_to_even({_float(out, value)}, {scale!r})")
 
 

@@ -1,11 +1,11 @@
 """Python's operators on values, with the rules that expressions have for overflow and division."""
 
+from streamgpu.expr.functions.comparison import MIRRORED
 from streamgpu.expr.functions.integers import OVERFLOWS
 from streamgpu.expr.udf.code import Unsupported, Value, Writer, common, name_of, widened
 
 _OVERFLOW_TESTS = {"+": "add_overflows", "-": "subtract_overflows", "*": "multiply_overflows"}
 _BITWISE = ("&", "|", "^")
-_MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 def binary(out: Writer, op: str, left: Value, right: Value) -> Value:
@@ -79,7 +79,7 @@ def compare(out: Writer, op: str, left: Value, right: Value) -> Value:
     if shared is str:
         return out.let(bool, f"compare_text({left.text}, {right.text}) {op} 0")
     if left.type is float and right.type is int:
-        left, right, op = right, left, _MIRRORED[op]
+        left, right, op = right, left, MIRRORED[op]
     if left.type is int and right.type is float and not _is_small_literal(left):
         ordered = "" if op == "!=" else f" & ({right.text} == {right.text})"
         return out.let(bool, f"(compare_int_float({left.text}, {right.text}) {op} 0){ordered}")

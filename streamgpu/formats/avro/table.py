@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.column import WORD_BYTES, Kind, kind_of
+from streamgpu.core.time import DAY_SECONDS
 from streamgpu.formats.avro import read
 from streamgpu.formats.avro.schema import Type
 from streamgpu.formats.fit import fits, mismatch
-from streamgpu.formats.json.table import DAY_SECONDS, TICKS, Constant
+from streamgpu.formats.json.table import TICKS, Constant
 from streamgpu.kernels.lang import INT_MAX, INT_MIN, signed
 
 _SIZED = {"boolean": (read.BOOLEAN, 1), "float": (read.FLOAT, 4), "double": (read.DOUBLE, 8)}

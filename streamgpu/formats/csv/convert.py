@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from streamgpu.columns.column import WORD_BYTES, Kind, kind_of
 from streamgpu.core.location import mistake
+from streamgpu.core.time import DAY_SECONDS
 from streamgpu.devices.cpu import HOST
 from streamgpu.formats.base import Rows
 from streamgpu.formats.csv.cells import BAD, FRACTION, INTEGER, PADDING, VALUE, read_cells
-from streamgpu.formats.json.table import DATE, DAY_SECONDS, TICKS, TIME_OF_DAY, TIMESTAMP
+from streamgpu.formats.json.table import DATE, TICKS, TIME_OF_DAY, TIMESTAMP
 from streamgpu.formats.rejects import cast_each
 from streamgpu.kernels.lang import INT_MAX, INT_MIN, signed
 

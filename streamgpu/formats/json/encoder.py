@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.core.location import mistake
+from streamgpu.core.time import DAY_SECONDS
 from streamgpu.devices.cpu import HOST
 from streamgpu.formats.json import write
-from streamgpu.formats.json.table import DAY_SECONDS, TICKS
+from streamgpu.formats.json.table import TICKS
 from streamgpu.formats.json.vectors import WIDTH
 
 _UTC_LETTER = ord("Z")

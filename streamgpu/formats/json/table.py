@@ -14,6 +14,7 @@ import pyarrow as pa
 from streamgpu.columns.column import WORD_BYTES, kind_of
 from streamgpu.columns.types import decoded
 from streamgpu.core.location import mistake
+from streamgpu.core.time import DAY_SECONDS
 from streamgpu.devices.base import Buffer, Lane
 from streamgpu.formats.json import tokens
 from streamgpu.kernels.lang import INT_MAX, SCRATCH_BYTES, inline, signed
@@ -48,7 +49,6 @@ NO_NODE = -1
 MAX_NAME_BYTES = SCRATCH_BYTES - WORD_BYTES
 
 TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-DAY_SECONDS = 86_400
 
 _MIX = signed(0x9E3779B97F4A7C15)
 _FLOATS = {16: (11, 16), 32: (24, 128), 64: (53, 1024)}

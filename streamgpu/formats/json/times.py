@@ -1,7 +1,8 @@
 """Reads ISO 8601 dates and times, in kernels."""
 
+from streamgpu.core.time import DAY_SECONDS
 from streamgpu.expr.rows.calendar import EPOCH_DAY
-from streamgpu.formats.json.table import DATE, DAY_SECONDS, TIME_OF_DAY
+from streamgpu.formats.json.table import DATE, TIME_OF_DAY
 from streamgpu.formats.json.tokens import (
     BAD_TIME,
     COLON,

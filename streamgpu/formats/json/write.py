@@ -3,9 +3,9 @@
 A step is `STEP_WORDS` words. It writes a fixed text (punctuation and a key), and then one value of an Arrow array.
 """
 
+from streamgpu.core.time import DAY_SECONDS
 from streamgpu.expr.rows.calendar import EPOCH_DAY, ERA_DAYS
 from streamgpu.formats.json.scan import skip_plain
-from streamgpu.formats.json.table import DAY_SECONDS
 from streamgpu.formats.json.text import RAW_BYTE, SHORT_LETTERS, SHORT_VALUES, utf8_length
 from streamgpu.formats.json.tokens import (
     BACKSLASH,

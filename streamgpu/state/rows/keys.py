@@ -26,6 +26,7 @@ from streamgpu.kernels.lang import (
     thread_index,
 )
 from streamgpu.state.hashing import GOLDEN, mix
+from streamgpu.state.records import TABLE_SEED
 from streamgpu.state.rows.store import RowStore
 from streamgpu.state.rows.words import NO_ROW, Words, allocated, numbered
 from streamgpu.state.strings import hash_string, same_string
@@ -37,9 +38,6 @@ _TAG = -1 << 32
 _SLOTS_AHEAD = 16
 _MIN_SLOTS = 128
 _MAX_KEYS = 1 << 30
-
-_SEED = hash("streamgpu")
-"""Differs between processes, as Python's own hashes do, so that colliding keys are hard to prepare."""
 
 
 @inline
@@ -191,6 +189,6 @@ class KeyIndex:
     def _probe(self, action: int, keys: Buffer, rows: int, added: Buffer | None, lane: Lane) -> Words:
         store, ids = self.keys, allocated(rows, lane)
         layout = self._barred, store.cells.start, store.cells.stop, store.width
-        table = _SEED, self._slots, 65 - (self._slots.size // WORD_BYTES).bit_length(), store.records
+        table = TABLE_SEED, self._slots, 65 - (self._slots.size // WORD_BYTES).bit_length(), store.records
         lane.launch(probe_slots, rows, action, rows, keys, *layout, *table, ids.buffer, added)
         return ids

@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from streamgpu.columns.column import WORD_BYTES
 from streamgpu.core.errors import StateLimitError
 from streamgpu.devices.cpu import HOST
+from streamgpu.state.records import TABLE_SEED
 from streamgpu.state.user.index import MAX_ROWS, describe, move_slots, probe_keys
 from streamgpu.state.user.log import Growing, Log
-
-_SEED = hash("streamgpu")
-"""Differs between processes, so that colliding keys are hard to prepare."""
 
 _MIN_SLOTS = 1 << 6
 _SPARE_BYTES = 256 << 10
@@ -97,7 +95,7 @@ class KeyedRows:
         count = len(keys[0])
         found, counts = HOST.allocate(count * WORD_BYTES), HOST.write([0, 0])
         columns = self._keys, describe(keys), describe(self.logged.columns[: self._keys])
-        table = _SEED, self._slots, _shift(self._slots), self._live.buffer
+        table = TABLE_SEED, self._slots, _shift(self._slots), self._live.buffer
         HOST.launch(probe_keys, 1, action, count, *columns, first, *table, found, counts)
         taken, died = HOST.read(counts)
         self._taken_slots += taken
