@@ -31,10 +31,19 @@ def _cell(column: str, scalar: pa.Scalar) -> str | None:
     if _SECRET_COLUMN.search(column):
         return "***"
     try:
-        text = _text(scalar.as_py())
+        text = _text(_with_objects(scalar.as_py()))
     except (ValueError, OverflowError, pa.ArrowException):  # Python has no nanoseconds, and no year after 9999.
         text = f"{getattr(scalar, 'value', '?')} as {scalar.type}"
     return mask(text[: 2 * _LONGEST_CELL])[:_LONGEST_CELL] + ("…" if len(text) > _LONGEST_CELL else "")
+
+
+def _with_objects(value: object) -> object:
+    """Arrow gives a map as a list of pairs, in which no name would mark a secret."""
+    if isinstance(value, dict):
+        return {name: _with_objects(each) for name, each in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        return {_text(key): _with_objects(each) for key, each in value}
+    return list(map(_with_objects, value)) if isinstance(value, list) else value
 
 
 def _text(value: object) -> str:

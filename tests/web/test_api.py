@@ -265,8 +265,16 @@ def test_samples_are_small_and_show_any_type_but_no_secret():
         ("host=db password=hunter2 port=1", "host=db password=*** port=1"),
         ("/feed?access_token=hunter2&page=2", "/feed?access_token=***&page=2"),
         ("max_tokens=5", "max_tokens=5"),
+        ('Client(api_key=str("hunter2"))', 'Client(api_key=str("***"))'),
+        ("api_key = b'hunter2'", "api_key = b'***'"),
+        (json.dumps({"body": json.dumps({"token": 'hun"ter2'}), "n": 1}), r'{"body": "{\"token\": ***", "n": 1}'),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_secret_that_is_cut_short_long_or_unquoted_is_masked(text, shown):
     assert as_text([(1.0, pa.record_batch({"payload": [text]}))])["rows"] == [[shown]]
+
+
+def test_a_map_is_shown_as_an_object_and_its_secrets_are_masked():
+    headers = pa.array([[[("password", "hunter2")]]], pa.list_(pa.map_(pa.string(), pa.string())))
+    assert as_text([(1.0, pa.record_batch({"headers": headers}))])["rows"] == [['[{"password": "***"}]']]
