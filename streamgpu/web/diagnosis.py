@@ -60,6 +60,7 @@ def verdict(job: Facts) -> dict[str, str]:
     latency, target = job["latency_seconds"], job["latency_target_seconds"]
     if latency and latency["p50"] > target:
         late = f"Half of the results take over {_ms(latency['p50'])}, against a target of {_ms(target)}."
+        advice = advice or "No stage is at its limit. Look for other work on the same cores, or a call that is slow."
         return _verdict("warning", "Over its latency target", f"{late} {why}", advice)
     if blamed:
         return _verdict("warning", "At its limit", why, advice)
@@ -69,8 +70,14 @@ def verdict(job: Facts) -> dict[str, str]:
     return _verdict("good", "Keeping up", f'The busiest stage, "{name}", works {stages[name]["busy"]:.0%} of the time.')
 
 
+def described(name: str, stage: Facts) -> str:
+    """A stage bears the name of its head, but its time may go to any bolt that is fused into it."""
+    fused = ", ".join(f'"{bolt}"' for bolt in stage["bolts"])
+    return f'{stage["kind"]} "{name}"' + (f" (with {fused})" if fused else "")
+
+
 def _blame(name: str, stage: Facts) -> tuple[str, str]:
-    why = f'The bottleneck is {stage["kind"]} "{name}", which works {stage["busy"]:.0%} of the time.'
+    why = f"The bottleneck is {described(name, stage)}, which works {stage['busy']:.0%} of the time."
     *others, busiest = sorted(task["busy"] for task in stage["tasks"])
     if stage["kind"] == "sink":
         return why, "A sink has one task: speed up what it writes to, or send it fewer rows."
@@ -78,10 +85,10 @@ def _blame(name: str, stage: Facts) -> tuple[str, str]:
         return why, f"It cannot have more tasks, since {stage['fixed']}. Send it fewer rows, or make it cheaper."
     if stage["keyed"] and others and sum(others) / len(others) < _SKEW * busiest:
         return why, "One task has most of the work, so more will not help. Look for a hot key, and spread it out."
-    if stage["kind"] == "spout":
-        return why, "It needs more cores: raise threads, use a cluster, or read fewer columns."
     if stage["python"]:
         return why, "Give it more tasks if it waits or uses Arrow or NumPy. Pure Python needs more workers instead."
+    if stage["kind"] == "spout":
+        return why, "It needs more cores: raise threads, use a cluster, or read fewer columns."
     return why, "Give it more tasks, and more threads if every core is busy."
 
 

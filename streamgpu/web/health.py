@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from streamgpu.core.time import SECOND_US, format_time
 from streamgpu.runtime.view import View
+from streamgpu.web.diagnosis import described
 
 _SLACK = 4
 """What has finished before may take this many times as long before it counts as stuck."""
@@ -34,11 +35,7 @@ class Health:
         self._now, state = now, view["state"]
         if state in ("failed", "failing", "restarting"):
             self._seen.clear()
-            if failed := list(self._checkpoints(view, [])):
-                return failed
-            if state == "restarting":
-                return [Problem("failed", f"The job is restarting after {view['error']}", "It tries again by itself.")]
-            return [Problem("failed", f"The job has failed. {view['error']}", "Mend the cause, and run it again.")]
+            return self._failure(view)
         if "stages" not in view or state in ("finished", "suspended"):
             self._seen.clear()
             return []
@@ -47,6 +44,16 @@ class Health:
         rejecting = list(self._all_rejected(view))
         # A stall stops the watermark too, and is the cause.
         return [*(stalls or standstill or rejecting or watermarks), *self._checkpoints(view, stalls)]
+
+    def _failure(self, view: View) -> list[Problem]:
+        """The cause comes first. A checkpoint may have failed before a restart, and of something else."""
+        error, checkpoint = view["error"], list(self._checkpoints(view, []))
+        if view["state"] == "restarting":
+            failed = Problem("failed", f"The job is restarting after {error}", "It tries again by itself.")
+        else:
+            failed = Problem("failed", f"The job has failed. {error}", "Mend the cause, and run it again.")
+        earlier = [each["error"] for each in view["checkpoints"]["history"][-1:]] if checkpoint else []
+        return [*checkpoint, failed] if any(each and each in error for each in earlier) else [failed, *checkpoint]
 
     def _unchanged(self, key: Hashable, value: object) -> float:
         """Return for how many seconds it has had this value."""
@@ -63,10 +70,10 @@ class Health:
             longest = max((task["longest_step_seconds"] for task in stage["tasks"]), default=0)
             # Opening may load a model, or wait for a server.
             if seconds > self._allowed(float("inf") if view["state"] == "starting" else longest):
-                kind = view["outline"]["stages"][name]["kind"]
+                which = described(name, view["outline"]["stages"][name])
                 yield Problem(
                     "stalled",
-                    f'Output has stalled: {kind} "{name}" has been in one call for {seconds:.0f} s.',
+                    f"Output has stalled: {which} has been in one call for {seconds:.0f} s.",
                     "Look at what it waits for. If its calls are meant to take this long, raise stall_after.",
                     name,
                 )

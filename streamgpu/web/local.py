@@ -13,7 +13,7 @@ from streamgpu.runtime.view import View
 from streamgpu.web.board import Board
 from streamgpu.web.server import Server
 from streamgpu.web.settings import WebSettings
-from streamgpu.web.watch import Watch
+from streamgpu.web.watch import ENDED, Watch
 
 _KEPT_ENDED = 20
 _lock = threading.RLock()
@@ -74,8 +74,9 @@ class _Own(Board):
     def _measure(self) -> None:
         for watch, job in self._shown.items():
             try:
-                if not watch.ended:
-                    watch.update(job._view())
+                # On a cluster, one that makes way for another is seen as suspended for a moment, and is not over.
+                if not watch.ended and ((view := job._view())["state"] not in ENDED or job._over.is_set()):
+                    watch.update(view)
             except ClusterError as error:
                 watch.lose_touch(error)
         self.trouble = None

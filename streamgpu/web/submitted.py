@@ -31,7 +31,8 @@ class ClusterBoard(Board):
         for id, view in views.items():
             if id not in self._by_id:
                 self._by_id[id] = Watch(view["name"], _Submitted(session, id), self._stall_seconds, view)
-            elif not self._by_id[id].ended:
+            # One that makes way for another is seen as suspended for a moment, and then waits for its next turn.
+            elif not (self._by_id[id].ended and view["state"] == self._by_id[id].facts["state"]):
                 self._by_id[id].update(view)
         self._by_id = {id: self._by_id[id] for id in views}
         self.watches, self.trouble = {watch.name: watch for watch in self._by_id.values()}, None

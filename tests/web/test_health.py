@@ -1,15 +1,20 @@
 """Real jobs, stalled in each way."""
 
 import shutil
+import time
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 
 import streamgpu as sg
 from streamgpu.checkpoints.storage import LocalStorage
+from streamgpu.web import diagnosis
 from streamgpu.web.health import Health
+from streamgpu.web.submitted import ClusterBoard
+from streamgpu.web.watch import Watch
 from tests.harness import Pushed, wait_until
-from tests.web.support import GATES, Discard, Ticking, call, eventually, pipeline, running, shut, wait_at
+from tests.web.support import GATES, Discard, Ticking, call, eventually, free_port, pipeline, running, shut, wait_at
 
 QUICK = {"stall_after": "500ms"}
 
@@ -36,6 +41,25 @@ def test_a_stuck_bolt_is_named_until_it_moves_again():
         assert 'streamgpu_problem{kind="stalled",topology="job"} 1.0' in call(job, "/metrics")[1]
         GATES.pop("work").set()
         well(job)
+
+
+def test_a_stuck_function_that_is_fused_into_a_spout_is_named():
+    topology = sg.Topology("job")
+    rows = topology.spout("in", Ticking()).map_batches(lambda batch: (wait_at("look-up"), batch)[1])
+    rows.named("look-up").sink("out", Discard())
+    with running(topology, **QUICK) as job:
+        well(job)
+        shut("look-up")
+        assert 'spout "in" (with "look-up")' in problem(job, "stalled")["message"]
+
+
+def test_a_slow_function_that_is_fused_into_a_spout_is_blamed_as_python():
+    topology = sg.Topology("job")
+    rows = topology.spout("in", Ticking(most_rows=10)).map_batches(lambda batch: (time.sleep(0.2), batch)[1])
+    rows.named("look-up").sink("out", Discard())
+    with running(topology) as job:
+        verdict = eventually(job, "/api/jobs/job", lambda _, facts: facts["bottleneck"] == "in")["verdict"]
+        assert ('"look-up"' in verdict["detail"], "Python" in verdict["advice"]) == (True, True)
 
 
 def test_a_spout_that_gives_none_of_its_backlog_has_stalled():
@@ -176,6 +200,41 @@ def test_bad_records_among_good_ones_or_before_a_silence_are_no_stall(view, bad_
             view["metrics"]["spouts"]["in"]["rows_read"] += 100 + good
 
     assert kinds_over(view, 100, change) == kinds
+
+
+@pytest.mark.parametrize(
+    ("error", "kinds"),
+    [("TransientError: away", ["checkpoint", "failed"]), ("BoltError: raised", ["failed", "checkpoint"])],
+)
+def test_a_failed_checkpoint_does_not_hide_that_the_job_has_failed_or_why(view, error, kinds):
+    view |= {"state": "failed", "error": error}
+    view["checkpoints"] = {"history": [{"number": 1, "seconds": 1, "error": "away"}], "pending": None}
+    assert [problem.kind for problem in Health(30).review(view, 0)] == kinds
+
+
+def test_a_job_that_is_over_its_latency_target_with_no_bottleneck_is_given_advice(view):
+    facts = Watch("job", None, 30, view).facts | {"latency_seconds": {"p50": 9.0}}
+    verdict = diagnosis.verdict(facts)
+    assert (verdict["title"], facts["bottleneck"], bool(verdict["advice"])) == ("Over its latency target", None, True)
+
+
+def test_a_job_that_made_way_for_another_is_watched_when_it_resumes(view):
+    states = iter(["running", "suspended", "running"])
+    master = SimpleNamespace(silence_seconds=1, call=lambda *_, **__: {"id": view | {"state": next(states)}})
+    board = ClusterBoard(master, 30)
+    board.refresh()
+    board.refresh()
+    assert board.watches["job"].facts["state"] == "running"
+
+
+def test_a_dashboard_outlasts_a_suspension_that_is_not_the_jobs_end(monkeypatch):
+    with running(pipeline(), ui_port=free_port()) as job:
+        suspended = job._view() | {"state": "suspended"}
+        with monkeypatch.context() as patch:
+            patch.setattr(job._job, "_view", lambda: suspended)
+            job._board.refresh()
+            job._board.close_if_done()
+        well(job)
 
 
 def test_an_input_that_is_quiet_all_over_is_well(view):
