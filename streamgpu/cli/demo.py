@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from streamgpu.cli.running import run_topology
+from streamgpu.cli.running import run_topology, run_watched
 from streamgpu.core.time import SECOND_US
 from streamgpu.dsl.options import Options
 from streamgpu.runtime.report import Report
@@ -60,7 +60,12 @@ def _live(folder: Path, options: Options, seconds: float) -> None:
     settings = replace(options.settings, checkpoint=folder / "state", interval_us=_CHECKPOINT_US)
     print(f"\nNow the same job on live bids, for {seconds:g} s or until Ctrl-C. Open its dashboard.\n", flush=True)
     with _bidding(source):
-        run_topology(topology, replace(options, settings=settings), seconds)
+        report = run_watched(topology, replace(options, settings=settings), seconds)
+    # The usual summary would offer to resume from checkpoints that are about to be removed.
+    print(
+        f"The live job was stopped after {report.seconds:.0f} s. It read {report.rows_read:,} bids: "
+        f"{report.rows_late:,} late, and {report.rows_rejected:,} rejected."
+    )
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import typer
 
 from streamgpu.cli.logs import say, say_at_once
 from streamgpu.core.errors import BoltError, EngineError, StreamError, TopologyError
-from streamgpu.core.location import is_engine
+from streamgpu.core.location import is_engine, user_line
 from streamgpu.web.masking import mask
 
 
@@ -31,7 +31,13 @@ def reported() -> Iterator[None]:
 
 
 def show(error: StreamError) -> None:
-    say(mask(f"{_cause(error)}{type(error).__name__}: {error}"), logging.ERROR, error=type(error).__name__)
+    kind = type(error).__name__
+    say(f"{mask(_cause(error))}{kind}: {message(error)}", logging.ERROR, error=kind)
+
+
+def message(error: StreamError) -> str:
+    """A mistake in a flag has no line of the user's, and would point at Typer's call of the command."""
+    return mask(str(error).removesuffix(f"\n  {user_line()}"))
 
 
 def _cause(error: StreamError) -> str:

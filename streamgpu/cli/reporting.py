@@ -8,10 +8,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from streamgpu.cli.errors import message
 from streamgpu.cli.logs import say
 from streamgpu.core.errors import StreamError, TopologyError
 from streamgpu.runtime.report import Report
-from streamgpu.web.masking import mask
 
 Outcomes = dict[str, Report | StreamError]
 """By topology."""
@@ -63,7 +63,7 @@ def _write(file: Path, value: object) -> None:
 
 def _as_json(name: str | None, outcome: Report | StreamError) -> dict[str, Any]:
     if isinstance(outcome, StreamError):
-        return {"name": name, "error": {"type": type(outcome).__name__, "message": mask(str(outcome))}}
+        return {"name": name, "error": {"type": type(outcome).__name__, "message": message(outcome)}}
     found = {each.name: getattr(outcome, each.name) for each in fields(outcome) if not each.name.startswith("_")}
     needed = {spout: delay.total_seconds() for spout, delay in found.pop("max_delay_needed").items()}
     return found | {"max_delay_needed_seconds": needed, "error": None}

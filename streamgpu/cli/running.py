@@ -14,8 +14,15 @@ from streamgpu.runtime.report import Report
 from streamgpu.runtime.signals import run_to_end
 
 
-def run_topology(topology: Topology, options: Options, seconds: float = math.inf) -> Report:
-    """It is drained after `seconds`."""
+def run_topology(topology: Topology, options: Options) -> Report:
+    report = run_watched(topology, options)
+    sinks = [node.step.sink for node in topology._graph.nodes if isinstance(node.step, Write)]
+    summarise(report, any(isinstance(sink, ConsoleSink) for sink in sinks))
+    return report
+
+
+def run_watched(topology: Topology, options: Options, seconds: float = math.inf) -> Report:
+    """Show its progress, but no summary. It is drained after `seconds`."""
     check_alone(topology, options)
     job = topology._prepare(options)
     with watcher() as show:
@@ -25,7 +32,4 @@ def run_topology(topology: Topology, options: Options, seconds: float = math.inf
             if seconds < math.inf and job.metrics()["seconds"] > seconds:
                 job._ask_to_stop(drain=True)
 
-        report = run_to_end(job, watch)
-    sinks = [node.step.sink for node in topology._graph.nodes if isinstance(node.step, Write)]
-    summarise(report, any(isinstance(sink, ConsoleSink) for sink in sinks))
-    return report
+        return run_to_end(job, watch)

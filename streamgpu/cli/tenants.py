@@ -60,7 +60,7 @@ def run_topologies(topologies: Sequence[Topology], options: Options, outcomes: O
 def check_alone(topology: Topology, options: Options) -> None:
     """Refuse to start afresh beside the checkpoints that it left as a tenant, since it would repeat its output."""
     name = topology._graph.name
-    if _is_store(own := _own_store(options, name)) and not _is_store(options):
+    if not _is_store(options) and _is_store(own := _own_store(options, name)):
         raise TopologyError(
             f'topology "{name}" last ran with others, so its checkpoints are in a subfolder. '
             f"To resume it alone, give --checkpoint {_named(own)}"

@@ -7,11 +7,14 @@ import re
 import shlex
 import signal
 import subprocess
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
+from streamgpu.cli import cluster
 from streamgpu.cli.main import app
 from tests.cli.test_commands import COMMAND, ENVIRONMENT, HEAD, TABLE, finish, launch
 from tests.web.support import call, eventually
@@ -203,3 +206,34 @@ topology.spout("in", spout).sink("out", PostgresSink("t", dsn="postgresql://ada:
     for format in ("text", "mermaid"):
         shown = CliRunner().invoke(app, ["explain", str(tmp_path / "job.py"), "--format", format])
         assert (shown.exit_code, "PostgresSink" in shown.output, SECRET in shown.output) == (0, True, False)
+
+
+def test_a_mistake_in_a_flag_points_at_no_source(tmp_path):
+    status, _, err = finish(launch(tmp_path, "", "demo", "--live", "soon", "--report", "report.json"))
+    assert (status, "not a duration" in err) == (2, True)
+    assert ".py:" not in err + (tmp_path / "report.json").read_text()
+
+
+def test_a_store_that_cannot_be_used_is_named_as_it_was_given(tmp_path):
+    job = TABLE + 'numbers.sink("out", MemorySink())'
+    status, _, err = finish(launch(tmp_path, job, "run", "job.py", "--checkpoint", "nonesuch://state"))
+    assert (status, '"nonesuch://state"' in err) == (1, True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_list_of_jobs_gives_a_failure_without_its_secrets(monkeypatch, flags):
+    job = dict.fromkeys(("seconds", "rows_read", "rows_written", "restarts"), 0)
+    job |= {"name": "job", "state": "failed", "stages": {}, "reason": f"tried postgres://ada:{SECRET}@localhost/db"}
+    monkeypatch.setattr(cluster, "_session", lambda *_, **__: nullcontext(SimpleNamespace(call=lambda _: [job])))
+    assert "postgres://ada:***@localhost" in CliRunner().invoke(app, ["list", *flags]).output
+
+
+@pytest.mark.slow
+def test_a_demo_that_is_stopped_does_not_offer_to_resume(tmp_path):
+    process = launch(tmp_path, "", "demo", "--events", "1000", "--live", "5m", "--ui-port", "0")
+    try:
+        eventually(address(process)[0], "/readyz", lambda status, _: status == 200)
+    finally:
+        process.send_signal(signal.SIGTERM)
+        status, out, _ = finish(process)
+    assert (status, "was stopped" in out, "Run it again" in out) == (0, True, False)
