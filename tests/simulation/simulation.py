@@ -31,12 +31,14 @@ class Killed(BaseException):
 class Simulation(Harness):
     """The harness, with a loop of its own in place of running until quiet. No timer is hurried."""
 
-    def __init__(self, scenario, seed, *, disturbed=True):
+    def __init__(self, scenario, seed, *, disturbed=True, kill_at=None):
+        """`kill_at` is a phase and a point. The seed's story is the same up to there."""
         self.scenario = scenario
         self.trace = []
         self.points_passed, self.points_killed, self.events = set(), set(), set()
         self.cursors, self.released = {}, {}
         self.disturbed = disturbed
+        self._kill_at = kill_at
         self._dead = self._overtaking = self._draining = False
         self._kept_store = None
         self._nights = deque(scenario.input(seed))
@@ -72,6 +74,8 @@ class Simulation(Harness):
             raise Killed
         label = self._phase(), name
         self.points_passed.add(label)
+        if label == self._kill_at and label not in self.points_killed:
+            self._die(label)
         if self._strikes_left and self.chance(self._hazards[label[0]] * _weight(*label)):
             self._strike(label)
         if name != "step":
@@ -85,12 +89,15 @@ class Simulation(Harness):
         self.events.add(action)
         self._strikes_left -= 1
         if action == "kill":
-            self.points_killed.add(label)
-            self._dead = True
-            raise Killed
+            self._die(label)
         if action == "fail":
             raise sg.TransientError("a simulated fault")
         self._run.coordinator.stop(drain=False)
+
+    def _die(self, label):
+        self.points_killed.add(label)
+        self._dead = True
+        raise Killed
 
     def _begin_night(self):
         """A bounded spout has all its input at once. An unbounded one's arrives while the job runs."""

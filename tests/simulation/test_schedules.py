@@ -25,7 +25,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulation")]
 
 
 def bags(outputs):
-
     return {name: bag(table) for name, table in outputs.items()}
 
 
@@ -34,15 +33,15 @@ def undisturbed(name, input):
     return bags(Simulation(SCENARIOS[name], input, disturbed=False).run())
 
 
-def simulate(name, seed):
-    simulation = Simulation(SCENARIOS[name], seed)
+def simulate(name, seed, kill_at=None):
+    simulation = Simulation(SCENARIOS[name], seed, kill_at=kill_at)
     try:
         outputs = simulation.run()
         assert bags(outputs) == undisturbed(name, seed % INPUTS), "the output differs"
         if "copy" in outputs:
             assert_each_partition_is_in_order(outputs["copy"], SCENARIOS[name].input(seed))
     except Exception as error:
-        error.add_note(f"In Simulation(SCENARIOS[{name!r}], {seed})")
+        error.add_note(f"In Simulation(SCENARIOS[{name!r}], {seed}, kill_at={kill_at})")
         if simulation._run is not None:
             simulation.crash()
         raise
@@ -59,11 +58,11 @@ def assert_each_partition_is_in_order(table, nights):
 
 @functools.cache
 def search(name):
-    """Run a scenario's schedules, and return the points that were passed, those killed at, and what else befell."""
-    passed, killed, events = set(), set(), set()
+    """Run a scenario's schedules, and return a seed that passes each point, those killed at, and what else befell."""
+    passed, killed, events = {}, set(), set()
     for seed in range(SCHEDULES):
         simulation = simulate(name, seed)
-        passed |= simulation.points_passed
+        passed |= dict.fromkeys(simulation.points_passed, seed)
         killed |= simulation.points_killed
         events |= simulation.events
     return passed, killed, events
@@ -95,9 +94,13 @@ def test_the_schedules_crash_at_every_point_of_the_protocol():
     passed, killed, _ = (set().union(*each) for each in zip(*map(search, SCENARIOS), strict=True))
     # Outside recovery, a sink is aborted only by a job that is already failing.
     failing = {(phase, point) for phase in (RUNNING, ENDING) for point in SINK_POINTS if "abort" in point}
+    for name in SCENARIOS:  # Chance misses a few rare points, so a schedule that passes one is killed there.
+        for point, seed in sorted(search(name)[0].items()):
+            if point not in killed | failing:
+                killed |= simulate(name, seed, kill_at=point).points_killed
     assert killed >= {(phase, point) for phase in (RECOVERING, RUNNING, ENDING) for point in SINK_POINTS} - failing
     assert killed >= {(MOVING, "step"), *((MOVING, point) for point in SINK_POINTS)}
-    assert {point for _, point in passed} == {point for _, point in killed}
+    assert killed >= passed - failing
     for phase, operation in itertools.product(
         (RECOVERING, RUNNING, ENDING), ("before put", "after put", "before delete")
     ):
