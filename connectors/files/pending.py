@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError
+from streamgpu.core.paths import sync_folder
 
 _UNPUBLISHED = ".pending"
 """Ends the name of a file that waits, since readers that go into hidden folders choose files by extension."""
@@ -89,10 +90,10 @@ class LocalFolder(Folder):
     def open(self) -> list[str]:
         with contextlib.suppress(FileExistsError):  # Something that is not a folder: listing it says so.
             os.makedirs(self._root)
-            _sync_folder(os.path.dirname(os.path.abspath(self._root)))
+            sync_folder(os.path.dirname(os.path.abspath(self._root)))
         names = os.listdir(self._root)
         os.mkdir(self._path(self.pending))
-        _sync_folder(self._root)
+        sync_folder(self._root)
         return names
 
     def create(self, name: str) -> BinaryIO:
@@ -103,7 +104,7 @@ class LocalFolder(Folder):
         os.fsync(file.fileno())
 
     def seal(self) -> None:
-        _sync_folder(self._path(self.pending))
+        sync_folder(self._path(self.pending))
 
     def publish(self, pending: str, names: Sequence[str]) -> None:
         changed = {""}
@@ -123,7 +124,7 @@ class LocalFolder(Folder):
                 if not os.path.isdir(self._path(pending)):
                     raise self._lost(pending, name, "make that folder, empty") from None
         for folder in changed:
-            _sync_folder(self._path(folder))
+            sync_folder(self._path(folder))
 
     def remove(self, names: Sequence[str]) -> None:
         for name in names:
@@ -144,11 +145,3 @@ class LocalFolder(Folder):
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
                 raise
-
-
-def _sync_folder(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.names import LOCK, TEMPORARY
 from streamgpu.core.errors import CheckpointError
+from streamgpu.core.paths import sync_folder
 
 Data = bytes | memoryview
 
@@ -76,7 +77,7 @@ class LocalStorage(Storage):
             file.flush()
             os.fsync(file.fileno())
         os.replace(path + TEMPORARY, path)
-        _sync_folder(self._folder)
+        sync_folder(self._folder)
 
     def get(self, name: str, offset: int = 0, length: int | None = None) -> pa.Buffer:
         with open(os.path.join(self._folder, name), "rb") as file:
@@ -137,15 +138,7 @@ def _make_folder(folder: str) -> None:
         parent = os.path.dirname(folder)
         _make_folder(parent)
         os.makedirs(folder, exist_ok=True)
-        _sync_folder(parent)
-
-
-def _sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync_folder(parent)
 
 
 class MemoryStorage(Storage):

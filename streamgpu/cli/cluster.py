@@ -24,7 +24,7 @@ from streamgpu.cli.options import (
     options,
 )
 from streamgpu.core.errors import TopologyError
-from streamgpu.web.masking import mask
+from streamgpu.core.masking import mask
 
 if TYPE_CHECKING:
     from streamgpu.cluster.session import Session

@@ -12,7 +12,7 @@ import typer
 from streamgpu.cli.logs import say, say_at_once
 from streamgpu.core.errors import BoltError, EngineError, StreamError, TopologyError
 from streamgpu.core.location import is_engine, user_line
-from streamgpu.web.masking import mask
+from streamgpu.core.masking import mask
 
 
 @contextmanager

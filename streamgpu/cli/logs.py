@@ -6,7 +6,7 @@ import os
 import sys
 from datetime import UTC, datetime
 
-from streamgpu.web.masking import mask
+from streamgpu.core.masking import mask
 
 LEVELS = "debug", "info", "warning", "error"
 FORMATS = "text", "json"

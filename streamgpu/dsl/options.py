@@ -73,6 +73,8 @@ class Options:
         if not isinstance(ui, bool):
             raise mistake(f"ui={ui!r} must be True or False. A port goes in ui_port.")
         wanted = ui or ui_port is not None or ui_host is not None
+        if stall_after is not None:
+            parse_duration(stall_after, "stall_after")
         web = WebSettings.checked(ui_host, ui_port, ui_token, stall_after) if wanted else None
         return Options(settings, cluster, checks.optional_count(workers, "workers"), web)
 

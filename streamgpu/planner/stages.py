@@ -33,7 +33,7 @@ from streamgpu.planner.plan import (
 from streamgpu.planner.pushdown import Needs, decoded_schema, reads, use_of, wanted_columns
 
 # More lanes than this only queue behind one another on the bus.
-_GPU_READERS = 4
+GPU_READERS = 4
 
 
 def cut_stages(nodes: Sequence[Node], needs: Needs, *, threads: int, device: str, key_groups: int) -> list[Stage]:
@@ -82,7 +82,7 @@ class _Cutter:
         if device == CPU:
             default = self._threads, "one for each thread, since even one partition's chunks decode in parallel"
         else:
-            default = min(self._threads, _GPU_READERS), "while one task's chunk is uploaded, another's is decoded"
+            default = min(self._threads, GPU_READERS), "while one task's chunk is uploaded, another's is decoded"
         stage = self._stage(node, default, device, why)
         stage.decoded = decoded
         if any(use_of(Port(node, name), self._needs).order for name in node.schemas):

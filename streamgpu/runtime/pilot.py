@@ -17,6 +17,7 @@ from streamgpu.planner.devices import CPU
 from streamgpu.planner.graph import Graph, Process, Read
 from streamgpu.planner.passes import make_plan
 from streamgpu.planner.plan import Stage
+from streamgpu.planner.stages import GPU_READERS
 from streamgpu.runtime import costs, recovery, shapes
 from streamgpu.runtime.dealing import deal
 from streamgpu.runtime.fleet import CLIENT, LOCAL, Fleet
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from streamgpu.scheduler.balancer import Balancer
 
 _MOST_STEPS = 32
-_GPU_READERS = 4
 _KEPT_MOVES = 50
 _log = logging.getLogger("streamgpu")
 
@@ -233,7 +233,7 @@ class Pilot:
         usable = [each for each in cluster.processors if each.slot.worker != CLIENT and not each.draining]
         threads = {each.slot.worker: max(1, round(each.capacity)) for each in usable if each.slot.device == CPU}
         having = (each.slot.worker for each in usable if each.slot.device == device)
-        return {worker: threads[worker] if device == CPU else min(threads[worker], _GPU_READERS) for worker in having}
+        return {worker: threads[worker] if device == CPU else min(threads[worker], GPU_READERS) for worker in having}
 
     def _list(self, stage: Stage, restored: Checkpoint | None) -> Source:
         assert isinstance(stage.head.step, Read)

@@ -12,10 +12,10 @@ from typing import Any
 from aiohttp import web
 
 from streamgpu.core.errors import DeviceError, StreamError, TopologyError, suggest
+from streamgpu.core.masking import mask
 from streamgpu.web.arranging import arrange
 from streamgpu.web.board import Board
 from streamgpu.web.guard import RefusalError, guard
-from streamgpu.web.masking import mask
 from streamgpu.web.watch import Watch
 
 _MOST_BODY_BYTES = 64 << 10

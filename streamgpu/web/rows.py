@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from streamgpu.core.masking import SECRET_NAME, mask
 from streamgpu.runtime.samples import SHOWN_ROWS
-from streamgpu.web.masking import SECRET_NAME, mask
 
 _LONGEST_CELL = 300
 _SECRET_COLUMN = re.compile(SECRET_NAME, re.I)

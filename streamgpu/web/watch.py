@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, Protocol
 
+from streamgpu.core.masking import mask
 from streamgpu.runtime.metrics import ROW_COUNTS
 from streamgpu.runtime.view import View
 from streamgpu.web import diagnosis, rows
 from streamgpu.web.health import Health, Problem
-from streamgpu.web.masking import mask
 from streamgpu.web.recent import Recent, total_lag
 
 ENDED = ("finished", "suspended", "failed")
