@@ -289,7 +289,7 @@ class LocalJob(Job):
                 error = WorkerLostError(str(again)) if replacing else again
                 continue
             restored = run.coordinator.restored
-            for sink in self._sinks:
+            for sink in () if self._pilot.remote else self._sinks:  # A cluster's client rewinds its own.
                 sink._rewind(restored.header.number if restored else None)
             self._checkpoints += failed.coordinator.completed
             self._restarts += 1
