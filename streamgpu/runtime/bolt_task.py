@@ -27,7 +27,7 @@ from streamgpu.runtime.pipeline import Work
 from streamgpu.runtime.receivers import Receiver, States
 from streamgpu.runtime.recovery import key_names
 from streamgpu.runtime.steppable import Steps
-from streamgpu.runtime.task import Surroundings
+from streamgpu.runtime.task import Surroundings, on_failure
 from streamgpu.state.user.bolt_state import NOTHING_RESTORED, BoltState, Restored
 from streamgpu.state.user.call import Call
 
@@ -55,15 +55,14 @@ class BoltTask(Receiver):
 
     def run(self) -> Steps:
         try:
-            self._open(NOTHING_RESTORED if self.newborn else self._restore_watermark())
-            if not self.newborn:
-                self._restore_hold()
-            yield from self._receive()
+            with on_failure(self._close):
+                self._open(NOTHING_RESTORED if self.newborn else self._restore_watermark())
+                if not self.newborn:
+                    self._restore_hold()
+                yield from self._receive()
+            self._close()
         finally:
-            try:
-                self._close()
-            finally:
-                del self._bolt, self._ctx, self._state, self._parts  # A job that is kept must not keep its state.
+            del self._bolt, self._ctx, self._state, self._parts  # A job that is kept must not keep its state.
 
     def _open(self, restored: Restored) -> None:
         inputs = [(edge.source.label, edge.grouping or GLOBAL) for edge in self.stage.head.inputs]

@@ -1,7 +1,6 @@
 """The part of one attempt that runs on one worker. It has no threads: its host steps its members."""
 
 import itertools
-import logging
 import threading
 from collections.abc import Sequence
 
@@ -26,8 +25,6 @@ from streamgpu.runtime.steppable import Clocks, Host, Steppable
 from streamgpu.runtime.steward import Steward
 from streamgpu.runtime.task import Surroundings, Task
 from streamgpu.runtime.wiring import Wiring
-
-_log = logging.getLogger("streamgpu")
 
 
 class Shard:
@@ -113,8 +110,8 @@ class Shard:
         for task in new:
             self.around.host.add(task)
 
-    def end(self, member: Steppable, error: BaseException | None) -> StreamError | None:
-        """Tidy up after a member, and return what users should hear, if it or the tidying failed."""
+    def end(self, member: Steppable) -> None:
+        """Tidy up after a member. If it failed, report that first: the job may finish once its last task has gone."""
         with self._lock:
             if isinstance(member, Task):
                 key = member.stage.name, member.device
@@ -125,14 +122,8 @@ class Shard:
             last = self._readers == {member}
             self._readers.discard(member)
         self.around.host.wake(self.steward)
-        try:
-            if last:
-                self.close_inputs()
-        except Exception as closing:
-            if error is not None:
-                _log.error("While the job was ending: %s", closing)
-            error = error or closing
-        return None if error is None else for_users(error, member.name)
+        if last:
+            self.close_inputs()
 
     def close_inputs(self) -> None:
         errors = []

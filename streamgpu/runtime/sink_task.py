@@ -15,7 +15,7 @@ from streamgpu.runtime.messages import Share
 from streamgpu.runtime.pipeline import Work
 from streamgpu.runtime.receivers import Receiver
 from streamgpu.runtime.steppable import WHEN_WOKEN, Steps
-from streamgpu.runtime.task import Surroundings
+from streamgpu.runtime.task import Surroundings, on_failure
 
 
 class SinkTask(Receiver):
@@ -37,15 +37,13 @@ class SinkTask(Receiver):
             yield from self._await_handovers()
         with self._blame:
             self._sink.open(replace(self._context(), input=self.stage.head.inputs[0].source.label))
-        try:
+        with on_failure(self._close):
             if self.around.job_id is not None:
                 yield from self._recover()
             self.around.arrive("moved" if self.newborn else "opened")
             self.newborn = False
             yield from self._write_all()
-        finally:
-            with self._blame:
-                self._sink.close()
+        self._close()
         if self._leaving:
             yield from super()._move()
 
@@ -63,20 +61,24 @@ class SinkTask(Receiver):
             self._sink.abort()
 
     def _write_all(self) -> Iterator[float]:
-        try:
+        with on_failure(self._abort):
             yield from self._take_messages()
             self._between_messages()
             # Closing may tidy away the proof of the last commit, so it too waits until that is recorded.
             while self._may_be_owed():
                 yield WHEN_WOKEN
                 self._between_messages()
-        except BaseException:
-            # A checkpoint that is not recorded as committed may still be restored, and its commit repeated. And a
-            # worker that was given up for lost must not discard what the next attempt has written since.
-            if self.around.job_id is None or not (self._may_be_owed() or self.around.remote):
-                with self._blame:
-                    self._sink.abort()
-            raise
+
+    def _abort(self) -> None:
+        # A checkpoint that is not recorded as committed may still be restored, and its commit repeated. And a worker
+        # that was given up for lost must not discard what the next attempt has written since.
+        if self.around.job_id is None or not (self._may_be_owed() or self.around.remote):
+            with self._blame:
+                self._sink.abort()
+
+    def _close(self) -> None:
+        with self._blame:
+            self._sink.close()
 
     def _move(self) -> Generator[float, None, bool]:
         self._leaving = self.bequest.retires

@@ -1,8 +1,10 @@
 """A task is one instance of a stage. It has no thread and reads no clock of its own: its caller steps it."""
 
+import contextlib
 import functools
+import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from streamgpu.checkpoints.model import Checkpoint, TaskState
@@ -21,6 +23,7 @@ from streamgpu.runtime.steppable import WHEN_WOKEN, Clocks, Host, Steppable
 from streamgpu.runtime.wiring import Wires
 
 _REPORTED = ("rows_read", "rows_late", "rows_rejected", "rows_skipped", "rows_written")
+_log = logging.getLogger("streamgpu")
 
 
 @dataclass
@@ -142,3 +145,19 @@ class Task(Steppable):
 
     def _snapshot(self) -> dict[str, TaskState]:
         return {bolt: operator.snapshot() for bolt, operator in self.pipeline.stateful.items()}
+
+
+@contextlib.contextmanager
+def on_failure(tidy: Callable[[], None]) -> Iterator[None]:
+    """Call `tidy` if the block fails or is cancelled. Its own error must not hide the block's, which is the cause."""
+    try:
+        yield
+    except GeneratorExit:
+        tidy()
+        raise
+    except BaseException:
+        try:
+            tidy()
+        except Exception as error:
+            _log.error("While the job was ending: %s", error)
+        raise

@@ -49,10 +49,17 @@ class ThreadedShard:
     def cancel(self) -> None:
         self._tenant.close()
 
+    def _fail(self, member: Steppable, error: BaseException) -> None:
+        self._send(COORDINATOR, Failed(for_users(error, member.name)))
+        self.cancel()
+
     def _on_end(self, member: Steppable, raised: BaseException | None) -> None:
-        if (error := self._shard.end(member, raised)) is not None:
-            self._send(COORDINATOR, Failed(error))
-            self.cancel()
+        if raised is not None:
+            self._fail(member, raised)
+        try:
+            self._shard.end(member)
+        except Exception as error:
+            self._fail(member, error)
         with self._lock:
             self._tenant.members.remove(member)
             if self._tenant.members:

@@ -123,7 +123,10 @@ class SteppedRun:
 
     def _end(self, member: Steppable, raised: BaseException | None) -> None:
         del self.due_at[member], self._steps[member]
-        if member in self._shards:
-            raised = self._shards.pop(member).end(member, raised)
         if raised is not None:
             self._fail(for_users(raised, member.name))
+        try:
+            if member in self._shards:
+                self._shards.pop(member).end(member)
+        except Exception as error:
+            self._fail(for_users(error, member.name))

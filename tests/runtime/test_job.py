@@ -9,6 +9,8 @@ import pytest
 
 import streamgpu as sg
 from streamgpu.runtime.channel import INBOX_BYTES
+from streamgpu.runtime.shard import Shard
+from streamgpu.runtime.sink_task import SinkTask
 from tests.harness import PATIENCE_SECONDS, Endless, Pushed, collect, source, wait_until
 
 RELEASE, STUCK = threading.Event(), threading.Event()
@@ -66,6 +68,34 @@ def test_a_sinks_life(fail_in, calls):
     assert ", ".join(sink.calls) == calls
 
 
+def test_an_error_in_the_last_close_fails_the_run_however_threads_are_timed(monkeypatch):
+    """The sink's thread is held up just after its task has ended, which lets the rest of the job finish."""
+    end = Shard.end
+
+    def slow_end(self, member):
+        end(self, member)
+        if isinstance(member, SinkTask):
+            job._run.over.wait(PATIENCE_SECONDS)
+
+    monkeypatch.setattr(Shard, "end", slow_end)
+    topology = sg.Topology("closing")
+    topology.spout("in", Pushed({"n": pa.int64()})).sink("out", Notes("close"))
+    job = topology.start()
+    with pytest.raises(sg.BoltError, match="no close"):
+        job.stop()
+
+
+@pytest.mark.parametrize("tidying", ["abort", "close"])
+def test_a_sinks_error_is_not_hidden_by_one_in_tidying_up(tidying, caplog):
+    sink = Notes(tidying)
+    sink.write = lambda batch: 1 / 0
+    topology, stream = source({"n": [1]})
+    stream.sink("out", sink)
+    with pytest.raises(sg.BoltError, match="ZeroDivisionError"):
+        topology.run()
+    assert sink.calls == ["open", "abort", "close"] and f"no {tidying}" in caplog.text
+
+
 class Raises(sg.Bolt):
     tick_every = "1ms"
 
@@ -99,6 +129,18 @@ def test_an_exception_ends_an_endless_run_with_the_users_traceback(when, error):
     assert traceback.extract_tb(caught.value.__cause__.__traceback__)[-1].name == "maybe"
     assert sink.calls[-2:] in ([], ["abort", "close"])
     wait_until(lambda: not [t for t in set(threading.enumerate()) - before if t.name.startswith("streamgpu-worker")])
+
+
+def test_a_bolts_error_is_not_hidden_by_one_in_its_close(caplog):
+    class Untidy(Raises):
+        def close(self):
+            raise OSError("no close")
+
+    topology, stream = source({"n": [1]})
+    collect(topology.bolt("fragile", Untidy("process"), stream))
+    with pytest.raises(sg.BoltError, match="boom in process"):
+        topology.run()
+    assert "no close" in caplog.text
 
 
 class Stuck(sg.Bolt):
