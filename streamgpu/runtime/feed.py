@@ -92,7 +92,7 @@ class Feed:
             for name in self.partitions.start():
                 self._places.place(name)
             dealt = dict.fromkeys(self.partitions.names, seating.workers[0]) | dict(seating.partitions)
-            self.partitions.keep([name for name, worker in dealt.items() if worker == self._around.worker])
+            self.partitions.keep(dealt, self._around.worker)
             for name in self.partitions.unopened:
                 self._timeline.join(name)
         self._begin_epoch()

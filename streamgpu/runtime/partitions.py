@@ -3,8 +3,8 @@
 import json
 import logging
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from streamgpu.checkpoints.model import PartitionState
 from streamgpu.core.blame import Blame
@@ -72,15 +72,16 @@ class Partitions:
         names = list(dict.fromkeys([*self._list(), *(self._positions.keys() - self._finished)]))
         for name in names:
             if name not in self._positions:
-                self._positions[name] = None if self._restored is None else self._first_position(name)
+                self._positions[name] = self._origin(name)
         self._finished -= set(names)  # A file may have grown.
         self.unopened.extend(names)
         return names
 
-    def keep(self, ours: Sequence[str]) -> None:
-        """Leave the others to other workers. One that is not listed here is opened anyway, so that it is missed."""
-        unlisted = [name for name in ours if name not in self._positions]
-        self.trade(dict.fromkeys(unlisted, _UNREAD), self._positions.keys() - ours)
+    def keep(self, dealt: Mapping[str, str], worker: str) -> None:
+        """Keep those that are dealt to `worker`. It goes by the deal, since workers may list different ones."""
+        ours = [name for name in dealt if dealt[name] == worker]
+        unlisted = {name: replace(_UNREAD, position=self._origin(name)) for name in ours if name not in self._positions}
+        self.trade(unlisted, dealt.keys() - ours)
 
     def trade(self, ours: Mapping[str, PartitionState], elsewhere: Collection[str]) -> list[str]:
         """Close those that other workers now read, and return those of `ours` that are new here."""
@@ -183,6 +184,10 @@ class Partitions:
             if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
                 raise BoltError(f"partitions() must give strings that differ, not {names}.")
         return names
+
+    def _origin(self, name: str) -> Position | None:
+        """Of one that is found as the run starts."""
+        return None if self._restored is None else self._first_position(name)
 
     def _first_position(self, name: str) -> Position | None:
         with self._blame:

@@ -1,0 +1,95 @@
+"""A spout's partitions on several workers, in a cluster that is stepped from one thread."""
+
+import pyarrow as pa
+
+import streamgpu as sg
+from streamgpu.testing import Harness
+from streamgpu.testing.inputs import Log, LogSpout
+from tests.harness import Pushed, collect
+
+NUMBERS = pa.schema({"n": pa.int64()})
+
+
+class TwoWorkers(Harness):
+    """Copies partitions "a" and "b", which are there from the start, through a spout of class `kind`."""
+
+    _workers = ("x", "y")
+
+    def __init__(self, kind):
+        self._kind = kind
+        topology = sg.Topology("spread")
+        collect(topology.spout("in", Pushed(NUMBERS)))
+        super().__init__(topology, device="cpu")
+
+    def review_every_second(self):
+        self._run.coordinator._review_at = 0.0
+        self._run._wake_coordinator()
+        self._settle()
+
+    def _spout(self, name, original):
+        for partition in "ab":
+            self._logs[name].setdefault(partition, Log())
+        return self._kind(NUMBERS, self._logs[name])
+
+
+def test_a_partition_that_one_worker_lists_late_is_not_read_twice():
+    """As when two brokers' metadata differ. The worker that looks for new partitions must know whose it is."""
+
+    class Lagging(LogSpout):
+        listings = 0
+
+        def partitions(self):
+            self.listings += 1
+            return ["a"] if self.listings in (2, 3) else super().partitions()  # The first is the pilot's.
+
+    job = TwoWorkers(Lagging)
+    assert set(job._run.coordinator.roster.layout.stages["in"].partitions.values()) == {"x", "y"}
+    job.push("in", {"n": [1]}, partition="a")
+    job.push("in", {"n": [2]}, partition="b")
+    job.finish()
+    assert sorted(job.output("out")["n"].to_pylist()) == [1, 2]
+
+
+def test_a_new_partition_that_its_worker_does_not_list_starts_at_its_first_position():
+    class Lagging(LogSpout):
+        """Starts at the end, as `start="latest"` does, but for partitions that appear later."""
+
+        listings = 0
+
+        def partitions(self):
+            self.listings += 1
+            return ["a", "b"] if self.listings in (2, 3) else super().partitions()
+
+        def first_position(self, partition):
+            return 0
+
+        def open(self, partition, position):
+            return super().open(partition, len(self._logs[partition]) if position is None else position)
+
+    job = TwoWorkers(Lagging)
+    job.crash()
+    job.push("in", {"n": [1]}, partition="c")
+    job.restore()
+    job.finish()
+    assert job.output("out")["n"].to_pylist() == [1]
+
+
+def test_new_partitions_are_dealt_out_once():
+    job = TwoWorkers(LogSpout)
+    job.review_every_second()
+    for partition in "cd":
+        job.push("in", {"n": [1]}, partition=partition)
+    job.advance("10s")
+    assert [move["reason"] for move in job._run.pilot.moves] == ['the partitions of "in" are uneven']
+    job.finish()
+    assert job.output("out")["n"].to_pylist() == [1, 1]
+
+
+def test_a_spout_that_reads_on_one_worker_is_never_found_uneven():
+    class Following(LogSpout):
+        _divisible = False
+
+    job = TwoWorkers(Following)
+    job.review_every_second()
+    job.advance("10s")
+    assert not job._run.pilot.moves
