@@ -126,8 +126,7 @@ class Coordinator(Steppable):
             elif self._ledger.to_relieve:
                 yield from self._move(self._pilot.relieve(self.roster, self._ledger.to_relieve.pop()))
             elif self._clock() >= self._review_at:
-                yield from self._move(None if self._paused else self._pilot.review(self.roster, self._clock()))
-                self._review_at = self._clock() + _REVIEW_SECONDS
+                yield from self._review()
             else:
                 yield min(self._due_at, self._review_at)
         exhausted = self._exhausted()
@@ -204,12 +203,24 @@ class Coordinator(Steppable):
         except TopologyError as error:
             request.error = error
         else:
-            yield from self._move(move)
+            request.error = yield from self._move(move)
+        if request.error is None:
+            self._pilot.remember(request)
         request.done.set()
 
-    def _move(self, move: Move | None) -> Iterator[float]:
+    def _review(self) -> Iterator[float]:
+        refusal = yield from self._move(None if self._paused else self._pilot.review(self.roster, self._clock()))
+        if refusal is not None:  # The balancer, which hears no answer, leaves the job alone for a while.
+            _log.warning('Topology "%s" is not rebalanced: %s', self._plan.graph.name, refusal)
+        self._review_at = self._clock() + _REVIEW_SECONDS
+
+    def _move(self, move: Move | None) -> Generator[float, None, TopologyError | None]:
+        """Return why it was not begun, if a GPU has no room for it."""
         if move is None:
-            return
+            return None
+        if refusal := (yield from self.roster.reserve(slot for goal in move.goals.values() for slot in goal.slots)):
+            yield from self.roster.dismiss_idle()
+            return refusal
         _log.info('Rebalancing "%s": %s', self._plan.graph.name, move.reason)
         started, took = self._clock(), 0.0
         for layout in steps_of(move, self.roster.layout, self._seat_ids):
@@ -222,6 +233,7 @@ class Coordinator(Steppable):
             took = self._clock() - began
         yield from self.roster.dismiss_idle()
         self._pilot.moved(move, self.roster.layout, self._clock(), self._clock() - started)
+        return None
 
     def _step(self, layout: Layout) -> Iterator[float]:
         roster = self.roster

@@ -4,8 +4,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
-from streamgpu.core.errors import EngineError, StreamError
-from streamgpu.runtime.messages import Arrival, Exhausted, Failed, Point, Relieve, Share
+from streamgpu.core.errors import EngineError, StreamError, TopologyError
+from streamgpu.runtime.messages import Arrival, Exhausted, Failed, Point, Refused, Relieve, Share
 from streamgpu.runtime.status import ShardStatus
 
 
@@ -21,6 +21,7 @@ class Ledger:
         self.exhausted: dict[tuple[str, str], Exhausted] = {}
         """The latest word of each spout and worker."""
         self.to_relieve: set[str] = set()
+        self.refusal: TopologyError | None = None
 
     def deliver(self, message: object) -> None:
         if isinstance(message, Failed):
@@ -40,6 +41,8 @@ class Ledger:
                 self.exhausted[message.spout, message.worker] = message
             elif isinstance(message, Relieve):
                 self.to_relieve.add(message.stage)
+            elif isinstance(message, Refused):
+                self.refusal = message.error
             else:
                 self._fail(EngineError(f"the coordinator was sent a {type(message).__name__}"))
         self._wake()

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from streamgpu.checkpoints.model import Checkpoint, SpoutState, TaskState, Witness
-from streamgpu.core.errors import StreamError
+from streamgpu.core.errors import StreamError, TopologyError
 from streamgpu.runtime.channel import Barrier, Message, Watermark
 from streamgpu.runtime.layout import Layout
 
 ChannelId = tuple[int, int, int | str, int]
 """The epoch, the exchange's number, the sending seat or worker, and the receiving seat."""
-Point = Literal["prepared", "replayed", "opened", "committed", "moved", "finished"]
+Point = Literal["reserved", "prepared", "replayed", "opened", "committed", "moved", "finished"]
 
 
 # From the coordinator.
@@ -28,6 +28,13 @@ class Begin:
     witness: Witness | None
     remote: bool
     """Whether the job is spread over processes."""
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Set aside memory on a GPU that tasks are to move to, while the move can still be called off."""
+
+    device: str
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,13 @@ class Exhausted:
 @dataclass(frozen=True)
 class Failed:
     error: StreamError
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Why a `Reserve` could not be met. Its arrival follows."""
+
+    error: TopologyError
 
 
 @dataclass(frozen=True)

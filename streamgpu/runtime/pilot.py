@@ -130,7 +130,7 @@ class Pilot:
         return self._move(decision, layout, cluster, statuses) if decision else None
 
     def by_hand(self, roster: Roster, request: Request) -> Move | None:
-        layout, statuses, cluster, wishes = roster.layout, roster.statuses(), self._survey(), self._describer.wishes
+        layout, statuses, cluster = roster.layout, roster.statuses(), self._survey()
         if request.device or request.worker:
             slots = {name: self._slots_for(name, request, layout, cluster) for name in request.tasks}
         elif self.remote:
@@ -141,10 +141,6 @@ class Pilot:
             )
         else:
             slots = {name: _stretched(layout.stages[name].slots, tasks) for name, tasks in request.tasks.items()}
-        wishes.sized |= request.tasks.keys()
-        self._sizes |= request.tasks
-        wishes.devices |= dict.fromkeys(request.tasks if request.device else (), request.device or "")
-        wishes.workers |= dict.fromkeys(request.tasks if request.worker else (), request.worker or "")
         slots = {name: each for name, each in slots.items() if each != layout.stages[name].slots}
         for stage in (self._stages[name] for name in slots):
             if isinstance(stage.head.step, Process) and not stage.head.step.bolt.movable:
@@ -153,6 +149,14 @@ class Pilot:
         changes = (f'"{name}" {layout.stages[name].tasks} -> {_described(each)}' for name, each in slots.items())
         reason = f"asked for by hand: {', '.join(changes)}"
         return self._move(Decision(slots=slots, reason=reason), layout, cluster, statuses) if slots else None
+
+    def remember(self, request: Request) -> None:
+        """It has been met, and now holds against reviews and through restarts."""
+        wishes = self._describer.wishes
+        wishes.sized |= request.tasks.keys()
+        self._sizes |= request.tasks
+        wishes.devices |= dict.fromkeys(request.tasks if request.device else (), request.device or "")
+        wishes.workers |= dict.fromkeys(request.tasks if request.worker else (), request.worker or "")
 
     def relieve(self, roster: Roster, stage: str) -> Move | None:
         slots = roster.layout.stages[stage].slots
@@ -195,7 +199,7 @@ class Pilot:
             step, seating, readers = self._stages[name].head.step, layout.stages[name], _readers(name, statuses)
             if isinstance(step, Read) and not step.spout.bounded and self._describer.may_move(self._stages[name]):
                 dealt = deal(source, seating.slots, cluster, readers)
-                if dealt != readers:
+                if dealt and dealt != readers:  # None are dealt of a spout that reads on one worker.
                     return Decision(slots={name: seating.slots}, reason=f'the partitions of "{name}" are uneven')
         return None
 

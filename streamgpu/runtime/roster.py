@@ -1,9 +1,11 @@
 """The coordinator's hold on its shards: which there are, how they are laid out, and waiting for their answers."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from streamgpu.core.errors import TopologyError
+from streamgpu.planner.devices import CPU
 from streamgpu.runtime import messages
 from streamgpu.runtime.channel import Barrier
 from streamgpu.runtime.fleet import Crew
@@ -12,6 +14,7 @@ from streamgpu.runtime.ledger import Ledger
 from streamgpu.runtime.messages import Point, Share
 from streamgpu.runtime.status import ShardStatus
 from streamgpu.runtime.steppable import WHEN_WOKEN
+from streamgpu.scheduler.model import Slot
 
 
 class Roster:
@@ -37,14 +40,22 @@ class Roster:
         self.progress = replace(self.progress, **changes)
         self.tell_all(self.progress)
 
+    def reserve(self, slots: Iterable[Slot]) -> Generator[float, None, TopologyError | None]:
+        """Get room on those that are GPUs and new to the job. Return why not, if one has none."""
+        held = {seat.slot for seat in self.layout.seats()}
+        wanted = [slot for slot in dict.fromkeys(slots) if slot.device != CPU and slot not in held]
+        self._ledger.refusal = None
+        for slot in wanted:
+            self._enlist(slot.worker, restores=False)
+            self._crew.send(slot.worker, messages.Reserve(slot.device))
+        yield from self.until("reserved", len(wanted))
+        return self._ledger.refusal
+
     def prepare(self, layout: Layout) -> Iterator[float]:
         """Have every shard make its part of the first layout, or of the next."""
         before = self.layout if layout.epoch else None
-        for worker in (each for each in layout.workers if each not in self._workers):
-            self._crew.enlist(worker)
-            self._workers.append(worker)
-            self._crew.send(worker, self._begin if before is None else replace(self._begin, restored=None))
-            self._crew.send(worker, self.progress)
+        for worker in layout.workers:
+            self._enlist(worker, restores=before is None)
         self.tell_all(messages.Prepare(layout, before))
         yield from self.until("prepared", len(self._workers))
 
@@ -74,3 +85,10 @@ class Roster:
         for worker in workers:
             self._crew.send(worker, messages.Finish())
         yield from self.until("finished", len(workers))
+
+    def _enlist(self, worker: str, restores: bool) -> None:
+        if worker not in self._workers:
+            self._crew.enlist(worker)
+            self._workers.append(worker)
+            self._crew.send(worker, self._begin if restores else replace(self._begin, restored=None))
+            self._crew.send(worker, self.progress)

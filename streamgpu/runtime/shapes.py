@@ -30,8 +30,6 @@ def why_fixed(plan: Plan, stage: Stage) -> str | None:
         return "a sink has one task"
     if "direct" in kinds:
         return "the bolts that feed it by direct_grouping() choose its tasks by number"
-    if isinstance(step, Read | Process):
-        return None
-    if kinds == {"global"}:
-        return "it has no keys to share out"
-    return "a new task would have missed the rows that went to all" if "all" in kinds else None
+    if "all" in kinds:
+        return "a new task would have missed the rows that went to all"
+    return "it has no keys to share out" if kinds == {"global"} and not isinstance(step, Process) else None

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
-from streamgpu.core.errors import EngineError
+from streamgpu.core.errors import EngineError, TopologyError
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.runtime import messages
 from streamgpu.runtime.layout import Layout
@@ -66,6 +66,12 @@ class Steward(Steppable):
             around.job_id, around.restored, around.remote = order.job_id, order.restored, order.remote
             if order.witness is not None:
                 order.witness.check(f'worker "{around.worker}"')
+        elif isinstance(order, messages.Reserve):
+            try:
+                around.host.lane(order.device)
+            except TopologyError as error:
+                around.tell(messages.Refused(error))
+            around.arrive("reserved")
         elif isinstance(order, messages.Prepare):
             shard.prepare(order.layout, order.before)
             self._meet(order.layout)

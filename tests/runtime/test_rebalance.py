@@ -9,8 +9,11 @@ import pytest
 
 import streamgpu as sg
 from streamgpu.checkpoints.store import open_store
+from streamgpu.devices.base import Lease
+from streamgpu.devices.registry import get_device
 from streamgpu.runtime.bolt_task import BoltTask
 from streamgpu.runtime.pilot import Pilot
+from streamgpu.scheduler.model import Slot
 from streamgpu.testing import Harness
 from tests.harness import Endless, Pushed, bag, collect, rows, source, wait_until
 from tests.simulation.bolts import Sum
@@ -175,6 +178,30 @@ def test_an_impossible_request_leaves_the_job_running(change, options, message, 
         job.rebalance(change, **options)
     read_on(job)
     assert_counted(out, job.stop().rows_read, duck)
+
+
+def test_a_device_with_no_room_is_refused_and_the_job_runs_on(duck):
+    gpu = get_device("emulated")
+    neighbour = gpu.room(Lease("neighbour", limit_bytes=gpu.driver.memory_bytes))
+    try:
+        topology, out = counting(Endless())
+        job = topology.start(device="cpu")
+        with pytest.raises(sg.TopologyError, match=r'"counting" needs .* of emulated.*"neighbour"'):
+            job.rebalance({"count": 3}, device="emulated")
+    finally:
+        neighbour.close()
+    read_on(job)
+    assert job.metrics()["stages"]["count"]["tasks"] == 2
+    assert job._pilot.first_layout(None).stages["count"].slots == (Slot("local", "cpu"),) * 2, "a restart would move it"
+    assert_counted(out, job.stop().rows_read, duck)
+
+
+def test_a_bolt_that_is_sent_every_row_of_an_input_keeps_its_size():
+    topology, numbers = source({"n": [0]})
+    rules = topology.spout("rules", Pushed({"n": pa.int64()}))
+    collect(topology.bolt("tally", Tally(), numbers, rules.all_grouping(), parallelism=2))
+    with pytest.raises(sg.TopologyError, match="would have missed the rows that went to all"):
+        Harness(topology).rebalance({"tally": 3})
 
 
 def test_a_request_after_the_end_says_so(caplog):
