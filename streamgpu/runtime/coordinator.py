@@ -158,7 +158,8 @@ class Coordinator(Steppable):
         self.opened = True
         if self._checkpointing is not None:
             self._due_at = self._clock() + self._checkpointing.interval_seconds
-            if restored is None:
+            header = restored.header if restored else None
+            if header is None or (header.status != "finished" and self._spouts - header.spouts.keys()):
                 # Or a crash before the first interval would move a start at "latest", and lose what lay between.
                 yield from self._checkpoint("running")
         self._review_at = self._clock() + _REVIEW_SECONDS if self._pilot.reviews else WHEN_WOKEN

@@ -1,13 +1,34 @@
-"""A spout's partitions on several workers, in a cluster that is stepped from one thread."""
+"""Partitions and moves on several workers, in a cluster that is stepped from one thread."""
 
 import pyarrow as pa
 
 import streamgpu as sg
+from streamgpu.runtime.pilot import Pilot
+from streamgpu.runtime.steps import Goal, Move
+from streamgpu.scheduler.model import Slot
 from streamgpu.testing import Harness
+from streamgpu.testing.fleet import _Host
 from streamgpu.testing.inputs import Log, LogSpout
 from tests.harness import Pushed, collect
 
 NUMBERS = pa.schema({"n": pa.int64()})
+
+
+class Latest(LogSpout):
+    """Starts at the end, as `start="latest"` does, but reads the whole of a partition that appears later."""
+
+    def first_position(self, partition):
+        return 0
+
+    def open(self, partition, position):
+        return super().open(partition, len(self._logs[partition]) if position is None else position)
+
+
+def copying(*spouts):
+    topology = sg.Topology("spread")
+    first, *rest = (topology.spout(name, Pushed(NUMBERS)) for name in spouts)
+    collect(first.union(*rest) if rest else first)
+    return topology
 
 
 class TwoWorkers(Harness):
@@ -17,9 +38,7 @@ class TwoWorkers(Harness):
 
     def __init__(self, kind):
         self._kind = kind
-        topology = sg.Topology("spread")
-        collect(topology.spout("in", Pushed(NUMBERS)))
-        super().__init__(topology, device="cpu")
+        super().__init__(copying("in"), device="cpu")
 
     def review_every_second(self):
         self._run.coordinator._review_at = 0.0
@@ -51,24 +70,26 @@ def test_a_partition_that_one_worker_lists_late_is_not_read_twice():
 
 
 def test_a_new_partition_that_its_worker_does_not_list_starts_at_its_first_position():
-    class Lagging(LogSpout):
-        """Starts at the end, as `start="latest"` does, but for partitions that appear later."""
-
+    class Lagging(Latest):
         listings = 0
 
         def partitions(self):
             self.listings += 1
             return ["a", "b"] if self.listings in (2, 3) else super().partitions()
 
-        def first_position(self, partition):
-            return 0
-
-        def open(self, partition, position):
-            return super().open(partition, len(self._logs[partition]) if position is None else position)
-
     job = TwoWorkers(Lagging)
     job.crash()
     job.push("in", {"n": [1]}, partition="c")
+    job.restore()
+    job.finish()
+    assert job.output("out")["n"].to_pylist() == [1]
+
+
+def test_a_spout_that_is_added_keeps_its_start_through_an_early_crash():
+    job = TwoWorkers(Latest)
+    job.restore(copying("in", "added"))
+    job.push("added", {"n": [1]}, partition="a")
+    job.crash()
     job.restore()
     job.finish()
     assert job.output("out")["n"].to_pylist() == [1]
@@ -93,3 +114,21 @@ def test_a_spout_that_reads_on_one_worker_is_never_found_uneven():
     job.review_every_second()
     job.advance("10s")
     assert not job._run.pilot.moves
+
+
+def test_an_automatic_move_to_a_full_gpu_is_called_off_and_its_worker_let_go(monkeypatch, caplog):
+    def full(self, device_name):
+        raise sg.TopologyError(f"{device_name} is full")
+
+    job = TwoWorkers(LogSpout)
+    layout = job._run.coordinator.roster.layout
+    moves = iter([Move({"in": Goal([Slot("z", "cuda:0")], layout.stages["in"].owners)}, {}, "faster")])
+    monkeypatch.setattr(_Host, "lane", full)
+    monkeypatch.setattr(Pilot, "review", lambda *_: next(moves, None))
+    job.review_every_second()
+    assert "is not rebalanced: cuda:0 is full" in caplog.text
+    roster = job._run.coordinator.roster
+    assert roster.layout is layout and sorted(roster._workers) == ["x", "y"]
+    job.push("in", {"n": [1]}, partition="b")
+    job.finish()
+    assert job.output("out")["n"].to_pylist() == [1]
