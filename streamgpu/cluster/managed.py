@@ -120,7 +120,9 @@ class ManagedJob:
             raise ClusterError(f'topology "{self.record.name}" is not running: it is {self.state}.')
         # On a thread of the job's, so that a refusal does not point at a line of Flight's.
         start_as(Owner(self.record.id, self._note), None, lambda: job.rebalance(parallelism, **where)).result()
-        self.wish(tasks={**self.record.tasks, **parallelism})
+        # They are asked for again in this order, and of two bolts in one stage the later must win.
+        earlier = {bolt: tasks for bolt, tasks in self.record.tasks.items() if bolt not in parallelism}
+        self.wish(tasks={**earlier, **parallelism})
 
     def wish(self, **wishes: Any) -> None:
         """Set `launched`, `paused`, `tasks` or `drain`, which then hold for each of its runs."""
