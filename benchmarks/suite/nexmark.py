@@ -25,7 +25,7 @@ from tests.topologies.nexmark_sql import SQL
 _CHECKED, _SMALL, _LARGE = 100_000, 200_000, 2_000_000
 _PER_SECOND = 1000
 """Flink's event time is in milliseconds. At this rate no two events tie, so each query has one right answer."""
-_BY_WALL_CLOCK = 12
+_SESSIONS, _BY_WALL_CLOCK = 11, 12
 _SIGN = "if(_op = 'insert', 1, -1), * EXCLUDE (_op)"
 
 
@@ -93,18 +93,26 @@ def _oracle(task: Task) -> duckdb.DuckDBPyConnection:
     return connection
 
 
+def _sql(engine: Engine, query: int) -> str:
+    """Two rows that are exactly the gap apart share a session in Flink. Our windows exclude their end."""
+    return SQL[query].replace(">= INTERVAL", "> INTERVAL") if query == _SESSIONS and engine is not OURS else SQL[query]
+
+
 def _counts_agree(oracle: duckdb.DuckDBPyConnection, engine: Engine, task: Task, rows: int) -> bool:
     if task.query == _BY_WALL_CLOCK:  # At most a row for each bid. Flink never closes its last window.
         bidders, bids = oracle.sql("SELECT count(DISTINCT bidder), count(*) FROM bid").fetchall()[0]
         return (bidders if engine is OURS else 0) <= rows <= bids
-    oracle.execute(f"CREATE TABLE IF NOT EXISTS count_{task.query} AS SELECT count(*) FROM ({SQL[task.query]})")
-    return oracle.table(f"count_{task.query}").fetchall()[0] == (rows,)
+    table = f"count_{engine.name}_{task.query}"
+    oracle.execute(f"CREATE TABLE IF NOT EXISTS {table} AS SELECT count(*) FROM ({_sql(engine, task.query)})")
+    if (expected := oracle.table(table).fetchall()[0][0]) != rows:
+        note(f"  {rows:,} rows in place of {expected:,}")
+    return expected == rows
 
 
 def _rows_agree(oracle: duckdb.DuckDBPyConnection, engine: Engine, task: Task, rows: int) -> bool:
     by_wall_clock = task.query == _BY_WALL_CLOCK
     expected = oracle.sql(
-        "SELECT NULL, NULL, bidder, count(*) FROM bid GROUP BY ALL" if by_wall_clock else SQL[task.query]
+        "SELECT NULL, NULL, bidder, count(*) FROM bid GROUP BY ALL" if by_wall_clock else _sql(engine, task.query)
     )
     names = [f"c{number}" for number in range(len(expected.columns))]
     # Sums of floats depend on their order, so they are compared in single precision.
