@@ -61,7 +61,7 @@ class Feed:
         self._lock = threading.Lock()
         self._orders: deque[Watermark | Barrier | Follow] = deque()
         self._places = Places(not isinstance(self.read.spout, DecodingSpout))
-        self._held = Stopwatch(around.clocks.monotonic)
+        self.held = Stopwatch(around.clocks.monotonic)
         self._positions: dict[str, SpoutState] = {}
         self._siblings: dict[str, Neighbour | None] = {}
         self._passed = self._chunks = 0
@@ -124,7 +124,7 @@ class Feed:
             if self._closing:
                 return WHEN_WOKEN
             if not (self.exhausted or self.ended):
-                if self._held.run_if(self.sequencer.full) or not self.sequencer.has_room:
+                if self.held.run_if(self.sequencer.full) or not self.sequencer.has_room:
                     return WHEN_WOKEN
                 if not self._around.progress.reading:
                     return WHEN_WOKEN
@@ -205,7 +205,7 @@ class Feed:
     def status(self) -> FeedStatus:
         partitions = self.partitions
         names = partitions.unfinished if self._around.remote else ()
-        facts = self._total_bytes, self._has_unread_input, self._held.seconds, names
+        facts = self._total_bytes, self._has_unread_input, self.held.seconds, names
         holder = None
         if not self.read.spout.bounded and (behind := self._timeline.furthest_behind()):
             holder = Holder(*behind, getattr(partitions.open.get(behind[0]), "has_backlog", False))

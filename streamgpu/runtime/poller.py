@@ -21,6 +21,7 @@ from streamgpu.formats.base import Chunk
 from streamgpu.planner.graph import Read
 from streamgpu.runtime.pace import Pace
 from streamgpu.runtime.partitions import Partitions, Reader
+from streamgpu.runtime.throttle import Throttle
 
 _MAX_OPEN_BOUNDED = 128  # Each may hold a file and a decompressor.
 _MIN_BATCH_BYTES = 64 << 10
@@ -94,6 +95,7 @@ class Poller:
         most_bytes, most_seconds = allowance()
         self._max_bytes = most_bytes if most_seconds == math.inf else min(most_bytes, _MIN_BATCH_BYTES)
         self._columns = 0
+        self.throttle = Throttle()
         self.backlog_bytes = 0
         """A batch's worth if more is known to wait, and otherwise 0."""
         self._turn = itertools.count()
@@ -165,6 +167,7 @@ class Poller:
             self._max_bytes *= 2
         fitting_bytes = before_bytes * _STRETCHED_ROWS // max(rows, 1)
         self._max_bytes = min(self._max_bytes, max(most_bytes, min(fitting_bytes, self._stretched(most_bytes))))
+        self._max_bytes = int(min(self._max_bytes, max(_MIN_BATCH_BYTES, self.throttle.most_bytes)))
 
     def hurry(self) -> None:
         """End the waits between polls and between looks for new partitions, for a driver whose clock stands still."""

@@ -39,6 +39,7 @@ class SpoutTask(Task):
         self._decoder = spout._make_decoder(stage.decoded) if isinstance(spout, DecodingSpout) else None
         self._turn = 0
         """Its place among the spout's tasks on this worker."""
+        self._held_before = feed.held.seconds
 
     def backlog(self) -> tuple[int, float | None]:
         return self.feed.poller.backlog_bytes if self.feed.epoch else 0, None
@@ -125,6 +126,9 @@ class SpoutTask(Task):
             yield from self.pipeline.push(MAIN, batch)
         self.feed.sequencer.release(ticket, self.pipeline.take_held())
         seconds = ticket.seconds + clock() - self.held.seconds - started
+        held = self.held.seconds + self.feed.held.seconds  # Each of the spout's tasks sees the same wait.
+        self.feed.poller.throttle.observe(ticket.nbytes, (held - self._held_before) / len(self.feed.sequencer.queues))
+        self._held_before = held
         self.feed.poller.observe(seconds, ticket.decoded.batch.rows, ticket.nbytes)
 
     def _reject(self, ticket: Ticket) -> Work:

@@ -102,3 +102,18 @@ def test_batches_fill_a_time_slice_and_do_not_swing_though_two_are_in_flight():
             poller.observe(taken[-1], batch.num_rows, batch.nbytes)
     assert max(taken) <= 0.008
     assert min(taken[-10:]) >= 0.0065
+
+
+def test_batches_shrink_while_a_slow_task_holds_the_spout_up_and_grow_back():
+    poller = started(MemorySpout(pa.table({"n": pa.arange(0, 8 * MEGABYTE)})))
+
+    def settled(downstream_bytes_per_second):
+        for _ in range(16):
+            nbytes = poller.poll(lambda: 0.0)[1].nbytes
+            poller.throttle.observe(nbytes, nbytes / downstream_bytes_per_second)
+            poller.observe(0.001)
+        return nbytes
+
+    assert settled(100 * MEGABYTE) == MEGABYTE
+    assert settled(MEGABYTE) < MEGABYTE // 4
+    assert settled(math.inf) == MEGABYTE
