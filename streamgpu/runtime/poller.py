@@ -95,7 +95,7 @@ class Poller:
         most_bytes, most_seconds = allowance()
         self._max_bytes = most_bytes if most_seconds == math.inf else min(most_bytes, _MIN_BATCH_BYTES)
         self._columns = 0
-        self.throttle = Throttle()
+        self.throttle = Throttle(self._budget_seconds)
         self.backlog_bytes = 0
         """A batch's worth if more is known to wait, and otherwise 0."""
         self._turn = itertools.count()

@@ -17,12 +17,13 @@ from tests.harness import Pushed
 MEGABYTE = 1 << 20
 
 
-def started(spout, wake=lambda: None, slice_seconds=math.inf, most_bytes=MEGABYTE):
+def started(spout, wake=lambda: None, slice_seconds=math.inf, most_bytes=MEGABYTE, latency=0.1):
     blame = Blame("spout")
     partitions = Partitions(spout, blame, None)
     partitions.start()
     pace, allowance = Pace(), lambda: (most_bytes, slice_seconds)
-    poller = Poller(Read(spout, None), spout.schema, partitions, blame, {}.get, pace, [].append, 0.1, allowance, wake)
+    read = Read(spout, None)
+    poller = Poller(read, spout.schema, partitions, blame, {}.get, pace, [].append, latency, allowance, wake)
     poller.start(0.0)
     return poller
 
@@ -117,3 +118,17 @@ def test_batches_shrink_while_a_slow_task_holds_the_spout_up_and_grow_back():
     assert settled(100 * MEGABYTE) == MEGABYTE
     assert settled(MEGABYTE) < MEGABYTE // 4
     assert settled(math.inf) == MEGABYTE
+
+
+def test_a_job_that_can_wait_keeps_its_batches_for_a_round_trip_but_not_for_slow_rows():
+    poller = started(MemorySpout(pa.table({"n": pa.arange(0, 4 * MEGABYTE)})), latency=10.0)
+
+    def settled(held_seconds):
+        for _ in range(12):
+            nbytes = poller.poll(lambda: 0.0)[1].nbytes
+            poller.throttle.observe(nbytes, held_seconds(nbytes))
+            poller.observe(0.001)
+        return nbytes
+
+    assert settled(lambda _: 0.3) == MEGABYTE
+    assert settled(lambda nbytes: 2 * nbytes / MEGABYTE) == pytest.approx(MEGABYTE / 4, rel=0.01)
