@@ -5,6 +5,7 @@ It holds no rows. Its workers end with it, and its next life resumes the jobs fr
 
 import logging
 import os
+import sys
 import threading
 import time
 import traceback
@@ -26,6 +27,7 @@ from streamgpu.cluster.separation import Resident, Traits
 from streamgpu.cluster.services import Services
 from streamgpu.cluster.versions import versions
 from streamgpu.core.errors import ClusterError, TopologyError, suggest
+from streamgpu.core.masking import mask
 from streamgpu.scheduler.model import Cluster
 
 _KEPT_ENDED = 50
@@ -220,7 +222,7 @@ class Desk:
         try:
             self._pool.run(each_round)
         finally:  # With nobody to watch the workers, the jobs are safer with a new master.
-            traceback.print_exc()
+            print(mask(traceback.format_exc()), file=sys.stderr, flush=True)
             os._exit(1)
 
 

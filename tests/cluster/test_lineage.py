@@ -1,0 +1,19 @@
+import subprocess
+import sys
+
+# In a process of its own, since following threads changes `Thread.start` for good.
+_LOGS = """
+import logging
+from streamgpu.cluster.lineage import Owner, follow_threads, start_as
+
+follow_threads()
+log = logging.getLogger("streamgpu")
+start_as(Owner("job", print), None, lambda: log.warning("of the job")).result()
+log.warning("Cannot reach host=db password=hunter2")
+"""
+
+
+def test_a_log_line_goes_to_its_job_or_else_is_printed_without_secrets():
+    done = subprocess.run([sys.executable, "-c", _LOGS], capture_output=True, text=True, check=True)
+    assert done.stdout == "30 of the job\n"
+    assert done.stderr == "Cannot reach host=db password=***\n"
