@@ -14,6 +14,8 @@ from streamgpu import TopologyError
 from streamgpu.cli.loading import load_topology
 from tests.harness import PATIENCE_SECONDS, wait_until
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "streamgpu"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "TERM": "xterm", "COLUMNS": "120"}
 HEAD = """\
@@ -94,7 +96,6 @@ def test_the_first_signal_drains(tmp_path, number):
     assert "drained" in err
 
 
-@pytest.mark.slow
 def test_a_signal_to_every_process_still_drains_with_kernels_left_to_compile(tmp_path, monkeypatch):
     monkeypatch.setitem(ENVIRONMENT, "STREAMGPU_CACHE", str(tmp_path / "cache"))
     process = launch(tmp_path, "NAP = 0\n" + LIVE, "run", "job.py", start_new_session=True)
@@ -144,7 +145,6 @@ def test_the_demo_needs_nothing_and_leaves_nothing(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["job.py"]
 
 
-@pytest.mark.slow
 def test_the_doctor_checks_each_device(tmp_path):
     status, out, _ = finish(launch(tmp_path, "", "doctor"))
     assert status == 0

@@ -19,6 +19,8 @@ from streamgpu.cli.main import app
 from tests.cli.test_commands import COMMAND, ENVIRONMENT, HEAD, TABLE, finish, launch
 from tests.web.support import call, eventually
 
+pytestmark = pytest.mark.slow
+
 SECRET = "hunter2"
 TICKING = "from tests.web.support import pipeline\ntopology = pipeline({!r})"
 
@@ -96,7 +98,6 @@ def test_the_shell_completes_commands_and_flags():
         ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("plain", [True, False])
 def test_no_color_takes_the_colour_off_a_terminal(plain):
     ours, theirs = pty.openpty()
@@ -228,7 +229,6 @@ def test_a_list_of_jobs_gives_a_failure_without_its_secrets(monkeypatch, flags):
     assert "postgres://ada:***@localhost" in CliRunner().invoke(app, ["list", *flags]).output
 
 
-@pytest.mark.slow
 def test_a_demo_that_is_stopped_does_not_offer_to_resume(tmp_path):
     process = launch(tmp_path, "", "demo", "--events", "1000", "--live", "5m", "--ui-port", "0")
     try:

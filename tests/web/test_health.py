@@ -16,6 +16,8 @@ from streamgpu.web.watch import Watch
 from tests.harness import Pushed, wait_until
 from tests.web.support import GATES, Discard, Ticking, call, eventually, free_port, pipeline, running, shut, wait_at
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"stall_after": "500ms"}
 
 
