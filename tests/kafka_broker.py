@@ -119,6 +119,8 @@ class KafkaBroker:
         self._folder = Path(tempfile.mkdtemp(prefix="streamgpu-kafka-"))
         atexit.register(self.__exit__)
         try:
+            if self._first is not self:
+                self._first._create_internal_topics()
             self._format()
             self.start()
         except BaseException:
@@ -205,6 +207,15 @@ class KafkaBroker:
 
         _wait_for(led, f"the leaders of {name}")
         return name
+
+    def _create_internal_topics(self):
+        """Kafka makes each on first use, on any broker. One that then left would take the only replica with it."""
+        from confluent_kafka import ConsumerGroupTopicPartitions, Producer
+
+        producer = Producer({"bootstrap.servers": self.servers, "transactional.id": "first-use", "log_level": 0})
+        producer.init_transactions(_START_SECONDS)
+        group = [ConsumerGroupTopicPartitions("first-use")]
+        self.admin.list_consumer_group_offsets(group, request_timeout=_START_SECONDS)["first-use"].result()
 
     def _format(self):
         lines = self._properties() | (self._security() if self._secure else {}) | self._settings

@@ -142,14 +142,15 @@ gc.collect()
 
 
 def move_transaction_coordinator(kafka, node, folder):
-    """The first broker keeps a replica, and so takes over again when `node` stops."""
+    """The first broker keeps a replica in sync, and so takes over again when `node` stops."""
     log, plan = "__transaction_state", folder / "plan.json"
     plan.write_text(json.dumps({"partitions": [{"topic": log, "partition": 0, "replicas": [node, kafka.node]}]}))
     kafka.tool("reassign.ReassignPartitionsCommand", "--execute", "--reassignment-json-file", plan)
 
     def moved():
         kafka.admin.elect_leaders(confluent.ElectionType.PREFERRED, [confluent.TopicPartition(log, 0)]).result()
-        return kafka.admin.list_topics(log).topics[log].partitions[0].leader == node
+        partition = kafka.admin.list_topics(log).topics[log].partitions[0]
+        return partition.leader == node and kafka.node in partition.isrs
 
     eventually(moved)
 
