@@ -36,6 +36,7 @@ class ArrowSpout(Spout):
     """
 
     bounded = True
+    partitioned_by_key = True
     _checkpointed = True
 
     def __init__(self, source: Any) -> None:

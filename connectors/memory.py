@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from streamgpu.columns.batch import OP, RETRACT, Batch
 from streamgpu.columns.types import plain_schema
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import InputOrigin, SchedulingTraits, TopologyContext
@@ -13,8 +16,10 @@ from streamgpu.core.errors import DROP_SPOUT, ConnectorError, StreamError
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Partition, Position, Spout
+from streamgpu.devices.cpu import HOST
 from streamgpu.formats.checksums import RowChecksums
 from streamgpu.formats.table import TablePartition, read_table
+from streamgpu.state.rows.keys import KeyIndex
 
 _CHECKED_AT_ONCE_ROWS = 1 << 16
 _HEAD_ROWS = 100
@@ -28,6 +33,7 @@ class MemorySpout(Spout):
     """
 
     bounded = True
+    partitioned_by_key = True
     _checkpointed = True
 
     def __init__(self, table: Any, *, batch_rows: int | None = None) -> None:
@@ -124,3 +130,20 @@ class MemorySink(Sink):
         if self._schema is None:
             raise StreamError("this MemorySink is in no topology. Pass it to a stream's .sink().")
         return pa.Table.from_batches(self._batches.copy(), self._schema)
+
+    def current(self) -> pa.Table:
+        """Return the rows that are left once an updating stream's changes are applied, without the `_op` column."""
+        changes = self.table()
+        if OP not in changes.schema.names:
+            return changes
+        rows = changes.drop_columns(OP)
+        index = KeyIndex(rows.schema, HOST, exact=True)
+        found = [index.add(Batch.from_arrow(batch)) for batch in rows.to_batches() if batch.num_rows]
+        ids = np.concatenate(
+            [np.empty(0, np.int64), *(HOST.download_array(each.buffer)[: each.count] for each in found)]
+        )
+        signs = np.asarray(pc.if_else(pc.equal(changes[OP], RETRACT), -1, 1).fill_null(1))
+        copies, lasts = np.zeros(index.count, np.int64), np.zeros(index.count, np.int64)
+        np.add.at(copies, ids, signs)
+        np.maximum.at(lasts, ids, np.arange(len(ids)))
+        return rows.take(np.sort(np.repeat(lasts, copies.clip(0))))

@@ -13,6 +13,13 @@ from streamgpu.columns.batch import Batch
 from streamgpu.state.store.tables import TableSpec
 
 
+class ToAllKeys(Batch):
+    """A batch that concerns every key and empties the operator, as a truncation does.
+
+    Where state has spilled, the operator gets the batch again after each range of keys has been loaded.
+    """
+
+
 class Operator(ABC):
     """The running part of a built-in bolt. Each task has its own operator, bound to the task's `DeviceStream`.
 
@@ -70,6 +77,12 @@ class StatefulOperator(Operator):
     """For each input, the columns of a batch that match the tables' keys. With none, it cannot spill."""
     independent_rows = False
     """Whether a watermark needs only the rows that are due. Otherwise it needs every row of their keys."""
+    splits_batches = True
+    """Whether a batch may be taken in two halves, by its keys, when their rows are too many to load at once."""
+
+    def parts(self, batch: Batch) -> list[Batch]:
+        """Cut a batch into those that `receive` is to get in turn. It must not read the state."""
+        return [batch]
 
     def reads(self, input: int) -> Iterable[str]:
         """Return the tables in which a batch needs its keys' rows. Only with `independent_rows` may that be fewer.

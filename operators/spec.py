@@ -41,7 +41,7 @@ class Use:
 
     bolt: str
     columns: tuple[str, ...]
-    """The output columns that something reads, in order. The operator may emit others too."""
+    """The output columns that something reads, in order, but `_op`. The operator may emit others too."""
     time: bool = False
     """Whether something reads its output's `TIME`, or may do so through a user's bolt."""
     order: bool = False
@@ -72,19 +72,21 @@ class InputSpec:
     """The columns that a stateful operator receives of one input, and how rows are partitioned among its tasks."""
 
     columns: Mapping[str, Typed]
-    """Computed by the sender. A batch has these, the input's `TIME` and `LATENESS`, and `ORDER` if asked for."""
+    """Computed by the sender. A batch has these, its `TIME`, `LATENESS` and `WEIGHT`, and `ORDER` if asked for."""
     keys: tuple[str, ...] = ()
     """The names in `columns` whose hash picks a row's task. With none, the bolt has one task."""
     order: bool = False
     partitioning: Literal["keys", "all", "shuffle"] = "keys"
     """In place of keys, "all" sends every row to every task, and "shuffle" sends each row to any task."""
+    time: bool = False
+    """Whether it goes by `TIME`, though its spec needs no watermark and so does not say `needs_time`."""
 
 
 class OperatorSpec:
     """The base of `StatelessSpec` and `StatefulSpec`. `Stream.apply` adds either to a topology."""
 
     accepts_updates = False
-    """Whether the operator is right on an updating stream. If not, the DSL refuses such an input."""
+    """Whether the operator is right on rows that have a `WEIGHT`. If not, the DSL refuses such an input."""
 
     @property
     def name(self) -> str:
@@ -114,7 +116,7 @@ class OperatorSpec:
 class StatelessSpec(OperatorSpec, ABC):
     """An operator that is chained in its input's stage. It answers each batch at once, and keeps hidden columns.
 
-    On an updating stream it must keep `_op`, and give a retraction just what it gave the row that is retracted.
+    On an updating stream it must give a retraction just what it gave the row that is retracted.
     """
 
     def reads(self, use: Use) -> Iterable[Path] | None:

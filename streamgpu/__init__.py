@@ -21,7 +21,7 @@ from streamgpu.core.errors import (
     TransientError,
 )
 from streamgpu.core.sink import Sink
-from streamgpu.core.spout import Partition, Spout
+from streamgpu.core.spout import Changelog, Partition, Spout
 from streamgpu.core.state import KeyedState, ListState, State
 from streamgpu.dsl.stream import Stream
 from streamgpu.dsl.topology import Topology
@@ -59,6 +59,7 @@ _logs.set_up()
 __all__ = [
     "Bolt",
     "BoltError",
+    "Changelog",
     "CheckpointError",
     "ClusterError",
     "Collector",

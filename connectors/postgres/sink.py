@@ -40,6 +40,7 @@ class PostgresSink(Sink):
     """
 
     parallel = True
+    changelog_mode = "upsert"
     # Only the user knows whether the table's keys, constraints and readers can bear several transactions.
     scheduling_traits = SchedulingTraits(holds_gil=False, autoscales=False)
     tick_every = "100ms"
@@ -86,13 +87,14 @@ class PostgresSink(Sink):
         """Postgres may round two fractions or two times to one key, so such a column must not choose the task."""
         return [name for name in self._key if name not in self._rounded] if self._key else None
 
-    def check_update_key(self, key: Sequence[str]) -> None:
+    def check_update_key(self, key: Sequence[str]) -> Sequence[str]:
         """Changes are in order only within one key of the stream, so two such keys must not share a table row."""
         self._key = self._key or list(key)
         if missing := [name for name in key if name not in self._key]:
             raise mistake(f'its key lacks "{missing[0]}", which the stream is updated by. Add that, or give no key=.')
         if not self._key:
             raise mistake(_NEEDS_KEY)
+        return self._key
 
     def open(self, ctx: Context) -> None:
         if _OP in ctx.schema.names and not self._key:

@@ -3,17 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-import pyarrow as pa
-
-from streamgpu.columns.batch import INSERT, OP, RETRACT, Batch
-from streamgpu.columns.column import ArrowColumn, Kind, is_set, kind_of
+from streamgpu.columns.batch import WEIGHT, Batch
+from streamgpu.columns.column import Kind, is_set, kind_of
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, thread_count, thread_index
 from streamgpu.operators.aggregate.base import AggregatorConfig
 from streamgpu.operators.aggregate.group_state import GroupState
 from streamgpu.state.strings import same_string, view_of
-from streamgpu.state.words import Words, between, picked, where, words_of
+from streamgpu.state.words import Words, between, numbered, picked, where, words_of
 
 
 @kernel
@@ -67,7 +65,7 @@ class ChangelogEmitter:
     def retract(self, records: Words) -> Iterator[Batch]:
         """Retract the results of some of the totals' groups, and remove those."""
         for piece in self._totals.pieces(records):
-            yield self._marked(self._read(piece)[0], RETRACT)
+            yield self._marked(self._read(piece)[0], -1)
         self._totals.remove(records, recurring=True)
 
     def current(self, work: Iterable[Batch]) -> Iterator[Batch]:
@@ -88,8 +86,8 @@ class ChangelogEmitter:
         rows, retracted, inserted = old.rows, stream.allocate(old.rows), stream.allocate(old.rows)
         stream.launch(choose_changes, rows, rows, had, has, self._differences(old, had, new, has), retracted, inserted)
         return [
-            self._marked(Batch(rows, old.columns, retracted), RETRACT),
-            self._marked(Batch(rows, new.columns, inserted), INSERT),
+            self._marked(Batch(rows, old.columns, retracted), -1),
+            self._marked(Batch(rows, new.columns, inserted), 1),
         ]
 
     def _read(self, groups: Words) -> tuple[Batch, Buffer]:
@@ -110,6 +108,6 @@ class ChangelogEmitter:
                 stream.launch(mark_differences, rows, rows, int(kind is Kind.STRING), had, has, *sides, differs)
         return differs
 
-    def _marked(self, batch: Batch, op: str) -> Batch:
+    def _marked(self, batch: Batch, weight: int) -> Batch:
         kept = batch.compact(self._stream)
-        return Batch(kept.rows, kept.columns | {OP: ArrowColumn(pa.repeat(op, kept.rows))})
+        return kept.with_columns({WEIGHT: numbered(weight, kept.rows, self._stream, step=0).column})

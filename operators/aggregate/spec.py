@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
-from streamgpu.columns.batch import OP, ORDER, TIME
+from streamgpu.columns.batch import ORDER, TIME
 from streamgpu.columns.select import count_kept, list_kept
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MILLISECOND_US, SECOND_US, format_duration, format_time
 from streamgpu.devices.base import DeviceStream
@@ -170,8 +170,6 @@ class AggregateSpec(StatefulSpec):
             on_host.append("finding each row's day")
         if any(pa.types.is_decimal(typed.type) for typed in self._inputs.values()):
             on_host.append("splitting decimals into words, and joining them")
-        if self._trigger.updating:
-            on_host.append(f'writing "{OP}"')
         if any(isinstance(function, WholeRows) for function in self._functions):
             on_host.append("sorting each window's rows")
         return ["final " * use.merges + self._summary(), *(f"(on the host: {part})" for part in on_host)]

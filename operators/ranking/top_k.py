@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
-from streamgpu.columns.batch import ARRIVAL, INSERT, OP, RETRACT, TIME, Batch
-from streamgpu.columns.column import ArrowColumn, Column
+from streamgpu.columns.batch import ARRIVAL, TIME, WEIGHT, Batch
+from streamgpu.columns.column import Column
 from streamgpu.columns.select import kept_rows
 from streamgpu.core.time import AFTER_ALL_US, format_duration
 from streamgpu.devices.base import DeviceStream
@@ -168,7 +168,7 @@ class Top(OneInputSpec):
         return [rank_segments, find_lives if self.ttl_us else sift_rows, *own]
 
     def host_work(self, use: Use) -> Sequence[str]:
-        return windowing.host_work(self.window) if self.window else [f'writing "{OP}"']
+        return windowing.host_work(self.window)
 
     def operator(self, use: Use, context: OperatorContext) -> BufferingOperator:
         return (_WindowTop if self.window else _ExpiringTop if self.ttl_us else _RunningTop)(self, use, context.stream)
@@ -374,12 +374,12 @@ class _RunningTop(_TopK):
         stream, shown = self._stream, int(self._spec.rank is not None)
         gone, come = stream.allocate(rows.count), stream.allocate(rows.count)
         stream.launch(compare_ranks, rows.count, rows.count, before.buffer, after.buffer, shown, gone, come)
-        for op, flags, ranks in (RETRACT, gone, before), (INSERT, come, after):
+        for weight, flags, ranks in (-1, gone, before), (1, come, after):
             moved = Words(*kept_rows(flags, rows.count, stream))
             for piece, columns in self._outputs(picked(rows, moved, stream), picked(ranks, moved, stream)):
                 least = words_of(piece, KEY_LAST, stream) if least_us is None else least_us
                 put(words_of(piece, TIME, stream), None, least, stream, larger=True)
-                yield Batch(piece.rows, columns | {OP: ArrowColumn(pa.repeat(op, piece.rows))})
+                yield Batch(piece.rows, columns | {WEIGHT: numbered(weight, piece.rows, stream, step=0).column})
 
     def _free_losers(self) -> None:
         if not self._listed or max(2 * self._store.count, self._lists.written) > 6 * self._listed + SLACK_ROWS:

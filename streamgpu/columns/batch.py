@@ -25,8 +25,14 @@ LATENESS = {ARRIVAL: pa.int64(), SERIAL: pa.int64(), ORIGIN: pa.large_string()}
 For a late row: its partition's watermark as it was read; a number above 0 that says which of a spout's rows it is, by
 which losses are measured; and where it came from, if that is known.
 """
+WEIGHT = HIDDEN + "weight"
+"""In an updating stream: an int64, never null or 0. The row is inserted that many times, or retracted if below 0.
+
+A batch without it inserts each row once, so an append-only stream pays nothing. A retraction repeats every bit of the
+row that it takes back, and its `TIME`, and never comes before that row.
+"""
 OP, INSERT, RETRACT = "_op", "insert", "retract"
-"""The string column of an updating stream, and its values. A retraction repeats the whole row that it takes back."""
+"""The string column that stands for `WEIGHT` in a schema, and its values. Only users' code and sinks get its rows."""
 
 Path = tuple[str, ...]
 """A column's name, then the names of the fields that lead into it."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -28,6 +28,14 @@ class Sink(ABC):
     """Whether it can run as several tasks. Each task then has a deep copy, and the object itself is never opened.
 
     Every class must say so itself, since a subclass may add what only works as one task.
+    """
+
+    changelog_mode: Literal["append", "retract", "upsert"] = "retract"
+    """What it can do with an updating stream. Every sink takes an append-only stream.
+
+    With "append" such a stream is refused. With "retract" it gets each change, as a row with an `_op` column. With
+    "upsert" it gets the same rows, and applies them by the key from `check_update_key`: an insertion replaces the row
+    that has its key, and a retraction deletes that row. Each key's changes then come in order.
     """
 
     tick_every: Duration | None = None
@@ -71,12 +79,13 @@ class Sink(ABC):
     def close(self) -> None:  # noqa: B027
         """Release what `open` took."""
 
-    def check_update_key(self, key: Sequence[str]) -> None:  # noqa: B027
-        """Learn the key of an updating stream, or raise TopologyError if its changes cannot be applied by that key.
+    def check_update_key(self, key: Sequence[str]) -> Sequence[str]:
+        """In "upsert" mode: learn an updating stream's key, and return the columns by which its changes are applied.
 
-        Only a sink that overwrites rows by key overrides this. The topology is then refused if it drops a column of
-        the key. `key` is empty if the stream has none that tells its rows apart.
+        Raise TopologyError if they cannot be. `key` is empty if the stream has none that tells its rows apart, or has
+        only one row. It may be called twice. A topology that drops a column of the key is refused.
         """
+        return key
 
     def partition_key(self) -> Sequence[str] | None:
         """Return the columns by which a `parallel` sink needs its rows in order, or None if it needs no order.

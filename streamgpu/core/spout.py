@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,27 @@ Position = Any
 """Where a partition stands, as a value that JSON can hold."""
 Standing = dict[str, tuple[Position | None, bool]]
 """Each partition's position, and whether the partition has finished."""
+
+TRUNCATE, UNCHANGED, OLD_KEY = "truncate", "_unchanged", "_old_key"
+
+
+@dataclass(frozen=True)
+class Changelog:
+    """How the rows of an updating spout change a table. The spout's schema has a text column `_op`, which says how.
+
+    With a `key`, "insert" replaces the row that has its key, and "retract" removes that row and needs no other column.
+    So a change that comes twice does no harm. With no key, "retract" must repeat the whole row that it takes back.
+    """
+
+    key: tuple[str, ...] = ()
+    truncates: bool = False
+    """Whether `_op` may be "truncate", which removes every row. The spout must then have one partition."""
+    partial: bool = False
+    """Whether an "insert" may leave values as they were. The spout must then have a key, and one partition.
+
+    Its schema has two more columns, which are null in most rows. `_unchanged` is binary: bit `n % 8` of byte `n // 8`
+    says that column `n` keeps its value. `_old_key` is a struct of the key's columns, for a row whose key has changed.
+    """
 
 
 class Partition(ABC):
@@ -57,6 +79,12 @@ class Spout(ABC):
 
     bounded: bool = False
     """Whether every partition finishes."""
+
+    changelog: Changelog | None = None
+    """Set if its rows are changes to a table. Its stream is then updating."""
+
+    partitioned_by_key: bool = False
+    """Whether all the changes to one row are in one partition, so that they can be applied in the order read."""
 
     scheduling_traits: SchedulingTraits = SchedulingTraits()
 

@@ -10,7 +10,7 @@ from streamgpu.columns.column import kind_of
 from streamgpu.core.location import mistake
 from streamgpu.core.time import format_duration
 from streamgpu.dsl import checks
-from streamgpu.dsl.builder import BoltBuilder
+from streamgpu.dsl.builder import BoltBuilder, free_name
 from streamgpu.dsl.checks import Columns
 from streamgpu.dsl.joins import bounds_to_add
 from streamgpu.expr.api import as_expr, col
@@ -71,6 +71,13 @@ def unique(
     if within_us is not None or not port.time.bounded:  # Rows with no time can be put in order only at their end.
         require_time(port, "deduplication")
     return bolt.add(Deduplicate(keys, within_us), port.schema)
+
+
+def one_row_per_key(bolt: BoltBuilder, key: Sequence[str]) -> Port:
+    """Add the step that puts each key's changes in order for an upsert sink, by showing one of its rows at a time."""
+    free_name(bolt.graph, bolt.name)
+    columns = columns_of(bolt.source.schema)
+    return _add_top(bolt, {name: columns[name] for name in key}, 1, [], [], False, None, None)
 
 
 def rolling(

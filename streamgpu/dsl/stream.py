@@ -20,7 +20,7 @@ from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Spout
 from streamgpu.core.time import Duration
 from streamgpu.devices.registry import check_device_name
-from streamgpu.dsl import checks, joins, models, sequences
+from streamgpu.dsl import changes, checks, joins, models, sequences
 from streamgpu.dsl.aggregates import aggregate, whole_windows
 from streamgpu.dsl.builder import BoltBuilder, add_node, automatic_name, free_name
 from streamgpu.dsl.checks import Columns, Scope
@@ -36,10 +36,10 @@ from streamgpu.operators.python.window_bolt import WindowBolt
 from streamgpu.operators.spec import OperatorSpec, StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import END, START, Window
-from streamgpu.planner.changelog import give_key
+from streamgpu.planner.changelog import give_key, keeps_keys_in_order
 from streamgpu.planner.event_time import require_time
-from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Port, schema_of
-from streamgpu.planner.logical import Operate, Process, Read, Select, Transform, Union, Where, Write
+from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Port, schema_of, with_op
+from streamgpu.planner.logical import ApplyChanges, Operate, Process, Read, Select, Transform, Union, Where, Write
 from streamgpu.planner.sinks import sink_grouping
 from streamgpu.runtime.assignment import MOST_TASKS
 
@@ -86,6 +86,8 @@ class Stream:
         needs time, it has the input rows that came too late for that bolt. If nothing reads it, those are dropped.
         """
         node = self._port.node
+        if isinstance(node.step, ApplyChanges):
+            raise mistake(f"{node} applies every change, however late it comes, so it has no .late stream.")
         if isinstance(node.step, Process) and isinstance(node.step.bolt, WindowBolt):
             node = node.inputs[0].source.node
         if self._port.name != MAIN or not (node.late or isinstance(node.step, Read)):
@@ -97,9 +99,10 @@ class Stream:
     @property
     def rejected(self) -> Stream:
         """A spout's bad records: `payload`, `origin` and `reason`. If nothing reads it, a bad record ends the run."""
-        if not isinstance(self._port.node.step, Read) or self._port.name != MAIN:
-            raise mistake(f".rejected belongs to a spout's own stream, and this is {self._port}.")
-        return self._at(Port(self._port.node, REJECTED))
+        port = changes.spout_before(self._port) or self._port
+        if not isinstance(port.node.step, Read) or port.name != MAIN:
+            raise mistake(f".rejected belongs to a spout's own stream, and this is {port}.")
+        return self._at(Port(port.node, REJECTED))
 
     def output(self, name: str) -> Stream:
         """One of the streams that this bolt declares in `Bolt.outputs`."""
@@ -175,13 +178,31 @@ class Stream:
         return self._at(bolt.add(Transform(spec), schema))
 
     def union(self, *others: Stream) -> Stream:
-        """All the rows of these streams, which have the same columns in any order."""
+        """All the rows of these streams, which have the same columns in any order. If one is updating, so is this."""
         bolt = self._bolt("union")
         for other in others:
             checks.instance(other, Stream, f"an input of {bolt.who}")
-            if _types(other.schema) != _types(self.schema):
+            if _types(other._port.row_schema) != _types(self._port.row_schema):
                 raise mistake(f"{bolt.who} needs the same columns on each side, but has\n  {self!r}\n  {other!r}")
-        return self._at(bolt.add(Union(), self.schema, *(other._port for other in others)))
+        schema = self.schema
+        if not self._port.is_updating and any(other._port.is_updating for other in others):
+            schema = with_op(schema)
+        return self._at(bolt.add(Union(), schema, *(other._port for other in others)))
+
+    def as_changelog(
+        self,
+        key: Columns | None = None,
+        deleted: str | Expr | None = None,
+        *,
+        parallelism: int | None = None,
+        device: str | None = None,
+    ) -> Stream:
+        """Read these rows as changes to a table, and return that table as an updating stream.
+
+        Each row replaces the last with its `key`, in event order or else in the order read. Where `deleted` is true it
+        removes that row. With no `key`, an `_op` column inserts and retracts whole rows.
+        """
+        return self._at(changes.as_changelog(self._bolt("as_changelog", parallelism, device), key, deleted))
 
     def key_by(
         self,
@@ -396,12 +417,14 @@ class Stream:
         for node in self._graph.nodes:
             if isinstance(node.step, Write) and node.step.sink is sink:
                 raise mistake(f"{who} is the same object as {node}. Give each its own, or join them with union().")
-        upserts = self._port.changelog == "updating" and type(sink).check_update_key is not Sink.check_update_key
+        check_choice("changelog_mode", sink.changelog_mode, ("append", "retract", "upsert"))
+        port, upserts = self._port, self._port.is_updating and sink.changelog_mode == "upsert"
         try:
             sink.check(self.schema)
-            if upserts:
-                give_key(sink, self._port)
-            grouping, why_one_task = sink_grouping(sink, self._port)
+            key = give_key(sink, port) if upserts else ()
+            if upserts and not keeps_keys_in_order(port):
+                port = sequences.one_row_per_key(BoltBuilder(self._graph, port, f"{name}-by-key"), key)
+            grouping, why_one_task = sink_grouping(sink, port)
         except TopologyError as error:
             raise mistake(f"{who}: {str(error).rsplit(chr(10) + '  ', 1)[0]}") from None
         most = checks.most_keyed_tasks(self._graph) if grouping.keys else MOST_TASKS
@@ -409,7 +432,7 @@ class Stream:
         if why_one_task and tasks not in (None, 1):
             raise mistake(f"{who} cannot have parallelism={tasks}, since {why_one_task}.")
         step = Write(sink, checks.optional_duration(sink.tick_every, "tick_every"), upserts, why_one_task)
-        add_node(self._graph, name, step, [Edge(self._port, None if why_one_task else grouping)], {}, tasks)
+        add_node(self._graph, name, step, [Edge(port, None if why_one_task else grouping)], {}, tasks)
 
     def batches(self, **options: Any) -> Generator[pa.RecordBatch, None, None]:
         """Run the topology, its sinks too, and yield this stream's rows. `options` are those of `Topology.start`.
@@ -479,7 +502,7 @@ class Stream:
         return Stream(self._topology, port)
 
     def _project(self, bolt: BoltBuilder, columns: dict[str, Typed]) -> Stream:
-        if self._port.changelog == "updating":
+        if self._port.is_updating:
             columns.setdefault(OP, bolt.scope.expression(OP))
         return self._at(bolt.add(Select(columns), schema_of(columns)))
 

@@ -18,7 +18,8 @@ from streamgpu.core.terminal import escape
 from streamgpu.core.time import Duration, parse_duration
 from streamgpu.devices.cpu import core_count
 from streamgpu.dsl import checks
-from streamgpu.dsl.builder import add_node, free_name
+from streamgpu.dsl.builder import BoltBuilder, add_node, free_name
+from streamgpu.dsl.changes import spout_changes
 from streamgpu.dsl.event_time import spout_time
 from streamgpu.dsl.stream import Input, Stream
 from streamgpu.operators.python.collector import MAIN
@@ -119,7 +120,11 @@ class Topology:
         step = Read(spout, time, late == "stop")
         schemas = {MAIN: schema, LATE: schema, REJECTED: REJECTED_SCHEMA}
         tasks = checks.optional_count(parallelism, "parallelism")
-        return Stream(self, add_node(self._graph, name, step, (), schemas, tasks))
+        port = add_node(self._graph, name, step, (), schemas, tasks)
+        if spout.changelog is not None:
+            table = BoltBuilder(self._graph, port, free_name(self._graph, f"{name}-table"))
+            port = spout_changes(table, spout.changelog)
+        return Stream(self, port)
 
     def bolt(
         self, name: str, bolt: Bolt, *inputs: Input | Stream, parallelism: int = 1, device: str | None = None

@@ -1,7 +1,10 @@
 """Derives the key of each updating stream, and refuses a bolt or a sink that would apply the changes wrongly.
 
-An updating stream inserts and retracts rows, as its `_op` column says. Its key is the columns that identify a row.
+An updating stream inserts and retracts rows, as its `_op` column says. Its key is the columns that identify a row. A
+stream that has no such columns has them all in that place, and its rows may repeat: `known_key` tells the two apart.
 """
+
+from collections.abc import Sequence
 
 from streamgpu.columns.batch import OP
 from streamgpu.core.errors import TopologyError
@@ -12,7 +15,20 @@ from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import END, START
 from streamgpu.planner.graph import Edge, Node, Port
-from streamgpu.planner.logical import Aggregate, LookupJoin, Operate, Process, Select, TopN, Transform, Where, Write
+from streamgpu.planner.logical import (
+    Aggregate,
+    ApplyChanges,
+    EquiJoin,
+    LookupJoin,
+    Operate,
+    Process,
+    Select,
+    TopN,
+    Transform,
+    Union,
+    Where,
+    Write,
+)
 
 
 def derive_update_key(node: Node) -> tuple[str, ...] | None:
@@ -25,8 +41,12 @@ def derive_update_key(node: Node) -> tuple[str, ...] | None:
             return (*top.keys, *([top.rank] if top.rank and top.k > 1 else []))
         case TopN(window=None):
             return tuple(name for name in names if name != OP)
+        case ApplyChanges() as table:
+            return None if table.versions else table.key or tuple(table.columns)
         case Operate(spec):
             return spec.update_key
+        case Union() if any(edge.source.is_updating for edge in node.inputs):
+            return tuple(name for name in names if name != OP)
     keys_in = [key for edge in node.inputs if (key := edge.source.update_key) is not None]
     if node.is_stateful or not keys_in or OP not in names:
         return None
@@ -50,8 +70,8 @@ def check_changelogs(node: Node) -> None:
             raise mistake(
                 f'{edge.source} has an "{OP}" column, which marks rows as inserted or retracted, but it is not '
                 f"declared a changelog. So {node} would take each retraction for one more row.\n"
-                "If every row is to count as it is, first drop or rename that column with select(), as in "
-                f'select(..., op=sg.col("{OP}")).'
+                "If its rows are changes, say so with .as_changelog(). If every row is to count as it is, first drop "
+                f'or rename that column with select(), as in select(..., op=sg.col("{OP}")).'
             )
 
 
@@ -67,7 +87,9 @@ def _problem_with_updates(node: Node, edge: Edge) -> str | None:
             return f'may miscount them. If it heeds "{OP}", give its class `accepts_updates = True`'
         case Process() if (by := edge.grouping) and (by.kind not in ("fields", "global", "all") or (OP,) in by.keys):
             return "could get a row and its retraction in different tasks. Use fields_grouping() or global_grouping()"
-        case Where() | Select() | BatchFunction() | Process() | Write():
+        case Write(sink) if sink.changelog_mode == "append":
+            return f"can only append rows, as this {type(sink).__name__} does"
+        case Where() | Select() | BatchFunction() | Process() | Write() | Union():
             return None
         case Aggregate(trigger) if trigger.window is None:  # Its functions are then of signed values.
             return None
@@ -84,21 +106,51 @@ def _ignores_op(node: Node) -> bool:
         case Aggregate(keys=keys, functions=functions):
             read = [*keys.values(), *(typed for function in functions for typed in function.inputs.values())]
             return not any((OP,) in typed.paths for typed in read)
-        case LookupJoin() | Operate(Score()):
+        case LookupJoin() | Operate(Score()) | ApplyChanges():
             return False
     return node.is_stateful
 
 
-def give_key(sink: Sink, port: Port) -> None:
-    """Give an upsert sink the key of its updating stream, unless that key may not tell rows apart."""
+def known_key(port: Port) -> tuple[str, ...] | None:
+    """Return the key of an updating stream, if no two of the rows that are left at a checkpoint can share it."""
+    if not port.is_updating:
+        return None
+    try:
+        source, key, _ = trace_key(port)
+    except TopologyError:
+        return None
+    return None if _doubt_of_key(source) else tuple(min(part) for part in key)
+
+
+def may_cancel(port: Port) -> bool:
+    """Whether stateless steps may have made a retraction equal to an insertion, and no user's code has ordered them."""
+
+    def is_built_in(node: Node) -> bool:
+        if isinstance(node.step, Process | BatchFunction):
+            return False
+        return node.is_stateful or all(is_built_in(edge.source.node) for edge in node.inputs if edge.source.is_updating)
+
+    return not port.node.is_stateful and is_built_in(port.node)
+
+
+def keeps_keys_in_order(port: Port) -> bool:
+    """Whether a key's old row is always retracted before its new row is inserted.
+
+    That is not so after a join or a union. An order that moves to another customer is retracted by one task of the
+    join, and inserted by another.
+    """
+    return not isinstance(trace_key(port)[0].step, EquiJoin | Union)
+
+
+def give_key(sink: Sink, port: Port) -> Sequence[str]:
+    """Offer an upsert sink the key of its stream, unless that may not tell rows apart. Return the key that it takes."""
     source, key, _ = trace_key(port)
     if doubt := _doubt_of_key(source):
         try:
-            sink.check_update_key(())  # It is offered no key, so it must have been given its own.
+            own = sink.check_update_key(())  # It is offered no key, so it must have been given its own.
         except TopologyError:
             raise mistake(f"{source} {doubt} Give the sink key=, with the columns that tell rows apart.") from None
-    if key or not doubt:
-        sink.check_update_key(port.update_key or ())
+    return sink.check_update_key(port.update_key or ()) if key or not doubt else own
 
 
 def trace_key(port: Port) -> tuple[Node, list[set[str]], dict[Node, set[str]]]:
@@ -107,7 +159,9 @@ def trace_key(port: Port) -> tuple[Node, list[set[str]], dict[Node, set[str]]]:
     Return that bolt; for each part of the key, the columns of `port` that hold it; and the key's columns at each step.
     """
     source, steps = port.node, list[Node]()
-    while not (source.is_stateful or isinstance(source.step, Process)) and getattr(source.step, "one_to_one", True):
+    while not (source.is_stateful or isinstance(source.step, Process | Union)) and getattr(
+        source.step, "one_to_one", True
+    ):
         steps.insert(0, source)
         source = source.inputs[0].source.node
     key, on_the_way = _key_parts(source), {}
@@ -125,7 +179,7 @@ def trace_key(port: Port) -> tuple[Node, list[set[str]], dict[Node, set[str]]]:
 
 def _key_parts(source: Node) -> list[set[str]]:
     key = source.update_key or ()
-    if not source.is_stateful:
+    if isinstance(source.step, Process | BatchFunction):
         key = key if any(edge.source.update_key == key for edge in source.inputs) else ()
     elif _doubt_of_key(source):
         key = ()
@@ -141,6 +195,8 @@ def _doubt_of_key(source: Node) -> str | None:
     if isinstance(source.step, TopN) and not _has_distinct_ranks(source.step):
         way = "" if source.step.ties else " With rank= they would differ."
         return f"may keep two equal rows, which would overwrite one another.{way}"
+    if isinstance(source.step, ApplyChanges) and not source.step.key:
+        return "has no key, so it may have two equal rows, which would overwrite one another."
     return None
 
 

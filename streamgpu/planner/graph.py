@@ -49,6 +49,13 @@ class TimeAttribute:
     """Whether every spout that leads to the stream ends."""
     is_table: bool = False
     """Whether the stream ends, and has neither event time nor any watermark before its end."""
+    stamped: bool = False
+    """Whether its rows have event times, which a retraction repeats, even if it has no watermark that moves."""
+    revised: bool = False
+    """Whether it is updating, and a row may change however far the watermark has passed it, as a table's rows do.
+
+    A step that reads such a stream cannot close a window or forget a row by time, and is given no `LATENESS`.
+    """
 
 
 @dataclass(frozen=True)
@@ -154,7 +161,9 @@ class Port:
 
     @property
     def time(self) -> TimeAttribute:
-        return replace(self.node.time, lost_at=self, columns=frozenset()) if self.is_set_aside else self.node.time
+        if self.is_set_aside:
+            return replace(self.node.time, lost_at=self, columns=frozenset(), stamped=False, revised=False)
+        return self.node.time if self.name == MAIN else replace(self.node.time, revised=False)
 
     @property
     def has_time(self) -> bool:
@@ -166,9 +175,18 @@ class Port:
         return self.node.update_key if self.name == MAIN else None
 
     @property
+    def is_updating(self) -> bool:
+        return self.update_key is not None
+
+    @property
+    def row_schema(self) -> pa.Schema:
+        """The columns that built-in operators get: all but an updating stream's `_op`."""
+        return pa.schema(field for field in self.schema if field.name != OP or not self.is_updating)
+
+    @property
     def changelog(self) -> Literal["append", "updating", "undeclared"]:
         """An "undeclared" stream has an `_op` column that no updating bolt made, and that no filter has looked at."""
-        if self.update_key is not None:
+        if self.is_updating:
             return "updating"
         step = self.node.step
         if OP not in self.schema.names or family_of(self.schema.field(OP).type) is not Family.TEXT:
@@ -256,3 +274,8 @@ class Graph:
 
 def schema_of(columns: Mapping[str, Typed]) -> pa.Schema:
     return pa.schema({name: typed.type for name, typed in columns.items()})
+
+
+def with_op(rows: pa.Schema) -> pa.Schema:
+    """Return the schema of an updating stream of these rows."""
+    return rows.append(pa.field(OP, pa.string()))

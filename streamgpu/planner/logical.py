@@ -15,6 +15,7 @@ from streamgpu.expr.features import Feature
 from streamgpu.expr.resolve import Typed
 from streamgpu.operators.aggregate.functions import AggregateFunction
 from streamgpu.operators.aggregate.spec import Trigger
+from streamgpu.operators.changes.upserts import PartialRows
 from streamgpu.operators.event_time import EventTime
 from streamgpu.operators.join.stream_join import How
 from streamgpu.operators.python.device_bolt import DeviceBolt
@@ -185,7 +186,28 @@ class RollingFeatures:
     forget_us: int | None
 
 
-Relational = EquiJoin | Aggregate | TopN | Deduplicate | RollingFeatures
+@dataclass(frozen=True)
+class ApplyChanges:
+    """The start of an updating stream: rows that describe changes are applied to a table, whose changes go on."""
+
+    columns: Mapping[str, Typed]
+    """The table's columns."""
+    key: tuple[str, ...]
+    """With none, a retraction repeats its whole row."""
+    action: Typed
+    """What each row does: one of the numbers in `operators/changes/base.py`."""
+    timed: bool
+    """Whether the table's rows keep their event time."""
+    by_time: bool
+    by_offset: bool
+    """What says which of a key's rows is the last: event time, then offsets, and otherwise the order of arrival."""
+    truncates: bool = False
+    partial: PartialRows | None = None
+    versions: bool = False
+    """Whether it gives an append-only stream of the table's versions, for an as-of join."""
+
+
+Relational = EquiJoin | Aggregate | TopN | Deduplicate | RollingFeatures | ApplyChanges
 """The steps for which a rule chooses an operator."""
 
 

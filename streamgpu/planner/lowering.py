@@ -7,18 +7,20 @@ changes the user's graph.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from streamgpu.columns.batch import ARRIVAL, LATENESS, ORDER, TIME
+from streamgpu.columns.batch import ARRIVAL, LATENESS, OP, ORDER, TIME, WEIGHT
 from streamgpu.core.errors import TopologyError
 from streamgpu.core.groupings import GLOBAL, Grouping
 from streamgpu.core.location import mistake
 from streamgpu.expr.program import Filter, Project
 from streamgpu.expr.resolve import Typed
+from streamgpu.operators.changes.op_column import ReadOps, WriteOps
 from streamgpu.operators.python.collector import MAIN, RECEIVER, BoltOutput
 from streamgpu.operators.spec import StatefulSpec, Use
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.planner import devices
+from streamgpu.planner.changelog import may_cancel
 from streamgpu.planner.devices import AUTO, CPU
-from streamgpu.planner.graph import REJECTED, Edge, Graph, Node, Port
+from streamgpu.planner.graph import REJECTED, Graph, Node, Port
 from streamgpu.planner.logical import Operate, Process, Read, Select, Transform, Union, Where, Write
 from streamgpu.planner.plan import (
     Exchange,
@@ -104,7 +106,9 @@ class _Lowering:
                 case Union() | Process() | Write():
                     self._add_receiver(node)
                 case _:
-                    self._tails[Port(node)] = self._chain(node, self._input(node.inputs[0]))
+                    self._tails[Port(node)] = self._chain(
+                        node, self._input(node, 0, isinstance(node.step, BatchFunction))
+                    )
         for stage in self._stages:
             # A Python bolt with no kernel after it has no use for a GPU.
             is_python = isinstance(stage.head.step, Process) and not stage.head.step.on_device
@@ -152,11 +156,13 @@ class _Lowering:
             stage = self._add_stage(node, (1, "which keeps each input's order"), self._choose_device(node))
         for input, edge in enumerate(node.inputs):
             wanted = {path[0] for path in reads(node, input)}
-            schema = Port(node).schema if isinstance(node.step, Union) else edge.source.schema
+            is_union = isinstance(node.step, Union)
+            schema = Port(node).row_schema if is_union else edge.source.schema
             columns = [name for name in (*schema.names, *ORDER) if name in wanted]
+            columns += [WEIGHT] * (is_union and edge.source.is_updating)
             columns += [] if isinstance(node.step, Write) else [TIME, *_lateness(node, input)]
             columns += [RECEIVER] if edge.grouping and edge.grouping.kind == "direct" else []
-            self._input(edge).send(stage, edge.source, edge.grouping or GLOBAL, columns, input)
+            self._input(node, input, not is_union).send(stage, edge.source, edge.grouping or GLOBAL, columns, input)
 
     def _add_stateful(self, node: Node, spec: StatefulSpec) -> None:
         input_specs = spec.input_specs(use_of(Port(node)))
@@ -171,7 +177,9 @@ class _Lowering:
             keys = {name: input_spec.columns[name] for name in input_spec.keys}
             grouping = _by_key(keys) if input_spec.partitioning == "keys" else Grouping(input_spec.partitioning)
             columns = [*received, TIME, *_lateness(node, input), *(ORDER if input_spec.order else ())]
-            sender = self._input(edge).compute(Project(node.name, received))
+            columns += [WEIGHT] * edge.source.is_updating
+            reads_op = any((OP,) in typed.paths for typed in received.values())
+            sender = self._input(node, input, reads_op).compute(Project(node.name, received))
             if partial is not None:
                 sender, columns = sender.then(SpecExec(partial, use)), list(dict.fromkeys([*columns, *partial.columns]))
             sender.send(stage, edge.source, grouping, columns, input)
@@ -202,11 +210,24 @@ class _Lowering:
             self._tails[port] = _with_order(tail, port) if has_no_offsets else tail
         return stage
 
-    def _input(self, edge: Edge) -> _Tail:
-        """Return the point at which one reader of a stream gets its rows, after the filters that were pushed there."""
-        tail = self._tails[edge.source] if edge.fused else replace(self._tails[edge.source], program=None)
+    def _input(self, node: Node, input: int, with_op: bool) -> _Tail:
+        """Return the point at which a node gets one input's rows, after the filters that were pushed there.
+
+        An updating stream then has its `_op` column if it is wanted `with_op`, and otherwise has weights.
+        """
+        edge = node.inputs[input]
+        source = edge.source
+        tail = self._tails[source] if edge.fused else replace(self._tails[source], program=None)
+        has_op = source.is_updating and isinstance(source.node.step, Process | BatchFunction)
+        if has_op and not (with_op and isinstance(node.step, Process | BatchFunction | Write)):
+            tail, has_op = tail.then(SpecExec(ReadOps(), use_of(source))), False
         for pushed in edge.filters:
             tail = tail.compute(pushed)
+        if source.is_updating and with_op and not has_op:
+            wanted = {path[0] for path in reads(node, input)}
+            columns = [name for name in source.schema.names if name in wanted]
+            cancels = isinstance(node.step, Write) and may_cancel(source)
+            tail = tail.then(SpecExec(WriteOps(columns, cancels), use_of(source)))
         return tail
 
     def _choose_device(self, node: Node) -> devices.Choice:

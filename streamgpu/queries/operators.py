@@ -1,4 +1,4 @@
-"""The views of aggregates and of top-N, and their descriptions in a checkpoint.
+"""The views of aggregates, top-N and changing tables, and their descriptions in a checkpoint.
 
 Each loads the copied rows into a new operator of the step's own kind, and asks what that would give if its input ended
 now. So a row that is read is computed by the same code as a row that is emitted.
@@ -16,8 +16,8 @@ from streamgpu.columns.batch import Batch
 from streamgpu.devices.cpu import HOST
 from streamgpu.expr import stored as stored_exprs
 from streamgpu.expr.aggregate import AggregateCall
-from streamgpu.expr.api import Expr
-from streamgpu.expr.resolve import resolve
+from streamgpu.expr.api import Expr, lit
+from streamgpu.expr.resolve import Typed, resolve
 from streamgpu.expr.terms import host_type
 from streamgpu.operators.aggregate.base import Aggregator, AggregatorConfig
 from streamgpu.operators.aggregate.functions import AggregateFunction, function_of
@@ -25,6 +25,8 @@ from streamgpu.operators.aggregate.layout import GROUPS
 from streamgpu.operators.aggregate.spec import AggregateSpec, Trigger
 from streamgpu.operators.base import StatefulOperator
 from streamgpu.operators.buffering.columns import OperatorInput, stored_type
+from streamgpu.operators.changes.base import INSERTS
+from streamgpu.operators.changes.upserts import Upserts
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.spec import OperatorContext, StatefulSpec, Use
 from streamgpu.operators.windows import END, START, Window
@@ -150,12 +152,7 @@ class TopView(OperatorView):
     """
 
     def __init__(self, spec: Top, use: Use) -> None:
-        columns = spec.source.columns
-        keys = {
-            next(name for name, typed in reversed([*columns.items()]) if typed.identity == key.identity): key
-            for key in spec.source.keys
-        }
-        kept = {name: typed for name, typed in columns.items() if name in use.columns or name in keys}
+        keys, kept = _kept_columns(spec.source, use)
         self._top = replace(spec, source=replace(spec.source, columns=kept))
         self._rank = spec.rank or _RANK
         super().__init__(replace(self._top, rank=self._rank), replace(use, columns=tuple(kept)))
@@ -174,9 +171,7 @@ class TopView(OperatorView):
     def description(self) -> Description:
         top = self._top
         return {
-            "columns": {name: stored_exprs.encode_input(typed) for name, typed in top.source.columns.items()},
-            "keys": list(map(stored_exprs.encode_input, top.source.keys)),
-            "timed": top.source.timed,
+            **_encode_rows(top.source),
             "by": list(map(stored_exprs.encode_input, top.by)),
             "reverse": list(top.reverse),
             "window": _encode_window(top.window),
@@ -185,20 +180,48 @@ class TopView(OperatorView):
 
     @classmethod
     def described(cls, name: str, description: Description) -> Self:
-        columns = {column: stored_exprs.decode_input(each) for column, each in description["columns"].items()}
-        keys, by = (list(map(stored_exprs.decode_input, description[part])) for part in ("keys", "by"))
         top = Top(
-            OperatorInput(columns, keys, description["timed"]),
-            by=by,
+            _decode_rows(description),
+            by=list(map(stored_exprs.decode_input, description["by"])),
             reverse=description["reverse"],
             window=_decode_window(description["window"]),
             **{setting: description[setting] for setting in _TOP_SETTINGS},
         )
-        return cls(top, Use(name, tuple(columns)))
+        return cls(top, Use(name, tuple(top.source.columns)))
+
+
+class UpsertsView(OperatorView):
+    """The view of `as_changelog(key=)` and of an updating spout: the columns that later steps read, of each row."""
+
+    def __init__(self, spec: Upserts, use: Use) -> None:
+        keys, kept = _kept_columns(spec.source, use)
+        self._upserts = replace(spec, source=replace(spec.source, columns=kept), partial_rows=None)
+        super().__init__(self._upserts, replace(use, columns=tuple(kept)))
+        self.keys = pa.schema({name: stored_type(typed.type) for name, typed in keys.items()})
+        self.schema = view_schema(keys, {name: typed.type for name, typed in kept.items()})
+
+    def rows(self, stored: StoredRows, facts: Facts) -> pa.Table:
+        return self._current(stored, facts, self.schema)
+
+    def description(self) -> Description:
+        spec = self._upserts
+        (buffered,) = spec.buffered(self._use)
+        rows = _encode_rows(replace(spec.source, timed=buffered.timed))
+        return {**rows, "by_time": spec.by_time, "by_offset": spec.by_offset}
+
+    @classmethod
+    def described(cls, name: str, description: Description) -> Self:
+        rows, action = _decode_rows(description), resolve(lit(INSERTS), pa.schema([]))
+        spec = Upserts(rows, action, False, description["by_time"], description["by_offset"])
+        return cls(spec, Use(name, tuple(rows.columns), time=rows.timed))
 
 
 _TOP_SETTINGS = "k", "ties", "rank", "adds_bounds", "ttl_us"
-VIEWS: Mapping[str, type[OperatorView]] = {AggregateSpec.kind: AggregateView, Top.kind: TopView}
+VIEWS: Mapping[str, type[OperatorView]] = {
+    AggregateSpec.kind: AggregateView,
+    Top.kind: TopView,
+    Upserts.kind: UpsertsView,
+}
 """By the kind that a checkpoint records."""
 
 
@@ -206,7 +229,29 @@ def operator_view(spec: StatefulSpec, use: Use) -> OperatorView | None:
     """The step that gathers windows for a user's bolt is an aggregate too, but has no result to show."""
     if isinstance(spec, AggregateSpec) and all(function.call for function in spec.definition[2]):
         return AggregateView(spec, use)
+    if isinstance(spec, Upserts) and not spec.versions:
+        return UpsertsView(spec, use)
     return TopView(spec, use) if isinstance(spec, Top) else None
+
+
+def _kept_columns(source: OperatorInput, use: Use) -> tuple[dict[str, Typed], dict[str, Typed]]:
+    """Return a step's keys by their names, and the columns that it keeps: the keys, and those that are read."""
+    names = {typed.identity: name for name, typed in source.columns.items()}
+    keys = {names[key.identity]: key for key in source.keys}
+    return keys, {name: typed for name, typed in source.columns.items() if name in use.columns or name in keys}
+
+
+def _encode_rows(source: OperatorInput) -> Description:
+    return {
+        "columns": {name: stored_exprs.encode_input(typed) for name, typed in source.columns.items()},
+        "keys": list(map(stored_exprs.encode_input, source.keys)),
+        "timed": source.timed,
+    }
+
+
+def _decode_rows(description: Description) -> OperatorInput:
+    columns = {column: stored_exprs.decode_input(each) for column, each in description["columns"].items()}
+    return OperatorInput(columns, list(map(stored_exprs.decode_input, description["keys"])), description["timed"])
 
 
 def _encode_window(window: Window | None) -> Description | None:

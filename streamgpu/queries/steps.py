@@ -16,7 +16,10 @@ from streamgpu.queries.user_state import UnknownStateError, bolt_and_state
 from streamgpu.state.user.keys import why_unkeyed
 from streamgpu.state.user.types import stored_type
 
-WHAT_IS_READ = 'Only aggregates, top_k(), unique(keep="last") and the keyed state of your own bolts can be read.'
+WHAT_IS_READ = (
+    'Only aggregates, top_k(), unique(keep="last"), changelogs with a key and the keyed state of your own bolts can '
+    "be read."
+)
 
 
 @dataclass(frozen=True)

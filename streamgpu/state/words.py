@@ -76,6 +76,12 @@ def flag_between(count: int, values: Longs, stride: int, least: int, most: int, 
         flags[at] = (least <= values[at * stride]) & (values[at * stride] <= most)
 
 
+@kernel
+def scale_words(count: int, values: Longs, times: int, plus: int, out: Longs) -> None:
+    for at in range(thread_index(), count, thread_count()):
+        out[at] = values[at] * times + plus
+
+
 def allocated(count: int, stream: DeviceStream) -> Words:
     return Words(stream.allocate(count * WORD_BYTES), count)
 
@@ -98,6 +104,12 @@ def numbered(first: int, count: int, stream: DeviceStream, step: int = 1) -> Wor
 def picked(source: Words, indices: Words, stream: DeviceStream) -> Words:
     out = allocated(indices.count, stream)
     stream.launch(pick_words, out.count, out.count, indices.buffer, source.buffer, source.stride, 1, out.buffer)
+    return out
+
+
+def scaled(values: Words, stream: DeviceStream, *, times: int = 1, plus: int = 0) -> Words:
+    out = allocated(values.count, stream)
+    stream.launch(scale_words, out.count, out.count, values.buffer, times, plus, out.buffer)
     return out
 
 

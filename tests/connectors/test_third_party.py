@@ -221,8 +221,11 @@ def test_a_spout_learns_its_context_and_names_its_input(tmp_path):
 
 def test_a_sink_learns_its_key_and_how_the_run_begins_and_ends():
     class Upserts(sg.Sink):
+        changelog_mode = "upsert"
+
         def check_update_key(self, key):
             calls.append(tuple(key))
+            return key
 
         def before_first_write(self, start):
             calls.append((start.checkpoint, start.bounded))

@@ -22,8 +22,11 @@ class Passes(sg.Bolt):
 
 
 class Keyed(MemorySink):
+    changelog_mode = "upsert"
+
     def check_update_key(self, key):
         self.key = key
+        return key
 
 
 def totals(stream):

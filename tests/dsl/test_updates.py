@@ -58,8 +58,11 @@ def test_a_running_aggregate_takes_retractions_back(variant, device_name, duck):
 
 def test_a_sink_can_learn_the_key_under_its_new_name():
     class Upserting(MemorySink):
+        changelog_mode = "upsert"
+
         def check_update_key(self, key):
             self.key = key
+            return key
 
     _, stream = stream_of()
     early = stream.key_by("k").window(sg.tumbling("1h"), emit="1s").aggregate(n=sg.count())
@@ -85,8 +88,7 @@ def total(stream, expr):
 
 
 MISTAKES = {
-    "would take each retraction for one more row": lambda t, s: total(tops(s), sg.count()),
-    'bolt "union-1" would take': lambda t, s: tops(s).union(tops(s)),
+    "have no time of their own": lambda t, s: total(tops(s), sg.count()),
     "`top.max..` cannot take a row back": lambda t, s: tops(s).aggregate(best=top.max()),
     "Counts can, and so can sums and means of integers": lambda t, s: tops(s).aggregate(best=(top / 2).sum()),
     'filters on "_op"': lambda t, s: tops(s).filter(sg.col("_op") == "insert"),

@@ -85,7 +85,7 @@ def check(case, variant, device):
             case, device, *((None, 1, 1) if variant == "one batch" else (_longest(case) // 7 + 1, 3, 2))
         )
     elif variant == "spilling":
-        with _spilling(sum(table.nbytes for table in case.tables.values()) // 2) as spilled_bytes:
+        with spilling(sum(table.nbytes for table in case.tables.values()) // 2) as spilled_bytes:
             found = _run_stepped(case, device, variant)
         assert any(spilled_bytes) == case.spills
     else:
@@ -154,7 +154,7 @@ def _run_bounded(case, device, batch_rows, threads, parallelism):
 
 
 @contextlib.contextmanager
-def _spilling(piece_bytes):
+def spilling(piece_bytes):
     """Spill after half of all calls, read back in small pieces, and track dirty keys however few there are.
 
     Under a real limit a task waits to spill again until it has doubled. Yields the spilled bytes after each call.

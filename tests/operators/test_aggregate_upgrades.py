@@ -30,7 +30,7 @@ def push(harness, *given):
 
 @pytest.fixture
 def spilling():
-    with suite._spilling(EVENTS.nbytes) as spilled_bytes:
+    with suite.spilling(EVENTS.nbytes) as spilled_bytes:
         yield
     assert any(spilled_bytes)
 

@@ -101,7 +101,7 @@ def test_all_the_columns_of_an_early_result_are_of_the_same_rows():
     topology = sg.Topology("early")
     stream = topology.spout("in", Pushed(EVENTS.schema), event_time="ts", max_delay="1s")
     collect(stream.key_by("k", parallelism=2).window(window, emit=emit).aggregate(**EXPRS))
-    with suite._spilling(EVENTS.nbytes):
+    with suite.spilling(EVENTS.nbytes):
         harness = Harness(topology, threads=2, device="cpu")
         harness.push("in", EVENTS[:100])
         harness.finish()

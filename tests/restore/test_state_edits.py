@@ -18,11 +18,14 @@ TABLE = pa.table({"k": [1, 2, 1, 3, 2, 1], "x": [1, 10, 100, 1000, 10_000, 100_0
 class Upserts(sg.Sink):
     """A table whose key is `k`."""
 
+    changelog_mode = "upsert"
+
     def __init__(self, table):
         self.table = table
 
     def check_update_key(self, key):
         assert list(key) == ["k"]
+        return key
 
     def write(self, batch):
         for row in batch.to_pylist():

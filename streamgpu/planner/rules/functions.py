@@ -49,4 +49,4 @@ def _goes_by_time(node: Node) -> bool:
     if not isinstance(node.step, Operate):
         return isinstance(node.step, Process)
     input_specs = node.step.spec.input_specs(Use(node.name, tuple(Port(node).schema.names)))
-    return node.step.spec.needs_time or any(input_spec.order for input_spec in input_specs)
+    return node.step.spec.needs_time or any(each.order or each.time for each in input_specs)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from streamgpu.expr.resolve import columns_of
 from streamgpu.operators.aggregate.spec import AggregateSpec
 from streamgpu.operators.buffering.columns import OperatorInput
+from streamgpu.operators.changes.retractions import Retractions
+from streamgpu.operators.changes.upserts import Upserts
 from streamgpu.operators.join.asof import AsOf
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.join.stream_join import Join
@@ -32,7 +34,17 @@ def _choose(node: Node) -> Node:
             return replace(node, step=Operate(spec))
         case logical.TopN() | logical.Deduplicate() | logical.RollingFeatures():
             return _choose_sequence(node, step)
+        case logical.ApplyChanges():
+            return replace(node, step=Operate(_choose_changelog(step, node.time.bounded)))
     return node
+
+
+def _choose_changelog(step: logical.ApplyChanges, bounded: bool) -> Upserts | Retractions:
+    keys = {typed.identity: typed for typed in map(step.columns.__getitem__, step.key or step.columns)}
+    rows = OperatorInput(step.columns, list(keys.values()), step.timed)
+    if not step.key:
+        return Retractions(rows, step.action, step.truncates, bounded)
+    return Upserts(rows, step.action, step.truncates, step.by_time, step.by_offset, step.partial, step.versions)
 
 
 def _choose_lookup(node: Node, join: logical.LookupJoin) -> Node:

@@ -44,6 +44,7 @@ def prune_columns(graph: Graph) -> Graph:
             sources = (edge.source.node for edge in node.timed_inputs if not edge.source.is_set_aside)
             passes = not isinstance(node.step, Operate) or node.step.spec.passes_late_rows
             has_any = passes and not with_late_rows.isdisjoint(sources)
+        has_any = has_any and not node.time.revised
         with_late_rows |= {node} if has_any else set()
         for name in () if has_any else node.schemas:
             needs[node][name] -= {(ARRIVAL,)}
@@ -58,8 +59,8 @@ def reads(node: Node, input: int) -> frozenset[Path]:
     match step:
         case Where():
             return wanted | step.predicate.paths
-        case Union():
-            return wanted
+        case Union():  # An append-only input of an updating union has no `_op`.
+            return hidden | {path for path in wanted if path[:1] in everything}
         case Select():
             return hidden | _through(step.columns, wanted - hidden)
         case Transform(spec):
@@ -70,7 +71,7 @@ def reads(node: Node, input: int) -> frozenset[Path]:
             paths = _paths({**input_spec.columns, **for_late(node, input)})
             if spec.takes_time_from(input):
                 paths |= {(TIME,), (ARRIVAL,)} if spec.needs_time else hidden - _ORDER_PATHS
-            return paths.union(_ORDER_PATHS if input_spec.order else ())
+            return paths.union(_ORDER_PATHS if input_spec.order else (), [(TIME,)] * input_spec.time)
         case Process():
             feeds_time = any(_time_matters(Port(node, name)) for name in node.schemas)
             return everything | {(ARRIVAL,)} | ({(_TIME_BEYOND_BOLT,)} if feeds_time else set())
@@ -79,7 +80,7 @@ def reads(node: Node, input: int) -> frozenset[Path]:
 
 def use_of(port: Port) -> Use:
     names = {path[0] for path in port.needs}
-    columns = tuple(name for name in port.schema.names if name in names)
+    columns = tuple(name for name in port.row_schema.names if name in names)
     inputs = range(len(port.node.inputs) if port.name == MAIN else 0)
     kept = tuple(schema_of(for_late(port.node, input)) for input in inputs)
     return Use(port.node.name, columns, _time_matters(port), ORDER[0] in names, ARRIVAL in names, kept)
@@ -98,7 +99,7 @@ def for_late(node: Node, input: int) -> dict[str, Typed]:
 
 
 def wanted_columns(node: Node, columns: Mapping[str, Typed]) -> dict[str, Typed]:
-    names = {path[0] for path in Port(node).needs}
+    names = use_of(Port(node)).columns
     return {name: typed for name, typed in columns.items() if name in names}
 
 

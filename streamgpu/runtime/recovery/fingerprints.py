@@ -24,8 +24,9 @@ from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.spec import Use
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.planner.graph import Graph, Node, Port
-from streamgpu.planner.logical import Operate, Process, Read, Select, Transform, Where, Write
+from streamgpu.planner.logical import Operate, Process, Read, Select, Transform, Union, Where, Write
 from streamgpu.planner.plan import Plan
+from streamgpu.planner.rules.pruning import use_of
 
 _WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
@@ -41,13 +42,15 @@ def describe_steps(plan: Plan, old_names: Mapping[str, str] | None = None) -> St
     changes: dict[Node, _Lineage] = {}
     steps: dict[str, dict[str, Any]] = {}
     for node in nodes:
-        inputs = [changes[edge.source.node] for edge in node.inputs if edge.source.update_key is not None]
+        inputs = [changes[edge.source.node] for edge in node.inputs if edge.source.is_updating]
         if node.update_key is not None:
             changes[node] = _lineage_of(node, inputs, old_names.get(node.name, node.name))
         if node.is_stateful:
             steps[node.name] = _surroundings(plan.graph, node, traits)
         if inputs and isinstance(node.step, Operate | Process | Write):
-            steps.setdefault(node.name, {})["changes"] = [each.as_read_by(node, old_names) for each in inputs]
+            places = [place for place, edge in enumerate(node.inputs) if edge.source.is_updating]
+            read = [each.as_read_by(node, place, old_names) for place, each in zip(places, inputs, strict=True)]
+            steps.setdefault(node.name, {})["changes"] = read
     return steps
 
 
@@ -112,10 +115,11 @@ class _Lineage:
             typed.node, {".".join(path): digest(self.columns[path[0]], path[1:]) for path in typed.paths}
         )
 
-    def as_read_by(self, node: Node, old_names: Mapping[str, str]) -> dict[str, Any]:
+    def as_read_by(self, node: Node, input: int, old_names: Mapping[str, str]) -> dict[str, Any]:
         names = set(self.columns)
         if isinstance(node.step, Operate):
-            [input_spec] = node.step.spec.input_specs(Use(node.name, tuple(Port(node).schema.names)))
+            # An aggregate's inputs are the same whatever is read of it. Other steps keep only the columns in use.
+            input_spec = node.step.spec.input_specs(use_of(Port(node)))[input]
             names = {path[0] for typed in input_spec.columns.values() for path in typed.paths}
         return {
             "sources": sorted(self.sources),
@@ -134,6 +138,11 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
         columns = {name: digest(stored_name, formulas.get(name, name)) for name in names}
         return _Lineage(frozenset([node.name]), frozenset(), columns)
     given = inputs[0]
+    if isinstance(step, Union):
+        sources = frozenset(name for each in inputs for name in each.sources)
+        conditions = frozenset(digest(place, sorted(each.conditions)) for place, each in enumerate(inputs))
+        columns = {name: digest([each.columns[name] for each in inputs]) for name in names}
+        return _Lineage(sources, conditions, columns, any(each.through_python for each in inputs))
     if isinstance(step, Where):
         return replace(given, conditions=given.conditions | {given.of(step.predicate)})
     if isinstance(step, Select):

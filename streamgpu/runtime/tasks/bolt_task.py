@@ -47,6 +47,7 @@ from streamgpu.state.user.bolt_state import NOTHING_RESTORED, BoltState, Restore
 from streamgpu.state.user.call import BoltCall
 from streamgpu.state.user.paging import KeyedPart
 from streamgpu.state.user.parts import PartContext, StatePart
+from streamgpu.state.words import joined, put, words_of
 
 _UTC_MICROSECONDS = pa.timestamp("us", "UTC")
 # A round fires the timers that are due as it starts. Those that they set wait for the next.
@@ -149,7 +150,7 @@ class BoltTask(InputTask):
 
     def _on_batch(self, batch: pa.RecordBatch, input: int) -> Work:
         source, times, lateness = self.stage.head.inputs[input].source, None, None
-        if ARRIVAL in batch.schema.names:
+        if ARRIVAL in batch.schema.names or source.time.revised:
             admitted, lateness = yield from self._admit(Batch.from_arrow(batch), input)
             if not (batch := admitted.to_arrow(self.stream)).num_rows:
                 return
@@ -162,7 +163,14 @@ class BoltTask(InputTask):
         yield from self._after_call()
 
     def _admit(self, batch: Batch, input: int) -> Generator[None, None, tuple[Batch, pa.RecordBatch | None]]:
-        """Return the rows that the bolt is to get, and apart from them their `LATENESS`, if any is late."""
+        """Return the rows that the bolt is to get, and apart from them their `LATENESS`, if any is late.
+
+        A change to an old row is not late, so it is given the time of the watermark.
+        """
+        if TIME in batch.columns and self.stage.head.inputs[input].source.time.revised:
+            times = joined([words_of(batch, TIME, self.stream)], self.stream)
+            put(times, None, self._reached_us(), self.stream, larger=True)
+            batch = batch.with_columns({TIME: times.column})
         if ARRIVAL not in batch.columns:
             return batch, None
         stream, lateness, names = self.stream, None, [name for name in batch.columns if name not in LATENESS]

@@ -11,7 +11,7 @@ from streamgpu.checkpoints.model import Part, TaskState
 from streamgpu.checkpoints.reader import Checkpoint
 from streamgpu.columns.batch import Batch
 from streamgpu.devices.base import DeviceStream
-from streamgpu.operators.base import Operator, StatefulOperator
+from streamgpu.operators.base import Operator, StatefulOperator, ToAllKeys
 from streamgpu.runtime.memory import StateAccount, StateBudget
 from streamgpu.runtime.tasks.state_writer import PendingState
 from streamgpu.runtime.tasks.stored_state import StoredState
@@ -61,13 +61,16 @@ class ManagedOperator(Operator):
         return self.receive(batch, 0)
 
     def receive(self, batch: Batch, input: int) -> Iterator[Batch]:
-        if self.store.spilled_bytes and list(self.operator.reads(input)):
-            batch = batch.compact(self._stream)
-            tags = tags_of(hashes_of(self._keys_of(batch, input), self._stream))
-            yield from self._load_and_take(batch, input, tags)
-        else:
-            yield from self._take(batch, input)
-            yield from self.spill_if_over()
+        for part in self.operator.parts(batch):
+            if isinstance(part, ToAllKeys):
+                yield from self._give_to_all_keys(part, input)
+            elif self.store.spilled_bytes and list(self.operator.reads(input)):
+                part = part.compact(self._stream)
+                tags = tags_of(hashes_of(self._keys_of(part, input), self._stream))
+                yield from self._load_and_take(part, input, tags)
+            else:
+                yield from self._take(part, input)
+                yield from self.spill_if_over()
 
     def advance(self, watermark_us: int) -> Iterator[Batch]:
         store = self.store
@@ -162,7 +165,7 @@ class ManagedOperator(Operator):
     def _load_and_take(self, batch: Batch, input: int, tags: Tags) -> Iterator[Batch]:
         wanted = distinct(tags)
         found = self.store.find(self.operator.reads(input), wanted)
-        if (is_piece := self.store.is_piece(found)) or len(wanted) <= 1:
+        if (is_piece := self.store.is_piece(found)) or len(wanted) <= 1 or not self.operator.splits_batches:
             stored_bytes, held_bytes = int(sum(map(nbytes_of, found.values()))), self.state_bytes
             self.store.load(self.operator, found)
             del found  # It would keep the files of runs that are merged.
@@ -177,6 +180,18 @@ class ManagedOperator(Operator):
         for rows in np.flatnonzero(is_low), np.flatnonzero(~is_low):
             half = batch.take(self._stream.upload(rows), len(rows), self._stream)
             yield from self._load_and_take(half, input, tags[rows])
+
+    def _give_to_all_keys(self, batch: Batch, input: int) -> Iterator[Batch]:
+        store = self.store
+        store.touch(store.tables)
+        yield from self.operator.receive(batch, input)
+        if store.spilled_bytes:
+            for piece in store.pieces():
+                store.load(self.operator, piece)
+                store.touch(store.tables)
+                yield from self.operator.receive(batch, input)
+            yield from self._evict()
+        yield from self.spill_if_over()
 
     def _advance_in_pieces(self, watermark_us: int) -> Iterator[Batch]:
         """Give the watermark to a new operator for each range of keys, and spill what that leaves."""

@@ -26,7 +26,7 @@ from streamgpu.state.records import TABLE_SEED
 from streamgpu.state.rows.store import RowStore
 from streamgpu.state.slots import CLAIMED, INDEX, TAG, Slots, first_place, next_place, probe, put_slot, tag_of
 from streamgpu.state.strings import VIEW_BYTES, hash_string, same_string
-from streamgpu.state.words import NO_ROW, Words, allocated, numbered
+from streamgpu.state.words import NO_ROW, Words, allocated, numbered, picked, where
 
 _FIND, _FIND_STATE, _ADD, _MOVE = range(4)
 _SLOTS_AHEAD, _RECORDS_AHEAD, _STRINGS_AHEAD = 32, 16, 8
@@ -173,10 +173,19 @@ class KeyIndex:
     """
 
     def __init__(
-        self, schema: pa.Schema, stream: DeviceStream, *, state_words: int = 0, nulls_match: bool = True
+        self,
+        schema: pa.Schema,
+        stream: DeviceStream,
+        *,
+        state_words: int = 0,
+        nulls_match: bool = True,
+        exact: bool = False,
     ) -> None:
-        """Keys are the columns of `schema`, if any. Unless `nulls_match`, a key with a null in it has no id."""
-        self.keys = RowStore(schema, stream, spare=state_words, as_keys=True)
+        """Keys are the columns of `schema`, if any. Unless `nulls_match`, a key with a null in it has no id.
+
+        If `exact`, floats are compared by their bits, so that whole rows can be keys and come back unchanged.
+        """
+        self.keys = RowStore(schema, stream, spare=state_words, as_keys=not exact)
         """A key's id is its row here, and its state is the spare words."""
         self._stream = stream
         self._barred = 0 if nulls_match else self.keys.mark_words
@@ -214,6 +223,13 @@ class KeyIndex:
         if self.count == 0:
             return numbered(NO_ROW, batch.rows, self._stream, step=0)
         return self._probe(_FIND_STATE if state else _FIND, self._packed(batch), batch.rows, None, self._stream)
+
+    def known(self, batch: Batch | None) -> Words:
+        """Return the ids of those of a batch's keys that it has, or with None every id. Waits for the stream."""
+        if batch is None:
+            return numbered(0, self.count, self._stream)
+        ids = self.find(batch)
+        return picked(ids, where(ids, self._stream, 0), self._stream)
 
     def contains(self, batch: Batch) -> NDArray[np.bool_]:
         """Return, on the host, whether it has the key of each row of a batch with no `keep`. Waits for the stream."""

@@ -1,0 +1,1 @@
+"""Where an updating stream begins, and where it meets users' code."""
