@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from streamgpu.columns.batch import OP, RETRACT, Batch
+from streamgpu.columns.batch import OP
 from streamgpu.columns.types import plain_schema
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import InputOrigin, SchedulingTraits, TopologyContext
@@ -16,10 +14,9 @@ from streamgpu.core.errors import DROP_SPOUT, ConnectorError, StreamError
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Partition, Position, Spout
-from streamgpu.devices.cpu import HOST
 from streamgpu.formats.checksums import RowChecksums
 from streamgpu.formats.table import TablePartition, read_table
-from streamgpu.state.rows.keys import KeyIndex
+from streamgpu.state.rows.weights import rows_left
 
 _CHECKED_AT_ONCE_ROWS = 1 << 16
 _HEAD_ROWS = 100
@@ -134,16 +131,4 @@ class MemorySink(Sink):
     def current(self) -> pa.Table:
         """Return the rows that are left once an updating stream's changes are applied, without the `_op` column."""
         changes = self.table()
-        if OP not in changes.schema.names:
-            return changes
-        rows = changes.drop_columns(OP)
-        index = KeyIndex(rows.schema, HOST, exact=True)
-        found = [index.add(Batch.from_arrow(batch)) for batch in rows.to_batches() if batch.num_rows]
-        ids = np.concatenate(
-            [np.empty(0, np.int64), *(HOST.download_array(each.buffer)[: each.count] for each in found)]
-        )
-        signs = np.asarray(pc.if_else(pc.equal(changes[OP], RETRACT), -1, 1).fill_null(1))
-        copies, lasts = np.zeros(index.count, np.int64), np.zeros(index.count, np.int64)
-        np.add.at(copies, ids, signs)
-        np.maximum.at(lasts, ids, np.arange(len(ids)))
-        return rows.take(np.sort(np.repeat(lasts, copies.clip(0))))
+        return rows_left(changes) if OP in changes.schema.names else changes

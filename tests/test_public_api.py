@@ -7,13 +7,13 @@ from pathlib import Path
 
 from streamgpu import Job
 from streamgpu.cluster.client import RemoteJob
-from streamgpu.dsl.stream import KeyedStream, WindowedStream
+from streamgpu.dsl.stream import KeyedStream, Output, WindowedStream
 from streamgpu.expr.api import ListFunctions, StringFunctions, Then, TimeFunctions, When
 from streamgpu.runtime.control.job import LocalJob
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = "streamgpu", "streamgpu.connectors", "streamgpu.operators", "streamgpu.testing"
-RETURNED = KeyedStream, WindowedStream, When, Then, StringFunctions, TimeFunctions, ListFunctions
+RETURNED = KeyedStream, Output, WindowedStream, When, Then, StringFunctions, TimeFunctions, ListFunctions
 """Users call their methods, but never name them."""
 MADE_BY_THE_ENGINE = {
     *("Collector", "Context", "DeviceBatch", "DeviceColumn", "Expr", "Job", "KeyedState", "ListState", "Report"),

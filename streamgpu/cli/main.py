@@ -13,7 +13,7 @@ from streamgpu.cli.loading import load_topologies, load_topology
 from streamgpu.cli.logs import configure, reported
 from streamgpu.cli.options import CLUSTER, JOB, UI, File, LogFormat, LogLevel, Params, ReportFile, one_of, run_flags
 from streamgpu.cli.running import reporting, run_topologies, run_topology
-from streamgpu.cli.schema import schema
+from streamgpu.cli.sources import peek, schema
 from streamgpu.core.options import RunOptions
 from streamgpu.core.time import SECOND_US, parse_duration
 
@@ -116,6 +116,7 @@ def doctor() -> None:
 
 
 app.command()(schema)
+app.command()(peek)
 app.command()(checkpoints.savepoint)
 cluster_commands.register(app)
 app.add_typer(checkpoints.app, name="checkpoints")

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from types import MappingProxyType
@@ -38,6 +38,7 @@ class Context:
     buffer_bytes: int = sys.maxsize
     """How much a sink's task may hold of rows that it has yet to write. It is small only under a `memory_limit`."""
     _state: State | None = field(default=None, repr=False)
+    _reject: Callable[[pa.RecordBatch, str | pa.Array], None] | None = field(default=None, repr=False)
 
     @property
     def state(self) -> State:
@@ -45,6 +46,16 @@ class Context:
         if self._state is None:
             raise BoltError("used ctx.state, which only a Bolt has.")
         return self._state
+
+    def reject(self, rows: pa.RecordBatch, reason: str | pa.Array) -> None:
+        """Send rows that a sink's server can never take to its `.rejected` stream, with one reason or one for each.
+
+        The rows have the columns of `schema`. It is for `write`, `on_tick` and `prepare`, on the engine's thread. If
+        nothing reads that stream, it raises DataError.
+        """
+        if self._reject is None:
+            raise BoltError("used ctx.reject(), which only a Sink has. A Bolt can emit to one of its `outputs`.")
+        self._reject(rows, reason)
 
 
 class Collector(Protocol):

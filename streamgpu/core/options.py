@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from streamgpu.core.time import Duration, parse_duration
 
@@ -29,7 +29,7 @@ class RunOptions:
     restore_from: str | os.PathLike[str] | int | None = None
     rename_state: Mapping[str, str] | None = None
     drop_state: Sequence[str] | None = None
-    at_end: str = "finish"
+    at_end: Literal["finish", "suspend"] = "finish"
     spill_dir: str | os.PathLike[str] | None = None
     cluster: str | None = None
     workers: int | None = None

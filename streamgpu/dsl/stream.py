@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn, Protocol
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
 import pyarrow as pa
 
@@ -18,14 +20,14 @@ from streamgpu.core.groupings import Grouping, Kind
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Spout
-from streamgpu.core.time import Duration
+from streamgpu.core.time import SECOND_US, Duration
 from streamgpu.devices.registry import check_device_name
-from streamgpu.dsl import changes, checks, joins, models, sequences
+from streamgpu.dsl import changes, checks, exploring, joins, models, sequences
 from streamgpu.dsl.aggregates import aggregate, whole_windows
 from streamgpu.dsl.builder import BoltBuilder, add_node, automatic_name, free_name
 from streamgpu.dsl.checks import Columns, Scope
-from streamgpu.dsl.iterating import QueueSink, iterate
 from streamgpu.dsl.models import Vector
+from streamgpu.dsl.verbs import no_such_verb
 from streamgpu.expr.api import Expr
 from streamgpu.expr.arguments import check_choice
 from streamgpu.expr.resolve import Typed, columns_of
@@ -38,10 +40,11 @@ from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import END, START, Window
 from streamgpu.planner.changelog import give_key, keeps_keys_in_order
 from streamgpu.planner.event_time import require_time
-from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Port, schema_of, with_op
+from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Port, schema_of, with_op, with_reason
 from streamgpu.planner.logical import ApplyChanges, Operate, Process, Read, Select, Transform, Union, Where, Write
 from streamgpu.planner.sinks import sink_grouping
 from streamgpu.runtime.assignment import MOST_TASKS
+from streamgpu.state.rows.weights import rows_left
 
 _ON = "on", "left_on", "right_on"
 
@@ -60,6 +63,21 @@ class Input:
     """A stream with its grouping, for `Topology.bolt`."""
 
     _edge: Edge
+
+
+class Output:
+    """A sink's place in a topology, as `Stream.sink` returns it."""
+
+    def __init__(self, rejected: Stream) -> None:
+        self._rejected = rejected
+
+    def __repr__(self) -> str:
+        return f"<{self._rejected._port.node}>"
+
+    @property
+    def rejected(self) -> Stream:
+        """The rows that the sink's server can never take, with a `reason`. If nothing reads it, one ends the run."""
+        return self._rejected
 
 
 class Stream:
@@ -140,6 +158,26 @@ class Stream:
         """Add columns, or replace those of the same name. Every expression sees the columns as they were."""
         bolt = self._bolt("with_columns")
         return self._project(bolt, columns_of(self.schema) | bolt.scope.columns(columns, named))
+
+    def drop(self, *columns: str | Sequence[str]) -> Stream:
+        """Keep every column but these."""
+        bolt = self._bolt("select")
+        gone = self._column_names(bolt, "drop()", checks.flat(columns))
+        if not (kept := {name: typed for name, typed in columns_of(self._port.row_schema).items() if name not in gone}):
+            raise mistake("drop() would leave no column.")
+        return self._project(bolt, kept)
+
+    def rename(self, mapping: Mapping[str, str] | Callable[[str], str]) -> Stream:
+        """Give columns new names, by a mapping of old names to new ones, or by a function of each name."""
+        bolt, columns = self._bolt("select"), columns_of(self._port.row_schema)
+        if callable(mapping):
+            mapping = {name: mapping(name) for name in columns}
+        if not isinstance(mapping, Mapping):
+            raise mistake(f'rename() needs a mapping such as {{"old": "new"}}, or a function, not {mapping!r}.')
+        new_names = dict(zip(self._column_names(bolt, "rename()", list(mapping)), mapping.values(), strict=True))
+        names = [checks.name(new_names[name], "a new name") if name in new_names else name for name in columns]
+        checks.column_names([*names, *[OP] * self._port.is_updating], "rename()")
+        return self._project(bolt, dict(zip(names, columns.values(), strict=True)))
 
     def map_batches(
         self, function: Callable[[pa.RecordBatch], Any], *, schema: pa.Schema | None = None, one_to_one: bool = True
@@ -227,7 +265,7 @@ class Stream:
         self,
         window: Window,
         *,
-        time: str = "event",
+        time: Literal["event", "processing"] = "event",
         emit: Duration | None = None,
         parallelism: int | None = None,
         device: str | None = None,
@@ -359,7 +397,7 @@ class Stream:
         reference: Any,
         *,
         k: int | None = None,
-        metric: str = "euclidean",
+        metric: Literal["euclidean", "cosine"] = "euclidean",
         device: str | None = None,
     ) -> Stream:
         """Add `neighbor`, the index of the nearest row of the matrix `reference`, and its `distance`.
@@ -375,7 +413,7 @@ class Stream:
         *,
         every: Duration,
         half_life: Duration | None = None,
-        output: str = "rows",
+        output: Literal["rows", "centers"] = "rows",
         device: str | None = None,
     ) -> Stream:
         """Add each row's `cluster` and its `distance` from the centre. The centres start as the rows of `centers`.
@@ -405,8 +443,8 @@ class Stream:
         bolt = self._bolt("score", parallelism, device)
         return self._at(models.score(bolt, model, features, schema, batch_rows, max_wait))
 
-    def sink(self, name: str, sink: Sink, *, parallelism: int | None = None) -> None:
-        """Write every row to `sink`.
+    def sink(self, name: str, sink: Sink, *, parallelism: int | None = None) -> Output:
+        """Write every row to `sink`. What it returns has the rows that the sink's server refuses, as `.rejected`.
 
         A sink that can run as several tasks has `parallelism` of them, and then keeps order only within a key. By
         default it has one task in one process, and on a cluster as many as keep each sender's rows in order.
@@ -432,19 +470,38 @@ class Stream:
         if why_one_task and tasks not in (None, 1):
             raise mistake(f"{who} cannot have parallelism={tasks}, since {why_one_task}.")
         step = Write(sink, checks.optional_duration(sink.tick_every, "tick_every"), upserts, why_one_task)
-        add_node(self._graph, name, step, [Edge(port, None if why_one_task else grouping)], {}, tasks)
+        edge, schemas = Edge(port, None if why_one_task else grouping), {REJECTED: with_reason(port.schema)}
+        return Output(self._at(Port(add_node(self._graph, name, step, [edge], schemas, tasks).node, REJECTED)))
 
     def batches(self, **options: Any) -> Generator[pa.RecordBatch, None, None]:
         """Run the topology, its sinks too, and yield this stream's rows. `options` are those of `Topology.start`.
 
         The job starts at the first `next`, waits while the loop is slow, and is stopped when the loop is left.
         """
-        if options.get("checkpoint") is not None:
-            raise mistake("batches() takes no checkpoint=, since it cannot know what the loop has kept. Use a sink.")
-        topology, sink = copy.copy(self._topology), QueueSink()
-        topology._graph = graph = replace(self._graph, nodes=list(self._graph.nodes))
-        add_node(graph, automatic_name(graph, "batches"), Write(sink, None), [Edge(self._port)], {})
-        return iterate(lambda: topology.start(**options), sink)
+        return self._run("batches()", self._graph, options)
+
+    def head(self, n: int = 5, *, timeout: Duration | None = None, **options: Any) -> pa.Table:
+        """Run the steps that make this stream until it has `n` rows, or for `timeout` at most. No sink is run.
+
+        An updating stream that ends is run to its end, and gives rows that are left. One that does not gives changes.
+        """
+        if isinstance(n, bool) or not isinstance(n, Integral) or n < 0:
+            raise mistake(f"head() needs a whole number of rows, not {n!r}.")
+        timeout_us = checks.optional_duration(timeout, "timeout")
+        settles, graph = self._port.is_updating and self._port.time.bounded, self._part("head()")
+        batches = self._run("head()", graph, options, math.inf if timeout_us is None else timeout_us / SECOND_US)
+        rows = exploring.first_rows(batches, self.schema, math.inf if settles else int(n))
+        return rows_left(rows).slice(0, n) if settles else rows
+
+    def collect(self, **options: Any) -> pa.Table:
+        """Run the steps that make this stream to its end, and return its rows. No sink is run.
+
+        An updating stream gives the rows that are left, with no `_op`. `options` are those of `Topology.start`.
+        """
+        if not self._port.time.bounded:
+            raise mistake(f"collect() would never return, since {self._port} has no end. Use head() or batches().")
+        rows = exploring.first_rows(self._run("collect()", self._part("collect()"), options), self.schema, math.inf)
+        return rows_left(rows) if self._port.is_updating else rows
 
     def shuffle_grouping(self) -> Input:
         """Spread rows evenly."""
@@ -482,6 +539,23 @@ class Stream:
             raise mistake(f"custom_grouping() needs a function of a batch and a count, not {type(choose).__name__}.")
         return self._grouped(Grouping("custom", choose=choose))
 
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"a stream has no .{name}.")
+
+    def _part(self, who: str) -> Graph:
+        return exploring.leading_to(self._graph, self._port, who)
+
+    def _run(
+        self, who: str, graph: Graph, options: Mapping[str, Any], seconds: float = math.inf
+    ) -> Generator[pa.RecordBatch, None, None]:
+        if options.get("checkpoint") is not None:
+            raise mistake(f"{who} takes no checkpoint=, since it cannot know what its caller has kept. Use a sink.")
+        topology, sink = copy.copy(self._topology), exploring.QueueSink()
+        topology._graph = exploring.with_sink(graph, self._port, sink)
+        return exploring.iterate(lambda: topology.start(**options), sink, seconds)
+
     def _grouped(self, grouping: Grouping) -> Input:
         return Input(Edge(self._port, grouping))
 
@@ -500,6 +574,16 @@ class Stream:
 
     def _at(self, port: Port) -> Stream:
         return Stream(self._topology, port)
+
+    def _column_names(self, bolt: BoltBuilder, who: str, given: Sequence[Any]) -> list[str]:
+        """Return the names of these top-level columns, which `who` is to change."""
+        paths = [typed.path for typed in map(replace(bolt.scope, who=who).expression, given)]
+        for each, path in zip(given, paths, strict=True):
+            if path is None or len(path) > 1:
+                raise mistake(f"{who} takes the names of whole columns, not {each!r}. Use select().")
+            if path == (OP,) and self._port.is_updating:
+                raise mistake(f'{who} cannot change "{OP}", which says what each row of an updating stream does.')
+        return [path[0] for path in paths if path]
 
     def _project(self, bolt: BoltBuilder, columns: dict[str, Typed]) -> Stream:
         if self._port.is_updating:
@@ -533,7 +617,7 @@ class KeyedStream:
         self,
         window: Window,
         *,
-        time: str = "event",
+        time: Literal["event", "processing"] = "event",
         emit: Duration | None = None,
         parallelism: int | None = None,
         device: str | None = None,
@@ -610,8 +694,11 @@ class KeyedStream:
         score = models.anomaly_score(self._stream._port, value, window_size, min_samples)
         return self.in_order(forget_after=forget_after, unbounded=unbounded).with_columns(anomaly_score=score)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"key_by() is followed by .window(...).aggregate(...) or the like, not by .{name}")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            problem = f"key_by() is followed by .window(...).aggregate(...) or the like, not by .{name}."
+            raise no_such_verb(self, name, problem)
 
     def _bolt(self, kind: str) -> BoltBuilder:
         return self._stream._bolt(kind, self._parallelism, self._device)
@@ -673,8 +760,10 @@ class WindowedStream:
         edge, tasks = Edge(windows, Grouping("shuffle")), checks.count(parallelism, "parallelism")
         return self._stream._at(add_node(graph, name, step, [edge], schemas, tasks))
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"window() is followed by .aggregate(...) or the like, not by .{name}")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"window() is followed by .aggregate(...) or the like, not by .{name}.")
 
 
 class OrderedStream:
@@ -691,8 +780,10 @@ class OrderedStream:
         port = sequences.rolling(bolt, keys, checks.flat(columns), named, self._forget_us, self._unbounded)
         return self._keyed._stream._at(port)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"in_order() is followed by .with_columns(...), not by .{name}")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"in_order() is followed by .with_columns(...), not by .{name}.")
 
 
 def _plain(key: Typed) -> Typed:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.location import mistake
@@ -58,7 +58,7 @@ class Topology:
         name: str,
         *,
         latency: Duration = "100ms",
-        priority: str = "normal",
+        priority: Literal["realtime", "normal", "batch"] = "normal",
         share: float | None = None,
         key_groups: int = 256,
         memory_limit: int | str | None = None,
@@ -91,12 +91,12 @@ class Topology:
         spout: Spout,
         *,
         event_time: str | None = None,
-        time_unit: str | None = None,
+        time_unit: Literal["s", "ms", "us", "ns"] | None = None,
         max_delay: Duration | None = None,
         max_ahead: Duration | None = None,
         max_leap: Duration = "366d",
         idle_timeout: Duration | None = None,
-        late: str = "stop",
+        late: Literal["stop", "drop"] = "stop",
         parallelism: int | None = None,
     ) -> Stream:
         """Add a source.

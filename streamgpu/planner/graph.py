@@ -157,7 +157,7 @@ class Port:
     @property
     def is_set_aside(self) -> bool:
         """Whether it is a `.late` or `.rejected` stream, whose rows have no event time."""
-        return self.name != MAIN and (isinstance(self.node.step, Read) or self.name not in self.node.schemas)
+        return self.name != MAIN and (isinstance(self.node.step, Read | Write) or self.name not in self.node.schemas)
 
     @property
     def time(self) -> TimeAttribute:
@@ -274,6 +274,14 @@ class Graph:
 
 def schema_of(columns: Mapping[str, Typed]) -> pa.Schema:
     return pa.schema({name: typed.type for name, typed in columns.items()})
+
+
+def with_reason(rows: pa.Schema) -> pa.Schema:
+    """Return the schema of a sink's `.rejected` stream. The last column is "reason", after a `_` if that is taken."""
+    name = "reason"
+    while name in rows.names:
+        name = "_" + name
+    return rows.append(pa.field(name, pa.string()))
 
 
 def with_op(rows: pa.Schema) -> pa.Schema:

@@ -22,6 +22,7 @@ _FAMILIES: dict[str, tuple[Sequence[str], str]] = {
     "rows_late_total": (("spout",), "Rows that came behind the watermark."),
     "rows_dropped_total": (("stage",), "Late rows that a bolt left out, with no reader for them."),
     "rows_rejected_total": (("spout",), "Bad records."),
+    "sink_rows_rejected_total": (("sink",), "Rows that a sink's server can never take."),
     "rows_skipped_total": (("spout",), "Tombstones and empty messages."),
     "read_bytes_total": (("spout",), "Bytes read."),
     "lag_records": (("spout",), "Records that wait to be read."),
@@ -114,6 +115,7 @@ def _counted(view: View) -> Iterator[Sample]:
         yield "watermark_timestamp_seconds", (name,), spout["watermark_ms"] and spout["watermark_ms"] / 1000
     for name, sink in metrics.get("sinks", {}).items():
         yield "rows_written_total", (name,), sink["rows_written"]
+        yield "sink_rows_rejected_total", (name,), sink["rows_rejected"]
     for name, stage in metrics.get("stages", {}).items():
         yield "stage_tasks", (name,), stage["tasks"]
         yield "stage_rows_total", (name,), stage["rows_in"]

@@ -22,9 +22,12 @@ def measure(plan: Plan, assignment: Assignment, statuses: Sequence[ExecutorStatu
         if isinstance(step, Read):
             spouts[name] = _spout(step, tasks[name], [source for source in sources if source.spout == name])
         elif isinstance(step, Write):
-            sinks[name] = {"rows_written": added(task.totals for task in tasks[name])["rows_written"]}
+            totals = added(task.totals for task in tasks[name])
+            rejected = totals["rows_rejected"]
+            sinks[name] = {"rows_written": totals["rows_written"] - rejected, "rows_rejected": rejected}
     return {
         **{count: sum(spout[count] for spout in spouts.values()) for count in ROW_COUNTS},
+        "rows_rejected": sum(each["rows_rejected"] for each in (*spouts.values(), *sinks.values())),
         "rows_dropped": sum(task.totals.get("rows_dropped", 0) for each in tasks.values() for task in each),
         "rows_written": sum(sink["rows_written"] for sink in sinks.values()),
         "spouts": spouts,

@@ -32,7 +32,7 @@ from streamgpu.queries import user_state
 from streamgpu.queries.reader import StateReader
 from streamgpu.queries.view import VIEW
 from streamgpu.runtime.assignment import Assignment, Subtask, even_owners
-from streamgpu.runtime.exchange.channel import Watermark
+from streamgpu.runtime.exchange.channel import Barrier, Watermark
 from streamgpu.runtime.memory import StateAccount
 from streamgpu.runtime.recovery.restore import key_names
 from streamgpu.runtime.steppable import Steps
@@ -203,7 +203,7 @@ class BoltTask(InputTask):
         self._invoke(self._bolt.on_tick)
         return self._after_call()
 
-    def _before_barrier(self) -> Work:
+    def _before_barrier(self, barrier: Barrier) -> Work:
         with self._blame:
             storm.before_barrier(self._bolt, self._out)
         return self._deliver()

@@ -138,7 +138,7 @@ class InputTask(Task):
                 self._watermark = message
                 yield from self._drive(self._on_watermark(message))
             else:
-                yield from self._drive(self._before_barrier())
+                yield from self._drive(self._before_barrier(message))
                 yield from self._drive(self.chain.signal(message))
                 self._save_state(message)
                 if message.last:
@@ -280,7 +280,7 @@ class InputTask(Task):
     def _on_tick(self) -> Work:
         return iter(())
 
-    def _before_barrier(self) -> Work:
+    def _before_barrier(self, barrier: Barrier) -> Work:
         return iter(())
 
     def _between_messages(self) -> None:

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from streamgpu.columns.batch import Batch
 from streamgpu.core.blame import Blame
 from streamgpu.core.connector import InputOrigin, RunStart
-from streamgpu.core.errors import BoltError
+from streamgpu.core.errors import BoltError, DataError
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
-from streamgpu.planner.graph import Graph
+from streamgpu.core.terminal import escape_line
+from streamgpu.planner.graph import REJECTED, Graph
 from streamgpu.planner.logical import Read, Write
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime import messages
@@ -52,7 +54,8 @@ class SinkTask(InputTask):
         """The last checkpoint that the store has recorded as committed."""
         self._graph = graph
         self._bounded = all(node.step.spout.bounded for node in graph.nodes if isinstance(node.step, Read))
-        self._leaving = False
+        self._leaving = self._may_reject = False
+        self._rejected = deque[pa.RecordBatch]()
         self.own_thread = self._sink.scheduling_traits.blocking
 
     def receive_order(self, order: messages.ToSink) -> None:
@@ -127,8 +130,9 @@ class SinkTask(InputTask):
             ) from error
 
     def _open(self, sink: Sink, number: int) -> None:
+        source = self.stage.head.inputs[0].source
         with self._blame:
-            sink.open(replace(self._context(), task=number, input=self.stage.head.inputs[0].source.label))
+            sink.open(replace(self._context(), task=number, input=source.label, _reject=self._reject))
 
     def _begin(self, sink: Sink, number: int, checkpoint: int | None, prepared: Sequence[bytes] | None) -> None:
         """Tell an open sink where it starts, and have it discard what its task's number has not committed."""
@@ -193,26 +197,64 @@ class SinkTask(InputTask):
                     self._sink.commit(prepared)
             self.context.tell(messages.CommitAck(self.subtask.id, order.checkpoint))
 
+    def _prepares_at(self, barrier: Barrier) -> bool:
+        """With no store, a rescale commits only the sinks that hand over to new tasks."""
+        return barrier.saves and not (barrier.moves and self.context.job_id is None and not self.migration.retires)
+
+    def _before_barrier(self, barrier: Barrier) -> Work:
+        """Prepare before the barrier is passed on, so that the rows which this rejects are in the same checkpoint."""
+        if self._prepares_at(barrier):
+            with self._writing():
+                if barrier.last:
+                    self._sink.before_last_prepare(barrier.complete or not self._bounded)
+                prepared = self._sink.prepare(barrier.number)
+                if not isinstance(prepared, bytes):
+                    raise BoltError(f"prepare() must return bytes, not {type(prepared).__name__}.")
+            self._prepared = barrier.number, prepared
+        return self._send_rejected()
+
     def _acknowledge(self, barrier: Barrier) -> CheckpointAck:
-        # With no store, a rescale commits only the sinks that hand over to new tasks.
-        if not barrier.saves or (barrier.moves and self.context.job_id is None and not self.migration.retires):
-            return super()._acknowledge(barrier)
-        with self._blame:
-            if barrier.last:
-                self._sink.before_last_prepare(barrier.complete or not self._bounded)
-            prepared = self._sink.prepare(barrier.number)
-            if not isinstance(prepared, bytes):
-                raise BoltError(f"prepare() must return bytes, not {type(prepared).__name__}.")
-        self._prepared = barrier.number, prepared
-        return replace(super()._acknowledge(barrier), prepared=prepared)
+        ack = super()._acknowledge(barrier)
+        return replace(ack, prepared=self._prepared[1]) if self._prepares_at(barrier) else ack
 
     def _on_batch(self, batch: pa.RecordBatch, input: int) -> Work:
-        with self._blame:
+        with self._writing():
             self._sink.write(batch)
         self.counters.wrote(batch, self.context.clocks.wall())
-        return iter(())
+        return self._send_rejected()
 
     def _on_tick(self) -> Work:
-        with self._blame:
+        with self._writing():
             self._sink.on_tick()
-        return iter(())
+        return self._send_rejected()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Surround a call in which the sink may reject rows."""
+        self._may_reject = True
+        try:
+            with self._blame:
+                yield
+        finally:
+            self._may_reject = False
+
+    def _reject(self, rows: pa.RecordBatch, reason: str | pa.Array) -> None:
+        if not self._may_reject:
+            raise BoltError("ctx.reject() is for write(), on_tick() and prepare(). Later, no checkpoint has the rows.")
+        if not rows.num_rows:
+            return
+        reasons = pa.repeat(reason, rows.num_rows) if isinstance(reason, str) else reason
+        if not self.stage.ports[REJECTED]:
+            raise DataError(
+                f"a row can never be written: {escape_line(str(reasons[0]))}\nTo set such rows aside and go on, "
+                'read the sink\'s .rejected, as in stream.sink(...).rejected.sink("bad", FileSink("bad/")).'
+            )
+        schema = self.stage.head.schemas[REJECTED]
+        columns = [*rows.select(schema.names[:-1]).columns, reasons]
+        self._rejected.append(pa.RecordBatch.from_arrays(columns, schema=schema))
+
+    def _send_rejected(self) -> Work:
+        while self._rejected:
+            rows = self._rejected.popleft()
+            self.counters.totals["rows_rejected"] += rows.num_rows
+            yield from self.chain.push(REJECTED, Batch.from_arrow(rows))

@@ -27,7 +27,11 @@ def introduce(
         graph.name,
         node.name,
         {name: range(first, first + tasks.get(name, 1)) for name, first in firsts.items()},
-        {name or DEFAULT_STREAM: schema.names for name, schema in node.schemas.items() if node.inputs or not name},
+        {
+            name or DEFAULT_STREAM: schema.names
+            for name, schema in node.schemas.items()
+            if node.kind == "bolt" or not name
+        },
         {edge.source.label: _link(edge.source.node, edge) for edge in node.inputs},
         [_link(reader, edge) for reader, edge in readers],
         checkpointed,

@@ -1,9 +1,12 @@
 """The weights of an updating stream's rows: reading them, and cancelling the changes that undo one another."""
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from streamgpu.columns.batch import WEIGHT, Batch
+from streamgpu.columns.batch import OP, RETRACT, WEIGHT, Batch
 from streamgpu.devices.base import DeviceStream
+from streamgpu.devices.cpu import HOST
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MIN, Longs, atomic_add, atomic_max, thread_count, thread_index
 from streamgpu.state.rows.keys import KeyIndex
@@ -53,6 +56,17 @@ def consolidate(batch: Batch, stream: DeviceStream) -> Batch:
     left = nonzero(net, stream)
     rows = batch.select(index.keys.schema.names).take(left.buffer, left.count, stream)
     return rows.with_columns({WEIGHT: picked(net, left, stream).column})
+
+
+def rows_left(changes: pa.Table) -> pa.Table:
+    """Apply the changes in a table that has an `_op` column. The rows are in the order of their last change."""
+    rows = changes.drop_columns(OP)
+    index = KeyIndex(rows.schema, HOST, exact=True)
+    found = joined([index.add(Batch.from_arrow(batch)) for batch in rows.to_batches() if batch.num_rows], HOST)
+    ids, copies, lasts = HOST.download_array(found.buffer)[: found.count], *np.zeros((2, index.count), np.int64)
+    np.add.at(copies, ids, np.asarray(pc.if_else(pc.equal(changes[OP], RETRACT), -1, 1).fill_null(1)))
+    np.maximum.at(lasts, ids, np.arange(len(ids)))
+    return rows.take(np.sort(np.repeat(lasts, copies.clip(0))))
 
 
 def row_schema(batch: Batch) -> pa.Schema:

@@ -3,7 +3,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from streamgpu.cli.schema import as_python, schema
+from streamgpu.cli.schema import as_python
+from streamgpu.cli.sources import peek, schema
 from streamgpu.connectors import KafkaSink, MemorySpout
 from streamgpu.dsl.topology import Topology
 
@@ -35,6 +36,14 @@ def test_a_file_that_is_ambiguous_is_settled_by_a_flag(tmp_path):
     result = CliRunner().invoke(app, [str(path), "--date-order", "dmy"])
     assert pasted(result.stdout) == pa.schema({"zip": pa.string(), "day": pa.date32(), "price": pa.float64()})
     assert CliRunner().invoke(app, [str(path), "--quoted-numbers"]).exit_code == 2
+
+
+def test_peek_prints_the_first_rows_as_they_are_read(tmp_path):
+    (path := tmp_path / "a.csv").write_text("n;text\n1;a\x1b\n2;b\n3;c\n")
+    (peeking := typer.Typer()).command()(peek)
+    result = CliRunner().invoke(peeking, [str(path), "-n", "2"])
+    assert (result.stdout, result.stderr) == ('{"n":1,"text":"a\\u001b"}\n{"n":2,"text":"b"}\n', "")
+    assert CliRunner().invoke(peeking, [str(tmp_path / "none.csv")]).exit_code == 1
 
 
 @pytest.mark.kafka

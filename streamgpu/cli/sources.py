@@ -1,0 +1,87 @@
+"""The commands that look at a source with no topology: `schema` and `peek`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from streamgpu.cli.logs import reported
+from streamgpu.cli.schema import as_python
+from streamgpu.core.spout import Spout
+
+_KAFKA = "kafka://"
+
+
+def _option(help: str) -> Any:
+    return typer.Option(help=help, show_default=False)
+
+
+def _spout(
+    source: Annotated[str, typer.Argument(help="A file, a folder, a glob, or kafka://HOST:PORT/TOPIC.")],
+    format: Annotated[str | None, _option("As FileSpout or KafkaSpout takes it, such as csv.")] = None,
+    registry: Annotated[str | None, _option("A topic's schema registry, as a URL.")] = None,
+    encoding: Annotated[str | None, _option("Such as cp1252.")] = None,
+    delimiter: Annotated[str | None, _option("One character, or \\t.")] = None,
+    header: Annotated[int | None, _option("The CSV header's line, or 0 for none.")] = None,
+    decimal: Annotated[str | None, _option("The decimal mark: , or .")] = None,
+    date_order: Annotated[str | None, _option("dmy, mdy or ymd.")] = None,
+    null_values: Annotated[list[str] | None, _option("A CSV cell that is null, in place of NA. Repeatable.")] = None,
+    quoted_numbers: Annotated[bool, typer.Option("--quoted-numbers", help='Read JSON\'s "1" as a number.')] = False,
+) -> Spout:
+    from streamgpu.connectors import FileSpout, KafkaSpout
+
+    options: dict[str, Any] = {
+        "encoding": encoding,
+        "delimiter": "\t" if delimiter == "\\t" else delimiter,
+        "header": header,
+        "decimal": decimal,
+        "date_order": date_order,
+        "null_values": null_values or None,
+        "quoted_numbers": quoted_numbers or None,
+    }
+    if not source.startswith(_KAFKA):
+        if registry is not None:
+            raise typer.BadParameter("--registry applies only to a kafka:// source.")
+        return FileSpout(source, **({"format": format} | options))
+    servers, _, topic = source.removeprefix(_KAFKA).partition("/")
+    if not topic or "@" in servers:
+        raise typer.BadParameter("a topic is kafka://HOST:PORT/TOPIC. To sign in, make a KafkaSpout in Python.")
+    if given := [name for name, value in options.items() if value is not None]:
+        raise typer.BadParameter(f"--{given[0].replace('_', '-')} applies only to files.")
+    settings: dict[str, Any] = {"format": format or "json", "stop": "latest", "group": False}
+    return KafkaSpout(topic, servers=servers, registry=registry, **settings)
+
+
+def _of_a_source(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the arguments of `_spout` in place of its first, which gets the spout."""
+    shared, (_, *own) = inspect.signature(_spout).parameters, inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        with reported():
+            command(_spout(**{name: given.pop(name) for name in shared}), **given)
+
+    vars(call)["__signature__"] = inspect.Signature([*shared.values(), *own])
+    call.__annotations__ = {**_spout.__annotations__, **command.__annotations__}
+    return call
+
+
+@_of_a_source
+def schema(spout: Spout) -> None:
+    """Print the schema that is inferred for a source, as Python to paste."""
+    print(as_python(spout.schema))
+
+
+@_of_a_source
+def peek(spout: Spout, rows: Annotated[int, typer.Option("--rows", "-n", min=1, help="How many.")] = 10) -> None:
+    """Print a source's first rows as they are read, each as a line of JSON."""
+    from streamgpu.connectors import ConsoleSink
+    from streamgpu.core.bolt import Context
+    from streamgpu.dsl.topology import Topology
+
+    table = Topology("peek").spout("source", spout).head(rows, threads=1, device="cpu")
+    (console := ConsoleSink()).open(Context("peek", table.schema))
+    for batch in table.to_batches():
+        console.write(batch)
