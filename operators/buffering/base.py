@@ -10,7 +10,7 @@ import pyarrow as pa
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns import convert, scan, select
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.column import Kind, kind_of
+from streamgpu.columns.column import Kind, word_kind
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.identity import identity, readable
@@ -45,15 +45,14 @@ def common_kernels(buffered: Iterable[BufferedColumns], on_gpu: bool) -> list[Ke
     kernels = [words.pick_words, words.put_words, words.flag_between, store.pack_rows, store.unpack_rows]
     kernels += [keys.probe_slots, keys.settle_slots, rehash_slots, sorting.rank_rows, *buckets.sort_kernels(on_gpu)]
     kernels += [select.count_kept, select.list_kept, select.gather, scan.scan_tiles, spans.expand_spans]
-    if any(kind_of(type) is Kind.STRING for each in buffered for type in each.schema.types):
+    if any(word_kind(type) is Kind.STRING for each in buffered for type in each.schema.types):
         kernels += [strings.list_cells, strings.copy_loans]
         kernels += [convert.view_strings, convert.measure_strings, convert.pack_strings]
     return list(dict.fromkeys(kernels))
 
 
 def host_lines(buffered: Iterable[BufferedColumns]) -> list[str]:
-    names = [name for each in buffered for name in each.on_host]
-    return arrow_lines([f"keeping and copying {', '.join(names)}, which kernels do not see"] if names else [])
+    return []
 
 
 def arrow_lines(work: Sequence[str]) -> list[str]:
@@ -92,7 +91,7 @@ class BufferingSpec(StatefulSpec):
         return [*common_kernels(self.buffered(use), on_gpu), runs.search_runs, runs.merge_runs, *self.own_kernels(use)]
 
     def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
-        return [self.summary(), *host_lines(self.buffered(use)), *arrow_lines(self.host_work(use))]
+        return [self.summary(), *arrow_lines(self.host_work(use))]
 
     def difference_from(self, use: Use, stored: StoredBolt) -> str | None:
         """A column may be added, and is then null in the rows that were kept. None may change its type."""

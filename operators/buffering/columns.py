@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.batch import ARRIVAL, LATENESS, OFFSET, ORDER, ORIGIN, SERIAL, SOURCE, TIME, Batch
-from streamgpu.columns.column import Column, WordColumn, kind_of
+from streamgpu.columns.column import Column, WordColumn
 from streamgpu.core.time import AFTER_ALL_US
 from streamgpu.devices.base import DeviceStream
-from streamgpu.expr.identity import readable
 from streamgpu.expr.resolve import Typed
 from streamgpu.operators.late import FOR_LATE, late_schema
 from streamgpu.operators.spec import InputSpec, Use
@@ -72,13 +71,6 @@ class BufferedColumns:
         self.schema = pa.schema(
             [*((name, typed.type) for name, typed in columns.items()), *((name, pa.int64()) for name in self.order)]
         )
-
-    @property
-    def on_host(self) -> list[str]:
-        """The columns that are kept in Arrow."""
-        return [
-            readable(typed.stable_name) for typed in self.input_spec.columns.values() if kind_of(typed.type) is None
-        ]
 
     @property
     def passed(self) -> list[str]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.columns.batch import HIDDEN, INSERT, OP, RETRACT, WEIGHT, Batch
-from streamgpu.columns.column import ArrowColumn, kind_of
+from streamgpu.columns.column import ArrowColumn
 from streamgpu.columns.convert import to_arrow
 from streamgpu.core.errors import DataError
 from streamgpu.core.terminal import escape_line
@@ -51,7 +51,7 @@ class _OpWriter(Operator):
 
     def process(self, batch: Batch) -> Iterator[Batch]:
         stream, shown = self._stream, [name for name in self._spec.columns if name != OP]
-        if self._spec.cancels and all(kind_of(batch.columns[name].type) for name in shown):
+        if self._spec.cancels:
             batch = consolidate(batch.select(name for name in (*shown, WEIGHT) if name in batch.columns), stream)
         if not (batch := batch.compact(stream)).rows:
             return

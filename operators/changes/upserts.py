@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.columns.batch import ORDER, TIME, WEIGHT, Batch
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, is_set, kind_of
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, is_set
 from streamgpu.columns.select import kept_rows
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import DeviceStream
@@ -50,8 +50,8 @@ def _inherit(record: Longs, old: Longs, unchanged: Bytes, length: int, columns: 
 
 @inline
 def _looks_the_same(ours: Longs, theirs: Longs, count: int, shown: Longs, first_cell: int) -> bool:
-    """Whether two records agree in the words that `shown` lists. A `count` below 0 says that it cannot be told."""
-    same, at = count >= 0, 0
+    """Whether two records agree in the words that `shown` lists."""
+    same, at = True, 0
     while same and at < count:
         word = shown[at]
         same = (ours[word >> 6] ^ theirs[word >> 6]) >> (word & 63) & 1 == 0 and (
@@ -298,8 +298,8 @@ class _Upserter(ChangeApplier):
     def _replacements(self, first: int, before: Words, after: Words) -> tuple[Words, Words]:
         """Return the stored rows that a batch retracts and inserts, and their weights, given its keys' heads."""
         stream, store, count = self._stream, self._store, before.count
-        shown = [store.word_of(name) for name in self._shown if kind_of(store.schema.field(name).type)]
-        compared = len(shown) if len(shown) == len(self._shown) else -1, stream.write(shown or [0]), store.cells.start
+        shown = [store.word_of(name) for name in self._shown]
+        compared = len(shown), stream.write(shown or [0]), store.cells.start
         rows, weights = allocated(2 * count, stream), allocated(2 * count, stream)
         given = first, before.buffer, after.buffer, store.records, store.width, store.word_of(ACTION), *compared
         stream.launch(list_replacements, count, count, *given, rows.buffer, weights.buffer)

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn
+from streamgpu.columns.column import WORD_BYTES
+from streamgpu.columns.convert import to_arrow
 from streamgpu.columns.elements.widen import Elements, widen
 from streamgpu.core.errors import DataError
 from streamgpu.core.location import mistake
@@ -64,8 +65,7 @@ class Features:
         for (name, typed), width in zip(self.pieces.items(), self.widths, strict=True):
             column, start = batch.columns[name], first * steps[1] * WORD_BYTES
             if is_list(typed.type):
-                assert isinstance(column, ArrowColumn)
-                flat = self._elements(column.array, typed, width, bolt)
+                flat = self._elements(to_arrow(column, rows, stream), typed, width, bolt)
                 if flat.null_count or flat.type not in (pa.float32(), pa.float64()):
                     flat = flat.cast(pa.float64(), safe=False).fill_null(math.nan)
                 host = np.require(flat.to_numpy(), requirements="A")

@@ -44,7 +44,7 @@ class DeviceColumn:
     def values(self) -> DeviceArray:
         """Int64 or float64, whatever the column's own width; a matrix for vectors. A null's value may be anything."""
         type, stream, rows = self.type, self._stream, self._rows
-        if (vectors := self._vectors()) is not None:
+        if (vectors := self._vectors) is not None:
             flat = vectors.values.slice(vectors.offset * type.list_size, rows * type.list_size)
             dtype = np.dtype(flat.type.to_pandas_dtype())
             host = np.frombuffer(flat.buffers()[1], dtype, len(flat), flat.offset * dtype.itemsize)
@@ -58,12 +58,14 @@ class DeviceColumn:
     def valid(self) -> DeviceArray | None:
         """A boolean for each row, false where it is null or is a vector with a null in it. None if there are none."""
         column, stream, rows = self._column, self._stream, self._rows
+        if (vectors := self._vectors) is not None:
+            column = ArrowColumn(vectors)
         if not isinstance(column, ArrowColumn):
             if column.valid is None or stream.download_array(column.valid.slice(0, rows), np.uint8).all():
                 return None
             return self._lend(column.valid, bool, (rows,))
         present = column.array.is_valid().to_numpy(zero_copy_only=False)
-        if (vectors := self._vectors()) is not None and vectors.values.null_count:
+        if vectors is not None and vectors.values.null_count:
             width = self.type.list_size
             elements = vectors.values.slice(vectors.offset * width, rows * width)
             present = present & elements.is_valid().to_numpy(zero_copy_only=False).reshape(rows, width).all(axis=1)
@@ -98,11 +100,12 @@ class DeviceColumn:
             )
         return values
 
+    @cached_property
     def _vectors(self) -> pa.Array | None:
         type = self.type
-        if pa.types.is_fixed_size_list(type) and isinstance(self._column, ArrowColumn):
+        if pa.types.is_fixed_size_list(type):
             numeric = pa.types.is_integer(type.value_type) or pa.types.is_floating(type.value_type)
-            return self._column.array if numeric else None
+            return self.to_arrow() if numeric else None
         return None
 
     def _lend(self, buffer: Buffer, dtype: Any, shape: tuple[int, ...]) -> DeviceArray:

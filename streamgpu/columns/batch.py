@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.columns import convert
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, StructColumn, WordColumn, kind_of
-from streamgpu.columns.select import kept_rows, take_columns
+from streamgpu.columns.column import ArrowColumn, Column, ListColumn, StructColumn, WideColumn, WordColumn
+from streamgpu.columns.select import kept_rows, slice_column, take_columns
 from streamgpu.devices.base import Buffer, DeviceStream
 
 HIDDEN = "\0"
@@ -70,9 +70,12 @@ class Batch:
                 column = ArrowColumn(pc.struct_field(column.array, [name]))
         return column
 
-    def words(self, path: Path, stream: DeviceStream) -> WordColumn:
-        """Return a column or nested field as kernels see it. Its type must have a `Kind`."""
-        return convert.to_words(self.column(path), stream)
+    def words(self, path: Path, stream: DeviceStream, *, exact: bool = False) -> WordColumn:
+        """Return a column or nested field of any type in its `word_kind`. See `convert.pack` for `exact`."""
+        column = self.column(path)
+        if isinstance(column, WordColumn):
+            return column
+        return convert.pack(column, self.rows, self.keep, stream, exact=exact)
 
     def select(self, names: Iterable[str]) -> "Batch":
         return Batch(self.rows, {name: self.columns[name] for name in names}, self.keep)
@@ -83,7 +86,7 @@ class Batch:
 
     def slice(self, first: int, rows: int) -> "Batch":
         """Return a view of some rows, which keeps the whole alive."""
-        columns = {name: _slice(column, first, rows) for name, column in self.columns.items()}
+        columns = {name: slice_column(column, first, rows) for name, column in self.columns.items()}
         return Batch(rows, columns, None if self.keep is None else self.keep.slice(first, rows))
 
     def compact(self, stream: DeviceStream) -> "Batch":
@@ -104,18 +107,6 @@ class Batch:
         return _nbytes(list(self.columns.values()), owners) + sum(owners.values())
 
 
-def _slice(column: Column, first: int, rows: int) -> Column:
-    if isinstance(column, ArrowColumn):
-        return ArrowColumn(column.array.slice(first, rows))
-    valid = None if column.valid is None else column.valid.slice(first, rows)
-    if isinstance(column, StructColumn):
-        return StructColumn(
-            column.type, {name: _slice(each, first, rows) for name, each in column.fields.items()}, valid
-        )
-    row_bytes = WORD_BYTES * (2 if kind_of(column.type) is Kind.STRING else 1)
-    return WordColumn(column.type, column.values.slice(first * row_bytes, rows * row_bytes), valid, column.owners)
-
-
 def _nbytes(columns: Sequence[Column], owners: dict[int, int]) -> int:
     total = 0
     for column in columns:
@@ -123,6 +114,10 @@ def _nbytes(columns: Sequence[Column], owners: dict[int, int]) -> int:
             total += column.array.nbytes
         elif isinstance(column, StructColumn):
             total += _nbytes(list(column.fields.values()), owners)
+        elif isinstance(column, ListColumn):
+            total += column.ranges.size + _nbytes([column.elements], owners)
+        elif isinstance(column, WideColumn):
+            total += column.values.size
         else:
             total += column.values.size
             owners.update((owner.address, owner.size) for owner in column.owners)

@@ -5,10 +5,13 @@ from enum import Enum
 
 import pyarrow as pa
 
+from streamgpu.columns.types import underlying
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.lang import ON_GPU, Bytes, Longs, address_of, bytes_at, inline
 
 WORD_BYTES = 8
+WORD_DIGITS, WIDE_DIGITS = 18, 38
+"""The most digits of a decimal that is one word, and of one that is two."""
 
 
 class Kind(Enum):
@@ -27,13 +30,35 @@ class Kind(Enum):
 
 
 def kind_of(type: pa.DataType) -> Kind | None:
-    """Return None for the types that kernels do not see, such as lists and decimals."""
+    """Return None unless a value's words are simply the value: for lists and decimals, say. See `word_kind`."""
     id = type.id
     if id == _DICTIONARY_ID:
         return kind_of(type.value_type)
     if id not in _KINDS:
         _KINDS[id] = _find_kind(type)
     return _KINDS[id]
+
+
+def word_kind(type: pa.DataType) -> Kind:
+    """Return the form of any type's `WordColumn`, in which state keeps, compares and hashes it.
+
+    A decimal of up to 18 digits is its unscaled integer. Any other type that has no `kind_of` is a string of bytes.
+    """
+    if (kind := kind_of(type)) is not None:
+        return kind
+    type = underlying(type)
+    return kind_of(type) or (Kind.INT if pa.types.is_decimal(type) and type.precision <= WORD_DIGITS else Kind.STRING)
+
+
+def is_wide(type: pa.DataType) -> bool:
+    """Return whether it is a `WideColumn`'s type."""
+    type = underlying(type)
+    return bool(pa.types.is_decimal(type) and WORD_DIGITS < type.precision <= WIDE_DIGITS)
+
+
+def is_packed(type: pa.DataType) -> bool:
+    """Return whether the type's `WordColumn` is only for state, and must be unpacked before it is passed on."""
+    return kind_of(type) is None and (pa.types.is_nested(underlying(type)) or is_wide(type))
 
 
 def _find_kind(type: pa.DataType) -> Kind | None:
@@ -90,7 +115,29 @@ class StructColumn:
     valid: Buffer | None = None
 
 
-Column = WordColumn | ArrowColumn | StructColumn
+@dataclass(slots=True)
+class ListColumn:
+    """Lists on a device. A map is a list of structs, each of a key and a value."""
+
+    type: pa.DataType
+    ranges: Buffer
+    """Two words for each row: the place of its first element, and how many it has. So to pick rows moves no element."""
+    elements: "Column"
+    """Those that belong to no kept row, or to a null one, may be anything."""
+    valid: Buffer | None = None
+
+
+@dataclass(slots=True)
+class WideColumn:
+    """Decimals of 19 to 38 digits on a device."""
+
+    type: pa.DataType
+    values: Buffer
+    """Two words for each row, as in Arrow: the low half of the unscaled integer, then the high half."""
+    valid: Buffer | None = None
+
+
+Column = WordColumn | ArrowColumn | StructColumn | ListColumn | WideColumn
 
 
 @inline

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, StructColumn, WordColumn, kind_of
+from streamgpu.columns.column import (
+    WORD_BYTES,
+    ArrowColumn,
+    Column,
+    ListColumn,
+    StructColumn,
+    WideColumn,
+    WordColumn,
+    word_kind,
+)
 from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
@@ -81,10 +90,37 @@ def _take(column: Column, indices: Buffer, count: int, on_host: list[pa.Array], 
         stream.launch(gather, 0 if valid is None else count, count, indices, 0, None, column.valid, None, valid)
         fields = {name: _take(field, indices, count, on_host, stream) for name, field in column.fields.items()}
         return StructColumn(column.type, fields, valid)
-    words = 2 if kind_of(column.type) is Kind.STRING else 1
+    source, words = _own_words(column)
     values = stream.allocate(count * words * WORD_BYTES)
-    stream.launch(gather, count, count, indices, words, column.values, column.valid, values, valid)
-    return WordColumn(column.type, values, valid, column.owners)
+    stream.launch(gather, count, count, indices, words, source, column.valid, values, valid)
+    return _with_words(column, values, valid)
+
+
+def slice_column(column: Column, first: int, rows: int) -> Column:
+    """Return a view of some rows, which keeps the whole alive."""
+    if isinstance(column, ArrowColumn):
+        return ArrowColumn(column.array.slice(first, rows))
+    valid = None if column.valid is None else column.valid.slice(first, rows)
+    if isinstance(column, StructColumn):
+        fields = {name: slice_column(each, first, rows) for name, each in column.fields.items()}
+        return StructColumn(column.type, fields, valid)
+    source, words = _own_words(column)
+    return _with_words(column, source.slice(first * words * WORD_BYTES, rows * words * WORD_BYTES), valid)
+
+
+def _own_words(column: WordColumn | ListColumn | WideColumn) -> tuple[Buffer, int]:
+    """Return the column's words, and how many each row has."""
+    if isinstance(column, WordColumn):
+        return column.values, word_kind(column.type).words
+    return column.ranges if isinstance(column, ListColumn) else column.values, 2
+
+
+def _with_words(column: WordColumn | ListColumn | WideColumn, words: Buffer, valid: Buffer | None) -> Column:
+    if isinstance(column, WordColumn):
+        return WordColumn(column.type, words, valid, column.owners)
+    if isinstance(column, ListColumn):
+        return ListColumn(column.type, words, column.elements, valid)
+    return WideColumn(column.type, words, valid)
 
 
 def take_array(array: pa.Array, indices: pa.Array) -> pa.Array:

@@ -13,8 +13,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from streamgpu.columns.batch import Batch, Path
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, StructColumn, kind_of
+from streamgpu.columns.column import (
+    WORD_BYTES,
+    ArrowColumn,
+    Column,
+    Kind,
+    ListColumn,
+    StructColumn,
+    WideColumn,
+    kind_of,
+    word_kind,
+)
 from streamgpu.columns.convert import measure_strings
+from streamgpu.columns.select import slice_column
 from streamgpu.devices.base import DeviceStream
 
 Sizes = NDArray[np.int64] | int
@@ -195,13 +206,31 @@ def _sum(sizes: Sizes, rows: int) -> int:
     return sizes * rows if isinstance(sizes, int) else int(sizes.sum())
 
 
+def _device_list_sizes(column: ListColumn, batch: Batch, stream: DeviceStream) -> Sizes:
+    ranges = stream.download_array(column.ranges)[: 2 * batch.rows].reshape(-1, 2)
+    for flags in column.valid, batch.keep:
+        if flags is not None:
+            ranges = ranges * stream.download_array(flags.slice(0, batch.rows), np.uint8)[:, None]
+    starts, stops = ranges[:, 0], ranges[:, 0] + ranges[:, 1]
+    # Rows may share elements, so those are measured where they lie, and only if a row has them.
+    count = int(stops.max())
+    used = np.cumsum(np.bincount(starts, minlength=count + 1) - np.bincount(stops, minlength=count + 1))[:count] > 0
+    elements = Batch(count, {"": slice_column(column.elements, 0, count)}, stream.upload(used.view(np.uint8)))
+    ends: NDArray[np.int64] = np.concatenate([[0], np.cumsum(np.broadcast_to(row_sizes(elements, stream), count))])
+    return ends[stops] - ends[starts] + _OFFSET_BYTES
+
+
 def _column_sizes(column: Column, batch: Batch, stream: DeviceStream) -> Sizes:
     if isinstance(column, ArrowColumn):
         return array_sizes(column.array)
     if isinstance(column, StructColumn):
         return sum(_column_sizes(field, batch, stream) for field in column.fields.values())
-    if kind_of(column.type) is not Kind.STRING or not batch.rows:
+    if isinstance(column, WideColumn):
+        return 2 * WORD_BYTES
+    if word_kind(column.type) is not Kind.STRING or not batch.rows:
         return WORD_BYTES
+    if isinstance(column, ListColumn):
+        return _device_list_sizes(column, batch, stream)
     measured = stream.allocate(batch.rows * WORD_BYTES)
     stream.launch(measure_strings, batch.rows, batch.rows, column.values, column.valid, measured)
     lengths: NDArray[np.int64] = stream.download_array(measured)

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _PLAIN_OF_VIEW = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType, pa.MapType
 
 
 def plain_schema(schema: pa.Schema) -> pa.Schema:
@@ -40,6 +41,34 @@ def _with_children(type: pa.DataType, change: Callable[[pa.DataType], pa.DataTyp
 def decoded(type: pa.DataType) -> pa.DataType:
     """Return the type of a dictionary's values, or any other type as it is."""
     return type.value_type if pa.types.is_dictionary(type) else type
+
+
+def underlying(type: pa.DataType) -> pa.DataType:
+    """Return the type that holds a dictionary's or an extension type's values, or any other type as it is."""
+    while isinstance(type, pa.DictionaryType | pa.BaseExtensionType):
+        type = type.value_type if isinstance(type, pa.DictionaryType) else type.storage_type
+    return type
+
+
+def fields_of(type: pa.DataType) -> dict[str, pa.DataType] | None:
+    """Return the fields of a `StructColumn` of this type, or None if it has none. A union's first is its type code."""
+    type = underlying(type)
+    if not isinstance(type, pa.StructType | pa.UnionType):
+        return None
+    fields = {"\0code": pa.int8()} if isinstance(type, pa.UnionType) else {}
+    for place, field in enumerate(type):
+        fields[f"\0{place}" if field.name in fields else field.name] = field.type
+    return fields
+
+
+def is_list_like(type: pa.DataType) -> bool:
+    """Return whether it is a `ListColumn`'s type: any kind of list, or a map."""
+    return isinstance(underlying(type), _LISTS)
+
+
+def element_type(type: pa.DataType) -> pa.DataType:
+    """Return the type of a list's elements, or the struct of a map's key and value."""
+    return underlying(type).field(0).type
 
 
 def leaves(type: pa.DataType) -> Iterator[pa.DataType]:

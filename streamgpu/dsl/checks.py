@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 
 from streamgpu.columns.batch import HIDDEN
-from streamgpu.columns.column import kind_of
 from streamgpu.columns.types import plain_schema
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.errors import suggest
@@ -173,10 +172,8 @@ def column_names(names: Iterable[str], who: str) -> None:
 
 
 def key(typed: Typed, who: str) -> None:
-    if kind_of(typed.type) is None:
-        raise mistake(
-            f"{who} cannot use {typed} as a key, since it is {typed.type}. A key is a number, string, boolean or time."
-        )
+    if pa.types.is_union(typed.type):
+        raise mistake(f"{who} cannot use {typed} as a key, since it is a union. Use one of its members.")
 
 
 def fixed_window(window: Any, what: str) -> None:

@@ -1,7 +1,6 @@
 """Decides how a stream is shared among a sink's tasks, so that rows whose order matters stay in one task."""
 
 from streamgpu.columns.batch import OP
-from streamgpu.columns.column import kind_of
 from streamgpu.core.errors import suggest
 from streamgpu.core.groupings import GLOBAL, Grouping
 from streamgpu.core.location import mistake
@@ -29,7 +28,7 @@ def sink_grouping(sink: Sink, port: Port) -> tuple[Grouping, str | None]:
             key = [name for name in update_key if key is None or name in key]
     if key is None:
         return Grouping("shuffle"), None
-    names = [name for name in key if name != OP and kind_of(schema.field(name).type) is not None]
+    names = [name for name in key if name != OP]
     if not names:
         return GLOBAL, "no column of its key can choose a task and keep each key's rows in order"
     types = tuple(schema.field(name).type for name in names)

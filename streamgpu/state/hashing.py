@@ -7,18 +7,20 @@ of the key's values in turn makes it `mix(hash + GOLDEN + word)`, where the word
     float                    its bits as a float64, with 0.0 for -0.0 and 0x7FF8000000000000 for every NaN
     string, binary           `w = mix(length + GOLDEN)`, then `w = mix(w ^ chunk)` for each little-endian 8 bytes,
                              the last padded with zeros
+    decimal, to 18 digits    its unscaled integer
+    any other type           as a string of its bytes, which `columns.packing` defines
     null, of any type        NULL_WORD
 
 The key group is `hash * key_groups >> 64`, and it belongs to task `group * tasks // key_groups`.
 """
 
-from streamgpu.kernels.lang import INT_MAX, INT_MIN, Bytes, inline, load8, shift_right, signed
+from streamgpu.columns.packing import float_key as float_key
+from streamgpu.columns.packing import one_nan as one_nan
+from streamgpu.kernels.lang import Bytes, inline, load8, shift_right, signed
 
 GOLDEN = signed(0x9E3779B97F4A7C15)
 NULL_WORD = signed(0xA0761D6478BD642F)
-NAN_BITS = 0x7FF8000000000000
 
-_INFINITY_BITS = 0x7FF0000000000000
 _MIX_FIRST = signed(0xBF58476D1CE4E5B9)
 _MIX_SECOND = signed(0x94D049BB133111EB)
 
@@ -28,17 +30,6 @@ def mix(word: int) -> int:
     word = (word ^ shift_right(word, 30)) * _MIX_FIRST
     word = (word ^ shift_right(word, 27)) * _MIX_SECOND
     return word ^ shift_right(word, 31)
-
-
-@inline
-def one_nan(bits: int) -> int:
-    return NAN_BITS if bits & INT_MAX > _INFINITY_BITS else bits
-
-
-@inline
-def float_key(bits: int) -> int:
-    """The bits that stand for a float's group."""
-    return 0 if bits == INT_MIN else one_nan(bits)
 
 
 @inline

@@ -8,9 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamgpu.columns.batch import Batch, Path
-from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, flag_at, is_set, kind_of
+from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, flag_at, is_set, word_kind
 from streamgpu.columns.select import count_kept, gather, kept_rows, list_kept
-from streamgpu.core.errors import EngineError
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, multiply_high, thread_count, thread_index
@@ -59,10 +58,8 @@ class KeyPartitioner:
         """`owners` has the task to which `split` gives each key group, if that is not by even ranges."""
         self._owners = owners
         self._uploaded: dict[DeviceStream, Buffer] = {}
-        self._kinds = [kind_of(type) for type in types]
+        self._kinds = [word_kind(type) for type in types]
         self._key_groups = key_groups
-        if None in self._kinds:
-            raise EngineError(f"a key of {', '.join(map(str, types))} cannot be hashed")
 
     def kernels(self, on_gpu: bool = False) -> list[Kernel]:
         """A GPU needs two small kernels more, which are otherwise compiled when they are first launched."""
@@ -123,7 +120,7 @@ def hash_values(columns: Iterable[WordColumn], rows: int, keep: Buffer | None, s
     """Return the stable hash of each row's values."""
     hashes = stream.filled(rows * WORD_BYTES)
     for column in columns:
-        if (kind := kind_of(column.type)) is Kind.STRING:
+        if (kind := word_kind(column.type)) is Kind.STRING:
             stream.launch(hash_strings, rows, rows, keep, column.values, column.valid, hashes)
         else:
             stream.launch(hash_numbers, rows, rows, int(kind is Kind.FLOAT), column.values, column.valid, hashes)

@@ -41,7 +41,6 @@ MISTAKES = [
     (lambda t, s: s.filter(lambda row: True), "use map_batches"),
     (lambda t, s: s.select("price", sg.col("price") + 1), 'two columns named "price"'),
     (lambda t, s: s.with_columns(x=sg.col("price").sum()), "belongs in aggregate()"),
-    (lambda t, s: s.key_by("tags"), "cannot use tags as a key"),
     (lambda t, s: s.window("10s"), "sg.tumbling"),
     (lambda t, s: s.window(sg.tumbling("10 secs")), "is not a duration"),
     (lambda t, s: s.window(TEN, device="gpu"), 'Did you mean "cuda"?'),

@@ -208,7 +208,8 @@ class KeyIndex:
         stream, rows = self._stream, batch.rows
         if self.count + rows > self._slots.room:
             self._slots = self._slots.grown(self.count + rows)
-        keys, added = self._packed(batch), stream.filled((1 + rows) * WORD_BYTES)
+        words = self.keys.words_of(batch)  # It owns the strings that the keys borrow.
+        keys, added = self._packed(words), stream.filled((1 + rows) * WORD_BYTES)
         claims = self._probe(_ADD, keys, rows, added, stream)
         (new,) = stream.read(added.slice(0, WORD_BYTES))
         if new == 0:
@@ -222,7 +223,8 @@ class KeyIndex:
         """Return the id of each row of a batch with no `keep`, or with `state` its first word of state, or `NO_ROW`."""
         if self.count == 0:
             return numbered(NO_ROW, batch.rows, self._stream, step=0)
-        return self._probe(_FIND_STATE if state else _FIND, self._packed(batch), batch.rows, None, self._stream)
+        words = self.keys.words_of(batch)
+        return self._probe(_FIND_STATE if state else _FIND, self._packed(words), batch.rows, None, self._stream)
 
     def known(self, batch: Batch | None) -> Words:
         """Return the ids of those of a batch's keys that it has, or with None every id. Waits for the stream."""

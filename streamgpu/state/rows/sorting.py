@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from streamgpu.columns.column import Kind, WordColumn, is_set, kind_of
+from streamgpu.columns.column import Kind, WordColumn, is_set, word_kind
 from streamgpu.columns.select import kept_rows
 from streamgpu.columns.types import decoded
 from streamgpu.devices.base import Buffer, DeviceStream
@@ -159,7 +159,7 @@ def _form(type: pa.DataType) -> int:
     """Return the form of a value's most significant word."""
     if decoded(type) == pa.uint64():
         return _UNSIGNED
-    return {Kind.STRING: _CHUNK, Kind.FLOAT: _FLOAT}.get(kind_of(type) or Kind.INT, _SIGNED)
+    return {Kind.STRING: _CHUNK, Kind.FLOAT: _FLOAT}.get(word_kind(type), _SIGNED)
 
 
 class _Ranker:

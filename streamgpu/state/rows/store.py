@@ -2,6 +2,7 @@
 
 A record is words side by side, so that to fetch a row misses the cache once: a null mark for each of its words, the
 numbers, the strings' cells (see `state.strings`), then spare words for the store's owner. A null's word is 0.
+A nested value or a wide decimal is kept as a string, by `columns.packing`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +12,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, WordColumn, is_set, kind_of
-from streamgpu.columns.convert import copy_strings, to_arrow
-from streamgpu.columns.sizes import array_sizes, cuts
+from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, is_set, word_kind
+from streamgpu.columns.convert import copy_strings, to_words
+from streamgpu.columns.packing import unpack
+from streamgpu.columns.sizes import cuts
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
@@ -30,54 +32,6 @@ from streamgpu.kernels.lang import (
 from streamgpu.state.hashing import float_key
 from streamgpu.state.strings import StringArena, put_string, view_of
 from streamgpu.state.words import Words, numbered, pick_words
-
-_SIZE = "\0size"
-
-
-class HostRows:
-    """The columns of a `RowStore` that kernels do not see, such as lists, structs and decimals, kept in Arrow.
-
-    There are a few chunks, each over twice the size of the next, since Arrow's `take` would join many chunks each time.
-    Each has one more column, with the sizes of its rows.
-    """
-
-    def __init__(self, schema: pa.Schema) -> None:
-        self.schema = schema
-        self._chunks: list[pa.RecordBatch] = []
-        self.nbytes = self.widest_bytes = 0
-
-    def append(self, batch: pa.RecordBatch) -> None:
-        sizes = np.zeros(batch.num_rows, np.int64) + sum(map(array_sizes, batch.columns))
-        self.widest_bytes = max(self.widest_bytes, int(sizes.max()))
-        batch = batch.append_column(_SIZE, pa.array(sizes))
-        # Joining copies even one batch, so that a slice does not keep its whole source alive.
-        parts, rows = [batch], batch.num_rows
-        while self._chunks and self._chunks[-1].num_rows <= 2 * rows:
-            parts.insert(0, self._chunks.pop())
-            rows += parts[0].num_rows
-        self._chunks.append(pa.concat_batches(parts))
-        self.nbytes += batch.nbytes
-
-    def take(self, rows: NDArray[np.int64], names: Sequence[str]) -> pa.RecordBatch:
-        """A negative row gives nulls."""
-        places, parts, first, taken = np.zeros(len(rows), np.int64), [], 0, 0
-        for chunk in self._chunks:
-            (wanted,) = np.nonzero((rows >= first) & (rows < first + chunk.num_rows))
-            parts.append(chunk.select(names).take(rows[wanted] - first))
-            places[wanted] = np.arange(taken, taken + len(wanted))
-            first, taken = first + chunk.num_rows, taken + len(wanted)
-        if taken == 0:
-            types = {name: pa.int64() if name == _SIZE else self.schema.field(name).type for name in names}
-            return pa.record_batch({name: pa.nulls(len(rows), type) for name, type in types.items()})
-        return pa.concat_batches(parts).take(pa.array(places, mask=rows < 0))
-
-    def sizes(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.asarray(self.take(rows, [_SIZE])[_SIZE].fill_null(0))
-
-    def keep(self, rows: NDArray[np.int64]) -> None:
-        kept = self.take(rows, [*self.schema.names, _SIZE])
-        self._chunks, self.nbytes = [kept], kept.nbytes
-
 
 # A table has these words for each column.
 _WORD, _FORM, _VALUES, _VALID, _ENTRY = range(5)
@@ -138,37 +92,36 @@ class RowStore:
         self.schema = schema
         self._stream = stream
         self._types: dict[str, pa.DataType] = dict(zip(schema.names, schema.types, strict=True))
-        kinds = {name: kind_of(type) for name, type in self._types.items()}
+        self._exact = not as_keys
+        kinds = {name: word_kind(type) for name, type in self._types.items()}
         numbers = [name for name, kind in kinds.items() if kind in (Kind.INT, Kind.FLOAT)]
         strings = [name for name, kind in kinds.items() if kind is Kind.STRING]
         self.mark_words = (len(numbers) + len(strings)) // 63 + 1
         self._words = {name: word for word, name in enumerate(numbers + strings, self.mark_words)}
         forms = {Kind.STRING: _STRING, Kind.FLOAT: _FLOAT_KEY if as_keys else _PLAIN}
-        self._forms = {name: forms.get(kind, _PLAIN) for name, kind in kinds.items() if kind}
+        self._forms = {name: forms.get(kind, _PLAIN) for name, kind in kinds.items()}
         self.cells = range(self.mark_words + len(numbers), self.mark_words + len(self._words))
         self.width = self.cells.stop + spare
-        self._on_host = pa.schema([field for field in schema if kinds[field.name] is None])
         self.clear()
 
     def clear(self) -> None:
         self.count = self._widest_bytes = 0
         self.records = self._stream.allocate(0)
         self._arena = StringArena(self._stream)
-        self._host = HostRows(self._on_host)
         self._nullable: set[str] = set()
 
     @property
     def held_bytes(self) -> int:
-        return self.records.size + self._arena.held_bytes + self._host.nbytes
+        return self.records.size + self._arena.held_bytes
 
     @property
     def mean_bytes(self) -> int:
-        return self.width * WORD_BYTES + (self._arena.used_bytes + self._host.nbytes) // max(self.count, 1)
+        return self.width * WORD_BYTES + self._arena.used_bytes // max(self.count, 1)
 
     @property
     def widest_bytes(self) -> int:
         """No row is larger than this."""
-        return self.width * WORD_BYTES + self._widest_bytes + self._host.widest_bytes
+        return self.width * WORD_BYTES + self._widest_bytes
 
     @property
     def piece_rows(self) -> int:
@@ -195,18 +148,20 @@ class RowStore:
         """Copy in a batch with no `keep`, and return its first row's number. Waits for the stream if it has strings."""
         first = self.count
         if batch.rows:
-            self._adopt(self.pack(batch, self._room(batch.rows)), batch.rows)
-            if self._on_host:
-                arrays = [to_arrow(batch.columns[name], batch.rows, self._stream) for name in self._on_host.names]
-                self._host.append(pa.record_batch(arrays, names=self._on_host.names))
+            words = self.words_of(batch)
+            self._adopt(self.pack(words, self._room(batch.rows)), batch.rows)
         return first
 
-    def pack(self, batch: Batch, records: Buffer) -> Buffer:
-        """Write the batch's records somewhere else. They are good while the batch lives."""
+    def words_of(self, batch: Batch) -> Batch:
+        """Return the store's columns of a batch with no `keep`, as `pack` takes them."""
         assert batch.keep is None
+        return Batch(batch.rows, {name: batch.words((name,), self._stream, exact=self._exact) for name in self._words})
+
+    def pack(self, batch: Batch, records: Buffer) -> Buffer:
+        """Write the records of a batch from `words_of` somewhere else. They are good while that batch lives."""
         stream, table = self._stream, []
         for name, word in self._words.items():
-            column = batch.words((name,), stream)
+            column = to_words(batch.columns[name], stream)
             table += [word, self._forms[name], column.values.address, _address(column.valid)]
             if column.valid is not None:
                 self._nullable.add(name)
@@ -219,7 +174,7 @@ class RowStore:
         return records
 
     def append_packed(self, records: Buffer, rows: Words) -> None:
-        """Copy in some of the records that `pack` wrote. The store has no columns on the host."""
+        """Copy in some of the records that `pack` wrote."""
         room, width = self._room(rows.count), self.width
         self._stream.launch(pick_words, rows.count, rows.count, rows.buffer, records, width, width, room)
         self._adopt(room, rows.count)
@@ -231,10 +186,17 @@ class RowStore:
 
         With `borrow` its strings are not copied, and are good only until the store is next renumbered or cleared.
         """
+        stream, count = self._stream, rows.count
+        on_device = self._read(rows, self._types if names is None else names, missing)
+        for name, column in on_device.items():
+            if self._forms[name] == _STRING and count and not borrow:
+                copy_strings(column, count, stream)
+        return Batch(count, {name: unpack(column, count, None, stream) for name, column in on_device.items()})
+
+    def _read(self, rows: Words, names: Iterable[str], missing: bool) -> dict[str, WordColumn]:
         stream, count, table = self._stream, rows.count, []
-        names = list(self._types if names is None else names)
         on_device: dict[str, WordColumn] = {}
-        for name in (name for name in names if name in self._words):
+        for name in dict.fromkeys(names):
             values = stream.allocate(count * WORD_BYTES * (2 if self._forms[name] == _STRING else 1))
             valid = stream.allocate(count) if missing or name in self._nullable else None
             on_device[name] = WordColumn(self._types[name], values, valid)
@@ -242,14 +204,7 @@ class RowStore:
         if table:
             entries = len(on_device), stream.write(table)
             stream.launch(unpack_rows, count, count, rows.buffer, *entries, self.width, self.records)
-        for name, column in on_device.items():
-            if self._forms[name] == _STRING and count and not borrow:
-                copy_strings(column, count, stream)
-        columns: dict[str, Column] = dict(on_device)
-        if on_host := [name for name in names if name not in self._words]:
-            taken = self._host.take(stream.download_array(rows.buffer)[:count], on_host)
-            columns.update((name, ArrowColumn(taken[name])) for name in on_host)
-        return Batch(count, {name: columns[name] for name in names})
+        return on_device
 
     def pieces(self, rows: Words | None = None) -> Iterator[Words]:
         """Cut row numbers, by default all, into micro-batches."""
@@ -259,10 +214,9 @@ class RowStore:
     def sizes(self, rows: Words) -> NDArray[np.int64]:
         """Return the bytes of each of these rows, on the host. Some may be `NO_ROW`. Waits for the stream."""
         stream, sizes = self._stream, np.full(rows.count, self.width * WORD_BYTES, np.int64)
-        texts = self.take(rows, (name for name, form in self._forms.items() if form == _STRING), borrow=True)
-        for name in texts.columns:
-            sizes += stream.download_array(texts.words((name,), stream).values)[1 : 2 * rows.count : 2]
-        return sizes + self._host.sizes(stream.download_array(rows.buffer)[: rows.count]) if self._on_host else sizes
+        for texts in self._read(rows, (name for name, form in self._forms.items() if form == _STRING), False).values():
+            sizes += stream.download_array(texts.values)[1 : 2 * rows.count : 2]
+        return sizes
 
     def keep(self, rows: Words) -> None:
         """Move these rows to new memory, where they are numbered in this order, and free the rest."""
@@ -273,8 +227,6 @@ class RowStore:
         self.count, self.records, self._arena = 0, self._stream.allocate(0), StringArena(self._stream)
         self.append_packed(old, rows)
         del old_arena  # Only now have its strings been copied.
-        if self._on_host:
-            self._host.keep(self._stream.download_array(rows.buffer)[: rows.count])
 
     def _strided(self, word: int) -> Words:
         start = min(word * WORD_BYTES, self.records.size)

@@ -42,7 +42,7 @@ def streams():
         (lambda t, a, b: a.join(b, left_on=["key", "x"], right_on="key", within="1s"), '2 keys for spout "a" and 1'),
         (lambda t, a, b: a.join(b, left_on=["x", "x"], right_on=["x", "id"], within="1s"), "same key twice"),
         (lambda t, a, b: a.join(TABLE, "id"), 'column "id", which the table does not have'),
-        (lambda t, a, b: a.join(TABLE, left_on="key", right_on="tags"), "cannot use tags as a key"),
+        (lambda t, a, b: a.join(TABLE, left_on="key", right_on="tags"), "cannot match key"),
         (lambda t, a, b: a.join(TABLE), "needs the keys to match"),
         (lambda t, a, b: a.join(TABLE, "key", left_on="key"), "either on=, or both"),
         (lambda t, a, b: a.join(TABLE, "key", "full"), 'Use how="inner" or "left"'),
@@ -97,12 +97,12 @@ def test_bounded_streams_need_no_bound_and_no_time():
     assert set(rows(sink)) == {(1, None), (2, 2), (None, 3)}
 
 
-def test_explain_says_what_stays_on_the_host_and_the_graph_can_be_shipped():
+def test_explain_shows_lists_kept_on_the_device_and_the_graph_can_be_shipped():
     topology, a, b = streams()
     latest = a.join(TABLE, "key").join(b, "id", within="1s").unique("id", within="1s")
     collect(latest.key_by("key").in_order().with_columns(X.rolling_sum("1s")).top_k(1, by="x"))
     text = topology.explain()
-    assert text.count("(on the host: keeping and copying tags, which kernels do not see)") == 5
+    assert "(on the host" not in text
     assert "inner join of id to id, between -1s and 1s" in text
     assert cloudpickle.loads(cloudpickle.dumps(topology)).explain() == text
 
