@@ -7,7 +7,7 @@ from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.columns.select import slice_column, take_columns
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Bytes, Longs, address_of, thread_count, thread_index
+from streamgpu.kernels.lang import Bytes, Longs, address_of, atomic_max, thread_count, thread_index
 
 
 @kernel
@@ -25,7 +25,7 @@ def list_places(rows: int, ranges: Longs, offsets: Longs, places: Longs, moved: 
             for at in range(first, end):
                 places[at] = ranges[2 * row] + at - first
         elif end > first and ranges[2 * row] != first:
-            moved[0] = 1
+            atomic_max(moved, 0, 1)
 
 
 @kernel
