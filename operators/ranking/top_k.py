@@ -11,7 +11,7 @@ from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import ARRIVAL, TIME, WEIGHT, Batch
 from streamgpu.columns.column import Column
 from streamgpu.columns.select import kept_rows
-from streamgpu.core.time import AFTER_ALL_US, format_duration
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.resolve import Typed
 from streamgpu.kernels.kernel import Kernel, kernel
@@ -360,7 +360,7 @@ class _RunningTop(_TopK):
 
     def process(self, batch: Batch) -> Iterable[Batch]:
         if (batch := self._buffered.received(batch, self._stream)).rows:
-            yield from self._changes(*self._add(self._sifted(batch)), self._watermark_us)
+            yield from self._changes(*self._add(self._sifted(batch)), BEFORE_ALL_US)
             self._free_losers()
 
     def current(self) -> Iterator[Batch]:
@@ -370,7 +370,10 @@ class _RunningTop(_TopK):
             yield Batch(piece.rows, columns)
 
     def _changes(self, rows: Words, before: Words, after: Words, least_us: int | None) -> Iterator[Batch]:
-        """Retract and insert the rows whose ranks changed, no earlier than `least_us` or else their `KEY_LAST`."""
+        """Retract and insert the rows whose ranks changed, no earlier than `least_us` or else their `KEY_LAST`.
+
+        Without a TTL a row keeps its own time, so that its retraction repeats that.
+        """
         stream, shown = self._stream, int(self._spec.rank is not None)
         gone, come = stream.allocate(rows.count), stream.allocate(rows.count)
         stream.launch(compare_ranks, rows.count, rows.count, before.buffer, after.buffer, shown, gone, come)

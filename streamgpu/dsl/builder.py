@@ -76,7 +76,8 @@ def add_node(
         _check_no_feedback(node, other)
         _check_no_feedback(other, node)
     check_changelogs(node)
-    node.update_key, node.time = derive_update_key(node), derive_time(node)
+    node.update_key = derive_update_key(node)
+    node.time = derive_time(node)
     graph.nodes.append(node)
     return Port(node)
 

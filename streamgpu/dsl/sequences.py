@@ -6,7 +6,6 @@ from typing import Any
 import pyarrow as pa
 
 from streamgpu.columns.batch import OP
-from streamgpu.columns.column import kind_of
 from streamgpu.core.location import mistake
 from streamgpu.core.time import format_duration
 from streamgpu.dsl import checks
@@ -34,11 +33,12 @@ def top_k(
     rank: str | None,
     window: Window | None = None,
     ttl_us: int | None = None,
+    lateness_us: int | None = None,
 ) -> Port:
     who, k = bolt.who, checks.count(k, "k", _MAX_K)
     ranking = bolt.scope.argument("by", by)
     for typed in ranking:
-        if kind_of(typed.type) is None:
+        if pa.types.is_nested(typed.type):
             raise mistake(f"{who} cannot rank by {typed}, since it is {typed.type}. Use a number, string or time.")
     flags: list[Any] = list(reverse) if isinstance(reverse, list | tuple) else [reverse] * len(ranking)
     if len(flags) != len(ranking) or not all(isinstance(flag, bool) for flag in flags):
@@ -47,13 +47,17 @@ def top_k(
         checks.name(rank, "rank=, the name of a new column,")
     if window is not None:
         checks.fixed_window(window, "top_k()")
-    return _add_top(bolt, keys, k, ranking, flags, bool(ties), rank, window, ttl_us)
+    return _add_top(bolt, keys, k, ranking, flags, bool(ties), rank, window, ttl_us, lateness_us)
 
 
 def unique(
     bolt: BoltBuilder, keys: Mapping[str, Typed], keep_last: bool, within_us: int | None, unbounded: bool
 ) -> Port:
     who, port = bolt.who, bolt.source
+    if port.is_updating:
+        if within_us is not None:
+            raise mistake(f"{who} cannot have within=, since {port} is updating, and any of its rows may be retracted.")
+        return _add_top(bolt, keys, 1, [], [], False, None, None, keeps_first=not keep_last)
     if keep_last and within_us is not None:
         raise mistake(
             f'{who} cannot have both keep="last" and within=. For the last row of each key in each window, '
@@ -128,15 +132,21 @@ def _add_top(
     rank: str | None,
     window: Window | None,
     ttl_us: int | None = None,
+    lateness_us: int | None = None,
+    keeps_first: bool = False,
 ) -> Port:
+    port = bolt.source
+    if port.is_updating and any((OP,) in typed.paths for typed in (*keys.values(), *by)):
+        raise mistake(f'{bolt.who} goes by "{OP}", so a retraction would never meet its row.')
     # A key that is computed, or is a field, becomes a column. A key that has a column's name replaces that column.
-    columns = columns_of(bolt.source.schema) | {key: typed for key, typed in keys.items() if typed.path != (key,)}
+    columns = columns_of(port.row_schema) | {key: typed for key, typed in keys.items() if typed.path != (key,)}
     bounds = bounds_to_add(schema_of(columns)) if window else []
     fields = [*bounds, *schema_of(columns), *([pa.field(rank, pa.int64())] if rank else [])]
-    if window is None and bolt.source.changelog != "updating":
+    if window is None or lateness_us is not None or port.is_updating:
         fields.append(pa.field(OP, pa.string()))
     checks.column_names((field.name for field in fields), bolt.who)
-    return bolt.add(TopN(keys, columns, k, by, reverse, ties, rank, window, bool(bounds), ttl_us), pa.schema(fields))
+    step = TopN(keys, columns, k, by, reverse, ties, rank, window, bool(bounds), ttl_us, keeps_first, lateness_us)
+    return bolt.add(step, pa.schema(fields))
 
 
 def _name(typed: Typed, features: Mapping[str, Feature]) -> str:

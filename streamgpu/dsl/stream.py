@@ -373,7 +373,9 @@ class Stream:
         With no `within` each key is kept once, which on an unbounded stream needs `unbounded=True`.
         `keep="last"` gives each key's latest row so far, as an updating stream.
         """
-        typed = Scope.of("unique()", self._port).keys("subset", self.schema.names if subset is None else subset)
+        typed = Scope.of("unique()", self._port).keys(
+            "subset", self._port.row_schema.names if subset is None else subset
+        )
         checks.column_names((key.name for key in typed), "unique()")
         keep_last = check_choice("keep", keep, ("first", "last")) == "last"
         bolt, within_us = self._bolt("unique", parallelism, device), checks.optional_duration(within, "within")

@@ -37,10 +37,10 @@ def derive_update_key(node: Node) -> tuple[str, ...] | None:
     match node.step:
         case Aggregate(trigger, keys) if trigger.updating:
             return (*((START, END) if trigger.window else ()), *keys)
-        case TopN(window=None) as top if _has_distinct_ranks(top):
-            return (*top.keys, *([top.rank] if top.rank and top.k > 1 else []))
-        case TopN(window=None):
-            return tuple(name for name in names if name != OP)
+        case TopN() as top if top.window is None or top.lateness_us is not None or node.inputs[0].source.is_updating:
+            if not _has_distinct_ranks(top):
+                return tuple(name for name in names if name != OP)
+            return (*(START, END) * top.adds_bounds, *top.keys, *([top.rank] if top.rank and top.k > 1 else []))
         case ApplyChanges() as table:
             return None if table.versions else table.key or tuple(table.columns)
         case Operate(spec):
@@ -89,7 +89,7 @@ def _problem_with_updates(node: Node, edge: Edge) -> str | None:
             return "could get a row and its retraction in different tasks. Use fields_grouping() or global_grouping()"
         case Write(sink) if sink.changelog_mode == "append":
             return f"can only append rows, as this {type(sink).__name__} does"
-        case Where() | Select() | BatchFunction() | Process() | Write() | Union():
+        case Where() | Select() | BatchFunction() | Process() | Write() | Union() | TopN():
             return None
         case Aggregate(trigger) if trigger.window is None:  # Its functions are then of signed values.
             return None
@@ -201,7 +201,7 @@ def _doubt_of_key(source: Node) -> str | None:
 
 
 def _has_distinct_ranks(top: TopN) -> bool:
-    return not top.ties and (top.k == 1 or bool(top.rank))
+    return not top.ties and (top.k == 1 or bool(top.rank)) and (top.window is None or top.adds_bounds)
 
 
 def _copied_columns(node: Node) -> dict[str, str]:

@@ -54,6 +54,8 @@ def _is_stamped(node: Node) -> bool:
             return False
         case TopN(ttl_us=ttl_us) if ttl_us is not None:  # A key that is forgotten is retracted at the time of that.
             return False
+        case TopN() if not node.inputs[0].source.is_updating:  # With no watermark, it goes by the order read.
+            return inputs[0].stamped and inputs[0].lost_at is None
         case Process() if Port(node).is_updating:  # A bolt is given a revised row at the time of its watermark.
             return all(each.stamped and not each.revised for each in inputs)
         case Process():

@@ -165,6 +165,10 @@ class TopN:
     window: Window | None
     adds_bounds: bool
     ttl_us: int | None
+    keeps_first: bool = False
+    """With no `by`: whether the earliest rows are the best instead."""
+    lateness_us: int | None = None
+    """How long late rows may correct a window."""
 
 
 @dataclass(frozen=True)

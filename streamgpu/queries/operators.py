@@ -28,6 +28,7 @@ from streamgpu.operators.buffering.columns import OperatorInput, stored_type
 from streamgpu.operators.changes.base import INSERTS
 from streamgpu.operators.changes.upserts import Upserts
 from streamgpu.operators.ranking.top_k import Top
+from streamgpu.operators.ranking.updating import UpdatingTop
 from streamgpu.operators.spec import OperatorContext, StatefulSpec, Use
 from streamgpu.operators.windows import END, START, Window
 from streamgpu.queries.view import (
@@ -151,6 +152,9 @@ class TopView(OperatorView):
     A column that no later step reads is not kept, and so is not in the view.
     """
 
+    _spec_class: type[Top] = Top
+    _settings: tuple[str, ...] = "k", "ties", "rank", "adds_bounds", "ttl_us"
+
     def __init__(self, spec: Top, use: Use) -> None:
         keys, kept = _kept_columns(spec.source, use)
         self._top = replace(spec, source=replace(spec.source, columns=kept))
@@ -175,19 +179,25 @@ class TopView(OperatorView):
             "by": list(map(stored_exprs.encode_input, top.by)),
             "reverse": list(top.reverse),
             "window": _encode_window(top.window),
-            **{name: getattr(top, name) for name in _TOP_SETTINGS},
+            **{name: getattr(top, name) for name in self._settings},
         }
 
     @classmethod
     def described(cls, name: str, description: Description) -> Self:
-        top = Top(
+        top = cls._spec_class(
             _decode_rows(description),
             by=list(map(stored_exprs.decode_input, description["by"])),
             reverse=description["reverse"],
             window=_decode_window(description["window"]),
-            **{setting: description[setting] for setting in _TOP_SETTINGS},
+            **{setting: description[setting] for setting in cls._settings},
         )
         return cls(top, Use(name, tuple(top.source.columns)))
+
+
+class UpdatingTopView(TopView):
+    """The view of top-N on an updating stream."""
+
+    _spec_class, _settings = UpdatingTop, (*TopView._settings, "keeps_first", "lateness_us")
 
 
 class UpsertsView(OperatorView):
@@ -216,10 +226,10 @@ class UpsertsView(OperatorView):
         return cls(spec, Use(name, tuple(rows.columns), time=rows.timed))
 
 
-_TOP_SETTINGS = "k", "ties", "rank", "adds_bounds", "ttl_us"
 VIEWS: Mapping[str, type[OperatorView]] = {
     AggregateSpec.kind: AggregateView,
     Top.kind: TopView,
+    UpdatingTop.kind: UpdatingTopView,
     Upserts.kind: UpsertsView,
 }
 """By the kind that a checkpoint records."""
@@ -231,6 +241,8 @@ def operator_view(spec: StatefulSpec, use: Use) -> OperatorView | None:
         return AggregateView(spec, use)
     if isinstance(spec, Upserts) and not spec.versions:
         return UpsertsView(spec, use)
+    if isinstance(spec, UpdatingTop):
+        return UpdatingTopView(spec, use)
     return TopView(spec, use) if isinstance(spec, Top) else None
 
 

@@ -11,14 +11,12 @@ from streamgpu.testing import Harness
 from tests.changes.tables import FEEDS, check
 from tests.harness import Pushed, collect, rows, source
 
-COLUMNS = "id, customer, amount, weight, note, ts"
-
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.not_emulated) for seed in range(1, 6))])
 @pytest.mark.parametrize("feed", FEEDS[:-1])
 def test_each_feed_gives_its_table(feed, seed, device_name, duck):
-    feeds, sql = {"orders": [feed]}, f"SELECT {COLUMNS} FROM orders"
-    check(lambda t: t.orders, sql, seed=seed, device=device_name, duck=duck, feeds=feeds, without=["price"])
+    feeds, sql = {"orders": [feed]}, "SELECT * FROM orders"
+    check(lambda t: t.orders, sql, seed=seed, device=device_name, duck=duck, feeds=feeds)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -28,7 +26,7 @@ def test_a_union_of_changes_and_plain_rows(seed, duck):
 
     sql = "SELECT note FROM orders WHERE amount > 2 UNION ALL SELECT tier FROM customers"
     feeds = {"orders": FEEDS[:-1], "customers": FEEDS}
-    check(query, sql, seed=seed, device="cpu", duck=duck, feeds=feeds, without=["price"])
+    check(query, sql, seed=seed, device="cpu", duck=duck, feeds=feeds)
 
 
 def run(stream_of, columns, batch_rows=None, **options):

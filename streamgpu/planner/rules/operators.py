@@ -11,6 +11,7 @@ from streamgpu.operators.join.asof import AsOf
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.join.stream_join import Join
 from streamgpu.operators.ranking.top_k import Top
+from streamgpu.operators.ranking.updating import UpdatingTop
 from streamgpu.operators.sequence.rolling import Rolling
 from streamgpu.operators.sequence.unique import Unique
 from streamgpu.planner import logical
@@ -82,12 +83,14 @@ def _choose_join(node: Node, join: logical.EquiJoin) -> Node:
 def _choose_sequence(node: Node, step: logical.TopN | logical.Deduplicate | logical.RollingFeatures) -> Node:
     port = node.inputs[0].source
     distinct_keys = list({typed.identity: typed for typed in step.keys.values()}.values())
-    rows = OperatorInput(
-        step.columns if isinstance(step, logical.TopN) else columns_of(port.schema), distinct_keys, port.has_time
-    )
+    columns = step.columns if isinstance(step, logical.TopN) else columns_of(port.schema)
+    rows = OperatorInput(columns, distinct_keys, port.time.stamped if port.is_updating else port.has_time)
     if isinstance(step, logical.Deduplicate):
         return replace(node, step=Operate(Unique(rows, step.within_us)))
     if isinstance(step, logical.RollingFeatures):
         return replace(node, step=Operate(Rolling(rows, step.features, step.results, step.forget_us)))
-    top = Top(rows, step.k, step.by, step.reverse, step.ties, step.rank, step.window, step.adds_bounds, step.ttl_us)
-    return replace(node, step=Operate(top))
+    top = rows, step.k, step.by, step.reverse, step.ties, step.rank, step.window, step.adds_bounds
+    if not port.is_updating and step.lateness_us is None:
+        return replace(node, step=Operate(Top(*top, step.ttl_us)))
+    lateness_us = (step.lateness_us or 0) if step.window and not port.time.revised else None
+    return replace(node, step=Operate(UpdatingTop(*top, keeps_first=step.keeps_first, lateness_us=lateness_us)))
