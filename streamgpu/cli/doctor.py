@@ -13,8 +13,7 @@ _PACKAGES = ("streamgpu", "pyarrow", "numpy", "numba", "aiokafka", "uvloop")
 _GPU_PACKAGES = ("numba-cuda", "cuda-bindings", "cupy-cuda13x", "nvidia-ml-py")
 _EXTRAS = {
     "cluster": ("A cluster", ("ray", "tblib")),
-    "avro": ("Avro", ("fastavro",)),
-    "protobuf": ("Protobuf", ("protobuf", "grpcio-tools")),
+    "protobuf": ("Protobuf", ("protobuf", "grpcio-tools", "googleapis-common-protos")),
     "postgres": ("Postgres", ("psycopg",)),
     "onnx": ("An ONNX model", ("onnxruntime",)),
     "plots": ("Plotting", ("matplotlib",)),

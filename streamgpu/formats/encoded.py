@@ -1,6 +1,5 @@
 """The public way to the built-in decoders: a spout whose partitions return records as JSON, Avro or CSV bytes."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamgpu.core.errors import BoltError, missing_extra
+from streamgpu.core.errors import BoltError
 from streamgpu.core.location import mistake
 from streamgpu.core.masking import is_secret
 from streamgpu.devices.base import DeviceStream
@@ -78,8 +77,6 @@ class EncodedSpout(DecodingSpout):
         )
         if format != "csv" and options != TextOptions():
             raise mistake('delimiter=, decimal=, date_order= and null_values= are only for format="csv".')
-        if format == "avro" and importlib.util.find_spec("fastavro") is None:
-            raise mistake(missing_extra('format="avro"', "avro"))
         self.schema = schema
         self.__encoding = format, message_schema, options  # Mangled, so that no subclass overwrites it.
         self.make_decoder(schema)
@@ -100,8 +97,9 @@ class EncodedSpout(DecodingSpout):
 
         with blaming("message_schema="):
             writer = avro.parse(avro.as_text(message_schema))
-            check_has_fields(avro.arrow_type(writer, pa.struct(wanted)), wanted)
-            return _EncodedRecordsDecoder(AvroDecoder(writer, wanted, skip_empty=True), maskable=False)
+            check_has_fields(avro.columns_of(writer, self.schema), self.schema)
+            decoder = AvroDecoder(writer, wanted, declared=self.schema, skip_empty=True)
+            return _EncodedRecordsDecoder(decoder, maskable=False)
 
 
 class _EncodedRecordsDecoder(Decoder):

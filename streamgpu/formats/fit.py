@@ -74,6 +74,6 @@ _GOES_TO: dict[str | None, tuple[str, ...]] = {
     "decimal": ("decimal", "floating"),
     "timestamp": ("timestamp", "integer"),
     "duration": ("duration",),
-    "date": ("date",),
+    "date": ("date", "timestamp"),
     "time": ("time",),
 }

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import Enum
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn, Column
+from streamgpu.columns.types import leaves
 from streamgpu.core.errors import DataError
 from streamgpu.core.location import mistake
 from streamgpu.devices.base import DeviceStream
@@ -26,6 +28,8 @@ ABSENT = -1
 """The length of a message that is not to be decoded, such as a tombstone."""
 VALUE = "value"
 """The name of the one column of messages that have no fields."""
+NO_SHARED_FIELD = "has no field for any of the columns"
+"""Why a writer's messages are rejected, where they would be rows of nothing but nulls and defaults."""
 
 Encode = Callable[[pa.RecordBatch], pa.Array]
 """Returns messages as a large_binary array."""
@@ -36,6 +40,17 @@ class SchemaError(ValueError):
 
     Its text completes a sentence.
     """
+
+
+class Authority(Enum):
+    """How far a reader's schema binds the messages."""
+
+    HINT = "hint"
+    """The user gave only columns. The schema lends them its aliases and defaults, and refuses nothing."""
+    INFERRED = "inferred"
+    """The columns are the schema's. A later version may still gain a symbol or a null, which the columns can hold."""
+    GIVEN = "given"
+    """The user gave the schema, so all of its format's rules apply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +165,11 @@ def check_has_fields(written: pa.StructType, schema: pa.Schema) -> None:
     for name in schema.names:
         if name not in written.names:
             raise SchemaError(f'has no field for column "{name}"')
+
+
+def count_values(type: pa.DataType) -> int:
+    """Return how many fields, at any depth, hold values. It tells which of two versions has more of some columns."""
+    return sum(not pa.types.is_struct(leaf) for leaf in leaves(type))
 
 
 class RawDecoder(MessageDecoder):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,12 +13,14 @@ from streamgpu.connectors.kafka.formats.framing import FramedDecoder, Path, unfr
 from streamgpu.connectors.kafka.formats.registry import RegisteredSchema, RegistryClient
 from streamgpu.core.errors import ConnectorError
 from streamgpu.formats.messages import (
+    Authority,
     Encode,
     MessageDecoder,
     Messages,
     SchemaError,
     blaming,
     check_has_fields,
+    count_values,
     joined,
     screen,
 )
@@ -75,7 +78,10 @@ class TypedFormat(MessageFormat):
 
     kind: ClassVar[str]
     maskable = False
-    modules: ClassVar[tuple[str, ...]]
+    modules: ClassVar[tuple[str, ...]] = ()
+    _declared: pa.Schema | None = None
+    """The spout's whole schema."""
+    _inferred_from: tuple[RegisteredSchema, Path] | None = None
 
     @staticmethod
     @abstractmethod
@@ -87,23 +93,25 @@ class TypedFormat(MessageFormat):
         """Parse a registered schema, or else the given one."""
 
     @abstractmethod
-    def _columns(self, writer: Any, guide: pa.DataType | None = None) -> pa.DataType: ...
+    def _columns(self, writer: Any, schema: pa.Schema | None = None) -> pa.DataType:
+        """Return a writer's fields: all of them, or those that `schema` names, at any depth."""
 
     @abstractmethod
-    def _decoder(self, writer: Any, wanted: pa.Schema) -> MessageDecoder:
-        """With a `writer` of None, return one that is fit only to be explained."""
+    def _decoder(self, writer: Any, wanted: pa.Schema, reader: Any, authority: Authority) -> MessageDecoder:
+        """`reader` may be None. With a `writer` of None, return a decoder that is fit only to be explained."""
 
     def infer(self, sample: Sample) -> pa.Schema:
         if self.given is not None or self.registry is None:
             with blaming("message_schema="):
                 return pa.schema(self._columns(self._writer(None)))
-        latest = self.registry.latest(self.subject)
+        latest = self.registry.latest()
         path: Path = ()
         if latest is None or self.kind == "PROTOBUF":
             latest, path = self._sampled(latest, sample)
         with blaming(f'The schema for "{self.subject}"'):
             if latest.kind != self.kind:
                 raise SchemaError(f'is {latest.kind}, so the format must be "{latest.kind.lower()}"')
+            self._inferred_from = latest, path
             return pa.schema(self._columns(self._writer(latest, path)))
 
     def _sampled(self, latest: RegisteredSchema | None, sample: Sample) -> tuple[RegisteredSchema, Path]:
@@ -125,17 +133,43 @@ class TypedFormat(MessageFormat):
         )
 
     def check_readable(self, schema: pa.Schema) -> None:
-        if self.registry is not None:
-            return
-        with blaming("message_schema="):
-            check_has_fields(self._columns(self._writer(None), pa.struct(schema)), schema)
+        self._declared = schema
+        if self.registry is None:
+            with blaming("message_schema="):
+                check_has_fields(self._columns(self._writer(None), schema), schema)
 
     def decoder(self, wanted: pa.Schema) -> MessageDecoder:
         if self.registry is None:
             with blaming("message_schema="):
-                return self._decoder(self._writer(None), wanted)
+                return self._decoder(self._writer(None), wanted, None, Authority.HINT)
 
         def make(registered: RegisteredSchema, path: Path) -> MessageDecoder:
-            return self._decoder(self._writer(registered, path), wanted)
+            writer = self._writer(registered, path)
+            return self._decoder(writer, wanted, *self._reader(writer, self._declared or wanted))
 
-        return FramedDecoder(self.registry, self.kind, wanted, self._decoder(None, wanted), make)
+        return FramedDecoder(self.registry, self.kind, wanted, self._decoder(None, wanted, None, Authority.HINT), make)
+
+    def _reader(self, writer: Any, schema: pa.Schema) -> tuple[Any, Authority]:
+        """Return the schema by which a writer's messages are read, or None if they need none.
+
+        Where the user gave only columns, and the writer lacks some, it is the newest version that has the most of them.
+        """
+        if self.given is not None:
+            return self._writer(None), Authority.GIVEN
+        if self._inferred_from is not None:
+            return self._writer(*self._inferred_from), Authority.INFERRED
+        assert self.registry is not None
+        best, most, whole = None, 0, count_values(pa.struct(schema))
+        if count_values(self._columns(writer, schema)) < whole:
+            for version in (each for each in self.registry.versions() if each.kind == self.kind):
+                with suppress(SchemaError):  # It is reported for its own messages, if there are any.
+                    reader = self._version_of(writer, version)
+                    if (count := count_values(self._columns(reader, schema))) > most:
+                        best, most = reader, count
+                if most >= whole:
+                    break
+        return best, Authority.HINT
+
+    def _version_of(self, writer: Any, version: RegisteredSchema) -> Any:
+        """Return what stands for `writer` in another version of its subject. Raises SchemaError."""
+        return self._writer(version)

@@ -22,12 +22,13 @@ from streamgpu.core.location import mistake
 from streamgpu.formats.avro import schema as avro
 from streamgpu.formats.avro.decoder import AvroDecoder
 from streamgpu.formats.avro.encoder import AvroEncoder, schema_for
+from streamgpu.formats.avro.resolution import Reader
 from streamgpu.formats.encoded import JsonMessageDecoder
 from streamgpu.formats.ipc import IpcDecoder, encode_ipc, read_stream
 from streamgpu.formats.json.decoder import check_schema
 from streamgpu.formats.json.encoder import JsonEncoder
 from streamgpu.formats.json.infer import infer_schema
-from streamgpu.formats.messages import VALUE, Encode, MessageDecoder, RawDecoder, blaming, encode_raw
+from streamgpu.formats.messages import VALUE, Authority, Encode, MessageDecoder, RawDecoder, blaming, encode_raw
 
 if TYPE_CHECKING:
     from streamgpu.formats.protobuf.files import MessageType
@@ -84,7 +85,6 @@ class AvroFormat(TypedFormat):
     """Avro messages, bare or in a registry's framing."""
 
     kind = "AVRO"
-    modules = ("fastavro",)
 
     @staticmethod
     def plain(given: Any) -> str:
@@ -98,11 +98,14 @@ class AvroFormat(TypedFormat):
             raise mistake('format="avro" needs registry=, or the schema that bare messages have as message_schema=.')
         return avro.parse(self.given)
 
-    def _columns(self, writer: Any, guide: pa.DataType | None = None) -> pa.DataType:
-        return avro.arrow_type(writer, guide)
+    def _columns(self, writer: Any, schema: pa.Schema | None = None) -> pa.DataType:
+        return avro.columns_of(writer, schema)
 
-    def _decoder(self, writer: Any, wanted: pa.Schema) -> MessageDecoder:
-        return AvroDecoder(writer or avro.Type("record"), wanted, skip_empty=self.registry is None)
+    def _decoder(self, writer: Any, wanted: pa.Schema, reader: Any, authority: Authority) -> MessageDecoder:
+        if writer is None:
+            return AvroDecoder(avro.Type("record"), wanted)
+        declared, read_as = self._declared or wanted, reader and Reader(reader, authority)
+        return AvroDecoder(writer, wanted, declared=declared, reader=read_as, skip_empty=self.registry is None)
 
     def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
         with blaming("Avro" if self.given is None else "message_schema="):
@@ -130,23 +133,29 @@ class ProtobufFormat(TypedFormat):
         return MessageType.of(given)
 
     def _writer(self, registered: RegisteredSchema | None, path: Path = ()) -> Any:
-        from streamgpu.formats.protobuf.files import MessageType, compile_files
+        from streamgpu.formats.protobuf.files import MessageType
 
         if registered is None:
             return self.given
-        return MessageType(compile_files((*registered.references, ("registered.proto", registered.text))), path)
+        return MessageType.registered(registered.text, registered.references, path)
 
-    def _columns(self, writer: Any, guide: pa.DataType | None = None) -> pa.DataType:
+    def _version_of(self, writer: Any, version: RegisteredSchema) -> Any:
+        return writer.in_version(version.text, version.references)
+
+    def _columns(self, writer: Any, schema: pa.Schema | None = None) -> pa.DataType:
         from streamgpu.formats.protobuf.types import struct_type
 
-        return struct_type(writer.load().DESCRIPTOR, guide)
+        return struct_type(writer.load().DESCRIPTOR, None if schema is None else pa.struct(schema))
 
-    def _decoder(self, writer: Any, wanted: pa.Schema) -> MessageDecoder:
+    def _decoder(self, writer: Any, wanted: pa.Schema, reader: Any, authority: Authority) -> MessageDecoder:
         from google.protobuf.empty_pb2 import Empty
 
         from streamgpu.formats.protobuf.decoder import ProtobufDecoder
 
-        return ProtobufDecoder(writer or self.plain(Empty), wanted)
+        if writer is None:
+            return ProtobufDecoder(self.plain(Empty), pa.schema([]))
+        binding = authority is not Authority.HINT
+        return ProtobufDecoder(writer, wanted, declared=self._declared, reader=reader, binding=binding)
 
     def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
         from streamgpu.formats.protobuf.encoder import ProtobufEncoder
@@ -157,7 +166,7 @@ class ProtobufFormat(TypedFormat):
             return ProtobufEncoder(self.given, schema).encode
 
     def register(self, schema: pa.Schema) -> bytes:
-        from streamgpu.formats.protobuf.files import is_known
+        from streamgpu.formats.protobuf.known import is_known
 
         assert self.registry is not None
         known: dict[str, dict[str, Any]] = {}
@@ -254,8 +263,8 @@ def make_format(settings: ClientSettings, name: str, registry: Any, subject: str
             given = None if given is None else cls.plain(given)
     if registry is not None and not isinstance(registry, SchemaRegistry):
         registry = SchemaRegistry(registry)
-    client = None if registry is None else RegistryClient(registry, settings.retry_us)
-    return cls(client, subject or f"{settings.topic}-value", given)
+    subject = subject or f"{settings.topic}-value"
+    return cls(None if registry is None else RegistryClient(registry, settings.retry_us, subject), subject, given)
 
 
 def _is_installed(module: str) -> bool:

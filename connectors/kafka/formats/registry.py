@@ -5,7 +5,7 @@ import json
 import re
 import ssl
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _REQUEST_SECONDS = 10
 _MAX_REPLY_BYTES = 16 << 20
 _MAX_CACHED = _MAX_REFERENCES = 1000
+_MAX_VERSIONS = 50
 
 
 class SchemaRegistry:
@@ -104,23 +105,43 @@ class RegisteredSchema:
 class RegistryClient:
     """A caching client of a schema registry. Threads may share it. It is seldom asked, so it keeps no connection."""
 
-    def __init__(self, registry: SchemaRegistry, retry_us: int) -> None:
-        self._registry, self._retry_us = registry, retry_us
+    def __init__(self, registry: SchemaRegistry, retry_us: int, subject: str) -> None:
+        """`subject` says in which of the registry's contexts ids are looked up, since each has ids of its own."""
+        self._registry, self._retry_us, self._subject = registry, retry_us, subject
+        self._context = context[0] if (context := re.match(r":\.[^:]*:", subject)) else ""
+        self._by_version: dict[int, RegisteredSchema | None] = {}
         self._where = f"schema registry at {','.join(registry._urls)}"
         self._by_id: dict[int, RegisteredSchema] = {}
 
     def by_id(self, number: int) -> RegisteredSchema | None:
         """None only if the registry itself has said that there is none. That is not cached, since it may change."""
         found = self._by_id.get(number)
-        if found is None and (reply := self._ask(f"/schemas/ids/{number}", "schema")) is not None:
+        path = f"/schemas/ids/{number}?subject={quote(self._subject, safe='')}"
+        if found is None and (reply := self._ask(path, "schema")) is not None:
             if len(self._by_id) >= _MAX_CACHED:
                 self._by_id = {}
             found = self._by_id[number] = self._resolve(reply)
         return found
 
-    def latest(self, subject: str) -> RegisteredSchema | None:
-        reply = self._ask(f"/subjects/{quote(subject, safe='')}/versions/latest", "schema")
-        return None if reply is None else self._resolve(reply)
+    def latest(self) -> RegisteredSchema | None:
+        return next(self.versions(), None)
+
+    def versions(self) -> Iterator[RegisteredSchema]:
+        """Yield the subject's last versions, newest first, asking for each only when it is needed."""
+        path = f"/subjects/{quote(self._subject, safe='')}/versions/"
+        if (reply := self._ask(path + "latest", "schema")) is None:
+            return
+        yield self._resolve(reply)
+        newest = int(reply["version"])
+        for version in range(newest - 1, max(0, newest - _MAX_VERSIONS), -1):
+            if version not in self._by_version:
+                reply = self._ask(f"{path}{version}", "schema")
+                self._by_version[version] = None if reply is None else self._resolve(reply)
+            if (found := self._by_version[version]) is not None:
+                yield found
+
+    def for_subject(self, subject: str) -> "RegistryClient":
+        return RegistryClient(self._registry, self._retry_us, subject)
 
     def register(self, subject: str, kind: str, text: str, references: Sequence[Mapping[str, Any]] = ()) -> int:
         """Return its id. It is looked for first, so one that is there already needs no right to write."""
@@ -133,11 +154,16 @@ class RegistryClient:
 
     def reference(self, name: str, kind: str, text: str, references: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Register a file under its own name, and return what another schema refers to it by."""
-        self.register(name, kind, text, references)
+        subject = self._in_context(name)
+        self.register(subject, kind, text, references)
         body = {"schemaType": kind, "schema": text, "references": list(references)}
-        if (reply := self._ask(f"/subjects/{quote(name, safe='')}", "version", body)) is None:
+        if (reply := self._ask(f"/subjects/{quote(subject, safe='')}", "version", body)) is None:
             raise TransientError(f'The {self._where} does not yet show "{name}", which it has just registered.')
         return {"name": name, "subject": name, "version": reply["version"]}
+
+    def _in_context(self, subject: str) -> str:
+        """A reference that names no context is in that of the schema that makes it."""
+        return subject if subject.startswith(":.") else self._context + subject
 
     def _resolve(self, reply: Mapping[str, Any]) -> RegisteredSchema:
         texts: list[tuple[str, str]] = []
@@ -145,7 +171,8 @@ class RegistryClient:
 
         def follow(schema: Mapping[str, Any]) -> None:
             for each in schema.get("references") or ():
-                path = f"/subjects/{quote(each['subject'], safe='')}/versions/{int(each['version'])}?deleted=true"
+                subject = quote(self._in_context(each["subject"]), safe="")
+                path = f"/subjects/{subject}/versions/{int(each['version'])}?deleted=true"
                 if path not in seen:
                     seen.add(path)
                     if len(seen) > _MAX_REFERENCES or (found := self._ask(path, "schema")) is None:

@@ -12,7 +12,8 @@ from streamgpu.columns.column import Kind, kind_of
 from streamgpu.columns.types import cast_exactly, decoded
 from streamgpu.core.errors import DataError
 from streamgpu.devices.cpu import HOST
-from streamgpu.formats.avro.schema import LOGICAL, MAX_PRECISION, NAME, NO_DEFAULT, PRIMITIVES, Type
+from streamgpu.formats.avro.resolution import encode_default, varint
+from streamgpu.formats.avro.schema import LOGICAL, MAX_PRECISION, NAME, NO_DEFAULT, PRIMITIVES, Type, row_type
 from streamgpu.formats.fit import fits, is_list
 from streamgpu.formats.messages import SchemaError, joined, spread
 from streamgpu.kernels.kernel import kernel
@@ -86,11 +87,32 @@ class AvroEncoder:
 
     def __init__(self, writer: Type, schema: pa.Schema) -> None:
         """Raises SchemaError unless every column has a field of its name and type, and other fields have defaults."""
-        self._writer = writer
-        _check(writer, pa.struct(schema), "")
+        self._writer, self._branch = row_type(writer, schema), b""
+        if (union := self._writer).kind == "union":
+            index = _branch_for(union, pa.struct(schema))
+            self._writer, self._branch = union.within[index], varint(index)
+        _check(self._writer, pa.struct(schema), "")
 
     def encode(self, batch: pa.RecordBatch) -> pa.Array:
-        return _encode(self._writer, batch.to_struct_array(), "")
+        records = _encode(self._writer, batch.to_struct_array(), "")
+        return joined(self._branch, records) if self._branch else records
+
+
+def _branch_for(union: Type, columns: pa.DataType) -> int:
+    """Return the index of the one record in a top-level union that can hold the rows."""
+    suited, errors = [], []
+    for record in union.choices.values():
+        try:
+            _check(record, columns, "")
+            suited.append(record)
+        except SchemaError as error:
+            errors.append(error)
+    if not suited:
+        raise errors[0]
+    if len(suited) > 1:
+        names = " and ".join(record.short_name for record in suited)
+        raise SchemaError(f'is a union in which {names} suit the columns. Write one struct, "value", that names one')
+    return union.within.index(suited[0])
 
 
 def _check(writer: Type, type: pa.DataType, path: str) -> None:
@@ -119,34 +141,8 @@ def _check(writer: Type, type: pa.DataType, path: str) -> None:
 @functools.lru_cache(maxsize=1024)
 def _default(record: Type, name: str) -> bytes | None:
     """Return the bytes of a field that has no column: its default, or else null if it takes that."""
-    default, type = record.defaults.get(name, NO_DEFAULT), record.fields[name]
-    try:
-        return _constant(type, None if default is NO_DEFAULT else default)
-    except (ValueError, TypeError, AttributeError, KeyError, OverflowError, DataError):
-        return None
-
-
-def _constant(type: Type, value: Any) -> bytes:
-    """Encode a default, as JSON gives it."""
-    if type.kind == "union":
-        index = next(
-            (at for at, each in enumerate(type.within) if (each.kind == "null") == (value is None)), len(type.within)
-        )
-        if index == len(type.within):
-            raise ValueError(value)
-        return _varint(index) + _constant(type.within[index], value)
-    if type.kind == "record":
-        return b"".join(_constant(each, (type.defaults | value)[name]) for name, each in type.fields.items())
-    if type.kind in ("array", "map"):
-        keys = (
-            [_varint(len(key.encode())) + key.encode() for key in value] if type.kind == "map" else [b""] * len(value)
-        )
-        items = [_constant(type.within[0], item) for item in (value.values() if type.kind == "map" else value)]
-        return (_varint(len(items)) if items else b"") + b"".join(map(bytes.__add__, keys, items)) + b"\0"
-    if type.kind in ("bytes", "fixed"):
-        return (_varint(len(value)) if type.kind == "bytes" else b"") + bytes(value.encode("latin-1"))
-    plain = type if type.kind == "enum" else Type(type.kind, PRIMITIVES[type.kind])
-    return bytes(_encode(plain, pa.array([value], plain.arrow), "")[0].as_py())
+    default = record.defaults.get(name, NO_DEFAULT)
+    return encode_default(record.fields[name], None if default is NO_DEFAULT else default)
 
 
 def _encode(writer: Type, array: pa.Array, path: str) -> pa.Array:
@@ -186,7 +182,7 @@ def _encode_union(writer: Type, array: pa.Array, path: str) -> pa.Array:
         if chosen.true_count:
             rows = np.flatnonzero(chosen.to_numpy(zero_copy_only=False))
             encoded = _encode(branch, values if len(rows) == len(array) else values.filter(chosen), path)
-            result = pc.coalesce(spread(joined(_varint(index), encoded), rows, len(array)), result)
+            result = pc.coalesce(spread(joined(varint(index), encoded), rows, len(array)), result)
             taken[rows] += 1
     if (taken != 1).any():
         raise DataError(f'column "{path}" has a value that suits no branch of its Avro union, or more than one.')
@@ -256,15 +252,6 @@ def _varints(values: pa.Array) -> pa.Array:
     offsets, data = HOST.allocate(8 * (count + 1)), HOST.allocate(_MAX_VARINT_BYTES * count)
     HOST.launch(write_varints, 1, count, HOST.upload(values.to_numpy()), offsets, data)
     return pa.Array.from_buffers(_BINARY, count, [None, offsets, data])
-
-
-def _varint(value: int) -> bytes:
-    """Of a count or an index."""
-    bits, out = value << 1, bytearray()
-    while bits > 0x7F:
-        out.append(bits & 0x7F | 0x80)
-        bits >>= 7
-    return bytes([*out, bits])
 
 
 def _repeat(value: bytes, count: int) -> pa.Array:

@@ -1,8 +1,11 @@
 """The kernel that checks Avro messages and reads their values, by following a table of steps.
 
-The table has the first step's index, then steps of `STEP_WORDS` each, with the lists and text that they point to among
-them. Every read is checked against the message's end, and a message may take only so many steps for its size, so no
-input can make it stray or hang.
+The table has a header, then steps of `STEP_WORDS` each, with the lists and text that they point to among them. Every
+read is checked against the message's end, and a message may take only so many steps for its size, so no input can make
+it stray or hang.
+
+The elements of each wanted array or map are the rows of a *level*, and the messages are those of level 0. Where there
+are such levels, a first launch counts each message's elements, and a second writes them where the counts' sums say.
 """
 
 from streamgpu.formats.json.text import utf8_length
@@ -14,9 +17,12 @@ from streamgpu.kernels.lang import (
     address_of,
     atomic_add,
     below,
+    bytes_at,
     float_bits,
     inline,
     load8,
+    longs_at,
+    multiply_high,
     outline,
     scratch,
     shift_right,
@@ -26,26 +32,33 @@ from streamgpu.kernels.lang import (
     thread_index,
 )
 
+FIRST_STEP, STEPS_PER_BYTE, LEVELS, HEADER_WORDS = range(4)
+
 ACTION, NEXT = 0, 1
-PLACE = 2
-"""How many words of each row belong to earlier columns."""
-FLAG = 3
-"""Which column's validity to set, or -1 if the value is only checked."""
-LOW, HIGH = 4, 5
-"""The range of a varint. For a decimal, the halves of the power of ten that it stays below."""
-DETAIL = 6
-"""A union's list of steps; an enum's offsets and lengths; a fixed size, or -1; the step that a call or a block runs."""
-STEP_WORDS = 7
+OUTPUT = 2
+"""Which output gets the value, or -1 if the value is only checked."""
+WORDS, LEVEL = 3, 4
+"""The size of the output's values, and whose rows it has."""
+LOW, HIGH = 5, 6
+"""The range of a varint, or of a list's length. For a decimal, the halves of the power of ten that it stays below."""
+DETAIL = 7
+"""A union's list of steps; an enum's offsets and lengths; a fixed size, or -1; the step that a call or a block runs;
+the level of a list's elements; the offset of a default's bytes, whose length is HIGH."""
+FACTOR = 8
+"""What an integer or a decimal is multiplied by, for its column's unit or scale."""
+STEP_WORDS = 9
 
 # Those up to BLOCK start with a varint.
 INTEGER, UNION, ENUM, BLOCK, STRING, BYTES, DECIMAL, DOUBLE, FLOAT, BOOLEAN = range(10)
-STRUCT, ITEM, CALL, RETURN, REFUSE = range(10, 15)
+STRUCT, ITEM, ELEMENT, OPEN_LIST, CLOSE_LIST, CALL, RETURN, BEGIN_DEFAULT, END_DEFAULT, REFUSE = range(10, 20)
 
 # A fault is one of these, plus FAULTS times the index of its step.
 CUT_SHORT, LONG_VARINT, OUT_OF_RANGE, NOT_UTF8, LEFT_OVER, TOO_DEEP, TOO_MANY, REFUSED, FAULTS = range(1, 10)
 
-STEPS_PER_BYTE, SPARE_STEPS = 64, 4096
-"""Nulls and empty records take no bytes, so a few bytes could otherwise claim any number of them."""
+SPARE_STEPS = 4096
+"""Nulls and empty records take no bytes, so a few bytes could claim any number of them but for a limit on steps."""
+ELEMENT_STEPS = 16
+"""What a stored element counts as, since it takes memory as well as time."""
 _HIGH_BITS = signed(0x8080808080808080)
 _SMALLEST_FLOAT32 = 2.0**-149
 
@@ -104,71 +117,75 @@ def read_decimal(data: Bytes, at: int, end: int, limit_low: int, limit_high: int
 
 
 @inline
-def read_message(
-    data: Bytes, at: int, end: int, table: Longs, stack: Bytes, row: int, stride: int, values: Longs, valid: Bytes
-) -> int:
-    """Return its fault, or 0. `stack` has the step after each open call, and the items left in each open block."""
-    step, top, steps_left = table[0], 0, SPARE_STEPS + STEPS_PER_BYTE * (end - at)
-    while steps_left > 0:
-        steps_left -= 1
+def read_record(
+    data: Bytes, at: int, end: int, steps: int, table: Longs, stack: Bytes, row: int, cursors: Longs, outputs: Longs
+) -> tuple[int, int, int]:
+    """Return its fault or 0, where it ends, and how many of `steps` are left.
+
+    `stack` has the step after each open call, and the items left in each open block. `cursors` has the next row of
+    each level from 1. `outputs` has the addresses of each output's values and flags, or is None to store nothing.
+    """
+    step, top = table[FIRST_STEP], 0
+    message, message_at, message_end = address_of(data), at, end
+    source = bytes_at(message)
+    while steps > 0:
+        steps -= 1
         action, following, blame = table[step + ACTION], table[step + NEXT], FAULTS * step
-        first = second = words = 0
+        first = second = 0
         if action <= BLOCK:
-            first, at, fault = read_long(data, at, end)
+            first, at, fault = read_long(source, at, end)
             if fault != 0:
-                return blame + fault
+                return blame + fault, at, steps
             if first < table[step + LOW] or first > table[step + HIGH]:
-                return blame + OUT_OF_RANGE
+                return blame + OUT_OF_RANGE, at, steps
             if action == INTEGER:
-                words = 1
+                first *= table[step + FACTOR]
             elif action == UNION:
                 following = table[table[step + DETAIL] + first]
             elif action == ENUM:
                 symbol = table[step + DETAIL] + 2 * first
-                first, second, words = address_of(table) + table[symbol], table[symbol + 1], 2
+                first, second = address_of(table) + table[symbol], table[symbol + 1]
+                if second < 0:  # The reader lacks the symbol, and this is the step that says so.
+                    following, second = table[symbol], 0
             elif first != 0:
                 if first < 0:  # The block's size in bytes follows.
-                    _, at, fault = read_long(data, at, end)
+                    _, at, fault = read_long(source, at, end)
                 if fault != 0 or top == SCRATCH_BYTES:
-                    return blame + (fault if fault != 0 else TOO_DEEP)
+                    return blame + (fault if fault != 0 else TOO_DEEP), at, steps
                 store8(stack, top, max(first, -first))
                 top, following = top + 8, table[step + DETAIL]
         elif action <= BOOLEAN:
             size = table[step + DETAIL]
             if size < 0:
-                size, at, fault = read_long(data, at, end)
+                size, at, fault = read_long(source, at, end)
                 if fault != 0:
-                    return blame + fault
+                    return blame + fault, at, steps
             if below(end - at, size):
-                return blame + CUT_SHORT
+                return blame + CUT_SHORT, at, steps
             if action <= BYTES:
-                if action == STRING and not is_utf8(data, at, at + size):
-                    return blame + NOT_UTF8
-                first, second, words = address_of(data) + at, size, 2
+                if action == STRING and not is_utf8(source, at, at + size):
+                    return blame + NOT_UTF8, at, steps
+                first, second = address_of(source) + at, size
             elif action == DECIMAL:
-                first, second, in_range = read_decimal(data, at, at + size, table[step + LOW], table[step + HIGH])
-                words = 2
+                first, second, in_range = read_decimal(source, at, at + size, table[step + LOW], table[step + HIGH])
                 if not in_range:
-                    return blame + OUT_OF_RANGE
+                    return blame + OUT_OF_RANGE, at, steps
+                factor = table[step + FACTOR]
+                first, second = first * factor, second * factor + multiply_high(first, factor)
             elif action == BOOLEAN:
-                first, words = data[at], 1
+                first = source[at]
                 if first > 1:
-                    return blame + OUT_OF_RANGE
+                    return blame + OUT_OF_RANGE, at, steps
             else:
-                first, words = load8(data, at), 1
+                first = load8(source, at)
                 if action == FLOAT:
                     first = widen_float(first)
             at += size
         elif action == RETURN:
             if top == 0:
-                return 0 if at == end else blame + LEFT_OVER
+                return 0, at, steps
             top -= 8
             following = load8(stack, top)
-        elif action == CALL:
-            if top == SCRATCH_BYTES:
-                return blame + TOO_DEEP
-            store8(stack, top, following)
-            top, following = top + 8, table[step + DETAIL]
         elif action == ITEM:
             left = load8(stack, top - 8) - 1
             store8(stack, top - 8, left)
@@ -176,18 +193,38 @@ def read_message(
                 following = table[step + DETAIL]
             else:
                 top -= 8
+        elif action == ELEMENT:
+            cursors[table[step + DETAIL] - 1] += 1
+            steps -= ELEMENT_STEPS
+        elif OPEN_LIST <= action <= CLOSE_LIST:
+            first = cursors[table[step + DETAIL] - 1]
+        elif action == CALL:
+            if top == SCRATCH_BYTES:
+                return blame + TOO_DEEP, at, steps
+            store8(stack, top, following)
+            top, following = top + 8, table[step + DETAIL]
+        elif action == BEGIN_DEFAULT:  # A default has every field of its type, so it never holds another.
+            message_at, source, at = at, bytes_at(address_of(table)), table[step + DETAIL]
+            end = at + table[step + HIGH]
+        elif action == END_DEFAULT:
+            source, at, end = bytes_at(message), message_at, message_end
         elif action == REFUSE:
-            return blame + REFUSED
-        flag = table[step + FLAG]
-        if flag >= 0:
-            valid[flag * stride + row] = 1
-            place = table[step + PLACE] * stride + words * row
+            return blame + REFUSED, at, steps
+        output = table[step + OUTPUT]
+        if output >= 0 and address_of(outputs) != 0:
+            level, words, values = table[step + LEVEL], table[step + WORDS], longs_at(outputs[2 * output])
+            place = row if level == 0 else cursors[level - 1] - 1
+            if action == CLOSE_LIST:
+                first, second = values[2 * place], first - values[2 * place]
+                if second < table[step + LOW] or second > table[step + HIGH]:
+                    return blame + REFUSED, at, steps
+            bytes_at(outputs[2 * output + 1])[place] = action != OPEN_LIST
             if words > 0:
-                values[place] = first
+                values[words * place] = first
             if words > 1:
-                values[place + 1] = second
+                values[2 * place + 1] = second
         step = following
-    return FAULTS * step + TOO_MANY
+    return FAULTS * step + TOO_MANY, at, steps
 
 
 @kernel
@@ -197,22 +234,28 @@ def decode_avro(
     starts: Longs,
     lengths: Longs,
     table: Longs,
-    stride: int,
-    values: Longs,
-    valid: Bytes,
+    cursors: Longs,
+    counts: Longs,
+    outputs: Longs,
     faults: Longs,
     fault_count: Longs,
 ) -> None:
-    """`valid` starts as zeros. `faults` gets a row and its fault for each bad message, in any order.
+    """With no `outputs`, fill `counts` with each message's elements, a level at a time. With them, it has their sums.
 
-    A message with a negative length is passed over. `data` has 8 bytes to spare after the last.
+    `cursors` has room for a word for each message and level. The outputs' flags start as zeros. `faults` gets a row and
+    its fault for each bad message, in any order. A message with a negative length is passed over.
+    `data` has 8 bytes to spare after the last.
     """
-    stack = scratch()
+    stack, levels, stores = scratch(), table[LEVELS], address_of(outputs) != 0
     for row in range(thread_index(), rows, thread_count()):
+        ours = longs_at(address_of(cursors) + 8 * levels * row)
+        for level in range(levels):
+            ours[level] = counts[level * rows + row] - counts[level * rows] if stores else 0
         if lengths[row] >= 0:
-            fault = read_message(
-                data, starts[row], starts[row] + lengths[row], table, stack, row, stride, values, valid
-            )
-            if fault != 0:
+            end, steps = starts[row] + lengths[row], SPARE_STEPS + table[STEPS_PER_BYTE] * (lengths[row] + 1)
+            fault, at, _ = read_record(data, starts[row], end, steps, table, stack, row, ours, outputs)
+            if stores and (fault != 0 or at != end):
                 index = atomic_add(fault_count, 0, 1)
-                faults[2 * index], faults[2 * index + 1] = row, fault
+                faults[2 * index], faults[2 * index + 1] = row, fault if fault != 0 else LEFT_OVER
+        for level in range(0 if stores else levels):
+            counts[level * rows + row] = ours[level]

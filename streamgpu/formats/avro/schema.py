@@ -4,18 +4,22 @@ It is parsed here since fastavro refuses a schema for faults that do not affect 
 which registries accept.
 """
 
+import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
+from streamgpu.formats.base import MAX_NESTING
 from streamgpu.formats.fit import is_list
 from streamgpu.formats.messages import VALUE, SchemaError
 
 MAX_PRECISION = 38
+MAX_INFERRED_TYPES = 10_000
+"""A few named types, each used twice by the next, would otherwise give more columns than there is memory for."""
 PRIMITIVES = {
     "null": pa.null(),
     "boolean": pa.bool_(),
@@ -56,12 +60,26 @@ class Type:
     """A union's branches, or the one type of an array's or a map's values."""
     symbols: list[str] = field(default_factory=list)
     size: int = -1
+    precision: int = 0
+    """Of a decimal, as declared. Its `arrow` has 38 digits at most."""
+    aliases: list[str] = field(default_factory=list)
+    field_aliases: dict[str, list[str]] = field(default_factory=dict)
+    fallback: str | None = None
+    """An enum's symbol for those that it lacks."""
+    connect_name: str = ""
+    """What Kafka Connect says that the value means, such as "io.debezium.time.Date"."""
+    is_wrapper: bool = False
+    """Whether it is the record that `parse` puts around a schema of another type."""
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2]
 
     @property
     def choices(self) -> dict[str, "Type"]:
         """A union's branches that are not null. Two or more make a struct with a field for each, by these names."""
         branches = [branch for branch in self.within if branch.kind != "null"]
-        short = [branch.name.rpartition(".")[2] for branch in branches]
+        short = [branch.short_name for branch in branches]
         names = short if len(set(short)) == len(short) else [branch.name.replace(".", "_") for branch in branches]
         return dict(zip(names, branches, strict=True))
 
@@ -77,7 +95,30 @@ def parse(text: str, references: Iterable[str] = ()) -> Type:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise SchemaError(f"is not an Avro schema ({type(error).__name__}: {error})") from None
-    return root if root.kind == "record" else Type("record", fields={VALUE: root})
+    return root if root.kind == "record" else Type("record", fields={VALUE: root}, is_wrapper=True)
+
+
+def row_type(root: Type, schema: pa.Schema | None = None) -> Type:
+    """Return the type whose fields are the columns: `root`, or the union of records that it wraps.
+
+    A `schema` may still ask for such a union as one column, `value`. With no `schema` it is that one column only if
+    two of its records give one field different types.
+    """
+    union = root.fields[VALUE] if root.is_wrapper else root
+    records = list(union.choices.values()) if union.kind == "union" else []
+    if not records or any(each.kind != "record" for each in records):
+        return root
+    if schema is not None:
+        return root if VALUE in schema.names and not any(VALUE in each.fields for each in records) else union
+    fields = {(member.name, member.type) for each in records for member in arrow_type(each)}
+    return union if len(fields) == len(dict(fields)) else root
+
+
+def columns_of(root: Type, schema: pa.Schema | None = None) -> pa.StructType:
+    """Return the columns that messages of `root` have. With a `schema`, return only those of its names."""
+    rows, guide = row_type(root, schema), None if schema is None else pa.struct(schema)
+    records = rows.choices.values() if rows.kind == "union" else [rows]
+    return pa.struct({member.name: member.type for each in records for member in arrow_type(each, guide)})
 
 
 def _parse(schema: Any, space: str, named: dict[str, Type]) -> Type:
@@ -100,7 +141,7 @@ def _parse(schema: Any, space: str, named: dict[str, Type]) -> Type:
         return _parse_named(schema, space, named)
     type = _parse(kind, space, named)
     if type.kind in PRIMITIVES:
-        type.arrow = _logical(schema, type.kind) or type.arrow
+        _add_logical(type, schema, type.kind)
     return type
 
 
@@ -108,10 +149,13 @@ def _parse_named(schema: dict[str, Any], space: str, named: dict[str, Type]) -> 
     name, space = schema["name"], schema.get("namespace", space)
     name = f"{space}.{name}" if space and "." not in name else name
     type = named[name] = Type("record" if schema["type"] == "error" else schema["type"], name=name)
+    type.aliases, type.connect_name = _aliases(schema), str(schema.get("connect.name", ""))
     if type.kind == "enum":
         type.arrow, type.symbols = pa.string(), [symbol.encode().decode() for symbol in schema["symbols"]]
+        type.fallback = schema.get("default") if schema.get("default") in type.symbols else None
     elif type.kind == "fixed":
-        type.arrow, type.size = _logical(schema, "bytes") or pa.binary(), int(schema["size"])
+        type.arrow, type.size = pa.binary(), int(schema["size"])
+        _add_logical(type, schema, "bytes")
         if not 0 <= type.size < 1 << 31:
             raise SchemaError(f'gives "{name}" a size that is out of range')
     for member in schema["fields"] if type.kind == "record" else ():
@@ -119,58 +163,52 @@ def _parse_named(schema: dict[str, Any], space: str, named: dict[str, Type]) -> 
             raise SchemaError(f'gives "{name}" two fields named "{member["name"]}"')
         type.fields[member["name"]] = _parse(member["type"], name.rpartition(".")[0], named)
         type.defaults[member["name"]] = member.get("default", NO_DEFAULT)
+        type.field_aliases[member["name"]] = _aliases(member)
     return type
 
 
-def _logical(schema: dict[str, Any], kind: str) -> pa.DataType | None:
+def _aliases(schema: dict[str, Any]) -> list[str]:
+    given = schema.get("aliases")
+    return [each for each in given if isinstance(each, str)] if isinstance(given, list) else []
+
+
+def _add_logical(target: Type, schema: dict[str, Any], kind: str) -> None:
     """As the specification asks, a logical type that is unknown or invalid leaves the type beneath it."""
     logical, precision, scale = schema.get("logicalType"), schema.get("precision"), schema.get("scale", 0)
-    if (kind, logical) == ("bytes", "decimal") and type(precision) is int and type(scale) is int:
-        return pa.decimal128(precision, scale) if 0 <= scale <= precision <= MAX_PRECISION and precision else None
-    return LOGICAL.get((kind, str(logical)))
+    target.connect_name = str(schema.get("connect.name", ""))
+    if (kind, logical) != ("bytes", "decimal") or type(precision) is not int or type(scale) is not int:
+        target.arrow = LOGICAL.get((kind, str(logical)), target.arrow)
+    elif precision and 0 <= scale <= min(precision, MAX_PRECISION):
+        # Kafka Connect declares 64 digits for any decimal, and hardly a value has over 38.
+        target.arrow, target.precision = pa.decimal128(min(precision, MAX_PRECISION), scale), precision
 
 
-def arrow_type(type: Type, guide: pa.DataType | None = None, around: tuple[Type, ...] = ()) -> pa.DataType:
+def arrow_type(type: Type, guide: pa.DataType | None = None) -> pa.DataType:
     """With a `guide`, structs have only those fields that it has, which also ends a type that contains itself."""
+    return _arrow_type(type, guide, (), itertools.count())
+
+
+def _arrow_type(type: Type, guide: pa.DataType | None, around: tuple[Type, ...], made: Iterator[int]) -> pa.DataType:
+    if guide is None and next(made) > MAX_INFERRED_TYPES:
+        raise SchemaError(f"has over {MAX_INFERRED_TYPES} fields in all, so schema= must say which to read")
+    if guide is None and len(around) > MAX_NESTING:
+        raise SchemaError(f"is nested over {MAX_NESTING} deep, so schema= must say how deep to read it")
     if type.arrow is not None:
         return type.arrow
     if type.kind == "array":
-        return pa.list_(arrow_type(type.within[0], guide.value_type if guide and is_list(guide) else None, around))
+        items = guide.value_type if guide and is_list(guide) else None
+        return pa.list_(_arrow_type(type.within[0], items, around, made))
     if type.kind == "map":
         items = guide.item_type if guide and pa.types.is_map(guide) else None
-        return pa.map_(pa.string(), arrow_type(type.within[0], items, around))
+        return pa.map_(pa.string(), _arrow_type(type.within[0], items, around, made))
     members = type.fields if type.kind == "record" else type.choices
     if type.kind == "union" and len(members) < 2:
-        return arrow_type(next(iter(members.values())), guide, around) if members else pa.null()
+        return _arrow_type(next(iter(members.values())), guide, around, made) if members else pa.null()
     if guide is not None and pa.types.is_struct(guide):
-        return pa.struct({f.name: arrow_type(members[f.name], f.type) for f in guide if f.name in members})
+        return pa.struct({f.name: _arrow_type(members[f.name], f.type, (), made) for f in guide if f.name in members})
     if type in around:
         raise SchemaError(f'has a type, "{type.name}", that contains itself, so schema= must say how deep to read it')
-    return pa.struct({name: arrow_type(member, None, (*around, type)) for name, member in members.items()})
-
-
-def for_fastavro(type: Type, names: dict[Type, str]) -> Any:
-    """Return a schema with the same bytes, whose values from fastavro are what Arrow takes for `arrow_type`."""
-    if type in names:
-        return names[type]
-    if type.kind == "union":
-        labels = {branch: name for name, branch in type.choices.items()} if len(type.choices) > 1 else {}
-        wrapped = [Type("record", fields={labels[each]: each}) if each in labels else each for each in type.within]
-        return [for_fastavro(branch, names) for branch in wrapped]
-    schema: dict[str, Any] = {"type": type.kind}
-    if type.kind in ("record", "enum", "fixed"):
-        schema["name"] = names[type] = f"type{len(names)}"
-    if type.kind == "record":
-        schema["fields"] = [{"name": name, "type": for_fastavro(each, names)} for name, each in type.fields.items()]
-    elif type.kind in ("array", "map"):
-        schema["items" if type.kind == "array" else "values"] = for_fastavro(type.within[0], names)
-    elif type.kind == "enum":
-        schema["symbols"] = type.symbols
-    elif type.kind == "fixed":
-        schema["size"] = type.size
-    if type.arrow is not None and pa.types.is_decimal(type.arrow):
-        schema |= {"logicalType": "decimal", "precision": type.arrow.precision, "scale": type.arrow.scale}
-    return schema if len(schema) > 1 else type.kind
+    return pa.struct({name: _arrow_type(member, None, (*around, type), made) for name, member in members.items()})
 
 
 def as_text(given: Any) -> str:

@@ -16,6 +16,7 @@ from streamgpu.formats.fit import fit
 from streamgpu.formats.json.table import TICKS
 from streamgpu.formats.messages import MessageDecoder, Messages, Values, screen, spread
 from streamgpu.formats.protobuf.files import MessageType
+from streamgpu.formats.protobuf.resolution import check_alike, choose_sources
 from streamgpu.formats.protobuf.types import SECOND_NS, is_map, is_repeated, is_timestamp, is_wrapper, struct_type
 from streamgpu.formats.rejects import Rejects
 
@@ -28,17 +29,53 @@ class ProtobufDecoder(MessageDecoder):
 
     name = "Protobuf"
 
-    def __init__(self, type: MessageType, wanted: pa.Schema) -> None:
-        """Raises SchemaError."""
-        self._class, self._wanted = type.load(), wanted
-        descriptor = self._class.DESCRIPTOR
-        self._as_written = struct_type(descriptor, pa.struct(wanted))
-        self._readers = _readers(descriptor, self._as_written)
+    def __init__(
+        self,
+        writer: MessageType,
+        wanted: pa.Schema,
+        *,
+        declared: pa.Schema | None = None,
+        reader: MessageType | None = None,
+        binding: bool = True,
+    ) -> None:
+        """Raises SchemaError. `declared` is the spout's whole schema, from which `wanted` was pruned.
+
+        Where `reader` is another version of the writer's message, fields are matched with it by their numbers.
+        """
+        self._wanted = wanted
+        ours = writer.load()
+        theirs = None if reader is None or reader == writer else reader.load()
+        written, read = ours.DESCRIPTOR, theirs and theirs.DESCRIPTOR
+        sources = choose_sources(written, read, wanted if declared is None else declared, binding=binding)
+        by_reader = pa.struct(field for field in wanted if sources.get(field.name, written) is not written)
+        by_writer = pa.struct(field for field in wanted if sources.get(field.name) is written)
+        check_alike(written, read, by_reader)
+        self._parsers = [_Parser(theirs, by_reader)] if theirs and by_reader.num_fields else []
+        if by_writer.num_fields or not self._parsers:
+            self._parsers.append(_Parser(ours, by_writer))
 
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
         """A message of no bytes is one whose fields all have their defaults."""
-        rejects, parse = screen(messages), self._class.FromString
-        present, parsed, bad = np.flatnonzero(rejects.good), [], []
+        rejects, arrays = screen(messages), dict[str, pa.Array]()
+        for parser in self._parsers:
+            arrays |= parser.parse(messages, rejects)
+        columns: dict[str, Column] = {}
+        for field in self._wanted:
+            array = arrays[field.name] if field.name in arrays else pa.nulls(len(messages), field.type)
+            columns[field.name] = ArrowColumn(fit(array, field.type, field.name, rejects))
+        return Values.of(columns, rejects, stream)
+
+
+class _Parser:
+    """Parses messages as one class, and takes some of its fields."""
+
+    def __init__(self, cls: Any, wanted: pa.StructType) -> None:
+        self._class = cls
+        self._as_written = struct_type(cls.DESCRIPTOR, wanted)
+        self._readers = _readers(cls.DESCRIPTOR, self._as_written)
+
+    def parse(self, messages: Messages, rejects: Rejects) -> dict[str, pa.Array]:
+        present, parse, parsed, bad = np.flatnonzero(rejects.good), self._class.FromString, [], []
         for row, payload in zip(present.tolist(), messages.payloads(present).to_pylist(), strict=True):
             try:
                 parsed.append(parse(payload))
@@ -46,13 +83,7 @@ class ProtobufDecoder(MessageDecoder):
                 bad.append(row)
         rejects.add(np.array(bad, np.int64), f"malformed Protobuf: it is not a {self._class.DESCRIPTOR.full_name}")
         rows = np.flatnonzero(rejects.good)
-        columns: dict[str, Column] = {}
-        for field in self._wanted:
-            array = pa.nulls(len(messages), field.type)
-            if field.name in self._readers:
-                array = spread(self._column(field.name, parsed, rows, rejects), rows, len(messages))
-            columns[field.name] = ArrowColumn(fit(array, field.type, field.name, rejects))
-        return Values.of(columns, rejects, stream)
+        return {name: spread(self._column(name, parsed, rows, rejects), rows, len(messages)) for name in self._readers}
 
     def _column(self, name: str, parsed: list[Any], rows: Rows, rejects: Rejects) -> pa.Array:
         read, type = self._readers[name], self._as_written.field(name).type

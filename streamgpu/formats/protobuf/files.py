@@ -3,13 +3,11 @@
 import base64
 import binascii
 import functools
-import importlib
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +15,9 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from streamgpu.formats.messages import SchemaError
+from streamgpu.formats.protobuf.known import find_known, is_known
 
-_KNOWN = re.compile(r"(google/protobuf|google/type|confluent|confluent/type)/\w+\.proto", re.ASCII)
+_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')|//[^\n]*|/\*.*?(?:\*/|\Z)""", re.DOTALL)
 _IMPORT = re.compile(r"""\bimport\s+(?:public\s+|weak\s+)?["']([^"']+)["']""")
 _COMPILE_SECONDS = 60
 
@@ -48,6 +47,31 @@ class MessageType:
             siblings = siblings[path[-1]].nested_type
         return MessageType(tuple(file.SerializeToString() for file in files.values()), tuple(path))
 
+    @staticmethod
+    def registered(text: str, references: Iterable[tuple[str, str]], indexes: Sequence[int]) -> "MessageType":
+        """Return the message that a registry's framing names by `indexes`.
+
+        Confluent counts nested messages as the schema lists them: a descriptor lists a type for each map, and text
+        does not. Some clients count the other way, which is taken where the first way names no message.
+        """
+        files = compile_files((*references, ("registered.proto", text)))
+        messages, listed = descriptor_pb2.FileDescriptorProto.FromString(files[-1]).message_type, _is_descriptor(text)
+        if (path := _locate(messages, indexes, listed) or _locate(messages, indexes, not listed)) is None:
+            raise SchemaError(f"has no message at the indexes {list(indexes)}")
+        return MessageType(files, path)
+
+    def in_version(self, text: str, references: Iterable[tuple[str, str]]) -> "MessageType":
+        """Return the message of the same name in another registered schema."""
+        files = compile_files((*references, ("registered.proto", text)))
+        ours, theirs = self.protos()[-1].message_type, MessageType(files, ()).protos()[-1].message_type
+        path = []
+        for index in self.path:
+            if (name := ours[index].name) not in (names := [each.name for each in theirs]):
+                raise SchemaError(f'has no message "{name}"')
+            path.append(names.index(name))
+            ours, theirs = ours[index].nested_type, theirs[path[-1]].nested_type
+        return MessageType(files, tuple(path))
+
     def load(self) -> Any:
         """Return its class, in a pool of its own, since versions of a schema share their names."""
         pool = descriptor_pool.DescriptorPool()
@@ -59,19 +83,12 @@ class MessageType:
         last = self.protos()[-1]
         names, siblings = [last.package], last.message_type
         for index in self.path:
-            if not 0 <= index < len(siblings):
-                raise SchemaError(f"has no message at the indexes {list(self.path)}")
             names.append(siblings[index].name)
             siblings = siblings[index].nested_type
         return message_factory.GetMessageClass(pool.FindMessageTypeByName(".".join(filter(None, names))))
 
     def protos(self) -> list[Any]:
         return [descriptor_pb2.FileDescriptorProto.FromString(each) for each in self.files]
-
-
-def is_known(name: str) -> bool:
-    """Whether registries have the file built in."""
-    return bool(_KNOWN.fullmatch(name))
 
 
 @functools.lru_cache(maxsize=64)
@@ -81,11 +98,14 @@ def compile_files(sources: tuple[tuple[str, str], ...]) -> tuple[bytes, ...]:
     for name, text in sources:
         if name in files:
             continue
-        try:
-            file = descriptor_pb2.FileDescriptorProto.FromString(base64.b64decode(text, validate=True))
+        if _is_descriptor(text):
+            try:
+                file = descriptor_pb2.FileDescriptorProto.FromString(base64.b64decode(text))
+            except (binascii.Error, message.DecodeError) as error:
+                raise SchemaError(f"is not a Protobuf schema ({error})") from None
             _add_known(file.dependency, files)
-        except (binascii.Error, message.DecodeError, ValueError):
-            _add_known(_IMPORT.findall(text), files)
+        else:
+            _add_known(_IMPORT.findall(_COMMENT.sub(r"\1", text)), files)
             file = _run_protoc(text, files)
         file.name = name
         files[name] = file
@@ -100,12 +120,29 @@ def _add_loaded(descriptor: Any, files: Files) -> None:
 
 
 def _add_known(names: Iterable[str], files: Files) -> None:
-    """One that is not installed is left for the compiler to report."""
-    for name in filter(is_known, names):
-        package = "confluent_kafka.schema_registry." if name.startswith("confluent") else ""
-        with suppress(ImportError):
-            module = importlib.import_module(package + name.removesuffix(".proto").replace("/", ".") + "_pb2")
-            _add_loaded(module.DESCRIPTOR, files)
+    for name in (name for name in names if is_known(name) and name not in files):
+        if isinstance(found := find_known(name), str):
+            for file in map(descriptor_pb2.FileDescriptorProto.FromString, compile_files(((name, found),))):
+                files.setdefault(file.name, file)
+        else:
+            _add_loaded(found, files)
+
+
+def _is_descriptor(text: str) -> bool:
+    """A .proto file has spaces or semicolons, which base64 has not."""
+    return bool(re.fullmatch(r"[A-Za-z0-9+/]+=*", text))
+
+
+def _locate(siblings: Any, indexes: Sequence[int], counts_maps: bool) -> tuple[int, ...] | None:
+    """Return the path that `indexes` mean, if the entry types that protoc makes for maps are counted or are not."""
+    path = []
+    for index in indexes:
+        places = [place for place, each in enumerate(siblings) if counts_maps or not each.options.map_entry]
+        if index >= len(places) or siblings[places[index]].options.map_entry:
+            return None
+        path.append(places[index])
+        siblings = siblings[places[index]].nested_type
+    return tuple(path)
 
 
 def _run_protoc(text: str, imports: Files) -> Any:

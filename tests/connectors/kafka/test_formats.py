@@ -249,7 +249,7 @@ def test_raw_bytes_and_text():
 
 def test_explain_says_what_decodes_avro_and_asks_no_registry(registry):
     schema = pa.schema({"n": pa.int64(), "tags": pa.list_(pa.string())})
-    for names, expected in (["n"], "schemas in kernels: n"), (schema.names, "fastavro on the host: tags) in kernels"):
+    for names, expected in (["n"], "schemas in kernels: n"), (schema.names, "schemas in kernels: n, tags"):
         topology = sg.Topology("t")
         collect(topology.spout("in", spout("avro", registry=registry.url, schema=schema)).select(*names))
         assert expected in topology.explain(device="cpu")
@@ -288,5 +288,5 @@ def test_a_mistake_is_named(make, message):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(builtin, "_is_installed", lambda module: False)
-    with pytest.raises(sg.TopologyError, match=r'pip install "\.\[avro\]"'):
-        spout("avro", message_schema=OLD)
+    with pytest.raises(sg.TopologyError, match=r'pip install "\.\[protobuf\]"'):
+        spout("protobuf", message_schema=message_class(0))

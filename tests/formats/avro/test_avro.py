@@ -217,7 +217,6 @@ def test_a_hostile_message_is_rejected_though_its_field_is_not_wanted(stream, ty
 
 
 def test_blocks_with_sizes_unions_of_several_types_and_types_that_contain_themselves(stream):
-    peer()  # The decoder reads lists with it.
     assert outcomes(decoder(record(x=array("int"))), [b"\3\4\2\4\2\6\0"], stream) == [{"x": [1, 2, 3]}]
     union = ["null", "int", "long", record("geo.Point", x="int")]
     blank = {"int": None, "long": None, "Point": None}
@@ -261,15 +260,7 @@ def test_a_value_takes_its_columns_type_only_if_nothing_is_lost(stream, type, co
     payloads = [write(schema, {"x": value}) for value in ([good] if bad is None else [bad, good])]
     *rejected, row = outcomes(decoder(schema, {"absent": pa.string(), "x": column}), payloads, stream)
     assert row == {"absent": None, "x": expected}
-    assert all(isinstance(reason, str) and '"x"' in reason for reason in rejected)
-
-
-def test_only_wanted_lists_and_maps_need_fastavro(monkeypatch):
-    assert decoder(PLAIN).remark.endswith("fastavro on the host: tags, places, counts")
-    narrow = decoder(PLAIN, {"text": pa.string(), "last": pa.int64()})
-    monkeypatch.delattr(peer(), "schemaless_reader")
-    row = plain_row(random.Random(3))
-    assert not narrow.remark and outcomes(narrow, [write(PLAIN, row)]) == [{"text": row["text"], "last": row["last"]}]
+    assert all(isinstance(reason, str) and '"x' in reason for reason in rejected)
 
 
 @pytest.mark.parametrize(("schema", "make"), [(PLAIN, plain_row), (LOGICAL, logical_row)])
