@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import ARRIVAL, TIME, Batch
 from streamgpu.columns.column import Column, WordColumn
+from streamgpu.columns.sizes import row_sizes
 from streamgpu.core.time import BEFORE_ALL_US, MILLISECOND_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
@@ -18,9 +19,9 @@ from streamgpu.kernels.lang import Bytes, Longs, thread_count, thread_index
 from streamgpu.operators.windows import CalendarDays, Window
 from streamgpu.state.layout import BOUND
 from streamgpu.state.rows.spans import Spans
-from streamgpu.state.words import Words, allocated, picked, words_of
+from streamgpu.state.words import Words, allocated, joined, picked, words_of
 
-START, END, LAST = _COLUMNS = "window start", "window end", "window last"
+START, END, LAST = ONE_WINDOW = "window start", "window end", "window last"
 """A window's bounds in milliseconds, and the last microsecond that is inside."""
 FIRST = "first window last"
 BOUNDS = {"window_start": START, "window_end": END}
@@ -46,6 +47,14 @@ def range_rows(rows: int, times: Longs, arrivals: Longs, size: int, every: int, 
 
 
 @kernel
+def share_windows(count: int, firsts: Longs, lasts: Longs, their_firsts: Longs, their_lasts: Longs, every: int) -> None:
+    """Turn `firsts` into the first window that each pair of rows shares, and `lasts` into how many they share."""
+    for at in range(thread_index(), count, thread_count()):
+        firsts[at] = max(firsts[at], their_firsts[at])
+        lasts[at] = max((min(lasts[at], their_lasts[at]) - firsts[at]) // every + 1, 0)
+
+
+@kernel
 def step_windows(count: int, steps: Longs, size: int, every: int, starts: Longs, ends: Longs, lasts: Longs) -> None:
     """Move each of `lasts` on by so many windows, and give that window's bounds."""
     for at in range(thread_index(), count, thread_count()):
@@ -64,7 +73,7 @@ def most_per_row(window: Window) -> int:
 
 def columns(window: Window | None) -> Sequence[str]:
     """Return the columns that say which windows a row is in."""
-    return () if window is None else (FIRST, LAST) if overlaps(window) else _COLUMNS
+    return () if window is None else (FIRST, LAST) if overlaps(window) else ONE_WINDOW
 
 
 def kernels(window: Window | None) -> list[Kernel]:
@@ -90,6 +99,25 @@ def in_windows(batch: Batch, window: Window, stream: DeviceStream) -> Batch:
     return Batch(rows, batch.columns | added, keep if window._size_us < window._every_us else None).compact(stream)
 
 
+def once_per_window(batch: Batch, window: Window | None, stream: DeviceStream) -> Iterator[Batch]:
+    """Like `in_windows`, but yield a copy of a row for each of its windows, with the columns of `ONE_WINDOW`.
+
+    No batch is empty. With no window the rows stay as they are.
+    """
+    if window and batch.rows:
+        batch = in_windows(batch, window, stream)
+    if not (window and overlaps(window) and batch.rows):
+        yield from [batch] if batch.rows else ()
+        return
+    firsts, counts = (joined([words_of(batch, name, stream)], stream) for name in (FIRST, LAST))
+    ranges = firsts.buffer, counts.buffer
+    stream.launch(share_windows, batch.rows, batch.rows, *ranges, *ranges, window._every_us)
+    batch = batch.select(name for name in batch.columns if name not in (FIRST, LAST))
+    most = max(stream.batch_bytes // int(np.max(row_sizes(batch, stream))), 1)
+    for rows, windows in each_window(firsts, counts, window, most, stream):
+        yield batch.take(rows.buffer, rows.count, stream).with_columns(windows.columns)
+
+
 def each_window(
     firsts: Words, counts: Words, window: Window, most: int, stream: DeviceStream
 ) -> Iterator[tuple[Words, Batch]]:
@@ -107,7 +135,7 @@ def each_window(
 def _in_days(batch: Batch, days: CalendarDays, stream: DeviceStream) -> Batch:
     numbers = days.windows_at(stream.download_array(words_of(batch, TIME, stream).buffer)[: batch.rows])
     starts_us, ends_us = days.starts_us(numbers), days.starts_us(numbers + 1)
-    bounds = zip(_COLUMNS, (starts_us // MILLISECOND_US, ends_us // MILLISECOND_US, ends_us - 1), strict=True)
+    bounds = zip(ONE_WINDOW, (starts_us // MILLISECOND_US, ends_us // MILLISECOND_US, ends_us - 1), strict=True)
     return batch.with_columns({name: WordColumn(pa.int64(), stream.upload(values)) for name, values in bounds})
 
 

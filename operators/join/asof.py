@@ -29,7 +29,8 @@ from streamgpu.operators.buffering.columns import (
     stable_names,
     stored_times,
 )
-from streamgpu.operators.join.stream_join import SIDES
+from streamgpu.operators.join.base import SIDES
+from streamgpu.operators.join.condition import JoinCondition, PairFilter, read_by
 from streamgpu.operators.spec import OperatorContext, Use
 from streamgpu.operators.windows import Window
 from streamgpu.state.rows.keys import KeyIndex
@@ -76,15 +77,19 @@ class AsOf(BufferingSpec):
     inner: bool
     forward: bool
     tolerance_us: int | None
+    condition: JoinCondition | None = None
+    """Set where the right rows are a table's versions. If the version in force fails it, the left row has no match."""
 
     kind = "as-of join"
 
     def buffered(self, use: Use) -> Sequence[BufferedColumns]:
-        return self.left.buffered(use, order=use.order), self.right.buffered(use, order=True)
+        left = self.left.buffered(use, order=use.order, also=read_by(self.condition, 0))
+        return left, self.right.buffered(use, order=True, also=read_by(self.condition, 1))
 
     def settings(self, use: Use) -> Settings:
         keys = {"left keys": stable_names(self.left.keys), "right keys": stable_names(self.right.keys)}
-        return {**keys, "search": [self._search()]}
+        read = stable_names([*read_by(self.condition, 0), *read_by(self.condition, 1)])
+        return {**keys, "search": [self._search()], "columns that decide a match": read}
 
     def refusal(self, setting: str, before: Sequence[str], now: Sequence[str]) -> str | None:
         if setting == "search":
@@ -108,7 +113,7 @@ class AsOf(BufferingSpec):
         return f"{'inner' if self.inner else 'left'} as-of join by {listed(self.left.keys)}, {self._search()}"
 
     def own_kernels(self, use: Use) -> list[Kernel]:
-        return [choose_partners]
+        return [choose_partners, *(self.condition.program(use.bolt).kernels() if self.condition else ())]
 
     def operator(self, use: Use, context: OperatorContext) -> BufferingOperator:
         return _AsOfJoiner(self, use, context.stream)
@@ -144,6 +149,7 @@ class _AsOfJoiner(BufferingOperator):
         """The spare word has each row's key's id."""
         self._by_key = SortedRuns(stream)
         self._keys = KeyIndex(self._left.key_schema(), stream, nulls_match=False)
+        self._filter = spec.condition and PairFilter(spec.condition, use.bolt, stream)
         self._sweep_at_us, self._sweep_at_rows = BEFORE_ALL_US, 0
 
     @property
@@ -220,6 +226,12 @@ class _AsOfJoiner(BufferingOperator):
             unsure, theirs_us = stream.allocate(rows), self._history.column(TIME)
             given = times.buffer, arrivals.buffer, theirs_us.buffer, theirs_us.stride, self._reach_us
             stream.launch(check_partners, rows, rows, *given, partners.buffer, unsure)
+        if self._filter:
+            passing = self._filter.passing(
+                batch, self._history.take(partners, self._filter.reads[1], missing=True, borrow=True)
+            )
+            partners, chosen = numbered(NO_ROW, rows, stream, step=0), partners
+            put(partners, passing, picked(chosen, passing, stream), stream)
         if self._spec.forward:
             found = where(partners, stream, 0)
             put(times, found, picked(self._history.column(TIME), picked(partners, found, stream), stream), stream)

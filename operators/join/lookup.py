@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,7 +17,7 @@ from streamgpu.columns.sizes import ceiling_bytes, cuts, row_sizes
 from streamgpu.core.errors import DataError
 from streamgpu.core.spout import Spout
 from streamgpu.core.time import BEFORE_ALL_US, SECOND_US
-from streamgpu.devices.base import DeviceStream
+from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.expr.program import Program, Project
 from streamgpu.expr.resolve import Typed
 from streamgpu.formats.base import DecodingSpout
@@ -26,12 +26,14 @@ from streamgpu.kernels.lang import INT_MAX
 from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.buffering.base import arrow_lines, common_kernels, host_lines
 from streamgpu.operators.buffering.columns import BufferedColumns, OperatorInput, listed
+from streamgpu.operators.join.base import How, makes_pairs
+from streamgpu.operators.join.condition import JoinCondition, PairFilter, read_by
 from streamgpu.operators.join.lookup_table import LookupTable
 from streamgpu.operators.join.table_reader import TableReader
 from streamgpu.operators.spec import InputSpec, OperatorContext, StatefulSpec, StatelessSpec, Use
 from streamgpu.state.rows.lists import find_lists, set_lists
 from streamgpu.state.rows.spans import Spans
-from streamgpu.state.words import Words, between
+from streamgpu.state.words import NO_ROW, Words, between, joined, numbered, picked, put, where
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,20 @@ class Lookup:
     spout: Spout
     identity: Typed | None
     """The column by which the table's records replace one another, if they do."""
-    inner: bool
+    how: How
+    condition: JoinCondition | None = None
+    retracts: bool = False
+    """Whether the stream is updating."""
+
+    @property
+    def inner(self) -> bool:
+        return self.how == "inner"
+
+    def stream_side(self, use: Use) -> BufferedColumns:
+        return self.stream.buffered(use, also=read_by(self.condition, 0))
 
     def table_side(self, use: Use) -> BufferedColumns:
-        return self.table.buffered(use, also=[self.identity] if self.identity else [])
+        return self.table.buffered(use, also=[*filter(None, [self.identity]), *read_by(self.condition, 1)])
 
     def wanted(self, use: Use) -> pa.Schema:
         names = {path[0] for typed in self.table_side(use).input_spec.columns.values() for path in typed.paths}
@@ -54,14 +66,17 @@ class Lookup:
 
     def kernels(self, use: Use, on_gpu: bool) -> list[Kernel]:
         table = self.table_side(use)
-        return [*common_kernels([table], on_gpu), find_lists, set_lists, *_program(table, use).kernels()]
+        own = self.condition.program(use.bolt).kernels() if self.condition else []
+        return [*common_kernels([table], on_gpu), find_lists, set_lists, *_program(table, use).kernels(), *own]
 
     def describe(self, use: Use) -> list[str]:
         table, spout = self.table_side(use), self.spout
         kind = "a fixed table" if spout.bounded else "a table that it keeps up to date"
-        how = "inner" if self.inner else "left"
-        summary = f"{how} join of {listed(self.stream.keys)} to {listed(self.table.keys)} in {kind}"
+        summary = f"{self.how} join of {listed(self.stream.keys)} to {listed(self.table.keys)} in {kind}"
         on_host = _program(table, use).on_host
+        if self.condition:
+            summary += f" where {self.condition.predicate}"
+            on_host = [*on_host, *self.condition.program(use.bolt).on_host]
         if isinstance(spout, DecodingSpout) and not spout.make_decoder(self.wanted(use)).on_device:
             on_host = ["decoding the table", *on_host]
         return [summary, *host_lines([table]), *arrow_lines(on_host)]
@@ -73,18 +88,18 @@ def _program(buffered: BufferedColumns, use: Use) -> Program:
 
 @dataclass(frozen=True)
 class ChainedLookup(StatelessSpec):
-    """The spec of a lookup join that is chained to its input. The table has each key once, so no rows are added."""
+    """The spec of a lookup join that is chained to its input. No row has two results, so no rows are added."""
 
     lookup: Lookup
 
     def reads(self, use: Use) -> Iterable[Path]:
-        return {path for typed in self.lookup.stream.buffered(use).input_spec.columns.values() for path in typed.paths}
+        return {path for typed in self.lookup.stream_side(use).input_spec.columns.values() for path in typed.paths}
 
     def kernels(self, use: Use, on_gpu: bool) -> Sequence[Kernel]:
-        return [*self.lookup.kernels(use, on_gpu), *_program(self.lookup.stream.buffered(use), use).kernels()]
+        return [*self.lookup.kernels(use, on_gpu), *_program(self.lookup.stream_side(use), use).kernels()]
 
     def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
-        on_host = _program(self.lookup.stream.buffered(use), use).on_host
+        on_host = _program(self.lookup.stream_side(use), use).on_host
         return [*self.lookup.describe(use), *arrow_lines(on_host)]
 
     def operator(self, use: Use, context: OperatorContext) -> Operator:
@@ -104,7 +119,9 @@ class StagedLookup(StatefulSpec):
         object.__setattr__(self, "tick_us", None if self.lookup.spout.bounded else SECOND_US)
 
     def input_specs(self, use: Use) -> Sequence[InputSpec]:
-        return [InputSpec(self.lookup.stream.buffered(use).input_spec.columns, order=use.order, partitioning="shuffle")]
+        """A retraction must not overtake its row, so it goes to the same task."""
+        spec = replace(self.lookup.stream_side(use).input_spec, order=use.order)
+        return [spec if self.lookup.retracts else replace(spec, keys=(), partitioning="shuffle")]
 
     def kernels(self, use: Use, on_gpu: bool) -> Sequence[Kernel]:
         return self.lookup.kernels(use, on_gpu)
@@ -173,8 +190,9 @@ class _LookupJoiner(Operator):
     """The base of the lookup operators, which probe the table with each batch."""
 
     def __init__(self, lookup: Lookup, use: Use, stream: DeviceStream) -> None:
-        self._inner = lookup.inner
-        self._probe, self._table = lookup.stream.buffered(use), lookup.table_side(use)
+        self._how = lookup.how
+        self._probe, self._table = lookup.stream_side(use), lookup.table_side(use)
+        self._filter = lookup.condition and PairFilter(lookup.condition, use.bolt, stream)
         self._copy: _TableReplica | None = _TableReplica.of(lookup, use, stream)
         self._stream = stream
 
@@ -188,15 +206,49 @@ class _LookupJoiner(Operator):
         if batch.rows == 0:
             return
         table = self._copy.current()
-        spans = table.lists.spans(table.lists.index.find(self._probe.keys_of(batch)), pad=True)
+        ids = table.lists.index.find(self._probe.keys_of(batch))
         hidden = {name: column for name, column in batch.columns.items() if name.startswith(HIDDEN)}
         ours = Batch(batch.rows, self._probe.renamed(batch) | hidden)
-        for places, rows in _bounded_pairs(spans, ours, table, stream):
+        if self._how != "inner" and (self._filter or not makes_pairs(self._how)):
+            ids = self._with_matches(batch, ids, table)
+        if not makes_pairs(self._how):
+            wanted = (0, INT_MAX) if self._how == "semi" else (NO_ROW, NO_ROW)
+            yield Batch(ours.rows, ours.columns, between(ids, *wanted, stream))
+            return
+        spans = table.lists.spans(ids, pad=True)
+        for places, rows in _bounded_pairs(spans, batch, table, stream):
             whole = rows.count == spans.total == batch.rows
             columns = (ours if whole else ours.take(places.buffer, rows.count, stream)).columns
             theirs = table.store.take(rows, set(self._table.outputs.values()), missing=True)
-            keep = between(rows, 0, INT_MAX, stream) if self._inner else None
-            yield Batch(rows.count, columns | self._table.renamed(theirs), keep)
+            yield Batch(rows.count, columns | self._table.renamed(theirs), self._shown(batch, places, rows, table))
+
+    def _with_matches(self, batch: Batch, ids: Words, table: LookupTable) -> Words:
+        """Return the ids of the batch's keys, with `NO_ROW` for each row that has no match."""
+        stream, matched = self._stream, numbered(NO_ROW, ids.count, self._stream, step=0)
+        if self._filter:
+            pairs = _bounded_pairs(table.lists.spans(ids), batch, table, stream)
+            found: Iterable[Words] = (picked(at, self._passing(batch, at, rows, table), stream) for at, rows in pairs)
+        else:
+            found = [where(table.lists.lengths(ids), stream, 1)]
+        for places in found:
+            put(matched, places, picked(ids, places, stream), stream, larger=True)
+        return matched
+
+    def _passing(self, batch: Batch, places: Words, rows: Words, table: LookupTable) -> Words:
+        assert self._filter is not None
+        ours = batch.select(self._filter.reads[0]).take(places.buffer, places.count, self._stream)
+        return self._filter.passing(ours, table.store.take(rows, self._filter.reads[1], borrow=True))
+
+    def _shown(self, batch: Batch, places: Words, rows: Words, table: LookupTable) -> Buffer | None:
+        """Return the `keep` of some pairs, among which a row with no match is paired with `NO_ROW`."""
+        stream, least = self._stream, 0 if self._how == "inner" else NO_ROW
+        if not self._filter:
+            return between(rows, 0, INT_MAX, stream) if self._how == "inner" else None
+        paired, shown = where(rows, stream, 0), joined([rows], stream)
+        passing = self._passing(batch, picked(places, paired, stream), picked(rows, paired, stream), table)
+        put(shown, paired, NO_ROW - 1, stream)
+        put(shown, picked(paired, passing, stream), 0, stream)
+        return between(shown, least, INT_MAX, stream)
 
     def close(self) -> None:
         if self._copy is not None:
@@ -233,7 +285,28 @@ class _ChainedJoiner(_LookupJoiner):
 
 
 class _StagedJoiner(_LookupJoiner, StatefulOperator):
-    """The operator of a `StagedLookup`. It applies the table's changes at each tick, and checkpoints no rows."""
+    """The operator of a `StagedLookup`. It applies the table's changes at each tick, and checkpoints no rows.
+
+    A retraction must find the matches that its row had. So for an updating stream it checkpoints the table's checksums.
+    """
+
+    def __init__(self, lookup: Lookup, use: Use, stream: DeviceStream) -> None:
+        super().__init__(lookup, use, stream)
+        self._bolt, self._must_check = use.bolt, lookup.retracts
+        self._checksums: dict[str, int] = {}
+
+    def process(self, batch: Batch) -> Iterator[Batch]:
+        if self._must_check:
+            assert self._copy is not None
+            now = self._copy.current().checksums()
+            if any(now.get(name, before) != before for name, before in self._checksums.items()):
+                raise DataError(
+                    f'the table of bolt "{self._bolt}" has changed since the checkpoint, so retractions would not '
+                    "repeat the rows that it has emitted. Put the old table back, or run again with no checkpoint. A "
+                    "table that changes must be a stream: topology.spout(...).as_changelog(key=...)."
+                )
+            self._checksums, self._must_check = now, False
+        return super().process(batch)
 
     def tick(self) -> Iterable[Batch]:
         assert self._copy is not None
@@ -241,7 +314,9 @@ class _StagedJoiner(_LookupJoiner, StatefulOperator):
         return ()
 
     def facts(self) -> dict[str, Any]:
-        return {"kind": StagedLookup.kind, "watermark_us": BEFORE_ALL_US}
+        checksums = {"checksums": self._checksums} if self._checksums else {}
+        return {"kind": StagedLookup.kind, "watermark_us": BEFORE_ALL_US, **checksums}
 
     def resume(self, facts: Sequence[Mapping[str, Any]]) -> None:
-        pass
+        for each in facts:
+            self._checksums |= each.get("checksums", {})

@@ -17,6 +17,7 @@ from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.lists import KeyLists
 from streamgpu.state.rows.sorting import SortKey, segments_of
 from streamgpu.state.rows.store import RowStore
+from streamgpu.state.store.run import hashes_of
 from streamgpu.state.words import Words, allocated, joined, numbered, picked, put, where, zeros
 
 _KEY_ID, _DELETED, _ROW_WORDS = range(3)
@@ -43,6 +44,17 @@ class LookupTable:
     @property
     def held_bytes(self) -> int:
         return self.store.held_bytes + self.lists.held_bytes + self._identities.held_bytes
+
+    def checksums(self) -> dict[str, int]:
+        """Return a checksum of each column beside the keys, and of all together. The order of rows plays no part."""
+        names, keys = self._schema.names, self._buffered.keys
+        groups = {name: [*keys, name] for name in names} | {" ".join(sorted(names)): sorted(names)}
+        sums = dict.fromkeys(groups, 0)
+        for piece in self.store.pieces(self.lists.rows()):
+            rows = self.store.take(piece, borrow=True)
+            for name, columns in groups.items():
+                sums[name] = (sums[name] + int(hashes_of(rows.select(columns), self._stream).sum())) % (1 << 64)
+        return sums
 
     def apply(self, batch: Batch) -> None:
         self._apply(batch)

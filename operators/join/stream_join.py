@@ -2,18 +2,20 @@
 
 Both sides are kept. A row is matched against the other side as it arrives, so each pair is made once, by whichever
 of the two comes second. It is dropped when the watermark shows that no partner can still come, and in an outer join
-it is then emitted alone if it never had one.
+it is then emitted alone if it never had one. An anti join emits only those rows. A semi join emits a left row as it
+finds its first partner.
 
 A window join takes a late row into its windows that are still open. An interval join leaves every late row out, since
 the earliest of its partners may have been dropped.
 
 Where windows overlap, a row is kept once, and a pair is emitted for each window that both its rows are in. A row may
 then have a partner in some of its windows and none in others, so an outer join looks for one as each window closes.
+That search goes by keys and times alone. So a semi or an anti join, and an outer join with a further condition, keep a
+copy of a row for each of its windows.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -21,35 +23,24 @@ import pyarrow as pa
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import ARRIVAL, LATENESS, SERIAL, TIME, Batch
 from streamgpu.columns.column import Column
-from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
-from streamgpu.kernels.lang import INT_MAX, INT_MIN, Longs, longs_at, thread_count, thread_index
+from streamgpu.kernels.lang import INT_MAX, INT_MIN, Longs, atomic_max, longs_at, thread_count, thread_index
 from streamgpu.operators import late
 from streamgpu.operators.buffering import windowing
-from streamgpu.operators.buffering.base import BufferingOperator, BufferingSpec, Settings, Tables
-from streamgpu.operators.buffering.columns import (
-    BufferedColumns,
-    Due,
-    OperatorInput,
-    StandIns,
-    due_after,
-    listed,
-    stable_names,
-    stored_times,
-    with_words,
-)
+from streamgpu.operators.buffering.base import BufferingOperator, Settings, Tables
+from streamgpu.operators.buffering.columns import BufferedColumns, Due, StandIns, due_after, stored_times, with_words
 from streamgpu.operators.buffering.windowing import FIRST, LAST
+from streamgpu.operators.join.base import SIDES, TwoStreamSpec, makes_pairs, without_nulls
+from streamgpu.operators.join.condition import PairFilter, read_by
 from streamgpu.operators.spec import OperatorContext, Use
-from streamgpu.operators.windows import Window
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.runs import SortedRun, SortedRuns
 from streamgpu.state.rows.spans import Spans
 from streamgpu.state.rows.store import RowStore, micro_batches
-from streamgpu.state.words import NO_ROW, Words, allocated, numbered, picked, put, where, words_of, zeros
+from streamgpu.state.words import NO_ROW, Words, allocated, numbered, picked, put, scaled, where, words_of, zeros
 
-How = Literal["inner", "left", "full"]
-SIDES = "left", "right"
 _MATCHED = "has matched"
 _NEXT = "next window last"
 """In an outer side whose windows overlap: the first window in which a row may yet have to be emitted alone."""
@@ -59,11 +50,10 @@ _UNMATCHED, _HAS_MATCHED, _EXPIRED = range(3)
 
 
 @kernel
-def share_windows(count: int, firsts: Longs, lasts: Longs, their_firsts: Longs, their_lasts: Longs, every: int) -> None:
-    """Turn `firsts` into the first window that each pair of rows shares, and `lasts` into how many they share."""
+def mark_matched(count: int, rows: Longs, status: Longs, width: int, before: Longs) -> None:
+    """However often a row is listed, just one of its places sees it `_UNMATCHED`."""
     for at in range(thread_index(), count, thread_count()):
-        firsts[at] = max(firsts[at], their_firsts[at])
-        lasts[at] = max((min(lasts[at], their_lasts[at]) - firsts[at]) // every + 1, 0)
+        before[at] = atomic_max(status, rows[at] * width, _HAS_MATCHED)
 
 
 @kernel
@@ -109,38 +99,28 @@ def judge_windows(
 
 
 @dataclass(frozen=True)
-class Join(BufferingSpec):
-    """The spec of a join of two streams: an interval join, a window join, or a regular join with no bound in time."""
+class Join(TwoStreamSpec):
+    """The spec of an append-only join of two streams: an interval join, a window join, or one with no bound in time."""
 
-    left: OperatorInput
-    right: OperatorInput
-    how: How
-    between_us: tuple[int, int] | None = None
-    """The least and the most by which a right row may be later than a left one."""
-    window: Window | None = None
-    adds_bounds: bool = False
     right_is_table: bool = False
     """Whether the right side has no time, and no watermark but its end. Any watermark then shows that it is whole."""
 
     kind = "join"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "needs_time", self.between_us is not None or self.window is not None)
+        object.__setattr__(self, "needs_time", self.has_bound)
         object.__setattr__(self, "untimed_inputs", frozenset([1] if self.right_is_table else []))
 
     def buffered(self, use: Use) -> Sequence[BufferedColumns]:
         is_wanted = self.needs_time or use.time or use.lateness
         timed = self.left.timed and (self.right.timed or self.right_is_table) and is_wanted
-        return [replace(side, timed=timed and side.timed).buffered(use) for side in (self.left, self.right)]
+        return [
+            replace(side, timed=timed and side.timed).buffered(use, also=read_by(self.condition, input))
+            for input, side in enumerate((self.left, self.right))
+        ]
 
     def settings(self, use: Use) -> Settings:
-        return {
-            "left keys": stable_names(self.left.keys),
-            "right keys": stable_names(self.right.keys),
-            "how": [self.how],
-            "bound": [self._bound()],
-            _TIMED: ["yes" if self.buffered(use)[0].timed else "no"],
-        }
+        return {**super().settings(use), _TIMED: ["yes" if self.buffered(use)[0].timed else "no"]}
 
     def refusal(self, setting: str, before: Sequence[str], now: Sequence[str]) -> str | None:
         if setting == _TIMED:
@@ -155,21 +135,23 @@ class Join(BufferingSpec):
             tables[SIDES[input]] = side.table(schema, self._due(input), expires=not self.is_outer(input))
         return tables
 
-    def is_outer(self, input: int) -> bool:
-        return self.how == "full" or (self.how == "left" and input == 0)
+    @property
+    def spans_windows(self) -> bool:
+        """Whether a row is kept once for several overlapping windows."""
+        is_plain = self.how == "inner" or (makes_pairs(self.how) and self.condition is None)
+        return is_plain and windowing.overlaps(self.window)
 
     @property
     def judges_windows(self) -> bool:
         """Whether it looks for a row's partners as windows close. Other outer joins mark the rows that match."""
-        return self.how != "inner" and windowing.overlaps(self.window)
+        return self.how != "inner" and self.spans_windows
 
     def partners_us(self, input: int) -> tuple[int, int]:
         """Return the least and the most by which a partner, or its last window, may be later than a row's."""
-        if self.window:
+        if self.window and self.spans_windows:
             reach_us = (windowing.most_per_row(self.window) - 1) * self.window._every_us
             return -reach_us, reach_us
-        earliest_us, latest_us = self.between_us or (0, 0)
-        return (-latest_us, -earliest_us) if input else (earliest_us, latest_us)
+        return super().partners_us(input)
 
     def kept_schema(self, use: Use, input: int, buffered: BufferedColumns) -> pa.Schema:
         """Return the columns kept of one side. A pair is as late as its rows, unless the watermark is held for them."""
@@ -177,24 +159,15 @@ class Join(BufferingSpec):
         lateness = (ARRIVAL, SERIAL) if passes_late and buffered.timed else ()
         progress = [_NEXT] if self.judges_windows and self.is_outer(input) else []
         own = pa.schema(field for field in buffered.schema if buffered.timed or field.name != TIME)
-        return with_words(own, [*windowing.columns(self.window), *progress, *lateness])
+        windows = (FIRST, LAST) if self.spans_windows else windowing.ONE_WINDOW if self.window else ()
+        return with_words(own, [*windows, *progress, *lateness])
 
-    def summary(self) -> str:
-        return f"{self.how} join of {listed(self.left.keys)} to {listed(self.right.keys)}, {self._bound()}"
-
-    def host_work(self, use: Use) -> Sequence[str]:
-        return windowing.host_work(self.window)
+    def bound(self) -> str:
+        return "keeping the right side as a table" if self.right_is_table else super().bound()
 
     def own_kernels(self, use: Use) -> list[Kernel]:
-        sharing = [share_windows] if windowing.overlaps(self.window) else []
-        return [
-            *windowing.kernels(self.window),
-            *sharing,
-            *([keep_least, judge_windows] if self.judges_windows else []),
-        ]
-
-    def ordered_by(self, use: Use) -> Sequence[str]:
-        return use.columns
+        judging = [keep_least, judge_windows] * self.judges_windows
+        return [*super().own_kernels(use), *judging, *[mark_matched] * (self.how == "semi")]
 
     def operator(self, use: Use, context: OperatorContext) -> BufferingOperator:
         return _StreamJoiner(self, use, context.stream)
@@ -207,13 +180,6 @@ class Join(BufferingSpec):
         if self.right_is_table and input == 0:
             return lambda rows, _: np.full(rows.num_rows, BEFORE_ALL_US + 1)
         return None
-
-    def _bound(self) -> str:
-        if self.between_us is not None:
-            return f"between {' and '.join('-' * (us < 0) + format_duration(abs(us)) for us in self.between_us)}"
-        if self.right_is_table:
-            return "keeping the right side as a table"
-        return f"in {self.window!r}" if self.window else "keeping every row"
 
 
 class _JoinSide:
@@ -247,11 +213,16 @@ class _StreamJoiner(BufferingOperator):
         """A key with a null in it has an id too, so that `find` gives its rows. It is never searched for partners."""
         self._searched = LAST if spec.window else TIME if spec.between_us else None
         """The column by which a key's rows are indexed."""
+        self._filter = spec.condition and PairFilter(spec.condition, use.bolt, stream)
+        self._witnessed: KeyIndex | None = None
+        """Where one right row of a key is as good as any other: the keys, or keys and windows, known to have one."""
+        if not makes_pairs(spec.how) and spec.condition is None and spec.between_us is None:
+            self._witnessed = KeyIndex(self._sides[1].buffered.key_schema(*[LAST] * bool(spec.window)), stream)
 
     @property
     def state_bytes(self) -> int:
         held = (each.held_bytes for side in self._sides for each in (side.store, side.by_key, side.by_time))
-        return self._keys.held_bytes + sum(held)
+        return self._keys.held_bytes + sum(held) + (self._witnessed.held_bytes if self._witnessed else 0)
 
     def reads(self, input: int) -> Iterable[str]:
         return [SIDES[1 - input]] if self.independent_rows else SIDES
@@ -269,11 +240,10 @@ class _StreamJoiner(BufferingOperator):
             yield from left_out
         batch = side.buffered.received(batch, stream)
         if not side.is_outer:
-            batch = _without_nulls(batch, side.buffered.keys, stream)
-        if window and batch.rows:
-            batch = windowing.in_windows(batch, window, stream)
-        if batch.rows:
-            yield from self._match(side, self._add(side, batch), self._sides[1 - input])
+            batch = without_nulls(batch, side.buffered.keys, stream)
+        for piece in self._in_windows(batch):
+            if (piece := self._new_witnesses(piece) if input else piece).rows:
+                yield from self._match(side, self._add(side, piece), self._sides[1 - input])
         if self._spec.right_is_table:
             yield from self._advance()
 
@@ -282,11 +252,22 @@ class _StreamJoiner(BufferingOperator):
         spec = self._spec
         if spec.how == "inner" or spec.right_is_table:
             return input_us
-        if spec.window:
-            return min(input_us, windowing.first_open_us(spec.window, input_us))
-        if spec.between_us is None:
-            return BEFORE_ALL_US
-        return input_us - max(0, *(side.partners_us[1] for side in self._sides if side.is_outer))
+        return spec.held_watermark(input_us) if spec.has_bound else BEFORE_ALL_US
+
+    def _in_windows(self, batch: Batch) -> Iterable[Batch]:
+        if (window := self._spec.window) and batch.rows and self._spec.spans_windows:
+            return [windowing.in_windows(batch, window, self._stream)]
+        return windowing.once_per_window(batch, window, self._stream)
+
+    def _new_witnesses(self, batch: Batch) -> Batch:
+        """Drop the right rows that could tell a semi or an anti join nothing new, so that a hot key costs no more."""
+        if (known := self._witnessed) is None:
+            return batch
+        stream, before = self._stream, known.count
+        ids = known.add(self._sides[1].buffered.keys_of(batch, *[LAST] * bool(self._spec.window)))
+        rows = zeros(known.count - before, stream)
+        put(rows, scaled(ids, stream, plus=-before), numbered(0, batch.rows, stream), stream, larger=True)
+        return batch.take(rows.buffer, rows.count, stream)
 
     def _add(self, side: _JoinSide, batch: Batch) -> SortedRun:
         """Keep the rows, and return them as probes of the other side."""
@@ -297,7 +278,7 @@ class _StreamJoiner(BufferingOperator):
         self._schedule(side, rows, batch)
         probes = self._index(side, batch, rows)
         keys = side.buffered.keys
-        has_nulls = side.is_outer and _without_nulls(batch.select(keys), keys, stream).rows < batch.rows
+        has_nulls = side.is_outer and without_nulls(batch.select(keys), keys, stream).rows < batch.rows
         return self._probes(side, batch, rows) if has_nulls else probes
 
     def _schedule(self, side: _JoinSide, rows: Words, batch: Batch | None = None) -> None:
@@ -329,7 +310,7 @@ class _StreamJoiner(BufferingOperator):
         """Return these kept rows as probes, of which those with a null in their key find nothing."""
         stream, keys = self._stream, side.buffered.keys_of(batch)
         placed = keys.with_columns({"place": numbered(0, batch.rows, stream).column})
-        whole, ids = _without_nulls(placed, keys.columns, stream), numbered(NO_ROW, batch.rows, stream, step=0)
+        whole, ids = without_nulls(placed, keys.columns, stream), numbered(NO_ROW, batch.rows, stream, step=0)
         put(ids, words_of(whole, "place", stream), self._keys.find(whole), stream)
         return SortedRun.sorted(ids, self._times(batch), rows, stream)
 
@@ -338,18 +319,31 @@ class _StreamJoiner(BufferingOperator):
         spans = Spans(*other.by_key.search(probes, *side.partners_us), stream, len(other.by_key))
         for places, partners in spans.pairs(self._most_pairs()):
             rows = picked(probes.rows, places, stream)
+            is_left = side is self._sides[0]
+            if self._filter:
+                stored = [(side.store, rows), (other.store, partners)]
+                passing = self._filter.passing_stored(stored if is_left else stored[::-1])
+                rows, partners = picked(rows, passing, stream), picked(partners, passing, stream)
             pair = (side, rows), (other, partners)
-            if window and windowing.overlaps(window):
+            if window and self._spec.spans_windows:
                 ranges = [picked(each.store.column(name), at, stream) for each, at in pair for name in (FIRST, LAST)]
                 given = (each.buffer for each in ranges)
-                stream.launch(share_windows, rows.count, rows.count, *given, window._every_us)
+                stream.launch(windowing.share_windows, rows.count, rows.count, *given, window._every_us)
                 for at, windows in windowing.each_window(ranges[0], ranges[1], window, self._most_pairs(), stream):
                     yield from self._output(side, picked(rows, at, stream), picked(partners, at, stream), windows)
-                continue
-            for each, at in pair:
-                if each.is_outer:
-                    put(each.status, at, _HAS_MATCHED, stream, larger=True)
-            yield from self._output(side, rows, partners)
+            elif self._spec.how == "semi":
+                yield from self._output(self._sides[0], self._newly_matched(rows if is_left else partners), None)
+            else:
+                for each, at in pair:
+                    if each.is_outer:
+                        put(each.status, at, _HAS_MATCHED, stream, larger=True)
+                yield from self._output(side, rows, partners) if makes_pairs(self._spec.how) else ()
+
+    def _newly_matched(self, rows: Words) -> Words:
+        """Mark left rows as matched, and return those that were not."""
+        stream, status, before = self._stream, self._sides[0].status, allocated(rows.count, self._stream)
+        stream.launch(mark_matched, rows.count, rows.count, rows.buffer, status.buffer, status.stride, before.buffer)
+        return picked(rows, where(before, stream, _UNMATCHED, _UNMATCHED), stream)
 
     def _most_pairs(self) -> int:
         return max(self._stream.batch_bytes // sum(side.store.mean_bytes for side in self._sides), 1)
@@ -362,7 +356,7 @@ class _StreamJoiner(BufferingOperator):
             elif (expired := self._expire(side)).count:
                 if side.is_outer:
                     alone = where(picked(side.status, expired, stream), stream, _UNMATCHED, _UNMATCHED)
-                    yield from self._output(side, picked(expired, alone, stream), None)
+                    yield from self._output(side, picked(expired, alone, stream), None) if spec.how != "semi" else ()
                     put(side.status, expired, _EXPIRED, stream)
                 if not spec.needs_time:
                     side.store.clear()
@@ -411,6 +405,8 @@ class _StreamJoiner(BufferingOperator):
 
     def _sweep(self) -> None:
         self._keys.clear()
+        if self._witnessed:
+            self._witnessed.clear()
         for side in self._sides:
             if self._spec.needs_time:
                 side.store.keep(side.by_time.rows())
@@ -470,9 +466,3 @@ class _StreamJoiner(BufferingOperator):
     def _stand_ins(self, stored: StoredBolt) -> StandIns:
         """Format 1 has a copy of a row for each of its windows. Each copy becomes a row of that one window."""
         return {FIRST: LAST, _NEXT: LAST}
-
-
-def _without_nulls(batch: Batch, names: Iterable[str], stream: DeviceStream) -> Batch:
-    for name in names:
-        batch = Batch(batch.rows, batch.columns, batch.words((name,), stream).valid).compact(stream)
-    return batch

@@ -4,6 +4,7 @@ The operator that runs a join is chosen in `planner/rules/operators.py`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -18,27 +19,40 @@ from streamgpu.core.time import Duration, parse_duration
 from streamgpu.dsl import checks
 from streamgpu.dsl.builder import BoltBuilder
 from streamgpu.dsl.checks import Scope
+from streamgpu.dsl.table_versions import join_to_versions
 from streamgpu.expr.resolve import Typed, columns_of
 from streamgpu.formats.table import TableSpout
-from streamgpu.operators.join.stream_join import How
+from streamgpu.operators.join.base import How, makes_pairs
+from streamgpu.operators.join.condition import JoinCondition
 from streamgpu.operators.windows import END, START
 from streamgpu.planner.event_time import require_time
-from streamgpu.planner.graph import Port, schema_of
-from streamgpu.planner.logical import AsOfJoin, IntervalJoin, LookupJoin, RegularJoin, WindowJoin
+from streamgpu.planner.graph import Port, schema_of, with_op
+from streamgpu.planner.join_key import derive_join_key
+from streamgpu.planner.logical import (
+    AsOfJoin,
+    EquiJoin,
+    IntervalJoin,
+    LookupJoin,
+    RegularJoin,
+    UpdatingJoin,
+    WindowJoin,
+)
 from streamgpu.state.layout import BOUND
 
 PerSide = tuple[Any, Any]
 """What an argument such as `on` gives for the left side, and for the right."""
 
 
-def lookup(bolt: BoltBuilder, table: pa.Table | Spout, on: PerSide, how: How, suffix: str) -> Port:
-    who = bolt.who
-    if how == "full":
-        raise mistake(f'{who} cannot tell when a row of a table will never be matched. Use how="inner" or "left".')
+def lookup(bolt: BoltBuilder, table: pa.Table | Spout, on: PerSide, how: How, suffix: str, where: Any = None) -> Port:
+    who, port = bolt.who, bolt.source
+    if how in ("right", "full"):
+        raise mistake(
+            f'{who} cannot tell when a row of a table will never be matched. Use how="inner" or "left", or make the '
+            "table a stream with topology.spout()."
+        )
     spout = table if isinstance(table, Spout) else TableSpout(table)
     right = Scope(who, "the table", checks.schema(spout.schema, "the table's schema"))
-    keys = _paired_keys("on", bolt.scope, right, on)
-    columns = _right_columns(bolt.scope, right, _repeated(*keys), suffix)
+    join = _equi_join(_rows(who, port), right, on, how, suffix, where, port.is_updating)
     primary_key = None
     if keyed := spout.as_keyed_table():
         spout, key = keyed
@@ -49,11 +63,18 @@ def lookup(bolt: BoltBuilder, table: pa.Table | Spout, on: PerSide, how: How, su
             f"rows of this {type(spout).__name__} would pile up for ever. To join it by time, make it a stream "
             "with topology.spout(), and use within= or join_asof()."
         )
-    step = LookupJoin(how, *keys, columns, spout, primary_key, _has_each_key_once(table, keys[1]))
-    schema = _schema(bolt, columns)
-    if step.is_row_wise(bolt.parallelism, bolt.device):  # Its input may be updating, and `_op` then stays last.
-        schema = pa.schema(sorted(schema, key=lambda field: field.name == OP))
-    return bolt.add(step, schema)
+    if port.is_updating and not spout.bounded:
+        raise mistake(
+            f"{who} looks up {port}, which is updating, in a table that changes. So a retraction could miss the match "
+            "that its row had. Make the table a stream, with topology.spout(...).as_changelog(key=...), and join that."
+        )
+    is_single = _has_each_key_once(table, join.right_keys) or not (makes_pairs(how) or isinstance(table, Spout))
+    step = LookupJoin(**vars(join), table=spout, primary_key=primary_key, unique_keys=is_single)
+    if port.is_updating:
+        return bolt.add(replace(step, key=derive_join_key(step, [port])), with_op(_schema(join)))
+    if step.is_row_wise(bolt.parallelism, bolt.device):  # An `_op` column stays last.
+        return bolt.add(step, pa.schema(sorted(_schema(join), key=lambda field: field.name == OP)))
+    return bolt.add(step, _schema(join))
 
 
 def streams(
@@ -65,25 +86,45 @@ def streams(
     between_us: tuple[int, int] | None,
     window: Any,
     unbounded: bool,
+    where: Any = None,
 ) -> Port:
-    ports, right = (bolt.source, other), Scope.of(bolt.who, other)
-    keys = _paired_keys("on", bolt.scope, right, on)
+    who, ports = bolt.who, (bolt.source, other)
     if window is not None:
         checks.fixed_window(window, "a window join")
-    right_is_table = how != "full" and bolt.source.has_time and other.time.is_table
-    if between_us is not None or window is not None:
-        for port in ports:
+    has_bound = between_us is not None or window is not None
+    right_is_table = how not in ("right", "full") and bolt.source.has_time and other.time.is_table
+    endless = [port for port in ports if not (port.time.bounded or port.is_updating)]
+    # With no end to wait for, a row is shown alone until a partner comes.
+    takes_back = bool(endless) and how != "inner" and not has_bound and not right_is_table
+    is_updating = takes_back or any(port.is_updating for port in ports)
+    join = _equi_join(*(_rows(who, port) for port in ports), on, how, suffix, where, is_updating)
+    bounds = bounds_to_add(_schema(join)) if window else []
+    schema = pa.schema([*bounds, *_schema(join)])
+    closes = has_bound and not any(port.time.revised for port in ports)
+    for port in ports if has_bound else ():
+        if closes or not port.time.stamped:
             require_time(port, "a window join" if window else "an interval join")
-    elif not right_is_table and (endless := [port for port in ports if not port.time.bounded]):
-        _check_endless(bolt.who, endless[0], how, unbounded, table_would_do=other.time.bounded)
-    columns = _right_columns(bolt.scope, right, () if how == "full" else _repeated(*keys), suffix)
-    schema = _schema(bolt, columns)
+    if endless and not unbounded and not closes and (is_updating or not right_is_table):
+        raise mistake(_why_endless(who, endless[0], ports, how))
+    step: EquiJoin
+    if is_updating:
+        checks.column_names([*schema.names, OP], who)
+        step = UpdatingJoin(
+            **vars(join),
+            between_us=between_us,
+            window=window,
+            adds_bounds=bool(bounds),
+            closes=closes,
+            time_from=_time_from(ports, how),
+        )
+        return bolt.add(replace(step, key=derive_join_key(step, ports)), with_op(schema), other)
     if window is not None:
-        bounds = bounds_to_add(schema)
-        return bolt.add(WindowJoin(how, *keys, columns, window, bool(bounds)), pa.schema([*bounds, *schema]), other)
-    if between_us is not None:
-        return bolt.add(IntervalJoin(how, *keys, columns, between_us), schema, other)
-    return bolt.add(RegularJoin(how, *keys, columns, right_is_table), schema, other)
+        step = WindowJoin(**vars(join), window=window, adds_bounds=bool(bounds))
+    elif between_us is not None:
+        step = IntervalJoin(**vars(join), between_us=between_us)
+    else:
+        step = RegularJoin(**vars(join), right_is_table=right_is_table)
+    return bolt.add(step, schema, other)
 
 
 def as_of(
@@ -97,16 +138,23 @@ def as_of(
     tolerance: Duration | None,
     unbounded: bool,
 ) -> Port:
-    who, ports, right = bolt.who, (bolt.source, other), Scope.of(bolt.who, other)
-    for port in ports:
+    who, ports, left, right = bolt.who, (bolt.source, other), bolt.scope, _rows(bolt.who, other)
+    if bolt.source.is_updating:
+        raise mistake(
+            f"{who} has {bolt.source} on its left, which is updating: a retraction could come after the right rows "
+            "of its time were forgotten. For the right rows as they stand now, use join()."
+        )
+    if other.is_updating and forward:
+        raise mistake(f'{who} finds the row of {other} that is in force, so it cannot have strategy="forward".')
+    for port in ports[:1] if other.is_updating else ports:
         require_time(port, "an as-of join")
-    keys = ([], []) if by[0] is None else _paired_keys("by", bolt.scope, right, by)
+    keys = ([], []) if by[0] is None else _paired_keys("by", left, right, by)
     dropped = _repeated(*keys)
     if on[0] is not None:
         left_time, right_time = _time_column(who, bolt.source, on[0]), _time_column(who, other, on[1])
         dropped |= _repeated([left_time], [right_time]) if left_time.path == right_time.path else set()
     tolerance_us = checks.optional_duration(tolerance, "tolerance", allow_zero=True)
-    if tolerance_us is None and not all(port.time.bounded for port in ports):
+    if tolerance_us is None and not other.is_updating and not all(port.time.bounded for port in ports):
         if forward:
             raise mistake(f'{who} could wait for ever for a later row. Say how long, as in tolerance="1m".')
         if keys[0] and not unbounded:
@@ -114,8 +162,11 @@ def as_of(
                 f"{who} would keep the latest row of every key for ever. Say how old a match may be, as in "
                 'tolerance="1h". If the keys are few, pass unbounded=True.'
             )
-    columns = _right_columns(bolt.scope, right, dropped, suffix)
-    return bolt.add(AsOfJoin(how, *keys, columns, forward, tolerance_us), _schema(bolt, columns), other)
+    columns = _right_columns(who, left.schema.names, right, dropped, suffix)
+    join = AsOfJoin(how, *keys, columns_of(left.schema), columns, None, forward, tolerance_us)
+    if other.is_updating:
+        join, other = join_to_versions(bolt, join, other)
+    return bolt.add(join, _schema(join), other)
 
 
 def per_side(who: str, names: tuple[str, str, str], both: Any, left: Any, right: Any) -> PerSide:
@@ -183,29 +234,81 @@ def _repeated(left_keys: Sequence[Typed], right_keys: Sequence[Typed]) -> set[st
     return {right.path[0] for left, right in pairs if left.path and right.path and len(right.path) == 1}
 
 
-def _right_columns(left: Scope, right: Scope, dropped: Iterable[str], suffix: str) -> dict[str, Typed]:
+def _rows(who: str, port: Port) -> Scope:
+    return Scope(who, str(port), port.row_schema)
+
+
+def _equi_join(left: Scope, right: Scope, on: PerSide, how: How, suffix: str, where: Any, updating: bool) -> EquiJoin:
+    """Resolve what every kind of `join` has: its keys, its columns and its condition."""
+    keys, left_columns = _paired_keys("on", left, right, on), columns_of(left.schema)
+    if how == "right":
+        left_columns = {name: each for name, each in left_columns.items() if name not in _repeated(*keys[::-1])}
+    dropped, taken = () if how in ("right", "full") else _repeated(*keys), [*left_columns, *[OP] * updating]
+    is_named = makes_pairs(how) or where is not None
+    right_columns = _right_columns(left.who, taken, right, dropped, suffix) if is_named else {}
+    condition = None if where is None else _condition(left, right, (left_columns, right_columns), suffix, where)
+    return EquiJoin(how, *keys, left_columns, right_columns if makes_pairs(how) else {}, condition)
+
+
+def _right_columns(
+    who: str, taken: Sequence[str], right: Scope, dropped: Iterable[str], suffix: str
+) -> dict[str, Typed]:
     if not isinstance(suffix, str):
-        raise mistake(f"{left.who} needs a string for suffix=, not {suffix!r}.")
+        raise mistake(f"{who} needs a string for suffix=, not {suffix!r}.")
     kept = [(name, typed) for name, typed in columns_of(right.schema).items() if name not in dropped]
-    named = [(name + suffix * (name in left.schema.names), typed) for name, typed in kept]
-    checks.column_names([*left.schema.names, *(name for name, _ in named)], left.who)
+    named = [(name + suffix * (name in taken), typed) for name, typed in kept]
+    checks.column_names([*dict.fromkeys(taken), *(name for name, _ in named)], who)
     return dict(named)
 
 
-def _schema(bolt: BoltBuilder, right_columns: Mapping[str, Typed]) -> pa.Schema:
-    return schema_of({**columns_of(bolt.source.schema), **right_columns})
-
-
-def _check_endless(who: str, source: Port, how: How, unbounded: bool, *, table_would_do: bool) -> None:
-    bound = 'Bound it in time, with within="1m", between=("0s", "1h") or window=sg.tumbling("1m").'
-    table = " To look rows up in a file or table, pass its spout itself: join(FileSpout(...), on=...)." * table_would_do
-    if how != "inner":
-        raise mistake(f"{who} could never tell that a row has no match, as {source} is unbounded. {bound}{table}")
-    if not unbounded:
+def _condition(
+    left: Scope, right: Scope, paired: Sequence[Mapping[str, Typed]], suffix: str, where: Any
+) -> JoinCondition:
+    """It reads the columns of a pair by their names in the output, and the keys that are left out of that too."""
+    sides = [dict(side) for side in paired]
+    for scope, side in zip((left, right), sides, strict=True):
+        shown = {typed.path for typed in side.values()}
+        for name, typed in columns_of(scope.schema).items():
+            free = [each for each in (name, name + suffix)[: 1 + (scope is right)] if each not in sides[0] | sides[1]]
+            if typed.path not in shown and free:
+                side[free[0]] = typed
+    predicate = Scope(left.who, "a pair of its rows", schema_of(sides[0] | sides[1])).expression(where)
+    if not (pa.types.is_boolean(predicate.type) or pa.types.is_null(predicate.type)):
         raise mistake(
-            f"{who} would keep every row for ever, as {source} is unbounded. {bound}{table} If that is what "
-            "you want, pass unbounded=True."
+            f"{left.who} needs a condition for where=, but {predicate} is {predicate.type}. Compare it with something."
         )
+    read = {path[0] for path in predicate.paths}
+    ours, theirs = ({name: typed for name, typed in side.items() if name in read} for side in sides)
+    return JoinCondition(predicate, (ours, theirs))
+
+
+def _schema(join: EquiJoin) -> pa.Schema:
+    return schema_of({**join.left_columns, **join.right_columns})
+
+
+def _time_from(ports: Sequence[Port], how: How) -> tuple[int, ...]:
+    """Return the inputs whose times an updating join's rows take the later of. One alone must be in every row."""
+    stamped = tuple(input for input, port in enumerate(ports) if port.time.stamped)
+    if not makes_pairs(how):
+        return (0,)
+    return stamped if (stamped, how) in [((0,), "inner"), ((0,), "left"), ((1,), "inner"), ((1,), "right")] else (0, 1)
+
+
+def _why_endless(who: str, source: Port, ports: Sequence[Port], how: How) -> str:
+    left, right = ports
+    if right.is_updating:
+        ways = f" To give each row the partner that {right} had at the row's time, use join_asof()."
+    elif left.is_updating:
+        ways = " If its rows replace one another, say so with as_changelog(key=...)."
+    else:
+        ways = ' Bound it in time, with within="1m", between=("0s", "1h") or window=sg.tumbling("1m").'
+        table = " To look rows up in a file or table, pass its spout itself: join(FileSpout(...), on=...)."
+        ways += table * right.time.bounded
+    waits = "" if how == "inner" else "could never tell that a row has no match, and "
+    return (
+        f"{who} {waits}would keep every row for ever, as {source} is unbounded.{ways} If that is what you want, "
+        "pass unbounded=True."
+    )
 
 
 def _time_column(who: str, port: Port, given: Any) -> Typed:
@@ -221,7 +324,7 @@ def _time_column(who: str, port: Port, given: Any) -> Typed:
     return typed
 
 
-def _has_each_key_once(table: Any, keys: list[Typed]) -> bool:
+def _has_each_key_once(table: Any, keys: Sequence[Typed]) -> bool:
     """False where that cannot be told without reading it. Arrow would take 0.0 and -0.0 for two keys."""
     names = [typed.path[0] for typed in keys if typed.path and len(typed.path) == 1]
     plain = not any(pa.types.is_floating(each.type) or pa.types.is_dictionary(each.type) for each in keys)

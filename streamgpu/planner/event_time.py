@@ -9,6 +9,7 @@ from streamgpu.planner.logical import (
     ApplyChanges,
     AsOfJoin,
     Deduplicate,
+    EquiJoin,
     LookupJoin,
     Process,
     Read,
@@ -17,6 +18,7 @@ from streamgpu.planner.logical import (
     Select,
     TopN,
     Union,
+    UpdatingJoin,
     Where,
 )
 
@@ -70,6 +72,10 @@ def _revises(node: Node) -> bool:
             return trigger.window is None
         case TopN(window=window):
             return window is None
+        case UpdatingJoin(closes=closes):
+            return not closes
+        case LookupJoin():
+            return False
     return node.is_stateful
 
 
@@ -79,6 +85,8 @@ def _time_columns(node: Node) -> frozenset[Path]:
         case Union():
             return frozenset.intersection(*known)
         case Where() | Deduplicate() | LookupJoin() | RegularJoin(right_is_table=True) | AsOfJoin(forward=False):
+            return known[0]
+        case EquiJoin(how="semi" | "anti") | UpdatingJoin(time_from=(0,)):
             return known[0]
         case Select(columns=columns) | RollingFeatures(results=columns) | ApplyChanges(columns, timed=True):
             copied = [(name, typed.path) for name, typed in columns.items() if typed.path]

@@ -27,6 +27,7 @@ from streamgpu.planner.logical import (
     RegularJoin,
     Relational,
     Step,
+    UpdatingJoin,
     Where,
     Write,
 )
@@ -132,6 +133,8 @@ class Node:
                 return []
             case RegularJoin(right_is_table=True):
                 return [self.inputs[0]]
+            case UpdatingJoin(between_us=None, window=None, time_from=inputs):
+                return [self.inputs[input] for input in inputs]
         return list(self.inputs)
 
     @property

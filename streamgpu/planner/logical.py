@@ -6,7 +6,7 @@ Every expression here is resolved against the schema of the input that it reads.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.sink import Sink
@@ -17,7 +17,8 @@ from streamgpu.operators.aggregate.functions import AggregateFunction
 from streamgpu.operators.aggregate.spec import Trigger
 from streamgpu.operators.changes.upserts import PartialRows
 from streamgpu.operators.event_time import EventTime
-from streamgpu.operators.join.stream_join import How
+from streamgpu.operators.join.base import How
+from streamgpu.operators.join.condition import JoinCondition
 from streamgpu.operators.python.device_bolt import DeviceBolt
 from streamgpu.operators.spec import StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
@@ -79,14 +80,27 @@ class Union:
 
 
 @dataclass(frozen=True)
+class JoinKey:
+    """The columns that tell the rows of a join's updating output apart."""
+
+    columns: tuple[str, ...]
+    in_order: bool
+    """Whether a key's old row is always retracted before its new row is inserted."""
+
+
+@dataclass(frozen=True)
 class EquiJoin:
-    """The base of every join. Rows pair on equal keys, and the output has the left columns, then `right_columns`."""
+    """The base of every join. Rows match on equal keys and the `condition`. The left columns come before the right."""
 
     how: How
     left_keys: Sequence[Typed]
     right_keys: Sequence[Typed]
+    left_columns: Mapping[str, Typed]
     right_columns: Mapping[str, Typed]
     """By their names in the output."""
+    condition: JoinCondition | None
+    key: JoinKey | None = field(default=None, kw_only=True)
+    """Set by `derive_join_key` if the output is updating, and has a key."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +111,7 @@ class LookupJoin(EquiJoin):
     primary_key: Typed | None
     """The column by which the table's records replace one another, if they do."""
     unique_keys: bool
-    """Whether the table is known to have each join key once."""
+    """Whether the table is in memory, and no row of the stream can have two results."""
 
     def is_row_wise(self, parallelism: int | None, device: str | None) -> bool:
         """Whether it acts like a projection: a row has one match at most, and need not leave its task to find it."""
@@ -134,6 +148,19 @@ class RegularJoin(EquiJoin):
 
     right_is_table: bool
     """Whether the right stream ends and has no event time, so that the output keeps the left stream's time."""
+
+
+@dataclass(frozen=True)
+class UpdatingJoin(EquiJoin):
+    """A join of two streams that retracts its results as they change. It may have a bound in time."""
+
+    between_us: tuple[int, int] | None
+    window: Window | None
+    adds_bounds: bool
+    closes: bool
+    """Whether it has a bound, and no input's rows change behind the watermark, so that its own do not."""
+    time_from: tuple[int, ...]
+    """The inputs whose times a result takes the later of."""
 
 
 @dataclass(frozen=True)

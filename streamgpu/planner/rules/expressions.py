@@ -71,8 +71,8 @@ def _commutes(node: Node, predicate: Typed) -> bool:
             return is_passed_on and not any(can_fail(typed.term) for typed in columns.values())
         # A table is read when the first row arrives, and only a table in memory cannot fail then.
         case LookupJoin(table=TableSpout()) as join:
-            keys = [*join.left_keys, *join.right_keys]
-            return read.isdisjoint(join.right_columns) and not any(can_fail(typed.term) for typed in keys)
+            computed = [*join.left_keys, *join.right_keys, *([join.condition.predicate] if join.condition else [])]
+            return read.isdisjoint(join.right_columns) and not any(can_fail(typed.term) for typed in computed)
     return False
 
 

@@ -10,6 +10,7 @@ from streamgpu.operators.changes.upserts import Upserts
 from streamgpu.operators.join.asof import AsOf
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.join.stream_join import Join
+from streamgpu.operators.join.updating_join import ChangelogJoin
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.ranking.updating import UpdatingTop
 from streamgpu.operators.sequence.rolling import Rolling
@@ -53,9 +54,10 @@ def _choose_lookup(node: Node, join: logical.LookupJoin) -> Node:
 
     Any other lookup gets a stage of its own, where it can pause in the middle of a hot key's matches.
     """
-    stream = OperatorInput(columns_of(node.inputs[0].source.schema), join.left_keys, timed=False)
+    stream = OperatorInput(join.left_columns, join.left_keys, timed=False)
     table = OperatorInput(join.right_columns, join.right_keys, timed=False)
-    lookup = Lookup(stream, table, join.table, join.primary_key, join.how == "inner")
+    retracts = node.inputs[0].source.is_updating
+    lookup = Lookup(stream, table, join.table, join.primary_key, join.how, join.condition, retracts)
     if join.is_row_wise(node.parallelism, node.device):
         return replace(node, step=Transform(ChainedLookup(lookup)))
     # Each task would read the whole of a changing table, so it gets one task by default.
@@ -65,18 +67,22 @@ def _choose_lookup(node: Node, join: logical.LookupJoin) -> Node:
 
 def _choose_join(node: Node, join: logical.EquiJoin) -> Node:
     first, second = (edge.source for edge in node.inputs)
-    left = OperatorInput(columns_of(first.schema), join.left_keys, first.has_time)
+    left = OperatorInput(join.left_columns, join.left_keys, first.has_time)
     right = OperatorInput(join.right_columns, join.right_keys, second.has_time)
-    spec: AsOf | Join
+    spec: AsOf | Join | ChangelogJoin
     match join:
         case logical.AsOfJoin():
-            spec = AsOf(left, right, join.how == "inner", join.forward, join.tolerance_us)
+            spec = AsOf(left, right, join.how == "inner", join.forward, join.tolerance_us, join.condition)
         case logical.IntervalJoin():
-            spec = Join(left, right, join.how, between_us=join.between_us)
+            spec = Join(left, right, join.how, join.condition, between_us=join.between_us)
         case logical.WindowJoin():
-            spec = Join(left, right, join.how, window=join.window, adds_bounds=join.adds_bounds)
+            spec = Join(left, right, join.how, join.condition, window=join.window, adds_bounds=join.adds_bounds)
         case logical.RegularJoin():
-            spec = Join(left, right, join.how, right_is_table=join.right_is_table)
+            spec = Join(left, right, join.how, join.condition, right_is_table=join.right_is_table)
+        case logical.UpdatingJoin():
+            left, right = replace(left, timed=first.time.stamped), replace(right, timed=second.time.stamped)
+            bound, retracts = (join.between_us, join.window, join.adds_bounds), (first.is_updating, second.is_updating)
+            spec = ChangelogJoin(left, right, join.how, join.condition, *bound, retracts, join.time_from, join.closes)
     return replace(node, step=Operate(spec))
 
 

@@ -22,7 +22,7 @@ def streams():
     ("build", "message"),
     [
         (lambda t, a, b: a.join(b, "key"), 'every row for ever, as spout "a" is unbounded.*within=.*unbounded=True'),
-        (lambda t, a, b: a.join(b, "key", "left", unbounded=True), "never tell that a row has no match"),
+        (lambda t, a, b: a.join(b, "key", "left"), "never tell that a row has no match"),
         (
             lambda t, a, b: t.spout("c", Pushed(SCHEMA)).join(t.spout("d", MemorySpout(TABLE)), "key"),
             "pass its spout itself",
@@ -55,7 +55,7 @@ def streams():
         (lambda t, a, b: a.join(b, "key", between="1s"), "must be two durations"),
         (lambda t, a, b: a.join(b, "key", within="1s", suffix=""), 'two columns named "id"'),
         (lambda t, a, b: a.join(t.spout("c", Pushed(SCHEMA)), "key", within="1s"), 'spout "c" has none'),
-        (lambda t, a, b: a.join(b.top_k(1, by="x"), "key", within="1s"), "is an updating stream"),
+        (lambda t, a, b: a.join(b.top_k(1, by="x"), "key", within="1s"), "every row for ever.*join_asof"),
         (lambda t, a, b: a.join_asof(b, on="key", tolerance="1s"), 'Give on="ts", or leave it out. Keys .* by='),
         (lambda t, a, b: a.join_asof(TABLE), "needs a stream with event time, not Table"),
         (lambda t, a, b: a.unique("key", keep="last", within="1s"), "cannot have both"),
