@@ -60,16 +60,16 @@ class BrokerUnavailable(Exception):
     """Java or Kafka's jars cannot be had on this machine."""
 
 
-def jars():
-    """Return the folder of Kafka's jars. It appears whole or not at all, and processes take turns to fetch it."""
+def jars(name=f"kafka-{VERSION}", pom=_POM):
+    """Return the folder of a pom's jars. It appears whole or not at all, and processes take turns to fetch it."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "streamgpu-tests"
-    folder = home / f"kafka-{VERSION}-{zlib.crc32(_POM.encode()):08x}"
+    folder = home / f"{name}-{zlib.crc32(pom.encode()):08x}"
     home.mkdir(parents=True, exist_ok=True)
     with open(home / "kafka.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.is_dir():
             with tempfile.TemporaryDirectory(dir=home) as work:
-                Path(work, "pom.xml").write_text(_POM)
+                Path(work, "pom.xml").write_text(pom)
                 goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=jars"]
                 _run(["mvn", "--batch-mode", "--quiet", *goal], work)
                 Path(work, "jars").rename(folder)
@@ -119,7 +119,7 @@ class KafkaBroker:
         self._folder = Path(tempfile.mkdtemp(prefix="streamgpu-kafka-"))
         atexit.register(self.__exit__)
         try:
-            if self._first is not self:
+            if self._first is not self and "offsets.topic.replication.factor" not in self._settings:
                 self._first._create_internal_topics()
             self._format()
             self.start()
@@ -277,6 +277,10 @@ class KafkaBroker:
         for listener in ("listener.name.sasl_plaintext", "listener.name.sasl_ssl"):
             lines[f"{listener}.plain.sasl.jaas.config"] = f"{_SECURITY}.plain.PlainLoginModule required {users};"
             lines[f"{listener}.scram-sha-256.sasl.jaas.config"] = f"{_SECURITY}.scram.ScramLoginModule required;"
+        # It takes any unsigned token that has not expired.
+        tokens = f'{_SECURITY}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="{USER}";'
+        lines["listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config"] = tokens
+        lines["listener.name.sasl_plaintext.sasl.enabled.mechanisms"] = "PLAIN,SCRAM-SHA-256,OAUTHBEARER"
         return lines
 
 

@@ -28,6 +28,7 @@ METADATA_TYPES = {
     "partition": pa.int32(),
     "offset": pa.int64(),
     "headers": HEADERS_TYPE,
+    "tombstone": pa.bool_(),
 }
 
 HOST_KERNELS = list_batches, check_batches, find_records, join_payloads
@@ -110,6 +111,8 @@ class KafkaDecoder(Decoder):
         if self._metadata:
             if "offset" in self._metadata:
                 arrays["offset"] = pa.array(offsets)
+            if "tombstone" in self._metadata:
+                arrays["tombstone"] = pa.array(messages.lengths < 0)
             if "partition" in self._metadata:
                 arrays["partition"] = pa.repeat(pa.scalar(partition, pa.int32()), len(offsets))
             columns = batch.columns | {name: ArrowColumn(arrays[part]) for part, name in self._metadata.items()}

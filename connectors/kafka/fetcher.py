@@ -1,5 +1,6 @@
 """Fetches a topic's partitions ahead of their readers, into bounded buffers."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -9,13 +10,14 @@ from streamgpu.connectors.kafka.client import io_thread
 from streamgpu.connectors.kafka.client.cluster import EARLIEST, LATEST, KafkaCluster
 from streamgpu.connectors.kafka.client.errors import OFFSET_OUT_OF_RANGE, RetriableError, failure
 from streamgpu.connectors.kafka.client.fetch import FetchCall, FetchedPartition
-from streamgpu.connectors.kafka.client.position import LogPosition, check_not_truncated, out_of_range
+from streamgpu.connectors.kafka.client.position import LogPosition, LostOffsetsError, check_not_truncated, out_of_range
 from streamgpu.connectors.kafka.client.router import BrokerRoutes, RequestRoute, RequestRouter
-from streamgpu.core.errors import ConnectorError
+from streamgpu.connectors.kafka.settings import ReadOptions
+from streamgpu.core.errors import ConnectorError, TransientError
 from streamgpu.formats.json.decoder import PADDING
 from streamgpu.formats.kafka.compression import MAX_PLAIN_BYTES
 from streamgpu.formats.kafka.index import MAX_OFFSET, Batches, index_batches
-from streamgpu.formats.kafka.table import BOUND, WEIGHT
+from streamgpu.formats.kafka.table import BOUND, SIZE, WEIGHT
 
 BUFFER_BYTES = 64 << 20
 """The most that is buffered, for all partitions together."""
@@ -30,6 +32,9 @@ _MIN_WAIT_MS, _MAX_SHARED_WAIT_MS, _MAX_WAIT_MS = 2, 64, 500
 _FRESH_SECONDS = 3 * _MAX_WAIT_MS / 1000  # How long the end offset that a broker reported is trusted.
 _PAUSED_SECONDS = 3.0  # A partition that is not read for this long gives up its buffer to those that are.
 _SAME_TOPIC_SECONDS = 0.1  # Less than it takes to delete a topic, make it again and refill it.
+_LEADERS_ONLY_SECONDS = 30.0  # After a follower has failed. Its leader may go on naming it for about that long.
+_BATCH_MARGIN, _BATCH_DECAY = 1.125, 0.9
+_log = logging.getLogger("streamgpu")
 
 
 class FetchBuffer(RequestRoute):
@@ -46,6 +51,8 @@ class FetchBuffer(RequestRoute):
         """The last stable offset, as last seen."""
         self.confirmed = MAX_OFFSET, 0.0
         """The partition's end with its open transactions, and when a fetch last said so."""
+        self.may_start_by = 0
+        """Until its first fetch, records below this offset may be deleted with no loss: they are older than the run."""
         self.asked_bytes = 0
         self.starved = False
         """Its reader has found it empty twice since its last fetch, and no partition was read in between."""
@@ -59,6 +66,7 @@ class FetchBuffer(RequestRoute):
         self.arrived: Callable[[], None] = lambda: None
         """Called for the first fetch after its reader has found it empty."""
         self._awaited = False
+        self._skipped_to = 0
         self._lock = threading.Lock()
         self._fetched: deque[tuple[Batches, int]] = deque()
         self._put_bytes = self._taken_bytes = 0
@@ -77,25 +85,36 @@ class FetchBuffer(RequestRoute):
         nbytes = batches.data.size + batches.table.nbytes + _OBJECT_BYTES
         self._put_bytes += nbytes
         self._fetched.append((batches, nbytes))
-        if self._awaited:
-            self._awaited = False
-            self.arrived()
+        self._announce()
+
+    def skip_to(self, offset: int) -> None:
+        """Pass over deleted records. The reader follows once it has taken all that was fetched before them."""
+        self.next_offset, self.next_epoch, self._skipped_to = offset, None, offset
+        self._announce()
 
     def take(self, max_bytes: int) -> list[Batches]:
         with self._lock:
             self.asked_bytes, self.polled_at, self.parked = max_bytes, time.monotonic(), False
             self._awaited = True  # Before looking, so that a fetch which comes now is either seen or reported.
+            skipped_to = min(self._skipped_to, self.stop)  # Before looking too, so that no earlier fetch is missed.
             if taken := self._take(max_bytes):
                 self._awaited = False
                 self.offset, self.epoch = min(taken[-1].next_offset, self.stop), taken[-1].leader_epoch(-1)
+            elif skipped_to > self.offset:
+                self.offset, self.epoch = skipped_to, None
             return taken
 
     def park(self) -> None:
         """Forget what was fetched. No fetch for it may be under way."""
         with self._lock:
             self._fetched.clear()
-            self._taken_bytes, self.parked = self._put_bytes, True
+            self._taken_bytes, self._skipped_to, self.parked = self._put_bytes, 0, True
             self.next_offset, self.next_epoch = self.offset, self.epoch
+
+    def _announce(self) -> None:
+        if self._awaited:
+            self._awaited = False
+            self.arrived()
 
     def _take(self, max_bytes: int) -> list[Batches]:
         """Return whole fetches while they fit, or else the start of the first. A whole one is decoded with no copy."""
@@ -121,7 +140,7 @@ class FetchBuffer(RequestRoute):
 class Fetcher(RequestRouter[FetchBuffer]):
     """The router that keeps each open partition's `FetchBuffer` filled, within `BUFFER_BYTES` for all of them."""
 
-    def __init__(self, cluster: KafkaCluster, buffer_bytes: int) -> None:
+    def __init__(self, cluster: KafkaCluster, options: ReadOptions, buffer_bytes: int) -> None:
         """`buffer_bytes` may lower the bound."""
         super().__init__(cluster)
         self._buffer_bytes = min(buffer_bytes, BUFFER_BYTES)
@@ -129,7 +148,10 @@ class Fetcher(RequestRouter[FetchBuffer]):
         """Replaced and never changed, so that the readers' threads may do so."""
         self._chunks = 0
         self._full = False
-        self._same_topic_until = 0.0
+        self._options = options
+        self._batch_bytes = 0
+        """About the size of the topic's larger record batches."""
+        self._same_topic_until = self._leaders_only_until = 0.0
 
     def take(self, buffer: FetchBuffer, max_bytes: int) -> list[Batches]:
         """For a reader's thread."""
@@ -143,6 +165,15 @@ class Fetcher(RequestRouter[FetchBuffer]):
         if (taken or was_parked or (buffer.starved and not was_starved)) and (buffer.left_out or self._full):
             io_thread.post(self._wake)
         return taken
+
+    def offsets(self) -> dict[int, int]:
+        """Return where each reader stands."""
+        return {number: buffer.offset for number, buffer in self.buffers.items()}
+
+    def retry(self, route: FetchBuffer, reason: str) -> None:
+        if route.replica is not None:
+            route.replica, self._leaders_only_until = None, time.monotonic() + _LEADERS_ONLY_SECONDS
+        super().retry(route, reason)
 
     async def choose(self, broker: BrokerRoutes[FetchBuffer]) -> list[FetchBuffer]:
         while True:
@@ -167,24 +198,53 @@ class Fetcher(RequestRouter[FetchBuffer]):
         all_in = len(routes) == len(broker.routes)
         wait_ms = min(_MIN_WAIT_MS << min(broker.quiet_rounds, 16), _MAX_WAIT_MS if all_in else _MAX_SHARED_WAIT_MS)
         broker.quiet_rounds += 1
-        wanted = [(buffer.number, buffer.next_offset, self._fetch_bytes(buffer)) for buffer in routes]
+        # The broker fills its reply in the order of the request, and sends a batch that is over the size asked for
+        # only to the first partition with data. A share below that size would so get one batch for each round trip.
+        whole = min(round(self._batch_bytes * _BATCH_MARGIN), _REPLY_BYTES)
+        wanted = [(buffer.number, buffer.next_offset, max(self._fetch_bytes(buffer), whole)) for buffer in routes]
         buffers, first = {buffer.number: buffer for buffer in routes}, True
-        request = FetchCall(self._topic, self.cluster.topic_id, wanted, _REPLY_BYTES, wait_ms, PADDING)
+        rack = self._options.rack if time.monotonic() >= self._leaders_only_until else ""
+        request = FetchCall(self._topic, self.cluster.topic_id, wanted, _REPLY_BYTES, wait_ms, PADDING, rack)
         reply = await broker.connection.fetch(request)
-        if request.topic_id and not request.by_id and any(fetched.size for fetched in reply):
-            await self._check_same_topic(broker)
+        if any(fetched.size for fetched in reply):
+            self._batch_bytes = round(self._batch_bytes * _BATCH_DECAY)
+            if request.topic_id and not request.by_id:
+                await self._check_same_topic(broker)
         for fetched in reply:
             buffer = buffers[fetched.partition]
             if buffer.broker is broker:  # Else it was closed meanwhile.
                 try:
                     await self._receive(broker, buffer, fetched, first)
+                    if buffer.broker is broker:
+                        self._reroute(broker, buffer, fetched.replica)
                     buffer.backoff = None
                 except RetriableError as error:
                     if buffer.broker is broker:
                         self.retry(buffer, str(error))
+                except LostOffsetsError as error:
+                    if not self._options.skips_lost:
+                        raise
+                    # The log was cut. A reader cannot go back over offsets that it has returned, but a new one can.
+                    raise TransientError(f"{error.loss} The next run reads on from where it was cut.") from None
             first = first and fetched.size == 0
         if not all_in and not first:
             broker.quiet_rounds = 0
+
+    def _reroute(self, broker: BrokerRoutes[FetchBuffer], buffer: FetchBuffer, preferred: int | None) -> None:
+        """Move a partition to the replica that its leader prefers, or away from one that is no longer fit to serve it.
+
+        A broker that has lost the lead, or has fallen behind, still answers fetches, with less than the whole log.
+        """
+        in_sync, here = self.cluster.in_sync.get(buffer.number, {}), broker.connection.address
+        if preferred is not None:
+            if preferred not in in_sync:
+                raise RetriableError(f"its leader prefers broker {preferred}, which is not known to be in sync")
+            buffer.replica = in_sync[preferred]
+        elif buffer.replica is not None and buffer.replica not in in_sync.values():
+            buffer.replica = None
+        if (buffer.replica or self.cluster.leaders.get(buffer.number) or here) != here:
+            self.remove(buffer)
+            self.add(buffer)
 
     async def _check_same_topic(self, broker: BrokerRoutes[FetchBuffer]) -> None:
         """After a fetch by name, which would also be answered from a new topic of that name."""
@@ -220,10 +280,13 @@ class Fetcher(RequestRouter[FetchBuffer]):
     ) -> None:
         """`first` tells that no partition before it in the reply had data."""
         if fetched.error == OFFSET_OUT_OF_RANGE:
-            raise await self._out_of_range(broker, buffer)
+            await self._find_in_range(broker, buffer)
+            return
         if fetched.error:
             raise failure(fetched.error, f'read partition {buffer.number} of topic "{self._topic}"')
-        buffer.end = max(buffer.end, fetched.end)
+        if fetched.replica is not None:
+            return
+        buffer.end, buffer.may_start_by = max(buffer.end, fetched.end), 0
         buffer.confirmed = max(buffer.end, fetched.high), time.monotonic()
         if fetched.data is None:
             if fetched.high <= buffer.next_offset < buffer.stop < MAX_OFFSET:  # A new leader may say so for a moment.
@@ -234,16 +297,15 @@ class Fetcher(RequestRouter[FetchBuffer]):
         batches, problem = index_batches(fetched.data, fetched.size, buffer.next_offset, buffer.stop, fetched.aborted)
         if batches is not None:
             if buffer.next_epoch is not None and batches.leader_epoch(0) != buffer.next_epoch:
-                ends = await broker.connection.epoch_ends([buffer.number], buffer.next_epoch)
+                ends = await self.cluster.epoch_ends(buffer.next_epoch, [buffer.number])
                 if buffer.broker is not broker:
                     return
                 reached = LogPosition(buffer.next_offset, buffer.next_epoch)
                 check_not_truncated(self._topic, buffer.number, reached, ends[buffer.number])
             buffer.next_offset, buffer.next_epoch = batches.next_offset, batches.leader_epoch(-1)
             buffer.put(batches)
-            # The broker fills its reply in the order of the request, and sends a batch that is over the size asked
-            # for only to the first partition with data. So those that were served go to the back.
-            broker.routes[buffer.number] = broker.routes.pop(buffer.number)
+            self._batch_bytes = max(self._batch_bytes, batches.totals[SIZE] // len(batches.table))
+            broker.routes[buffer.number] = broker.routes.pop(buffer.number)  # To the back, for fairness.
             if buffer.nbytes >= 2 * self._fetch_bytes(buffer):
                 broker.quiet_rounds = 0
         if problem:
@@ -254,7 +316,20 @@ class Fetcher(RequestRouter[FetchBuffer]):
         if buffer.next_offset >= buffer.stop:
             self.remove(buffer)
 
-    async def _out_of_range(self, broker: BrokerRoutes[FetchBuffer], buffer: FetchBuffer) -> ConnectorError:
+    async def _find_in_range(self, broker: BrokerRoutes[FetchBuffer], buffer: FetchBuffer) -> None:
+        """After an answer that the offset is out of range: move on to the log's start if that is allowed, or raise."""
         offset, number = buffer.next_offset, buffer.number
-        start, end = [(await broker.connection.offsets([number], edge))[number].offset for edge in (EARLIEST, LATEST)]
-        return out_of_range(self._topic, number, offset, start, end)
+        start, end = [(await self.cluster.offsets(edge, [number]))[number].offset for edge in (EARLIEST, LATEST)]
+        if start <= offset <= end:
+            raise RetriableError(
+                f"the broker at {broker.connection.address} lacks offset {offset}, which its leader has"
+            )
+        if offset > end or start > buffer.may_start_by:
+            error = out_of_range(self._topic, number, offset, start, end)
+            if offset > end or not self._options.skips_lost:
+                raise error
+            _log.warning('%s Going on without them (if_lost="skip").', error.loss)
+        if buffer.broker is broker:
+            buffer.skip_to(start)
+            if start >= buffer.stop:
+                self.remove(buffer)

@@ -1,7 +1,4 @@
-"""One run's view of a topic: where its partitions start and end, their readers, and its consumer group.
-
-Offsets are copied to the group for tools that show lag. They are never read back.
-"""
+"""One run's view of a topic: where its partitions start and end, their readers, and its consumer group."""
 
 import asyncio
 import logging
@@ -16,84 +13,31 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamgpu.connectors.kafka.client import io_thread
-from streamgpu.connectors.kafka.client.cluster import EARLIEST, GROUP, LATEST, BrokerCoordinator, KafkaCluster
-from streamgpu.connectors.kafka.client.connection import BrokerConnection
+from streamgpu.connectors.kafka.client.cluster import EARLIEST, LATEST, KafkaCluster
 from streamgpu.connectors.kafka.client.errors import RetriableError
-from streamgpu.connectors.kafka.client.position import LogPosition, check_not_truncated, out_of_range, parse_position
+from streamgpu.connectors.kafka.client.position import (
+    LogPosition,
+    LostOffsetsError,
+    check_not_truncated,
+    out_of_range,
+    parse_position,
+)
 from streamgpu.connectors.kafka.decoder import HOST_KERNELS, KafkaChunk, read_chunk
 from streamgpu.connectors.kafka.fetcher import FetchBuffer, Fetcher
 from streamgpu.connectors.kafka.formats.base import NoSampleError
-from streamgpu.connectors.kafka.settings import ClientSettings
-from streamgpu.core.errors import ConnectorError, TransientError
+from streamgpu.connectors.kafka.group import OffsetCommitter
+from streamgpu.connectors.kafka.settings import ClientSettings, ReadOptions
+from streamgpu.core.errors import ConnectorError
 from streamgpu.core.spout import Partition, Position
-from streamgpu.core.time import SECOND_US
 from streamgpu.devices.cpu import CPU, HOST
 from streamgpu.formats.kafka.index import MAX_OFFSET, USUAL_EXPANSION
 from streamgpu.formats.messages import Messages
 
-# A checkpoint waits for the answer, since the process may end next. After a failure it hardly waits.
-_WAIT_SECONDS, _FAILING_WAIT_SECONDS = 3.0, 0.05
-_COMMIT_RETRY_US = 5 * SECOND_US
-_log = logging.getLogger("streamgpu")
-
-
 _WATCH_SECONDS = 1.0
-
-
 _MESSAGES, _BYTES = 10_000, 16 << 20
 """For all partitions together."""
 _PAUSE_SECONDS = 0.005
-
-
-class OffsetCommitter:
-    """The sender of a spout's offsets to one consumer group. A failure to send them never stops the job."""
-
-    def __init__(self, cluster: KafkaCluster, name: str) -> None:
-        self._name = name
-        self._topic = cluster.settings.topic
-        self._coordinator = BrokerCoordinator(cluster, GROUP, name)
-        self._unsent: Mapping[int, int] | None = None
-        self._sending: asyncio.Task[None] | None = None
-        self._failing = False
-
-    def commit(self, offsets: Mapping[int, int]) -> None:
-        """A failure is a warning, once until a commit has succeeded again."""
-        io_thread.run(self._commit(offsets))
-
-    async def _commit(self, offsets: Mapping[int, int]) -> None:
-        self._unsent = offsets
-        if self._sending is None or self._sending.done():
-            self._sending = asyncio.create_task(self._send())
-        await asyncio.wait([self._sending], timeout=_FAILING_WAIT_SECONDS if self._failing else _WAIT_SECONDS)
-        if self._sending.done():
-            self._sending.result()
-        else:
-            self._warn(f"{self._coordinator.reason}.")
-
-    async def _send(self) -> None:
-        try:
-            while self._unsent is not None:
-                offsets, self._unsent = self._unsent, None
-                await self._send_one(offsets)
-        finally:
-            self._coordinator.close()  # A spout is not told when its run is over, so it keeps no connection.
-
-    async def _send_one(self, offsets: Mapping[int, int]) -> None:
-        try:
-            await self._coordinator.ask(
-                lambda connection: connection.commit_offsets(self._name, offsets), _COMMIT_RETRY_US, quiet=True
-            )
-            self._failing = False
-        except TransientError:
-            self._warn(f"{self._coordinator.reason}.")
-        except ConnectorError as error:
-            self._warn(f"{error} Set group= to another name, or to False.")
-
-    def _warn(self, reason: str) -> None:
-        if not self._failing:
-            message = 'Group "%s" does not show how far Kafka topic "%s" has been read, which does the job no harm: %s'
-            _log.warning(message, self._name, self._topic, reason)
-        self._failing = True
+_log = logging.getLogger("streamgpu")
 
 
 @dataclass(frozen=True)
@@ -143,9 +87,7 @@ class TopicOffsets:
 
     async def find_epoch_ends(self, epoch: int) -> dict[int, int]:
         """Ask about every partition at once, since most will have been read up to the same epoch."""
-        ends = await self._cluster.ask_leaders(
-            self.ranges, lambda connection, numbers: connection.epoch_ends(numbers, epoch)
-        )
+        ends = await self._cluster.epoch_ends(epoch, self.ranges)
         self.epoch_ends = self.epoch_ends | {epoch: ends}
         return ends
 
@@ -153,28 +95,28 @@ class TopicOffsets:
         """Add new partitions for ever. It ends only with an error, such as that the topic was made again."""
         while True:
             # Another broker is tried after a failure. If none can be reached, it is for the fetches to say so.
-            connection = BrokerConnection(random.choice(self._cluster.brokers), self._cluster.settings)
-            with closing(connection), suppress(RetriableError):
+            address = random.choice(self._cluster.brokers)
+            with suppress(RetriableError):
                 while True:
                     await asyncio.sleep(_WATCH_SECONDS)
-                    await self._cluster.refresh_from(connection)
+                    with self._cluster.connections.lend(address) as connection:
+                        await self._cluster.refresh_from(connection)
                     await self.add_new()
 
 
 class TopicReader:
-    """One run's view of a topic. Making one lists the topic. It has connections only while a partition is open."""
+    """One run's view of a topic. Making one lists the topic. It keeps connections while a partition is open."""
 
-    def __init__(self, settings: ClientSettings, start: str | int, bounded: bool) -> None:
-        """`start` is "earliest", "latest" or epoch milliseconds."""
+    def __init__(self, settings: ClientSettings, options: ReadOptions) -> None:
         cluster = self._cluster = KafkaCluster(settings, create_topic=False)
         self._topic = settings.topic
-        self._start = start
-        self._bounded = bounded
+        self._options = options
+        self._start, self._bounded = options.start, options.bounded
         self._offsets = TopicOffsets(cluster)
         self._fetchers: list[Fetcher] = []
         self._groups: dict[str, OffsetCommitter] = {}
         self._lock = threading.Lock()
-        io_thread.run(cluster.start(lambda: self._offsets.add(cluster.leaders, start)))
+        io_thread.run(cluster.start(lambda: self._offsets.add(cluster.leaders, self._start)))
 
     @property
     def watching(self) -> bool:
@@ -200,12 +142,17 @@ class TopicReader:
         offsets = self._range(name)
         return self.position(min(offsets.start, max(offsets.first, offsets.end - count)))
 
-    def open(self, name: str, position: Position | None, buffer_bytes: int = sys.maxsize) -> "PartitionReader":
+    def open(
+        self, name: str, position: Position | None, buffer_bytes: int = sys.maxsize, group: str | None = None
+    ) -> "PartitionReader":
+        """`group`, if given, is told all the time how far the partition has been read."""
         stored = None if position is None else self._parse(position)
         self._range(name)
         number = int(name)
         if not self._bounded:
             self._bring_up_to_date(number)
+        if stored is not None and self._options.skips_lost:
+            stored = self._back_to_cut(number, stored)
         offsets = self._range(name)
         offset, epoch = stored or (offsets.start, offsets.epoch if offsets.start > offsets.first else None)
         if self._bounded and offset > offsets.end:  # Another process may have listed the topic later, and read further.
@@ -220,11 +167,15 @@ class TopicReader:
         buffer = FetchBuffer(
             number, LogPosition(offset, epoch), offsets.end if self._bounded else MAX_OFFSET, offsets.end
         )
+        if stored is None and offset == offsets.first and self._start != "latest":
+            buffer.may_start_by = offsets.end
         with self._lock:
             # A request can name a partition only once, so a second reader of it needs connections of its own.
             fetcher = next((each for each in self._fetchers if number not in each.buffers and not each.error), None)
             if fetcher is None:
-                self._fetchers.append(fetcher := Fetcher(self._cluster, buffer_bytes))
+                self._fetchers.append(fetcher := Fetcher(self._cluster, self._options, buffer_bytes))
+                if group is not None:
+                    io_thread.post(fetcher.spawn, self._committer(group).follow(fetcher.offsets))
                 if not self._bounded:
                     io_thread.post(fetcher.spawn, self._offsets.watch())
             fetcher.buffers = fetcher.buffers | {number: buffer}
@@ -233,9 +184,8 @@ class TopicReader:
         return PartitionReader(self, fetcher, buffer)
 
     def commit(self, group: str, positions: Mapping[str, Position]) -> None:
-        if group not in self._groups:
-            self._groups[group] = OffsetCommitter(self._cluster, group)
-        self._groups[group].commit({int(name): self._parse(position).offset for name, position in positions.items()})
+        offsets = {int(name): self._parse(position).offset for name, position in positions.items()}
+        io_thread.run(self._committer(group).commit(offsets))
 
     def release(self, fetcher: Fetcher, buffer: FetchBuffer) -> None:
         with self._lock:
@@ -247,6 +197,27 @@ class TopicReader:
                 return
             self._fetchers.remove(fetcher)
         io_thread.run(fetcher.close())
+
+    def _committer(self, group: str) -> OffsetCommitter:
+        return self._groups.get(group) or self._groups.setdefault(group, OffsetCommitter(self._cluster, group))
+
+    def _back_to_cut(self, number: int, stored: LogPosition) -> LogPosition:
+        """Return `stored`, or if the log has since lost its end, the offset from which it differs."""
+        if stored.offset > self._offsets.ranges[number].end:
+            io_thread.run(self._cluster.start(self._offsets.update_ends))
+        offsets = self._offsets.ranges[number]
+        try:
+            cut = offsets.end
+            if stored.epoch not in (None, offsets.epoch) and stored.offset > offsets.first:
+                assert stored.epoch is not None
+                cut = self._epoch_ends(stored.epoch)[number]
+                check_not_truncated(self._topic, number, stored, cut)
+            if stored.offset > offsets.end:
+                raise out_of_range(self._topic, number, stored.offset, offsets.first, offsets.end)
+        except LostOffsetsError as error:
+            stored = LogPosition(max(offsets.first, min(cut, offsets.end)))
+            _log.warning('%s Reading on from offset %d (if_lost="skip").', error.loss, stored.offset)
+        return stored
 
     def _parse(self, position: Position) -> LogPosition:
         return parse_position(position, self._topic, self._cluster.topic_id)
@@ -318,7 +289,7 @@ class PartitionReader(Partition):
 def sample_values(settings: ClientSettings, start: str | int) -> list[bytes]:
     """Return values from where the spout will start, or from just before the end if it starts there."""
     CPU.prepare(HOST_KERNELS)
-    topic = TopicReader(settings, start, bounded=True)
+    topic = TopicReader(settings, ReadOptions(start, bounded=True))
     names = topic.names
     most, most_bytes = -(-_MESSAGES // len(names)), _BYTES // len(names)
     sample: list[bytes] = []

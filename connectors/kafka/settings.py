@@ -4,11 +4,13 @@ import re
 import ssl
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from streamgpu.core.errors import TopologyError, suggest
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration, parse_duration
+
+FormatName = Literal["json", "avro", "protobuf", "arrow", "raw", "text"]
 
 _TOPIC = re.compile(r"[A-Za-z0-9._-]{1,249}")
 _SERVER = re.compile(r"(?:\[([0-9A-Za-z:.%]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63}\.?))(?::(\d{1,5}))?", re.ASCII)
@@ -23,8 +25,9 @@ _NEEDED_BY_MECHANISM = {
     "OAUTHBEARER": ("sasl_oauth_token_provider",),
 }
 _ARGUMENTS = (
-    *("retry_for", "metadata", "start", "stop", "group", "guarantee", "transaction_timeout"),
-    *("format", "registry", "subject", "message_schema"),
+    *("retry_for", "metadata", "start", "stop", "group", "client_rack", "if_lost"),
+    *("guarantee", "transaction_timeout", "transactional_id_prefix", "mode", "compression", "headers", "timestamp"),
+    *("format", "registry", "subject", "message_schema", "key", "key_format", "key_subject", "key_schema"),
 )
 _TYPES: dict[str, type] = {
     "client_id": str,
@@ -47,6 +50,17 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Which of a topic's messages a spout reads, and from which replicas."""
+
+    start: str | int
+    """The text "earliest" or "latest", or epoch milliseconds."""
+    bounded: bool
+    rack: str = ""
+    skips_lost: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,28 +2,43 @@
 
 import copy
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pyarrow as pa
 
-from streamgpu.columns.column import Kind, kind_of
+from streamgpu.columns.batch import OP
 from streamgpu.connectors.kafka.client import io_thread
 from streamgpu.connectors.kafka.formats.builtin import make_format
 from streamgpu.connectors.kafka.formats.registry import SchemaRegistry
-from streamgpu.connectors.kafka.settings import check_settings
+from streamgpu.connectors.kafka.keys import KeyFormat, MessageKey
+from streamgpu.connectors.kafka.outgoing import EncodedRows, MessageEncoder, MessageLayout
+from streamgpu.connectors.kafka.settings import FormatName, check_settings
+from streamgpu.connectors.kafka.upserts import UpsertBuffer
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import SchedulingTraits
-from streamgpu.core.errors import GO_BACK, ConnectorError, TopologyError, suggest
+from streamgpu.core.errors import GO_BACK, ConnectorError, TopologyError
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.time import MILLISECOND_US, Duration, parse_duration
+from streamgpu.expr.arguments import check_choice
+from streamgpu.formats.kafka.compression import CODEC_NUMBERS
+from streamgpu.formats.kafka.layout import PLAIN
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka.producer import Producer
     from streamgpu.connectors.kafka.transactions import TransactionManager
 
-_GUARANTEES = "exactly_once", "at_least_once"
+Mode = Literal["append", "upsert"]
+Guarantee = Literal["exactly_once", "at_least_once"]
+Compression = Literal["gzip", "snappy", "lz4", "zstd"]
+
+_HOLD_SECONDS = 1.0  # How long a retraction waits for its key's insertion, where no checkpoint sets the time.
+_MAX_PREFIX_LENGTH = 200
+_NEEDS_KEY = 'mode="upsert" needs key=, since the stream has none. Give a constant column if there is only one row.'
 _log = logging.getLogger("streamgpu")
 
 
@@ -37,8 +52,15 @@ class KafkaSink(Sink):
     `format` is "json", "avro", "protobuf", "arrow", "raw" or "text". With `registry`, messages are in Confluent's
     framing, and `subject` is where their schema is, if not the topic's name and "-value". `message_schema` is an Avro
     schema or a Protobuf message class, which bare messages need.
-    `key` names the column that is the message's key and picks its partition, as in Java's producer. Text and binary
-    keys are their bytes; others are their text, so 42 is b"42". The column stays in the value too.
+    `mode="upsert"` applies an updating stream by key: an update is one message, and a delete is a tombstone.
+    `key` names the columns that are the message's key and pick its partition, as in Java's producer. They stay in the
+    value too. For upserts they are by default the stream's own key. One column is its bytes or its text, so 42 is
+    b"42", and several are a JSON object. With `key_format` they are a record in that format, framed if there is a
+    `registry`; `key_subject` and `key_schema` are then what `subject` and `message_schema` are for the value.
+    `timestamp` names the column of the messages' times. `headers` lists the columns that go in headers and not in the
+    value, or maps headers' names to them, or names one column that holds a map or a list of each row's headers.
+    A row that the broker will never take goes to the sink's `.rejected`.
+    `transactional_id_prefix` starts the ids that the broker's ACLs must allow.
     `transaction_timeout` is how long rows wait for their commit. A job that has crashed must be back within it.
     `accept_loss` is the number of a checkpoint whose transaction has expired, to go on without its rows.
     `retry_for` is how long a broker may be out of reach during a run.
@@ -54,29 +76,47 @@ class KafkaSink(Sink):
         topic: str,
         *,
         servers: str | Sequence[str],
-        key: str | None = None,
-        format: str = "json",
+        mode: Mode = "append",
+        key: str | Sequence[str] | None = None,
+        format: FormatName = "json",
         registry: str | SchemaRegistry | None = None,
         subject: str | None = None,
         message_schema: Any = None,
-        guarantee: str | None = None,
+        key_format: KeyFormat | None = None,
+        key_subject: str | None = None,
+        key_schema: Any = None,
+        timestamp: str | None = None,
+        headers: str | Sequence[str] | Mapping[str, str] = (),
+        compression: Compression | None = None,
+        guarantee: Guarantee | None = None,
+        transactional_id_prefix: str = "streamgpu-",
         transaction_timeout: Duration = "15m",
         accept_loss: int | None = None,
         retry_for: Duration = "1m",
         **settings: Any,
     ) -> None:
         self._settings = check_settings(topic, servers, retry_for, settings)
-        self._format = make_format(self._settings, format, registry, subject, message_schema)
-        if key is not None and not isinstance(key, str):
-            raise mistake(f"key={key!r} must be the name of one column.")
-        if guarantee is not None and guarantee not in _GUARANTEES:
+        upserts = check_choice("mode", mode, get_args(Mode)) == "upsert"
+        values = make_format(self._settings, format, registry, subject, message_schema)
+        keys = MessageKey.of(self._settings, key, key_format, registry, key_subject, key_schema)
+        if key_format is not None and not (keys.columns or upserts):
+            raise mistake("key_format= needs key=.")
+        self._layout = MessageLayout.of(values, keys, timestamp, headers, upserts)
+        self.changelog_mode = "upsert" if upserts else "retract"
+        if compression is not None:
+            check_choice("compression", compression, get_args(Compression))
+        prefix = transactional_id_prefix
+        if not isinstance(prefix, str) or not prefix.isprintable() or len(prefix) > _MAX_PREFIX_LENGTH:
+            raise mistake(f"transactional_id_prefix={prefix!r} must be text of up to {_MAX_PREFIX_LENGTH} characters.")
+        if guarantee is not None and guarantee not in get_args(Guarantee):
             raise mistake(f'guarantee={guarantee!r} must be "exactly_once" or "at_least_once".')
         self._timeout_us = parse_duration(transaction_timeout, "transaction_timeout")
         if not 0 < self._timeout_us // MILLISECOND_US < 1 << 31:
             raise mistake(f"transaction_timeout={transaction_timeout!r} must be from 1 ms to 24 days.")
         if accept_loss is not None and type(accept_loss) is not int:
             raise mistake(f"accept_loss={accept_loss!r} must be the number of the checkpoint that the error named.")
-        self._key = key
+        self._codec = PLAIN if compression is None else CODEC_NUMBERS[compression]
+        self._prefix = prefix
         self._guarantee = guarantee
         self._accept_loss = accept_loss
         self._producer: Producer | None = None
@@ -86,64 +126,80 @@ class KafkaSink(Sink):
         return f"KafkaSink({self._settings.topic!r}, servers={self._settings.server_list!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "KafkaSink":
-        """Copies share the settings and the format, whose TLS contexts and token providers cannot be copied."""
+        """Copies share the settings and the formats, whose TLS contexts and token providers cannot be copied."""
         twin = object.__new__(type(self))
-        memo |= {id(self._settings): self._settings, id(self._format): self._format}
+        memo |= {id(self._settings): self._settings, id(self._layout): self._layout}
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def check(self, schema: pa.Schema) -> None:
-        if self._key is not None:
-            self._check_key(self._key, schema)
-        self._format.encoder(schema, self._key)
+        layout, self._schema = self._layout, schema
+        layout.check(schema)
+        if layout.upserts and not layout.key.columns:
+            if OP not in schema.names:
+                raise mistake(_NEEDS_KEY)
+            return  # Which columns are the value may depend on the key, which `check_update_key` brings.
+        layout.format.encoder(layout.value_schema(schema), None)
+
+    def check_update_key(self, key: Sequence[str]) -> Sequence[str]:
+        """Changes are in order only within one key of the stream, so two such keys must not share a message key."""
+        if not (columns := self._layout.key.columns or tuple(key)):
+            raise mistake(_NEEDS_KEY)
+        if missing := [name for name in key if name not in columns]:
+            raise mistake(f'key= lacks "{missing[0]}", which the stream is updated by. Add that, or give no key=.')
+        self._layout = replace(self._layout, key=replace(self._layout.key, columns=columns))
+        self.check(self._schema)
+        return columns
 
     def partition_key(self) -> Sequence[str] | None:
-        return None if self._key is None else [self._key]
-
-    def _check_key(self, key: str, schema: pa.Schema) -> None:
-        if key not in schema.names:
-            raise mistake(
-                f'The key of Kafka topic "{self._settings.topic}" is column "{key}", which the stream does not '
-                f"have. {suggest(key, schema.names)}Its columns are {', '.join(schema.names)}."
-            )
-        if kind_of(type := schema.field(key).type) is None and not pa.types.is_decimal(type):
-            raise mistake(f'Column "{key}" is {type}, which cannot be a Kafka key. Make a string column of it.')
+        return self._layout.key.columns or None
 
     def open(self, ctx: Context) -> None:
         from streamgpu.connectors.kafka.producer import Producer
 
         if self._guarantee == "exactly_once" and ctx.job_id is None:
             raise TopologyError('guarantee="exactly_once" needs checkpoints. Run with checkpoint=, or --checkpoint.')
+        upserts = self._layout.upserts
+        if upserts and not self._layout.key.columns:
+            raise mistake(_NEEDS_KEY)
         self._ctx = ctx
         self._exactly_once = ctx.job_id is not None and self._guarantee != "at_least_once"
-        self._encode = self._format.open_encoder(ctx.schema, self._key)
-        self._producer = Producer(self._settings, transactional=self._exactly_once, buffer_bytes=ctx.buffer_bytes)
+        self._encoder = MessageEncoder(self._layout, ctx.schema)
+        self._changes = UpsertBuffer(ctx.buffer_bytes) if upserts and OP in ctx.schema.names else None
+        self._producer = Producer(
+            self._settings,
+            transactional=self._exactly_once,
+            buffer_bytes=ctx.buffer_bytes,
+            codec=self._codec,
+            upserts=upserts,
+        )
         if self._exactly_once:
             self._use_transactions()
 
     def write(self, batch: pa.RecordBatch) -> None:
-        assert self._producer is not None
-        keys = None if self._key is None else batch[self._key]
-        if keys is not None and kind_of(keys.type) is not Kind.STRING:
-            keys = keys.cast(pa.large_string())
-        values = self._encode(batch)
-        if self._exactly_once:
-            self._use_transactions().write(keys, values)
-        else:
-            self._producer.send(self._producer.partition(keys, values))
+        self._reject_refused()
+        keys = self._encoder.keys(batch)
+        if self._changes is not None:
+            batch, keys = self._changes.add(batch, keys, time.monotonic())
+        if batch.num_rows:
+            self._send(self._encoder.encode(batch, keys))
+        self._send_tombstones(-math.inf)
 
     def on_tick(self) -> None:
         assert self._producer is not None
         self._producer.check()
+        self._reject_refused()
+        if self._ctx.job_id is None:
+            self._send_tombstones(time.monotonic() - _HOLD_SECONDS)
         if self._transactions is not None:
             self._transactions.check_age()
 
     def prepare(self, checkpoint: int) -> bytes:
         assert self._producer is not None
-        if self._exactly_once:
-            return self._use_transactions().prepare(checkpoint)
-        self._producer.flush()
-        return b""
+        self._send_tombstones(math.inf)
+        self._producer.drain()
+        self._reject_refused()  # It may raise, which must leave the transaction open to be aborted.
+        return self._use_transactions().prepare(checkpoint) if self._exactly_once else b""
 
     def commit(self, prepared: bytes) -> None:
         """Whatever the guarantee is now, since the run that prepared it may have had another."""
@@ -176,10 +232,26 @@ class KafkaSink(Sink):
         if transactions is not None:
             transactions.close()
 
+    def _send(self, encoded: EncodedRows) -> None:
+        assert self._producer is not None
+        if self._exactly_once:
+            self._use_transactions().write(encoded)
+        else:
+            self._producer.send(encoded, self._producer.partition(encoded))
+
+    def _send_tombstones(self, came_by: float) -> None:
+        if self._changes is not None and (deletes := self._changes.take_deletes(came_by)) is not None:
+            self._send(self._encoder.encode(*deletes, tombstones=True))
+
+    def _reject_refused(self) -> None:
+        assert self._producer is not None
+        for rows, reasons in self._producer.take_refused():
+            self._ctx.reject(rows, reasons)
+
     def _use_transactions(self) -> "TransactionManager":
         from streamgpu.connectors.kafka.transactions import TransactionManager
 
         if self._transactions is None:
             assert self._producer is not None and self._ctx.job_id is not None
-            self._transactions = TransactionManager(self._producer, self._ctx, self._timeout_us)
+            self._transactions = TransactionManager(self._producer, self._ctx, self._timeout_us, self._prefix)
         return self._transactions

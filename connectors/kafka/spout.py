@@ -1,27 +1,34 @@
 """The spout that reads a Kafka topic."""
 
 import copy
-import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pyarrow as pa
 
 from streamgpu.connectors.kafka.decoder import HOST_KERNELS, METADATA_TYPES, KafkaDecoder
 from streamgpu.connectors.kafka.formats.builtin import ArrowFormat, make_format
 from streamgpu.connectors.kafka.formats.registry import SchemaRegistry
-from streamgpu.connectors.kafka.settings import check_settings
+from streamgpu.connectors.kafka.keys import KeyFormat, MessageKey
+from streamgpu.connectors.kafka.settings import FormatName, ReadOptions, check_settings
+from streamgpu.connectors.kafka.tombstones import TombstoneDecoder
 from streamgpu.core.connector import InputOrigin, SchedulingTraits, TopologyContext
 from streamgpu.core.errors import suggest
 from streamgpu.core.location import mistake
+from streamgpu.core.options import PREVIEW_SUFFIX
 from streamgpu.core.spout import Partition, Position
 from streamgpu.core.time import MILLISECOND_US, Duration, from_datetime
 from streamgpu.devices.cpu import CPU
+from streamgpu.expr.arguments import check_choice
 from streamgpu.formats.base import Decoder, DecodingSpout
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka.reader import TopicReader
+
+IfLost = Literal["fail", "skip"]
+
+_MAX_RACK_LENGTH = 255
 
 
 class KafkaSpout(DecodingSpout):
@@ -33,9 +40,13 @@ class KafkaSpout(DecodingSpout):
     schema or a Protobuf message class, which bare messages need.
     `start` is "earliest", "latest", or a time: a datetime, an ISO 8601 string or epoch milliseconds.
     `stop="latest"` ends the run at the messages that were there when it began.
-    `metadata` adds columns for any of "key", "timestamp", "partition", "offset" and "headers"; a mapping renames them.
+    `metadata` adds columns for any of "key", "timestamp", "partition", "offset", "headers" and "tombstone"; a mapping
+    renames them. With "tombstone", a tombstone is a row, in which the columns that `key` names come from the message's
+    key, and the value's other columns are null. `key`, `key_format` and `key_schema` are as for a `KafkaSink`.
     `group` is the consumer group that shows the job's offsets to Kafka's tools: "streamgpu-" and the topology's name
     by default, and none if False. The spout never joins it or reads from it.
+    `client_rack` is where the job runs, so that the brokers can have it read from a replica that is near.
+    `if_lost="skip"` reads on, with a warning, where records were deleted unread or a log has lost its end.
     `retry_for` is how long a partition or the registry may be out of reach during a run.
     `settings` are aiokafka's `security_protocol`, `ssl_context`, `sasl_*` and `client_id`.
     """
@@ -48,14 +59,19 @@ class KafkaSpout(DecodingSpout):
         *,
         servers: str | Sequence[str],
         schema: pa.Schema | None = None,
-        format: str = "json",
+        format: FormatName = "json",
         registry: str | SchemaRegistry | None = None,
         subject: str | None = None,
         message_schema: Any = None,
         start: str | datetime | int = "earliest",
-        stop: str | None = None,
+        stop: Literal["latest"] | None = None,
         metadata: Sequence[str] | Mapping[str, str] = (),
+        key: str | Sequence[str] | None = None,
+        key_format: KeyFormat | None = None,
+        key_schema: Any = None,
         group: str | Literal[False] | None = None,
+        client_rack: str | None = None,
+        if_lost: IfLost = "fail",
         retry_for: Duration = "1m",
         **settings: Any,
     ) -> None:
@@ -69,12 +85,23 @@ class KafkaSpout(DecodingSpout):
             raise mistake(f"group={group!r} must be the name of a consumer group, or False for none.")
         self._group = group
         self._start = _parse_start(start)
+        if client_rack is not None and not (isinstance(client_rack, str) and len(client_rack) <= _MAX_RACK_LENGTH):
+            raise mistake(f"client_rack={client_rack!r} must be the name of a rack, as a broker has in broker.rack.")
+        skips_lost = check_choice("if_lost", if_lost, get_args(IfLost)) == "skip"
+        self._options = ReadOptions(self._start, stop is not None, client_rack or "", skips_lost)
         if schema is None:
             schema = self._format.infer(self._sample)
         self._format.check_readable(schema)
         self._metadata = _metadata_columns(metadata, schema)
         self._listed: TopicReader | None = None
-        self._buffer_bytes = sys.maxsize
+        self._context: TopologyContext | None = None
+        self._key = MessageKey.of(self._settings, key, key_format, registry, None, key_schema)
+        # A tombstone has only its key to say what it deletes, so a topic that is read with them is a table by that key.
+        self._keeps_tombstones = self.partitioned_by_key = "tombstone" in self._metadata
+        if self._key.columns and self._keeps_tombstones:
+            self._key.check_readable(schema)
+        elif self._key.columns or key_format is not None:
+            raise mistake('A spout reads keys only to fill in tombstones. Give both key= and metadata=["tombstone"].')
         self.schema = pa.schema([*schema, *((name, METADATA_TYPES[part]) for part, name in self._metadata.items())])
         self.bounded = stop is not None
 
@@ -91,19 +118,25 @@ class KafkaSpout(DecodingSpout):
 
     def open(self, partition: str, position: Position | None) -> Partition:
         CPU.prepare(HOST_KERNELS)  # Here, since a compile would block the I/O thread.
-        return (self._listed or self._list()).open(partition, position, self._buffer_bytes)
+        reader, context = self._listed or self._list(), self._context
+        if context is None:
+            return reader.open(partition, position)
+        group = None if context.checkpointed else self._group_of(context.topology)
+        return reader.open(partition, position, context.buffer_bytes, group)
 
     def set_topology_context(self, context: TopologyContext) -> None:
-        self._buffer_bytes = context.buffer_bytes
+        self._context = context
 
     def first_position(self, partition: str) -> Position:
         return (self._listed or self._list()).first_position(partition)
 
     def committed(self, topology: str, positions: Mapping[str, Position]) -> None:
-        if self._group is not False and positions:
-            (self._listed or self._list()).commit(self._group or f"streamgpu-{topology}", positions)
+        if positions and (group := self._group_of(topology)) is not None:
+            (self._listed or self._list()).commit(group, positions)
 
     def make_decoder(self, wanted: pa.Schema) -> Decoder:
+        if self._keeps_tombstones:
+            return TombstoneDecoder(self._settings.topic, self._format, wanted, self._metadata, self._key)
         return KafkaDecoder(self._settings.topic, self._format, wanted, self._metadata)
 
     def input_origins(self, topology: str) -> Sequence[InputOrigin]:
@@ -121,10 +154,16 @@ class KafkaSpout(DecodingSpout):
                 'A topic that is a table needs one row in each message, which format="arrow" does not promise.'
             )
         keyed, name = copy.copy(self), self._metadata.get("key", "message key")
+        keyed._keeps_tombstones, keyed._context = False, None  # The join deletes by the rows that are skipped.
         if "key" not in self._metadata:
             keyed._metadata = self._metadata | {"key": name}
             keyed.schema = self.schema.append(pa.field(name, pa.binary()))
         return keyed, name
+
+    def _group_of(self, topology: str) -> str | None:
+        """A look at a stream must not move the offsets of the job that it was taken from."""
+        is_preview = topology.endswith(PREVIEW_SUFFIX) and not (self._context and self._context.checkpointed)
+        return None if self._group is False or is_preview else self._group or f"streamgpu-{topology}"
 
     def _sample(self) -> list[bytes]:
         from streamgpu.connectors.kafka.reader import sample_values
@@ -134,7 +173,7 @@ class KafkaSpout(DecodingSpout):
     def _list(self) -> "TopicReader":
         from streamgpu.connectors.kafka.reader import TopicReader
 
-        listed = self._listed = TopicReader(self._settings, self._start, self.bounded)
+        listed = self._listed = TopicReader(self._settings, self._options)
         return listed
 
 

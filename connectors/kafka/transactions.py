@@ -17,12 +17,11 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import asdict, dataclass, field
 
-import pyarrow as pa
-
 from streamgpu.connectors.kafka.client import io_thread
 from streamgpu.connectors.kafka.client.cluster import START_SECONDS, TRANSACTION, BrokerCoordinator
 from streamgpu.connectors.kafka.client.connection import BrokerConnection
 from streamgpu.connectors.kafka.client.errors import UNKNOWN_TRANSACTION, ProducerFencedError
+from streamgpu.connectors.kafka.outgoing import EncodedRows
 from streamgpu.connectors.kafka.producer import Producer, ProducerIdentity
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError
@@ -98,11 +97,11 @@ class _OpenTransaction:
 class TransactionManager:
     """The owner of one task's transactional ids and of their transactions. It is for that task's thread."""
 
-    def __init__(self, producer: Producer, ctx: Context, timeout_us: int) -> None:
+    def __init__(self, producer: Producer, ctx: Context, timeout_us: int, prefix: str) -> None:
         self._producer = producer
         self._settings = producer.cluster.settings
         self._timeout_us = timeout_us
-        self._names = [f"streamgpu-{ctx.job_id}-{ctx.name}-{_IDS * ctx.task + number}" for number in range(_IDS)]
+        self._names = [f"{prefix}{ctx.job_id}-{ctx.name}-{_IDS * ctx.task + number}" for number in range(_IDS)]
         self._coordinators: dict[str, BrokerCoordinator] = {}
         self._identities: list[ProducerIdentity] = []
         """The next to be used comes first."""
@@ -112,19 +111,20 @@ class TransactionManager:
         self._replayed: PreparedTransaction | None = None
         self._discarded: PreparedTransaction | None = None
         self._warned = False
+        io_thread.post(producer.cluster.connections.hold, self)
 
-    def write(self, keys: pa.Array | None, values: pa.Array) -> None:
+    def write(self, encoded: EncodedRows) -> None:
         if not self._identities:
             self.abort()
-        runs = self._producer.partition(keys, values)
+        runs = self._producer.partition(encoded)
         if self._open is None:
             self._open = _OpenTransaction(self._identities[0], time.monotonic())
             self._producer.identity = self._open.identity
         if new := runs.keys() - self._open.partitions:
             self._open.partitions |= new
             io_thread.run(self._add(self._open.identity, new))
-        self._open.rows += len(values)
-        self._producer.send(runs)
+        self._open.rows += encoded.messages.count
+        self._producer.send(encoded, runs)
 
     def check_age(self) -> None:
         if self._open is None:
@@ -206,7 +206,7 @@ class TransactionManager:
         """A run may be ending because the broker is away, so this is brief, and must not hide the run's own error."""
         doomed = [] if self._open is None else [(self._open.identity, min(self._open.partitions))]
         if abort_owed and self._owed is not None:
-            doomed.append((self._identities[-1], self._owed.offsets[0][0]))
+            doomed.append((self._identities[-1], min((number for number, _, _ in self._owed.offsets), default=0)))
             self._owed, self._discarded = None, self._owed
         committed, self._committed, self._open = self._committed, None, None
         try:
@@ -226,8 +226,7 @@ class TransactionManager:
                 )
                 _log.warning(message, self._settings.topic, str(error) or "no answer came.")
         finally:
-            for coordinator in self._coordinators.values():
-                coordinator.close()
+            self._producer.cluster.connections.release(self)
 
     async def _abort(self, identity: ProducerIdentity, partition: int) -> None:
         """A claim, unlike a plain abort, also shuts out a batch that is still on its way to the broker."""

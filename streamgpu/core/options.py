@@ -10,6 +10,8 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 from streamgpu.core.time import Duration, parse_duration
 
 KEPT_CHECKPOINTS = 3
+PREVIEW_SUFFIX = "-preview"
+"""Ends the name of the topology that `head` and `collect` run."""
 
 _Keywords = ParamSpec("_Keywords")
 _Options = TypeVar("_Options")

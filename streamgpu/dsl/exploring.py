@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from streamgpu.core.connector import SchedulingTraits
 from streamgpu.core.location import mistake
+from streamgpu.core.options import PREVIEW_SUFFIX
 from streamgpu.core.sink import Sink
 from streamgpu.dsl.builder import add_node, automatic_name
 from streamgpu.planner.graph import Edge, Graph, Port
@@ -64,7 +65,7 @@ def leading_to(graph: Graph, port: Port, who: str) -> Graph:
     needed = graph.upstream([port.node])
     if sinks := [node for node in graph.nodes if node in needed and isinstance(node.step, Write)]:
         raise mistake(f"{who} runs no sink, and these rows come from {sinks[0]}. Use batches().")
-    part = replace(graph, name=f"{graph.name}-preview", nodes=[node for node in graph.nodes if node in needed])
+    part = replace(graph, name=f"{graph.name}{PREVIEW_SUFFIX}", nodes=[node for node in graph.nodes if node in needed])
     read = {edge.source: None for node in graph.nodes if node not in needed for edge in node.inputs}
     for side in (each for each in read if each.node in needed and each.is_set_aside and each != port):
         part = with_sink(part, side, _DiscardingSink())

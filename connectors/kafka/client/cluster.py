@@ -5,7 +5,6 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import closing
 from typing import TypeVar
 
 from streamgpu.connectors.kafka.client.connection import BrokerConnection
@@ -17,6 +16,7 @@ from streamgpu.connectors.kafka.client.errors import (
     UnknownTopicError,
     failure,
 )
+from streamgpu.connectors.kafka.client.pool import ConnectionPool
 from streamgpu.connectors.kafka.client.position import LogPosition
 from streamgpu.connectors.kafka.settings import Address, ClientSettings
 from streamgpu.core.errors import DROP_SPOUT, ConnectorError, TransientError
@@ -31,6 +31,7 @@ EARLIEST, LATEST = -2, -1
 START_SECONDS = 10
 _ABSENT_SECONDS = 2  # A topic that was just made takes a moment to reach every broker.
 _SPARE_BROKERS = 2
+_HEDGE_SECONDS = 0.25
 
 
 GROUP, TRANSACTION = 0, 1
@@ -47,7 +48,10 @@ class KafkaCluster:
         """`create_topic` lets the broker make a topic that is missing at the start, if it is set up to."""
         self.settings = settings
         self.leaders: dict[int, Address | None] = {}
+        self.in_sync: dict[int, dict[int, Address]] = {}
+        """Each partition's in-sync replicas, by their node ids."""
         self.brokers = list(settings.servers)
+        self.connections = ConnectionPool(settings)
         self.topic_id: str | None = None
         self._no_topic = False
         self._create_topic = create_topic
@@ -80,22 +84,30 @@ class KafkaCluster:
         await self.ask_any(self.refresh_from)
 
     async def ask_any(self, request: Callable[[BrokerConnection], Awaitable[_Result]]) -> _Result:
-        """Ask several brokers at once and take the first answer, so that a dead one costs no time."""
+        """Take the first answer. Another broker is asked whenever one fails or is slow, so a dead one costs little."""
 
         async def ask(address: Address) -> _Result:
-            with closing(BrokerConnection(address, self.settings)) as connection:
+            with self.connections.lend(address) as connection:
                 return await request(connection)
 
         spare = [broker for broker in self.brokers if broker not in self.settings.servers]
         addresses = [*self.settings.servers, *random.sample(spare, min(len(spare), _SPARE_BROKERS))]
-        tasks = [asyncio.create_task(ask(address)) for address in addresses]
+        random.shuffle(addresses)  # A broker that is cut off from the others gives the same stale answer every time.
+        tasks: list[asyncio.Task[_Result]] = []
+        pending: set[asyncio.Task[_Result]] = set()
         failures = []
         try:
-            for task in asyncio.as_completed(tasks):
-                try:
-                    return await task
-                except RetriableError as error:
-                    failures.append(error)
+            while addresses or pending:
+                if addresses:
+                    tasks.append(asyncio.create_task(ask(addresses.pop())))
+                    pending.add(tasks[-1])
+                patience = _HEDGE_SECONDS if addresses else None
+                done, pending = await asyncio.wait(pending, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    try:
+                        return task.result()
+                    except RetriableError as error:
+                        failures.append(error)
         finally:
             for task in tasks:
                 task.cancel()
@@ -107,13 +119,17 @@ class KafkaCluster:
         """Return each partition's first committed offset at or after a time, or -1."""
         return await self.ask_leaders(partitions, lambda connection, numbers: connection.offsets(numbers, time_ms))
 
+    async def epoch_ends(self, epoch: int, partitions: Iterable[int]) -> dict[int, int]:
+        """Return the offset at which a leader epoch ended in each partition, or -1 if its log has not got that far."""
+        return await self.ask_leaders(partitions, lambda connection, numbers: connection.epoch_ends(numbers, epoch))
+
     async def ask_leaders(
         self, partitions: Iterable[int], request: Callable[[BrokerConnection, list[int]], Awaitable[dict[int, _Result]]]
     ) -> dict[int, _Result]:
         """Ask each leader about those of `partitions` that it leads, and merge the answers."""
 
         async def ask(leader: Address, numbers: list[int]) -> dict[int, _Result]:
-            with closing(BrokerConnection(leader, self.settings)) as connection:
+            with self.connections.lend(leader) as connection:
                 return await request(connection, numbers)
 
         asked = (ask(leader, numbers) for leader, numbers in self.by_leader(partitions).items())
@@ -146,14 +162,14 @@ class KafkaCluster:
                 f"To use the new topic, run the job again; if it has checkpoints, {DROP_SPOUT}."
             )
         self.topic_id, self.leaders = self.topic_id or found.topic_id, found.leaders
-        self.brokers = found.brokers or self.brokers
+        self.brokers, self.in_sync = found.brokers or self.brokers, found.in_sync
         self._create_topic = False
 
 
 class BrokerCoordinator:
-    """A connection to the coordinator of a consumer group or a transactional id, which follows it when it moves.
+    """The way to the coordinator of a consumer group or a transactional id, which follows it when it moves.
 
-    It is for the I/O thread, and carries one request at a time.
+    It is for the I/O thread.
     """
 
     def __init__(self, cluster: KafkaCluster, kind: int, key: str) -> None:
@@ -162,7 +178,7 @@ class BrokerCoordinator:
         self._cluster = cluster
         self._kind = kind
         self._key = key
-        self._connection: BrokerConnection | None = None
+        self._address: Address | None = None
 
     async def ask(
         self, request: Callable[[BrokerConnection], Awaitable[_Result]], retry_us: int, quiet: bool = False
@@ -172,25 +188,20 @@ class BrokerCoordinator:
         what = f'the coordinator of Kafka {"group" if self._kind == GROUP else "transaction"} "{self._key}"'
         while True:
             try:
-                if self._connection is None:
-                    address = await self._cluster.ask_any(
+                if self._address is None:
+                    self._address = await self._cluster.ask_any(
                         lambda connection: connection.coordinator(self._kind, self._key)
                     )
-                    self._connection = BrokerConnection(address, self._cluster.settings)
-                return await request(self._connection)
+                with self._cluster.connections.lend(self._address) as connection:
+                    return await request(connection)
             except RetriableError as error:
                 self.reason, kind = str(error), type(error)
+            if kind is not CoordinatorBusyError:
+                self._address = None
             if not backoff.may_retry():
                 raise (ConnectorError if kind is UnknownTopicError else TransientError)(
                     backoff.gave_up(what, self.reason)
                 )
             if not quiet:
                 backoff.warn(what, self.reason)
-            if kind is not CoordinatorBusyError:
-                self.close()
             await asyncio.sleep(backoff.wait_seconds * (_BUSY_SHARE if kind is CoordinatorBusyError else 1))
-
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-        self._connection = None

@@ -18,42 +18,46 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 from aiokafka import errors
-from aiokafka.conn import AIOKafkaConnection
 from aiokafka.protocol.admin import DescribeConfigsRequest
 from aiokafka.protocol.commit import OffsetCommitRequest
 from aiokafka.protocol.coordination import FindCoordinatorRequest
-from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnRequest, InitProducerIdRequest
 
 from streamgpu.connectors.kafka.client import io_thread
 from streamgpu.connectors.kafka.client.errors import (
     NOT_ATTEMPTED,
     RETRIABLE,
+    UNKNOWN_SERVER_ERROR,
     UNKNOWN_TRANSACTION,
     BrokerAbsentError,
     RetriableError,
+    UnsupportedRequestError,
     failure,
     fenced,
 )
-from streamgpu.connectors.kafka.client.fetch import BY_NAME, FetchCall, FetchedPartition, SocketReceiver
+from streamgpu.connectors.kafka.client.fetch import FetchCall, FetchedPartition, SocketReceiver
+from streamgpu.connectors.kafka.client.login import SignedInConnection
 from streamgpu.connectors.kafka.client.position import LogPosition
 from streamgpu.connectors.kafka.client.requests import (
     DescribeTopic,
     ListOffsets,
     OffsetForLeaderEpoch,
+    Produce,
+    ProduceAnswer,
     TopicMetadata,
     parse_metadata,
+    parse_produce,
 )
 from streamgpu.connectors.kafka.settings import Address, ClientSettings, tls_context
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.masking import mask_values
 from streamgpu.core.time import SECOND_US
+from streamgpu.formats.kafka.index import MAX_OFFSET
 
 _Reply = TypeVar("_Reply")
 
 _CONNECT_SECONDS = 8
 _MAX_REPLY_BYTES = 256 << 20
-_ALL_REPLICAS = -1
 _TOPIC_RESOURCE = 2
 
 _INT32 = struct.Struct(">i")
@@ -95,6 +99,10 @@ class BrokerConnection:
         self._has_answered = False
         self._quiet_until = 0.0
 
+    @property
+    def is_open(self) -> bool:
+        return self._receiver is not None
+
     def close(self) -> None:
         if self._connection is not None and self._connection._writer is not None:
             # A polite close would wait to send what is buffered, to a broker that may have stalled.
@@ -116,8 +124,11 @@ class BrokerConnection:
         return positions
 
     async def epoch_ends(self, partitions: Sequence[int], epoch: int) -> dict[int, int]:
-        """Return the offset at which a leader epoch ended in each partition, or -1 if its log has not got that far."""
-        [(_, found)] = (await self._ask(OffsetForLeaderEpoch(self._topic, partitions, epoch))).topics
+        """A broker before Kafka 2.3 cannot say where an epoch ended, so there no log counts as cut short."""
+        try:
+            [(_, found)] = (await self._ask(OffsetForLeaderEpoch(self._topic, partitions, epoch))).topics
+        except UnsupportedRequestError:
+            return dict.fromkeys(partitions, MAX_OFFSET)
         for code, number, _, _ in found:
             if code:
                 raise failure(code, f'give the leader epochs of partition {number} of topic "{self._topic}"')
@@ -125,9 +136,12 @@ class BrokerConnection:
 
     async def max_batch_bytes(self) -> int | None:
         """Return None if the broker will not say: many users may write to a topic and not read its settings."""
-        reply = await self._ask(DescribeConfigsRequest([(_TOPIC_RESOURCE, self._topic, ["max.message.bytes"])]))
+        try:
+            reply = await self._ask(DescribeConfigsRequest([(_TOPIC_RESOURCE, self._topic, ["max.message.bytes"])]))
+        except UnsupportedRequestError:
+            return None
         [(code, _, _, _, entries)] = reply.resources
-        if code in RETRIABLE:
+        if code in RETRIABLE and code != UNKNOWN_SERVER_ERROR:
             raise failure(code, "describe the topic")
         return next((int(value) for name, value, *_ in entries if name == "max.message.bytes"), None)
 
@@ -171,16 +185,15 @@ class BrokerConnection:
             raise failure(code, f'fetch from topic "{self._topic}"')
         return found
 
-    async def produce(self, batches: Mapping[int, pa.Buffer], transactional_id: str) -> dict[int, tuple[int, int]]:
-        """Send a batch to each partition, wait for every replica, and return each one's error code and offset."""
+    async def produce(self, batches: Mapping[int, pa.Buffer], transactional_id: str) -> dict[int, ProduceAnswer]:
+        """Send a batch to each partition, and wait for every replica."""
         name = self._topic.encode()
         topics: list[Any] = [struct.pack(f">ih{len(name)}si", 1, len(name), name, len(batches))]
         for number, batch in batches.items():
             topics += [_TWO_INT32S.pack(number, batch.size), memoryview(batch).cast("B")]
         # The broker gives up on its replicas a little before we give up on it, and so can say why.
-        request = ProduceRequest(transactional_id or None, _ALL_REPLICAS, int(self._timeout_s * 800), [])
-        reply = await self._exchange(request, self._decode, topics)
-        return {number: (code, offset) for _, partitions in reply.topics for number, code, offset, *_ in partitions}
+        request = Produce(transactional_id or None, int(self._timeout_s * 800))
+        return parse_produce(await self._exchange(request, self._decode, topics))
 
     async def _ask(self, request: Any) -> Any:
         return await self._exchange(request, self._decode)
@@ -204,7 +217,7 @@ class BrokerConnection:
             if self._receiver is None or self._receiver.closed:
                 self._receiver = await self._connect()
             async with asyncio.timeout(self._timeout_s):
-                receiver, request = self._receiver, request.prepare(self._connection._versions)
+                receiver, request = self._receiver, self._in_common_version(request)
                 correlation = self._send(request, topics)
                 size, echoed = await receiver.unpack(_TWO_INT32S)
                 if echoed != correlation or not _INT32.size <= size <= _MAX_REPLY_BYTES:
@@ -216,24 +229,31 @@ class BrokerConnection:
             self._has_answered = True
             return reply
         except BaseException as error:
-            self.close()
+            if not isinstance(error, UnsupportedRequestError):  # For which nothing was sent.
+                self.close()
             if not isinstance(error, Exception) or isinstance(error, RetriableError | ConnectorError):
                 raise
             explained = self._explain(error)
         # Outside the handler, so that the error does not carry the original and the credentials in its frames.
         raise explained
 
+    def _in_common_version(self, request: Any) -> Any:
+        try:
+            return request.prepare(self._connection._versions)
+        except _VERSION_ERRORS:
+            name = type(request).__name__.removesuffix("Request").removesuffix("Call")
+            raise UnsupportedRequestError(
+                f"Kafka at {self.address} has no version of the {name} request in common with us."
+            ) from None
+
     async def _connect(self) -> SocketReceiver:
         self.close()
         options = dict(self._settings.connection)
         if "SSL" in options.get("security_protocol", ""):
             options["ssl_context"] = tls_context(options.get("ssl_context"))
-        connection = self._connection = AIOKafkaConnection(*self.address, **options)
+        connection = self._connection = SignedInConnection(*self.address, **options)
         async with asyncio.timeout(_CONNECT_SECONDS):
             await connection.connect()
-        oldest, newest = connection._versions.get(FetchCall.API_KEY, (0, 0))
-        if not oldest <= BY_NAME <= newest:
-            raise errors.IncompatibleBrokerVersion
         if not connection.connected():
             raise ConnectionResetError
         connection._read_task.cancel()
@@ -253,9 +273,8 @@ class BrokerConnection:
     def _explain(self, error: Exception) -> Exception:
         where, options = f"Kafka at {self.address}", self._settings.connection
         if isinstance(error, errors.SaslAuthenticationFailed):
-            return ConnectorError(
-                f"{where} refused the credentials for {options['sasl_mechanism']}. Check the user name and password."
-            )
+            what = "token" if options["sasl_mechanism"] == "OAUTHBEARER" else "user name and password"
+            return ConnectorError(f"{where} refused the credentials for {options['sasl_mechanism']}. Check the {what}.")
         if isinstance(error, _LOGIN_ERRORS):
             return ConnectorError(
                 f"{where} does not take SASL {options['sasl_mechanism']}. Check security_protocol= and sasl_mechanism=."
@@ -266,7 +285,7 @@ class BrokerConnection:
                 "Give an ssl_context= that trusts its authority."
             )
         if isinstance(error, _VERSION_ERRORS):
-            return ConnectorError(f"{where} has no version of the protocol in common with us. It must be 2.3 or later.")
+            return ConnectorError(f"{where} has no version of the protocol in common with us.")
         if not isinstance(error, _NETWORK_ERRORS):
             text = mask_values(str(error), [options.get("sasl_plain_password")])
             return ConnectorError(f"The connection to {where} failed with {type(error).__name__}: {text}")

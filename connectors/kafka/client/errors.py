@@ -4,14 +4,18 @@ from aiokafka.errors import kafka_errors
 
 from streamgpu.core.errors import ConnectorError, TransientError
 
+UNKNOWN_SERVER_ERROR = -1
 OFFSET_OUT_OF_RANGE = 1
 UNKNOWN_TOPIC = 3
-MESSAGE_TOO_LARGE = 10
 DUPLICATE_SEQUENCE = 46
 UNKNOWN_TRANSACTION = 49
 CONCURRENT_TRANSACTIONS = 51
 NOT_ATTEMPTED = 55
 UNKNOWN_PRODUCER = 59
+
+TOO_LARGE = 10, 18
+"""MESSAGE_TOO_LARGE and RECORD_LIST_TOO_LARGE: over the topic's max.message.bytes, or its segment.bytes."""
+INVALID_RECORDS = {32: "INVALID_TIMESTAMP", 87: "INVALID_RECORD"}
 
 FENCED = 47, 48, 90, 120
 """INVALID_PRODUCER_EPOCH, INVALID_TXN_STATE, PRODUCER_FENCED and TRANSACTION_ABORTABLE."""
@@ -21,12 +25,13 @@ REFUSALS = {
     29: "this user is not authorised for the topic",
     30: "this user is not authorised for the group",
     50: "transaction_timeout= is above the broker's transaction.max.timeout.ms",
-    53: 'this user is not authorised for transactional ids that start with "streamgpu-". Allow them, or set '
-    'guarantee="at_least_once"',
+    53: "this user is not authorised for the sink's transactional ids. Allow those that start with its "
+    'transactional_id_prefix=, "streamgpu-" by default, or set guarantee="at_least_once"',
 }
 
 # Kept here since aiokafka does not know most of the codes above 72.
 RETRIABLE = {
+    UNKNOWN_SERVER_ERROR: "UNKNOWN_SERVER_ERROR",
     3: "UNKNOWN_TOPIC_OR_PARTITION",
     5: "LEADER_NOT_AVAILABLE",
     6: "NOT_LEADER_OR_FOLLOWER",
@@ -64,6 +69,10 @@ class UnknownTopicError(RetriableError):
 
 class CoordinatorBusyError(RetriableError):
     """A coordinator's answer that it is still ending a transaction, which takes a few milliseconds."""
+
+
+class UnsupportedRequestError(ConnectorError):
+    """A broker has no version of a request in common with us."""
 
 
 class ProducerFencedError(ConnectorError):

@@ -1,7 +1,7 @@
 """The Fetch request and its reply, framed by hand so that records go from the socket to their buffers with no copy.
 
 Version 13 (Kafka 3.1) names the topic by its id, so the broker itself refuses a topic that was deleted and made again.
-Version 11 names it by its name, and serves brokers that are older or give no ids.
+Versions 4 to 11 name it by its name, and serve brokers that are older or give no ids.
 
 `SocketReceiver` reads a connection straight into the caller's buffers. asyncio's streams would copy a reply several
 times, into fresh pages each time, which costs more than decoding it.
@@ -15,24 +15,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-from aiokafka.errors import CorrelationIdError
+from aiokafka.errors import CorrelationIdError, IncompatibleBrokerVersion
 from aiokafka.protocol.api import RequestHeader_v1, RequestHeader_v2
 from aiokafka.protocol.fetch import FetchRequest
-from aiokafka.protocol.types import UnsignedVarInt32
+from aiokafka.protocol.types import CompactString, String, UnsignedVarInt32
 
-BY_NAME, BY_ID = 11, 13
+# The first version with each feature.
+_TRANSACTIONS, _LOG_START, _SESSIONS, _LEADER_EPOCH, _RACKS, BY_ID = 4, 5, 7, 9, 11, 13
 READ_COMMITTED = 1
 CONSUMER = -1
 _UNKNOWN = -1
-_NO_SESSION = 0, -1
+_NO_SESSION = struct.pack(">ii", 0, -1)
 _ID_BYTES = 16
 
 _INT32 = struct.Struct(">i")
-_REQUEST = struct.Struct(">iiiibii")  # Replica, wait, least bytes, most bytes, isolation, session and its epoch.
-_WANTED_BY_NAME = struct.Struct(">iiqqi")  # Number, leader's epoch, offset, log start, most bytes.
-_WANTED_BY_ID = struct.Struct(">iiqiqix")  # The same, with the last epoch read after the offset, and then no tags.
-_REPLY = struct.Struct(">ihi")  # Throttle, error, session.
-_PARTITION = struct.Struct(">ihqqq")  # Number, error, high watermark, last stable offset, log start.
+_REQUEST = struct.Struct(">iiiib")  # Replica, wait, least bytes, most bytes, isolation.
+_WANTED_BY_ID = struct.Struct(">iiqiqix")  # Number, leader's epoch, offset, last epoch read, log start, most bytes.
+_SESSION = struct.Struct(">hi")  # Error, session.
+_PARTITION = struct.Struct(">ihqq")  # Number, error, high watermark, last stable offset.
+_PARTITION_WITH_START = struct.Struct(">ihqq8x")
 _ABORTED = struct.Struct(">qq")  # Producer, first offset.
 
 
@@ -53,6 +54,8 @@ class FetchedPartition:
     data: pa.Buffer | None
     """`size` bytes of record batches, then the padding. It is a buffer of its own, which pins no other's data."""
     size: int
+    replica: int | None
+    """The node id of a follower that the leader would rather have serve this client. There is then no data."""
 
 
 @dataclass
@@ -67,31 +70,41 @@ class FetchCall:
     wait_ms: int
     padding: int
     """The spare bytes that follow each partition's records."""
-    by_id: bool = False
+    rack: str = ""
+    API_VERSION: int = _RACKS
 
     API_KEY = FetchRequest.API_KEY
 
     @property
-    def API_VERSION(self) -> int:
-        return BY_ID if self.by_id else BY_NAME
+    def by_id(self) -> bool:
+        return self.API_VERSION == BY_ID
 
     def prepare(self, versions: dict[int, tuple[int, int]]) -> "FetchCall":
-        self.by_id = self.topic_id is not None and versions[self.API_KEY][1] >= BY_ID
+        oldest, newest = versions.get(self.API_KEY, (0, 0))
+        self.API_VERSION = BY_ID if self.topic_id is not None and newest >= BY_ID else min(newest, _RACKS)
+        if max(oldest, _TRANSACTIONS) > self.API_VERSION:
+            raise IncompatibleBrokerVersion
         return self
 
     def build_request_header(self, correlation: int, client_id: str) -> Any:
         return (RequestHeader_v2 if self.by_id else RequestHeader_v1)(self, correlation, client_id)
 
     def encode(self) -> bytes:
-        head = _REQUEST.pack(CONSUMER, self.wait_ms, 1, self.max_bytes, READ_COMMITTED, *_NO_SESSION)
+        version, head = self.API_VERSION, _REQUEST.pack(CONSUMER, self.wait_ms, 1, self.max_bytes, READ_COMMITTED)
+        if version >= _SESSIONS:
+            head += _NO_SESSION
         if self.by_id:
             topic = b"\2" + base64.urlsafe_b64decode(f"{self.topic_id}==")
             topic += UnsignedVarInt32.encode(len(self.wanted) + 1)
             wanted = [_WANTED_BY_ID.pack(n, _UNKNOWN, at, _UNKNOWN, _UNKNOWN, size) for n, at, size in self.wanted]
-            return b"".join([head, topic, *wanted, b"\0\1\1\0"])  # No tags, no forgotten topics, no rack, no tags.
+            # No tags and no forgotten topics come before the rack, and no tags after it.
+            return b"".join([head, topic, *wanted, b"\0\1", CompactString().encode(self.rack), b"\0"])
         topic = struct.pack(f">ih{len(self.topic)}si", 1, len(self.topic), self.topic.encode(), len(self.wanted))
-        wanted = [_WANTED_BY_NAME.pack(n, _UNKNOWN, at, _UNKNOWN, size) for n, at, size in self.wanted]
-        return b"".join([head, topic, *wanted, bytes(6)])  # No forgotten topics, no rack.
+        epoch, log_start = b"\xff" * 4 * (version >= _LEADER_EPOCH), b"\xff" * 8 * (version >= _LOG_START)  # Unknown.
+        layout = struct.Struct(f">i{len(epoch)}sq{len(log_start)}si")
+        wanted = [layout.pack(n, epoch, at, log_start, size) for n, at, size in self.wanted]
+        forgotten = _INT32.pack(0) if version >= _SESSIONS else b""
+        return b"".join([head, topic, *wanted, forgotten, String().encode(self.rack) if version >= _RACKS else b""])
 
     async def read_reply(self, receiver: "SocketReceiver", end: int) -> tuple[int, int, list[FetchedPartition]]:
         """Return the throttle in milliseconds, the error code and the partitions.
@@ -100,7 +113,8 @@ class FetchCall:
         """
         fields = _ReplyFields(receiver, end, compact=self.by_id)
         await fields.skip_tags()
-        throttle_ms, error, _ = await receiver.unpack(_REPLY)
+        [throttle_ms] = await receiver.unpack(_INT32)
+        error, _ = await receiver.unpack(_SESSION) if self.API_VERSION >= _SESSIONS else (0, 0)
         partitions = []
         for _ in range(await fields.length()):
             await receiver.read(_ID_BYTES if self.by_id else 2 + len(self.topic))
@@ -111,18 +125,19 @@ class FetchCall:
         return throttle_ms, error, partitions
 
     async def _read_partition(self, receiver: "SocketReceiver", fields: "_ReplyFields") -> FetchedPartition:
-        number, error, high, stable, _ = await receiver.unpack(_PARTITION)
+        layout = _PARTITION_WITH_START if self.API_VERSION >= _LOG_START else _PARTITION
+        number, error, high, stable = await receiver.unpack(layout)
         aborted = []
         for _ in range(await fields.length()):
             aborted.append(await receiver.unpack(_ABORTED))
             await fields.skip_tags()
-        await receiver.unpack(_INT32)  # The preferred replica.
+        [replica] = await receiver.unpack(_INT32) if self.API_VERSION >= _RACKS else (_UNKNOWN,)
         data = None
         if size := await fields.length():
             data = pa.allocate_buffer(size + self.padding)
             await receiver.read_into(memoryview(data).cast("B")[:size])
         await fields.skip_tags()
-        return FetchedPartition(number, error, stable, high, aborted, data, size)
+        return FetchedPartition(number, error, stable, high, aborted, data, size, None if replica < 0 else replica)
 
 
 class _ReplyFields:

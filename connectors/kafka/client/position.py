@@ -35,25 +35,30 @@ def parse_position(position: Position, topic: str, topic_id: str | None) -> LogP
     return LogPosition(offset, position.get("leader_epoch"))
 
 
-def out_of_range(topic: str, partition: int, offset: int, start: int, end: int) -> ConnectorError:
+class LostOffsetsError(ConnectorError):
+    """The error for a position that a partition's log no longer has."""
+
+    def __init__(self, loss: str, way_on: str = "") -> None:
+        super().__init__(f'{loss} To {way_on}, give the spout if_lost="skip". All state is kept.' if way_on else loss)
+        self.loss = loss
+
+
+def out_of_range(topic: str, partition: int, offset: int, start: int, end: int) -> LostOffsetsError:
     where = f'Offset {offset} is out of range in partition {partition} of Kafka topic "{topic}"'
     if offset < start:
-        return ConnectorError(
-            f"{where}, which now starts at {start}: {start - offset} records were deleted unread. "
-            f"To go on without them, {DROP_SPOUT}."
-        )
-    return ConnectorError(
-        f"{where}, which ends at {end}. The topic was truncated, or deleted and made again. To read it as it now is, "
-        f"{DROP_SPOUT}."
-    )
+        loss = f"{where}, which now starts at {start}: {start - offset} records were deleted unread."
+        return LostOffsetsError(loss, "go on without them")
+    loss = f"{where}, which ends at {end}. The topic was truncated, or deleted and made again."
+    return LostOffsetsError(loss, "read on from where it was cut")
 
 
 def check_not_truncated(topic: str, partition: int, at: LogPosition, epoch_end: int) -> None:
     """`epoch_end` is where the broker says that the epoch of `at` ended, or -1 if it knows no such epoch."""
     if epoch_end < at.offset:
         what = f"was truncated to offset {epoch_end}" if epoch_end >= 0 else "was replaced by another log"
-        raise ConnectorError(
+        raise LostOffsetsError(
             f'Partition {partition} of Kafka topic "{topic}" {what} after it had been read up to offset {at.offset} '
             f"(leader epoch {at.epoch}). Its broker has lost records, as in a power cut or an unclean leader election, "
-            f"and reading on would skip those that took their offsets. To read the topic as it now is, {DROP_SPOUT}."
+            "and others may have taken their offsets.",
+            "read on from where it was cut",
         )

@@ -1,4 +1,4 @@
-"""The requests that aiokafka lacks: those that give a topic's id, and those that give leader epochs.
+"""The requests that aiokafka lacks: those that give a topic's id, leader epochs, and the records that a broker refuses.
 
 A partition's leader epoch rises with each election, and every record batch bears the epoch in which it was written. A
 new leader that lacks the end of the log hands the lost offsets out again, in its own epoch. So a reader that had
@@ -9,11 +9,18 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest, OffsetResponse_v4
+from aiokafka.protocol.produce import (
+    ProduceRequest_v3,
+    ProduceRequest_v4,
+    ProduceRequest_v5,
+    ProduceRequest_v6,
+    ProduceRequest_v7,
+)
 from aiokafka.protocol.types import (
     Array,
     Boolean,
@@ -31,7 +38,7 @@ from aiokafka.protocol.types import (
 from streamgpu.connectors.kafka.client.fetch import CONSUMER, READ_COMMITTED
 from streamgpu.connectors.kafka.settings import Address
 
-_ANY_LEADER = -1
+_ANY_LEADER = _ALL_REPLICAS = -1
 _TOPIC = "topic", String("utf-8")
 
 _METADATA_VERSION = 10
@@ -109,6 +116,71 @@ class OffsetForLeaderEpoch(Request[_EpochEndsRequest]):  # type: ignore[misc]
         return version(CONSUMER, self._topics)
 
 
+class _ProduceReply(Response):  # type: ignore[misc]
+    """Version 8 of the Produce reply."""
+
+    API_KEY = ProduceRequest_v7.API_KEY
+    API_VERSION = 8
+    _ANSWERS = Array(
+        ("number", Int32),
+        ("error", Int16),
+        ("offset", Int64),
+        ("time", Int64),
+        ("log_start", Int64),
+        ("invalid", Array(("index", Int32), ("reason", String("utf-8")))),
+        ("reason", String("utf-8")),
+    )
+    SCHEMA = Schema(("topics", Array(_TOPIC, ("partitions", _ANSWERS))), ("throttle_time_ms", Int32))
+
+
+class _ProduceRequest(RequestStruct):  # type: ignore[misc]
+    """Version 8 of the Produce request, the first whose reply says which records are invalid. From Kafka 2.4."""
+
+    API_KEY = _ProduceReply.API_KEY
+    API_VERSION = _ProduceReply.API_VERSION
+    RESPONSE_TYPE = _ProduceReply
+    SCHEMA = ProduceRequest_v7.SCHEMA
+
+
+class Produce(
+    Request[  # type: ignore[misc]
+        ProduceRequest_v3
+        | ProduceRequest_v4
+        | ProduceRequest_v5
+        | ProduceRequest_v6
+        | ProduceRequest_v7
+        | _ProduceRequest
+    ]
+):
+    """A Produce request with no topics yet, in a version that carries record batches, and waits for every replica."""
+
+    API_KEY = _ProduceRequest.API_KEY
+
+    def __init__(self, transactional_id: str | None, timeout_ms: int) -> None:
+        self._fields = transactional_id, _ALL_REPLICAS, timeout_ms
+
+    def build(self, version: Any) -> Any:
+        return version(*self._fields, [])
+
+
+class ProduceAnswer(NamedTuple):
+    """One partition's part of a Produce reply."""
+
+    error: int
+    offset: int
+    invalid: Sequence[tuple[int, str | None]] = ()
+    """The index in the batch of each invalid record, and why it is invalid, if the broker says."""
+
+
+def parse_produce(reply: Any) -> dict[int, ProduceAnswer]:
+    named = isinstance(reply, _ProduceReply)
+    return {
+        number: ProduceAnswer(code, offset, rest[-2] if named else ())
+        for _, partitions in reply.topics
+        for number, code, offset, *rest in partitions
+    }
+
+
 @dataclass(frozen=True)
 class TopicMetadata:
     """What a Metadata reply says about one topic."""
@@ -118,6 +190,7 @@ class TopicMetadata:
     """As Kafka's tools print it. A topic that is deleted and made again gets another."""
     brokers: list[Address]
     leaders: dict[int, Address | None]
+    in_sync: dict[int, dict[int, Address]]
 
 
 class _TopicId:
@@ -205,8 +278,12 @@ def parse_metadata(reply: Any) -> TopicMetadata:
     brokers = {node: Address(host, port) for node, host, port, *_ in reply.brokers}
     if isinstance(reply, _MetadataReply):
         [(error, _, id, _, partitions, _, _)] = reply.topics
+        partitions = [(code, number, leader, *nodes) for code, number, leader, _, *nodes in partitions]
     else:
         id, [(error, _, _, partitions)] = _NO_ID, reply.topics
     topic_id = None if id == _NO_ID else base64.urlsafe_b64encode(id).decode().rstrip("=")
     leaders = {number: brokers.get(leader) for _, number, leader, *_ in partitions}
-    return TopicMetadata(error, topic_id, list(brokers.values()), leaders)
+    in_sync = {
+        number: {node: brokers[node] for node in nodes if node in brokers} for _, number, _, _, nodes, *_ in partitions
+    }
+    return TopicMetadata(error, topic_id, list(brokers.values()), leaders, in_sync)

@@ -8,7 +8,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -28,6 +28,8 @@ class RequestRoute:
         self.broker: BrokerRoutes[Any] | None = None
         self.backoff: Backoff | None = None
         """None if its last request went well."""
+        self.replica: Address | None = None
+        """The follower that serves it in its leader's place."""
 
 
 _Route = TypeVar("_Route", bound=RequestRoute)
@@ -35,7 +37,7 @@ _Route = TypeVar("_Route", bound=RequestRoute)
 
 @dataclass
 class BrokerRoutes(Generic[_Route]):
-    """The connection to one leader, and the partitions that are routed to it."""
+    """The connection to one broker, and the partitions that are routed to it."""
 
     connection: BrokerConnection
     routes: dict[int, _Route] = field(default_factory=dict)
@@ -60,6 +62,7 @@ class RequestRouter(ABC, Generic[_Route]):
         self.cluster = cluster
         self._topic = cluster.settings.topic
         self._brokers: dict[Address, BrokerRoutes[_Route]] = {}
+        self._borrowed = ExitStack()
         self._lost: list[_Route] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = self._searching = False
@@ -74,6 +77,7 @@ class RequestRouter(ABC, Generic[_Route]):
         """Send one request, and handle its reply. Raising RetriableError retries all of `routes`."""
 
     def add(self, route: _Route) -> None:
+        self.cluster.connections.hold(self)
         if not self._place(route):
             self.retry(route, "it has no leader")
 
@@ -104,6 +108,8 @@ class RequestRouter(ABC, Generic[_Route]):
     async def close(self) -> None:
         self._stop()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._borrowed.close()
+        self.cluster.connections.release(self)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` until the router stops. Its error is the router's."""
@@ -120,28 +126,27 @@ class RequestRouter(ABC, Generic[_Route]):
             task.cancel()
 
     def _place(self, route: _Route) -> bool:
-        leader = self.cluster.leaders.get(route.number)
-        if leader is None:
+        address = route.replica or self.cluster.leaders.get(route.number)
+        if address is None:
             return False
-        if leader not in self._brokers:
-            self._brokers[leader] = BrokerRoutes(BrokerConnection(leader, self.cluster.settings))
-            self.spawn(self._serve(self._brokers[leader]))
-        broker = route.broker = self._brokers[leader]
+        if address not in self._brokers:
+            self._brokers[address] = BrokerRoutes(self._borrowed.enter_context(self.cluster.connections.lend(address)))
+            self.spawn(self._serve(self._brokers[address]))
+        broker = route.broker = self._brokers[address]
         broker.routes[route.number] = route
         broker.quiet_rounds = 0
         broker.woken.set()
         return True
 
     async def _serve(self, broker: BrokerRoutes[_Route]) -> None:
-        with closing(broker.connection):
-            while True:
-                routes = await self.choose(broker)
-                try:
-                    await self.exchange(broker, routes)
-                except RetriableError as error:
-                    for route in routes:
-                        if route.broker is broker:
-                            self.retry(route, str(error))
+        while True:
+            routes = await self.choose(broker)
+            try:
+                await self.exchange(broker, routes)
+            except RetriableError as error:
+                for route in routes:
+                    if route.broker is broker:
+                        self.retry(route, str(error))
 
     async def _find_leaders(self) -> None:
         while self._lost:

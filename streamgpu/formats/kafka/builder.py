@@ -1,15 +1,17 @@
 """Builds the record batches that a producer sends."""
 
-from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamgpu.columns.column import WordColumn, is_set
+from streamgpu.columns.column import ArrowColumn, WordColumn
+from streamgpu.columns.convert import to_words
 from streamgpu.devices.base import Buffer
 from streamgpu.devices.cpu import HOST
+from streamgpu.formats.kafka.compression import compress
 from streamgpu.formats.kafka.crc import crc32c
 from streamgpu.formats.kafka.layout import (
     ATTRIBUTES,
@@ -41,25 +43,50 @@ MAX_RECORD_OVERHEAD = 5 + 9 + 4
 """What its length and the longest time and offset deltas add to `record_size(0, 0, ...)`."""
 
 # The words of a batch that is being built.
-SIZE, RECORDS, NEXT_SIZE = range(3)
+SIZE, RECORDS, NEXT_SIZE, LATEST_TIME = range(4)
+
+
+def nullable_views(array: pa.Array) -> WordColumn:
+    """Return the address and length of each value of a binary array. As in a record, a null has the length -1."""
+    views = to_words(ArrowColumn(array), HOST)
+    if array.null_count:
+        HOST.download_array(views.values)[1::2][array.is_null().to_numpy(zero_copy_only=False)] = NULL
+    return views
 
 
 @dataclass(slots=True)
 class OutgoingMessages:
-    """The keys and values of one batch of rows, on their way to a topic."""
+    """The messages of one batch of rows, on their way to a topic."""
 
+    count: int
     keys: WordColumn | None
     values: WordColumn
+    """These and the keys are `nullable_views`."""
     time_ms: int
+    """The moment of writing."""
+    times: NDArray[np.int64] | None = None
+    """Each message's own timestamp, in place of that."""
+    headers: WordColumn | None = None
+    """As `header_sections` gives them."""
 
-    def buffers(self) -> tuple[Buffer | None, Buffer | None, Buffer]:
-        """The keys' views and validity, and the values' views."""
-        if self.keys is None:
-            return None, None, self.values.values
-        return self.keys.values, self.keys.valid, self.values.values
+    def buffers(self) -> tuple[Buffer | None, Buffer, Buffer | None]:
+        """The views of the keys, the values and the headers."""
+        keys, headers = (None if column is None else column.values for column in (self.keys, self.headers))
+        return keys, self.values.values, headers
+
+    def time_of(self, row: int) -> int:
+        return self.time_ms if self.times is None else int(self.times[row])
+
+    def erase(self, rows: NDArray[np.int64]) -> None:
+        """Make tombstones of some messages, with nothing of their own but their keys."""
+        HOST.download_array(self.values.values)[2 * rows + 1] = NULL
+        if self.headers is not None:
+            HOST.download_array(self.headers.values)[2 * rows + 1] = 0
+        if self.times is not None:
+            self.times[rows] = self.time_ms
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class RecordRun:
     """The rows of some `OutgoingMessages` that wait to go to one partition."""
 
@@ -70,19 +97,21 @@ class RecordRun:
 
 
 @inline
-def key_length(keys: Longs, has_key: Bytes, row: int) -> int:
-    return keys[2 * row + 1] if address_of(keys) != 0 and is_set(has_key, row) else NULL
+def field_length(views: Longs, row: int) -> int:
+    return views[2 * row + 1] if address_of(views) != 0 else NULL
 
 
 @inline
-def record_size(time_delta: int, offset_delta: int, key_bytes: int, value_bytes: int) -> int:
-    """What follows its length. The attributes and the count of headers take a byte each."""
+def record_size(time_delta: int, offset_delta: int, keys: Longs, values: Longs, headers: Longs, row: int) -> int:
+    """What follows its length. The attributes take a byte, and so does a count of no headers."""
+    key_bytes, value_bytes = field_length(keys, row), values[2 * row + 1]
     numbers = varint_size(time_delta) + varint_size(offset_delta) + varint_size(key_bytes) + varint_size(value_bytes)
-    return 2 + numbers + max(key_bytes, 0) + value_bytes
+    return 1 + numbers + max(key_bytes, 0) + max(value_bytes, 0) + max(field_length(headers, row), 1)
 
 
 @inline
-def _write_field(out: Bytes, at: int, views: Longs, row: int, length: int) -> int:
+def write_field(out: Bytes, at: int, views: Longs, row: int) -> int:
+    length = field_length(views, row)
     at = write_varint(out, at, length)
     if length > 0:
         copy_bytes(out, at, bytes_at(views[2 * row]), 0, length)
@@ -94,31 +123,37 @@ def append_records(
     count: int,
     rows: Longs,
     keys: Longs,
-    has_key: Bytes,
     values: Longs,
-    time_delta: int,
+    headers: Longs,
+    times: Longs,
+    time_ms: int,
+    base_time: int,
     out: Bytes,
     capacity: int,
     state: Longs,
 ) -> None:
     """Append rows until one does not fit. `state[NEXT_SIZE]` then has the capacity that it would need."""
-    at, records = state[SIZE], state[RECORDS]
+    at, records, latest = state[SIZE], state[RECORDS], state[LATEST_TIME]
     for index in range(count):
         row = rows[index]
-        key_bytes, value_bytes = key_length(keys, has_key, row), values[2 * row + 1]
-        size = record_size(time_delta, records, key_bytes, value_bytes)
+        time = times[row] if address_of(times) != 0 else time_ms
+        size = record_size(time - base_time, records, keys, values, headers, row)
         if at + varint_size(size) + size > capacity:
             state[NEXT_SIZE] = at + varint_size(size) + size
             break
         at = write_varint(out, at, size)
         out[at] = 0
-        at = write_varint(out, at + 1, time_delta)
+        at = write_varint(out, at + 1, time - base_time)
         at = write_varint(out, at, records)
-        at = _write_field(out, at, keys, row, key_bytes)
-        at = _write_field(out, at, values, row, value_bytes)
-        at = write_varint(out, at, 0)
-        records += 1
-    state[SIZE], state[RECORDS] = at, records
+        at = write_field(out, write_field(out, at, keys, row), values, row)
+        header_bytes = field_length(headers, row)
+        if header_bytes > 0:
+            copy_bytes(out, at, bytes_at(headers[2 * row]), 0, header_bytes)
+        else:
+            out[at] = 0
+        at += max(header_bytes, 1)
+        records, latest = records + 1, max(latest, time)
+    state[SIZE], state[RECORDS], state[LATEST_TIME] = at, records, latest
 
 
 @kernel
@@ -150,43 +185,50 @@ def seal_batch(
 
 @dataclass(slots=True)
 class BuiltBatch:
-    """A Kafka record batch that has been built for one partition."""
+    """A Kafka record batch for one partition. It can be sent once it has been sealed."""
 
     data: pa.Buffer
+    plain_bytes: int
+    """Its size with no compression."""
     records: int
-    emptied: list[RecordRun]
-    """The runs whose last rows it holds."""
+    times: tuple[int, int]
+    """The first record's timestamp, and the latest."""
+    parts: list[tuple[RecordRun, int]]
+    """The runs whose first rows it holds, and how many of each."""
+
+    def seal(self, codec: int, producer: int, epoch: int, sequence: int, transactional: bool) -> None:
+        """Compress the records, unless that makes them no smaller, and fill in the header."""
+        attributes = TRANSACTIONAL if transactional else 0
+        if codec != PLAIN:
+            packed = compress(self.data.slice(HEADER_BYTES), codec)
+            if HEADER_BYTES + len(packed) < self.data.size:
+                self.data, attributes = pa.py_buffer(bytearray(HEADER_BYTES) + packed), attributes | codec
+        who = producer, epoch, sequence
+        HOST.launch(seal_batch, 1, self.data, self.data.size, self.records, *self.times, *who, attributes)
 
 
-def build_batch(
-    runs: deque[RecordRun], max_bytes: int, producer: int, epoch: int, sequence: int, transactional: bool = False
-) -> BuiltBatch:
-    """Take up to `max_bytes` of messages from the front of `runs`. One that is larger gets a batch to itself."""
+def build_batch(runs: Sequence[RecordRun], max_bytes: int, max_records: int = 1 << 31) -> BuiltBatch:
+    """Copy up to `max_bytes` of messages from the front of `runs`. One that is larger gets a batch to itself."""
     capacity = HEADER_BYTES
     for run in runs:
         capacity = min(capacity + run.nbytes, max_bytes)
         if capacity == max_bytes:
             break
-    out, state = HOST.allocate(capacity), HOST.write([HEADER_BYTES, 0, 0])
-    base_time = max_time = runs[0].messages.time_ms
-    size, records, emptied = HEADER_BYTES, 0, []
-    while runs:
-        run, before = runs[0], records
-        rows, time_ms = run.rows, run.messages.time_ms
-        buffers = run.messages.buffers()
-        HOST.launch(
-            append_records, 1, len(rows), HOST.upload(rows), *buffers, time_ms - base_time, out, out.size, state
-        )
-        size, records, next_size = HOST.read(state)
-        if records == 0:
+    base_time = runs[0].messages.time_of(runs[0].rows[0])
+    out, state = HOST.allocate(capacity), HOST.write([HEADER_BYTES, 0, 0, base_time])
+    size, records, parts, latest = HEADER_BYTES, 0, [], base_time
+    for run in runs:
+        messages, rows, before = run.messages, run.rows[: max_records - records], records
+        times = None if messages.times is None else HOST.upload(messages.times)
+        arguments = len(rows), HOST.upload(rows), *messages.buffers(), times, messages.time_ms, base_time
+        while True:
+            HOST.launch(append_records, 1, *arguments, out, out.size, state)
+            size, records, next_size, latest = HOST.read(state)
+            if records:
+                break
             out = HOST.allocate(next_size)
-            continue
         if records > before:
-            max_time = max(max_time, time_ms)
-        run.rows = rows[records - before :]
-        if len(run.rows):
+            parts.append((run, records - before))
+        if records - before < len(run.rows) or records == max_records:
             break
-        emptied.append(runs.popleft())
-    attributes = PLAIN | (TRANSACTIONAL if transactional else 0)
-    HOST.launch(seal_batch, 1, out, size, records, base_time, max_time, producer, epoch, sequence, attributes)
-    return BuiltBatch(out.slice(0, size), records, emptied)
+    return BuiltBatch(out.slice(0, size), size, records, (base_time, latest), parts)

@@ -1,4 +1,4 @@
-"""Decompresses all of a chunk's batches of one codec in one call, however many they are.
+"""Compresses a batch, and decompresses all of a chunk's batches of one codec in one call, however many they are.
 
 A kernel joins their payloads. Frames of gzip, lz4 and zstd make a valid stream when joined. So do snappy's blocks,
 once their lengths are replaced by the sum, since they refer to earlier bytes only by distance. The batches' records
@@ -33,7 +33,11 @@ from streamgpu.kernels.lang import Bytes, Longs, below, bytes_at, copy_bytes, si
 MAX_PLAIN_BYTES = 128 << 20
 """What a chunk may decompress to. Chunks are cut to stay within it, so only a single batch can be refused."""
 
-_NAMES = {GZIP: "gzip", SNAPPY: "snappy", LZ4: "lz4", ZSTD: "zstd"}
+CODEC_NUMBERS = {"gzip": GZIP, "snappy": SNAPPY, "lz4": LZ4, "zstd": ZSTD}
+_NAMES = {number: name for name, number in CODEC_NUMBERS.items()}
+_GZIP_LEVEL = 6  # As Java's producer. Arrow's own default is 9, which is several times slower.
+_LZ4_FRAME = bytes.fromhex("04224d18604082")  # The magic number; independent blocks; of 64 KiB; a checksum of that.
+_LZ4_BLOCK_BYTES, _LZ4_STORED = 64 << 10, 1 << 31
 _READ_BYTES = 2 << 20
 
 SNAPPY_MAX_EXPANSION = 22
@@ -43,6 +47,20 @@ XERIAL_MAGIC = signed(int.from_bytes(b"\x82SNAPPY\0"))
 XERIAL_HEADER_BYTES = 16
 ZSTD_MAX_BLOCK_BYTES = 128 << 10
 ZSTD_REPEAT_BLOCK = 1
+
+
+def compress(records: pa.Buffer, codec: int) -> bytes:
+    """An lz4 frame is put together here, since Arrow's has blocks that refer to each other, which a broker refuses."""
+    if codec != LZ4:
+        whole: bytes = pa.Codec(_NAMES[codec], _GZIP_LEVEL if codec == GZIP else None).compress(records, asbytes=True)
+        return whole
+    parts, lz4 = [_LZ4_FRAME], pa.Codec("lz4_raw")
+    for at in range(0, records.size, _LZ4_BLOCK_BYTES):
+        plain = records[at : at + _LZ4_BLOCK_BYTES]
+        packed = lz4.compress(plain)
+        block, flag = (packed, 0) if packed.size < plain.size else (plain, _LZ4_STORED)
+        parts += [(block.size | flag).to_bytes(4, "little"), block]
+    return b"".join([*parts, bytes(4)])
 
 
 def _zstd_bound(data: Bytes, at: int, end: int) -> int:

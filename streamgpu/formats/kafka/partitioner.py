@@ -1,14 +1,9 @@
 """Assigns messages to partitions, as Java's producer does: by the murmur2 hash of the key."""
 
-from dataclasses import dataclass
-
-import pyarrow as pa
-
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn
-from streamgpu.columns.convert import to_words
+from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.cpu import HOST
-from streamgpu.formats.kafka.builder import MAX_RECORD_OVERHEAD, OutgoingMessages, RecordRun, key_length, record_size
-from streamgpu.formats.kafka.layout import HEADER_BYTES, NULL, read_little, varint_size
+from streamgpu.formats.kafka.builder import MAX_RECORD_OVERHEAD, OutgoingMessages, RecordRun, field_length, record_size
+from streamgpu.formats.kafka.layout import NULL, read_little
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Bytes, Longs, bytes_at
 
@@ -33,8 +28,8 @@ def murmur2(data: Bytes, length: int) -> int:
 def sort_by_partition(
     count: int,
     keys: Longs,
-    has_key: Bytes,
     values: Longs,
+    headers: Longs,
     partitions: int,
     keyless: int,
     chosen: Longs,
@@ -44,17 +39,14 @@ def sort_by_partition(
 ) -> None:
     """A stable counting sort of the rows, into `order`. `ends` and `sizes` start as zeros, one for each partition.
 
-    They take where each partition's rows end, and the most bytes that they need. A last word of `sizes` takes the
-    size of the largest record.
+    They take where each partition's rows end, and the most bytes that they need.
     """
     for row in range(count):
-        length = key_length(keys, has_key, row)
+        length = field_length(keys, row)
         partition = keyless if length == NULL else (murmur2(bytes_at(keys[2 * row]), length) & LOW_31) % partitions
-        size = record_size(0, 0, length, values[2 * row + 1])
         chosen[row] = partition
         ends[partition] += 1
-        sizes[partition] += size + MAX_RECORD_OVERHEAD
-        sizes[partitions] = max(sizes[partitions], varint_size(size) + size)
+        sizes[partition] += record_size(0, 0, keys, values, headers, row) + MAX_RECORD_OVERHEAD
     ahead = 0
     for partition in range(partitions):
         ends[partition], ahead = ahead, ahead + ends[partition]
@@ -63,32 +55,15 @@ def sort_by_partition(
         ends[chosen[row]] += 1
 
 
-@dataclass(slots=True)
-class PartitionedMessages:
-    """Outgoing messages, grouped by their partition."""
-
-    runs: dict[int, RecordRun]
-    """For each partition that got any."""
-    largest: int
-    """The size of a batch that holds the largest message alone."""
-
-
-def partition_messages(
-    keys: pa.Array | None, values: pa.Array, time_ms: int, partitions: int, keyless: int
-) -> PartitionedMessages:
-    """`keys` and `values` are binary arrays. Messages with no key go to the partition `keyless`."""
-    count = len(values)
-    messages = OutgoingMessages(
-        None if keys is None else to_words(ArrowColumn(keys), HOST), to_words(ArrowColumn(values), HOST), time_ms
-    )
+def partition_messages(messages: OutgoingMessages, partitions: int, keyless: int) -> dict[int, RecordRun]:
+    """Return the messages of each partition that gets any. Those with no key go to the partition `keyless`."""
+    count = messages.count
     chosen, order = HOST.allocate(count * WORD_BYTES), HOST.allocate(count * WORD_BYTES)
-    ends, sizes = HOST.filled(partitions * WORD_BYTES), HOST.filled((partitions + 1) * WORD_BYTES)
+    ends, sizes = HOST.filled(partitions * WORD_BYTES), HOST.filled(partitions * WORD_BYTES)
     HOST.launch(sort_by_partition, 1, count, *messages.buffers(), partitions, keyless, chosen, order, ends, sizes)
     rows, edges = HOST.download_array(order), [0, *HOST.read(ends)]
-    *nbytes, largest = HOST.read(sizes)
-    runs = {
+    return {
         partition: RecordRun(messages, rows[edges[partition] : edges[partition + 1]], size)
-        for partition, size in enumerate(nbytes)
+        for partition, size in enumerate(HOST.read(sizes))
         if size
     }
-    return PartitionedMessages(runs, HEADER_BYTES + largest)

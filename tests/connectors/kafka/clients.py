@@ -164,18 +164,40 @@ def read_all(spout, max_bytes=4 << 20, position=None):
 
 
 @contextmanager
-def writing(sink, schema):
+def writing(sink, schema, rejected=None):
+    """`rejected` takes each row that the sink rejects, with its reason."""
+
+    def reject(rows, reasons):
+        rejected.extend(zip(rows.to_pylist(), reasons.to_pylist(), strict=True))
+
     sink.check(schema)
     with closing(sink):
-        sink.open(Context("out", schema))
+        sink.open(Context("out", schema, _reject=reject))
         yield sink
         sink.commit(sink.prepare(0))
 
 
 def write(sink, *batches):
-    with writing(sink, batches[0].schema):
+    """Return the rows that are rejected."""
+    with writing(sink, batches[0].schema, rejected := []):
         for batch in batches:
             sink.write(batch)
+    return rejected
+
+
+def offer_versions(monkeypatch, **versions):
+    """Have the broker seem to offer only these versions of some requests, or with None no version."""
+    from aiokafka.conn import AIOKafkaConnection
+
+    keys = {"produce": 0, "fetch": 1, "list_offsets": 2, "metadata": 3, "epochs": 23, "describe_configs": 32}
+    look_up = AIOKafkaConnection._do_version_lookup
+
+    async def narrowed(connection):
+        await look_up(connection)
+        offered = connection._versions | {keys[name]: span for name, span in versions.items()}
+        connection._versions = {key: span for key, span in offered.items() if span}
+
+    monkeypatch.setattr(AIOKafkaConnection, "_do_version_lookup", narrowed)
 
 
 def numbered(numbers):

@@ -42,6 +42,9 @@ def spout(topic="t", **arguments):
         ({"sasl_password": "hunter2"}, 'Did you mean "sasl_plain_password"'),
         ({"sasl_plain_password": "hunter2"}, 'no effect with security_protocol="PLAINTEXT"'),
         ({"ssl_context": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}, 'Set that to "SSL" or "SASL_SSL"'),
+        ({"if_lost": "reset"}, "must be one of 'fail', 'skip'"),
+        ({"client_rack": 1}, "the name of a rack"),
+        ({"key": "n"}, "only to fill in tombstones"),
         ({"security_protocol": "TLS"}, "must be one of PLAINTEXT"),
         (SASL | {"sasl_plain_password": b"hunter2"}, "must be of type str, not bytes"),
         (SASL | {"sasl_plain_username": None}, "needs sasl_plain_username="),
@@ -62,11 +65,25 @@ def test_a_mistake_is_named_at_the_users_line(arguments, message):
         ({"guarante": "exactly_once"}, 'Did you mean "guarantee"'),
         ({"transaction_timeout": "30d"}, "from 1 ms to 24 days"),
         ({"accept_loss": True}, "the number of the checkpoint"),
+        ({"mode": "update"}, "must be one of 'append', 'upsert'"),
+        ({"compression": "brotli"}, "must be one of 'gzip'"),
+        ({"compresion": "gzip"}, 'Did you mean "compression"'),
+        ({"key": ["n", "n"]}, "a list of different ones"),
+        ({"key_format": "json"}, "needs key="),
+        ({"key": "n", "key_format": "avro"}, "needs registry=, or .* key_schema="),
+        ({"key": "n", "key_subject": "keys"}, "need key_format="),
+        ({"headers": {"a": 1}}, "a list of columns"),
+        ({"transactional_id_prefix": None}, "must be text"),
+        ({"mode": "upsert"}, "needs key="),
+        ({"headers": ["n", "text"]}, "leaves none"),
+        ({"headers": ["nn"]}, 'Did you mean "n"'),
+        ({"timestamp": "text"}, "needs times or epoch milliseconds"),
+        ({"timestamp": "n", "format": "arrow"}, "has many rows"),
     ],
 )
-def test_a_mistake_in_a_sinks_guarantee_is_named(arguments, message):
+def test_a_mistake_in_a_sink_is_named(arguments, message):
     with pytest.raises(sg.TopologyError, match=message):
-        KafkaSink("t", servers=SERVERS, **arguments)
+        KafkaSink("t", servers=SERVERS, **arguments).check(pa.schema({"n": pa.int64(), "text": pa.string()}))
 
 
 def test_exactly_once_is_refused_without_checkpoints():

@@ -1,5 +1,6 @@
 """TLS, SASL, and brokers that refuse, move or go away."""
 
+import base64
 import json
 import logging
 import socket
@@ -9,6 +10,7 @@ import time
 import traceback
 
 import pytest
+from aiokafka.abc import AbstractTokenProvider
 
 from streamgpu.connectors.kafka import KafkaSink
 from streamgpu.core.errors import ConnectorError, TransientError
@@ -22,13 +24,14 @@ from tests.connectors.kafka.clients import (
     eventually,
     numbered,
     numbers_in,
+    offer_versions,
     opened,
     read_all,
     running,
     write,
     writing,
 )
-from tests.kafka_broker import GUEST, PASSWORD, SHORT_SESSION_MS, KafkaBroker, free_ports, needs_broker
+from tests.kafka_broker import GUEST, PASSWORD, SHORT_SESSION_MS, USER, KafkaBroker, free_ports, needs_broker
 
 pytestmark = needs_broker
 
@@ -102,6 +105,75 @@ def test_a_broker_that_gives_no_topic_ids_is_read_by_name(kafka, monkeypatch):
     topic = kafka.create_topic()
     write(KafkaSink(topic, servers=kafka.servers), numbered([1, 2]))
     assert read_all(bounded(kafka, topic), position=at(topic, 1) | {"topic_id": "from-a-newer-broker"}).numbers == [2]
+
+
+@pytest.mark.parametrize("fetch", [4, 6, 8, 10, 12])
+def test_each_request_needs_only_its_own_version(kafka, monkeypatch, fetch):
+    topic, old = kafka.create_topic(), {"metadata": (0, 5), "list_offsets": (0, 2), "produce": (3, 5)}
+    with monkeypatch.context() as patch:
+        offer_versions(patch, **old, fetch=None, describe_configs=None)
+        write(KafkaSink(topic, servers=kafka.servers), numbered([1, 2]))
+        with pytest.raises(ConnectorError, match="no version of the Fetch request"):
+            read_all(bounded(kafka, topic))
+    offer_versions(monkeypatch, **old, fetch=(4, fetch), epochs=None)
+    assert read_all(bounded(kafka, topic), position=at(topic, 1) | {"leader_epoch": 7}).numbers == [2]
+
+
+def test_an_unknown_server_error_is_retried(kafka, monkeypatch):
+    from streamgpu.connectors.kafka.client.connection import BrokerConnection
+
+    topic, failing = kafka.create_topic(), {"produce", "fetch"}
+    produce, fetch = BrokerConnection.produce, BrokerConnection.fetch
+
+    async def failed_produce(*arguments):
+        [answer], fails = (await produce(*arguments)).values(), "produce" in failing
+        failing.discard("produce")
+        return {0: answer._replace(error=-1) if fails else answer}
+
+    async def failed_fetch(*arguments):
+        [found] = await fetch(*arguments)
+        if "fetch" in failing:
+            found.error, found.data, found.size = -1, None, 0
+            failing.remove("fetch")
+        return [found]
+
+    monkeypatch.setattr(BrokerConnection, "produce", failed_produce)
+    monkeypatch.setattr(BrokerConnection, "fetch", failed_fetch)
+    write(KafkaSink(topic, servers=kafka.servers), numbered([1, 2]))
+    assert (read_all(bounded(kafka, topic)).numbers, failing) == ([1, 2], set())
+
+
+class Tokens(AbstractTokenProvider):
+    """Gives unsigned tokens, but fails when it is first asked."""
+
+    def __init__(self, seconds):
+        self.seconds, self.calls = seconds, 0
+
+    async def token(self):
+        self.calls += 1
+        if self.calls == 1:
+            raise RuntimeError("the identity provider answered 503")
+        now = int(time.time())
+        parts = {"alg": "none"}, {"sub": USER, "iat": now - 100, "exp": now + self.seconds}
+        return "".join(base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") + "." for part in parts)
+
+
+def test_a_token_provider_may_fail_and_a_sign_in_serves_many_requests(kafka, monkeypatch):
+    monkeypatch.setattr("streamgpu.connectors.kafka.client.pool._LINGER_SECONDS", 60)
+    monkeypatch.setattr("streamgpu.connectors.kafka.reader._WATCH_SECONDS", 60)
+    topic, tokens = kafka.create_topic(), Tokens(3_600)
+    how = access(kafka, "SASL_PLAINTEXT") | {"sasl_mechanism": "OAUTHBEARER", "sasl_oauth_token_provider": tokens}
+    spout = bounded(kafka, topic, stop=None, **how)
+    with running(KafkaSink(topic, **how), topic) as sink, opened(spout) as partitions:
+        for n in range(5):
+            sink.write(numbered([n]))
+            sink.commit(sink.prepare(n))
+            assert Read().until(spout, partitions, 1).numbers == [n]
+            spout.committed(topic, {"0": partitions[0].position()})
+    assert tokens.calls == 1 + 4  # The spout and the sink each have one connection for records, and one for the rest.
+    tokens.seconds = -50
+    with pytest.raises(ConnectorError, match=r"refused the credentials for OAUTHBEARER\. Check the token"):
+        bounded(kafka, topic, **how).partitions()
 
 
 def test_a_server_that_never_answers_is_given_up_and_holds_up_no_other(kafka, monkeypatch):

@@ -80,6 +80,19 @@ def test_offsets_are_shown_in_a_group_that_is_never_joined_or_read(kafka, tmp_pa
     assert group_offsets(kafka, f"streamgpu-{name}")[topic, 1] == 2
 
 
+def test_a_job_with_no_checkpoints_shows_its_offsets_as_it_runs_and_a_preview_does_not(kafka, monkeypatch):
+    monkeypatch.setattr("streamgpu.connectors.kafka.group._FOLLOW_SECONDS", 0.02)
+    topic, topology = kafka.create_topic(), sg.Topology("live")
+    collect(stream := topology.spout("in", bounded(kafka, topic, stop=None, group=topic)))
+    with started(topology):
+        for n in 1, 2:
+            produce(kafka, topic, [value(n)])
+            eventually(lambda n=n: group_offsets(kafka, topic) == {(topic, 0): n})
+    produce(kafka, topic, [value(3)])
+    assert stream.head(3).num_rows == 3
+    assert group_offsets(kafka, topic) == {(topic, 0): 2}
+
+
 def test_a_group_that_is_in_use_is_left_alone_with_one_warning(kafka, tmp_path, caplog):
     topic = kafka.create_topic()
     produce(kafka, topic, [value(1)])
@@ -93,7 +106,7 @@ def test_a_group_that_is_in_use_is_left_alone_with_one_warning(kafka, tmp_path, 
 
 
 def test_a_stalled_broker_holds_up_no_listing_and_no_checkpoint_and_confirms_no_end(kafka, monkeypatch, caplog):
-    monkeypatch.setattr("streamgpu.connectors.kafka.reader._WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("streamgpu.connectors.kafka.group._WAIT_SECONDS", 0.2)
     topic = kafka.create_topic()
     spout = bounded(kafka, topic, stop=None, group=topic)
     with opened(spout) as [partition]:
@@ -196,16 +209,42 @@ def test_a_topic_that_is_deleted_during_a_run_is_no_passing_fault(kafka):
     assert not isinstance(caught.value, TransientError)
 
 
-def test_a_checkpoint_older_than_retention_says_how_many_records_are_gone(kafka, tmp_path):
-    topic = kafka.create_topic()
-    produce(kafka, topic, map(value, range(3)))
-    assert read_nightly(bounded(kafka, topic), tmp_path) == [0, 1, 2]
-    produce(kafka, topic, map(value, range(3, 20)))
-    [deleted] = kafka.admin.delete_records([confluent.TopicPartition(topic, 0, 15)]).values()
+def delete_before(kafka, topic, offset):
+    [deleted] = kafka.admin.delete_records([confluent.TopicPartition(topic, 0, offset)]).values()
     deleted.result()
-    for _ in range(2):
-        with pytest.raises(ConnectorError, match=r"Offset 3 .* starts at 15: 12 records were deleted unread"):
-            read_nightly(bounded(kafka, topic), tmp_path)
+
+
+def test_a_checkpoint_older_than_retention_says_how_many_records_are_gone_and_may_go_on(kafka, tmp_path, caplog):
+    topic = kafka.create_topic()
+
+    def count(numbers, deleted_before, **arguments):
+        produce(kafka, topic, map(value, numbers))
+        delete_before(kafka, topic, deleted_before)
+        topology = sg.Topology("counting")
+        counts = topology.spout("in", bounded(kafka, topic, **arguments)).key_by(sg.lit(0).alias("all"))
+        out = collect(counts.aggregate(rows=sg.count()))
+        topology.run(device="cpu", checkpoint=tmp_path, at_end="suspend")
+        return out.table()["rows"].to_pylist()[-1:]
+
+    assert count(range(3), 0) == [3]
+    for numbers in range(3, 20), []:
+        with pytest.raises(ConnectorError, match=r'Offset 3 .* starts at 15: 12 records were deleted .*if_lost="skip"'):
+            count(numbers, 15)
+    assert count([], 15, if_lost="skip") == [8]
+    assert count([20, 21], 22, if_lost="skip") == []
+    assert count([22], 22) == [9]
+    assert [message.split(": ")[1].split()[0] for message in caplog.messages] == ["12", "2"]
+
+
+@pytest.mark.parametrize("stop", [None, "latest"])
+def test_earliest_is_wherever_the_log_starts_at_the_first_fetch(kafka, stop, caplog):
+    topic = kafka.create_topic()
+    produce(kafka, topic, map(value, range(5)))
+    spout = bounded(kafka, topic, stop=stop)
+    spout.partitions()
+    delete_before(kafka, topic, 3)
+    with closing(spout.open("0", None)) as partition:
+        assert (Read().until(spout, [partition], 2).numbers, caplog.messages) == ([3, 4], [])
 
 
 def test_windows_close_though_a_partition_is_empty_and_then_all_are_silent(kafka):

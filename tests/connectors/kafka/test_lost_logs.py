@@ -108,6 +108,11 @@ def test_a_broker_that_loses_the_end_of_its_logs_is_noticed_and_one_that_loses_n
         with pytest.raises(ConnectorError, match="truncated to offset 200, and ended at 205"):
             Read().until(slow, [slow_partition])
 
+        for topic, count in (longer, 10), (as_long, 5), (whole, 2):
+            numbers, _ = read_to_the_end(bounded(broker, topic, if_lost="skip"), stored[topic])
+            assert numbers == list(range(100, 100 + count))
+        assert read_to_the_end(bounded(broker, shorter, if_lost="skip"), stored[shorter])[1]["offset"] == 200
+
         assert read_to_the_end(bounded(broker, idle), stored[idle])[0] == []
         for position in stored[whole], at(whole, 10):  # The second has no epoch.
             numbers, after = read_to_the_end(bounded(broker, whole), position)

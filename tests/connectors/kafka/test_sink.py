@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from collections import defaultdict
 from contextlib import closing
 from datetime import date
@@ -13,6 +14,7 @@ from streamgpu.connectors.kafka import KafkaSink
 from streamgpu.connectors.kafka.client.errors import RetriableError
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError
+from streamgpu.formats.kafka.records import HEADERS_TYPE
 from tests.connectors.kafka.clients import (
     SCHEMA,
     consume,
@@ -86,13 +88,40 @@ def test_the_broker_may_create_the_topic(kafka):
     assert numbers_in(kafka, "made-by-the-sink") == [1]
 
 
-def test_batches_fit_the_topics_limit_and_a_row_that_cannot_is_an_error(kafka):
-    topic = kafka.create_topic(settings={"max.message.bytes": "2000"})
-    sink = KafkaSink(topic, servers=kafka.servers)
-    write(sink, numbered(range(5_000)))
-    with pytest.raises(ConnectorError, match=r"too large .* max.message.bytes of 2,000"):
-        write(sink, pa.record_batch({"text": ["fits", "x" * 2_000]}))
-    assert numbers_in(kafka, topic) == list(range(5_000))
+@pytest.mark.parametrize("codec", ["gzip", "snappy", "lz4", "zstd"])
+def test_the_broker_stores_compressed_batches(kafka, codec):
+    topic, rng = kafka.create_topic(), random.Random(3)
+    values = [rng.randbytes(100_000), *(b"row %d" % (n % 7) * 20 for n in range(5_000))]
+    write(KafkaSink(topic, servers=kafka.servers, format="raw", compression=codec), pa.record_batch({"value": values}))
+    assert [message.value() for message in consume(kafka, topic)] == values
+    stored = kafka.segment(topic).read_bytes()
+    assert stored[22] & 7 == ["gzip", "snappy", "lz4", "zstd"].index(codec) + 1
+    assert len(stored) < sum(map(len, values)) / 3
+
+
+def test_columns_become_timestamps_and_headers(kafka):
+    topic, began = kafka.create_topic(), time.time_ns() // 1_000_000
+    at = pa.array([1_999_999, None, -5_000], pa.timestamp("us", "Europe/Paris"))
+    batch = pa.record_batch({"n": [1, 2, 3], "at": at, "trace": ["é", None, ""], "try": [7, 8, 9]})
+    write(KafkaSink(topic, servers=kafka.servers, timestamp="at", headers={"trace-id": "trace", "try": "try"}), batch)
+    first, second, third = messages = consume(kafka, topic)
+    assert [dict(message.headers()) for message in messages] == [
+        {"trace-id": "é".encode(), "try": b"7"},
+        {"trace-id": None, "try": b"8"},
+        {"trace-id": b"", "try": b"9"},
+    ]
+    assert (first.timestamp()[1], third.timestamp()[1]) == (1_999, -1) and second.timestamp()[1] >= began
+    assert list(json.loads(first.value())) == ["n", "at"]
+
+
+@pytest.mark.parametrize("type", [HEADERS_TYPE, pa.map_(pa.string(), pa.binary())])
+def test_a_message_is_copied_whole(kafka, type):
+    topic, headers = kafka.create_topic(), [[("x", b"x")], [("a", b"1"), ("a", None)], [], None, [("b", b"")]]
+    columns = {"value": [b"v"] * 5, "key": [b"k"] * 5, "ms": range(5), "all": pa.array(headers, type)}
+    sink = KafkaSink(topic, servers=kafka.servers, format="raw", key="key", timestamp="ms", headers="all")
+    write(sink, pa.record_batch(columns)[1:])
+    found = [(m.key(), m.value(), m.timestamp()[1], m.headers() or []) for m in consume(kafka, topic)]
+    assert found == [(b"k", b"v", n, headers[n] or []) for n in range(1, 5)]
 
 
 def test_a_row_may_be_as_large_as_the_topic_allows(kafka):
@@ -102,8 +131,15 @@ def test_a_row_may_be_as_large_as_the_topic_allows(kafka):
     assert [json.loads(message.value())["text"] for message in consume(kafka, topic)] == texts
 
 
-def test_a_refused_batch_is_raised_by_every_later_call(kafka):
-    topic = kafka.create_topic(settings={"cleanup.policy": "compact"})  # It takes no message without a key.
+def test_a_refused_batch_is_raised_by_every_later_call(kafka, monkeypatch):
+    from streamgpu.connectors.kafka.client.connection import BrokerConnection
+    from streamgpu.connectors.kafka.client.requests import ProduceAnswer
+
+    async def unauthorised(*_):
+        return {0: ProduceAnswer(29, -1)}
+
+    monkeypatch.setattr(BrokerConnection, "produce", unauthorised)
+    topic = kafka.create_topic()
     with closing(KafkaSink(topic, servers=kafka.servers)) as sink:
         sink.open(Context("out", SCHEMA))
         sink.write(numbered([1]))

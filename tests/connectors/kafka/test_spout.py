@@ -259,6 +259,24 @@ def test_paused_partitions_give_up_their_buffers_and_lose_nothing(kafka, monkeyp
             assert Read().until(spout, [partition], count).numbers == list(range(count))
 
 
+def test_batches_larger_than_a_partitions_share_are_fetched_many_at_a_time(kafka, monkeypatch):
+    from streamgpu.connectors.kafka.client.connection import BrokerConnection
+
+    monkeypatch.setattr("streamgpu.connectors.kafka.fetcher.BUFFER_BYTES", 16 * 3 * 20_000)
+    topic, fetch, served = kafka.create_topic(partitions=16), BrokerConnection.fetch, []
+
+    async def counted(*arguments):
+        reply = await fetch(*arguments)
+        served.append(sum(each.size > 0 for each in reply))
+        return reply
+
+    monkeypatch.setattr(BrokerConnection, "fetch", counted)
+    messages = [{"value": value(n, filler="x" * 25_000), "partition": n % 16} for n in range(48)]
+    produce(kafka, topic, messages, batch_num_messages=1)
+    assert sorted(read_all(bounded(kafka, topic)).numbers) == list(range(48))
+    assert max(served) > 1
+
+
 def test_what_has_arrived_is_merged_into_one_chunk(kafka):
     topic = kafka.create_topic()
     spout = bounded(kafka, topic, stop=None)

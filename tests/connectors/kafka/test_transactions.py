@@ -290,8 +290,17 @@ def test_a_user_who_may_not_use_transactions_is_told_the_ways_out(out):
             pass
         return str(caught.value)
 
-    eventually(lambda: 'start with "streamgpu-". Allow them, or set guarantee=' in refusal())
+    eventually(lambda: '"streamgpu-" by default, or set guarantee=' in refusal())
     with out.run(guarantee="at_least_once", **settings) as sink:
         sink.write(numbered([1]))
         sink.prepare(1)
     assert out.committed() == [1]
+
+    rule = admin.AclBinding("transactional_id", f"{out.topic}.", "prefixed", f"User:{GUEST}", "*", "write", "allow")
+    out.kafka.admin.create_acls([rule])[rule].result()
+    asked = admin.AclBindingFilter("transactional_id", rule.name, "prefixed", None, None, "any", "any")
+    eventually(lambda: out.kafka.admin.describe_acls(asked).result())
+    with out.run(transactional_id_prefix=f"{out.topic}.", **settings) as sink:
+        sink.write(numbered([2]))
+        sink.commit(sink.prepare(2))
+    assert out.committed() == [1, 2]
