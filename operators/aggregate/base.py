@@ -89,7 +89,7 @@ class Aggregator(StatefulOperator):
 
     def __init__(self, config: AggregatorConfig, panes: Panes, stream: DeviceStream) -> None:
         self._config, self._stream = config, stream
-        self._totals = GroupState(config.layout, panes, stream)
+        self._totals = GroupState(config.layout, panes, stream, rows=config.rows if config.facts["updating"] else None)
         self._totals.added_bytes = config.program.added_bytes
         self._watermark_us = self._clock_us = BEFORE_ALL_US
         self.input_keys = [config.layout.keys.names]
@@ -144,6 +144,7 @@ class Aggregator(StatefulOperator):
         if table not in self._sources or not rows.num_rows:
             return []
         layout, (state, name) = self._config.layout, self._sources[table]
+        rows = layout.signed_sums.converted(rows) if name == GROUPS else rows
         upgraded = [(table, rows := layout.forms[name].upgraded(rows))]
         if name == GROUPS and (new := layout.new_marks(stored)):
             unknown = next(each for each, source in self._sources.items() if source == (state, UNKNOWN))

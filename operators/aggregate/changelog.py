@@ -3,15 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from streamgpu.columns.batch import WEIGHT, Batch
-from streamgpu.columns.column import Kind, is_set, kind_of
+from streamgpu.columns.batch import TIME, WEIGHT, Batch
+from streamgpu.columns.column import Kind, is_set, word_kind
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, thread_count, thread_index
 from streamgpu.operators.aggregate.base import AggregatorConfig
 from streamgpu.operators.aggregate.group_state import GroupState
 from streamgpu.state.strings import same_string, view_of
-from streamgpu.state.words import Words, between, numbered, picked, where, words_of
+from streamgpu.state.words import Words, between, numbered, words_of
 
 
 @kernel
@@ -58,9 +58,18 @@ class ChangelogEmitter:
     def publish(self) -> Iterator[Batch]:
         """Merge what is pending, a piece at a time. Yield the retractions and then the insertions of each piece."""
         if touched := self.pending.groups.everything():
-            for piece in touched.records.pieces(min(self.pending.piece_rows, self._totals.piece_rows)):
-                yield from self._merge(piece)
+            yield from self.publish_some(touched.records)
         self.pending.clear()
+
+    def publish_some(self, touched: Words) -> Iterator[Batch]:
+        """Like `publish`, for some of the pending groups, which the caller must then remove."""
+        for piece in touched.pieces(min(self.pending.piece_rows, self._totals.result_rows)):
+            yield from self._merge(piece)
+
+    def insert(self, records: Words) -> Iterator[Batch]:
+        """Insert the results of some of the totals' groups, which have not been emitted before."""
+        for piece in records.pieces(self._totals.result_rows):
+            yield self._marked(self._read(piece)[0], 1)
 
     def retract(self, records: Words) -> Iterator[Batch]:
         """Retract the results of some of the totals' groups, and remove those."""
@@ -80,9 +89,7 @@ class ChangelogEmitter:
         old, had = self._read(totals.groups.find(keys))
         self.pending.copy_into(totals, touched)
         new, has = self._read(groups := totals.groups.find(keys))
-        emptied = where(picked(totals.measure(self._config.rows), groups, stream), stream, 0, 0)
-        if emptied.count:
-            totals.remove(picked(groups, emptied, stream), recurring=True)
+        totals.sweep(groups)
         rows, retracted, inserted = old.rows, stream.allocate(old.rows), stream.allocate(old.rows)
         stream.launch(choose_changes, rows, rows, had, has, self._differences(old, had, new, has), retracted, inserted)
         return [
@@ -97,15 +104,14 @@ class ChangelogEmitter:
         return self._config.output(Batch(batch.rows, batch.columns, exists), marks, self._stream), exists
 
     def _differences(self, old: Batch, had: Buffer, new: Batch, has: Buffer) -> Buffer:
-        """A result that kernels do not see, such as a decimal, is taken to have changed."""
-        stream, rows = self._stream, old.rows
-        kinds = {name: kind_of(column.type) for name, column in old.columns.items()}
-        differs = stream.filled(rows, None in kinds.values())
-        for name, kind in kinds.items():
-            if kind is not None:
-                before, after = old.words((name,), stream), new.words((name,), stream)
-                sides = before.values, before.valid, after.values, after.valid
-                stream.launch(mark_differences, rows, rows, int(kind is Kind.STRING), had, has, *sides, differs)
+        stream, rows, differs = self._stream, old.rows, self._stream.filled(old.rows)
+        for name in old.columns.keys() - {*self._config.layout.keys.names, TIME}:
+            before, after = (batch.words((name,), stream, exact=True) for batch in (old, new))
+            string, sides = (
+                word_kind(before.type) is Kind.STRING,
+                (before.values, before.valid, after.values, after.valid),
+            )
+            stream.launch(mark_differences, rows, rows, int(string), had, has, *sides, differs)
         return differs
 
     def _marked(self, batch: Batch, weight: int) -> Batch:

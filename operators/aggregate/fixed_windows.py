@@ -30,7 +30,7 @@ from streamgpu.operators.aggregate.stored_form import PANE_LAST, Due, due_after,
 from streamgpu.operators.windows import END, START, CalendarDays, Window
 from streamgpu.state.layout import BOUND
 from streamgpu.state.panes import Panes
-from streamgpu.state.words import Words
+from streamgpu.state.words import Words, between, words_of
 
 EMITTED_UNTIL = "emitted_until_us"
 """A fact: the end of the latest window that has been emitted, or `BEFORE_ALL_US`."""
@@ -57,7 +57,7 @@ class FixedWindowAggregator(Aggregator):
         self._first_open_pane, self._may_be_due = INT_MIN, False
         self._emitted_until_us = BEFORE_ALL_US
         self.independent_rows = not updating
-        self._declare(self._totals, _window_ends(window), expires=updating)
+        self._declare(self._totals, window_ends(window), expires=updating)
         if self._sliding and self._is_final:
             self._declare(self._input, due_at_window_end(shape), by_pane=True)
         elif self._sliding:  # No barrier finds rows there, but a read may.
@@ -158,7 +158,10 @@ class FixedWindowAggregator(Aggregator):
             end_us = found.last_pane // 2 * self._shape.every_us + self._shape.size_us
             self._emitted_until_us = max(self._emitted_until_us, self._watermark_us if self._assigner.days else end_us)
             for piece in totals.pieces(totals.groups.in_pane_order(found).records):
-                yield self._config.output(self._results(piece), totals.marks(piece), self._stream)
+                batch = self._results(piece)
+                if self._config.layout.weighted:  # All of a group's rows may have been retracted.
+                    batch.keep = between(words_of(batch, self._config.rows, self._stream), 1, INT_MAX, self._stream)
+                yield self._config.output(batch, totals.marks(piece), self._stream)
             totals.remove(found.records)
 
     def _results(self, records: Words) -> Batch:
@@ -181,7 +184,7 @@ def emitted_until(facts: Sequence[Mapping[str, Any]]) -> int:
     return int(max(each.get(EMITTED_UNTIL, each["watermark_us"]) for each in facts))
 
 
-def _window_ends(window: Window) -> Due:
+def window_ends(window: Window) -> Due:
     """Return the `TableSpec.due` of rows that each belong to one window."""
     size_us, every_us = window._size_us, window._every_us
     if window._timezone is None:

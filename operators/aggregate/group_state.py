@@ -2,24 +2,26 @@
 
 import functools
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from streamgpu.columns.batch import HIDDEN, TIME, Batch
+from streamgpu.columns.batch import HIDDEN, TIME, WEIGHT, Batch
 from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, StructColumn, WordColumn
 from streamgpu.columns.convert import to_arrow, to_words
+from streamgpu.columns.packing import unpack
 from streamgpu.core.errors import DataError
 from streamgpu.core.time import MILLISECOND_US, format_time
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
-from streamgpu.operators.aggregate.functions import MEMBER, MemberTable
+from streamgpu.operators.aggregate.functions import MEMBER
 from streamgpu.operators.aggregate.layout import GROUPS, ROW_TIME, UNKNOWN, GroupLayout, member_column, table_name
-from streamgpu.operators.aggregate.members import FIRST_SERIAL, MemberStore, give_serials
-from streamgpu.operators.aggregate.sketches import Members, any_of
+from streamgpu.operators.aggregate.members import FIRST_SERIAL, GroupMembers, MemberStore, give_serials
+from streamgpu.operators.aggregate.sketches import any_of
 from streamgpu.operators.aggregate.stored_form import MARKS
 from streamgpu.operators.windows import START
 from streamgpu.state.codegen import partial_kernel, result_kernel
@@ -39,8 +41,21 @@ class GroupState:
     Groups are named by their records, which hold until the state next changes.
     """
 
-    def __init__(self, layout: GroupLayout, panes: Panes, stream: DeviceStream, *, replicate: bool = False) -> None:
-        """With `replicate`, a group that has no members may have several records."""
+    def __init__(
+        self,
+        layout: GroupLayout,
+        panes: Panes,
+        stream: DeviceStream,
+        *,
+        replicate: bool = False,
+        rows: str | None = None,
+    ) -> None:
+        """With `replicate`, a group that has no members may have several records.
+
+        `rows` is the measure that counts a group's rows, if the state has all the rows of its groups and not just some
+        changes to them. Then a group or member whose count is 0 is as good as absent, and is freed by `sweep`.
+        """
+        self._rows, self._emptied = rows if layout.weighted else None, 0
         self._layout, self.panes, self._stream = layout, panes, stream
         replicate = replicate and not layout.member_tables
         self.groups = AccumulatorTable(layout.layouts[GROUPS], panes, stream, replicate=replicate)
@@ -62,7 +77,8 @@ class GroupState:
         return sum(table.used_bytes for table in self._tables.values())
 
     def member_count(self) -> int:
-        return sum(store.table.count() for store in self._members.values())
+        """Return how many members results are read from, less those that an index or a fixed bound makes cheap."""
+        return sum(self._members[name].table.count() for name in self._layout.scanned_tables)
 
     def measure(self, name: str) -> Words:
         """Return the first word of a measure's accumulator in every group's record."""
@@ -71,9 +87,12 @@ class GroupState:
     @property
     def piece_rows(self) -> int:
         """How many groups make a micro-batch, with their members, going by their mean size."""
-        groups, members = self.groups, sum(store.table.used_bytes for store in self._members.values())
-        row_bytes = max(groups.mean_record_bytes(), len(groups.layout.results) * WORD_BYTES) + self.added_bytes
-        return max(self._stream.batch_bytes // (row_bytes + (members and members // max(groups.count(), 1))), 1)
+        return self._rows_with(self._members)
+
+    @property
+    def result_rows(self) -> int:
+        """Like `piece_rows`, for groups of which only the results are read."""
+        return self._rows_with(self._layout.scanned_tables)
 
     def pieces(self, records: Words) -> Iterator[Words]:
         return records.pieces(self.piece_rows)
@@ -85,14 +104,15 @@ class GroupState:
         layout, stream = self._layout, self._stream
         if pane_times is not None:
             batch = batch.with_columns({_PANE_TIME: pane_times})
-        if layout.prepares and not (batch := batch.compact(stream)).rows:
+        if not (batch := batch.compact(stream) if layout.compacts else batch).rows:
             return
+        batch = self.groups.with_packed_keys(batch)
         columns = {
             ROW_TIME: batch.columns[TIME],
             **batch.columns,
             TIME: batch.columns.get(_PANE_TIME, batch.columns[TIME]),
         }
-        for function in layout.functions if layout.prepares else ():
+        for function in layout.functions:
             columns.update(() if function.member_table else function.prepare(batch, stream))
         self.groups.add(rows := Batch(batch.rows, columns, batch.keep))
         if MARKS in columns:
@@ -104,14 +124,13 @@ class GroupState:
             member = any_of([to_words(each[MEMBER], stream) for each in prepared], batch.rows, stream)
             weights = {column: values for each in prepared for column, values in each.items()}
             weights |= {MEMBER: member, member_column(name): member, TIME: serials.column}
-            self._members[name].table.add(Batch(batch.rows, weights, member.valid))
-            self._members[name].keep_linked()
+            weights |= {WEIGHT: columns[WEIGHT]} if WEIGHT in columns else {}
+            self._members[name].add(Batch(batch.rows, weights, member.valid))
 
     def merge(self, table: str, partials: Batch) -> None:
         """Take a table's partial form. Members may come before their groups do."""
         if table in self._members:
-            self._members[table].table.merge(self._by_serial(partials))
-            self._members[table].keep_linked()
+            self._members[table].merge(self._by_serial(partials))
         else:
             self._tables[table].merge(partials)
 
@@ -128,8 +147,7 @@ class GroupState:
         partials = self._layout.forms[table].partials(batches, most)
         sealed, self.groups.sealed = self.groups.sealed, INT_MIN
         if table in self._members:
-            self._members[table].table.load(map(self._by_serial, partials), rows)
-            self._members[table].link()
+            self._members[table].load(map(self._by_serial, partials), rows)
         else:
             self._tables[table].load(partials if table == GROUPS else map(self.start, partials), rows)
         self.groups.sealed = sealed
@@ -156,6 +174,8 @@ class GroupState:
     def stored(self, table: str, records: Words) -> Iterator[pa.RecordBatch]:
         """Yield the rows that these groups have in one table, in its stored form."""
         form = self._layout.forms[table]
+        if self._rows is not None and self._emptied:
+            records = picked(records, self._counted(self.measure(self._rows), records), self._stream)
         for piece in () if self._tables[table].is_empty else self.pieces(records):
             for _, batch in self._contents(piece, None, [table]):
                 yield form.stored(batch, self._stream)
@@ -182,12 +202,14 @@ class GroupState:
         batch = table.read(self._read_results, outputs, records.buffer, rows, *durations_ms, overflow)
         if overflow is not None and (first := stream.read(overflow)[0]) != INT_MAX:
             raise self._overflow_error(batch, *divmod(first, len(outputs)), size_us)
-        table.own_strings(batch, outputs)
-        members = {name: store.of(self._serials_of(records)) for name, store in self._members.items()}
+        batch = unpacked(table.own_strings(batch, outputs), stream)
+        members = {
+            name: GroupMembers(store, self._serials_of(records), stream) for name, store in self._members.items()
+        }
         try:
             for function in self._layout.functions:
                 kept = function.member_table
-                given = None if kept is None else self._members_of(kept, *members[table_name(kept)])
+                given = None if kept is None else members[table_name(kept)]
                 batch.columns[function.name] = function.finish(batch, given, stream)
         except DataError as error:
             raise DataError(f'bolt "{self._layout.bolt}": {error}') from None
@@ -221,6 +243,25 @@ class GroupState:
                 found = joined([self._unknown.find(self.partials(piece)) for piece in self.pieces(records)], stream)
                 self._unknown.remove(picked(found, where(found, stream, 0), stream), recurring=recurring)
             self.groups.remove(records, recurring=recurring)
+
+    def sweep(self, changed: Words) -> None:
+        """Free the groups and members that have no rows left, once they may be enough to pay for finding them.
+
+        To remove each at once would fill the index with the remains of keys that keep coming and going. But a group
+        that may have marks must go at once, since its next row starts it afresh.
+        """
+        if self._rows is None:
+            return
+        stream, word = self._stream, self.groups.layout.words[self._rows]
+        emptied = where(picked(self.groups.column(word), changed, stream), stream, 0, 0)
+        self._emptied += emptied.count
+        if 2 * self._emptied >= self.groups.count():
+            self._emptied = 0
+            self.remove(self.groups.with_zero(word), recurring=True)
+        elif emptied.count and not self._unknown.is_empty:
+            self.remove(picked(changed, emptied, stream), recurring=True)
+        for store in self._members.values():
+            store.sweep()
 
     def remove_before(self, pane: int) -> None:
         if found := self.groups.select(INT_MIN, pane):
@@ -284,8 +325,21 @@ class GroupState:
         if UNKNOWN in tables and not self._unknown.is_empty:
             marked = where(found := self._unknown.find(groups), stream, 0)
             yield from with_keys(UNKNOWN, picked(found, marked, stream), marked)
-        for name, store in self._members.items():
-            yield from with_keys(name, *store.of(self._serials_of(records))) if name in tables else ()
+        for name in filter(tables.__contains__, self._members):
+            listed, table = self._members[name].of(self._serials_of(records)), self._tables[name]
+            own, owners = listed.records, listed.groups
+            if self._rows is not None:
+                counted = self._counted(table.column(table.layout.key_end), own)
+                own, owners = picked(own, counted, stream), picked(owners, counted, stream)
+            yield from with_keys(name, own, owners)
+
+    def _counted(self, counts: Words, records: Words) -> Words:
+        return where(picked(counts, records, self._stream), self._stream, 1)
+
+    def _rows_with(self, member_tables: Iterable[str]) -> int:
+        groups, members = self.groups, sum(self._tables[name].used_bytes for name in member_tables)
+        row_bytes = max(groups.mean_record_bytes(), len(groups.layout.results) * WORD_BYTES) + self.added_bytes
+        return max(self._stream.batch_bytes // (row_bytes + (members and members // max(groups.count(), 1))), 1)
 
     def _add_marks(self, rows: Batch) -> None:
         listed = to_arrow(rows.columns[MARKS], rows.rows, self._stream)
@@ -306,18 +360,11 @@ class GroupState:
         return out
 
     def _by_serial(self, members: Batch) -> Batch:
-        members = members.compact(self._stream)
+        members = self.groups.with_packed_keys(members.compact(self._stream))
         if where(found := self.groups.find(members), self._stream, NO_ROW, NO_ROW).count:
             self.start(members)
             found = self.groups.find(members)
         return members.with_columns({TIME: self._serials(found).column})
-
-    def _members_of(self, member_table: MemberTable, records: Words, groups: Words) -> Members:
-        name, stream = table_name(member_table), self._stream
-        layout, weight = self._tables[name].layout, member_table.weight
-        word, bit = layout.flags[weight] if weight in layout.flags else (layout.words[weight], 0)
-        weights = picked(self._tables[name].column(word), records, stream)
-        return Members(groups, lambda: self._read(name, records).words((member_column(name),), stream), weights, bit)
 
     def _overflow_error(self, results: Batch, row: int, output: int, size_us: int) -> DataError:
         label, starts = (
@@ -332,6 +379,12 @@ class GroupState:
         )
 
 
+def unpacked(batch: Batch, stream: DeviceStream) -> Batch:
+    """Return a batch that was read from tables, with its nested values and wide decimals as steps pass them on."""
+    words = {name: column for name, column in batch.columns.items() if isinstance(column, WordColumn)}
+    return batch.with_columns({name: unpack(column, batch.rows, None, stream) for name, column in words.items()})
+
+
 def nulled(column: Column, rows: Flags, stream: DeviceStream) -> Column:
     """Return the column with nulls in these rows."""
     if isinstance(column, ArrowColumn):
@@ -342,4 +395,4 @@ def nulled(column: Column, rows: Flags, stream: DeviceStream) -> Column:
         return StructColumn(
             column.type, {name: nulled(each, rows, stream) for name, each in column.fields.items()}, flags
         )
-    return WordColumn(column.type, column.values, flags, column.owners)
+    return replace(column, valid=flags)

@@ -11,6 +11,7 @@ from streamgpu.expr.identity import identity
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.operators.aggregate.functions import MEMBER, AggregateFunction, Measure, MemberTable
 from streamgpu.operators.aggregate.members import MemberStore
+from streamgpu.operators.aggregate.signed_sums import SignedSums
 from streamgpu.operators.aggregate.sketches import fill_members
 from streamgpu.operators.aggregate.stored_form import StoredForm, column_identity
 from streamgpu.state.accumulators import aggregate_of
@@ -48,13 +49,15 @@ class GroupLayout:
         functions: Sequence[AggregateFunction],
         times: Sequence[str] = (),
         formulas: Iterable[str] = (),
+        weighted: bool = False,
     ) -> None:
         """`key_names` are what a checkpoint knows the keys by. `times` are `EARLIEST` or `LATEST`, if they are kept.
 
-        `formulas` are those of the outputs, if they update.
+        `formulas` are those of the outputs, if they update. The input has weights if it is `weighted`.
         """
-        self.bolt, self.keys, self.functions = bolt, keys, functions
-        self.prepares = any(function.prepares for function in functions)
+        self.bolt, self.keys, self.functions, self.weighted = bolt, keys, functions, weighted
+        self.signed_sums = SignedSums(functions)
+        self.compacts = any(function.compacts for function in functions)
         measures = [measure for function in functions for measure in function.measures]
         for name in times:
             measures.append(
@@ -67,15 +70,18 @@ class GroupLayout:
             if function.member_table:
                 sharers = self.member_tables.setdefault(table_name(function.member_table), {})
                 sharers.setdefault(function.member_table, function)
+        scanned = (each.member_table for each in functions if each.member_table and each.scans_members)
+        self.scanned_tables = set(map(table_name, scanned))
+        """The member tables whose results take time in proportion to their groups, which may be of any size."""
         formulas_of = [(m.name, m.column, aggregate_of(m.function, m.type, m.ddof)) for m in measures]
-        self.layouts = {GROUPS: RecordLayout(keys, formulas_of, spare=int(bool(self.member_tables)))}
+        self.layouts = {GROUPS: RecordLayout(keys, formulas_of, spare=int(bool(self.member_tables)), weighted=weighted)}
         """Of the records in memory. A group's spare word is its serial."""
         self.forms = {GROUPS: StoredForm(self.layouts[GROUPS], key_names, self.labels)}
         for name, sharers in self.member_tables.items():
             member = pa.field(member_column(name), next(iter(sharers)).type)
-            self.layouts[name] = _member_layout(pa.schema([member]), sharers)
+            self.layouts[name] = _member_layout(pa.schema([member]), sharers, weighted)
             labels = {member_table.weight: function.label for member_table, function in sharers.items()}
-            with_keys = _member_layout(keys.append(member), sharers)
+            with_keys = _member_layout(keys.append(member), sharers, weighted)
             self.forms[name] = StoredForm(with_keys, [*key_names, MEMBER[1:]], labels, len(keys))
         self._accumulators = self._marked_accumulators()
         self.marks_of = {function.name: self._marks_of(function) for function in functions}
@@ -118,7 +124,7 @@ class GroupLayout:
         held = {
             (GROUPS if name == PANES else name, column_identity(column))
             for name, part in stored.parts.items()
-            for column in part.schema.names
+            for column in self.signed_sums.names(part.schema)
         }
         formulas = stored.facts[0].get(OUTPUTS, self._formulas)
         new = [mark for mark, column in self._accumulators.items() if column not in held]
@@ -156,8 +162,13 @@ def member_column(table: str) -> str:
     return f"{MEMBER} of {table}"
 
 
-def _member_layout(keys: pa.Schema, sharers: Mapping[MemberTable, AggregateFunction]) -> RecordLayout:
+def _member_layout(keys: pa.Schema, sharers: Mapping[MemberTable, AggregateFunction], weighted: bool) -> RecordLayout:
     weights = [
-        (each.weight, each.weight, aggregate_of(each.keeps, pa.int64(), 0)) for each in sharers if each.keeps != "any"
+        (column, column, aggregate_of(each.keeps, type, 0))
+        for each in sharers
+        if each.keeps != "any"
+        for column, type in each.sums or [(each.weight, pa.int64())]
     ]
-    return RecordLayout(keys, weights, flags=[each.weight for each in sharers if each.keeps == "any"])
+    return RecordLayout(
+        keys, weights, flags=[each.weight for each in sharers if each.keeps == "any"], weighted=weighted
+    )

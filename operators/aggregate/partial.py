@@ -12,7 +12,7 @@ from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 from streamgpu.operators import late
 from streamgpu.operators.aggregate.assigner import PaneAssigner
-from streamgpu.operators.aggregate.group_state import GroupState
+from streamgpu.operators.aggregate.group_state import GroupState, unpacked
 from streamgpu.operators.aggregate.layout import GroupLayout
 from streamgpu.operators.base import Operator
 from streamgpu.operators.windows import Window
@@ -73,5 +73,5 @@ class PartialAggregator(Operator):
         if found is not None:
             for _, batch in self._state.contents(found.records, own=True):
                 self._rows_out += batch.rows
-                yield batch
+                yield unpacked(batch, self._stream)
             self._state.remove(found.records)

@@ -11,12 +11,11 @@ So the bucket stands for a number that is less than 1/128 of the value nearer to
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import pyarrow as pa
 
-from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, is_set, kind_of
+from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, is_set, word_kind
 from streamgpu.columns.scan import prefix_sums
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import kernel
@@ -31,6 +30,7 @@ from streamgpu.kernels.lang import (
     thread_count,
     thread_index,
 )
+from streamgpu.operators.aggregate.members import GroupMembers
 from streamgpu.state.hashing import float_key
 from streamgpu.state.partition import hash_values
 from streamgpu.state.rows.sorting import SortKey, sort_rows
@@ -46,18 +46,6 @@ _CUT_BITS = 52 - 7
 _ONES, _FLAGS, _WEIGHTS, _POWERS = range(4)
 _SLACK = 1 - 2.0**-50
 """Takes back the rounding that makes 0.1 * 30 a little more than 3."""
-
-
-@dataclass(frozen=True)
-class Members:
-    """The members of some groups, as parallel arrays."""
-
-    groups: Words
-    """Each member's group, as a row of the result."""
-    values: Callable[[], WordColumn]
-    weights: Words
-    bit: int = 0
-    """For distinct values: the bit of a weight that is 0 if the member is in the table only for another aggregate."""
 
 
 @kernel
@@ -133,7 +121,7 @@ def any_of(columns: Sequence[WordColumn], rows: int, stream: DeviceStream) -> Wo
     for column in columns:
         if column.valid is None or len(columns) == 1:
             return column
-    width = 2 if kind_of(columns[0].type) is Kind.STRING else 1
+    width = 2 if word_kind(columns[0].type) is Kind.STRING else 1
     out, valid = stream.filled(rows * width * WORD_BYTES), stream.filled(rows)
     for column in columns:
         stream.launch(fill_members, rows, rows, width, column.values, column.valid, out, valid)
@@ -154,22 +142,25 @@ def buckets(floats: WordColumn, rows: int, stream: DeviceStream) -> WordColumn:
     return WordColumn(pa.int64(), out.buffer, floats.valid)
 
 
-def count_members(members: Members, rows: int, stream: DeviceStream) -> WordColumn:
-    return _sums(members, _FLAGS, rows, stream).column
+def count_members(members: GroupMembers, weight: str, stream: DeviceStream) -> WordColumn:
+    """The flag that `weight` names is 0 for a member that is in the table only for another aggregate."""
+    return _sums(members, weight, _FLAGS, stream).column
 
 
-def estimate_members(members: Members, rows: int, stream: DeviceStream) -> WordColumn:
-    used, powers = (_sums(members, form, rows, stream) for form in (_ONES, _POWERS))
+def estimate_members(members: GroupMembers, weight: str, stream: DeviceStream) -> WordColumn:
+    rows = members.count
+    used, powers = (_sums(members, weight, form, stream) for form in (_ONES, _POWERS))
     out = allocated(rows, stream)
     stream.launch(estimate_distinct, rows, rows, used.buffer, powers.buffer, out.buffer)
     return out.column
 
 
-def quantile_of(members: Members, quantile: float, rows: int, stream: DeviceStream) -> WordColumn:
-    count, groups, values = members.groups.count, members.groups, members.values().values
+def quantile_of(members: GroupMembers, weight: str, quantile: float, stream: DeviceStream) -> WordColumn:
+    rows, groups, values = members.count, members.listed.groups, members.values().values
+    count = groups.count
     order = sort_rows([SortKey(groups.column), SortKey(WordColumn(pa.int64(), values))], count, stream)
-    ahead = prefix_sums(picked(members.weights, order, stream).buffer, count, stream)
-    starts = prefix_sums(_sums(members, _WEIGHTS, rows, stream).buffer, rows, stream)
+    ahead = prefix_sums(picked(members.weights(weight)[0], order, stream).buffer, count, stream)
+    starts = prefix_sums(_sums(members, weight, _WEIGHTS, stream).buffer, rows, stream)
     out, valid = zeros(rows, stream).buffer, stream.filled(rows)
     stream.launch(
         pick_quantiles, count, count, quantile, order.buffer, groups.buffer, values, ahead, starts, out, valid
@@ -177,9 +168,7 @@ def quantile_of(members: Members, quantile: float, rows: int, stream: DeviceStre
     return WordColumn(pa.float64(), out, valid)
 
 
-def _sums(members: Members, form: int, rows: int, stream: DeviceStream) -> Words:
-    totals, count = zeros(rows, stream), members.groups.count
-    stream.launch(
-        sum_members, count, count, form, members.bit, members.groups.buffer, members.weights.buffer, totals.buffer
-    )
+def _sums(members: GroupMembers, weight: str, form: int, stream: DeviceStream) -> Words:
+    totals, groups, (weights, bit) = zeros(members.count, stream), members.listed.groups, members.weights(weight)
+    stream.launch(sum_members, groups.count, groups.count, form, bit, groups.buffer, weights.buffer, totals.buffer)
     return totals

@@ -21,7 +21,9 @@ from streamgpu.operators.aggregate.functions import ROWS, AggregateFunction, Who
 from streamgpu.operators.aggregate.layout import EARLIEST, GROUPS, LATEST, OUTPUTS, GroupLayout, mark_of
 from streamgpu.operators.aggregate.partial import PartialAggregator
 from streamgpu.operators.aggregate.processing_time import ProcessingTimeWindows
+from streamgpu.operators.aggregate.signed_sums import formula_of
 from streamgpu.operators.aggregate.stored_form import CLOSED, LATE, MARKS, MARKS_TYPE, WAITING, StoredRowsForm
+from streamgpu.operators.aggregate.updating_windows import CorrectedWindowAggregator, RevisedWindowAggregator
 from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.late import late_schema
 from streamgpu.operators.spec import InputSpec, OperatorContext, PartialSpec, StatefulSpec, Use
@@ -46,16 +48,28 @@ class Trigger:
     emit_us: int | None = None
     ttl_us: int | None = None
     """With no window: how long a key is kept after its last row."""
+    lateness_us: int | None = None
+    """For how long after a window's end late rows correct its result."""
+    weighted: bool = False
+    """Whether the input is updating."""
+    revised: bool = False
+    """Whether it has a window, and any row of its input may still change. Then no window ever closes."""
 
     @property
     def updating(self) -> bool:
-        return self.window is None or self.emit_us is not None
+        return self.window is None or self.revised or self.emit_us is not None or self.lateness_us is not None
+
+    @property
+    def early(self) -> bool:
+        """Whether a group's result is emitted before the watermark passes its window's end."""
+        return self.window is None or self.revised or self.emit_us is not None
 
 
 class AggregateSpec(StatefulSpec):
     """The spec of an aggregation. It picks the `Aggregator` that suits its window."""
 
     kind = "aggregate"
+    accepts_updates = True
 
     def __init__(
         self,
@@ -74,7 +88,7 @@ class AggregateSpec(StatefulSpec):
         self._shape = window._kind if window else "running" if trigger.ttl_us is None else "expiring"
         self._is_final = self._shape == "fixed" and not trigger.updating and not trigger.processing
         # Windows that are emitted once need no count of their rows, unless their records would have nothing else.
-        counts = not self._is_final or not any(function.measures for function in functions)
+        counts = not self._is_final or trigger.weighted or not any(function.measures for function in functions)
         self._trigger, self._keys, self._functions = trigger, keys, [*[row_count] * counts, *functions]
         self._rows, self._results = row_count.name, results
         self._inputs = {name: typed for function in self._functions for name, typed in function.inputs.items()}
@@ -82,7 +96,8 @@ class AggregateSpec(StatefulSpec):
         self.makes_time = trigger.processing
         self.runs_to_latest = self._shape == "expiring"
         self.passes_late_rows = not self._is_final
-        defers = self._shape in _DEFERRING or (window is None and any(function.member_table for function in functions))
+        scans = any(function.member_table and function.scans_members for function in functions)
+        defers = self._shape in _DEFERRING or (scans and (window is None or trigger.revised))
         self.tick_us = self._catch_up_us = trigger.emit_us or (SECOND_US if defers else None)
         if window is not None and trigger.processing:
             fine_us = min(max(window._every_us // _TICKS_PER_WINDOW, _FASTEST_TICK_US), SECOND_US)
@@ -90,7 +105,8 @@ class AggregateSpec(StatefulSpec):
 
     def input_specs(self, use: Use) -> Sequence[InputSpec]:
         order = self._shape == "count" or any(function.needs_order for function in self._functions)
-        return [InputSpec({**self._keys, **self._inputs}, tuple(self._keys), order)]
+        time = any(function.needs_time for function in self._functions)
+        return [InputSpec({**self._keys, **self._inputs}, tuple(self._keys), order, time=time)]
 
     def ordered_by(self, use: Use) -> Sequence[str]:
         """Only count windows can have two results for one key at one time."""
@@ -104,11 +120,12 @@ class AggregateSpec(StatefulSpec):
         in separate batches, so an early result could have one without the other.
         """
         gathers = any(isinstance(function, WholeRows) for function in self._functions)
-        shows_halves = self._trigger.updating and any(function.member_table for function in self._functions)
+        shows_halves = self._trigger.early and any(function.member_table for function in self._functions)
         if self._shape not in ("fixed", "session") or self._trigger.processing or gathers or shows_halves:
             return None
         assert self._trigger.window is not None
-        return _PartialAggregate(self._layout(use), self._trigger.window, not self._is_final, self._summary())
+        eager = self._trigger.early or self._shape == "session"
+        return _PartialAggregate(self._layout(use), self._trigger.window, eager, self._summary())
 
     def operator(self, use: Use, context: OperatorContext) -> StatefulOperator:
         return self.aggregator(self.config(use), use, context.stream)
@@ -130,6 +147,10 @@ class AggregateSpec(StatefulSpec):
             return sessions.SessionAggregator(config, window._size_us, self.needs_time, stream)
         if self._shape == "count":
             return count_windows.CountWindowAggregator(config, window._rows, use.time, stream)
+        if trigger.revised:
+            return RevisedWindowAggregator(config, window, trigger.emit_us is None, stream)
+        if trigger.lateness_us is not None:
+            return CorrectedWindowAggregator(config, window, trigger.lateness_us, trigger.early, stream)
         return fixed_windows.FixedWindowAggregator(config, window, trigger.updating, stream)
 
     def clocked(self, operator: Operator, context: OperatorContext) -> Operator:
@@ -168,10 +189,6 @@ class AggregateSpec(StatefulSpec):
         on_host = [f"by Arrow: {part}" for part in self._program(use).on_host]
         if window is not None and window._timezone is not None:
             on_host.append("finding each row's day")
-        if any(pa.types.is_decimal(typed.type) for typed in self._inputs.values()):
-            on_host.append("splitting decimals into words, and joining them")
-        if any(isinstance(function, WholeRows) for function in self._functions):
-            on_host.append("sorting each window's rows")
         return ["final " * use.merges + self._summary(), *(f"(on the host: {part})" for part in on_host)]
 
     def difference_from(self, use: Use, stored: StoredBolt) -> str | None:
@@ -180,8 +197,15 @@ class AggregateSpec(StatefulSpec):
             return f"it went by {'processing' if was['processing'] else 'event'} time"
         if was["window"] != now["window"] and (problem := self._other_window(stored)) is not None:
             return f"its window was {was['window'] or 'none'}, and is now {now['window'] or 'none'}{problem}"
+        if was["revised"] != now["revised"]:
+            return f"its input was {'' if was['revised'] else 'not '}a table whose rows may all change"
+        if was["early"] != now["early"]:
+            return f"it {'had' if was['early'] else 'had no'} emit="
         if was["updating"] != now["updating"]:
-            return f"it {'had' if was['updating'] else 'had no'} emit="
+            return f"it {'had' if was['updating'] else 'had no'} allowed_lateness="
+        if now["lateness_us"] > was["lateness_us"] and stored.facts[0]["watermark_us"] > BEFORE_ALL_US:
+            before = format_duration(was["lateness_us"])
+            return f"its allowed_lateness was {before}, so it has freed windows that late rows could now reach"
         filled, forms = {name for name, part in stored.parts.items() if part.rows}, self._forms(use)
         if was["ttl"] and not now["ttl"] and not filled.isdisjoint({WAITING, LATE}):
             return "it had ttl=, and rows are waiting for the watermark. To keep keys for good, give it a very long ttl"
@@ -216,7 +240,9 @@ class AggregateSpec(StatefulSpec):
         names = {START: START, END: END} | {name: typed.identity for name, typed in self._keys.items()}
         for function in self._functions:
             names[function.name] = " ".join([function.name.rstrip("'"), *(x.identity for x in function.read)])
-        return {name: identity_over(typed.node, names) for name, typed in self._results.items()}
+        signed = {each.name: formula_of(each) for each in self._functions if self._trigger.window is None}
+        columns = names | {name: formula for name, formula in signed.items() if formula is not None}
+        return {name: identity_over(typed.node, columns) for name, typed in self._results.items()}
 
     def _emitted_formulas(self) -> dict[str, str]:
         """Return the formulas of the columns that a retraction must repeat, less those that identify its row."""
@@ -253,6 +279,8 @@ class AggregateSpec(StatefulSpec):
         line = "running aggregate" if window is None else f"aggregate in {window}"
         line += " of processing time" * self._trigger.processing + (f" by {', '.join(self._keys)}" * bool(self._keys))
         line += "" if ttl_us is None else f", with a ttl of {format_duration(ttl_us)}"
+        line += " that never close" * self._trigger.revised
+        line += f", corrected for {format_duration(late_us)}" if (late_us := self._settings()["lateness_us"]) else ""
         line += "" if emit_us is None else f", with changes every {format_duration(emit_us)}"
         return f"{line}: {', '.join(each.name.strip() for each in self._functions if each.name != self._rows)}"
 
@@ -270,13 +298,17 @@ class AggregateSpec(StatefulSpec):
     def _settings(self) -> dict[str, Any]:
         trigger = self._trigger
         window, has_ttl = None if trigger.window is None else str(trigger.window), trigger.ttl_us is not None
-        return {"window": window, "processing": trigger.processing, "updating": trigger.updating, "ttl": has_ttl}
+        flags = {name: getattr(trigger, name) for name in ("processing", "updating", "early", "revised")}
+        lateness_us = 0 if trigger.revised else trigger.lateness_us or 0
+        return {"window": window, **flags, "ttl": has_ttl, "lateness_us": lateness_us}
 
     def _layout(self, use: Use) -> GroupLayout:
         keys = pa.schema({name: typed.type for name, typed in self._keys.items()})
         names = [typed.stable_name for typed in self._keys.values()]
         times = [LATEST] if self._shape == "expiring" else [EARLIEST, LATEST] * (self._shape in _DEFERRING)
-        return GroupLayout(use.bolt, keys, names, self._functions, times, self._emitted_formulas().values())
+        return GroupLayout(
+            use.bolt, keys, names, self._functions, times, self._emitted_formulas().values(), self._trigger.weighted
+        )
 
     def _wanted(self, use: Use) -> dict[str, Typed]:
         return {name: typed for name, typed in self._results.items() if name in use.columns or name in self._keys}
@@ -312,4 +344,10 @@ def _settings_of(stored: StoredBolt) -> dict[str, Any]:
     """Format 1 may give a window by its durations, and leave out the settings that are off."""
     facts = stored.facts[0]
     window = str(Window(facts["size_us"], facts["every_us"])) if "size_us" in facts else facts["window"]
-    return {"window": window} | {name: facts.get(name, False) for name in ("processing", "updating", "ttl")}
+    flags = {name: facts.get(name, False) for name in ("processing", "updating", "ttl", "revised")}
+    return {
+        "window": window,
+        **flags,
+        "early": facts.get("early", flags["updating"]),
+        "lateness_us": facts.get("lateness_us", 0),
+    }

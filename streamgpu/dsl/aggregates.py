@@ -1,16 +1,17 @@
 """Checks the expressions of `aggregate`, and builds its node."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import pyarrow as pa
 
-from streamgpu.columns.batch import INSERT, OP
-from streamgpu.columns.column import kind_of
+from streamgpu.columns.batch import OP
 from streamgpu.core.location import mistake
 from streamgpu.dsl import checks
 from streamgpu.dsl.builder import BoltBuilder
-from streamgpu.expr.aggregate import columns_in, signed, split_aggregates
-from streamgpu.expr.api import Expr, col, count, when
+from streamgpu.expr.aggregate import AggregateCall, columns_in, split_aggregates
+from streamgpu.expr.api import Expr, col
+from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.resolve import Typed, columns_of, resolve
 from streamgpu.operators.aggregate.functions import ROWS, AggregateFunction, WholeRows, function_of
 from streamgpu.operators.aggregate.spec import Trigger
@@ -22,51 +23,79 @@ from streamgpu.state.layout import BOUND
 
 def aggregate(bolt: BoltBuilder, keys: Mapping[str, Typed], trigger: Trigger, aggregates: Mapping[str, Expr]) -> Port:
     who, port = bolt.who, bolt.source
+    trigger = _over(port, trigger, who)
     bounds = {} if trigger.window is None else {START: BOUND, END: BOUND}
     _check_aggregates(who, aggregates)
     checks.column_names([*bounds, *keys, *aggregates, *[OP] * trigger.updating], who)
     if port.changelog == "updating" and any((OP,) in key.paths for key in keys.values()):
         raise mistake(f'{who} is keyed by "{OP}", so a retraction would never meet its row.')
     with checks.reading(who, port):
-        rows = count()
-        if trigger.window is None and port.changelog == "updating":
-            sign = when(col(OP) == INSERT).then(1).otherwise(-1)
-            aggregates, rows = {out: signed(e, sign, port.schema) for out, e in aggregates.items()}, sign.sum()
         calls, outputs = split_aggregates(aggregates, port.schema)
+        if trigger.weighted:
+            calls = {name: _weighted(name, call, port) for name, call in calls.items()}
         # An error about a call names the first of the user's columns that is made from it.
         labels = {name: output for output in reversed(outputs) for name in columns_in(outputs[output])}
         functions = [function_of(name, labels[name], call, trigger.updating) for name, call in calls.items()]
         heading = bounds | {name: typed.type for name, typed in keys.items()}
         raw = pa.schema(heading | {function.name: function.type for function in functions})
         results = {out: resolve(expr, raw) for out, expr in ({name: col(name) for name in heading} | outputs).items()}
-    step = Aggregate(trigger, keys, functions, _row_count(rows, port), results)
+    step = Aggregate(trigger, keys, functions, _row_count(trigger), results)
     return bolt.add(step, pa.schema([*schema_of(results), *[pa.field(OP, pa.string())] * trigger.updating]))
 
 
 def whole_windows(bolt: BoltBuilder, keys: Mapping[str, Typed], trigger: Trigger, who: str) -> Port:
     """Add a bolt that gives each window's bounds, and its rows as a list, for the user's bolt `who`."""
-    for field in bolt.source.schema:
-        if kind_of(field.type) is None and not (pa.types.is_decimal(field.type) and field.type.bit_width <= 128):
-            raise mistake(
-                f'{who} would get column "{field.name}", which is {field.type}, and a window cannot hold that. '
-                'Before the window, select() the columns and fields that it needs, as in select("a.b").'
-            )
-    function = WholeRows(ROWS, columns_of(bolt.source.schema))
+    trigger = _over(bolt.source, trigger, who)
+    if trigger.revised:
+        raise mistake(
+            f"{who} gets each window once, as it closes, but any row of {bolt.source} may still change, so its windows "
+            "never close. Use .aggregate(), whose results update."
+        )
+    function = WholeRows(ROWS, columns_of(bolt.source.row_schema), trigger.weighted)
     results = columns_of(pa.schema({START: BOUND, END: BOUND, ROWS: function.type}))
-    step = Aggregate(trigger, keys, [function], _row_count(count(), bolt.source), results)
+    step = Aggregate(trigger, keys, [function], _row_count(trigger), results)
     return bolt.add(step, schema_of(results))
 
 
-def _row_count(rows: Expr, port: Port) -> AggregateFunction:
-    [call] = split_aggregates({"rows": rows}, port.schema)[0].values()
-    return function_of(" #rows", "its count of rows", call, False)
+def _row_count(trigger: Trigger) -> AggregateFunction:
+    return function_of(" #rows", "its count of rows", AggregateCall("count", None, weighted=trigger.weighted), False)
+
+
+def _over(port: Port, trigger: Trigger, who: str) -> Trigger:
+    """Return the trigger for this input, or refuse a group from which a retraction could not take its row."""
+    if port.changelog != "updating":
+        return trigger
+    window = trigger.window
+    if trigger.ttl_us is not None:
+        problem = "ttl= could forget a row that is retracted later. A key goes when all its rows have been retracted"
+    elif trigger.processing:
+        problem = 'with time="processing" a retraction could fall in another window than its row. Go by event time'
+    elif window is not None and window._kind != "fixed":
+        problem = f"a retraction could split or shift the windows of {window}. Use tumbling or hopping windows"
+    else:
+        return replace(trigger, weighted=True, revised=window is not None and port.time.revised)
+    raise mistake(f"{who} reads {port}, which is an updating stream, and {problem}.")
+
+
+def _weighted(name: str, call: AggregateCall, port: Port) -> AggregateCall:
+    text = name.rstrip("'")
+    if any(typed is not None and (OP,) in typed.paths for typed in (call.input, call.by)):
+        raise ExpressionError(f'`{text}` reads "{OP}", so a retraction would not take back what its row had added.')
+    if call.function == "approx_n_unique":
+        raise ExpressionError(f"its input is an updating stream, and `{text}` cannot take a row back. n_unique() can.")
+    if call.function in ("first", "last") and not port.time.stamped:
+        raise ExpressionError(
+            f"its input is an updating stream whose rows have no event time, so they are in no order for `{text}`. "
+            f"Use .{'min_by' if call.function == 'first' else 'max_by'}() with a column that orders them."
+        )
+    return replace(call, weighted=True, timed=port.time.stamped)
 
 
 def _check_aggregates(who: str, aggregates: Mapping[str, Expr]) -> None:
     for output, expr in aggregates.items():
         if not isinstance(expr, Expr):
             option = f" Options such as {output}= go on window() or key_by()." * (
-                output in ("emit", "parallelism", "device")
+                output in ("emit", "allowed_lateness", "parallelism", "device")
             )
             raise mistake(f'{who} needs an aggregate such as sg.col("x").sum() for "{output}", not {expr!r}.{option}')
     if not aggregates:

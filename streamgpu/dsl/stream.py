@@ -267,11 +267,14 @@ class Stream:
         *,
         time: Literal["event", "processing"] = "event",
         emit: Duration | None = None,
+        allowed_lateness: Duration | None = None,
         parallelism: int | None = None,
         device: str | None = None,
     ) -> WindowedStream:
         """Group all rows into windows, with no key. The options are as after `key_by`."""
-        return self.key_by().window(window, time=time, emit=emit, parallelism=parallelism, device=device)
+        return self.key_by().window(
+            window, time=time, emit=emit, allowed_lateness=allowed_lateness, parallelism=parallelism, device=device
+        )
 
     def aggregate(self, /, **aggregates: Expr) -> Stream:
         """Keep one row up to date with these aggregates of the whole stream, as an updating stream."""
@@ -621,13 +624,15 @@ class KeyedStream:
         *,
         time: Literal["event", "processing"] = "event",
         emit: Duration | None = None,
+        allowed_lateness: Duration | None = None,
         parallelism: int | None = None,
         device: str | None = None,
     ) -> WindowedStream:
         """Group each key's rows by their event time, or with `time="processing"` by the clock as they arrive.
 
-        With `emit`, results go out that often while the window is open, as an updating stream. `parallelism` and
-        `device` are for the bolt that the next call adds.
+        With `emit`, results go out that often while the window is open. With `allowed_lateness`, late rows correct a
+        result for that long after its window's end. Either gives an updating stream. `parallelism` and `device` are
+        for the bolt that the next call adds.
         """
         if not isinstance(window, Window):
             raise mistake(f'window() needs a window such as sg.tumbling("10s"), not {window!r}.')
@@ -637,7 +642,15 @@ class KeyedStream:
         if time == "event":
             require_time(self._stream._port)
         keyed = KeyedStream(self._stream, self._keys, emit, parallelism, device)
-        trigger = Trigger(window, time == "processing", keyed._emit_us or self._emit_us)
+        lateness_us = checks.optional_duration(allowed_lateness, "allowed_lateness", allow_zero=True) or None
+        trigger = Trigger(window, time == "processing", keyed._emit_us or self._emit_us, lateness_us=lateness_us)
+        if lateness_us is not None and trigger.processing:
+            raise mistake('allowed_lateness= is for event time. With time="processing", no row is ever late.')
+        if lateness_us is not None and window._kind != "fixed":
+            raise mistake(
+                f"allowed_lateness= needs windows whose bounds a late row cannot move, and those of {window} are not "
+                "such. To wait longer for its rows, raise the spout's max_delay."
+            )
         if trigger.emit_us is not None and window._kind != "fixed":
             raise mistake(f"emit= needs windows whose bounds are known as they open, and those of {window} are not.")
         keyed._parallelism, keyed._device = keyed._parallelism or self._parallelism, device or self._device
@@ -737,9 +750,21 @@ class WindowedStream:
     ) -> Stream:
         """The `k` largest rows of each window and key, as the window closes. See `KeyedStream.top_k`."""
         keyed, window = self._keyed, self._trigger.window
-        if self._trigger != Trigger(window):
+        if self._trigger != Trigger(window, lateness_us=self._trigger.lateness_us):
             raise mistake("top_k() needs a window of event time, with no emit=.")
-        return self._stream._at(sequences.top_k(keyed._bolt("top_k"), keyed._keys, k, by, reverse, ties, rank, window))
+        return self._stream._at(
+            sequences.top_k(
+                keyed._bolt("top_k"),
+                keyed._keys,
+                k,
+                by,
+                reverse,
+                ties,
+                rank,
+                window,
+                lateness_us=self._trigger.lateness_us,
+            )
+        )
 
     def bolt(self, name: str, bolt: Bolt, *, parallelism: int = 1) -> Stream:
         """Call `bolt.process` once for each window and key as the window closes, with all its rows in order.
@@ -751,7 +776,9 @@ class WindowedStream:
         checks.instance(bolt, Bolt, who)
         checks.plain_methods(bolt, Bolt, who)
         if self._trigger.updating:
-            raise mistake(f"{who} gets each window once, as it closes, so the window cannot have emit=.")
+            raise mistake(
+                f"{who} gets each window once, as it closes, so the window cannot have emit= or allowed_lateness=."
+            )
         checks.column_names([START, END, *self._stream.schema.names], f"the input of {who}")
         gatherer = replace(self._keyed._bolt("windows"), name=free_name(graph, f"{name}-windows"))
         windows = whole_windows(gatherer, self._keyed._keys, self._trigger, who)

@@ -1,20 +1,22 @@
 """Splits the expressions of `aggregate` into calls over rows, and what is then computed from their results."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 
 from streamgpu.columns.column import Kind, kind_of
-from streamgpu.expr.api import Expr, as_expr, when
+from streamgpu.expr.api import Expr, as_expr, lit, when
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.resolve import Typed, resolve
-from streamgpu.expr.syntax import AGGREGATES, SyntaxNode, describe, nodes_of, walk, without_alias
+from streamgpu.expr.syntax import AGGREGATES, Interpolation, SyntaxNode, describe, nodes_of, walk, without_alias
 from streamgpu.expr.types import MAX_DECIMAL_DIGITS, NUMBERS, Family, family_of
 
 _PLAIN = ("count", "sum", "min", "max", "mean", "var")
-_WHOLE_NUMBERS = (Family.INTEGER, Family.BOOL, Family.NULL)
-_SUMMABLE = (*_WHOLE_NUMBERS, Family.FLOAT)
+_MEDIAN: dict[str, Any] = {"quantile": 0.5, "interpolation": "linear"}
+_SUMMABLE = (Family.INTEGER, Family.BOOL, Family.NULL, Family.FLOAT)
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,20 @@ class AggregateCall:
     function: str
     """One of `AGGREGATES`."""
     input: Typed | None
-    """A decimal, or of a type that has a `Kind`. None counts rows."""
+    """None counts rows."""
     ddof: int = 1
     """For "var" alone."""
     by: Typed | None = None
-    """For "min_by" and "max_by"."""
+    """For "min_by" and "max_by". For "implode", which keeps nulls: null in the rows that a filter leaves out."""
     quantile: float = 0.5
     unfiltered: SyntaxNode | None = None
     """The input before any `filter`. It only names the values: on the other rows it may raise."""
+    interpolation: Interpolation = "nearest"
+    """For "quantile"."""
+    weighted: bool = False
+    """Whether the input is updating, so that rows may be taken back."""
+    timed: bool = True
+    """Whether rows go by their event time, where their order matters. Some updating inputs have none."""
 
     @property
     def is_plain(self) -> bool:
@@ -49,6 +57,8 @@ def split_aggregates(exprs: Mapping[str, Expr], schema: pa.Schema) -> tuple[dict
     shapes: dict[object, int] = {}
 
     def column_of(node: SyntaxNode) -> Expr:
+        if node.op in ("any", "all"):
+            return _any_or_all(node, schema, column_of)
         if node.op == "mean" and family_of(resolve(_values(node), schema).type) is Family.DECIMAL:
             return column_of(replace(node, op="sum")).cast(float) / column_of(replace(node, op="count"))
         shape = _shape(node, shapes)
@@ -75,28 +85,14 @@ def columns_in(expr: Expr) -> list[str]:
     return [node.options["name"] for node in _outer_nodes(expr) if node.op == "col"]
 
 
-def signed(expr: Expr, sign: Expr, schema: pa.Schema) -> Expr:
-    """Rewrite aggregates for an updating stream, where `sign` is 1 for an insertion and -1 for a retraction."""
-
-    def as_sums(node: SyntaxNode) -> Expr:
-        values = _values(node) if node.args else None
-        count = (sign if values is None else when(values.is_not_null()).then(sign)).sum().fill_null(0)
-        if node.op == "count":
-            return count
-        if (
-            values is None
-            or node.op not in ("sum", "mean")
-            or family_of(resolve(values, schema).type) not in _WHOLE_NUMBERS
-        ):
-            raise ExpressionError(
-                f"its input is an updating stream, and `{describe(node)}` cannot take a row back exactly. Counts can, "
-                "and so can sums and means of integers. For the rest, aggregate final results: those of a window with "
-                "no emit=."
-            )
-        total = when(count > 0).then((values.cast(int) * sign).sum())
-        return total if node.op == "sum" else total / count
-
-    return _with_calls(expr, as_sums)
+def _any_or_all(node: SyntaxNode, schema: pa.Schema, column_of: Callable[[SyntaxNode], Expr]) -> Expr:
+    """Both are counts, which can take a row back."""
+    values = _values(node)
+    if family_of(type := resolve(values, schema).type) is not Family.BOOL:
+        raise ExpressionError(f"`{describe(node)}` needs booleans, not {type}.")
+    if node.op == "any":
+        return column_of(when(values).then(True).count()._node) > 0
+    return column_of(when(~values).then(True).count()._node) == 0
 
 
 def _outer_nodes(expr: Expr) -> list[SyntaxNode]:
@@ -107,14 +103,20 @@ def _with_calls(expr: Expr, change: Callable[[SyntaxNode], Expr]) -> Expr:
     rewritten: dict[SyntaxNode, SyntaxNode] = {}
     for node in _outer_nodes(expr):
         if node.op == "filter":
-            raise ExpressionError(
-                f"`{describe(node)}` needs an aggregate straight after it, as in x.filter(...).sum()."
-            )
-        if node.op in AGGREGATES:
+            rewritten[node] = change(_filtered_count(node))._node
+        elif node.op in AGGREGATES:
             rewritten[node] = change(node)._node
         else:
             rewritten[node] = replace(node, args=tuple(rewritten[arg] for arg in node.args))
     return Expr(rewritten[as_expr(expr)._node])
+
+
+def _filtered_count(node: SyntaxNode) -> SyntaxNode:
+    """`count()` has no input to put a filter on, so its filter comes after it."""
+    counted, conditions = _without_filters(node)
+    if (counted := without_alias(counted)).op != "count" or counted.args:
+        raise ExpressionError(f"`{describe(node)}` needs an aggregate straight after it, as in x.filter(...).sum().")
+    return functools.reduce(Expr.filter, reversed(conditions), lit(True)).count()._node
 
 
 def _shape(root: SyntaxNode, shapes: dict[object, int]) -> int:
@@ -157,18 +159,20 @@ def _call(node: SyntaxNode, schema: pa.Schema) -> AggregateCall:
     if function == "count" and kind_of(typed.type) is None:
         typed = replace(resolve(when(values.is_not_null()).then(True), schema), node=typed.node)
     family = family_of(typed.type)
-    if function == "approx_quantile":
+    if function in ("approx_quantile", "quantile", "median"):
         if family not in NUMBERS:
             raise ExpressionError(f"{text} needs numbers, not {typed.type}.")
-        return AggregateCall(function, resolve(values.cast(float), schema), quantile=node.options["quantile"])
+        function, options = ("quantile", _MEDIAN) if function == "median" else (function, node.options)
+        return AggregateCall(function, resolve(values.cast(float), schema), **options)
     hint = " Convert it first, with .cast(float)." if family is Family.DECIMAL else ""
     exact = _is_small_decimal(typed.type) and function != "var"
     if function in ("sum", "mean", "var") and family not in _SUMMABLE and not exact:
         raise ExpressionError(f"{text} needs integers, floats or booleans, not {typed.type}.{hint}")
-    if kind_of(typed.type) is None and not exact:
-        raise ExpressionError(
-            f"{text} cannot {'order' if function in _PLAIN else 'hold'} values of type {typed.type}.{hint}"
-        )
+    if function in _PLAIN and kind_of(typed.type) is None and not exact:
+        raise ExpressionError(f"{text} cannot order values of type {typed.type}.{hint}")
+    if function == "implode" and (conditions := _without_filters(node.args[0])[1]):
+        chosen = functools.reduce(lambda inner, test: when(test).then(inner), conditions, lit(True))
+        return AggregateCall(function, typed, by=resolve(chosen, schema))
     by = resolve(_values(node, 1), schema) if len(node.args) > 1 else None
     if by is not None and kind_of(by.type) not in (Kind.INT, Kind.FLOAT) and not _is_small_decimal(by.type):
         raise ExpressionError(f"{text} must go by a number or a time, not by {by.type}.")

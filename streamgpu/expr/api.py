@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import pyarrow as pa
 
@@ -13,7 +13,7 @@ from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration, format_duration, parse_duration
 from streamgpu.expr.arguments import check, check_choice
 from streamgpu.expr.constants import constant_of
-from streamgpu.expr.syntax import CALENDAR_PERIOD, SyntaxNode, describe
+from streamgpu.expr.syntax import CALENDAR_PERIOD, Interpolation, SyntaxNode, describe
 
 _PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
 _MAX_ROWS = 1 << 30
@@ -410,12 +410,37 @@ class Expr:
 
     def approx_quantile(self, quantile: float) -> "Expr":
         """The least value that has this share of the values at or below it, to within 1/128 of that value."""
-        if isinstance(quantile, bool) or not isinstance(quantile, Real) or not 0 <= quantile <= 1:
-            raise mistake(f"quantile={quantile!r} must be a number from 0 to 1, such as 0.99.")
-        return self._call("approx_quantile", quantile=float(quantile))
+        return self._call("approx_quantile", quantile=_share(quantile))
+
+    def quantile(self, quantile: float, interpolation: Interpolation = "nearest") -> "Expr":
+        """The value that is this share of the way through the sorted values, exactly. It keeps each distinct value.
+
+        `interpolation` says what to give where that falls between two values.
+        """
+        check_choice("interpolation", interpolation, get_args(Interpolation))
+        return self._call("quantile", quantile=_share(quantile), interpolation=interpolation)
+
+    def median(self) -> "Expr":
+        """The middle value, or the mean of the two in the middle, exactly. It keeps each distinct value."""
+        return self._call("median")
+
+    def any(self) -> "Expr":
+        """Whether any of the booleans is true. Of no values it is false."""
+        return self._call("any")
+
+    def all(self) -> "Expr":
+        """Whether none of the booleans is false. Of no values it is true."""
+        return self._call("all")
+
+    def implode(self) -> "Expr":
+        """A list of the values in event order, nulls included."""
+        return self._call("implode")
 
     def filter(self, predicate: Any) -> "Expr":
-        """Give the aggregate that follows only the rows where `predicate` is true: `x.filter(x > 0).sum()`."""
+        """Give the aggregate that follows only the rows where `predicate` is true: `x.filter(x > 0).sum()`.
+
+        After `count()`, it counts those rows.
+        """
         return self._call("filter", as_expr(predicate))
 
     # The next methods look back over a key's earlier rows. They belong in `key_by(...).in_order().with_columns(...)`.
@@ -555,6 +580,12 @@ def count() -> Expr:
 def as_expr(value: Any) -> Expr:
     """A string is a column, and any other plain value a literal."""
     return col(value) if isinstance(value, str) else lit(value)
+
+
+def _share(quantile: float) -> float:
+    if isinstance(quantile, bool) or not isinstance(quantile, Real) or not 0 <= quantile <= 1:
+        raise mistake(f"quantile={quantile!r} must be a number from 0 to 1, such as 0.99.")
+    return float(quantile)
 
 
 def _rows(name: str, value: int, least: int, most: int = _MAX_ROWS) -> int:

@@ -53,12 +53,15 @@ def identity(name: str) -> str:
     return found[1] if (found := _DIGEST.search(name)) else name
 
 
-def identity_over(root: SyntaxNode, columns: Mapping[str, str]) -> str:
-    """Return the identity that the expression would have if its columns had these other names."""
+def identity_over(root: SyntaxNode, columns: Mapping[str, str | SyntaxNode]) -> str:
+    """Return the identity that the expression would have if its columns had other names, or were other expressions."""
     renamed: dict[SyntaxNode, SyntaxNode] = {}
     for node in nodes_of(root):
-        options = {"name": columns[node.options["name"]]} if node.op == "col" else node.options
-        renamed[node] = replace(node, args=tuple(renamed[arg] for arg in node.args), options=options)
+        if node.op != "col":
+            renamed[node] = replace(node, args=tuple(renamed[arg] for arg in node.args))
+        else:
+            other = columns[node.options["name"]]
+            renamed[node] = replace(node, options={"name": other}) if isinstance(other, str) else other
     return identity(stable_name(renamed[root]))
 
 

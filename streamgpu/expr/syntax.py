@@ -3,14 +3,16 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 _Item = TypeVar("_Item")
 
 AGGREGATES = (
     *("count", "sum", "min", "max", "mean", "var", "first", "last", "min_by", "max_by"),
-    *("n_unique", "approx_n_unique", "approx_quantile", "filter"),
+    *("n_unique", "approx_n_unique", "approx_quantile", "quantile", "median", "any", "all", "implode", "filter"),
 )
+Interpolation = Literal["nearest", "lower", "higher", "midpoint", "linear"]
+"""What a quantile gives where it falls between two values."""
 SEQUENTIAL = ("shift", "ewm_mean", *(f"rolling_{name}" for name in ("sum", "mean", "min", "max", "var", "std")))
 """The methods that look back over a key's earlier rows."""
 CALENDAR_PERIOD = re.compile(r"([1-9][0-9]{0,5})(mo|q|y)")

@@ -89,9 +89,7 @@ def _problem_with_updates(node: Node, edge: Edge) -> str | None:
             return "could get a row and its retraction in different tasks. Use fields_grouping() or global_grouping()"
         case Write(sink) if sink.changelog_mode == "append":
             return f"can only append rows, as this {type(sink).__name__} does"
-        case Where() | Select() | BatchFunction() | Process() | Write() | Union() | TopN():
-            return None
-        case Aggregate(trigger) if trigger.window is None:  # Its functions are then of signed values.
+        case Where() | Select() | BatchFunction() | Process() | Write() | Union() | TopN() | Aggregate():
             return None
         case LookupJoin() if not node.is_stateful:
             return None

@@ -47,6 +47,11 @@ from streamgpu.state.layout import BOUND
 Description = Mapping[str, Any]
 
 _ON_HOST = OperatorContext(HOST, lambda: 0)
+_LATER_TRIGGER_FIELDS, _LATER_CALL_FIELDS = (
+    ("lateness_us", "weighted", "revised"),
+    ("interpolation", "weighted", "timed"),
+)
+"""What the description of an aggregate may lack, since it is from before there were such things."""
 _RANK = " rank"
 """The column by which top-N is put in order, if the step shows no rank."""
 
@@ -124,6 +129,7 @@ class AggregateView(OperatorView):
             "processing": trigger.processing,
             "emit_us": trigger.emit_us,
             "ttl_us": trigger.ttl_us,
+            **{name: getattr(trigger, name) for name in _LATER_TRIGGER_FIELDS},
             "keys": {name: stored_exprs.encode_input(typed) for name, typed in self._keys.items()},
             "functions": list(map(_encode_function, self._functions)),
             "row_count": _encode_function(self._row_count),
@@ -134,6 +140,7 @@ class AggregateView(OperatorView):
     def described(cls, name: str, description: Description) -> Self:
         window = _decode_window(description["window"])
         trigger = Trigger(window, description["processing"], description["emit_us"], description["ttl_us"])
+        trigger = replace(trigger, **{each: description[each] for each in _LATER_TRIGGER_FIELDS if each in description})
         keys = {key: stored_exprs.decode_input(each) for key, each in description["keys"].items()}
         functions = [_decode_function(each, trigger.updating) for each in description["functions"]]
         types = dict.fromkeys([START, END] if window else [], BOUND) | {key: each.type for key, each in keys.items()}
@@ -286,6 +293,7 @@ def _encode_function(function: AggregateFunction) -> Description:
         "unfiltered": call.unfiltered and stored_exprs.encode_name(call.unfiltered),
         "ddof": call.ddof,
         "quantile": call.quantile,
+        **{name: getattr(call, name) for name in _LATER_CALL_FIELDS},
     }
 
 
@@ -293,4 +301,5 @@ def _decode_function(fields: Description, updating: bool) -> AggregateFunction:
     given, by = (fields[name] and stored_exprs.decode_input(fields[name]) for name in ("input", "by"))
     unfiltered = fields["unfiltered"] and stored_exprs.decode_name(fields["unfiltered"])
     call = AggregateCall(fields["function"], given, fields["ddof"], by, fields["quantile"], unfiltered)
+    call = replace(call, **{name: fields[name] for name in _LATER_CALL_FIELDS if name in fields})
     return function_of(fields["name"], fields["label"], call, updating)

@@ -1,7 +1,8 @@
 """What each aggregate keeps in a record, as fragments of kernel source that call `arithmetic` and `strings`.
 
 In a fragment, `record` is the group's record, `{at}` the accumulator's first word, and `{count}` the number of
-values that are not null. `{values}` is the input column, and `{0}`, `{1}` are the columns of the partial form.
+values that are not null. `{values}` is the input column, and `{0}`, `{1}` are the columns of the partial form. `weight`
+is the row's `WEIGHT`.
 
 Checkpoints hold the partial form, so the names, types and meanings of its parts must never change.
 """
@@ -36,6 +37,8 @@ class Accumulator:
     parts: tuple[AccumulatorWord, ...]
     merge: str
     """Adds one row of the partial form whose count is not 0."""
+    weighted: str | None = None
+    """If it can take a row back exactly: adds a value `weight` times. Then `merge` must allow any count."""
 
     @property
     def holds_string(self) -> bool:
@@ -54,7 +57,11 @@ class AggregateFormula:
 
 
 COUNT = Accumulator(
-    (0,), "atomic_add(record, {at}, 1)", (AccumulatorWord("count", pa.int64()),), "atomic_add(record, {at}, {0}[row])"
+    (0,),
+    "atomic_add(record, {at}, 1)",
+    (AccumulatorWord("count", pa.int64()),),
+    "atomic_add(record, {at}, {0}[row])",
+    "atomic_add(record, {at}, weight)",
 )
 
 
@@ -88,6 +95,7 @@ def _integer_sum(function: str, unsigned: bool) -> AggregateFormula:
         f"add_wide(record, {{at}}, {{values}}[row], {high})",
         (AccumulatorWord("sum_low", pa.uint64()), AccumulatorWord("sum_high", pa.int64(), "record[{at} + 1]")),
         "add_wide(record, {at}, {0}[row], {1}[row])",
+        f"add_wide_times(record, {{at}}, {{values}}[row], {high}, weight)",
     )
     if function == "mean":
         return AggregateFormula(total, pa.float64(), "wide_mean(record, {at}, {count})")

@@ -23,6 +23,7 @@ from streamgpu.kernels.lang import (
     float_from_bits,
     floats_at,
     inline,
+    multiply_high,
 )
 from streamgpu.state.hashing import one_nan
 
@@ -43,6 +44,12 @@ def add_wide(record: Longs, at: int, low: int, high: int) -> None:
     high += below(before + low, before)
     if high != 0:
         atomic_add(record, at + 1, high)
+
+
+@inline
+def add_wide_times(record: Longs, at: int, low: int, high: int, times: int) -> None:
+    """Add a number of 128 bits this many `times`, which may be below 0."""
+    add_wide(record, at, low * times, multiply_high(low, times) + high * times + low * (times >> 63))
 
 
 @inline

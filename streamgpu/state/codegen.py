@@ -218,10 +218,12 @@ def _key_functions(layout: RecordLayout, columns: list[str]) -> str:
 
 
 def _update_body(layout: RecordLayout) -> tuple[list[str], list[str]]:
-    columns, body = [], []
+    columns = ["weights"] * layout.weighted
+    body = ["weight = weights[row] if address_of(weights) != 0 else 1"] * layout.weighted
     for index, (column, placed) in enumerate(layout.inputs.items()):
         values = f"input{index}"
-        lines = [accumulator.update.format(at=at, values=values) for accumulator, at in placed.items()]
+        updates = {at: (layout.weighted and each.weighted) or each.update for each, at in placed.items()}
+        lines = [update.format(at=at, values=values) for at, update in updates.items()]
         if column is None:
             body += lines
         else:
@@ -231,15 +233,17 @@ def _update_body(layout: RecordLayout) -> tuple[list[str], list[str]]:
 
 
 def _merge_body(layout: RecordLayout) -> tuple[list[str], list[str]]:
+    """Weighted rows may change a sum and leave its count as it was, so there a count of 0 is no reason to skip."""
     columns: list[str] = []
     body = []
     for placed in layout.inputs.values():
         count = f"part{len(columns)}[row]"
-        body.append(f"if {count} != 0:")
+        body += [] if layout.weighted else [f"if {count} != 0:"]
         for accumulator, at in placed.items():
             parts = [f"part{len(columns) + index}" for index in range(len(accumulator.parts))]
             columns += parts
-            body += _indented([accumulator.merge.format(*parts, at=at, count=count)])
+            line = accumulator.merge.format(*parts, at=at, count=count)
+            body += [line] if layout.weighted else _indented([line])
     return columns, body
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from streamgpu.columns.batch import HIDDEN, TIME
-from streamgpu.columns.column import Kind, kind_of
+from streamgpu.columns.column import Kind, word_kind
 from streamgpu.core.errors import EngineError
 from streamgpu.state.accumulators import COUNT, Accumulator, AggregateFormula, flag
 from streamgpu.state.records import KEYS
@@ -32,7 +32,7 @@ class OutputColumn:
 
     @property
     def is_string(self) -> bool:
-        return kind_of(self.type) is Kind.STRING
+        return word_kind(self.type) is Kind.STRING
 
 
 class RecordLayout:
@@ -45,16 +45,15 @@ class RecordLayout:
         *,
         flags: Sequence[str] = (),
         spare: int = 0,
+        weighted: bool = False,
     ) -> None:
         """Each measure is its output's name, its input column (None for rows), and what to compute.
 
         Each of `flags` is a column that gets one bit, which says whether it had a value. The last `spare` words start
-        at 0, and are left to the table's owner.
+        at 0, and are left to the table's owner. If `weighted`, each row counts as often as its `WEIGHT` says.
         """
-        self.keys = keys
-        self.key_kinds = [kind_of(type) for type in keys.types]
-        if None in self.key_kinds:
-            raise EngineError(f"a table cannot have a key of {', '.join(map(str, keys.types))}")
+        self.keys, self.weighted = keys, weighted
+        self.key_kinds = [word_kind(type) for type in keys.types]
         self.key_end = KEYS + len(keys) + max(len(keys) - 1, 0) // NULL_BITS
         self.width = self.key_end
         """The words of a record."""
@@ -63,6 +62,8 @@ class RecordLayout:
         for _, column, aggregate in measures:
             placed = self.inputs.setdefault(column, {})
             for accumulator in (COUNT, aggregate.accumulator):
+                if weighted and accumulator.weighted is None:
+                    raise EngineError(f"{accumulator.parts[0].name}({column}) cannot take a row back")
                 if accumulator not in placed:
                     placed[accumulator] = self.width
                     self.width += len(accumulator.initial)

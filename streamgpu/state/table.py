@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamgpu.columns import convert
-from streamgpu.columns.batch import TIME, Batch
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, StructColumn, WordColumn, kind_of
+from streamgpu.columns.batch import TIME, WEIGHT, Batch
+from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.core.errors import EngineError
 from streamgpu.devices.base import Argument, Buffer, DeviceStream
 from streamgpu.kernels.kernel import Kernel
@@ -137,8 +137,11 @@ class AccumulatorTable:
 
     def add(self, batch: Batch) -> None:
         """Accumulate the kept rows, leaving out those that are in no window."""
-        inputs = [_input(batch, name, self._stream) for name in self.layout.inputs if name is not None]
-        self._insert(batch, False, [buffer for column in inputs for buffer in (column.values, column.valid)])
+        inputs = [batch.words((name,), self._stream) for name in self.layout.inputs if name is not None]
+        values: list[Argument] = [buffer for column in inputs for buffer in (column.values, column.valid)]
+        if self.layout.weighted:
+            values.insert(0, batch.words((WEIGHT,), self._stream).values if WEIGHT in batch.columns else None)
+        self._insert(batch, False, values)
 
     def merge(self, batch: Batch) -> None:
         """Accumulate the kept rows of the partial form."""
@@ -156,6 +159,10 @@ class AccumulatorTable:
             self.merge(batch)
         self.sealed = sealed
         self._limit_strings()
+
+    def with_packed_keys(self, batch: Batch) -> Batch:
+        """Return the batch with its keys as words. A nested key's bytes last only as long as the result."""
+        return batch.with_columns({name: batch.words((name,), self._stream) for name in self.layout.keys.names})
 
     def everything(self) -> RecordSelection | None:
         """Return every record. Waits for the stream."""
@@ -176,6 +183,7 @@ class AccumulatorTable:
         """Return the record of each row's key, in the pane `ahead_us` after its time, or `NO_ROW`."""
         if self.is_empty:
             return numbered(NO_ROW, batch.rows, self._stream, step=0)
+        batch = self.with_packed_keys(batch)
         self._finder = self._finder or find_kernel(self.layout)
         found, table = (
             allocated(batch.rows, self._stream),
@@ -190,7 +198,7 @@ class AccumulatorTable:
         stream, panes = self._stream, self._live_panes.tolist()
         if (len(panes) - _FEW_PANES) * (keys.rows + _RECORDS_PER_LAUNCH) > self._count:
             return None
-        at_zero = keys.with_columns({TIME: numbered(0, keys.rows, stream, step=0).column})
+        at_zero = self.with_packed_keys(keys).with_columns({TIME: numbered(0, keys.rows, stream, step=0).column})
         found = joined([self.find(at_zero, self.panes.end_us(pane) - 1) for pane in panes], stream)
         return picked(found, where(found, stream, 0), stream) if found.count else found
 
@@ -210,10 +218,10 @@ class AccumulatorTable:
         start = min(word * WORD_BYTES, self.records.size)
         return Words(self.records.slice(start, self.records.size - start), self._count, self.layout.width)
 
-    def remove(self, indices: Words, *, recurring: bool = False) -> None:
+    def remove(self, indices: Words, *, recurring: bool = False, at_once: bool = False) -> None:
         """`recurring` is whether the same panes and keys may be added again.
 
-        The memory of removed records is freed once they are enough to pay for moving the others.
+        The memory of removed records is freed once they are enough to pay for moving the others, or `at_once`.
         """
         if (live := self.count() - indices.count) == 0:
             self.clear()
@@ -221,10 +229,16 @@ class AccumulatorTable:
             put(self.column(records.PANE), indices, REMOVED, self._stream)
             self._removed += indices.count
             self._repeats += recurring
-            if self._removed >= live or self._repeats > _MAX_REPEATS:
+            if at_once or self._removed >= live or self._repeats > _MAX_REPEATS:
                 # A table that has twice filled up so far, as it does with each window, would only grow back.
                 peak, self._last_peak = self._last_peak, self._count
                 self._rebuild(min(self._count, max(2 * live, _SMALL_RECORDS, peak)) + BLOCK_ROWS)
+
+    def with_zero(self, word: int) -> Words:
+        """Return the records that have 0 in this word. It reads them all, and waits for the stream."""
+        stream = self._stream
+        found = where(self.column(word), stream, 0, 0)
+        return picked(found, where(picked(self.column(records.PANE), found, stream), stream, REMOVED + 1), stream)
 
     def in_pane_order(self, selection: RecordSelection) -> RecordSelection:
         count, first, last = selection.count, selection.first_pane, selection.last_pane
@@ -264,7 +278,7 @@ class AccumulatorTable:
         on_gpu = self._stream.device.is_gpu
         if merging not in self._inserts:
             self._inserts[merging] = insert_kernels(self.layout, merging, on_gpu)
-        rows = self._keys_of(batch)
+        rows = self._keys_of(batch := self.with_packed_keys(batch))
         (self._insert_on_gpu if on_gpu else self._insert_on_cpu)(self._inserts[merging], batch.rows, rows, values)
         if self._arena.used_bytes > self._string_limit_bytes:
             self._rebuild(self._capacity, renew_strings=True)
@@ -358,15 +372,3 @@ class AccumulatorTable:
 
     def _limit_strings(self) -> None:
         self._string_limit_bytes = 2 * self._arena.used_bytes + self.records.size + _SPARE_STRING_BYTES
-
-
-def _input(batch: Batch, name: str, stream: DeviceStream) -> WordColumn:
-    """A type that kernels do not see can still be counted, which needs only its nulls."""
-    column = batch.columns[name]
-    if kind_of(column.type) is not None:
-        return batch.words((name,), stream)
-    if isinstance(column, ArrowColumn):
-        valid = stream.upload(column.array.is_valid().to_numpy(zero_copy_only=False).view(np.uint8))
-        return WordColumn(column.type, stream.allocate(0), valid)
-    assert isinstance(column, StructColumn)
-    return WordColumn(column.type, stream.allocate(0), column.valid)

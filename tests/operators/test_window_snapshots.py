@@ -75,7 +75,10 @@ def test_the_stored_columns_hold_what_is_documented(stream):
         "window": 'tumbling("10ms")',
         "processing": False,
         "updating": False,
+        "early": False,
+        "revised": False,
         "ttl": False,
+        "lateness_us": 0,
         "watermark_us": BEFORE_ALL_US,
         "emitted_until_us": BEFORE_ALL_US,
     }
