@@ -43,7 +43,7 @@ PerSide = tuple[Any, Any]
 """What an argument such as `on` gives for the left side, and for the right."""
 
 
-def lookup(bolt: BoltBuilder, table: pa.Table | Spout, on: PerSide, how: How, suffix: str, where: Any = None) -> Port:
+def lookup(bolt: BoltBuilder, table: pa.Table | Spout, on: PerSide, how: How, suffix: str, where: Any) -> Port:
     who, port = bolt.who, bolt.source
     if how in ("right", "full"):
         raise mistake(
@@ -86,7 +86,7 @@ def streams(
     between_us: tuple[int, int] | None,
     window: Any,
     unbounded: bool,
-    where: Any = None,
+    where: Any,
 ) -> Port:
     who, ports = bolt.who, (bolt.source, other)
     if window is not None:

@@ -284,10 +284,11 @@ class Stream:
         self,
         other: Stream | pa.Table | pa.RecordBatch | Spout,
         on: Columns | None = None,
-        how: Literal["inner", "left", "full"] = "inner",
+        how: Literal["inner", "left", "right", "full", "semi", "anti"] = "inner",
         *,
         left_on: Columns | None = None,
         right_on: Columns | None = None,
+        where: Expr | None = None,
         suffix: str = "_right",
         within: Duration | None = None,
         between: tuple[Duration, Duration] | None = None,
@@ -296,7 +297,9 @@ class Stream:
         parallelism: int | None = None,
         device: str | None = None,
     ) -> Stream:
-        """Pair each row with those of `other` that have equal keys. A null key matches nothing.
+        """Pair each row with those of `other` that have equal keys and meet `where`. A null key matches nothing.
+
+        `where` reads the columns of both rows by their names in the output. Like SQL's ON, it is part of the match.
 
         `other` may be a table to look rows up in: a pyarrow table or a data frame, a bounded spout, or a
         `KafkaSpout`, whose messages replace and delete one another by their key.
@@ -304,10 +307,10 @@ class Stream:
         Or it is a stream, and then two rows match only if they are at most `within` apart, or the right one is later
         by an amount `between` two durations (which may be negative), or they are in the same `window`. With none of
         these every row is kept, which on an unbounded stream needs `unbounded=True`; but a bounded stream with no event
-        time serves as a table.
+        time serves as a table. If either stream is updating, so is the result.
         """
         bolt = self._bolt("join", parallelism, device)
-        check_choice("how", how, ("inner", "left", "full"))
+        check_choice("how", how, ("inner", "left", "right", "full", "semi", "anti"))
         keys = joins.per_side(bolt.who, _ON, on, left_on, right_on)
         if keys[0] is None:
             raise mistake(f"{bolt.who} needs the keys to match: on=, or left_on= and right_on=.")
@@ -317,14 +320,15 @@ class Stream:
             raise mistake(f"{bolt.who} has {' and '.join(bounds)}. Give one.")
         if isinstance(other, Stream):
             between_us = joins.interval_us(within, between)
-            return self._at(joins.streams(bolt, other._port, keys, how, suffix, between_us, window, unbounded))
+            return self._at(joins.streams(bolt, other._port, keys, how, suffix, between_us, window, unbounded, where))
         if not isinstance(other, Spout) and not hasattr(other, "__arrow_c_stream__"):
             raise mistake(f"{bolt.who} joins a stream, a pyarrow table or a spout, not {type(other).__name__}.")
         if bounds:
             raise mistake(
                 f"{bolt.who} has {bounds[0]}, but a table has no time. Make it a stream with topology.spout()."
             )
-        return self._at(joins.lookup(bolt, other if isinstance(other, Spout) else pa.table(other), keys, how, suffix))
+        table = other if isinstance(other, Spout) else pa.table(other)
+        return self._at(joins.lookup(bolt, table, keys, how, suffix, where))
 
     def join_asof(
         self,
@@ -348,6 +352,8 @@ class Stream:
 
         With `strategy="forward"` it is the first that is no earlier. The search is by event time, so `on` may only
         name the column that holds it. With no `tolerance`, keys on an unbounded stream need `unbounded=True`.
+
+        `other` may be a table that changes, with its key in `by`. Each row then gets the version in force at its time.
         """
         bolt = self._bolt("join_asof", parallelism, device)
         check_choice("how", how, ("left", "inner"))

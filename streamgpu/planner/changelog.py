@@ -26,6 +26,7 @@ from streamgpu.planner.logical import (
     TopN,
     Transform,
     Union,
+    UpdatingJoin,
     Where,
     Write,
 )
@@ -43,6 +44,8 @@ def derive_update_key(node: Node) -> tuple[str, ...] | None:
             return (*(START, END) * top.adds_bounds, *top.keys, *([top.rank] if top.rank and top.k > 1 else []))
         case ApplyChanges() as table:
             return None if table.versions else table.key or tuple(table.columns)
+        case UpdatingJoin(key=join_key) | LookupJoin(key=join_key) if node.is_stateful and _joins_changes(node):
+            return join_key.columns if join_key else tuple(name for name in names if name != OP)
         case Operate(spec):
             return spec.update_key
         case Union() if any(edge.source.is_updating for edge in node.inputs):
@@ -55,6 +58,10 @@ def derive_update_key(node: Node) -> tuple[str, ...] | None:
         return tuple(new_names[column] for column in keys_in[0])
     # With its key gone, a row stands for itself. Rows may then repeat, so `give_key` refuses an upsert sink.
     return tuple(name for name in names if name != OP)
+
+
+def _joins_changes(node: Node) -> bool:
+    return isinstance(node.step, UpdatingJoin) or node.inputs[0].source.is_updating
 
 
 def check_changelogs(node: Node) -> None:
@@ -91,7 +98,7 @@ def _problem_with_updates(node: Node, edge: Edge) -> str | None:
             return f"can only append rows, as this {type(sink).__name__} does"
         case Where() | Select() | BatchFunction() | Process() | Write() | Union() | TopN() | Aggregate():
             return None
-        case LookupJoin() if not node.is_stateful:
+        case LookupJoin() | UpdatingJoin():
             return None
         case Operate(spec) | Transform(spec) if spec.accepts_updates:
             return None
@@ -134,10 +141,11 @@ def may_cancel(port: Port) -> bool:
 def keeps_keys_in_order(port: Port) -> bool:
     """Whether a key's old row is always retracted before its new row is inserted.
 
-    That is not so after a join or a union. An order that moves to another customer is retracted by one task of the
-    join, and inserted by another.
+    That is not so after a union, or after most joins. An order that moves to another customer is retracted by one
+    task of the join, and inserted by another.
     """
-    return not isinstance(trace_key(port)[0].step, EquiJoin | Union)
+    step = trace_key(port)[0].step
+    return bool(step.key and step.key.in_order) if isinstance(step, EquiJoin) else not isinstance(step, Union)
 
 
 def give_key(sink: Sink, port: Port) -> Sequence[str]:
@@ -193,6 +201,8 @@ def _doubt_of_key(source: Node) -> str | None:
     if isinstance(source.step, TopN) and not _has_distinct_ranks(source.step):
         way = "" if source.step.ties else " With rank= they would differ."
         return f"may keep two equal rows, which would overwrite one another.{way}"
+    if isinstance(source.step, EquiJoin) and source.step.key is None:
+        return "has no key that is sure to tell its rows apart, so two could overwrite one another."
     if isinstance(source.step, ApplyChanges) and not source.step.key:
         return "has no key, so it may have two equal rows, which would overwrite one another."
     return None

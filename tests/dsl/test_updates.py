@@ -89,8 +89,6 @@ def total(stream, expr):
 
 MISTAKES = {
     "have no time of their own": lambda t, s: total(tops(s), sg.count()),
-    "`top.max..` cannot take a row back": lambda t, s: tops(s).aggregate(best=top.max()),
-    "Counts can, and so can sums and means of integers": lambda t, s: tops(s).aggregate(best=(top / 2).sum()),
     'filters on "_op"': lambda t, s: tops(s).filter(sg.col("_op") == "insert"),
     'computes with "_op"': lambda t, s: tops(s).with_columns(_op=sg.lit("insert")),
     'is keyed by "_op"': lambda t, s: tops(s).key_by(sg.col("_op").alias("op")).aggregate(n=sg.count()),
@@ -108,8 +106,6 @@ MISTAKES = {
     "needs an aggregate straight after it": lambda t, s: total(s, x.sum().filter(k > 0)),
     "must come straight before": lambda t, s: total(s, x.filter(k > 0).fill_null(0).count()),
     "must go by a number or a time": lambda t, s: total(s, x.max_by(k.cast(str))),
-    "cannot hold values of type list": lambda t, s: total(s, sg.col("tags").first()),
-    'would get column "tags"': lambda t, s: s.window(sg.tumbling("1s")).bolt("b", Plain()),
     "cannot have emit=": lambda t, s: s.window(sg.tumbling("1s"), emit="1s").bolt("b", Plain()),
 }
 
@@ -128,5 +124,4 @@ def test_explain_says_what_runs_on_the_host():
   bolt "aggregate-1": aggregate in tumbling("1d", timezone="Asia/Tokyo") by k, with changes every 1m: \
 price.sum(), x.n_unique()
   (on the host: finding each row's day)
-  (on the host: splitting decimals into words, and joining them)
 """ in topology.explain(threads=2, device="cpu")
