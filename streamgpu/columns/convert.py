@@ -98,7 +98,7 @@ def on_device(
     if is_wide(type):
         return WideColumn(type, stream.upload(_decimal_words(array, 2)), valid)
     if (names := fields_of(type)) is not None:
-        fields = _union_fields(array) if pa.types.is_union(array.type) else array.flatten()
+        fields = union_fields(array) if pa.types.is_union(array.type) else array.flatten()
         return StructColumn(type, dict(zip(names, map(ArrowColumn, fields), strict=True)), valid)
     if pa.types.is_fixed_size_list(array.type):
         width = array.type.list_size
@@ -231,7 +231,7 @@ def _lists(column: ListColumn, rows: int, bitmap: pa.Buffer | None, stream: Devi
     return pa.Array.from_buffers(type, rows, [bitmap, pa.py_buffer(offsets), *sizes], children=[elements])
 
 
-def _union_fields(array: pa.UnionArray) -> list[pa.Array]:
+def union_fields(array: pa.UnionArray) -> list[pa.Array]:
     """Return the type codes, then each member's values, which are null in the other members' rows."""
     rows, type, buffers = len(array), array.type, array.buffers()
     codes = np.frombuffer(buffers[1] or b"", np.int8, rows, array.offset)

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamgpu.core.location import mistake
+from streamgpu.formats.stand_ins import StandIns, for_parquet
 
 ROW_GROUP_BYTES = 6 << 20
 """The most Arrow memory that waits for its row group."""
@@ -13,7 +14,7 @@ _ROW_GROUP_BATCHES = 4096  # Each costs some memory beyond its buffers.
 
 
 def check_schema(schema: pa.Schema) -> None:
-    for field in schema:
+    for field in StandIns(schema, for_parquet).schema:
         alone = pa.schema([field])
         try:
             with pq.ParquetWriter(pa.BufferOutputStream(), alone) as writer:
@@ -26,13 +27,15 @@ class ParquetWriter:
     """The writer of one Parquet file, which gathers small batches into row groups."""
 
     def __init__(self, file: BinaryIO, schema: pa.Schema, most_held_bytes: int) -> None:
-        self._schema = schema
+        self._stand_ins = StandIns(schema, for_parquet)
+        schema = self._stand_ins.schema
         self._group_bytes = min(ROW_GROUP_BYTES, most_held_bytes)
         self._batches: list[pa.RecordBatch] = []
         self._held_bytes = 0
         self._writer = pq.ParquetWriter(file, schema, compression="snappy", **_encodings(schema))
 
     def write(self, batch: pa.RecordBatch) -> None:
+        batch = self._stand_ins.convert(batch)
         nbytes = batch.nbytes
         # A small slice would keep the whole of its buffers alive.
         self._batches.append(pa.concat_batches([batch]) if batch.get_total_buffer_size() > 2 * nbytes else batch)
