@@ -119,6 +119,9 @@ class StatelessSpec(OperatorSpec, ABC):
     On an updating stream it must give a retraction just what it gave the row that is retracted.
     """
 
+    one_to_one = True
+    """Whether a row gives one row at most, so that an updating stream keeps its key."""
+
     def reads(self, use: Use) -> Iterable[Path] | None:
         """Return the visible columns that it needs or passes on, or None for all. A batch may have more."""
         return None

@@ -25,7 +25,7 @@ from streamgpu.core.spout import Changelog, Partition, Spout
 from streamgpu.core.state import KeyedState, ListState, State
 from streamgpu.dsl.stream import Stream
 from streamgpu.dsl.topology import Topology
-from streamgpu.expr.api import Expr, coalesce, col, count, lit, when
+from streamgpu.expr.api import Expr, coalesce, col, count, lit, struct, when
 from streamgpu.expr.udf.api import udf
 from streamgpu.formats.encoded import EncodedRecords, EncodedSpout
 from streamgpu.operators.python.device_bolt import DeviceBatch, DeviceBolt, DeviceColumn
@@ -101,6 +101,7 @@ __all__ = [
     "lit",
     "read_state",
     "session",
+    "struct",
     "tumbling",
     "udf",
     "when",

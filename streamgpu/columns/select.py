@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.column import (
@@ -12,6 +13,7 @@ from streamgpu.columns.column import (
     StructColumn,
     WideColumn,
     WordColumn,
+    is_set,
     word_kind,
 )
 from streamgpu.columns.scan import prefix_sums, read_total
@@ -57,6 +59,17 @@ def gather(count: int, indices: Longs, words: int, values: Longs, valid: Bytes, 
             out_valid[at] = valid[indices[at]]
 
 
+@kernel
+def gather_or_null(
+    count: int, indices: Longs, wanted: Bytes, words: int, values: Longs, valid: Bytes, out: Longs, out_valid: Bytes
+) -> None:
+    for at in range(thread_index(), count, thread_count()):
+        there = is_set(wanted, at) and indices[at] >= 0 and is_set(valid, indices[at])
+        out_valid[at] = there
+        for word in range(words):
+            out[words * at + word] = values[words * indices[at] + word] if there else 0
+
+
 def kept_rows(keep: Buffer, rows: int, stream: DeviceStream) -> tuple[Buffer, int]:
     """Return the int64 indices of the rows whose byte is 1, and their count. Waits for the stream."""
     if rows == 0:
@@ -93,6 +106,23 @@ def _take(column: Column, indices: Buffer, count: int, on_host: list[pa.Array], 
     source, words = _own_words(column)
     values = stream.allocate(count * words * WORD_BYTES)
     stream.launch(gather, count, count, indices, words, source, column.valid, values, valid)
+    return _with_words(column, values, valid)
+
+
+def take_or_null(column: Column, indices: Buffer, wanted: Buffer | None, count: int, stream: DeviceStream) -> Column:
+    """Like `take_columns`, but a negative index gives null, and so does one whose byte in `wanted` is 0."""
+    if isinstance(column, ArrowColumn):
+        places = stream.download_array(indices)[:count]
+        nulls = places < 0 if wanted is None else (places < 0) | (stream.download_array(wanted, np.uint8)[:count] == 0)
+        return ArrowColumn(take_array(column.array, pa.array(places, mask=nulls)))
+    valid = stream.allocate(count)
+    if isinstance(column, StructColumn):
+        stream.launch(gather_or_null, count, count, indices, wanted, 0, None, column.valid, None, valid)
+        fields = {name: take_or_null(field, indices, valid, count, stream) for name, field in column.fields.items()}
+        return StructColumn(column.type, fields, valid)
+    source, words = _own_words(column)
+    values = stream.allocate(count * words * WORD_BYTES)
+    stream.launch(gather_or_null, count, count, indices, wanted, words, source, column.valid, values, valid)
     return _with_words(column, values, valid)
 
 

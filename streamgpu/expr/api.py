@@ -73,6 +73,15 @@ class StringFunctions:
         pattern, group_index = check("pattern", pattern, str), int(check("group_index", group_index, int))
         return self._call("str.extract", pattern=pattern, group_index=group_index)
 
+    def extract_groups(self, pattern: str) -> "Expr":
+        """A struct of the first match's groups, by their names or else their numbers. With no match they are null."""
+        return self._call("str.extract_groups", pattern=check("pattern", pattern, str))
+
+    def json_decode(self, dtype: Any, *, strict: bool = True) -> "Expr":
+        """Read JSON as an Arrow type, or a schema as a struct. With `strict=False`, what cannot be read is null."""
+        dtype = pa.struct(dtype) if isinstance(dtype, pa.Schema) else _type(dtype)
+        return self._call("str.json_decode", dtype=dtype, strict=bool(strict))
+
     def split(self, by: str) -> "Expr":
         """A list of the parts between occurrences of `by`, which is not a regular expression."""
         if not check("by", by, str):
@@ -155,11 +164,115 @@ class ListFunctions:
     def len(self) -> "Expr":
         return self._call("list.len")
 
-    def get(self, index: int, *, null_on_oob: bool = False) -> "Expr":
+    def get(self, index: "int | Expr", *, null_on_oob: bool = False) -> "Expr":
         """An element. A negative index counts from the end. A list too short is an error, or else gives null."""
+        if isinstance(index, Expr):
+            return self._call("list.get", index, null_on_oob=bool(null_on_oob))
         if abs(check("index", index, int)) >= 1 << 62:
             raise mistake(f"index={index} is beyond any list.")
         return self._call("list.get", index=int(index), null_on_oob=bool(null_on_oob))
+
+    def first(self) -> "Expr":
+        """The first element, or null for an empty list."""
+        return self._call("list.first")
+
+    def last(self) -> "Expr":
+        return self._call("list.last")
+
+    def slice(self, offset: "int | Expr", length: "int | Expr | None" = None) -> "Expr":
+        """A negative offset counts from the end; with no length, the rest is taken."""
+        if isinstance(length, int) and length < 0:
+            raise mistake(f"length={length} must be zero or more.")
+        return self._call("list.slice", offset) if length is None else self._call("list.slice", offset, length)
+
+    def head(self, n: "int | Expr" = 5) -> "Expr":
+        return self.slice(0, n)
+
+    def tail(self, n: "int | Expr" = 5) -> "Expr":
+        if isinstance(n, int) and n < 0:
+            raise mistake(f"n={n} must be zero or more.")
+        return self._call("list.tail", n)
+
+    def contains(self, item: Any) -> "Expr":
+        """Whether an element equals `item`. A null equals a null here. A string is text, not a column's name."""
+        return self._call("list.contains", item)
+
+    def sum(self) -> "Expr":
+        """The sum of the elements that are not null, which is 0 if there are none."""
+        return self._call("list.sum")
+
+    def mean(self) -> "Expr":
+        return self._call("list.mean")
+
+    def min(self) -> "Expr":
+        return self._call("list.min")
+
+    def max(self) -> "Expr":
+        return self._call("list.max")
+
+    def any(self) -> "Expr":
+        return self._call("list.any")
+
+    def all(self) -> "Expr":
+        return self._call("list.all")
+
+    def sort(self, *, descending: bool = False, nulls_last: bool = False) -> "Expr":
+        return self._call("list.sort", descending=bool(descending), nulls_last=bool(nulls_last))
+
+    def unique(self, *, maintain_order: bool = False) -> "Expr":
+        """The first of each value. The order is always maintained."""
+        return self._call("list.unique")
+
+    def n_unique(self) -> "Expr":
+        """The number of distinct elements, where null counts as one."""
+        return self.unique().list.len()
+
+    def reverse(self) -> "Expr":
+        return self._call("list.reverse")
+
+    def drop_nulls(self) -> "Expr":
+        return self._call("list.drop_nulls")
+
+    def join(self, separator: str, *, ignore_nulls: bool = True) -> "Expr":
+        """One text of all the elements. Unless nulls are ignored, a list with one gives null."""
+        return self._call("list.join", separator=check("separator", separator, str), ignore_nulls=bool(ignore_nulls))
+
+
+class MapFunctions:
+    """The functions under an expression's `.map`. A string as a key is text, not a column's name."""
+
+    def __init__(self, expr: "Expr") -> None:
+        self._call = expr._call
+
+    def get(self, key: Any) -> "Expr":
+        """The key's value, or null if the map does not have it."""
+        return self._call("map.get", key)
+
+    def contains_key(self, key: Any) -> "Expr":
+        return self._call("map.contains_key", key)
+
+    def keys(self) -> "Expr":
+        return self._call("map.keys")
+
+    def values(self) -> "Expr":
+        return self._call("map.values")
+
+    def len(self) -> "Expr":
+        return self._call("map.len")
+
+
+class StructFunctions:
+    """The functions under an expression's `.struct`."""
+
+    def __init__(self, expr: "Expr") -> None:
+        self._call = expr._call
+
+    def field(self, name: str) -> "Expr":
+        """One field, under its own name. It is null where the struct is."""
+        return self._call("struct.field", name=check("name", name, str))
+
+    def __getitem__(self, name: str) -> "Expr":
+        return self.field(name)
 
 
 class Expr:
@@ -306,9 +419,7 @@ class Expr:
 
     def cast(self, dtype: Any, *, strict: bool = True) -> "Expr":
         """Convert to an Arrow type, or to int, float, str or bool. With `strict=False`, what cannot be is null."""
-        target = _PYTHON_TYPES.get(dtype) if isinstance(dtype, type) else dtype
-        if not isinstance(target, pa.DataType):
-            raise mistake(f"{dtype!r} is not a type. Give one such as pa.int32(), or int, float, str or bool.")
+        target = _type(dtype)
         return self._call("cast", dtype=target) if strict else self._call("cast", dtype=target, strict=False)
 
     def abs(self) -> "Expr":
@@ -504,6 +615,14 @@ class Expr:
         return ListFunctions(self)
 
     @property
+    def map(self) -> MapFunctions:
+        return MapFunctions(self)
+
+    @property
+    def struct(self) -> StructFunctions:
+        return StructFunctions(self)
+
+    @property
     def str(self) -> StringFunctions:
         return StringFunctions(self)
 
@@ -572,6 +691,15 @@ def coalesce(exprs: Any, *more_exprs: Any) -> Expr:
     return Expr(SyntaxNode("coalesce", tuple(as_expr(value)._node for value in values)))
 
 
+def struct(*exprs: Any, **named_exprs: Any) -> Expr:
+    """A struct with a field for each expression. A string is a column's name."""
+    given = [each for expr in exprs for each in (expr if isinstance(expr, list | tuple) else [expr])]
+    fields = [*map(as_expr, given), *(as_expr(expr).alias(name) for name, expr in named_exprs.items())]
+    if not fields:
+        raise mistake("struct() needs at least one expression.")
+    return Expr(SyntaxNode("struct", tuple(field._node for field in fields)))
+
+
 def count() -> Expr:
     """The number of rows, in `aggregate`."""
     return Expr(SyntaxNode("count"))
@@ -586,6 +714,13 @@ def _share(quantile: float) -> float:
     if isinstance(quantile, bool) or not isinstance(quantile, Real) or not 0 <= quantile <= 1:
         raise mistake(f"quantile={quantile!r} must be a number from 0 to 1, such as 0.99.")
     return float(quantile)
+
+
+def _type(dtype: Any) -> pa.DataType:
+    target = _PYTHON_TYPES.get(dtype) if isinstance(dtype, type) else dtype
+    if not isinstance(target, pa.DataType):
+        raise mistake(f"{dtype!r} is not a type. Give one such as pa.int32(), or int, float, str or bool.")
+    return target
 
 
 def _rows(name: str, value: int, least: int, most: int = _MAX_ROWS) -> int:

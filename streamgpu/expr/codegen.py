@@ -7,14 +7,15 @@ term that was computed on the host brings in its arguments only if they can have
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
-from streamgpu.columns.column import Kind, is_set, kind_of
+from streamgpu.columns.column import Kind, is_set, is_wide, kind_of
 from streamgpu.expr.rows.intrinsics import choose, choose_float, first_fault
 from streamgpu.expr.syntax import walk
-from streamgpu.expr.terms import SAME, Compute, Form, HostCall, Literal, ReadColumn, Require, Term
-from streamgpu.expr.types import Family
+from streamgpu.expr.terms import SAME, Call, Compute, Form, HostCall, Literal, ReadColumn, Require, Term
+from streamgpu.expr.types import Family, in_kernel
 from streamgpu.kernels.kernel import Kernel, generate
 from streamgpu.kernels.lang import signed
 
@@ -54,7 +55,7 @@ class KernelSource:
     - the values and validity of each of `inputs`;
     - the values of each of `columns`, and its validity if it is `nullable`; then a byte a row for each of `masks`;
     - `errors`, one word, and `strings`, the bytes of `pool`: each None if there is no need of it;
-    - `constants`, where a string is its offset in the pool and its length.
+    - `constants`, where a string is its offset in the pool and its length, and a wide decimal its two words.
     """
 
     def __init__(self, columns: Sequence[tuple[Term, str]], masks: Sequence[Term], checks: Sequence[Check]) -> None:
@@ -98,7 +99,7 @@ class KernelSource:
             *(f"{name}_values: {_pointer(term)}, {name}_valid: Bytes" for name, term in inputs.items()),
             *self._outputs,
             "errors: Longs, strings: Bytes",
-            *(self._pass(name, term) for name, term in self._literals.items() if {name, f"{name}_at"} & used),
+            *(self._pass(name, term) for name, term in self._literals.items() if name in used),
         ]
         lines = [
             "def evaluate(",
@@ -119,6 +120,11 @@ class KernelSource:
             self.constants += len(self.pool), len(value)
             self.pool += value + bytes(8 - len(value) % 8)  # A set's table must start at a whole word.
             return f"{name}_at: int, {name}_size: int"
+        if term.family is Family.DECIMAL:
+            value = int(Fraction(value) * Fraction(10) ** term.type.scale)
+            if is_wide(term.type):
+                self.constants += signed(value % (1 << 64)), value >> 64
+                return f"{name}_low: int, {name}_high: int"
         self.constants.append(float(value) if kind is Kind.FLOAT else signed(int(value)))
         return f"{name}: {'float' if kind is Kind.FLOAT else 'int'}"
 
@@ -134,7 +140,7 @@ class KernelSource:
         value = self._emit(term)
         self.nullable.append(bool(value.valid))
         self._outputs.append(f"{name}_out: {_pointer(term)}" + (f", {name}_out_valid: Bytes" if value.valid else ""))
-        if kind_of(term.type) is Kind.STRING:
+        if is_pair(term):
             self._add("", f"{name}_out[2 * row], {name}_out[2 * row + 1] = {value.name}")
         else:
             self._add("", f"{name}_out[row] = {value.name}")
@@ -155,8 +161,9 @@ class KernelSource:
             return self._literal(term, op)
         if isinstance(op, ReadColumn):
             return self._load(term, "_".join(op.path))
-        if isinstance(op, HostCall):
-            return replace(self._load(term, "host"), faults=self._chosen_faults(*args) if op.chooses else faults)
+        if isinstance(op, Call):
+            chooses = isinstance(op, HostCall) and op.chooses
+            return replace(self._load(term, "host"), faults=self._chosen_faults(*args) if chooses else faults)
         if isinstance(op, Compute):
             return args[0] if op == SAME else _Value(self._compute(term, op, args), valid, faults)
         if isinstance(op, Require):
@@ -182,22 +189,26 @@ class KernelSource:
 
     def _literal(self, term: Term, op: Literal) -> _Value:
         kind = kind_of(term.type)
-        if op.value is None or kind is None:
+        if op.value is None or not in_kernel(term.type):
             return _Value(self._let("null", _nothing(term)), ("False",))
         name = self._fresh("literal")
         self._literals[name] = term
         if kind is Kind.STRING:
             self._add(name, f"(address_of(strings) + {name}_at, {name}_size)")
+        elif is_wide(term.type):
+            self._add(name, f"({name}_low, {name}_high)")
         return _Value(self._let("flag", f"{name} != 0") if term.family is Family.BOOL else name)
 
     def _load(self, term: Term, stem: str) -> _Value:
         kind, name = kind_of(term.type), self._fresh(stem)
-        if kind is None:
-            return _Value(name)  # Only the host reads it.
+        if not in_kernel(term.type):
+            return _Value(name)  # Only calls read it.
         self._inputs[name] = term
         self._add(f"{name}_ok", f"is_set({name}_valid, row)")
         if kind is Kind.STRING:
             self._add(name, f"({name}_values[2 * row], choose(kept & {name}_ok, {name}_values[2 * row + 1], 0))")
+        elif is_wide(term.type):
+            self._add(name, f"({name}_values[2 * row], {name}_values[2 * row + 1])")
         else:
             self._add(name, f"{name}_values[row]" + (" != 0" if term.family is Family.BOOL else ""))
         return _Value(name, (f"{name}_ok",))
@@ -213,7 +224,7 @@ class KernelSource:
         test, a, b, kind = condition.name, chosen.name, other.name, kind_of(term.type)
         if term.family is Family.BOOL:
             text = _either(test, a, b)
-        elif kind is Kind.STRING:
+        elif is_pair(term):
             text = f"(choose({test}, {a}[0], {b}[0]), choose({test}, {a}[1], {b}[1]))"
         else:
             text = f"{'choose_float' if kind is Kind.FLOAT else 'choose'}({test}, {a}, {b})"
@@ -272,6 +283,11 @@ def can_fail(root: Term) -> bool:
     return any(isinstance(term.op, Require) for term in walk([root], lambda term: term.args))
 
 
+def is_pair(term: Term) -> bool:
+    """Return whether a kernel holds the term as two words."""
+    return kind_of(term.type) is Kind.STRING or is_wide(term.type)
+
+
 def _pointer(term: Term) -> str:
     return "Floats" if kind_of(term.type) is Kind.FLOAT else "Longs"
 
@@ -279,7 +295,7 @@ def _pointer(term: Term) -> str:
 def _nothing(term: Term) -> str:
     if term.family is Family.BOOL:
         return "False"
-    return {Kind.FLOAT: "0.0", Kind.STRING: "(0, 0)"}.get(kind_of(term.type) or Kind.INT, "0")
+    return "(0, 0)" if is_pair(term) else "0.0" if kind_of(term.type) is Kind.FLOAT else "0"
 
 
 def _all(names: Sequence[str]) -> str:

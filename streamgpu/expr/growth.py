@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import Path
 from streamgpu.columns.sizes import plain_bytes, varies_in_size
-from streamgpu.expr.terms import HostCall, Literal, ReadColumn, Term
+from streamgpu.expr.terms import ColumnCall, HostCall, Literal, ReadColumn, Term
 
 _CONSTANT: Path = ()
 
@@ -24,6 +24,8 @@ def growth_of(terms: Sequence[Term], outputs: Iterable[Term]) -> tuple[dict[Path
         if isinstance(term.op, HostCall):  # It gets a constant as a column, too.
             made += sizes[term]
             made[_CONSTANT] += sum(sizes[arg][_CONSTANT] for arg in term.args if not isinstance(arg.op, HostCall))
+        elif isinstance(term.op, ColumnCall):
+            made[_CONSTANT] += sum(sizes[arg][_CONSTANT] for arg in term.args if isinstance(arg.op, Literal))
     made[_CONSTANT] += sum(sizes[term][_CONSTANT] for term in outputs if not isinstance(term.op, HostCall))
     added_bytes = made.pop(_CONSTANT)
     return {path: copies for path, copies in made.items() if copies > 1}, added_bytes

@@ -1,24 +1,22 @@
 """Fuses consecutive filters and projections into one kernel, or a few where the host must do some of the work."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-
-import pyarrow.compute as pc
+from functools import partial, reduce
+from typing import Any
 
 from streamgpu.columns.batch import HIDDEN, Batch, Path
-from streamgpu.columns.column import kind_of
 from streamgpu.columns.sizes import bounded
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.codegen import Check, can_fail
 from streamgpu.expr.functions.logic import as_condition
 from streamgpu.expr.growth import growth_of
 from streamgpu.expr.resolve import Typed
-from streamgpu.expr.stages import MASK, HostStage, KernelStage, Made, column_of, host_source
+from streamgpu.expr.stages import MASK, ColumnStage, HostStage, KernelStage, Made, column_of, sources_of
 from streamgpu.expr.syntax import describe, walk
-from streamgpu.expr.terms import Compute, Form, HostCall, Literal, ReadColumn, Term, stored
-from streamgpu.expr.types import BOOL
+from streamgpu.expr.terms import Call, ColumnCall, Compute, Form, HostCall, Literal, ReadColumn, Term, field_of, stored
+from streamgpu.expr.types import BOOL, in_kernel
 from streamgpu.kernels.kernel import Kernel
 
 
@@ -58,9 +56,13 @@ class Program:
         sources = (term.source for term in terms if isinstance(term.op, HostCall) and term.source)
         self.on_host: list[str] = list(dict.fromkeys(map(describe, sources)))
         """The parts that Arrow evaluates on the host."""
+        self._called = [kernel for term in terms if isinstance(term.op, ColumnCall) for kernel in term.op.kernels]
 
     def kernels(self) -> list[Kernel]:
-        return [stage.kernel for stage in self._stages if isinstance(stage, KernelStage)]
+        return [
+            *(stage.kernel for stage in self._stages if isinstance(stage, KernelStage)),
+            *dict.fromkeys(self._called),
+        ]
 
     def run_in_pieces(self, batch: Batch, stream: DeviceStream) -> Iterator[Batch]:
         """Like `run`, but cuts a batch first if long constants or string functions could make too many bytes of it."""
@@ -85,6 +87,8 @@ class _Fusion:
         self.columns: dict[str, Term] | None = None
         self.checks: list[Check] = []
         self._reads: dict[Path, Term] = {}
+        self._firsts: dict[Any, Term] = {}
+        self._first_alike: dict[Term, Term] = {}
         for step in steps:
             if isinstance(step, Filter):
                 passes = self._bind(as_condition(step.predicate.term), f'bolt "{step.bolt}" cannot apply its filter')
@@ -102,12 +106,20 @@ class _Fusion:
             if isinstance(op, ReadColumn):
                 bound[term] = self._read(term, op.path)
             else:
-                skips = isinstance(op, HostCall) or (isinstance(op, Compute) and op.costly)
+                skips = isinstance(op, Call) or (isinstance(op, Compute) and op.costly)
                 args = tuple(bound[arg] for arg in term.args)
-                bound[term] = replace(term, args=args, keep=self.keep if skips else None)
+                bound[term] = self._shared(replace(term, args=args, keep=self.keep if skips else None))
         if can_fail(root):
             self.checks.append(Check(bound[root], self.keep, context))
         return bound[root]
+
+    def _shared(self, term: Term) -> Term:
+        """A call that was made already, for these rows or more, is not made again: a pattern for each group, say."""
+        op = (type(term.op), _identity(term.op.function)) if isinstance(term.op, Call) else term.op
+        op = repr(op.value) if isinstance(op, Literal) else op  # 0.0 equals -0.0.
+        alike = op, term.type, tuple(self._first_alike.get(arg, arg) for arg in term.args)
+        first = self._first_alike[term] = self._firsts.setdefault(alike, term)
+        return first if isinstance(term.op, Call) else term
 
     def _read(self, term: Term, path: Path) -> Term:
         if self.columns is not None and not path[0].startswith(HIDDEN):
@@ -115,25 +127,32 @@ class _Fusion:
             if not fields:
                 return column
             if not isinstance(column.op, ReadColumn):
-                field = HostCall(partial(pc.struct_field, indices=list(fields)))
-                return replace(term, op=field, args=(column,), keep=self.keep)
+                return reduce(lambda struct, name: self._field(struct, name, term), fields, column)
             path = column.op.path + fields
         return self._reads.setdefault(path, Term(term.type, ReadColumn(path)))
+
+    def _field(self, struct: Term, name: str, read: Term) -> Term:
+        return self._shared(replace(field_of(struct, name), source=read.source, keep=self.keep))
+
+
+def _identity(value: Any) -> Any:
+    """Return something that is equal for functions that were made alike."""
+    if isinstance(value, partial):
+        return tuple(map(_identity, (value.func, *value.args, *value.keywords, *value.keywords.values())))
+    return value if isinstance(value, Hashable) else id(value)
 
 
 def _plan(
     terms: Sequence[Term], outputs: Mapping[str, Term], keep: Term, checks: Sequence[Check]
-) -> list[KernelStage | HostStage]:
-    """Before each round on the host, a kernel makes its arguments. A later kernel computes afresh what it shares
+) -> list[KernelStage | ColumnStage | HostStage]:
+    """Before each round of calls, a kernel makes its arguments. A later kernel computes afresh what it shares
     with an earlier one, which costs less than a column in memory; so the last kernel alone reports faults."""
-    stages: list[KernelStage | HostStage] = []
+    stages: list[KernelStage | ColumnStage | HostStage] = []
     made: set[Term] = set()
     masked: set[Term] = set()
 
     def launch(columns: Mapping[Term, str], masks: Sequence[Term], checks: Sequence[Check]) -> None:
-        new = [
-            (t, name) for t, name in columns.items() if t not in made and not isinstance(t.op, ReadColumn | HostCall)
-        ]
+        new = [(t, name) for t, name in columns.items() if t not in made and not isinstance(t.op, ReadColumn | Call)]
         masks = [mask for mask in masks if mask not in masked and mask.op is not Form.KEPT]
         if new or masks or checks:
             stages.append(KernelStage(new, masks, checks))
@@ -144,31 +163,36 @@ def _plan(
     stage_of = {term: group for groups in rounds for group in groups.values() for term in group}
     wanted = set(outputs.values())
     for term in terms:
-        if not isinstance(term.op, HostCall):
+        if not isinstance(term.op, Call):
             wanted.update(term.args)
         else:
-            wanted.update(arg for arg in map(host_source, term.args) if stage_of.get(arg) is not stage_of[term])
+            wanted.update(arg for arg in sources_of(term) if stage_of.get(arg) is not stage_of[term])
     for groups in rounds:
-        args = (host_source(arg) for group in groups.values() for term in group for arg in term.args)
-        launch({arg: "argument" for arg in args if not isinstance(arg.op, Literal)}, list(groups), [])
-        stages.extend(HostStage(group, rows, wanted) for rows, group in groups.items())
-    launch({term: name for name, term in outputs.items() if kind_of(term.type)}, [keep], checks)
+        args = (arg for group in groups.values() for term in group for arg in sources_of(term))
+        launch(
+            {arg: "argument" for arg in args if not isinstance(arg.op, Literal)},
+            list(dict.fromkeys(rows for rows, _ in groups)),
+            [],
+        )
+        for (rows, kind), group in groups.items():
+            stages.append(HostStage(group, rows, wanted) if kind is HostCall else ColumnStage(group, rows))
+    launch({term: name for name, term in outputs.items() if in_kernel(term.type)}, [keep], checks)
     return stages
 
 
-def _rounds(terms: Sequence[Term]) -> list[dict[Term, list[Term]]]:
-    """Return the host's terms by the round in which their arguments are ready, then by the rows that reach them."""
+def _rounds(terms: Sequence[Term]) -> list[dict[tuple[Term, type], list[Term]]]:
+    """Return the calls by the round in which their arguments are ready, then by the rows that reach them and kind."""
     ready: dict[Term, int] = {}
-    rounds: dict[int, dict[Term, list[Term]]] = defaultdict(lambda: defaultdict(list))
+    rounds: dict[int, dict[tuple[Term, type], list[Term]]] = defaultdict(lambda: defaultdict(list))
     for term in terms:
-        if isinstance(term.op, HostCall) and term.keep is not None:
-            # One that reads another's result, for the same rows, follows it in the same round.
+        if isinstance(term.op, Call) and term.keep is not None:
+            # One that reads the result of another of its kind, for the same rows, follows it in the same round.
             after = [
-                ready[arg] + (not isinstance(arg.op, HostCall) or arg.keep is not term.keep)
-                for arg in map(host_source, term.children)
+                ready[arg] + (type(arg.op) is not type(term.op) or arg.keep is not term.keep)
+                for arg in (*sources_of(term), term.keep)
             ]
             ready[term] = max(after)
-            rounds[ready[term]][term.keep].append(term)
+            rounds[ready[term]][term.keep, type(term.op)].append(term)
         else:
             ready[term] = max((ready[child] for child in term.children), default=0)
     return [rounds[number] for number in sorted(rounds)]

@@ -14,6 +14,8 @@ from streamgpu.expr.identity import identity, stable_name
 from streamgpu.expr.syntax import AGGREGATES, SEQUENTIAL, SyntaxNode, describe, nodes_of, quote, walk, without_alias
 from streamgpu.expr.terms import Literal, ReadColumn, Term
 
+_READS = "col", "struct.field"
+
 
 @dataclass(frozen=True, eq=False)
 class Typed:
@@ -48,15 +50,19 @@ def resolve(expr: Expr, schema: pa.Schema) -> Typed:
     root = expr._node
     terms: dict[SyntaxNode, Term] = {}
     for node in nodes_of(root):
-        terms[node] = _term(node, [terms[arg] for arg in node.args], schema)
+        terms[node] = _term(node, terms, schema)
         for term in walk([terms[node]], lambda term: () if term.source else term.args):
             term.source = term.source or node
-    paths = {node: term.op.path for node, term in terms.items() if node.op == "col" and isinstance(term.op, ReadColumn)}
+    paths = {n: term.op.path for n, term in terms.items() if n.op in _READS and isinstance(term.op, ReadColumn)}
+    # A struct that is only read for a field needs no other.
+    whole = (arg for node in terms if node.op != "alias" and node not in paths for arg in node.args)
+    read = frozenset(paths[node] for node in map(without_alias, (root, *whole)) if node in paths)
     term, path = terms[root], paths.get(without_alias(root))
-    return Typed(term.type, _name(root, paths), frozenset(paths.values()), path, describe(root), term, root)
+    return Typed(term.type, _name(root, terms), read, path, describe(root), term, root)
 
 
-def _term(node: SyntaxNode, args: list[Term], schema: pa.Schema) -> Term:
+def _term(node: SyntaxNode, terms: dict[SyntaxNode, Term], schema: pa.Schema) -> Term:
+    args = [terms[arg] for arg in node.args]
     if node.op == "col":
         try:
             path, type = _find(node.options["name"], schema)
@@ -76,7 +82,8 @@ def _term(node: SyntaxNode, args: list[Term], schema: pa.Schema) -> Term:
     try:
         if node.op in SEQUENTIAL:
             raise ExpressionError("it looks at earlier rows, so it belongs in key_by(...).in_order().with_columns(...)")
-        return FUNCTIONS[node.op](*map(decode, args), **node.options)
+        options = {"names": [_name(arg, terms) for arg in node.args]} if node.op == "struct" else node.options
+        return FUNCTIONS[node.op](*map(decode, args), **options)
     except ExpressionError as error:
         raise ExpressionError(f"In `{describe(node)}`: {str(error).rstrip('.')}.") from None
 
@@ -101,11 +108,11 @@ def _find(name: str, schema: pa.Schema) -> tuple[Path, pa.DataType]:
     raise UnknownColumnError(name, (".".join((*path, f.name)) for f in fields if not f.name.startswith(HIDDEN)))
 
 
-def _name(node: SyntaxNode, paths: dict[SyntaxNode, Path]) -> str:
-    while node.op not in ("alias", "col", "lit"):
+def _name(node: SyntaxNode, terms: dict[SyntaxNode, Term]) -> str:
+    while node.op not in ("alias", "lit", *_READS):
         node = node.args[1 if node.op == "when" else 0]
-    if node.op == "col":
-        return paths[node][-1]
+    if node.op == "col" and isinstance(read := terms[node].op, ReadColumn):
+        return read.path[-1]
     return "literal" if node.op == "lit" else str(node.options["name"])
 
 

@@ -1,4 +1,4 @@
-"""The two kinds of pass that a program makes over a batch: a kernel's launch, and a visit to Arrow on the host."""
+"""The passes that a program makes over a batch: a generated kernel, calls on whole columns, and Arrow on the host."""
 
 import weakref
 from collections.abc import Collection, Sequence
@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, WordColumn, kind_of
-from streamgpu.columns.convert import to_words
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, WideColumn, WordColumn, is_wide, kind_of
+from streamgpu.columns.convert import on_device
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import Argument, Buffer, DeviceStream
-from streamgpu.expr.codegen import FAULT_BITS, ROW_SHIFT, Check, KernelSource
+from streamgpu.expr.codegen import FAULT_BITS, ROW_SHIFT, Check, KernelSource, is_pair
 from streamgpu.expr.syntax import describe, walk
-from streamgpu.expr.terms import SAME, Form, HostCall, Literal, ReadColumn, Term, host_type, stored
+from streamgpu.expr.terms import SAME, Call, ColumnCall, Form, HostCall, Literal, ReadColumn, Term, host_type, stored
 from streamgpu.kernels.lang import INT_MAX
 
 Made = dict[Any, Any]
@@ -43,7 +43,13 @@ class KernelStage:
         self._source = source = KernelSource(columns, masks, checks)
         self.kernel = source.kernel()
         self._columns = [
-            (term, WORD_BYTES * (2 if _is_string(term) else 1), nullable, _viewed(term))
+            (
+                term,
+                WideColumn if is_wide(term.type) else WordColumn,
+                WORD_BYTES * (1 + is_pair(term)),
+                nullable,
+                _viewed(term),
+            )
             for (term, _), nullable in zip(columns, source.nullable, strict=True)
         ]
         self._masks = [(term, MASK) for term in masks]
@@ -55,17 +61,18 @@ class KernelStage:
         arguments: list[Argument] = [rows, batch.keep]
         owners = {}
         for term in source.inputs:
-            words = to_words(column_of(term, batch, made), stream)
+            words = on_device(column_of(term, batch, made), rows, batch.keep, stream)
+            assert isinstance(words, WordColumn | WideColumn)
             arguments += words.values, words.valid
-            owners[term] = words.owners
+            owners[term] = words.owners if isinstance(words, WordColumn) else ()
         pool = self._pool(stream) if source.pool else None
-        for term, row_bytes, nullable, viewed in self._columns:
-            made[term] = column = WordColumn(term.type, stream.allocate(rows * row_bytes))
+        for term, form, row_bytes, nullable, viewed in self._columns:
+            made[term] = column = form(term.type, stream.allocate(rows * row_bytes))
             arguments.append(column.values)
             if nullable:
                 column.valid = stream.allocate(rows)
                 arguments.append(column.valid)
-            if viewed:
+            if viewed and isinstance(column, WordColumn):
                 found = (owner for leaf in viewed for owner in owners.get(leaf, (pool,)) if owner is not None)
                 column.owners = tuple({id(owner): owner for owner in found}.values())
         for key in self._masks:
@@ -94,6 +101,20 @@ class KernelStage:
             return DataError(message)
         values = Batch(batch.rows, columns).take(stream.write([row]), 1, stream).to_arrow(stream)
         return DataError(f"{message} The row has {', '.join(f'{name} = {_show(values[name])}' for name in columns)}.")
+
+
+class ColumnStage:
+    """A pass of a program that makes some `ColumnCall`s, in order, for the same rows."""
+
+    def __init__(self, terms: Sequence[Term], keep: Term) -> None:
+        self._terms, self._keep = terms, keep
+
+    def run(self, batch: Batch, stream: DeviceStream, made: Made) -> None:
+        keep = batch.keep if self._keep.op is Form.KEPT else made[self._keep, MASK]
+        for term in self._terms:
+            assert isinstance(term.op, ColumnCall)
+            args = {str(place): column_of(arg, batch, made) for place, arg in enumerate(sources_of(term))}
+            made[term] = term.op.function(Batch(batch.rows, args, keep), stream)
 
 
 class HostStage:
@@ -127,6 +148,11 @@ class HostStage:
             made[term] = ArrowColumn(_as_type(array, term.type))
 
 
+def sources_of(call: Term) -> list[Term]:
+    """Return the terms whose columns a call reads."""
+    return list(map(host_source if isinstance(call.op, HostCall) else stored, call.args))
+
+
 def host_source(term: Term) -> Term:
     """Return the term whose column the host reads for this one. The host decodes dictionaries for itself."""
     term = stored(term)
@@ -147,8 +173,8 @@ def _viewed(root: Term) -> list[Term]:
     """Return the columns and literals whose bytes a string term may point into."""
     if not _is_string(root):
         return []
-    terms = walk([root], lambda term: () if isinstance(term.op, HostCall) else filter(_is_string, term.args))
-    return [term for term in terms if isinstance(term.op, ReadColumn | HostCall | Literal)]
+    terms = walk([root], lambda term: () if isinstance(term.op, Call) else filter(_is_string, term.args))
+    return [term for term in terms if isinstance(term.op, ReadColumn | Call | Literal)]
 
 
 def _show(array: pa.Array) -> str:

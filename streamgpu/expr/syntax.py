@@ -85,7 +85,7 @@ def _text(node: SyntaxNode, args: list[str]) -> str:
         return f"{'.'.join(branches)}.otherwise({args[-1]})"
     if op == "udf":
         return f"{options['function'].name}({', '.join(args)})"
-    if op == "coalesce" or not args:
+    if op in ("coalesce", "struct") or not args:
         return f"{op}({', '.join(args)})"
     operands = [
         f"({text})" if without_alias(arg).op in _INFIX or text.startswith(("-", "~")) else text

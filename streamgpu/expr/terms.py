@@ -9,17 +9,21 @@ rows too.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamgpu.columns.batch import Path
-from streamgpu.columns.column import kind_of
+from streamgpu.columns.batch import Batch, Path
+from streamgpu.columns.column import Column
 from streamgpu.columns.types import decoded
+from streamgpu.devices.base import DeviceStream
+from streamgpu.expr import nested
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.syntax import SyntaxNode, walk
-from streamgpu.expr.types import BOOL, Family, family_of
+from streamgpu.expr.types import BOOL, INT64, Family, family_of, in_kernel
+from streamgpu.kernels.kernel import Kernel
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,15 @@ class Compute:
 
 
 @dataclass(frozen=True)
+class ColumnCall:
+    """A function of a batch of the arguments and of a stream, which gives a column. See `expr.nested`."""
+
+    function: Callable[[Batch, DeviceStream], Column]
+    kernels: tuple[Kernel, ...] = ()
+    """Those that are slow to compile."""
+
+
+@dataclass(frozen=True)
 class HostCall:
     """A function of Arrow arrays of the kept rows, in `host_type`. It must not raise, whatever their values are."""
 
@@ -59,6 +72,10 @@ class HostCall:
     copies: int = 1
     added_bytes: int = 0
     """A result is at most `copies` times as large as its arguments together, and this much more."""
+
+
+Call = ColumnCall | HostCall
+"""The operations that are done between generated kernels, a whole column at a time."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +113,7 @@ class Term:
     """A node of a typed expression: one operation on other terms."""
 
     type: pa.DataType
-    op: ReadColumn | Literal | Compute | HostCall | Require | Form
+    op: ReadColumn | Literal | Compute | Call | Require | Form
     args: tuple["Term", ...] = field(default=(), repr=False)
     source: SyntaxNode | None = field(default=None, repr=False)
     """The part of the user's expression that it came from."""
@@ -145,7 +162,7 @@ def negation(term: Term) -> Term:
 
 
 def present(term: Term) -> Term:
-    return Term(BOOL, Form.PRESENT, (term,)) if kind_of(term.type) else holds(on_host(BOOL, pc.is_valid, term))
+    return Term(BOOL, Form.PRESENT, (term if in_kernel(term.type) else on_columns(INT64, nested.nulls, term),))
 
 
 def holds(term: Term) -> Term:
@@ -154,7 +171,7 @@ def holds(term: Term) -> Term:
 
 def choose(condition: Term, chosen: Term, other: Term) -> Term:
     """`condition` must never be null."""
-    if kind_of(chosen.type):
+    if in_kernel(chosen.type):
         return Term(chosen.type, Form.CHOOSE, (condition, chosen, other))
     return on_host(chosen.type, pc.if_else, condition, chosen, other, chooses=True)
 
@@ -169,6 +186,19 @@ def only_where(root: Term, needed: Term) -> Term:
         if args != list(term.args):
             changed[term] = replace(term, args=tuple(args))
     return changed.get(root, root)
+
+
+def on_columns(
+    type: pa.DataType, function: Callable[..., Column], *args: Term, kernels: tuple[Kernel, ...] = ()
+) -> Term:
+    return Term(type, ColumnCall(function, kernels), args)
+
+
+def field_of(struct: Term, name: str) -> Term:
+    type = struct.type.field(name).type
+    if isinstance(struct.op, ReadColumn):
+        return Term(type, ReadColumn((*struct.op.path, name)))
+    return on_columns(type, partial(nested.field, name=name), struct)
 
 
 def host_type(type: pa.DataType) -> pa.DataType:

@@ -4,6 +4,7 @@ from enum import Enum
 
 import pyarrow as pa
 
+from streamgpu.columns.column import WIDE_DIGITS, kind_of
 from streamgpu.columns.types import decoded
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 
@@ -16,7 +17,7 @@ OVERFLOWS = "overflows 64 bits"
 """The reason that an error gives for an integer result that does not fit."""
 MAX_DECIMALS = 308
 """The most decimal places that a float is rounded to."""
-MAX_DECIMAL_DIGITS = 38
+MAX_DECIMAL_DIGITS = WIDE_DIGITS
 
 
 class Family(Enum):
@@ -59,6 +60,11 @@ _TESTS = {
 def family_of(type: pa.DataType) -> Family:
     type = decoded(type)
     return next((family for family, tests in _TESTS.items() if any(test(type) for test in tests)), Family.OTHER)
+
+
+def in_kernel(type: pa.DataType) -> bool:
+    """Return whether a generated kernel can hold such a value, in one word or in two."""
+    return kind_of(type) is not None or (family_of(type) is Family.DECIMAL and decoded(type).precision <= WIDE_DIGITS)
 
 
 def are_comparable(left: Family, right: Family) -> bool:

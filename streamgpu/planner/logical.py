@@ -248,6 +248,10 @@ class Transform:
 
     spec: StatelessSpec
 
+    @property
+    def one_to_one(self) -> bool:
+        return self.spec.one_to_one
+
 
 @dataclass(frozen=True)
 class Operate:

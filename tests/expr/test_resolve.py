@@ -71,7 +71,7 @@ def test_an_unknown_column_lists_the_names_at_its_level(name, known):
         (t + 1, "A time is moved by a timedelta"),
         (s > 1, "string cannot be compared with int64"),
         (t > "2024-01-01", "Give a datetime"),
-        (col("tags") == col("tags"), "cannot be compared"),
+        (col("tags") < col("tags"), "cannot be compared"),
         (n.is_in(["a"]), "int32 cannot be compared with string"),
         (n & col("p.b"), "(a > 1) & (b < 2)"),
         (when(n).then(1), "A condition must be a boolean, but `n` is int32."),

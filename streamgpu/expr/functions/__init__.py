@@ -6,7 +6,7 @@ A rule gets the terms of a node's arguments, with dictionaries decoded, and its 
 
 from collections.abc import Callable
 
-from streamgpu.expr.functions import arithmetic, casts, comparison, lists, logic, maths, strings, times, udfs
+from streamgpu.expr.functions import arithmetic, casts, comparison, lists, logic, maths, strings, structs, times, udfs
 from streamgpu.expr.terms import Term
 
 FUNCTIONS: dict[str, Callable[..., Term]] = {
@@ -18,5 +18,6 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     **logic.FUNCTIONS,
     **maths.FUNCTIONS,
     **strings.FUNCTIONS,
+    **structs.FUNCTIONS,
     **times.FUNCTIONS,
 }

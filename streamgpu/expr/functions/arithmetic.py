@@ -6,23 +6,22 @@ from functools import partial
 import pyarrow as pa
 
 from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.functions import decimals
 from streamgpu.expr.functions.casts import adapt, cast, cast_beside, expect, unify, unify_operands
-from streamgpu.expr.functions.integers import checked, constant, narrow, rescale, unfit
+from streamgpu.expr.functions.integers import checked, constant, narrow, rescale
 from streamgpu.expr.host import casts as host_casts
 from streamgpu.expr.host import strings as host_strings
 from streamgpu.expr.rows import numbers
-from streamgpu.expr.terms import Literal, Term, call, compute, literal, null_if, on_host, require, require_result
+from streamgpu.expr.terms import Literal, Term, call, compute, literal, null_if, on_host, require
 from streamgpu.expr.types import (
     BOOL,
     DAY_NS,
     FLOAT64,
     INSTANTS,
     INT64,
-    MAX_DECIMAL_DIGITS,
     NUMBERS,
     OVERFLOWS,
     Family,
-    digits_of,
     tick_ns,
 )
 
@@ -91,19 +90,11 @@ def _floats(op: str, left: Term, right: Term) -> Term:
 
 
 def _decimals(op: str, left: Term, right: Term) -> Term:
-    if op not in host_casts.DECIMAL_OPERATORS:
+    if op not in ("+", "-", "*"):
         raise ExpressionError(f"{op} is not defined for decimals. Use .cast(float) or .cast(int) first")
-    operands = [cast(term, INT64) if term.family is Family.BOOL else term for term in (left, right)]
-    (whole, scale), (other_whole, other_scale) = digits = [digits_of(term.type) for term in operands]
-    if op == "*":
-        whole, scale = whole + other_whole, scale + other_scale
-    else:
-        whole, scale = max(whole, other_whole) + 1, max(scale, other_scale)
-    if scale > MAX_DECIMAL_DIGITS or max(map(sum, digits)) > MAX_DECIMAL_DIGITS:
-        raise ExpressionError(f"decimal arithmetic is limited to {MAX_DECIMAL_DIGITS} digits")
-    target = pa.decimal128(min(whole + scale, MAX_DECIMAL_DIGITS), scale)
-    result = on_host(target, partial(host_casts.decimal_arithmetic, op=op, target=target), *operands)
-    return require_result(result, unfit(target), strict=whole + scale > MAX_DECIMAL_DIGITS)
+    return decimals.arithmetic(
+        op, *(cast(term, INT64) if term.family is Family.BOOL else term for term in (left, right))
+    )
 
 
 def _between(left: Term, right: Term) -> Term:
@@ -151,6 +142,8 @@ def negate(term: Term) -> Term:
     if term.family is Family.FLOAT:
         return compute(FLOAT64, "-{0}", term)
     if term.family is Family.DECIMAL:
+        if decimals.is_usual(term.type):
+            return decimals.negated(term)
         return on_host(term.type, partial(host_casts.decimal_function, name="negate"), term)
     if term.family is Family.INTEGER:
         term = cast(term, INT64)

@@ -5,10 +5,10 @@ from functools import partial
 
 import pyarrow as pa
 
-from streamgpu.columns.column import kind_of
 from streamgpu.columns.types import decoded
 from streamgpu.expr.constants import exactly
 from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.functions import decimals
 from streamgpu.expr.functions.integers import narrow, rescale, unfit
 from streamgpu.expr.host import casts as host_casts
 from streamgpu.expr.host import times as host_times
@@ -43,6 +43,7 @@ from streamgpu.expr.types import (
     are_comparable,
     digits_of,
     family_of,
+    in_kernel,
     tick_ns,
     zone_of,
 )
@@ -53,7 +54,7 @@ OUT_OF_YEARS = "has a time outside the years 1 to 9999"
 
 def decode(term: Term) -> Term:
     type = decoded(term.type)
-    if type == term.type or kind_of(type):
+    if type == term.type or in_kernel(type):
         return relabel(term, type)
     return on_host(type, lambda array: array, term)
 
@@ -87,6 +88,8 @@ def cast(term: Term, dtype: pa.DataType, strict: bool = True) -> Term:
         return relabel(term, dtype)
     if source is Family.TEXT and target in INSTANTS:
         return _parse_instant(term, dtype, strict)
+    if (exact := decimals.cast(term, dtype, strict)) is not None:
+        return exact
     result = on_host(dtype, partial(host_casts.cast, target=dtype), term)
     return require_result(result, f"has a value that cannot be converted to {dtype}", strict)
 

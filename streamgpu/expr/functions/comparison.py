@@ -7,14 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.expr import nested
 from streamgpu.expr.constants import Constant, exactly
 from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.functions import decimals
 from streamgpu.expr.functions.casts import adapt, cast, unify
 from streamgpu.expr.functions.integers import constant
 from streamgpu.expr.host.casts import compare_decimals
 from streamgpu.expr.rows import numbers, sets, text
 from streamgpu.expr.syntax import MIRRORED
-from streamgpu.expr.terms import Term, call, choose, compute, holds, literal, negation, on_host
+from streamgpu.expr.terms import Term, call, choose, compute, holds, literal, negation, on_columns, on_host
 from streamgpu.expr.types import (
     BOOL,
     FLOAT64,
@@ -49,6 +51,10 @@ def compare(op: str, left: Term, right: Term) -> Term:
     families = {left.family, right.family}
     if Family.DECIMAL in families and Family.FLOAT in families:
         return compare(op, cast(left, FLOAT64), cast(right, FLOAT64))
+    if Family.DECIMAL in families and decimals.is_usual(left.type, right.type):
+        return compute(BOOL, f"{{0}} {op} 0", decimals.order(left, right))
+    if pa.types.is_nested(left.type) and op in ("==", "!="):
+        return compare(op, *(on_columns(pa.binary(), nested.packed, side) for side in (left, right)))
     if Family.DECIMAL in families:
         return on_host(BOOL, partial(compare_decimals, name=_IN_ARROW[op]), left, right)
     if Family.OTHER in families:

@@ -6,16 +6,24 @@ from typing import Any
 
 import pyarrow as pa
 
+from streamgpu.expr.functions import decimals
 from streamgpu.expr.functions.arithmetic import negate
 from streamgpu.expr.functions.casts import cast, expect
 from streamgpu.expr.functions.integers import constant, unfit
 from streamgpu.expr.host import casts as host_casts
 from streamgpu.expr.rows import intrinsics, numbers
+from streamgpu.expr.rows.decimals import CEIL, FLOOR, HALF_AWAY_FROM_ZERO, HALF_TO_EVEN
 from streamgpu.expr.terms import Term, call, choose, compute, holds, literal, on_host, require_result
 from streamgpu.expr.types import BOOL, FLOAT64, INT64, MAX_DECIMALS, UINT64, Family
 
 _NUMBERS = (Family.INTEGER, Family.FLOAT, Family.DECIMAL)
 _DECIMAL128_DIGITS, _DECIMAL256_DIGITS = 38, 76
+_MODES_IN_ARROW = {
+    FLOOR: "down",
+    CEIL: "up",
+    HALF_TO_EVEN: "half_to_even",
+    HALF_AWAY_FROM_ZERO: "half_towards_infinity",
+}
 
 
 def _as_float(term: Term) -> Term:
@@ -23,12 +31,18 @@ def _as_float(term: Term) -> Term:
 
 
 def _of_decimal(term: Term, name: str, **options: Any) -> Term:
-    if name == "round":  # 9.9 may become 10.0, so it gets a digit more where the type has room for one.
-        wider = pa.decimal256 if term.type.precision > _DECIMAL128_DIGITS else pa.decimal128
-        if term.type.precision not in (_DECIMAL128_DIGITS, _DECIMAL256_DIGITS):
-            term = cast(term, wider(term.type.precision + 1, term.type.scale), strict=True)
     result = on_host(term.type, partial(host_casts.decimal_function, name=name, **options), term)
     return require_result(result, unfit(term.type))
+
+
+def _round_decimal(term: Term, places: int, mode: int) -> Term:
+    target = term.type
+    if target.precision not in (_DECIMAL128_DIGITS, _DECIMAL256_DIGITS):  # 9.9 may become 10.0.
+        wider = pa.decimal256 if target.precision > _DECIMAL128_DIGITS else pa.decimal128
+        target = wider(target.precision + 1, target.scale)
+    if decimals.is_usual(term.type):
+        return decimals.rounded(term, places, mode, target)
+    return _of_decimal(cast(term, target), "round", ndigits=places, round_mode=_MODES_IN_ARROW[mode])
 
 
 def absolute(term: Term) -> Term:
@@ -36,7 +50,7 @@ def absolute(term: Term) -> Term:
     if term.family is Family.FLOAT:
         return compute(FLOAT64, "abs({0})", term)
     if term.family is Family.DECIMAL:
-        return _of_decimal(term, "abs")
+        return decimals.absolute(term) if decimals.is_usual(term.type) else _of_decimal(term, "abs")
     if term.type == UINT64:
         return term
     negated = negate(term)
@@ -55,14 +69,14 @@ def sign(term: Term) -> Term:
 def _whole(function: Callable[[float], float], term: Term) -> Term:
     term = expect(term, _NUMBERS, FLOAT64)
     if term.family is Family.DECIMAL:
-        return _of_decimal(term, "round", round_mode="down" if function is intrinsics.floor else "up")
+        return _round_decimal(term, 0, FLOOR if function is intrinsics.floor else CEIL)
     return term if term.family is Family.INTEGER else call(FLOAT64, function, term)
 
 
 def round_to(term: Term, decimals: int, mode: str) -> Term:
     term, to_even = expect(term, _NUMBERS, FLOAT64), mode == "half_to_even"
     if term.family is Family.DECIMAL:
-        return _of_decimal(term, "round", ndigits=decimals, round_mode=mode if to_even else "half_towards_infinity")
+        return _round_decimal(term, decimals, HALF_TO_EVEN if to_even else HALF_AWAY_FROM_ZERO)
     if term.family is Family.INTEGER:
         return term
     scale = literal(float(10 ** min(decimals, MAX_DECIMALS)), FLOAT64)

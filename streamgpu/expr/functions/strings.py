@@ -7,11 +7,16 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.columns.sizes import least_values
+from streamgpu.columns.types import plain_schema
+from streamgpu.expr.functions import patterns
 from streamgpu.expr.functions.casts import cast, expect
+from streamgpu.expr.host import json as host_json
 from streamgpu.expr.host import strings as host_strings
 from streamgpu.expr.host import times as host_times
+from streamgpu.expr.host.zones import find_zone
 from streamgpu.expr.rows import text
-from streamgpu.expr.terms import Term, call, compute, literal, on_host, require_result
+from streamgpu.expr.terms import Term, call, compute, literal, on_host, present, require
 from streamgpu.expr.types import BOOL, INT64, Family
 
 _REGEX_SYMBOLS = frozenset(r"\.+*?()|[]{}^$")
@@ -86,9 +91,25 @@ def piece(term: Term, by: str, index: int) -> tuple[Term, Term]:
 
 def to_datetime(term: Term, format: str | None, time_unit: str, time_zone: str | None, strict: bool) -> Term:
     target = pa.timestamp(time_unit, time_zone or ("UTC" if host_times.has_offset(format) else None))
-    parsed = on_host(target, host_times.parser(format, target), _text(term))
+    if target.tz:
+        find_zone(target.tz)
+    term = _text(term)
+    if format is None:
+        parsed = on_host(target, host_times.parser(None, target), term)
+    else:
+        parsed = patterns.time_in_format(term, format, target)
     wanted = "an ISO 8601 time" if format is None else "a time in that format"
-    return require_result(parsed, f"has text that is not {wanted} (strict=False gives null instead)", strict)
+    failed = compute(BOOL, "{0} & (not {1})", present(term), present(parsed))
+    return require(parsed, failed, f"has text that is not {wanted} (strict=False gives null instead)", strict)
+
+
+def json_decode(term: Term, dtype: pa.DataType, strict: bool) -> Term:
+    term, dtype = _text(term), plain_schema(pa.schema({"": dtype})).field(0).type
+    decoded = on_host(dtype, partial(host_json.decode, type=dtype), term, added_bytes=8 * least_values(dtype))
+    says_null = on_host(BOOL, partial(pc.match_substring_regex, pattern=r"^[ \t\r\n]*null[ \t\r\n]*$"), term)
+    failed = compute(BOOL, "(not {0}) & (not {1})", says_null, present(decoded))
+    reason = f"has text that is not JSON of {dtype} (strict=False gives null instead)"
+    return require(decoded, failed, reason) if strict else decoded
 
 
 FUNCTIONS: dict[str, Callable[..., Term]] = {
@@ -103,7 +124,9 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "str.strip_chars": strip_chars,
     "str.replace": partial(replace, False),
     "str.replace_all": partial(replace, True),
-    "str.extract": lambda term, pattern, group_index: _rewrite(host_strings.extractor(pattern, group_index), term),
+    "str.extract": lambda term, pattern, group_index: patterns.extract(_text(term), pattern, group_index),
+    "str.extract_groups": lambda term, pattern: patterns.extract_groups(_text(term), pattern),
+    "str.json_decode": json_decode,
     "str.split": split,
     "str.to_datetime": to_datetime,
 }

@@ -10,8 +10,6 @@ import pyarrow.compute as pc
 from streamgpu.expr.host.times import formatter, within_years
 from streamgpu.expr.types import MAX_DECIMAL_DIGITS, Family, bounds, digits_of, family_of
 
-DECIMAL_OPERATORS = {"+": "add", "-": "subtract", "*": "multiply"}
-
 _WIDEST_DIGITS = 2 * MAX_DECIMAL_DIGITS
 _FRACTION = r"(\d+\.?\d*|\.\d+)"
 _SPELLINGS = {
@@ -79,31 +77,6 @@ def _to_decimal(array: pa.Array, target: pa.DataType) -> pa.Array:
         return part.cast(target)
 
     return _or_null(convert, target, array)
-
-
-def decimal_arithmetic(left: pa.Array, right: pa.Array, op: str, target: pa.DataType) -> pa.Array:
-    """Works on whole numbers of the last digit in 256 bits, which hold any sum or product of two of 38 digits."""
-    scales = [getattr(side.type, "scale", 0) for side in (left, right)]
-    if op != "*":
-        scales = [target.scale] * 2
-    # Arrow refuses a result whose type would have too many digits, and never checks a value against its type.
-    if target.precision < MAX_DECIMAL_DIGITS:  # Then it has all the digits that a result can need.
-        a, b = (_unscaled(side, scale) for side, scale in zip((left, right), scales, strict=True))
-        return pc.call_function(DECIMAL_OPERATORS[op], [a, b]).view(target)
-    a, b = (
-        side.cast(pa.decimal256(_WIDEST_DIGITS, scale)).view(pa.decimal256(1))
-        for side, scale in zip((left, right), scales, strict=True)
-    )
-    exact = pc.call_function(DECIMAL_OPERATORS[op], [a, b]).view(pa.decimal256(_WIDEST_DIGITS))
-    limit = pa.scalar(10**target.precision, exact.type)
-    fitting = pc.if_else(pc.less(pc.abs(exact), limit), exact, None)
-    return fitting.cast(pa.decimal128(target.precision)).view(target)
-
-
-def _unscaled(array: pa.Array, scale: int) -> pa.Array:
-    if not (pa.types.is_decimal128(array.type) and array.type.scale == scale):
-        array = array.cast(pa.decimal128(MAX_DECIMAL_DIGITS, scale))
-    return array.view(pa.decimal128(1))
 
 
 def compare_decimals(left: pa.Array, right: pa.Array, name: str) -> pa.Array:

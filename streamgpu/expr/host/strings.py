@@ -1,11 +1,14 @@
 """Regular expressions on Arrow, which wants groups named for one function and numbered for another."""
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from streamgpu.expr.errors import ExpressionError
 
@@ -47,7 +50,7 @@ def checked(pattern: str) -> str:
 def replacer(pattern: str, value: str, literal: bool, every: bool) -> _Function:
     if literal and pattern:  # With an empty one, Arrow never ends.
         return partial(pc.replace_substring, pattern=pattern, replacement=value, max_replacements=None if every else 1)
-    names = _group_names(checked(pattern))
+    names = group_names(pattern)
     shift = 0 if every else 2
 
     def translate(reference: re.Match[str]) -> str:
@@ -68,28 +71,46 @@ def replacer(pattern: str, value: str, literal: bool, every: bool) -> _Function:
     return partial(by_distinct, partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement))
 
 
-def extractor(pattern: str, group_index: int) -> _Function:
-    groups = len(_group_names(checked(pattern)))
-    if not 0 <= group_index <= groups:
-        raise ExpressionError(f"the pattern has no group {group_index}. Put parentheses round the part that you want")
-    numbers = iter(range(1, groups + 1))
+def extractor(pattern: str, numbers: Sequence[int], type: pa.DataType) -> _Function:
+    """The function gives a struct of the groups with these numbers."""
+    return partial(by_distinct, partial(_extract, pattern=_numbered(pattern, numbers), numbers=numbers, type=type))
+
+
+def group_spans(texts: pa.Array, pattern: str) -> NDArray[np.int64]:
+    """Return an offset and a length for each group from 0, and each text. Both are -1 if the group has no part."""
+    count = 1 + len(group_names(pattern))
+    found = pc.extract_regex_span(texts, _numbered(pattern, range(count)))
+    spans = np.full((count, len(texts), 2), -1)
+    for number in range(count):
+        group = pc.struct_field(found, f"g{number}")
+        spans[number, np.asarray(group.is_valid())] = np.asarray(group.flatten()).reshape(-1, 2)
+    return spans
+
+
+def _numbered(pattern: str, wanted: Sequence[int]) -> str:
+    """Name the wanted groups g0, g1 and so on. The others capture nothing."""
+    numbers = itertools.count(1)
 
     def rename(token: re.Match[str]) -> str:
         if token["group"] is None:
             return token[0]
-        return "(?P<wanted>" if next(numbers) == group_index else "(?:"
+        return f"(?P<g{number}>" if (number := next(numbers)) in wanted else "(?:"
 
     named = _TOKEN.sub(rename, pattern)
-    return partial(by_distinct, partial(_extract, pattern=named if group_index else f"(?P<wanted>{named})"))
+    return f"(?P<g0>{named})" if 0 in wanted else named
 
 
-def _extract(array: pa.Array, pattern: str) -> pa.Array:
-    found = pc.struct_field(pc.extract_regex(array, pattern), 0)
-    if pc.any(pc.equal(pc.binary_length(found), 0)).as_py():
+def _extract(array: pa.Array, pattern: str, numbers: Sequence[int], type: pa.DataType) -> pa.Array:
+    found = pc.extract_regex(array, pattern)
+    groups = [pc.struct_field(found, f"g{number}") for number in numbers]
+    if any(pc.any(pc.equal(pc.binary_length(group), 0)).as_py() for group in groups):
         # A group that took no part in the match is given as empty, and only its span shows that it is null.
-        return pc.if_else(pc.struct_field(pc.extract_regex_span(array, pattern), 0).is_valid(), found, None)
-    return found
+        spans = pc.extract_regex_span(array, pattern)
+        took_part = (pc.struct_field(spans, f"g{number}").is_valid() for number in numbers)
+        groups = [pc.if_else(took, group, None) for took, group in zip(took_part, groups, strict=True)]
+    return pa.StructArray.from_arrays(groups, type.names, mask=array.is_null()).cast(type)
 
 
-def _group_names(pattern: str) -> list[str | None]:
-    return [token["name"] for token in _TOKEN.finditer(pattern) if token["group"]]
+def group_names(pattern: str) -> list[str | None]:
+    """Check the pattern, and return the name of each of its groups."""
+    return [token["name"] for token in _TOKEN.finditer(checked(pattern)) if token["group"]]

@@ -20,7 +20,7 @@ from streamgpu.kernels.lang import INT_MAX
 _Function = Callable[[pa.Array], pa.Array]
 
 _FIRST_SECOND, _END_SECOND = -62_135_596_800, 253_402_300_800  # The years 1 to 9999.
-_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _DIRECTIVE = re.compile(r"(%[.:]?[369]?.?)", re.DOTALL)
 _SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%y"}
 _OFFSET = r"(?:(?P<utc>[Zz])|(?P<sign>[+-])(?P<east_hours>[01]\d|2[0-3])(?::?(?P<east_minutes>[0-5]\d))?)"
@@ -33,8 +33,8 @@ _READ = {
     "%Y": r"(?P<year>\d{4})",
     "%y": r"(?P<short_year>\d\d)",
     "%m": r"(?P<month>\d\d?)",
-    "%b": rf"(?i:(?P<month_name>{'|'.join(_MONTHS)}))",
-    "%B": rf"(?i:(?P<month_name>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|tember|ober|ember)?)",
+    "%b": rf"(?i:(?P<month_name>{'|'.join(MONTHS)}))",
+    "%B": rf"(?i:(?P<month_name>{'|'.join(MONTHS)})(?:uary|ruary|ch|il|e|y|ust|tember|ober|ember)?)",
     "%d": r"(?P<day>\d\d?)",
     "%e": r" ?(?P<day>\d\d?)",
     "%a": r"(?i:mon|tue|wed|thu|fri|sat|sun)",
@@ -91,20 +91,23 @@ def has_offset(format: str | None) -> bool:
     return bool({"%z", "%:z"} & set(_pieces(format or "")))
 
 
-def parser(format: str | None, target: pa.DataType) -> _Function:
-    """With no format, reads ISO 8601."""
-    if target.tz:
-        find_zone(target.tz)
-    pattern = _ISO
-    if format is not None:
-        pieces = _pieces(format)
-        if unknown := [piece for piece in pieces[1::2] if piece not in _READ]:
-            raise ExpressionError(f"{unknown[0]} cannot be read. These can: {' '.join([*_READ, *_SHORTHANDS])}")
-        pattern = "".join(_READ[piece] if at % 2 else re.escape(piece) for at, piece in enumerate(pieces))
+def pattern_of(format: str) -> str:
+    """Return the regular expression whose groups are the parts of a time in this format."""
+    pieces = _pieces(format)
+    if unknown := [piece for piece in pieces[1::2] if piece not in _READ]:
+        raise ExpressionError(f"{unknown[0]} cannot be read. These can: {' '.join([*_READ, *_SHORTHANDS])}")
+    pattern = "".join(_READ[piece] if at % 2 else re.escape(piece) for at, piece in enumerate(pieces))
     names = re.findall(r"\(\?P<(\w+)>", pattern)
     if not {"year", "short_year"} & set(names) or len(set(names)) < len(names):
         raise ExpressionError("the format must have a year, and no part twice")
-    return partial(_parse, pattern=f"^{pattern}$", target=target)
+    return f"^{pattern}$"
+
+
+def parser(format: None, target: pa.DataType) -> _Function:
+    """Reads ISO 8601."""
+    if target.tz:
+        find_zone(target.tz)
+    return partial(_parse, pattern=f"^{_ISO}$", target=target)
 
 
 def _parse(array: pa.Array, pattern: str, target: pa.DataType) -> pa.Array:
@@ -121,7 +124,7 @@ def _parse(array: pa.Array, pattern: str, target: pa.DataType) -> pa.Array:
     year = number("year", (number("short_year") + 31) % 100 + 1969)
     month = number("month", 1)
     if "month_name" in parts:
-        names = pa.array(_MONTHS, pa.large_string())
+        names = pa.array(MONTHS, pa.large_string())
         month = np.asarray(pc.index_in(pc.utf8_lower(parts["month_name"]), names).fill_null(0)) + 1
     day, hour = number("day", 1), number("hour", number("half_hour") % 12 + 12 * given("pm"))
     minute, second = number("minute"), number("second")

@@ -7,7 +7,7 @@ from streamgpu.expr.codegen import can_fail
 from streamgpu.expr.program import Filter
 from streamgpu.expr.resolve import Typed
 from streamgpu.expr.syntax import walk
-from streamgpu.expr.terms import Compute, HostCall
+from streamgpu.expr.terms import Call, Compute
 from streamgpu.formats.table import TableSpout
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.planner.graph import Edge, Graph, Node, Port
@@ -54,7 +54,7 @@ def push_filters(graph: Graph) -> Graph:
 def _is_cheap_and_safe(predicate: Typed) -> bool:
     """A pushed filter meets rows that an inner join or another filter would have dropped first."""
     operations = [term.op for term in walk([predicate.term], lambda term: term.args)]
-    is_costly = any(isinstance(op, HostCall) or (isinstance(op, Compute) and op.costly) for op in operations)
+    is_costly = any(isinstance(op, Call) or (isinstance(op, Compute) and op.costly) for op in operations)
     return not is_costly and not can_fail(predicate.term)
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from streamgpu.columns.batch import ARRIVAL, HIDDEN, ORDER, TIME, Path
 from streamgpu.expr.api import col
 from streamgpu.expr.resolve import Typed, resolve
+from streamgpu.operators.explode import Explode
 from streamgpu.operators.late import FOR_LATE
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.spec import Use
@@ -63,6 +64,8 @@ def reads(node: Node, input: int) -> frozenset[Path]:
             return hidden | {path for path in wanted if path[:1] in everything}
         case Select():
             return hidden | _through(step.columns, wanted - hidden)
+        case Transform(Explode() as explode):
+            return frozenset(explode.reads_for(wanted, node.inputs[input].source.schema))
         case Transform(spec):
             own = spec.reads(use_of(Port(node)))
             return hidden.union(everything if own is None else own)
@@ -132,5 +135,14 @@ def _pruned(fields: Iterable[pa.Field], paths: set[Path]) -> list[pa.Field]:
     for field in fields:
         below = {path[1:] for path in paths if path[0] == field.name}
         if below:
-            kept.append(field if () in below else field.with_type(pa.struct(_pruned(field.type, below))))
+            kept.append(field if () in below else field.with_type(_pruned_type(field.type, below)))
     return kept
+
+
+def _pruned_type(type: pa.DataType, paths: set[Path]) -> pa.DataType:
+    """After `explode`, a path goes through a list to its elements' fields. A map or a vector is read whole."""
+    if pa.types.is_struct(type):
+        return pa.struct(_pruned(type, paths))
+    if pa.types.is_list(type) or pa.types.is_large_list(type):
+        return (pa.list_ if pa.types.is_list(type) else pa.large_list)(_pruned_type(type.value_type, paths))
+    return type

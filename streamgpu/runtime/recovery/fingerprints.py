@@ -18,6 +18,7 @@ from streamgpu.expr.resolve import Typed
 from streamgpu.formats.checksums import RowChecksums
 from streamgpu.formats.table import TableSpout
 from streamgpu.operators.aggregate.spec import AggregateSpec
+from streamgpu.operators.explode import Explode
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup
 from streamgpu.operators.ml.nearest import Nearest
 from streamgpu.operators.ranking.top_k import Top
@@ -111,9 +112,8 @@ class _Lineage:
     def of(self, typed: Typed) -> str:
         if typed.path is not None and len(typed.path) == 1:
             return self.columns[typed.path[0]]
-        return identity_over(
-            typed.node, {".".join(path): digest(self.columns[path[0]], path[1:]) for path in typed.paths}
-        )
+        starts = (path[:end] for path in typed.paths for end in range(1, len(path) + 1))  # For `.struct.field`.
+        return identity_over(typed.node, {".".join(path): digest(self.columns[path[0]], path[1:]) for path in starts})
 
     def as_read_by(self, node: Node, input: int, old_names: Mapping[str, str]) -> dict[str, Any]:
         names = set(self.columns)
@@ -153,6 +153,11 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
         vector, reference = list(map(given.of, spec.features.pieces.values())), spec.reference.ravel()
         search = digest(vector, _checksums(pa.table({"": reference})), spec.k, spec.metric)
         return replace(given, columns={**given.columns, **{name: digest(search, name) for name in spec.added.names}})
+    if isinstance(step, Transform) and isinstance(spec := step.spec, Explode):
+        lists = [given.columns[name] for name in spec.columns]
+        return replace(
+            given, conditions=given.conditions | {digest("explode", lists, spec.empty_as_null, spec.keep_nulls)}
+        )
     assert isinstance(step, BatchFunction | Process | Transform)
     # Code that is not known here may do anything with any column.
     code = code_digest(
