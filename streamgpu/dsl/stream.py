@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 import pyarrow as pa
 
 from streamgpu.columns.batch import OP
-from streamgpu.columns.types import decoded
+from streamgpu.columns.types import decoded, is_list_like
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.errors import TopologyError, suggest
 from streamgpu.core.groupings import Grouping, Kind
@@ -28,11 +28,12 @@ from streamgpu.dsl.builder import BoltBuilder, add_node, automatic_name, free_na
 from streamgpu.dsl.checks import Columns, Scope
 from streamgpu.dsl.models import Vector
 from streamgpu.dsl.verbs import no_such_verb
-from streamgpu.expr.api import Expr
+from streamgpu.expr.api import Expr, col
 from streamgpu.expr.arguments import check_choice
 from streamgpu.expr.resolve import Typed, columns_of
 from streamgpu.operators.aggregate.functions import ROWS
 from streamgpu.operators.aggregate.spec import Trigger
+from streamgpu.operators.explode import Explode
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.python.window_bolt import WindowBolt
 from streamgpu.operators.spec import OperatorSpec, StatefulSpec, StatelessSpec
@@ -178,6 +179,38 @@ class Stream:
         names = [checks.name(new_names[name], "a new name") if name in new_names else name for name in columns]
         checks.column_names([*names, *[OP] * self._port.is_updating], "rename()")
         return self._project(bolt, dict(zip(names, columns.values(), strict=True)))
+
+    def explode(
+        self, columns: str | Sequence[str], *more_columns: str, empty_as_null: bool = False, keep_nulls: bool = True
+    ) -> Stream:
+        """Make a row of each element of a list, or of each entry of a map. The other columns are repeated.
+
+        By default an empty list gives no row, and a null one gives a row with a null. Several columns are exploded side
+        by side, and must have equal lengths.
+        """
+        bolt = self._bolt("explode")
+        names = tuple(dict.fromkeys(self._column_names(bolt, "explode()", checks.flat([columns, *more_columns]))))
+        if not names:
+            raise mistake("explode() needs the name of a column.")
+        for name in names:
+            if not is_list_like(type := self.schema.field(name).type):
+                raise mistake(f'{bolt.who} needs a list or a map, but "{name}" is {type}.')
+        spec, schema = Explode(names, bool(empty_as_null), bool(keep_nulls)).bind(self.schema)
+        return self._at(bolt.add(Transform(spec), schema))
+
+    def unnest(self, columns: str | Sequence[str], *more_columns: str) -> Stream:
+        """Put a struct's fields in its place, as columns."""
+        bolt, pairs = self._bolt("select"), []
+        names = self._column_names(bolt, "unnest()", checks.flat([columns, *more_columns]))
+        for name, typed in columns_of(self._port.row_schema).items():
+            if name not in names:
+                pairs.append((name, typed))
+            elif pa.types.is_struct(typed.type):
+                pairs += ((each, bolt.scope.expression(col(name).struct.field(each))) for each in typed.type.names)
+            else:
+                raise mistake(f'unnest() needs a struct, but "{name}" is {typed.type}. For a list, explode() it first.')
+        checks.column_names([*(name for name, _ in pairs), *[OP] * self._port.is_updating], "unnest()")
+        return self._project(bolt, dict(pairs))
 
     def map_batches(
         self, function: Callable[[pa.RecordBatch], Any], *, schema: pa.Schema | None = None, one_to_one: bool = True

@@ -16,7 +16,7 @@ _OURS = {
     "assign with_column withColumn mutate eval": 'with_columns(y=sg.col("x") + 1)',
     "fill_null fillna": 'with_columns(sg.col("x").fill_null(0))',
     "cast astype": 'with_columns(sg.col("x").cast(pa.float64()))',
-    "unnest json_normalize": 'select("struct.field", ...)',
+    "json_normalize": 'unnest("column")',
     "withColumnRenamed": 'rename({"old": "new"})',
     "merge join_where": "join(other, on=...)",
     "merge_asof": "join_asof(other, by=...)",

@@ -142,10 +142,12 @@ def keeps_keys_in_order(port: Port) -> bool:
     """Whether a key's old row is always retracted before its new row is inserted.
 
     That is not so after a union, or after most joins. An order that moves to another customer is retracted by one
-    task of the join, and inserted by another.
+    task of the join, and inserted by another. After `explode`, an element may move to another row in the same way.
     """
     step = trace_key(port)[0].step
-    return bool(step.key and step.key.in_order) if isinstance(step, EquiJoin) else not isinstance(step, Union)
+    return (
+        bool(step.key and step.key.in_order) if isinstance(step, EquiJoin) else not isinstance(step, Union | Transform)
+    )
 
 
 def give_key(sink: Sink, port: Port) -> Sequence[str]:
