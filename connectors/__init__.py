@@ -11,10 +11,16 @@ from streamgpu.connectors.shell import ShellSpout
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka import KafkaSink, KafkaSpout, SchemaRegistry
-    from streamgpu.connectors.postgres import PostgresSink
+    from streamgpu.connectors.postgres import PostgresCdcSpout, PostgresSink
 else:
     # These take long to import, so a job pays only for those that it names.
-    _ON_DEMAND = {"KafkaSink": "kafka", "KafkaSpout": "kafka", "SchemaRegistry": "kafka", "PostgresSink": "postgres"}
+    _ON_DEMAND = {
+        "KafkaSink": "kafka",
+        "KafkaSpout": "kafka",
+        "SchemaRegistry": "kafka",
+        "PostgresSink": "postgres",
+        "PostgresCdcSpout": "postgres",
+    }
 
     def __getattr__(name: str) -> type:
         if name not in _ON_DEMAND:
@@ -34,6 +40,7 @@ __all__ = [
     "KafkaSpout",
     "MemorySink",
     "MemorySpout",
+    "PostgresCdcSpout",
     "PostgresSink",
     "SchemaRegistry",
     "ShellSpout",

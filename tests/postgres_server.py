@@ -21,8 +21,9 @@ def find_programs():
 
 
 class PostgresServer:
-    def __init__(self, standby_of=None):
-        """`standby_of` is a running server, whose log this one then streams."""
+    def __init__(self, standby_of=None, **settings):
+        """`standby_of` is a running server, whose log this one then streams. `settings` replace Postgres's defaults."""
+        self._settings = [f"--{name}={value}" for name, value in settings.items()]
         self._primary = standby_of
 
     def __enter__(self):
@@ -53,7 +54,7 @@ class PostgresServer:
 
         command = [find_programs() / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         with (self._folder / "log").open("ab") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as)
+            self._process = subprocess.Popen(command + self._settings, stdout=log, stderr=log, **self._as)
         deadline = time.monotonic() + _START_SECONDS
         while True:
             try:

@@ -33,11 +33,14 @@ SET LOCAL idle_in_transaction_session_timeout = '1min';
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
 """
 # A lost connection, a conflict, a lock not granted, a shutdown, too many clients, a standby after a failover.
-_TRANSIENT_STATES = ("08", "40", "55P03", "57P01", "57P02", "57P03", "57P05", "53300", "25006", "25P03")
+# Or a slot that is in use, as it is until the server notices that its last reader is gone.
+_IN_USE = "55006"
+_TRANSIENT_STATES = (_IN_USE, "08", "40", "55P03", "57P01", "57P02", "57P03", "57P05", "53300", "25006", "25P03")
 _DATA_STATES = ("22", "23")
 # libpq reports a refused connection only as text.
 _REFUSED = re.compile(
     r"authentication|no password supplied|does not exist|pg_hba|permission denied for|not permitted|certificate|invalid"
+    r"|replication role"
 )
 _SECRET_OPTIONS = ("password", "sslpassword")
 
@@ -56,11 +59,11 @@ END, txid_current()
 _log = logging.getLogger("streamgpu")
 
 
-def connection_options(dsn: Any) -> dict[str, str]:
+def connection_options(dsn: Any, who: str) -> dict[str, str]:
     try:
         import psycopg
     except ImportError:
-        raise mistake(missing_extra("PostgresSink", "postgres")) from None
+        raise mistake(missing_extra(who, "postgres")) from None
     try:
         options = psycopg.conninfo.conninfo_to_dict(dsn) if isinstance(dsn, str) and "\0" not in dsn else None
     except (psycopg.Error, UnicodeError):  # Its account would quote the text.
@@ -82,10 +85,10 @@ def connection_options(dsn: Any) -> dict[str, str]:
 class Database:
     """A connection to Postgres that runs transactions, and is made again when it is lost."""
 
-    def __init__(self, options: dict[str, str], table: str, retry_us: int, *, secret_rows: bool) -> None:
-        """`table` is for messages. With `secret_rows`, they quote no value that is written."""
+    def __init__(self, options: dict[str, str], action: str, retry_us: int, *, secret_rows: bool = False) -> None:
+        """Messages say "Cannot" and then `action`. With `secret_rows`, they quote no value that is written."""
         self._options = _DEFAULTS | options | {"client_encoding": "UTF8"}
-        self._table = table
+        self._action = action
         self._retry_us = retry_us
         self._secret_rows = secret_rows
         self._connection: Any = None
@@ -99,31 +102,41 @@ class Database:
 
         try:
             if self._connection is None:
-                self._connection = psycopg.connect(**self._options, autocommit=True, prepare_threshold=None)
+                self._connection = self.connect()
             with self._connection.transaction(), self._connection.cursor() as cursor:
                 cursor.execute(_SETTINGS)
                 return work(cursor)
         except psycopg.Error as error:
-            failure = self._failure(error, isinstance(error, psycopg.OperationalError), advice)
+            failure = self.failure(error, advice, was_connected=self._connection is not None)
         self.close()
         raise failure  # Outside the handler, since psycopg's error holds the connection's options.
+
+    def connect(self, **more: Any) -> Any:
+        """Return a new connection, which is the caller's to close."""
+        import psycopg
+
+        return psycopg.connect(**self._options | more, autocommit=True, prepare_threshold=None)
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.close()
 
-    def _failure(self, error: Any, operational: bool, advice: str) -> Exception:
+    def failure(self, error: Any, advice: str, *, was_connected: bool) -> Exception:
+        """Return what to raise for one of psycopg's errors."""
+        import psycopg
+
+        operational = isinstance(error, psycopg.OperationalError)
         of_data = (error.sqlstate or "").startswith(_DATA_STATES)
         reason = " ".join((_without_values(error) if of_data and self._secret_rows else str(error)).split()).rstrip(".")
-        if self._connection is None:
+        if not was_connected:
             transient = operational and not _REFUSED.search(reason)
         else:
             transient = error.sqlstate.startswith(_TRANSIENT_STATES) if error.sqlstate else operational
         reason = mask_values(reason, map(self._options.get, _SECRET_OPTIONS), whole_words=True)
-        message = f"Cannot write to Postgres table {self._table}: {reason}."
+        message = f"Cannot {self._action}: {reason}."
         if transient:
-            return TransientError(message)
+            return TransientError(message + advice * (error.sqlstate == _IN_USE))
         return (DataError if of_data else ConnectorError)(message + advice)
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.connectors.postgres.database import Cursor, Database, Receipt, connection_options, gives_receipts
-from streamgpu.connectors.postgres.tables import TargetTable, check_name, create_table, quote, schema_of
+from streamgpu.connectors.postgres.tables import TargetTable, check_name, create_table, quote, schema_of, table_name
 from streamgpu.connectors.postgres.values import column_type, encode
 from streamgpu.connectors.postgres.writer import PostgresWriter, StagingTable
 from streamgpu.core.bolt import Context
@@ -55,17 +55,13 @@ class PostgresSink(Sink):
         staging_schema: str | None = None,
         retry_for: Duration = "1m",
     ) -> None:
-        self._table = tuple(table.split(".")) if isinstance(table, str) else table
-        if not isinstance(self._table, tuple) or len(self._table) not in (1, 2):
-            raise mistake(f'table={table!r} must be "name", "schema.name" or, for a name with a dot, (schema, name).')
-        for name in self._table:
-            check_name(name, "table")
+        self._table = table_name(table)
         if staging_schema is not None:
             check_name(staging_schema, "staging_schema")
         self._key: list[Any] = list(key) if isinstance(key, list | tuple) else [key]
         if not all(isinstance(name, str) for name in self._key) or len(set(self._key)) < len(self._key):
             raise mistake(f"key={key!r} must be a column's name, or a list of different ones.")
-        self._options = connection_options(dsn)
+        self._options = connection_options(dsn, "PostgresSink")
         self._rounded: set[str] = set()
         self._create = create
         self._staging_schema = staging_schema
@@ -100,7 +96,8 @@ class PostgresSink(Sink):
         if _OP in ctx.schema.names and not self._key:
             raise mistake(_NEEDS_KEY)
         secret_rows = any(map(is_secret, ctx.schema.names))
-        self._database = Database(self._options, quote(*self._table), self._retry_us, secret_rows=secret_rows)
+        action = f"write to Postgres table {quote(*self._table)}"
+        self._database = Database(self._options, action, self._retry_us, secret_rows=secret_rows)
         self._held: list[pa.Buffer] = []
         self._held_bytes = self._rows = self._copies = 0
         self._first_copy = 1

@@ -42,6 +42,16 @@ def check_name(name: Any, what: str) -> None:
         raise mistake(f"{what} {name!r} is not a name that Postgres can hold: 1 to {_MAX_NAME_BYTES} bytes of text.")
 
 
+def table_name(table: Any) -> tuple[str, ...]:
+    """Return the parts of a table's name as a user gives it: its schema if that is given, and its own name."""
+    parts = tuple(table.split(".")) if isinstance(table, str) else table
+    if not isinstance(parts, tuple) or len(parts) not in (1, 2):
+        raise mistake(f'table={table!r} must be "name", "schema.name" or, for a name with a dot, (schema, name).')
+    for name in parts:
+        check_name(name, "table")
+    return parts
+
+
 def quote(*names: str) -> str:
     """In a statement that takes parameters, each % of the result must be doubled."""
     return ".".join('"' + name.replace('"', '""') + '"' for name in names)

@@ -70,6 +70,20 @@ class Partition(ABC):
         """
         return False
 
+    def next_boundary(self) -> int:
+        """With `Spout.transaction_log`: the first place in the log after every transaction that it has begun to return.
+
+        Places are integers from 0. One is after a transaction if it is greater than the place of its commit.
+        """
+        return 0
+
+    def stop_at(self, boundary: int | None) -> bool:
+        """Have `poll` begin no transaction that commits at `boundary` or later. None lets it go on.
+
+        Return whether it has returned all that commit earlier. A checkpoint waits for that, while polls go on.
+        """
+        return True
+
 
 class Spout(ABC):
     """A source of rows. One spout object may be run many times, so a run's state belongs in its partitions."""
@@ -85,6 +99,12 @@ class Spout(ABC):
 
     partitioned_by_key: bool = False
     """Whether all the changes to one row are in one partition, so that they can be applied in the order read."""
+
+    transaction_log: str | None = None
+    """Names the log that it reads, if no checkpoint may hold part of a transaction. See `Partition.stop_at`.
+
+    Each checkpoint cuts all the partitions of all the spouts that give one name at the same place.
+    """
 
     scheduling_traits: SchedulingTraits = SchedulingTraits()
 

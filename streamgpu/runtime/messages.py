@@ -336,11 +336,22 @@ class SourceProgress:
     """How many it has read. While this grows, the spout is not silent."""
 
 
+@dataclass(frozen=True)
+class BoundaryReport:
+    """Notice to `spout` of where another reader of its transaction log means to put the pending barrier."""
+
+    spout: str
+    sender: tuple[str, str]
+    """A spout and its worker."""
+    boundary: int
+    is_reached: bool
+
+
 Order = StartAttempt | ReserveDevice | DeployTasks | StartTasks | InjectBarrier | CheckpointCompleted | StopExecutor
 """The messages that an executor queues and carries out one at a time, since they may take long."""
 ToSink = CommitSink | FinishCommit | ResumeSink
 ForRead = ReadState | CancelRead | FlushPartials
-ToPeer = Envelope | Credit | StateTransfer | PositionTransfer | SourceProgress | PartialsFlushed
+ToPeer = Envelope | Credit | StateTransfer | PositionTransfer | SourceProgress | BoundaryReport | PartialsFlushed
 ToExecutor = Order | Progress | ToSink | RequestStatus | ForRead | ToPeer
 ToJobMaster = (
     ExecutorReply | TaskReply | ReadReply | ExecutorStatus | SourceExhausted | DroppedRows | MoveToHost | ExecutorFailed

@@ -9,17 +9,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import LeapRun
-from streamgpu.columns.batch import ARRIVAL, LATENESS, ORIGIN, SERIAL, TIME, Batch
+from streamgpu.columns.batch import ARRIVAL, LATENESS, OP, ORIGIN, RETRACT, SERIAL, TIME, Batch
 from streamgpu.columns.column import ArrowColumn, Column, WordColumn
 from streamgpu.core.blame import Blame
 from streamgpu.core.errors import DataError
 from streamgpu.core.masking import MASK, mask
+from streamgpu.core.spout import TRUNCATE
 from streamgpu.core.terminal import escape_line
 from streamgpu.core.time import BEFORE_ALL_US, format_duration, format_time
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.formats.arrow import decode_arrow_in_parts
 from streamgpu.formats.base import Chunk, Decoded, DecodingSpout
-from streamgpu.operators.event_time import ROWS_TO_BELIEVE, ChunkTimes
+from streamgpu.operators.event_time import DROPPED, MISSING, ROWS_TO_BELIEVE, ChunkTimes
 from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA
 from streamgpu.planner.logical import Read
 from streamgpu.planner.plan import Stage
@@ -51,6 +52,8 @@ class DecodedChunk:
     read_at: float
     now_us: int
     """What a partition that has no time yet measures a leap from."""
+    removals: NDArray[np.bool_] | None = None
+    """Which rows are removals with no time of their own, if any are. See `ChunkDecoder.excuse_removals`."""
 
     # The `ReorderBuffer` sets the rest, which depend on the chunks before this one.
     prior_us: int = BEFORE_ALL_US
@@ -81,6 +84,8 @@ class ChunkDecoder:
         self._counters = counters
         self._blame = Blame(str(stage.head))
         self._format = read.spout.make_decoder(stage.decoded) if isinstance(read.spout, DecodingSpout) else None
+        changelog = read.spout.changelog
+        self._removing_ops = [RETRACT] * bool(changelog.key) + [TRUNCATE] * changelog.truncates if changelog else []
 
     def decode(self, chunk: Chunk | pa.RecordBatch, partition: str) -> Decoded:
         with self._blame:
@@ -93,6 +98,22 @@ class ChunkDecoder:
         assert decoded.rest is not None
         with self._blame:
             return decoded.rest()
+
+    def excuse_removals(self, batch: Batch, times: ChunkTimes | None) -> NDArray[np.bool_] | None:
+        """Return the rows of a changelog that need no time and have none, which then no longer count as untimed.
+
+        A retraction may have only its key, and a truncation has nothing. Rejected, they would leave rows in the table.
+        """
+        if not self._removing_ops or times is None or not times.untimed or OP not in batch.columns:
+            return None
+        stream, values = self._stream, self._stream.download_array(times.times)[: batch.rows]
+        missing = values == MISSING
+        ops = Batch(batch.rows, {OP: batch.columns[OP]}, stream.upload(missing.view(np.uint8))).to_arrow(stream)[OP]
+        removals = missing.copy()
+        removals[missing] = np.asarray(pc.is_in(ops.cast(pa.string()), pa.array(self._removing_ops)))
+        times.times = stream.upload(np.where(removals, DROPPED, values))
+        times.untimed -= int(np.count_nonzero(removals))
+        return removals
 
     def is_fatal(self, decoded: Decoded, times: ChunkTimes | None) -> bool:
         """Return whether a record must be rejected, though nothing reads the spout's `.rejected` stream."""
@@ -154,6 +175,12 @@ class TimestampAssigner:
         self, batch: Batch, chunk: DecodedChunk, first_serial: int, stream: DeviceStream, counters: TaskCounters
     ) -> tuple[Batch, Batch | None]:
         """Return the rows that have a time, and apart from them the late rows if the spout's `.late` stream is read."""
+        timed, late = self._assign(batch, chunk, first_serial, stream, counters)
+        return timed if chunk.removals is None else _with_removals(timed, chunk, stream), late
+
+    def _assign(
+        self, batch: Batch, chunk: DecodedChunk, first_serial: int, stream: DeviceStream, counters: TaskCounters
+    ) -> tuple[Batch, Batch | None]:
         time, times = self._time, chunk.times
         assert times is not None
         if chunk.first_leap is not None and not self._warned_of_leap:
@@ -232,3 +259,14 @@ class TimestampAssigner:
             "watermark only if %d rows in a row agree."
         )
         _log.warning(message, self._stage.head, origin, format_duration(self._time.max_leap_us), ROWS_TO_BELIEVE)
+
+
+def _with_removals(batch: Batch, chunk: DecodedChunk, stream: DeviceStream) -> Batch:
+    """Keep the removals that have no time, and give each the latest time that its partition has had before it."""
+    assert chunk.times is not None and chunk.removals is not None
+    times = stream.download_array(chunk.times.times)[: batch.rows]
+    so_far = np.maximum(np.maximum.accumulate(times), max(chunk.prior_us, BEFORE_ALL_US + 1))
+    column = WordColumn(_INT64, stream.upload(np.where(chunk.removals, so_far, times)))
+    if (keep := batch.keep) is not None:
+        keep = stream.upload(stream.download_array(keep, np.uint8)[: batch.rows] | chunk.removals)
+    return Batch(batch.rows, batch.columns | {TIME: column}, keep)

@@ -144,6 +144,16 @@ class Partitions:
                 for name, position in (self._positions | live).items()
             }
 
+    def next_boundary(self) -> int:
+        with self.blame:
+            return max((each.partition.next_boundary() for each in self.open.values()), default=0)
+
+    def stop_at(self, boundary: int | None) -> bool:
+        """Tell every partition, and return whether all have got there."""
+        with self.blame:
+            partitions = [each.partition for each in self.open.values()]
+            return not [each for each in partitions if not (each.stop_at(boundary) or each.finished())]
+
     def any_unread(self) -> bool:
         """Return whether a spout that has ended has input beyond its positions. The positions do not move."""
         is_gone = False

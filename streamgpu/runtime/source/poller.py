@@ -226,8 +226,11 @@ class PartitionPoller:
     def next_poll_at(self) -> float:
         return min(self._discover_at, self._recheck_at, self._resting[0][0] if self._resting else math.inf)
 
-    def poll(self, clock: Callable[[], float]) -> tuple[str, Chunk | pa.RecordBatch] | None:
-        """Return the name of the first due partition that has rows, and its next chunk."""
+    def poll(self, clock: Callable[[], float], aligns: bool = True) -> tuple[str, Chunk | pa.RecordBatch] | None:
+        """Return the name of the first due partition that has rows, and its next chunk.
+
+        Unless it `aligns`, no partition is paused for being ahead: the one behind may be waiting for it at a barrier.
+        """
         now = clock()
         if now >= self._discover_at:
             self._discover(now)
@@ -235,7 +238,7 @@ class PartitionPoller:
             self._end_rest(self._arrived.popleft())
         while self._resting and self._resting[0][0] <= now:
             self._make_due(heapq.heappop(self._resting)[2])
-        limit_us = self._resume_paused()
+        limit_us = self._resume_paused() if aligns else self._resume_up_to(AFTER_ALL_US)
         while self._open_more() or self._due:
             reader = heapq.heappop(self._due)[2]
             # An idle partition holds nothing back, so it is never paused: time would move on past its new rows.
@@ -269,7 +272,9 @@ class PartitionPoller:
 
     def _resume_paused(self) -> int:
         """Resume the partitions that are no longer too far ahead, and return the time at which that begins."""
-        limit_us = self._watermarks.align(reader.name for reader in self._live if reader.has_backlog)
+        return self._resume_up_to(self._watermarks.align(reader.name for reader in self._live if reader.has_backlog))
+
+    def _resume_up_to(self, limit_us: int) -> int:
         while self._paused and self._paused[0][0] <= limit_us:
             self._make_due(heapq.heappop(self._paused)[2])
         return limit_us

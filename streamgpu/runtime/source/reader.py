@@ -18,8 +18,9 @@ from streamgpu.planner.logical import Read
 from streamgpu.planner.plan import Exchange, Stage
 from streamgpu.runtime.assignment import Assignment
 from streamgpu.runtime.exchange.channel import Barrier, OutputChannel, Wake, Watermark
-from streamgpu.runtime.messages import InjectBarrier, PositionTransfer, SourceExhausted, SourceProgress
+from streamgpu.runtime.messages import BoundaryReport, InjectBarrier, PositionTransfer, SourceExhausted, SourceProgress
 from streamgpu.runtime.metrics.counters import SlowestPartition, SourceStatus, Stopwatch
+from streamgpu.runtime.source.boundaries import BoundaryAlignment
 from streamgpu.runtime.source.decoder import TimestampAssigner
 from streamgpu.runtime.source.partitions import Partitions
 from streamgpu.runtime.source.poller import BatchSizer, PartitionPoller
@@ -31,7 +32,7 @@ from streamgpu.runtime.source.watermarks import (
     WatermarkAlignment,
     WatermarkTracker,
 )
-from streamgpu.runtime.steppable import WHEN_WOKEN
+from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN
 from streamgpu.runtime.tasks.task import TaskContext
 
 _END = Watermark(AFTER_ALL_US)
@@ -95,6 +96,11 @@ class SourceReader:
         if isinstance(read.spout, DecodingSpout) and graph.memory_limit_bytes is not None:
             partition_bytes = read.spout.make_decoder(stage.decoded).partition_bytes
             self._poller.fit_open_partitions(partition_bytes, graph.memory_limit_bytes)
+        reads = {node.name: node.step for node in graph.used_nodes if isinstance(node.step, Read)}
+        log = read.spout.transaction_log
+        self._log_spouts = [name for name in reads if log is not None and reads[name].spout.transaction_log == log]
+        """The spouts that read its transaction log, itself among them, if it has one."""
+        self._boundary = BoundaryAlignment((stage.name, context.worker), self._partitions, context.send)
         self._lock = threading.Lock()
         self._signals: deque[_Signal] = deque()
         """What the next poll is to put in the sequence."""
@@ -106,7 +112,7 @@ class SourceReader:
         self._peers: dict[str, SourceProgress | None] = {}
         """The latest progress of the same spout on each other worker."""
         self._tasks_past_barrier = self._chunks = 0
-        self._epoch_is_ending = self._reported_exhausted = self._has_unread_input = False
+        self._epoch_is_ending = self._reported_exhausted = self._has_unread_input = self._has_polled = False
         self._total_bytes: int | None = None
         self.epoch: SourceEpoch | None = None
         """None before the spout has started, and after it has left this worker."""
@@ -151,8 +157,16 @@ class SourceReader:
         """Put a barrier in the sequence. To drain, first end the stream after what has been read so far."""
         # A spout that is new on this worker may have begun the next epoch before the order has come.
         if (epoch := self.epoch) is not None and epoch.assignment.epoch == order.epoch:
-            self._signals.extend([_END, order.barrier] if order.drain else [order.barrier])
+            if self._log_spouts:
+                stages = epoch.assignment.stages
+                self._boundary.hold(order, [(name, each) for name in self._log_spouts for each in stages[name].workers])
+            else:
+                self._admit(order)
             self._wake_all(epoch)
+
+    def receive_boundary(self, report: BoundaryReport) -> None:
+        self._boundary.receive(report)
+        self._wake_all(self.epoch)
 
     def committed(self, topology: str) -> None:
         """Tell the spout that the positions of its last barrier are in a checkpoint."""
@@ -221,18 +235,24 @@ class SourceReader:
     def poll(self) -> tuple[int, str, Chunk | pa.RecordBatch] | float:
         """Return a chunk's number in the sequence, its partition and the chunk, or else the time to ask again."""
         with self._lock:
+            self._release_barrier()
             while self._signals and not self._epoch_is_ending:
                 self._put_signal(self._signals.popleft())
             if self._epoch_is_ending:
                 return WHEN_WOKEN
             if not (self.exhausted or self.ended):
-                buffer = self.reorder_buffer
+                buffer, holds_barrier = self.reorder_buffer, self._boundary.order is not None
+                reads = self._boundary.must_read if holds_barrier else self._context.progress.reading
                 is_backpressured = self.backpressure.run_if(buffer.is_backpressured)
-                if is_backpressured or not buffer.has_room or not self._context.progress.reading:
+                if is_backpressured or not buffer.has_room or not reads:
                     return WHEN_WOKEN
-                if (polled := self._poller.poll(self._context.clocks.monotonic)) is not None:
+                self._has_polled = True
+                if (polled := self._poller.poll(self._context.clocks.monotonic, not holds_barrier)) is not None:
                     self._chunks += 1
                     return buffer.issue(), *polled
+                if self._release_barrier():  # A partition can reach a boundary with no row to show for it.
+                    self._wake_all(self.epoch)
+                    return AGAIN
                 if not self._poller.exhausted:
                     return self._poller.next_poll_at
                 self._watermarks.align(backlogged=())
@@ -303,6 +323,14 @@ class SourceReader:
         self._offsets.restore(new, whole.partitions)
         self._watermarks.reassign(whole, ours.keys(), new.keys())
         self._begin_epoch()
+
+    def _admit(self, order: InjectBarrier) -> None:
+        self._signals.extend([_END, order.barrier] if order.drain else [order.barrier])
+
+    def _release_barrier(self) -> bool:
+        if (order := self._boundary.release(self._has_polled)) is not None:
+            self._admit(order)
+        return order is not None
 
     def _put_signal(self, signal: _Signal) -> None:
         if not isinstance(signal, Barrier):

@@ -125,12 +125,14 @@ class SpoutTask(Task):
         decoded = decode()
         now_us = round(wall() * SECOND_US)
         times = self._time.measure(decoded.batch, now_us, self.stream) if self._time and decoded.batch.rows else None
+        removals = self._decoder.excuse_removals(decoded.batch, times)
         fatal = self._decoder.is_fatal(decoded, times)
         # A test's fake clock may stand in 1970, where every real time would be a leap.
         now_us = max(now_us, round(time.time() * SECOND_US))
         chunk = DecodedChunk(
             number, self._local_index, partition, decoded, times, nbytes, clock() - started, fatal, read_at, now_us
         )
+        chunk.removals = removals
         self.source.reorder_buffer.put(number, chunk)
 
     def _must_pause(self) -> bool:

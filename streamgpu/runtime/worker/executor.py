@@ -74,6 +74,8 @@ class TaskExecutor(Steppable):
                     target.receive_state(message)
             case messages.PositionTransfer():
                 self.sources.readers[message.spout].receive_positions(message)
+            case messages.BoundaryReport():
+                self.sources.readers[message.spout].receive_boundary(message)
             case messages.SourceProgress():
                 self.sources.receive_progress(message)
                 self.context.host.wake(self)
