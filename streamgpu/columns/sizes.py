@@ -217,7 +217,7 @@ def _device_list_sizes(column: ListColumn, batch: Batch, stream: DeviceStream) -
     used = np.cumsum(np.bincount(starts, minlength=count + 1) - np.bincount(stops, minlength=count + 1))[:count] > 0
     elements = Batch(count, {"": slice_column(column.elements, 0, count)}, stream.upload(used.view(np.uint8)))
     ends: NDArray[np.int64] = np.concatenate([[0], np.cumsum(np.broadcast_to(row_sizes(elements, stream), count))])
-    return ends[stops] - ends[starts] + _OFFSET_BYTES
+    return np.asarray(ends[stops] - ends[starts] + _OFFSET_BYTES)
 
 
 def _column_sizes(column: Column, batch: Batch, stream: DeviceStream) -> Sizes:
