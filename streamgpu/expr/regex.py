@@ -74,7 +74,7 @@ class _Compiler:
     def program(self) -> RegexProgram:
         body = self._alternatives(0, folds=False)
         steps = [[SAVE, 0], *body, [SAVE, 1], [MATCH]]
-        if sum(step[0] in (BRANCH, GREEDY, LAZY) for step in steps) > MOST_CHOICES:
+        if sum(step[0] == BRANCH or (step[0] in (GREEDY, LAZY) and step[2] < step[3]) for step in steps) > MOST_CHOICES:
             raise _NotCompiledError
         words = np.array([step + [0] * (STEP_WORDS - len(step)) for step in steps], np.int64)
         runs = np.isin(words[:, 0], (GREEDY, LAZY))

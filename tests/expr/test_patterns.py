@@ -64,3 +64,8 @@ def test_a_pattern_runs_once_however_many_groups_are_read(stream, words, monkeyp
         {"verb": "GET", "code": "200"}
     ]
     assert sum(runs) == 1
+
+
+def test_the_time_of_a_web_log_is_read_in_the_kernel():
+    time = col("t").str.to_datetime("%d/%b/%Y:%H:%M:%S %z")
+    assert program_of(pa.schema({"t": pa.string()}), {"time": time}).on_host == []
