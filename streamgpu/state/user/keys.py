@@ -34,7 +34,11 @@ def why_unkeyed(inputs: Inputs) -> str | None:
             return f'fields_grouping() on every input, and "{name}" has a {grouping}'
         if grouping.keys != dict(inputs)[name].keys:  # The task could not tell which key a row came by.
             return f'one grouping for each stream, and "{name}" has two. Put a select() in front of one'
-        if list(map(stored_type, grouping.key_types)) != list(map(stored_type, first.key_types)):
+        try:
+            types = list(map(stored_type, grouping.key_types))
+        except pa.ArrowNotImplementedError:
+            return f'keys with no union or list view in them, and "{name}" is grouped by one'
+        if types != list(map(stored_type, first.key_types)):
             return (
                 f'keys of the same types on every input, and "{first_name}" is grouped by '
                 f'({", ".join(map(str, first.key_types))}) but "{name}" by ({", ".join(map(str, grouping.key_types))})'
