@@ -91,7 +91,7 @@ class StringFunctions:
     def to_datetime(
         self, format: str | None = None, *, time_unit: str = "us", time_zone: str | None = None, strict: bool = True
     ) -> "Expr":
-        """Read ISO 8601, or `format`. Text with no offset is a wall-clock time in `time_zone`, or else in UTC."""
+        """Read a known spelling, or `format`. Text with no offset is a wall-clock time in `time_zone`, or in UTC."""
         return self._call(
             "str.to_datetime",
             format=None if format is None else check("format", format, str),

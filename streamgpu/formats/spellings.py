@@ -1,10 +1,15 @@
-"""Rewrites numbers and dates as people spell them into the plain forms that the decoders read.
+"""Works out from a file's cells how it spells numbers and dates, and rewrites them into the plain forms.
 
 A value is rewritten only if it can mean one thing. Any other is left as it is, or made unreadable, and so rejected.
 """
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from streamgpu.core.time import DAY_SECONDS
+from streamgpu.expr.host.spellings import moments, read_texts, unit_problem
+from streamgpu.expr.rows import spellings
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 UNSURE = "?"
@@ -14,23 +19,8 @@ DECIMAL_ADVICE = 'give decimal="," or "." to say which mark starts a fraction'
 
 _GAPS = "'\u2019\u00a0\u202f"
 _MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
-_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
-_CENTURY_TURNS_AT = "69"  # As in POSIX.
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
-_TIME = (
-    r"(?:(?:t|,? +)(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?)[ \x{202f}]?(?P<half>[ap]m)?"
-    r" ?(?P<zone>z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?"
-)
-_PARTS = {"d": r"(?P<d>\d\d?)", "m": r"(?P<m>\d\d?)", "n": r"(?P<m>[a-z]{3,9})\.?", "Y": r"(?P<y>\d{4})"}
-_PARTS |= {"D": r"(?P<d>\d\d)", "M": r"(?P<m>\d\d)", "y": r"(?P<y>\d\d)", "o": r"(?P<d>\d\d?)(?:st|nd|rd|th)?"}
-# Each is the order of the parts, and what separates them.
-_CLEAR = [("Ymd", "[-/]"), ("onY", "(?:[-/]|[.,]? )"), ("noY", "(?:[-/]|,? )")]
-_BY_ORDER = {"dmy": [("dmY", "[-/.]")], "mdy": [("mdY", "[-/.]")], "ymd": []}
-_SHORT_YEARS = {
-    "dmy": [("dmy", "/"), ("DMy", "[-.]"), ("dny", "[-/ ]")],
-    "mdy": [("mdy", "/"), ("MDy", "[-.]"), ("dny", "[-/ ]")],
-    "ymd": [("ymd", "/"), ("yMD", "[-.]"), ("ynd", "[-/ ]")],
-}
+_ORDERS = {None: 0, "dmy": spellings.DAY_FIRST, "mdy": spellings.MONTH_FIRST, "ymd": spellings.YEAR_FIRST}
+_MAY_BE_TIME = r"\d[-/.].*[-/.]\d|\d:\d\d|\d[Tt]\d{4}|[A-Za-z]{3}.*\d\d"
 _NEEDS_ORDER = r"(?i)^\s*(?:\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d?-[a-z]{3}-\d\d)(?:$|[ ,t]+\d\d?:\d\d)"
 
 
@@ -90,38 +80,43 @@ def shown_order(cells: pa.Array) -> str | None:
 
 
 def iso_times(cells: pa.Array, order: str | None, *, short_years: bool) -> pa.Array:
-    """Only the spelling is changed: whether there is such a day is for the decoder to say."""
-    encoded = pc.dictionary_encode(cells)
-    result = encoded.dictionary
-    text = pc.ascii_lower(pc.utf8_trim_whitespace(result))
-    forms = [*_CLEAR, *(_BY_ORDER[order] + _SHORT_YEARS[order] * short_years if order else [])]
-    for parts, between in forms:
-        found = pc.extract_regex(text, f"^{_WEEKDAY}{between.join(_PARTS[part] for part in parts)}{_TIME}$")
-        if found.null_count < len(found):
-            written = _iso(found.drop_null())
-            result = pc.coalesce(pc.replace_with_mask(result, found.is_valid(), written), result)
-    return result.take(encoded.indices)
+    """Rewrite as ISO 8601 the cells that are dates or times, given this order. The rest stay as they are."""
+    if not _may_have_times(cells):
+        return cells
+    seconds, nanoseconds, parts = moments(cells, _ORDERS[order] | spellings.SHORT_YEARS * short_years)
+    read = (parts != 0) & (parts & (spellings.DOUBTFUL | spellings.FINER) == 0)
+    read &= (seconds >= -719_162 * DAY_SECONDS) & (seconds < (spellings.LAST_DAY + 1) * DAY_SECONDS)
+    text = pa.array(seconds, pa.timestamp("s"), mask=~read).cast(pa.string())
+    fraction = pc.ascii_rtrim(pc.ascii_lpad(pa.array(nanoseconds).cast(pa.string()), 9, "0"), "0")
+    point, zone = pc.if_else(nanoseconds != 0, ".", ""), pc.if_else(parts & spellings.HAS_OFFSET != 0, "Z", "")
+    timed = pc.binary_join_element_wise(text, point, fraction, zone, "")
+    written = pc.if_else(parts & spellings.HAS_CLOCK != 0, timed, pc.utf8_slice_codeunits(text, 0, 10))
+    return pc.coalesce(written.cast(cells.type), cells)
 
 
-def _iso(found: pa.StructArray) -> pa.Array:
-    """Null where a month's name or an hour is no such thing."""
-    year, month, day, hour, rest, half, zone = map(found.field, ["y", "m", "d", "hour", "rest", "half", "zone"])
-    if len(year[0].as_py()) == 2:
-        year = _joined(pc.if_else(pc.less(year, _CENTURY_TURNS_AT), "20", "19"), year)
-    if month[0].as_py().isalpha():
-        names = {name[:size]: number for number, name in enumerate(_MONTHS, 1) for size in (3, 9)} | {"sept": 9}
-        month = pa.array(names.values()).take(pc.index_in(month, pa.array(names.keys())))
-    untimed = pc.equal(hour, "")
-    hours = pc.if_else(untimed, "0", hour).cast(pa.int64())
-    of_half = pc.add(pc.if_else(pc.equal(hours, 12), 0, hours), pc.if_else(pc.equal(half, "pm"), 12, 0))
-    hours = pc.if_else(pc.equal(half, ""), hours, pc.if_else(pc.greater(hours, 12), None, of_half))
-    time = _joined("T", _padded(hours), rest, pc.if_else(pc.ascii_is_alpha(zone), "Z", zone))
-    return _joined(year, "-", _padded(month), "-", _padded(day), pc.if_else(untimed, "", time))
+def infer_time_type(cells: pa.Array) -> pa.DataType | None:
+    """Return the date or timestamp type that reads all the cells unaltered, if one does. None may be null.
+
+    A timestamp has microseconds at least, since later cells may have finer times than these.
+    """
+    if not _may_have_times(cells):
+        return None
+    _, nanoseconds, parts = moments(cells)
+    seen = int(np.bitwise_or.reduce(parts))
+    type = pa.timestamp("ns" if (nanoseconds % 1000).any() else "us", "UTC" if seen & spellings.HAS_OFFSET else None)
+    type = type if seen & spellings.HAS_CLOCK else pa.date32()
+    return None if read_texts(cells, type, spellings.EXACT)[0].null_count else type
 
 
-def _joined(*parts: pa.Array | str) -> pa.Array:
-    return pc.binary_join_element_wise(*parts, "")
+def unit_advice(cells: pa.Array, type: pa.DataType) -> pa.Array:
+    """For each cell that is no timestamp of this type, what its unit seems to be, after "; ", or else nothing."""
+    if not pa.types.is_timestamp(type):
+        return pa.repeat("", len(cells))
+    problems = (unit_problem(outcome, type) for outcome in range(spellings.OUTCOMES))
+    advice = pa.array([f"; {problem}" if problem else "" for problem in problems])
+    return advice.take(read_texts(cells, type, spellings.TICKS_ALLOWED)[1])
 
 
-def _padded(numbers: pa.Array) -> pa.Array:
-    return pc.ascii_lpad(numbers.cast(pa.string()), 2, "0")
+def _may_have_times(cells: pa.Array) -> bool:
+    """So a file with no times never waits for the parser to be compiled."""
+    return bool(pc.match_substring_regex(cells, _MAY_BE_TIME).true_count)

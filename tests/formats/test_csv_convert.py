@@ -18,7 +18,7 @@ NOON = datetime(2024, 1, 1, 12, tzinfo=UTC)
         (
             pa.int64(),
             {" 7 ": 7, "+7": 7, "007": 7, "7.0": 7, "7.": 7, "1e3": 1000, str(-(2**63)): -(2**63), "NA": None},
-            ["7.5", "-", "0x7", "1_000", "1 2", "1e", ".", "1.e1", str(2**63), str(2**64 + 1), "nan"],
+            ["7.5", "-", "0x7", "1_000", "1 2", "1e", ".", str(2**63), str(2**64 + 1), "nan"],
         ),
         (pa.int8(), {"127": 127, "-128": -128}, ["128", "-129"]),
         (pa.uint16(), {"65535": 65535, "-0": 0}, ["65536", "-1"]),
@@ -30,15 +30,15 @@ NOON = datetime(2024, 1, 1, 12, tzinfo=UTC)
         ),
         (pa.float32(), {"0.25": 0.25}, ["1e39"]),
         (pa.decimal128(5, 2), {"1.5": Decimal("1.50"), " NA": None}, ["1.234", "12345", "nan"]),
-        (pa.bool_(), {"TRUE": True, "false": False, "1": True, "0": False, "": None}, ["yes", "2"]),
+        (pa.bool_(), {"TRUE": True, "false": False, "1": True, "0": False, "": None}, ["yep", "2"]),
         (
             pa.timestamp("ms", "UTC"),
             dict.fromkeys(
                 ["2024-01-01T17:00:00+05:00", "2024-01-01 12:00", "2024-01-01T12:00Z", "1704110400000"], NOON
             ),
-            ["2024-02-30", "01/02/2024", "2024-01-01T12:00:00.0001", "1704110400000.5", "noon"],
+            ["2024-02-30", "01/02/2024", "1704110400", "20240101", "noon"],
         ),
-        (pa.date32(), {"2024-02-29": date(2024, 2, 29)}, ["20240229", "2024-02-29T01:00"]),
+        (pa.date32(), {"2024-02-29": date(2024, 2, 29)}, ["45335", "2024-02-29T01:00"]),
         (pa.date64(), {"1969-12-31": date(1969, 12, 31)}, ["1"]),
         (pa.time32("s"), {"23:59:01": time(23, 59, 1)}, ["24:00"]),
         (pa.duration("s"), {"-5": timedelta(seconds=-5)}, ["5s"]),
@@ -66,7 +66,7 @@ def test_numbers_agree_with_python():
             return None
 
     def whole(cell):
-        if parsed(cell) is None or ".e" in cell:
+        if parsed(cell) is None:
             return None
         if parsed(cell) == 0:  # Its exponent may be more than Decimal takes.
             return 0 if Decimal(cell.partition("e")[0]) == 0 else None
@@ -97,6 +97,7 @@ def test_numbers_agree_with_python():
         (["1", str(2**63)], pa.string()),
         (["0.5", str(2**53 + 1)], pa.string()),
         (["1", "x"], pa.string()),
+        (["t", "f"], pa.string()),
         (["Nan", "INF"], pa.string()),
         (["01/02/2024"], pa.string()),
         (["2024-01-01", "2024-13-01"], pa.string()),

@@ -49,6 +49,7 @@ from streamgpu.expr.types import (
 )
 
 _PLAIN_NUMBERS = {Family.BOOL, Family.INTEGER, Family.FLOAT}
+KNOWN_TIME = "an ISO 8601 time or another known spelling"
 OUT_OF_YEARS = "has a time outside the years 1 to 9999"
 
 
@@ -86,11 +87,11 @@ def cast(term: Term, dtype: pa.DataType, strict: bool = True) -> Term:
         return _cast_number(term, dtype, strict)
     if source in STRINGS and target in (source, Family.BINARY):
         return relabel(term, dtype)
-    if source is Family.TEXT and target in INSTANTS:
-        return _parse_instant(term, dtype, strict)
     if (exact := decimals.cast(term, dtype, strict)) is not None:
         return exact
     result = on_host(dtype, partial(host_casts.cast, target=dtype), term)
+    if source is Family.TEXT and target in INSTANTS:
+        return require_result(result, f"has text that is not {KNOWN_TIME}", strict)
     return require_result(result, f"has a value that cannot be converted to {dtype}", strict)
 
 
@@ -125,13 +126,6 @@ def _cast_temporal(term: Term, target: pa.DataType, strict: bool) -> Term:
     if families[1] is Family.DATE:
         return rescale(days_of(term, strict), DAY_NS, tick_ns(target), target, strict)
     return rescale(term, tick_ns(term.type), tick_ns(target), target, strict)
-
-
-def _parse_instant(term: Term, target: pa.DataType, strict: bool) -> Term:
-    # Text with no offset is UTC whatever the target's zone, as it is when a spout reads it.
-    moment = pa.timestamp(target.unit, target.tz and "UTC") if pa.types.is_timestamp(target) else pa.timestamp("s")
-    parsed = on_host(moment, host_times.parser(None, moment), term)
-    return cast(require_result(parsed, "has text that is not an ISO 8601 time", strict), target, strict)
 
 
 def wall_clock(term: Term, strict: bool = True) -> Term:

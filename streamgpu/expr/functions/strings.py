@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 from streamgpu.columns.sizes import least_values
 from streamgpu.columns.types import plain_schema
 from streamgpu.expr.functions import patterns
-from streamgpu.expr.functions.casts import cast, expect
+from streamgpu.expr.functions.casts import KNOWN_TIME, OUT_OF_YEARS, cast, expect
 from streamgpu.expr.host import json as host_json
+from streamgpu.expr.host import spellings
 from streamgpu.expr.host import strings as host_strings
 from streamgpu.expr.host import times as host_times
 from streamgpu.expr.host.zones import find_zone
 from streamgpu.expr.rows import text
-from streamgpu.expr.terms import Term, call, compute, literal, on_host, present, require
+from streamgpu.expr.terms import Term, call, compute, literal, on_host, present, require, require_result
 from streamgpu.expr.types import BOOL, INT64, Family
 
 _REGEX_SYMBOLS = frozenset(r"\.+*?()|[]{}^$")
@@ -93,12 +94,17 @@ def to_datetime(term: Term, format: str | None, time_unit: str, time_zone: str |
     target = pa.timestamp(time_unit, time_zone or ("UTC" if host_times.has_offset(format) else None))
     if target.tz:
         find_zone(target.tz)
+    if term.family is Family.TIMESTAMP:  # A spout that infers its schema has read the text already.
+        if target.tz and not term.type.tz:
+            place = partial(host_times.from_wall_clock, zone=target.tz)
+            term = require_result(on_host(pa.timestamp(term.type.unit, target.tz), place, term), OUT_OF_YEARS, strict)
+        return cast(term, target, strict)
     term = _text(term)
     if format is None:
-        parsed = on_host(target, host_times.parser(None, target), term)
+        parsed = on_host(target, partial(spellings.parse, type=target), term)
     else:
         parsed = patterns.time_in_format(term, format, target)
-    wanted = "an ISO 8601 time" if format is None else "a time in that format"
+    wanted = KNOWN_TIME if format is None else "a time in that format"
     failed = compute(BOOL, "{0} & (not {1})", present(term), present(parsed))
     return require(parsed, failed, f"has text that is not {wanted} (strict=False gives null instead)", strict)
 

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.expr.host.spellings import parse
 from streamgpu.expr.host.times import formatter, within_years
 from streamgpu.expr.types import MAX_DECIMAL_DIGITS, Family, bounds, digits_of, family_of
 
@@ -16,7 +17,6 @@ _SPELLINGS = {
     Family.INTEGER: r"^[+-]?0*\d{1,20}$",
     Family.FLOAT: rf"(?i)^[+-]?({_FRACTION}(e[+-]?\d+)?|inf|infinity|nan)$",
     Family.DECIMAL: r"(?i)^[+-]?(\d{1,38}(\.\d{0,38})?|\.\d{1,38})(e[+-]?[0-2]?\d)?$",
-    Family.BOOL: r"(?i)^(true|false|1|0)$",
 }
 _TAIL = r"[\x80-\xBF]"
 _UTF8 = (
@@ -27,6 +27,13 @@ _UTF8 = (
 
 def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
     source, family = family_of(array.type), family_of(target)
+    if source is Family.TEXT and family in (Family.BOOL, Family.TIMESTAMP, Family.TIME):
+        return parse(array, target)
+    if source is Family.TEXT and family is Family.DATE:
+        dates = parse(array, target)
+        if dates.null_count == array.null_count:
+            return dates
+        return pc.coalesce(dates, within_years(parse(array, pa.timestamp("s"))).cast(target))  # A time loses its clock.
     if source is Family.TEXT and family in _SPELLINGS:
         # Arrow fails a whole array for one bad value, so those that it would refuse are made null first.
         array = pc.if_else(pc.match_substring_regex(array, _SPELLINGS[family]), array, None)

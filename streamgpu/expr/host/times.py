@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +12,8 @@ from numpy.typing import NDArray
 from streamgpu.core.time import DAY_SECONDS
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.host.strings import join
-from streamgpu.expr.host.zones import find_zone, from_wall_seconds, periods_of
+from streamgpu.expr.host.zones import from_wall_seconds, periods_of
 from streamgpu.expr.types import SECOND_NS, bounds, tick_ns, zone_of
-from streamgpu.kernels.lang import INT_MAX
 
 _Function = Callable[[pa.Array], pa.Array]
 
@@ -25,10 +23,6 @@ _DIRECTIVE = re.compile(r"(%[.:]?[369]?.?)", re.DOTALL)
 _SHORTHANDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%y"}
 _OFFSET = r"(?:(?P<utc>[Zz])|(?P<sign>[+-])(?P<east_hours>[01]\d|2[0-3])(?::?(?P<east_minutes>[0-5]\d))?)"
 _FRACTION = r"(?P<fraction>\d{1,9})\d*"
-_ISO = (
-    r"(?P<year>\d{4})-(?P<month>\d\d)-(?P<day>\d\d)"
-    rf"(?:[Tt ](?P<hour>\d\d):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]{_FRACTION})?)? ?{_OFFSET}?)?"
-)
 _READ = {
     "%Y": r"(?P<year>\d{4})",
     "%y": r"(?P<short_year>\d\d)",
@@ -101,49 +95,6 @@ def pattern_of(format: str) -> str:
     if not {"year", "short_year"} & set(names) or len(set(names)) < len(names):
         raise ExpressionError("the format must have a year, and no part twice")
     return f"^{pattern}$"
-
-
-def parser(format: None, target: pa.DataType) -> _Function:
-    """Reads ISO 8601."""
-    if target.tz:
-        find_zone(target.tz)
-    return partial(_parse, pattern=f"^{_ISO}$", target=target)
-
-
-def _parse(array: pa.Array, pattern: str, target: pa.DataType) -> pa.Array:
-    found = pc.extract_regex(array, pattern)
-    parts = {field.name: part.fill_null("") for field, part in zip(found.type, found.flatten(), strict=True)}
-
-    def given(name: str) -> Any:
-        return np.asarray(pc.binary_length(parts[name])) > 0 if name in parts else np.zeros(len(array), bool)
-
-    def number(name: str, default: Any = 0) -> NDArray[np.int64]:
-        digits = pc.utf8_lpad(parts[name], 1, "0").cast(pa.int64()) if name in parts else 0
-        return np.where(given(name), np.asarray(digits), default)
-
-    year = number("year", (number("short_year") + 31) % 100 + 1969)
-    month = number("month", 1)
-    if "month_name" in parts:
-        names = pa.array(MONTHS, pa.large_string())
-        month = np.asarray(pc.index_in(pc.utf8_lower(parts["month_name"]), names).fill_null(0)) + 1
-    day, hour = number("day", 1), number("hour", number("half_hour") % 12 + 12 * given("pm"))
-    minute, second = number("minute"), number("second")
-    months = (12 * (year - 1970) + month - 1).astype("datetime64[M]")
-    first, end = (each.astype("datetime64[D]").astype(np.int64) for each in (months, months + np.timedelta64(1, "M")))
-    good = np.asarray(found.is_valid()) & (month >= 1) & (month <= 12) & (day >= 1) & (first + day <= end)
-    good &= (year >= 1) & (hour < 24) & (minute < 60) & (second < 60)
-    seconds = (first + day - 1) * DAY_SECONDS + hour * 3600 + minute * 60 + second
-    if "sign" in parts:
-        east = number("east_hours") * 3600 + number("east_minutes") * 60
-        seconds -= np.where(np.asarray(pc.equal(parts["sign"], "-")), -east, east)
-    if zone := zone_of(target):
-        seconds = np.where(given("sign") | given("utc"), seconds, from_wall_seconds(np.where(good, seconds, 0), zone))
-    per_second = SECOND_NS // tick_ns(target)
-    good &= np.abs(seconds) < INT_MAX // per_second
-    ticks = np.where(good, seconds, 0) * per_second
-    if "fraction" in parts:
-        ticks += np.asarray(pc.utf8_rpad(parts["fraction"], 9, "0").cast(pa.int64())) // tick_ns(target)
-    return pa.array(ticks, target, mask=~good)
 
 
 def formatter(format: str, type: pa.DataType) -> _Function:

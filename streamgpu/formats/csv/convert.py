@@ -1,6 +1,6 @@
 """Converts a column of CSV cells to a type, and finds the cells that do not convert.
 
-A kernel for the host reads the numbers and times, with the JSON decoder's own functions.
+Kernels for the host read the numbers and times, with the parser that the JSON decoder uses.
 Arrow's casts would not do: they stop at the first bad value, take "0x10" and "007" for integers, and refuse a column
 that has times with and without offsets.
 """
@@ -15,27 +15,25 @@ from numpy.typing import NDArray
 
 from streamgpu.columns.column import WORD_BYTES, Kind, kind_of
 from streamgpu.core.location import mistake
-from streamgpu.core.time import DAY_SECONDS
 from streamgpu.devices.cpu import HOST
+from streamgpu.expr.host.spellings import read_texts
+from streamgpu.expr.rows.spellings import EXACT, READ, TICKS_ALLOWED, read_scaled, trimmed
 from streamgpu.formats.base import Rows
-from streamgpu.formats.json.numbers import read_whole
-from streamgpu.formats.json.table import DATE, TICKS, TIME_OF_DAY, TIMESTAMP
-from streamgpu.formats.json.times import read_time
+from streamgpu.formats.json.numbers import would_round
 from streamgpu.formats.rejects import cast_each
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import INT_MAX, INT_MIN, Bytes, Int32s, Longs, below, inline, signed
+from streamgpu.kernels.lang import Bytes, Int32s, Longs, below, inline, signed
 
-PADDING = 16
+PADDING = 64
 """How many bytes must follow the last cell."""
 
-INTEGER, FRACTION = -1, -2
-"""Forms of cell, beside JSON's forms of time. A FRACTION is only checked, and is left for Arrow to convert."""
+INTEGER, FLOAT, DECIMAL = range(3)
+"""Forms of number. The last two are only checked, and are left for Arrow to convert."""
 
 NULL, VALUE, BAD = range(3)
 
-_TAB, _SPACE, _PLUS, _MINUS, _DOT, _ZERO, _LOWER_E, _UPPER_E, _UPPER_N, _UPPER_A = b"\t +-.0eENA"
+_PLUS, _MINUS, _DOT, _ZERO, _LOWER_E, _UPPER_E, _UPPER_N, _UPPER_A = b"+-.0eENA"
 _SAFE_DIGITS = 18
-_EXACT_IN_FLOAT = 1 << 53
 
 
 _types = pa.types
@@ -68,32 +66,20 @@ def _is_number(data: Bytes, at: int, point: int, stop: int) -> bool:
 
 
 @inline
-def _ends_whole(data: Bytes, at: int, stop: int) -> bool:
-    """Whether a number's digits are followed by nothing, or by a point and zeros."""
-    at += at < stop and data[at] == _DOT
-    while at < stop and data[at] == _ZERO:
-        at += 1
-    return at == stop
-
-
-@inline
 def _read_number(data: Bytes, at: int, stop: int, form: int, most: int, least: int, exact: int) -> tuple[int, bool]:
     sign = data[at]
     at += sign == _MINUS or (sign == _PLUS and not exact)
     point, value = _digits(data, at, stop)
     if not _is_number(data, at, point, stop) or (exact and point - at > 1 and data[at] == _ZERO):
         return 0, False
-    short = point - at <= _SAFE_DIGITS
-    if form == FRACTION:
-        return 0, not exact or (short and value <= _EXACT_IN_FLOAT) or not _ends_whole(data, point, stop)
+    if form != INTEGER:
+        return 0, not exact or form == DECIMAL or not would_round(data, at, stop)
     limit = -least if sign == _MINUS else most
-    if point == stop and short:
+    if point == stop and point - at <= _SAFE_DIGITS:
         good = not below(limit, value)
-    elif data[point] == _DOT and point + 1 < stop and not below(data[point + 1] - _ZERO, 10):
-        good = False  # "1.e3", which JSON's reader does not expect.
     else:
-        value, fault = read_whole(data, at, stop, limit)
-        good = fault == 0
+        value, high, outcome = read_scaled(data, at, stop, 0)
+        good = outcome == READ and high == 0 and not below(limit, value)
     return -value if sign == _MINUS else value, good
 
 
@@ -103,7 +89,6 @@ def read_cells(
     offsets: Int32s,
     data: Bytes,
     form: int,
-    unit: int,
     most: int,
     least: int,
     exact: int,
@@ -112,20 +97,11 @@ def read_cells(
 ) -> None:
     """`most` is unsigned. `exact` refuses what may not be meant as a number, or would not survive as one."""
     for row in range(rows):
-        at, stop = offsets[row], offsets[row + 1]
-        while at < stop and (data[at] == _SPACE or data[at] == _TAB):
-            at += 1
-        while at < stop and (data[stop - 1] == _SPACE or data[stop - 1] == _TAB):
-            stop -= 1
+        at, stop = trimmed(data, offsets[row], offsets[row + 1])
         if at == stop or (stop - at == 2 and data[at] == _UPPER_N and data[at + 1] == _UPPER_A):
             values[row], outcomes[row] = 0, NULL
             continue
-        value, good = 0, False
-        if form >= 0:
-            value, fault = read_time(data, at, stop, form, unit)
-            good = fault == 0
-        if form < 0 or (form == TIMESTAMP and not good and not exact):
-            value, good = _read_number(data, at, stop, form, most, least, exact)
+        value, good = _read_number(data, at, stop, form, most, least, exact)
         values[row], outcomes[row] = value, VALUE if good else BAD
 
 
@@ -145,7 +121,8 @@ def check_schema(schema: pa.Schema) -> None:
 def convert(cells: pa.Array, type: pa.DataType, *, exact: bool) -> tuple[pa.Array, Rows]:
     """Return the values, and the rows whose cells do not convert. Outside text, empty and NA are null even in quotes.
 
-    `exact` is for a type that was inferred: it refuses 007, +1, integers that a float would round, and epoch times.
+    `exact` is for a type that was inferred: it refuses 007, +1, numbers that a float would round, epoch times,
+    times finer than their unit, and booleans other than true and false.
     """
     if not len(cells):
         return pa.array([], type), _NO_ROWS
@@ -153,44 +130,42 @@ def convert(cells: pa.Array, type: pa.DataType, *, exact: bool) -> tuple[pa.Arra
         if _types.is_dictionary(type):
             return cells.cast(type.value_type).dictionary_encode().cast(type), _NO_ROWS
         return cells.cast(type), _NO_ROWS
-    if _types.is_boolean(type) or _types.is_null(type):
-        return _words(cells, type, exact)
+    if _types.is_null(type):
+        return pa.nulls(len(cells)), _filled(cells, np.arange(len(cells)))
+    if _types.is_boolean(type) or (_types.is_temporal(type) and not _types.is_duration(type)):
+        # A number in a column of dates may be a spreadsheet's count of days, which starts in 1900.
+        spelt, outcomes = read_texts(cells, type, EXACT if exact else TICKS_ALLOWED * _types.is_timestamp(type))
+        return spelt, _filled(cells, np.flatnonzero(outcomes != READ))
     if _types.is_floating(type) or _types.is_decimal(type):
         return _fractions(cells, type, exact)
-    values, outcomes = _read(cells, *_settings(type), exact)
+    values, outcomes = _read(cells, INTEGER, *_limits(type), exact)
     if type.bit_width < 64:
         values = values.astype(f"i{type.bit_width // 8}")
     bitmap = pa.py_buffer(np.packbits(outcomes == VALUE, bitorder="little"))
     return pa.Array.from_buffers(type, len(cells), [bitmap, pa.py_buffer(values)]), np.flatnonzero(outcomes == BAD)
 
 
-def _settings(type: pa.DataType) -> tuple[int, int, int, int]:
-    """The form, the ticks in a second (in a day, for a date), and the largest and least integer."""
-    if _types.is_timestamp(type):
-        return TIMESTAMP, TICKS[type.unit], INT_MAX, INT_MIN
-    if _types.is_time(type):
-        return TIME_OF_DAY, TICKS[type.unit], 0, 0
-    if _types.is_date(type):
-        return DATE, 1 if _types.is_date32(type) else DAY_SECONDS * TICKS["ms"], 0, 0
+def _limits(type: pa.DataType) -> tuple[int, int]:
+    """The largest and the least integer."""
     if _types.is_unsigned_integer(type):
-        return INTEGER, 0, signed((1 << type.bit_width) - 1), 0
+        return signed((1 << type.bit_width) - 1), 0
     half = 1 << type.bit_width - 1
-    return INTEGER, 0, half - 1, -half
+    return half - 1, -half
 
 
-def _read(cells: pa.Array, form: int, unit: int, most: int, least: int, exact: bool) -> tuple[NDArray[Any], ...]:
+def _read(cells: pa.Array, form: int, most: int, least: int, exact: bool) -> tuple[NDArray[Any], ...]:
     rows = len(cells)
     _, offsets, data = cells.buffers()
     padded = HOST.allocate(data.size + PADDING)
     ctypes.memmove(padded.address, data.address, data.size)
     values, outcomes = HOST.allocate(rows * WORD_BYTES), HOST.allocate(rows)
     offsets = offsets.slice(cells.offset * 4)
-    HOST.launch(read_cells, 1, rows, offsets, padded, form, unit, most, least, int(exact), values, outcomes)
+    HOST.launch(read_cells, 1, rows, offsets, padded, form, most, least, int(exact), values, outcomes)
     return HOST.download_array(values), HOST.download_array(outcomes, np.uint8)
 
 
 def _fractions(cells: pa.Array, type: pa.DataType, exact: bool) -> tuple[pa.Array, Rows]:
-    outcomes = _read(cells, FRACTION, 0, 0, 0, exact)[1]
+    outcomes = _read(cells, DECIMAL if _types.is_decimal(type) else FLOAT, 0, 0, exact)[1]
     numbers, bad = outcomes == VALUE, outcomes == BAD
     cells = pc.ascii_trim(cells, " \t")
     if _types.is_floating(type) and bad.any():
@@ -205,14 +180,11 @@ def _fractions(cells: pa.Array, type: pa.DataType, exact: bool) -> tuple[pa.Arra
     return values, np.flatnonzero(bad)
 
 
-def _words(cells: pa.Array, type: pa.DataType, exact: bool) -> tuple[pa.Array, Rows]:
-    cells = pc.ascii_trim(cells, " \t")
-    null = _flags(pc.is_in(cells, pa.array(["", "NA", None])))
-    if _types.is_null(type):
-        return pa.nulls(len(cells)), np.flatnonzero(~null)
-    words = ["false", "true"] if exact else ["false", "true", "0", "1"]
-    places = pc.index_in(pc.ascii_lower(cells), pa.array(words))
-    return pc.bit_wise_and(places, 1).cast(type), np.flatnonzero(_flags(places.is_null()) & ~null)
+def _filled(cells: pa.Array, rows: Rows) -> Rows:
+    """Return those of the rows whose cells do not stand for null."""
+    if not len(rows):
+        return rows
+    return rows[~_flags(pc.is_in(pc.ascii_trim(cells.take(rows), " \t"), pa.array(["", "NA", None])))]
 
 
 def _flags(array: pa.Array) -> NDArray[np.bool_]:

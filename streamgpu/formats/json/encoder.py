@@ -15,6 +15,7 @@ from streamgpu.devices.cpu import HOST
 from streamgpu.formats.json import write
 from streamgpu.formats.json.table import TICKS
 from streamgpu.formats.json.vectors import WIDTH
+from streamgpu.formats.stand_ins import StandIns, for_json
 
 _UTC_LETTER = ord("Z")
 _VALUE_BYTES = 24
@@ -28,11 +29,13 @@ class JsonEncoder:
     """
 
     def __init__(self, schema: pa.Schema) -> None:
-        for field in schema:
+        self._stand_ins = StandIns(schema, for_json)
+        for field in self._stand_ins.schema:
             _check(field.type, field.name)
 
     def encode(self, batch: pa.RecordBatch, *, newline: bool) -> pa.LargeBinaryArray:
         """The objects lie back to back, and fill the array's data buffer."""
+        batch = self._stand_ins.convert(batch)
         # An empty array need not have buffers.
         steps = list(_members(batch.schema, batch.columns, b"\n" if newline else b"")) if batch.num_rows else []
         offsets, data = _run(steps, batch.num_rows)

@@ -4,28 +4,32 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from decimal import Decimal, localcontext
 from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from streamgpu.columns.column import WIDE_DIGITS
 from streamgpu.core.errors import ConnectorError
 from streamgpu.formats.base import MAX_NESTING
+from streamgpu.formats.spellings import infer_time_type
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 
-_TIMESTAMP = re.compile(
-    r"(?P<date>\d{4}-\d\d-\d\d)[Tt ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:[.,](?P<fraction>\d{1,9})0*)?)?"
-    r"(?P<zone>[Zz]|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?",
-    re.ASCII,
-)
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 """A key with half a surrogate pair cannot be a column's name."""
-_NANOSECOND_YEARS = range(1678, 2262)
 _EXACT_FLOATS = 1 << 53
 _NON_FINITE = {text: float(text) for text in ("NaN", "Infinity", "-Infinity")}
 _CLEAR_MAJORITY = 0.9
 _MAX_FIELDS = 1000
-_KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "strings", list: "arrays", dict: "objects"}
+_KINDS = {
+    bool: "booleans",
+    int: "numbers",
+    float: "numbers",
+    Decimal: "numbers",
+    str: "strings",
+    list: "arrays",
+    dict: "objects",
+}
 _Reading = Callable[[list[Any], str], list[Any]]
 """Gives a column's values, by its path, as the decoder will see them."""
 
@@ -59,7 +63,7 @@ def _unknown_key(value: Any, type: pa.DataType, path: str) -> str | None:
 
 def _parse(record: bytes) -> Any:
     try:
-        value = json.loads(bytes(record).decode("utf-8-sig"), parse_constant=_refuse, parse_float=_fraction)
+        value = json.loads(bytes(record).decode("utf-8-sig"), parse_constant=_refuse, parse_float=parse_number)
     except (ValueError, RecursionError):
         return None
     level, depth = [value], 0
@@ -69,10 +73,20 @@ def _parse(record: bytes) -> Any:
     return value if depth <= MAX_NESTING else None
 
 
-def _fraction(text: str) -> int | float:
-    """A large integer that is written with ".0" must not be rounded either."""
-    value = float(text)
-    return int(text.partition(".")[0]) if abs(value) >= _EXACT_FLOATS and re.fullmatch(r"-?\d+\.0+", text) else value
+def parse_number(text: str) -> int | float | Decimal:
+    """Return a JSON number as a float, unless that would round it. The rule is the decoder's `would_round`."""
+    if "e" in text.lower():
+        return float(text)
+    whole, point, fraction = text.partition(".")
+    fraction, value = fraction.rstrip("0"), float(text)
+    if not point or (not fraction and abs(value) >= _EXACT_FLOATS):
+        return int(whole)
+    digits = len((whole + fraction).lstrip("-0"))
+    with localcontext(prec=2 * WIDE_DIGITS):
+        rounds = digits > 17 or (
+            digits > 15 and len(fraction) <= 6 and abs(Decimal(value) - Decimal(text)).scaleb(len(fraction)) * 2 > 1
+        )
+    return Decimal(text) if rounds else value
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -93,7 +107,7 @@ def _fields(objects: list[dict[str, Any]], prefix: str, as_meant: _Reading) -> l
 
 def _type(values: list[Any], path: str, as_meant: _Reading) -> pa.DataType:
     values = as_meant([value for value in values if value is not None], path)
-    has_numbers = any(type(value) in (int, float) for value in values)
+    has_numbers = any(type(value) in (int, float, Decimal) for value in values)
     if has_numbers or all(isinstance(value, str) and value in _NON_FINITE for value in values):
         values = [_NON_FINITE.get(value, value) if isinstance(value, str) else value for value in values]
     kinds = Counter(_KINDS[type(value)] for value in values).most_common()
@@ -115,7 +129,9 @@ def _type(values: list[Any], path: str, as_meant: _Reading) -> pa.DataType:
     return pa.bool_() if isinstance(values[0], bool) else _number_type(values, path)
 
 
-def _number_type(values: list[int | float], path: str) -> pa.DataType:
+def _number_type(values: list[Any], path: str) -> pa.DataType:
+    if any(isinstance(value, Decimal) for value in values):
+        return _decimal_type([Decimal(str(value)) for value in values], path)
     if floats := [value for value in values if isinstance(value, float)]:
         if not any(isinstance(value, int) and abs(value) >= _EXACT_FLOATS for value in values):
             return pa.float64()
@@ -132,18 +148,19 @@ def _number_type(values: list[int | float], path: str) -> pa.DataType:
     )
 
 
+def _decimal_type(values: list[Decimal], path: str) -> pa.DataType:
+    if all(value.is_finite() for value in values):
+        scale = max(0, *(-int(value.as_tuple().exponent) for value in values))
+        if scale + max(0, *(value.adjusted() + 1 for value in values)) <= WIDE_DIGITS:
+            return pa.decimal128(WIDE_DIGITS, scale)
+    raise ConnectorError(
+        f'column "{path}" has numbers that a float would round, and that no decimal of {WIDE_DIGITS} digits holds. '
+        "Pass schema=, with float64 if they may be rounded."
+    )
+
+
 def _timestamp_type(values: list[str]) -> pa.DataType | None:
-    """Microseconds at least, since later records may have finer times than the sample has."""
-    zoned, fine, far = False, False, False
-    for value in values:
-        match = _TIMESTAMP.fullmatch(value)
-        if match is None:
-            return None
-        try:
-            year = datetime.fromisoformat(match["date"]).year
-        except ValueError:
-            return None
-        zoned |= match["zone"] is not None
-        fine |= len(match["fraction"] or "") > 6
-        far |= year not in _NANOSECOND_YEARS
-    return None if fine and far else pa.timestamp("ns" if fine else "us", "UTC" if zoned else None)
+    """A date alone stays text."""
+    if not all(":" in value and value.isascii() for value in values):
+        return None
+    return infer_time_type(pa.array(values))

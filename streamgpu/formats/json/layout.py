@@ -13,10 +13,19 @@ of objects one member at a time. What the next key or value is cannot be predict
 keys, integers, plain strings, a space at most) are told apart by arithmetic, not by branches.
 """
 
-from streamgpu.formats.base import MAX_NESTING
-from streamgpu.formats.json.parse import clear_tokens, find_field, parse_value
+from streamgpu.formats.json.lists import bracket_end
+from streamgpu.formats.json.parse import clear_tokens, find_field, has_fields, parse_value
 from streamgpu.formats.json.scan import next_byte, not_plain, scan_scalar, scan_string, skip_plain
-from streamgpu.formats.json.table import FIRST_COLUMN, NO_NODE, NODE_COUNT
+from streamgpu.formats.json.table import (
+    FIRST_COLUMN,
+    FORM,
+    HEADER_WORDS,
+    NO_NODE,
+    NODE_COUNT,
+    NODE_WORDS,
+    ROOM,
+    TRUSTED,
+)
 from streamgpu.formats.json.tokens import (
     ARRAY,
     CLOSE_OBJECT,
@@ -34,6 +43,7 @@ from streamgpu.formats.json.tokens import (
     SPACE,
     STRING,
     TAG_MASK,
+    TRUNCATED,
     ZERO,
     make_token,
     span,
@@ -54,15 +64,26 @@ _Step = tuple[int, int, int, int, int]
 _KEY_END = QUOTE | COLON << 8
 
 
+@inline
+def _is_trusted(table: Longs, node: int) -> bool:
+    return node != NO_NODE and table[HEADER_WORDS + node * NODE_WORDS + FORM] == TRUSTED
+
+
 @outline
-def _scan_any(data: Bytes, at: int, end: int, room: int, table: Longs) -> tuple[int, int]:
-    """Return the value's end and its tag, which is OBJECT or above for what no step takes."""
+def _scan_any(data: Bytes, at: int, end: int, room: int, node: int, table: Longs) -> tuple[int, int]:
+    """Return the value's end and its tag, which is above OBJECT for what no step takes."""
     if at >= end:
-        return at, OBJECT
-    if data[at] != OPEN_ARRAY:
+        return at, TRUNCATED
+    byte = data[at]
+    if byte != OPEN_ARRAY and byte != OPEN_OBJECT:
         return scan_scalar(data, at, end)
+    if byte == OPEN_ARRAY and _is_trusted(table, node):
+        stop = bracket_end(data, at, end)
+        return stop, ARRAY if stop >= 0 else TRUNCATED
+    if node != NO_NODE and has_fields(table, node):
+        return at, TRUNCATED
     stop, cause = parse_value(data, at, end, room, NO_NODE, table, table)  # With no node, it writes no token.
-    return stop, max(cause, ARRAY)
+    return stop, max(cause, ARRAY + (byte == OPEN_OBJECT))
 
 
 @inline
@@ -101,8 +122,8 @@ def _step(
             else:
                 stop = _quick_end(data, start, end, expected, follower)
                 if stop < 0:
-                    stop, tag = _scan_any(data, start, end, room, table)
-                    stop = stop if tag < OBJECT else -1
+                    stop, tag = _scan_any(data, start, end, room, node, table)
+                    stop = stop if tag <= OBJECT else -1
         if stop >= 0:
             places[CURSORS + row] = stop
             if node != NO_NODE:
@@ -141,7 +162,7 @@ def follow_layout(data: Bytes, model: int, table: Longs, places: Longs, tokens: 
     while index < live:
         places[CURSORS + places[ORDER + index]] = places[STARTS + places[ORDER + index]]
         index += 1
-    at, end, room = places[STARTS + model], places[ENDS + model], MAX_NESTING
+    at, end, room = places[STARTS + model], places[ENDS + model], table[ROOM]
     text = at
     while text < end and first < live:
         byte, expected, node, stop = data[at], _END, NO_NODE, end
@@ -151,23 +172,23 @@ def follow_layout(data: Bytes, model: int, table: Longs, places: Longs, tokens: 
             if byte != COLON:
                 continue
             at, byte = next_byte(data, at, end)
-            if byte == OPEN_OBJECT:
-                continue
-            stop, expected = _scan_any(data, at, end, room, table)
             node = nodes - 1
             while node != NO_NODE and span(tokens[model * nodes + node])[0] != at:
                 node -= 1
+            if byte == OPEN_OBJECT and (node == NO_NODE or has_fields(table, node)):
+                continue
+            stop, expected = _scan_any(data, at, end, room, NO_NODE, table)
         while at - text > WIDTH:
             live = _take_step(data, (text, WIDTH, 0, NO_NODE, 0), _NOTHING, table, places, tokens, first, live)
             text += WIDTH
         live = _take_step(data, (text, at - text, data[stop], node, room), expected, table, places, tokens, first, live)
         text = at = stop
 
-    # Objects and missing fields have no step, and are as in the model.
+    # Structs and missing fields have no step, and are as in the model.
     node = table[FIRST_COLUMN]
     while node < nodes:
         token, index = tokens[model * nodes + node], first
-        while index < live and (token == 0) | (token & TAG_MASK == OBJECT):
+        while index < live and (token == 0) | (token & TAG_MASK == OBJECT) & has_fields(table, node):
             tokens[places[ORDER + index] * nodes + node] = token
             index += 1
         node += 1
@@ -199,7 +220,7 @@ def _take_member(data: Bytes, at: int, end: int, table: Longs, found: Longs) -> 
     if bad_string & -quoted | bad_number & quoted - 1 == 0 and (data[stop] == COMMA or stop + 1 == end):
         found[node] = make_token(start, stop, INTEGER + (STRING - INTEGER) * quoted)
         return stop
-    stop, cause = parse_value(data, start, end, MAX_NESTING - 1, node - (node == 0), table, found)
+    stop, cause = parse_value(data, start, end, table[ROOM] - 1, node - (node == 0), table, found)
     return stop if cause == 0 else end
 
 

@@ -1,4 +1,4 @@
-"""Reads well-formed JSON numbers of any length: exactly as integers, and correctly rounded as floats.
+"""Reads well-formed JSON numbers of any length, correctly rounded as floats.
 
 A float is first estimated from its leading 19 digits times the leading 64 bits of a power of ten, which settles the
 rounding unless the estimate is within its error of halfway between two floats. That happens for about one number in a
@@ -12,7 +12,7 @@ import numpy as np
 
 from streamgpu.formats.json.records import SAFE_DIGITS, read_digits
 from streamgpu.formats.json.scan import skip_digits
-from streamgpu.formats.json.tokens import DOT, MINUS, NOT_WHOLE, OUT_OF_RANGE, ZERO
+from streamgpu.formats.json.tokens import DOT, MINUS, ZERO
 from streamgpu.kernels.lang import (
     Bytes,
     Longs,
@@ -85,22 +85,50 @@ def _any_more(data: Bytes, at: int, last: int) -> bool:
     return _significant(data, at, at, last)[0] < last
 
 
+@outline
+def would_round(data: Bytes, at: int, stop: int) -> bool:
+    """Whether a float64 would lose some of the digits of a number with no sign, which was so never a float itself.
+
+    One with an exponent is taken for a float. So is one of 16 or 17 digits with a long fraction, as printers of floats
+    do not all choose the nearest last digit.
+    """
+    point, last, _ = _shape(data, at, stop)
+    if last != stop or stop - at < 16:
+        return False
+    while last > point + 1 and data[last - 1] == ZERO:
+        last -= 1
+    first, places = _significant(data, at, point, last)
+    decimals = max(last - point - 1, 0)
+    if places + decimals > 17 or (places > 15 and read_digits(data, first, point) >= 1 << 53):
+        return True
+    if places + decimals <= 15 or not 0 < decimals <= 6:
+        return False
+    whole, fraction = float(read_digits(data, first, point)), float(read_digits(data, point + 1, last))
+    scale = float(_power_of_ten(decimals))
+    return abs((whole + fraction / scale - whole) * scale - fraction) > 0.5
+
+
 @inline
-def read_whole(data: Bytes, at: int, stop: int, most: int) -> tuple[int, int]:
-    """Return the unsigned value of a number with no sign, and 0 or the cause of its fault."""
-    point, last, exponent = _shape(data, at, stop)
-    at, places = _significant(data, at, point, last)
-    places = places + exponent if at < last else 0
-    value = 0
-    while places > 0:
-        digit, at = _next_digit(data, at, last)
-        if multiply_high(value, 10) != 0 or below(10 * value + digit, digit):
-            return 0, OUT_OF_RANGE
-        value = 10 * value + digit
-        places -= 1
-    if below(most, value):
-        return 0, OUT_OF_RANGE
-    return value, NOT_WHOLE * _any_more(data, at, last)
+def _power_of_ten(exponent: int) -> int:
+    power = 1
+    while exponent > 0:
+        power, exponent = 10 * power, exponent - 1
+    return power
+
+
+@inline
+def read_short(data: Bytes, at: int, stop: int, scale: int) -> int:
+    """The short cut for money: a number with no sign times 10**scale, if that is whole and of 18 digits. Else -1."""
+    point = skip_digits(data, at, stop)
+    decimals = max(stop - point - 1, 0)
+    if (point - at + scale > 18) | (decimals > scale) | (point == at):
+        return -1
+    value = read_digits(data, at, point) * _power_of_ten(scale)
+    if point == stop:
+        return value
+    if data[point] != DOT or decimals == 0 or skip_digits(data, point + 1, stop) != stop:
+        return -1
+    return value + read_digits(data, point + 1, stop) * _power_of_ten(scale - decimals)
 
 
 @outline

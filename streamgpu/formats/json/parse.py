@@ -10,7 +10,9 @@ from streamgpu.formats.json.table import (
     NAME_LENGTH,
     NAME_TAIL,
     NO_NODE,
+    NODE_COUNT,
     NODE_WORDS,
+    OTHERS,
     PARENT,
     SLOT_MASK,
     SLOTS_AT,
@@ -31,9 +33,11 @@ from streamgpu.formats.json.tokens import (
     OPEN_ARRAY,
     OPEN_OBJECT,
     QUOTE,
+    TAG_MASK,
     TOO_DEEP,
     TRUNCATED,
     make_token,
+    span,
 )
 from streamgpu.kernels.lang import Bytes, Longs, count_ones, inline, load8, outline, scratch, shift_right
 
@@ -48,13 +52,23 @@ def clear_tokens(found: Longs, count: int) -> None:
 
 
 @inline
+def _others(table: Longs, parent: int) -> int:
+    return table[HEADER_WORDS + parent * NODE_WORDS + OTHERS]
+
+
+@inline
+def has_fields(table: Longs, node: int) -> bool:
+    return table[HEADER_WORDS + node * NODE_WORDS + AFTER] > node + 1
+
+
+@inline
 def find_field(table: Longs, parent: int, data: Bytes, start: int, stop: int) -> int:
-    """The node that has this name, or 0. A branch on which it is would often be mispredicted, so there is none."""
+    """The node that takes this key, or 0. A branch on which it is would often be mispredicted, so there is none."""
     length = stop - start
     size = 4 * min(length, 8)
     mask = ~(-1 << size << size)
     head, tail = load8(data, start) & mask, load8(data, max(stop - 8, start)) & mask
-    slot = first_slot(parent, length, head, tail)
+    slot, count, others = first_slot(parent, length, head, tail), table[NODE_COUNT], _others(table, parent)
     while True:
         node = table[table[SLOTS_AT] + (slot & table[SLOT_MASK])]
         entry = HEADER_WORDS + node * NODE_WORDS
@@ -65,7 +79,7 @@ def find_field(table: Longs, parent: int, data: Bytes, start: int, stop: int) ->
             different = table[table[entry + NAME_AT] + (at >> 3)] ^ load8(data, start + at)
             at += 8
         if min(count_ones(different), node) == 0:  # An `or` would be compiled to two branches.
-            return node
+            return node * (node < count) + others * (node == 0)
         slot += 1
 
 
@@ -73,7 +87,7 @@ def find_field(table: Longs, parent: int, data: Bytes, start: int, stop: int) ->
 def _find_escaped_field(table: Longs, parent: int, data: Bytes, start: int, stop: int) -> int:
     name = scratch()
     length = unescape(data, start, stop, name, MAX_NAME_BYTES, False)
-    return find_field(table, parent, name, 0, length) if length >= 0 else 0
+    return find_field(table, parent, name, 0, length) if length >= 0 else _others(table, parent)
 
 
 @outline
@@ -121,6 +135,7 @@ def parse_value(data: Bytes, at: int, end: int, room: int, node: int, table: Lon
             if byte != CLOSE_ARRAY + _TO_OBJECT * (inner & 1):
                 break
             if depth == holder_depth:
+                found[holder] = make_token(span(found[holder])[0], at + 1, found[holder] & TAG_MASK)
                 holder = table[HEADER_WORDS + holder * NODE_WORDS + PARENT]
                 holder_depth -= 1
             depth -= 1

@@ -3,25 +3,40 @@
 They share their parameters, which `records` describes. A row belongs to the same thread in every column.
 """
 
-from streamgpu.formats.json.numbers import read_float, read_whole
-from streamgpu.formats.json.records import CAUSE_BITS, reject
+from streamgpu.expr.rows.spellings import (
+    BEYOND_RANGE,
+    EXACT,
+    READ,
+    TICKS_ALLOWED,
+    WALL_CLOCK,
+    read_scaled,
+    read_spelling,
+)
+from streamgpu.formats.json.numbers import read_float, read_short, would_round
+from streamgpu.formats.json.records import HAS_WALL_CLOCKS, reject
 from streamgpu.formats.json.table import (
+    FIXED_BINARY,
     FORM,
     HEADER_WORDS,
+    IS_WIDE,
     MOST,
+    MOST_HIGH,
     NODE_COUNT,
     NODE_WORDS,
     PASSES,
     PLACE,
     READ_ESCAPED,
+    READ_EXACT,
     READ_FLOAT,
-    READ_TIME,
-    READ_WHOLE,
+    READ_SPELLING,
+    RULES,
+    TEXT,
     UNIT,
+    UUID,
 )
-from streamgpu.formats.json.text import unescape
-from streamgpu.formats.json.times import read_time
+from streamgpu.formats.json.text import read_uuid, unescape
 from streamgpu.formats.json.tokens import (
+    CAUSE_BITS,
     ESCAPED,
     INFINITY_TEXT,
     INTEGER,
@@ -29,9 +44,13 @@ from streamgpu.formats.json.tokens import (
     MINUS,
     NAN_TEXT,
     OUT_OF_RANGE,
+    PLUS,
+    ROUNDED_FRACTION,
+    ROUNDED_INTEGER,
+    SPELLING,
     STRING,
     TAG_MASK,
-    TOO_PRECISE,
+    WRONG_SIZE,
     span,
 )
 from streamgpu.kernels.kernel import kernel
@@ -40,6 +59,9 @@ from streamgpu.kernels.lang import (
     Bytes,
     Longs,
     address_of,
+    atomic_load,
+    atomic_max,
+    below,
     bytes_at,
     inline,
     load8,
@@ -48,10 +70,11 @@ from streamgpu.kernels.lang import (
     thread_index,
 )
 
+WALL_CLOCK_STATE = READ_SPELLING
+"""What stays in the byte of validity of a time that the host must place in its zone."""
+
 _TIME_ROOM = SCRATCH_BYTES - 32
 
-_FIRST_ROUNDED = 1023 + 53 << 52
-"""The bits of 2**53, from which on a float64 stands for more than one integer."""
 _INFINITY, _NAN = 0x7FF << 52, 0xFFF << 51
 
 
@@ -114,15 +137,15 @@ def read_json_floats(
             negative = int(data[start] == MINUS)
             bits = read_float(data, start + negative, stop, table[entry + UNIT], table[entry + MOST], powers)
             cause = OUT_OF_RANGE * (bits < 0)
-        if bits >= _FIRST_ROUNDED and table[entry + FORM] != 0 and values[at] & TAG_MASK == INTEGER:
-            cause = TOO_PRECISE
+            if stop - start >= 16 and table[entry + RULES] & EXACT != 0 and would_round(data, start + negative, stop):
+                cause = ROUNDED_INTEGER if values[at] & TAG_MASK == INTEGER else ROUNDED_FRACTION
         values[at] = bits | negative << 63
         _settle(cause, node, row, stride, valid, keep, control, faults)
         node, row = _next_value(READ_FLOAT, node, row + thread_count(), rows, table, stride, valid)
 
 
 @kernel
-def read_json_wholes(
+def read_json_exact(
     data: Bytes,
     rows: int,
     table: Longs,
@@ -133,21 +156,31 @@ def read_json_wholes(
     control: Longs,
     faults: Longs,
 ) -> None:
-    """Integers that are written with a fraction, an exponent, or 20 digits or more."""
-    node, row = _next_value(READ_WHOLE, 0, thread_index(), rows, table, stride, valid)
+    """Decimals, and integers that are written with a fraction, an exponent, or 20 digits or more."""
+    node, row = _next_value(READ_EXACT, 0, thread_index(), rows, table, stride, valid)
     while node >= 0:
         entry = HEADER_WORDS + node * NODE_WORDS
-        at = table[entry + PLACE] * stride + row
+        at = table[entry + PLACE] * stride + (row << table[entry + IS_WIDE])
         start, stop = span(values[at])
+        quoted = int(values[at] & TAG_MASK == STRING)
+        start, stop = start + quoted, stop - quoted
         negative = int(data[start] == MINUS)
-        magnitude, cause = read_whole(data, start + negative, stop, table[entry + MOST + negative])
-        values[at] = -magnitude if negative else magnitude
+        start += negative | (data[start] == PLUS)
+        low, high, outcome = read_short(data, start, stop, table[entry + UNIT]), 0, READ
+        if low < 0:
+            low, high, outcome = read_scaled(data, start, stop, table[entry + UNIT])
+        most_high = table[entry + MOST_HIGH]
+        if (high > most_high) | (high == most_high) & below(table[entry + MOST + negative], low):
+            outcome = BEYOND_RANGE
+        values[at + table[entry + IS_WIDE]] = -high - (low != 0) if negative else high
+        values[at] = -low if negative else low
+        cause = (SPELLING + outcome) * (outcome != READ)
         _settle(cause, node, row, stride, valid, keep, control, faults)
-        node, row = _next_value(READ_WHOLE, node, row + thread_count(), rows, table, stride, valid)
+        node, row = _next_value(READ_EXACT, node, row + thread_count(), rows, table, stride, valid)
 
 
 @kernel
-def read_json_times(
+def read_json_spellings(
     data: Bytes,
     rows: int,
     table: Longs,
@@ -157,19 +190,28 @@ def read_json_times(
     keep: Bytes,
     control: Longs,
     faults: Longs,
+    words: Longs,
 ) -> None:
+    """Times, and booleans that are not `true` or `false`."""
     unescaped = scratch()
-    node, row = _next_value(READ_TIME, 0, thread_index(), rows, table, stride, valid)
+    node, row = _next_value(READ_SPELLING, 0, thread_index(), rows, table, stride, valid)
     while node >= 0:
         entry = HEADER_WORDS + node * NODE_WORDS
         at = table[entry + PLACE] * stride + row
         start, stop = span(values[at])
-        text, start, stop = data, start + 1, stop - 1
-        if values[at] & TAG_MASK == ESCAPED:
-            text, start, stop = unescaped, 0, max(unescape(data, start, stop, unescaped, _TIME_ROOM, False), 0)
-        values[at], cause = read_time(text, start, stop, table[entry + FORM], table[entry + UNIT])
-        _settle(cause, node, row, stride, valid, keep, control, faults)
-        node, row = _next_value(READ_TIME, node, row + thread_count(), rows, table, stride, valid)
+        text, tag, form, rules = data, values[at] & TAG_MASK, table[entry + FORM], table[entry + RULES]
+        if tag == ESCAPED:
+            text, start, stop = unescaped, 0, max(unescape(data, start + 1, stop - 1, unescaped, _TIME_ROOM, False), 0)
+        elif tag == STRING:
+            start, stop = start + 1, stop - 1
+        else:
+            rules |= TICKS_ALLOWED
+        values[at], outcome = read_spelling(text, start, stop, form, table[entry + UNIT], rules, words)
+        if outcome != WALL_CLOCK:
+            _settle((SPELLING + outcome) * (outcome != READ), node, row, stride, valid, keep, control, faults)
+        elif atomic_load(control, HAS_WALL_CLOCKS) == 0:
+            atomic_max(control, HAS_WALL_CLOCKS, 1)
+        node, row = _next_value(READ_SPELLING, node, row + thread_count(), rows, table, stride, valid)
 
 
 @kernel
@@ -192,7 +234,13 @@ def read_json_escapes(
         at = table[entry + PLACE] * stride + 2 * row
         start, stop = span(values[at])
         address = address_of(texts) + start
-        length = unescape(data, start + 1, stop - 1, bytes_at(address), stop - start, table[entry + FORM] != 0)
+        form = table[entry + FORM]
+        length = unescape(data, start + 1, stop - 1, bytes_at(address), stop - start, form != TEXT)
+        cause = LONE_SURROGATE * (length < 0)
+        if form == UUID:
+            length = read_uuid(bytes_at(address), length)
+        if form >= FIXED_BINARY and length != table[entry + MOST]:
+            cause = WRONG_SIZE
         values[at], values[at + 1] = address, length
-        _settle(LONE_SURROGATE * (length < 0), node, row, stride, valid, keep, control, faults)
+        _settle(cause, node, row, stride, valid, keep, control, faults)
         node, row = _next_value(READ_ESCAPED, node, row + thread_count(), rows, table, stride, valid)

@@ -5,43 +5,56 @@ its byte of validity, for a pass of `passes`: so a job compiles only what its in
 
 - `values`: a node's column starts at word PLACE * `stride`. `valid`: its bytes start at node * `stride`.
 - `control`: the count of bad rows; of empty rows; a flag for each later pass that has work, at its action; and from
-  HAS_NULLS, a flag for each node that is null in some row.
+  HAS_NULLS, a flag for each node that is null in some row, then one for each node that some row has.
 - `faults`: two words for each bad row, in any order: the row, then its cause with a detail above the low 8 bits. The
   detail is the node, or for malformed text the place in the record.
 """
 
-from streamgpu.formats.base import MAX_NESTING
+from streamgpu.expr.rows.spellings import TIMESTAMP, plain_ticks
 from streamgpu.formats.json.layout import ENDS, ORDER, PLACE_WORDS, STARTS, TILE, follow_layout, follow_members
-from streamgpu.formats.json.parse import clear_tokens, parse_value
-from streamgpu.formats.json.scan import next_byte
+from streamgpu.formats.json.parse import clear_tokens, has_fields, parse_value
+from streamgpu.formats.json.scan import next_byte, scan_string
 from streamgpu.formats.json.table import (
     ACTIONS,
     FIRST_COLUMN,
+    FORM,
     HEADER_WORDS,
+    IS_MAP,
+    IS_WIDE,
     MOST,
+    MOST_NEGATIVE,
     NODE_COUNT,
     NODE_WORDS,
+    PASSES,
     PLACE,
     READ_ESCAPED,
-    READ_WHOLE,
-    REFUSE,
+    READ_EXACT,
+    READ_SPELLING,
+    ROOM,
     SET_BOOLEAN,
     SET_INTEGER,
     SET_NULL,
+    SET_SOURCE,
     SET_VALID,
     SET_VIEW,
+    UNIT,
 )
 from streamgpu.formats.json.tokens import (
+    CAUSE_BITS,
+    COLON,
     INTEGER,
     MINUS,
+    MISSING,
     NOT_OBJECT,
     OBJECT,
     OUT_OF_RANGE,
+    QUOTE,
     RETURN,
     TAG_MASK,
     TOO_LARGE,
     TRAILING,
     TRUNCATED,
+    make_token,
     span,
 )
 from streamgpu.kernels.kernel import kernel
@@ -65,8 +78,8 @@ from streamgpu.kernels.lang import (
 )
 
 BAD_COUNT, EMPTY_COUNT = 0, 1
-HAS_NULLS = READ_ESCAPED + 1
-CAUSE_BITS = 8
+HAS_WALL_CLOCKS = READ_ESCAPED + 1
+HAS_NULLS = HAS_WALL_CLOCKS + 1
 SAFE_DIGITS = 19
 """So many digits always fit in 64 unsigned bits."""
 
@@ -108,9 +121,9 @@ def reject(row: int, fault: int, keep: Bytes, control: Longs, faults: Longs) -> 
 
 @outline
 def _store_integers(
-    data: Bytes, tokens: Longs, nodes: int, most: int, words: Longs, states: Bytes, row: int, stop_row: int
+    data: Bytes, tokens: Longs, nodes: int, least: int, most: int, words: Longs, states: Bytes, row: int, stop_row: int
 ) -> int:
-    """Store a run of integers that are not negative and are `most` at most, and return the row that ends it.
+    """Store a run of integers from `least`, which is not negative, to `most`, and return the row that ends it.
 
     This is the commonest work of all, and a loop of its own keeps it in registers.
     """
@@ -120,7 +133,7 @@ def _store_integers(
         if tokens[index] & TAG_MASK != INTEGER or stop - start > 16 or data[start] == MINUS:
             break
         value = read_digits(data, start, stop)
-        if below(most, value):
+        if below(most - least, value - least):
             break
         words[row], states[row] = value, SET_VALID
         row += 1
@@ -149,36 +162,46 @@ def _store_column(
     words = longs_at(address_of(values) + 8 * table[entry + PLACE] * stride)
     states = bytes_at(address_of(valid) + node * stride)
     integer = INTEGER if actions >> 4 * INTEGER & 15 == SET_INTEGER else -1
-    index = node
+    least, most, wide, index, seen = 0, table[entry + MOST], table[entry + IS_WIDE], node, 0
+    spelt = table[entry + PASSES] >> READ_SPELLING & 1
     if integer == INTEGER:
+        if spelt and table[entry + FORM] == TIMESTAMP:
+            # Times near the first need no closer look, unless it does.
+            start, stop = span(tokens[node])
+            plain = tokens[node] & TAG_MASK == INTEGER and stop - start <= SAFE_DIGITS
+            least, most = plain_ticks(read_digits(data, start, stop) if plain else -1, table[entry + UNIT])
         column, first = longs_at(address_of(tokens) + 8 * node), row
-        row = _store_integers(data, column, nodes, table[entry + MOST], words, states, row, stop_row)
-        index += (row - first) * nodes
+        row = _store_integers(data, column, nodes, least, most, words, states, row, stop_row)
+        index, seen = index + (row - first) * nodes, row - first
     while row < stop_row:
         token = tokens[index]
         start, stop = span(token)
         state, cause = SET_VALID, 0
+        seen |= token
         if token & TAG_MASK == integer:
             negative = int(data[start] == MINUS)
             if stop - start - negative <= SAFE_DIGITS:
                 magnitude = read_digits(data, start + negative, stop)
                 words[row] = -magnitude if negative else magnitude
-                if below(table[entry + MOST + negative], magnitude):
-                    state, cause = SET_NULL, OUT_OF_RANGE
+                if below(table[entry + MOST_NEGATIVE] if negative else most, magnitude) | below(magnitude, least):
+                    if spelt:
+                        words[row], state = token, READ_SPELLING
+                    else:
+                        state, cause = SET_NULL, OUT_OF_RANGE
             else:
-                words[row], state = token, READ_WHOLE
+                words[row], state = token, READ_SPELLING if spelt else READ_EXACT
         else:
             action = actions >> 4 * (token & TAG_MASK) & 15
             if action == SET_VIEW:
                 words[2 * row], words[2 * row + 1] = address_of(data) + start + 1, stop - start - 2
+            elif action < SET_INTEGER:
+                words[row << wide], state = token, action
             elif action == SET_BOOLEAN:
                 words[row] = stop - start == 4
-            elif action == REFUSE:
-                state, cause = SET_NULL, token & TAG_MASK
+            elif action == SET_SOURCE:
+                words[2 * row], words[2 * row + 1] = address_of(data) + start, stop - start
             else:
-                state = action
-                if action != SET_NULL:
-                    words[row << (action == READ_ESCAPED)] = token
+                state, cause = SET_NULL, token & TAG_MASK if token & TAG_MASK != 0 else MISSING
         states[row] = state
         if state != SET_VALID:
             flag = HAS_NULLS + node if state == SET_NULL else state
@@ -188,6 +211,8 @@ def _store_column(
                 atomic_max(control, flag, 1)
         row += 1
         index += nodes
+    if seen != 0 and atomic_load(control, HAS_NULLS + nodes + node) == 0:
+        atomic_max(control, HAS_NULLS + nodes + node, 1)
 
 
 @inline
@@ -198,8 +223,15 @@ def _parse_record(data: Bytes, start: int, end: int, is_line: bool, table: Longs
     if end == (next_byte(data, start, end)[0] if is_line else start):
         return _EMPTY
     clear_tokens(found, table[NODE_COUNT])
-    at = start + 3 * ((load8(data, start) & 0xFFFFFF == _BYTE_ORDER_MARK) & (start + 3 <= end))
-    at, cause = parse_value(data, at, end, MAX_NESTING, 0, table, found)
+    marked = (load8(data, start) & 0xFFFFFF == _BYTE_ORDER_MARK) & (start + 3 <= end)
+    at, node = start + 3 * marked * table[FIRST_COLUMN], 0
+    if table[IS_MAP] != 0 and data[start] == QUOTE:  # The complete parser has checked every map.
+        stop, tag = scan_string(data, start, end)
+        colon, byte = next_byte(data, stop, end)
+        if byte == COLON:
+            found[0], found[1] = OBJECT, make_token(start, stop, tag)
+            at, node = colon + 1, 2
+    at, cause = parse_value(data, at, end, table[ROOM], node, table, found)
     if cause == 0:
         at = next_byte(data, at, end)[0]
         if at == end:
@@ -238,6 +270,7 @@ def decode_json(
 ) -> None:
     """`lengths` is None for lines, each of which ends just before the next one starts. `work` has `work_words`."""
     nodes, tile = table[NODE_COUNT], 1 if ON_GPU else TILE
+    of_structs = (table[FIRST_COLUMN] != 0) | has_fields(table, 0) & (table[IS_MAP] == 0)
     first = thread_index() * tile
     while first < rows:
         count = min(tile, rows - first)
@@ -248,7 +281,7 @@ def decode_json(
                 work[ORDER + row], keep[first + row] = row, 1
                 work[STARTS + row], work[ENDS + row] = _bounds(data, first + row, starts, lengths, max_bytes)
                 row += 1
-        done, chances = 0, _POOR_MODELS
+        done, chances = 0, _POOR_MODELS * of_structs
         while done < count:
             row = 0 if ON_GPU else work[ORDER + done]
             done += 1

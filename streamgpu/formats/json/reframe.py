@@ -38,6 +38,8 @@ def spans_lines(start: bytes) -> bool:
         if text[0] == "[":
             return first.strip() == "[" or not rest.startswith("{") or first.rstrip().endswith(",")
         return first.strip() == "{" and rest.lstrip().startswith('"')
+    if len(start) >= PROBE_BYTES and "\n" not in text and text[end:].lstrip().startswith("{"):
+        return True  # Objects with nothing between them, on a line that may be longer than a record can be.
     return "\n" in text[:end] or (text[0] == "[" and not text[end:].lstrip().startswith("{"))
 
 
@@ -71,6 +73,8 @@ def reframe(data: Bytes, size: int, state: Longs, out: Bytes) -> None:
             state[_ESCAPED] = state[_ESCAPED] == 0 and byte == _BACKSLASH
             out[at] = byte
             at += 1
+        elif byte == 0 and state[_DEPTH] == 0 and state[_IN_ARRAY] == 0:
+            continue  # Left by a log that was truncated under its writer.
         elif byte == _SPACE or byte == _LINE_FEED or byte == _RETURN or byte == _TAB:
             state[_LINES] += byte == _LINE_FEED
             if state[_LAST] != 0 and state[_LAST] != _SPACE:

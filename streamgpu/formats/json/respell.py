@@ -1,4 +1,4 @@
-"""Rewrites JSON text whose numbers are in quotes, or whose dates are not ISO 8601, so that the decoder takes it.
+"""Rewrites JSON text with numbers in quotes, or with dates such as 13/02/2024, so that the decoder takes it.
 
 Values are found by their key, at any depth. A quote inside a string is escaped, so no string's content can match.
 """
@@ -14,6 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.formats.json.infer import parse_number
+from streamgpu.formats.json.reasons import NO_TIME
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
 from streamgpu.formats.spellings import DATE_ADVICE, iso_times, needs_order, shown_order
 
@@ -23,31 +25,31 @@ _ADVICE = {
     r'^column ".*" is (?:u?int\d+|double|float|halffloat), but the value is a string$': (
         "if numbers are written in quotes, give quoted_numbers=True"
     ),
-    r'^column ".*" is (?:timestamp|date).*, but the string is not one in ISO 8601$': (
-        f"for a date such as 01/02/2024, {DATE_ADVICE}"
-    ),
+    rf'^column ".*" is (?:timestamp|date).*, but {NO_TIME}$': (f"for a date such as 01/02/2024, {DATE_ADVICE}"),
     r"^malformed JSON: invalid UTF-8": ENCODING_ADVICE,
 }
 _log = logging.getLogger("streamgpu")
 
 
 class Respelling:
-    """The rewrites that one file needs before it is decoded: quoted numbers, and dates that are not ISO 8601."""
+    """The rewrites that one file needs before it is decoded: quoted numbers, and dates such as 01/02/2024."""
 
     def __init__(self, schema: pa.Schema, options: TextOptions, sample: bytes) -> None:
         """Unless the options say so, a key's numbers are unquoted only if all that it has in `sample` are quoted."""
         text, kinds = _as_array(sample), _kinds(schema)
         self._given_order = options.date_order
         self._numbers: list[str] = []
-        self._orders: dict[str, str | None] = {}
+        self._orders: dict[str, str] = {}
         for name in (name for name, kind in kinds.items() if kind == "number"):
             quoted = options.quoted_numbers
             if quoted is None:
                 quoted = _has(text, f'{_key(name)}"{_NUMBER}"') and not _has(text, rf"{_key(name)}[-\d]")
             self._numbers += [name] * quoted
         for name in (name for name, kind in kinds.items() if kind == "time"):
-            if options.date_order or _has(text, rf'{_key(name)}"(?:\d{{0,3}}[^\d"]|\d{{4}}/|\d{{4}}-[^"]* UTC")'):
-                self._orders[name] = options.date_order or shown_order(_cut(text, name)[1])
+            if order := options.date_order or (
+                _has(text, rf'{_key(name)}"\d\d?[-/.]') and shown_order(_cut(text, name)[1])
+            ):
+                self._orders[name] = order
 
     def __bool__(self) -> bool:
         return bool(self._numbers or self._orders)
@@ -71,14 +73,14 @@ def as_meant(values: list[Any], path: str, options: TextOptions) -> list[Any]:
     if not texts or path.endswith("[]") or not all(text[:1].isalnum() or text[:1] == "-" for text in texts):
         return values
     if options.quoted_numbers and all(len(text) < 100 and re.fullmatch(_NUMBER, text, re.ASCII) for text in texts):
-        return [json.loads(value) if isinstance(value, str) else value for value in values]
+        return [parse_number(value) if isinstance(value, str) else value for value in values]
     if len(texts) < len(values) or not all(":" in text and text.isascii() for text in texts):
         return values
     cells = pa.array(texts)
     order = options.date_order or shown_order(cells)
     if order is None and needs_order(cells).false_count == 0:
         _log.warning('Column "%s" is read as text. To read "%s" as a time, %s.', path, texts[0], DATE_ADVICE)
-    return list(iso_times(cells, order, short_years=options.date_order is not None).to_pylist())
+    return list(iso_times(cells, order, short_years=options.date_order is not None).to_pylist()) if order else values
 
 
 def has_only_quoted_numbers(data: bytes) -> bool:

@@ -1,60 +1,75 @@
 """A schema as a table of words, which is how the decoder's kernels are specialised to it.
 
-The nodes are the root and the fields within it, depth first. A list is a leaf: its elements have a table of their own.
-The table holds a header; then `NODE_WORDS` for each node; then a hash table from a parent and a name to a node, with
-0 for a free slot; then the names, each padded with zeros to whole words.
+The nodes are the root and the fields within it, depth first. A list or a map is a leaf: its elements have a table of
+their own. The table holds a header; then `NODE_WORDS` for each node, and for each key that is known but not wanted;
+then a hash table from a parent and a name to a node, with 0 for a free slot; then the names, each padded with zeros to
+whole words.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from streamgpu.columns.column import WORD_BYTES, kind_of
-from streamgpu.columns.types import decoded
+from streamgpu.columns.column import WIDE_DIGITS, WORD_BYTES, WORD_DIGITS, Kind, kind_of
+from streamgpu.columns.types import element_type, underlying
 from streamgpu.core.location import mistake
-from streamgpu.core.time import DAY_SECONDS
 from streamgpu.devices.base import Buffer, DeviceStream
+from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.host.spellings import settings_of
+from streamgpu.expr.rows import spellings
+from streamgpu.formats.base import MAX_NESTING
 from streamgpu.formats.json import tokens
-from streamgpu.kernels.lang import INT_MAX, SCRATCH_BYTES, inline, signed
+from streamgpu.kernels.lang import SCRATCH_BYTES, inline, signed
 
-NODE_COUNT, FIRST_COLUMN, SLOTS_AT, SLOT_MASK, HEADER_WORDS = range(5)
-"""FIRST_COLUMN is 1 for records, whose root must be an object and is no column, and 0 for a list's elements."""
+NODE_COUNT, FIRST_COLUMN, ROOM, IS_MAP, SLOTS_AT, SLOT_MASK, HEADER_WORDS = range(7)
+"""FIRST_COLUMN is 1 for records, whose root must be an object and is no column, and 0 for other values. ROOM is how
+deep a value may be nested. With IS_MAP, a value is an entry of a map: a member, or an object of a key and a value."""
 
 ACTIONS = 0
 """Four bits for each tag: what to do with such a value."""
 PASSES = 1
 """A bit for each action that the node may leave to a later pass."""
-PLACE = 2
-"""How many words of each row belong to earlier nodes."""
-MOST, MOST_NEGATIVE = 3, 4
-"""The largest magnitude of each sign, unsigned. For a float, MOST is the power of two that it stays below."""
-UNIT = 5
-"""For a time, its ticks in a second (in a day, for a date). For a float, its bits of precision."""
-FORM = 6
-"""Which text a time is read from. For a string, whether it is binary. For a float, whether its type was inferred."""
-PARENT, AFTER = 7, 8
-"""AFTER is the first node that is not within this one."""
-NAME_AT, NAME_LENGTH, NAME_HEAD, NAME_TAIL = 9, 10, 11, 12
+PLACE, IS_WIDE = 2, 3
+"""How many words of each row belong to earlier nodes, and whether this one has two."""
+MOST, MOST_NEGATIVE, MOST_HIGH = 4, 5, 6
+"""The largest magnitude of each sign, unsigned, with a decimal's high word. Beyond it, a time needs a closer look.
+For a float, MOST is the power of two that it stays below. For a binary of fixed size, it is that size."""
+UNIT = 7
+"""For a time, its ticks in a second (in a day, for a date). For a float, its bits of precision. A decimal's scale."""
+FORM = 8
+"""For a time or a boolean, as `spellings` has it. For a string, TEXT or one after it. For a list, TRUSTED or 0."""
+RULES = 9
+"""As `spellings` has them."""
+PARENT, AFTER, OTHERS = 10, 11, 12
+"""AFTER is the first node that is not within this one. OTHERS is the node for a struct's unknown keys, or 0."""
+NAME_AT, NAME_LENGTH, NAME_HEAD, NAME_TAIL = 13, 14, 15, 16
 """The head and the tail are its first and last 8 bytes, or all that it has."""
-NODE_WORDS = 13
+NODE_WORDS = 17
 
 # Actions. The first six are also what a value's byte of validity becomes: a later pass finds its work by that byte.
-SET_NULL, SET_VALID, READ_FLOAT, READ_TIME, READ_WHOLE, READ_ESCAPED = range(6)
-SET_INTEGER, SET_VIEW, SET_BOOLEAN, REFUSE = range(6, 10)
+SET_NULL, SET_VALID, READ_FLOAT, READ_SPELLING, READ_EXACT, READ_ESCAPED = range(6)
+SET_INTEGER, SET_VIEW, SET_SOURCE, SET_BOOLEAN, REFUSE = range(6, 11)
 
-TIMESTAMP, DATE, TIME_OF_DAY = range(3)
+TEXT, BINARY, FIXED_BINARY, UUID = range(4)
+TRUSTED = -1
+"""The CPU's short cuts only find where such a list ends. Its text is checked when its elements are decoded."""
 NO_NODE = -1
 MAX_NAME_BYTES = SCRATCH_BYTES - WORD_BYTES
+OTHER_KEYS = "*"
+"""The name under which the unknown keys that have no probe are counted together."""
 
 TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 _MIX = signed(0x9E3779B97F4A7C15)
 _FLOATS = {16: (11, 16), 32: (24, 128), 64: (53, 1024)}
-_WHOLE = {tokens.INTEGER: SET_INTEGER, tokens.NUMBER: READ_WHOLE}
-_TIME_TEXT = {tokens.STRING: READ_TIME, tokens.ESCAPED: READ_TIME}
+_NUMBERS, _STRINGS = (tokens.INTEGER, tokens.NUMBER), (tokens.STRING, tokens.ESCAPED)
+_WHOLE = {tokens.INTEGER: SET_INTEGER, tokens.NUMBER: READ_EXACT}
+_ANY_VALUE = dict.fromkeys(range(1, tokens.OBJECT + 1), SET_VALID)
 _BINARY_TYPES = {pa.binary(), pa.large_binary(), pa.binary_view()}
+_Rules = tuple[dict[int, int], dict[int, int]]
 
 
 @inline
@@ -84,61 +99,134 @@ class FieldNode:
 
     index: int
     type: pa.DataType
+    plain: pa.DataType
+    """The type less any dictionary or extension."""
     path: str
     """For messages: "a.b[].c"."""
     place: int
     words: int
-    fields: dict[str, "FieldNode"]
-    elements: "JsonTable | None"
+    fields: dict[str, "FieldNode"] = field(default_factory=dict)
+    elements: "JsonTable | None" = None
 
 
 class JsonTable:
-    """A schema as the table of words that drives the JSON decoder's kernels."""
+    """A schema as the table of words that drives the JSON decoder's kernels.
 
-    def __init__(self, type: pa.DataType, path: str | None = None, *, inferred: bool = False) -> None:
-        """`type` is the struct of a whole record, or with `path` the type of that list's elements."""
-        self._inferred = inferred
+    `type` is the struct of a whole record, or with `path` the type of the values there. `known` is the same type with
+    the fields that are not wanted. If it is given, each struct gets a node that takes all other keys, and one, a
+    probe, for each of the keys that `probed` has for its path.
+    """
+
+    def __init__(
+        self,
+        type: pa.DataType,
+        path: str | None = None,
+        *,
+        inferred: bool = False,
+        known: pa.DataType | None = None,
+        probed: Mapping[str, Sequence[str]] | None = None,
+        depth: int = 0,
+        is_map: bool = False,
+    ) -> None:
+        self._inferred, self._probed, self._is_map = inferred, probed or {}, is_map
         self.nodes: list[FieldNode] = []
+        self.probes: list[FieldNode] = []
+        self.others: dict[str, FieldNode] = {}
+        """By the path of their struct. They are among `probes` too."""
+        self.local_times: list[FieldNode] = []
         self.row_words = 0
         self.passes: set[int] = set()
-        """Those that ordinary input needs."""
+        """Those that ordinary input needs, here or in the elements of lists."""
         self._entries: list[list[int]] = []
-        self._names: list[bytes] = []
-        self.root = self._add(type, path or "", NO_NODE, b"")
+        self._names: list[bytes | None] = []
+        self._unwanted: list[tuple[int, bytes]] = []
+        self.root = self._add(type, known, path or "", NO_NODE, None, depth)
         self.lists = [node for node in self.nodes if node.elements is not None]
-        self.words = ConstantText(self._pack(first_column=int(path is None)))
+        words = self._pack([len(self.nodes), int(path is None), MAX_NESTING - depth, int(is_map)])
+        self.words = self.trusting_words = ConstantText(words)
+        if lists := [node.index for node in self.lists if not pa.types.is_map(node.plain)]:
+            words = words.copy()
+            words[HEADER_WORDS + NODE_WORDS * np.array(lists) + FORM] = TRUSTED
+            self.trusting_words = ConstantText(words)
 
-    def _add(self, type: pa.DataType, path: str, parent: int, name: bytes) -> FieldNode:
+    def _add(
+        self, type: pa.DataType, known: pa.DataType | None, path: str, parent: int, name: bytes | None, depth: int
+    ) -> FieldNode:
+        plain = underlying(type)
         actions, settings = _rules(type, path, self._inferred)
-        kind = kind_of(type)
-        elements = JsonTable(type.value_type, path + "[]", inferred=self._inferred) if tokens.ARRAY in actions else None
-        node = FieldNode(len(self.nodes), type, path, self.row_words, kind.words if kind else 1, {}, elements)
-        self.nodes.append(node)
-        self.row_words += node.words
-        self.passes |= {READ_FLOAT, READ_TIME} & set(actions.values())
-
-        entry = [settings.get(word, 0) for word in range(NODE_WORDS)]
-        entry[ACTIONS] = sum(actions.get(tag, REFUSE) << 4 * tag for tag in range(1, tokens.OBJECT + 1))
-        entry[PASSES] = sum({1 << action for action in actions.values()})
-        entry[PLACE], entry[PARENT], entry[NAME_LENGTH] = node.place, parent, len(name)
-        self._entries.append(entry)
-        self._names.append(name)
-        for field in type if pa.types.is_struct(type) else ():
-            within = f"{path}.{field.name}" if path else field.name
-            if field.name in node.fields:
-                raise mistake(f'the schema has two columns named "{within}".')
-            if len(field.name.encode()) > MAX_NAME_BYTES:
-                raise mistake(f'the name of column "{within[:40]}..." is over {MAX_NAME_BYTES} bytes long.')
-            node.fields[field.name] = self._add(field.type, within, node.index, field.name.encode())
-        entry[AFTER] = len(self.nodes)
+        if self._is_map and parent == NO_NODE:
+            actions = actions | {tokens.NULL: REFUSE}
+        elif self._is_map and len(self.nodes) == 1:
+            if pa.types.is_nested(plain):
+                raise mistake(f'column "{path}" has type {type}, but the key of a map in JSON cannot be nested.')
+            # An object's keys are strings, whatever they stand for.
+            quoted = {tokens.STRING: READ_EXACT} if actions.get(tokens.NUMBER) == READ_EXACT else {}
+            actions = actions | quoted | {tokens.NULL: REFUSE}
+        node = self._add_node(type, path, parent, name, (actions, settings))
+        usual = {READ_FLOAT, READ_SPELLING} if not pa.types.is_boolean(plain) else set()
+        self.passes |= usual & set(actions.values()) | ({READ_EXACT} if pa.types.is_decimal(plain) else set())
+        if settings.get(RULES, 0) & spellings.LOCAL:
+            self.local_times.append(node)
+        if pa.types.is_nested(plain) and depth >= MAX_NESTING:
+            raise mistake(f'column "{path[:40]}..." is nested more than {MAX_NESTING} deep.')
+        if pa.types.is_struct(plain):
+            self._add_fields(node, None if known is None else underlying(known), depth + 1)
+        elif pa.types.is_nested(plain):
+            node.elements = JsonTable(
+                element_type(plain),
+                path + "[]",
+                inferred=self._inferred,
+                known=None if known is None else element_type(known),
+                probed=self._probed,
+                depth=depth + 1,
+                is_map=pa.types.is_map(plain),
+            )
+            self.passes |= node.elements.passes
+        self._entries[node.index][AFTER] = len(self.nodes)
         return node
 
-    def _pack(self, first_column: int) -> Any:
-        slots = [0] * (16 << len(self.nodes).bit_length())
-        slots_at = HEADER_WORDS + NODE_WORDS * len(self.nodes)
+    def _add_fields(self, node: FieldNode, known: pa.DataType | None, depth: int) -> None:
+        prefix = f"{node.path}." if node.path else ""
+        types = {} if known is None else {each.name: each.type for each in known}
+        for each in node.plain:
+            path, name = prefix + each.name, each.name.encode()
+            if each.name in node.fields:
+                raise mistake(f'the schema has two columns named "{path}".')
+            if len(name) > MAX_NAME_BYTES:
+                raise mistake(f'the name of column "{path[:40]}..." is over {MAX_NAME_BYTES} bytes long.')
+            node.fields[each.name] = self._add(each.type, types.get(each.name), path, node.index, name, depth)
+        if known is not None and not (self._is_map and node.index == 0):
+            self._unwanted += [(node.index, key.encode()) for key in types if key not in node.fields]
+            for key in (*self._probed.get(node.path, ()), None):
+                path, probe = (prefix + OTHER_KEYS, None) if key is None else (prefix + key, key.encode())
+                self.probes.append(self._add_node(pa.null(), path, node.index, probe, (_ANY_VALUE, {})))
+            self.others[node.path] = self.probes[-1]
+            self._entries[node.index][OTHERS] = self.probes[-1].index
+
+    def _add_node(self, type: pa.DataType, path: str, parent: int, name: bytes | None, rules: _Rules) -> FieldNode:
+        actions, settings = rules
+        node = FieldNode(len(self.nodes), type, underlying(type), path, self.row_words, 1 + settings.get(IS_WIDE, 0))
+        self.nodes.append(node)
+        self.row_words += node.words
+        entry = [settings.get(word, 0) for word in range(NODE_WORDS)]
+        actions = {tokens.NULL: SET_NULL} | actions
+        entry[ACTIONS] = sum(actions.get(tag, REFUSE) << 4 * tag for tag in range(tokens.OBJECT + 1))
+        entry[PASSES] = sum({1 << action for action in actions.values()})
+        entry[PLACE], entry[PARENT], entry[AFTER] = node.place, parent, node.index + 1
+        self._entries.append(entry)
+        self._names.append(name)
+        return node
+
+    def _pack(self, header: list[int]) -> Any:
+        named = list(zip(self._entries, self._names, strict=True))
+        named += [([parent * (word == PARENT) for word in range(NODE_WORDS)], name) for parent, name in self._unwanted]
+        slots = [0] * (16 << len(named).bit_length())
+        slots_at = HEADER_WORDS + NODE_WORDS * len(named)
         names: list[int] = []
-        for index, (entry, name) in enumerate(zip(self._entries, self._names, strict=True)):
-            entry[NAME_AT] = slots_at + len(slots) + len(names)
+        for index, (entry, name) in enumerate(named):
+            if name is None:
+                continue
+            entry[NAME_AT], entry[NAME_LENGTH] = slots_at + len(slots) + len(names), len(name)
             names += np.frombuffer(name + bytes(-len(name) % WORD_BYTES), np.int64).tolist()
             head, tail = (signed(int.from_bytes(part, "little")) for part in (name[:WORD_BYTES], name[-WORD_BYTES:]))
             entry[NAME_HEAD], entry[NAME_TAIL] = head, tail
@@ -146,43 +234,64 @@ class JsonTable:
             while slots[slot % len(slots)]:
                 slot += 1
             slots[slot % len(slots)] = index
-        header = [len(self.nodes), first_column, slots_at, len(slots) - 1]
-        return np.array([*header, *(word for entry in self._entries for word in entry), *slots, *names], np.int64)
+        entries = (word for entry, _ in named for word in entry)
+        return np.array([*header, slots_at, len(slots) - 1, *entries, *slots, *names], np.int64)
 
 
-def _rules(type: pa.DataType, path: str, inferred: bool) -> tuple[dict[int, int], dict[int, int]]:
-    """Return the action for each tag that the type takes, and the words of its node that those actions read."""
-    types = pa.types
-    any_long = {MOST: INT_MAX, MOST_NEGATIVE: signed(1 << 63)}
+def _rules(given: pa.DataType, path: str, inferred: bool) -> _Rules:
+    """Return the action for each tag that the type takes, and the words of its node that those actions read.
+
+    Nobody chose an `inferred` type, so it takes no value of another kind than the sample had, and rounds none.
+    """
+    types, type = pa.types, underlying(given)
+    exact = spellings.EXACT * inferred
     if types.is_null(type):
         return {}, {}
-    if types.is_boolean(type):
-        return {tokens.BOOLEAN: SET_BOOLEAN}, {}
     if types.is_unsigned_integer(type):
         return _WHOLE, {MOST: signed((1 << type.bit_width) - 1)}
     if types.is_integer(type) or types.is_duration(type):
         half = 1 << type.bit_width - 1
         return _WHOLE, {MOST: half - 1, MOST_NEGATIVE: signed(half)}
+    if types.is_decimal(type) and type.scale <= WIDE_DIGITS:
+        high, low = divmod(10 ** min(type.precision, WIDE_DIGITS) - 1, 1 << 64)
+        settings = {MOST: signed(low), MOST_NEGATIVE: signed(low), MOST_HIGH: high, UNIT: type.scale}
+        tags = _NUMBERS if inferred else (*_NUMBERS, tokens.STRING)
+        return dict.fromkeys(tags, READ_EXACT), settings | {IS_WIDE: int(type.precision > WORD_DIGITS)}
     if types.is_floating(type):
         precision, exponent = _FLOATS[type.bit_width]
-        settings = {UNIT: precision, MOST: exponent, FORM: int(inferred)}
-        return dict.fromkeys((tokens.INTEGER, tokens.NUMBER, tokens.STRING), READ_FLOAT), settings
-    if types.is_timestamp(type):
-        return _WHOLE | _TIME_TEXT, any_long | {FORM: TIMESTAMP, UNIT: TICKS[type.unit]}
-    if types.is_date32(type):
-        return _WHOLE | _TIME_TEXT, {MOST: (1 << 31) - 1, MOST_NEGATIVE: 1 << 31, FORM: DATE, UNIT: 1}
-    if types.is_date64(type):
-        return _TIME_TEXT, {FORM: DATE, UNIT: DAY_SECONDS * TICKS["ms"]}
-    if types.is_time(type):
-        return _TIME_TEXT, {FORM: TIME_OF_DAY, UNIT: TICKS[type.unit]}
+        return dict.fromkeys((*_NUMBERS, tokens.STRING), READ_FLOAT), {UNIT: precision, MOST: exponent, RULES: exact}
+    if types.is_boolean(type) or types.is_timestamp(type) or types.is_date(type) or types.is_time(type):
+        return _spelling_rules(type, path, inferred)
     if types.is_struct(type):
         return {tokens.OBJECT: SET_VALID}, {}
-    if types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type):
+    if types.is_map(type):
+        return {tokens.OBJECT: SET_VALID, tokens.ARRAY: SET_VALID}, {}
+    if types.is_nested(type) and not types.is_union(type) and not types.is_run_end_encoded(type):
         return {tokens.ARRAY: SET_VALID}, {}
-    text = decoded(type)
-    if text in _BINARY_TYPES or text in (pa.string(), pa.large_string(), pa.string_view()):
-        return {tokens.STRING: SET_VIEW, tokens.ESCAPED: READ_ESCAPED}, {FORM: int(text in _BINARY_TYPES)}
+    if types.is_fixed_size_binary(type):
+        form = UUID if isinstance(given, pa.UuidType) else FIXED_BINARY
+        return dict.fromkeys(_STRINGS, READ_ESCAPED), {IS_WIDE: 1, FORM: form, MOST: type.byte_width}
+    if kind_of(type) is Kind.STRING:
+        actions = {tokens.STRING: SET_VIEW, tokens.ESCAPED: READ_ESCAPED}
+        if type not in _BINARY_TYPES and not inferred:
+            actions = dict.fromkeys(_ANY_VALUE, SET_SOURCE) | actions
+        return actions, {IS_WIDE: 1, FORM: BINARY if type in _BINARY_TYPES else TEXT}
     raise mistake(
-        f'column "{path}" has type {type}, which cannot be read from JSON. Use an integer, float, boolean, string, '
-        "binary, timestamp, date, time, duration, struct or list type."
+        f'column "{path}" has type {given}, which cannot be read from JSON. Use an integer, float, decimal, boolean, '
+        "string, binary, timestamp, date, time, duration, struct, list or map type."
     )
+
+
+def _spelling_rules(type: pa.DataType, path: str, inferred: bool) -> _Rules:
+    try:
+        form, unit, rules = settings_of(type)
+    except ExpressionError as error:
+        raise mistake(f'column "{path}": {error}.') from None
+    settings = {FORM: form, UNIT: unit, RULES: rules | spellings.EXACT * inferred}
+    actions = dict.fromkeys(_STRINGS, READ_SPELLING)
+    if form == spellings.BOOLEAN:
+        return {tokens.BOOLEAN: SET_BOOLEAN} | ({} if inferred else actions | {tokens.INTEGER: READ_SPELLING}), settings
+    if inferred or form == spellings.TIME_OF_DAY or pa.types.is_date64(type):
+        return actions, settings
+    numbers = {tokens.INTEGER: SET_INTEGER, tokens.NUMBER: READ_SPELLING}
+    return actions | numbers, settings | {MOST: spellings.LAST_DAY}

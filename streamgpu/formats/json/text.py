@@ -6,14 +6,15 @@ from streamgpu.formats.json.tokens import (
     LOWER_A,
     LOWER_CASE,
     LOWER_U,
+    MINUS,
     ZERO,
 )
 from streamgpu.kernels.lang import Bytes, below, inline, outline
 
 HIGH_SURROGATE, LOW_SURROGATE, SURROGATES = 0xD800, 0xDC00, 0x400
+"""The first of each half of a pair, and how many there are of each."""
 RAW_BYTE = 0xEF00
 """Added to a byte that is not UTF-8, it gives a private-use character. Most readers refuse a lone surrogate."""
-"""The first of each half of a pair, and how many there are of each."""
 
 # The escapes of two bytes: byte i of the first word is the letter for byte i of the second.
 SHORT_LETTERS = int.from_bytes(b'"\\n/trbf', "little")
@@ -89,3 +90,18 @@ def unescape(data: Bytes, at: int, stop: int, out: Bytes, room: int, binary: boo
             out[length] = 0x80 | code >> 6 * more & 0x3F
             length += 1
     return length
+
+
+@inline
+def read_uuid(text: Bytes, length: int) -> int:
+    """Replace hexadecimal digits and hyphens with the bytes that they spell. Return how many, or -1 for other text."""
+    digits, byte = 0, 0
+    for at in range(length):
+        digit, letter = text[at] - ZERO, (text[at] | LOWER_CASE) - LOWER_A
+        if below(digit, 10) | below(letter, 6):
+            byte = byte << 4 | (digit if digit < 10 else letter + 10)
+            text[digits >> 1] = byte
+            digits += 1
+        elif text[at] != MINUS:
+            return -1
+    return digits >> 1 if digits & 1 == 0 else -1

@@ -10,7 +10,7 @@ TAB, NEWLINE, RETURN, SPACE = b"\t\n\r "
 QUOTE, BACKSLASH, COMMA, COLON = b'"\\,:'
 OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b"{}[]"
 PLUS, MINUS, DOT, ZERO, NINE = b"+-.09"
-LOWER_A, LOWER_E, LOWER_T, LOWER_U, LOWER_Z = b"aetuz"
+LOWER_A, LOWER_E, LOWER_T, LOWER_U = b"aetu"
 LOWER_CASE = 0x20
 """The bit that turns a capital into a small letter."""
 LAST_ASCII = 0x7F
@@ -24,9 +24,12 @@ TAG_MASK = 7
 
 # Causes. They go on from the tags, so that a scanner returns either in one word. As a cause, a tag means that a
 # column cannot take a value of that kind.
-OUT_OF_RANGE, NOT_WHOLE, BAD_TIME, TOO_PRECISE, LONE_SURROGATE = range(8, 13)
-TOO_LARGE, NOT_OBJECT, TOO_DEEP, TRUNCATED, TRAILING = range(13, 18)
-BAD_VALUE, BAD_NUMBER, BAD_ESCAPE, BAD_UTF8, CONTROL_CHARACTER, NO_KEY, NO_COLON, NO_COMMA = range(18, 26)
+OUT_OF_RANGE, ROUNDED_INTEGER, ROUNDED_FRACTION, LONE_SURROGATE, WRONG_SIZE, MISSING, SPELLING = range(8, 15)
+"""SPELLING is added to an outcome of the parser of times and exact numbers."""
+TOO_LARGE, NOT_OBJECT, TOO_DEEP, TRUNCATED, TRAILING = range(32, 37)
+BAD_VALUE, BAD_NUMBER, BAD_ESCAPE, BAD_UTF8, CONTROL_CHARACTER, NO_KEY, NO_COLON, NO_COMMA = range(37, 45)
+CAUSE_BITS = 8
+CAUSE_MASK = (1 << CAUSE_BITS) - 1
 
 MAX_START = (1 << 32) - 1
 MAX_LENGTH = (1 << 29) - 1

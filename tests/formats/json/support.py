@@ -1,9 +1,12 @@
 """Feeds the decoder, and says by Python's own json, int, float and datetime what it should make of a record."""
 
 import json
+import json.scanner
 import math
-from datetime import UTC, datetime, timedelta
+import re
+from datetime import UTC, datetime
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +14,8 @@ import pyarrow as pa
 from streamgpu.formats.json.decoder import PADDING, JsonDecoder
 
 BAD, EMPTY = "bad", "empty"
+TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "on", "1"], True)
+TRUTHS |= dict.fromkeys(["false", "f", "no", "n", "off", "0"], False)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -71,7 +76,7 @@ def _ticks(type):
 
 def expected(record, schema):
     try:
-        value = json.loads(record.decode("utf-8-sig"), parse_float=_Number, parse_int=_Number, parse_constant=_refuse)
+        value = _PARSER.decode(record.decode("utf-8-sig"))
         _require(isinstance(value, dict))
         return _convert(value, pa.struct(pa.schema(schema)))
     except ValueError:
@@ -85,6 +90,30 @@ class _Number:
 
 def _refuse(constant):
     raise ValueError(constant)
+
+
+class _Object(dict):
+    text = ""
+
+
+class _Array(list):
+    text = ""
+
+
+def _keeping_text(parse, kind):
+    def parse_keeping_text(state, *arguments):
+        value, end = parse(state, *arguments)
+        value = kind(value)
+        value.text = state[0][state[1] - 1 : end]
+        return value, end
+
+    return parse_keeping_text
+
+
+_PARSER = json.JSONDecoder(parse_float=_Number, parse_int=_Number, parse_constant=_refuse)
+_PARSER.parse_object = _keeping_text(_PARSER.parse_object, _Object)
+_PARSER.parse_array = _keeping_text(_PARSER.parse_array, _Array)
+_PARSER.scan_once = json.scanner.py_make_scanner(_PARSER)
 
 
 def _require(condition):
@@ -102,17 +131,31 @@ def _convert(value, type):
     if types.is_list(type):
         _require(isinstance(value, list))
         return [_convert(element, type.value_type) for element in value]
-    if types.is_timestamp(type) and isinstance(value, str):
-        moment = datetime.fromisoformat(value)
-        return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1)
-    if types.is_integer(type) or types.is_timestamp(type):
+    if types.is_map(type):
+        if isinstance(value, list):
+            entries = [_convert(entry, type.field(0).type) for entry in value]
+            _require(all(entry and entry["key"] is not None for entry in entries))
+            return list({entry["key"]: entry["value"] for entry in entries}.items())
+        _require(isinstance(value, dict))
+        return [(_convert(key, type.key_type), _convert(item, type.item_type)) for key, item in value.items()]
+    if types.is_decimal(type):
+        text = getattr(value, "text", value)
+        _require(isinstance(text, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,4})?", text))
+        scaled = Fraction(text) * 10**type.scale
+        _require(scaled.denominator == 1 and abs(scaled) < 10**type.precision)
+        return Decimal(f"{scaled}e{-type.scale}")
+    if types.is_integer(type):
         _require(isinstance(value, _Number) and abs(float(value.text)) < 1e20)
         exact = Decimal(value.text.lower().split("e")[0] if float(value.text) == 0 else value.text)
-        limits = np.iinfo(type.to_pandas_dtype() if types.is_integer(type) else np.int64)
+        limits = np.iinfo(type.to_pandas_dtype())
         _require(exact == int(exact) and limits.min <= exact <= limits.max and bool(exact) == bool(float(value.text)))
         return int(exact)
     if types.is_float64(type):
         _require(isinstance(value, _Number) and math.isfinite(float(value.text)))
         return float(value.text)
-    _require(not types.is_null(type) and isinstance(value, bool if types.is_boolean(type) else str))
-    return value if types.is_boolean(type) else value.encode().decode()
+    _require(not types.is_null(type))
+    if types.is_boolean(type):
+        text = json.dumps(value) if isinstance(value, bool) else getattr(value, "text", value).strip(" \t").lower()
+        _require(text in TRUTHS)
+        return TRUTHS[text]
+    return value.encode().decode() if isinstance(value, str) else getattr(value, "text", json.dumps(value is True))

@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -28,7 +30,10 @@ SCHEMA = pa.schema(
         'é"\\\n😀': pa.bool_(),
         "": pa.dictionary(pa.int32(), pa.string()),
         "nothing": pa.null(),
-        "ts": pa.timestamp("us", "UTC"),
+        "price": pa.decimal128(9, 2),
+        "wide": pa.list_(pa.decimal128(38, 10)),
+        "items": pa.list_(INNER),
+        "tags": pa.map_(pa.string(), pa.map_(pa.string(), pa.list_(pa.int8()))),
         "o": INNER,
         "floats": pa.list_(pa.float64()),
         "table": pa.list_(pa.list_(INNER)),
@@ -72,9 +77,16 @@ def write(type, shape, values):
         return "null"
     if types.is_list(type):
         return "[" + ", ".join(write(type.value_type, values, values) for _ in range(values.randrange(3))) + "]"
+    if types.is_map(type):
+        keys = values.sample(["", "a", "b,", '"]', "é\\", "k" * 70], values.randrange(4))
+        return "{" + ",".join(f"{json.dumps(key)} :{write(type.item_type, values, values)}" for key in keys) + "}"
+    if types.is_decimal(type):
+        digits = values.randrange(10 ** values.randint(1, type.precision))
+        text = f"{Decimal(f'{values.choice([digits, -digits])}e{-values.choice([type.scale] * 9 + [0, 1])}'):f}"
+        return values.choice([text, text, f'"{text}"', text + "e0"])
     if types.is_boolean(type):
         return values.choice(["true", "false"])
-    if types.is_integer(type) or types.is_timestamp(type):
+    if types.is_integer(type):
         number = values.getrandbits(values.randint(1, type.bit_width))
         number -= 0 if types.is_unsigned_integer(type) else 2 * number * (values.random() < 0.2)
         return str(number) + values.choice([""] * 20 + [".0", "e0", "00E-2"])
@@ -105,6 +117,8 @@ def test_valid_and_damaged_records(stream, schema, layouts, seed):
     records = [write(pa.struct(schema), shape, rng).encode() for shape in shapes]
     records = [damage(record, rng) if rng.random() < 0.4 else record for record in records]
     records = [record.rstrip(b"\r") for record in records if record.strip(b" \t\r")]
+    # As a line, such a record would be several.
+    records = [each for each in records if not re.search(rb"\0|\}\s*\{", each) or expected(each, schema) != BAD]
     wanted = [expected(record, schema) for record in records]
     assert 0.1 < wanted.count(BAD) / len(wanted) < 0.99
     reasons = []
@@ -130,6 +144,9 @@ def test_every_change_of_one_byte(stream, shuffled):
         b'"y":"z"',
         b'"o":{"n":1}',
         b'"floats":[1]',
+        b'"items":[{"s":"],\\""},{}]',
+        b'"tags":{"a":{}}',
+        b'"price":1.5',
         b'"z":true',
     ]
     good = b"{" + b",".join(members) + b"}"

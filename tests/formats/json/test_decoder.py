@@ -1,5 +1,6 @@
 """Rows, limits and reasons."""
 
+import functools
 import json
 
 import numpy as np
@@ -26,6 +27,24 @@ def test_a_bad_line_costs_that_line_alone(stream):
     rows = decode_text(b'{"n":1}\n{"n":2zz}\r\n{"n":004}\n{"n":3}', N, stream)
     assert outcomes(rows, stream) == [{"n": 1}, BAD, BAD, {"n": 3}]
     assert rows.payloads(np.arange(4)).to_pylist() == [b'{"n":1}', b'{"n":2zz}', b'{"n":004}', b'{"n":3}']
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted"),
+    [
+        (b'{"n":1}{"n":2,"s":"}{"} {"n":3}', [1, 2, 3]),
+        (b'{"n":1}{"n":}{"n":3}{"n":', [1, BAD, 3, BAD]),
+        (b'\0\0{"n":1}\0', [1]),
+        (b"\0" * 300, []),
+        (b'{"n":1,"s":"cu\0\0\0\0\0{"n":2}', [BAD, 2]),
+        (b'{"n":1},"o":{"n":2}{"n":3}}', [BAD]),
+        (b'{"o":\0{"n":2}}', [BAD]),
+    ],
+)
+def test_a_line_may_hold_several_records_and_nuls(stream, line, wanted):
+    rows = decode_text(b'{"n":0}\n\n' + line + b'\r\n{"n":9}', N, stream)
+    assert [row if row == BAD else row["n"] for row in outcomes(rows, stream)] == [0, *wanted, 9]
+    assert rows.lines.tolist() == [0, *[2] * len(wanted), 3] and rows.batch.rows + rows.left_out == 4
 
 
 def test_no_message_takes_another_s_row(stream):
@@ -134,24 +153,31 @@ def test_records_over_the_nesting_limit(stream, opening, closing):
 
 
 def test_reasons_name_the_column_and_the_cause(stream):
-    inner = pa.struct({"u": pa.uint8(), "l": pa.list_(pa.struct({"s": pa.string()}))})
-    schema = N | {"o": inner, "t": pa.timestamp("ms"), "f": pa.float32()}
+    inner = pa.struct({"u": pa.uint8(), "l": pa.list_(pa.struct({"s": pa.string(), "b": pa.bool_()}))})
+    schema = N | {"d": pa.decimal128(4, 2), "o": inner, "t": pa.timestamp("ms"), "f": pa.float32()}
     cases = {
         b'{"n":"1"}': 'column "n" is int64, but the value is a string',
         b'{"n":1.5}': 'column "n" is int64, but the number is not whole',
         b'{"o":[]}': 'column "o" is a struct, but the value is an array',
         b'{"o":{"u":256}}': 'column "o.u" is uint8, but the value is out of range',
         b'{"o":{"l":{}}}': 'column "o.l" is a list, but the value is an object',
-        b'{"o":{"l":[{},{"s":true},{"s":1}]}}': 'column "o.l[].s" is string, but the value is a boolean',
+        b'{"o":{"l":[{},{"b":[]},{"b":2}]}}': 'column "o.l[].b" is bool, but the value is an array',
+        b'{"o":{"l":[{"b":2}]}}': 'column "o.l[].b" is bool, but the value is neither true nor false',
+        b'{"o":{"l":[{},{"b":}]}}': "malformed JSON: expected a value, at byte 20",
+        b'{"d":1.005}': 'column "d" is decimal128(4, 2), but the number has more than 2 decimal places',
+        b'{"d":100}': 'column "d" is decimal128(4, 2), but the value is out of range',
+        b'{"d":"$1"}': 'column "d" is decimal128(4, 2), but the string is not a number',
+        b'{"t":1709674442}': 'column "t" is timestamp[ms], but the number looks like seconds since the epoch, not '
+        'milliseconds: give the type the unit "s"',
         b'{"o":{"l":[{"s":"\\ud800"}]}}': 'column "o.l[].s" is string, but the string has half of a surrogate pair',
-        b'{"t":"today"}': 'column "t" is timestamp[ms], but the string is not one in ISO 8601',
+        b'{"t":"today"}': 'column "t" is timestamp[ms], but the value is not one in ISO 8601 or another known spelling',
         b'{"f":1e39}': 'column "f" is float, but the value is out of range',
         b"[1]": "the record is not a JSON object",
         b'{"n":1': "malformed JSON: the record ends too soon, at byte 7",
         b'{"n":2zz}': "malformed JSON: expected a comma or a closing bracket, at byte 7",
         b'{"x":"\xff"}': "malformed JSON: invalid UTF-8, at byte 7",
         b'{"x":NaN}': "malformed JSON: expected a value, at byte 6",
-        b"{} {}": "malformed JSON: there is more after the record's end, at byte 4",
+        b"{} []": "malformed JSON: there is more after the record's end, at byte 4",
     }
     assert decode_lines(cases, schema, stream).reasons.to_pylist() == list(cases.values())
 
@@ -159,8 +185,10 @@ def test_reasons_name_the_column_and_the_cause(stream):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"o": pa.struct({"l": pa.list_(pa.decimal128(9, 2))})}, r'column "o.l\[\]" has type decimal128'),
-        ({"d": pa.dictionary(pa.int8(), pa.int64())}, 'column "d" has type dictionary'),
+        ({"o": pa.struct({"l": pa.list_(pa.month_day_nano_interval())})}, r'column "o.l\[\]" has type month_day'),
+        ({"m": pa.map_(pa.list_(pa.int8()), pa.int8())}, "the key of a map in JSON cannot be nested"),
+        ({"t": pa.timestamp("s", "Mars/Base")}, 'column "t": "Mars/Base" is not a time zone'),
+        ({"l": functools.reduce(lambda type, _: pa.list_(type), range(128), pa.int8())}, "nested more than 128 deep"),
         ([("n", pa.int8()), ("n", pa.int8())], 'two columns named "n"'),
     ],
 )

@@ -167,5 +167,5 @@ def test_rows_fill_the_data_buffer():
 
 
 def test_a_type_that_json_cannot_hold():
-    with pytest.raises(TopologyError, match=r'column "o.l\[\]" has type month_day_nano_interval'):
-        JsonEncoder(pa.schema({"o": pa.struct({"l": pa.list_(pa.month_day_nano_interval())})}))
+    with pytest.raises(TopologyError, match=r'column "o.l\[\]" has type run_end_encoded'):
+        JsonEncoder(pa.schema({"o": pa.struct({"l": pa.list_(pa.run_end_encoded(pa.int32(), pa.int8()))})}))

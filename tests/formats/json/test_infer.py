@@ -1,6 +1,7 @@
 """An inferred schema reads every sampled record."""
 
 import json
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -37,6 +38,10 @@ def records_of(values):
         (["2024-01-01T00:00:00", "soon"], pa.string()),
         (["2024-02-30T00:00:00"], pa.string()),
         (["2024-01-01"], pa.string()),
+        (["05/Mar/2024:21:34:02 +0000", "2024-03-05 21:34:02 UTC"], pa.timestamp("us", "UTC")),
+        (["2024-03-05 21:34:02,123"], pa.timestamp("us")),
+        (["01/02/2024 10:00"], pa.string()),
+        (["t", "f"], pa.string()),
     ],
 )
 def test_types(values, type):
@@ -73,3 +78,31 @@ def test_a_stray_value_does_not_decide_a_columns_type():
 def test_a_schema_that_would_do_harm_is_not_inferred(values):
     with pytest.raises(ConnectorError, match=r'column "v".*Pass schema='):
         infer_schema(records_of(values))
+
+
+@pytest.mark.parametrize(
+    ("text", "type"),
+    [
+        ("1234567890123456.78", pa.decimal128(38, 2)),
+        ("-900719925474099.31", pa.decimal128(38, 2)),
+        ("1.234567890123456789", pa.decimal128(38, 18)),
+        ("0.10000000000000001", pa.float64()),
+        ("1709674442123.4568", pa.float64()),
+        ("1.000000000000000056e-01", pa.float64()),
+        ("0.500000000000000000000000", pa.float64()),
+    ],
+)
+def test_a_number_that_a_float_would_round_is_a_decimal_in_the_sample_and_rejected_after_it(text, type):
+    records = [b'{"v":0.5}', b'{"v":%s}' % text.encode()]
+    assert infer_schema(records) == pa.schema({"v": type})
+    value = float(text) if type == pa.float64() else Decimal(text)
+    assert decode_lines(records, {"v": type}, HOST, inferred=True).batch.to_arrow(HOST)["v"].to_pylist() == [0.5, value]
+    later = decode_lines(records, {"v": pa.float64()}, HOST, inferred=True)
+    assert later.bad_rows.tolist() == ([] if type == pa.float64() else [1])
+
+
+def test_an_inferred_column_rejects_what_it_would_alter():
+    schema = {"s": pa.string(), "b": pa.bool_(), "t": pa.timestamp("us")}
+    records = [b'{"s":7}', b'{"b":"t"}', b'{"b":1}', b'{"t":5}', b'{"t":"2024-01-01 00:00:00.0000001"}']
+    assert len(decode_lines(records, schema, HOST, inferred=True).bad_rows) == len(records)
+    assert not len(decode_lines(records, schema, HOST).bad_rows)
