@@ -1,11 +1,13 @@
-"""A file's content: its bytes, plain or gzipped, and its text as UTF-8 with line feeds, whatever it was saved as."""
+"""A file's content: its bytes, plain or compressed, and its text as UTF-8, whatever it was saved as."""
 
 import codecs
 import copy
 import gzip
 import io
 import json
+import lzma
 import os
+import re
 import zlib
 from abc import ABC, abstractmethod
 from typing import Any
@@ -19,14 +21,25 @@ STEP_BYTES = 1 << 20
 """How much is held at a time of bytes that are only passed over."""
 
 _PROBE_BYTES = 4 << 10
-_GZIP_MAGIC = b"\x1f\x8b"
-_GZIP_READ_BYTES = 128 << 10
+_COMPRESSED_READ_BYTES = 128 << 10
+_MAGIC_BYTES = 10
+# Frames that are to be skipped, which pzstd starts with, have sixteen numbers of their own.
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<lz4>\x04\x22\x4d\x18)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
+)
 
 
 _UNDECODABLE = "streamgpu.undecodable"
 
 # What cannot be decoded becomes a byte that is not UTF-8, and so costs its own record.
 codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", error.end))
+
+
+def last_line_end(data: bytes | bytearray) -> int:
+    """Return the size of the whole lines. A return that is the last byte ends none, since a line feed may follow."""
+    end = data.rfind(b"\n") + 1
+    return max(end, data.rfind(b"\r", end, len(data) - 1) + 1)
 
 
 class File:
@@ -39,6 +52,8 @@ class File:
     """Whether it may be renamed or truncated at any moment, so that nothing can be left to be read later."""
     growing = False
     """Whether more may be written after `size`."""
+    reads_anywhere = True
+    """Whether a small read at any offset is cheap. If not, it is best read once, in order."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -69,20 +84,18 @@ class File:
     def _check_read(self, status: os.stat_result) -> None:
         """Raise if the bytes that were just read cannot be trusted, given the file's status since."""
 
-    def keep_to_lines(self, start: int) -> None:
-        """Leave out a last line that has no end yet. Nothing before `start` is left out."""
-        self.size = start + self.whole_lines(start, self.size - start)
-        self.growing = True
+    def open_arrow(self) -> pa.NativeFile:
+        """Open it for a reader of Arrow's, which must call `check_unchanged` afterwards."""
+        return pa.OSFile(self.path)
 
     def whole_lines(self, offset: int, count: int) -> int:
         """Return the size of the whole lines among `count` bytes, having read only their end."""
         step = _PROBE_BYTES
         while count > 0:
             start = max(0, count - step)
-            found = self.read(offset + start, count - start).rfind(b"\n")
-            if found >= 0:
-                return start + found + 1
-            count, step = start, min(8 * step, STEP_BYTES)
+            if found := last_line_end(self.read(offset + start, count - start)):
+                return start + found
+            count, step = start + bool(start), min(8 * step, STEP_BYTES)  # The byte after a return is seen again.
         return 0
 
     def check_unchanged(self) -> None:
@@ -114,6 +127,13 @@ class Content(ABC):
     @abstractmethod
     def progress(self) -> int:
         """How many of the file's stored bytes are behind it."""
+
+    def skip_nuls(self) -> None:
+        """Pass the hole that is left when a log is truncated under a writer that keeps its offset."""
+        step = 1
+        while (data := self.peek(step)).startswith(b"\0"):
+            self.skip(len(data) - len(data.lstrip(b"\0")))
+            step = min(64 * step, STEP_BYTES)
 
     def fork(self) -> "Content":
         """Return a second cursor at the same place, which another thread may use."""
@@ -211,39 +231,45 @@ class StreamedContent(Content):
         return part
 
 
-class GzipContent(StreamedContent):
-    """The text of a gzip file, which may have many members."""
+class CompressedContent(StreamedContent):
+    """The content of a compressed file, which may have many members or frames."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, codec: str) -> None:
         super().__init__(PlainContent(file))
+        self._codec = codec
 
     def _open(self, source: ContentReader) -> Any:
-        return pa.input_stream(source, compression="gzip", buffer_size=_GZIP_READ_BYTES)
+        if self._codec == "xz":
+            return lzma.LZMAFile(source)  # type: ignore[arg-type]
+        return pa.input_stream(source, compression=self._codec, buffer_size=_COMPRESSED_READ_BYTES)
 
     def _read(self, wanted: int) -> bytes:
         try:
             try:
                 return bytes(self._stream.read(wanted))
             except OSError:
-                if isinstance(self._stream, gzip.GzipFile):
+                if self._codec != "gzip" or isinstance(self._stream, gzip.GzipFile):
                     raise
             # Arrow refuses the zeros that tape archivers leave after a member. Python's slower reader takes them.
             self._stream = gzip.GzipFile(fileobj=self._input())
             self._stream.seek(self._made)
             return bytes(self._stream.read(wanted))
         except EOFError:
-            message = f'"{self.file.path}" is a truncated gzip file: it ends in the middle of its data.'
+            message = f'"{self.file.path}" is a truncated {self._codec} file: it ends in the middle of its data.'
             raise ConnectorError(message) from None
-        except (OSError, zlib.error) as error:
-            raise ConnectorError(f'"{self.file.path}" is a damaged gzip file: {error}.') from error
+        except (OSError, zlib.error, lzma.LZMAError) as error:
+            raise ConnectorError(f'"{self.file.path}" is a damaged {self._codec} file: {error}.') from error
 
 
-def is_gzip(file: File) -> bool:
-    return file.read(0, len(_GZIP_MAGIC)) == _GZIP_MAGIC
+def codec_of(file: File) -> str | None:
+    """Return how the file is compressed, which its first bytes say."""
+    magic = _MAGIC.match(file.read(0, _MAGIC_BYTES))
+    return magic.lastgroup if magic else None
 
 
 def open_content(file: File) -> Content:
-    return GzipContent(file) if is_gzip(file) else PlainContent(file)
+    codec = codec_of(file)
+    return CompressedContent(file, codec) if codec else PlainContent(file)
 
 
 def resume(content: Content, offset: int) -> None:
@@ -290,7 +316,7 @@ def open_text(file: File, encoding: str | None) -> Content:
         return content
     text = _RecodedContent(content.fork(), encoding) if encoding else content
     start = text.peek(_PROBE_BYTES) if encoding else start
-    if b"\n" not in start and b"\r" in start[:-1]:
+    if b"\n" not in start and b"\r" in start[:-1]:  # So the line ends in quoted cells become line feeds too.
         return _RecodedContent(content, encoding or "utf-8", returns_end_lines=True)
     return text
 

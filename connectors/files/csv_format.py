@@ -3,7 +3,7 @@
 import contextlib
 import csv
 import functools
-import itertools
+import io
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,23 +12,36 @@ from typing import Any
 import pyarrow as pa
 
 from streamgpu.columns.column import Kind, kind_of
-from streamgpu.connectors.files.content import STEP_BYTES, Content, File, check_encoding, open_text, resume
-from streamgpu.connectors.files.partition import (
+from streamgpu.connectors.files.content import (
+    STEP_BYTES,
+    Content,
+    File,
+    check_encoding,
+    last_line_end,
+    open_text,
+    resume,
+)
+from streamgpu.connectors.files.drift import FileLayout, pair_names
+from streamgpu.connectors.files.file_format import (
     INFERRED,
     SAMPLE_BYTES,
     SPELLING_BYTES,
     FileFormat,
     FileReader,
+    listed,
     origins,
-    sample_files,
+    sample_paths,
 )
+from streamgpu.connectors.files.hive import folder_values
+from streamgpu.connectors.files.lines import count_lines
+from streamgpu.connectors.files.remote import open_file
 from streamgpu.core.errors import GO_BACK, ConnectorError, suggest
 from streamgpu.core.masking import is_secret
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
 from streamgpu.formats.csv.convert import check_schema
-from streamgpu.formats.csv.decoder import CsvDecoder
-from streamgpu.formats.csv.dialect import Dialect, infer_column
+from streamgpu.formats.csv.decoder import QUOTING_ADVICE, CsvDecoder
+from streamgpu.formats.csv.dialect import Dialect, Readings, infer_column
 from streamgpu.formats.csv.header import (
     FileStart,
     find_delimiter,
@@ -44,7 +57,7 @@ from streamgpu.formats.csv.scan import (
     FAULT,
     LINE_FEED,
     LINES,
-    LONE_RETURN,
+    RETURN,
     STRAY_QUOTE,
     WELL_FORMED,
     CsvRecords,
@@ -58,6 +71,8 @@ _MAX_HEADER_BYTES = 1 << 20
 _LINE_END_BYTES = len(b"\r\n")
 _BYTES_PER_RECORD = 16
 """Bounds the scanner's output: a chunk of shorter records ends early."""
+_SURVEYED_FILES = 64
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 _INHERITED = ("header", "delimiter", "padded")
 
 _PAST_THE_END_BYTES = _LAST_LINE_BYTES = 4 << 10
@@ -71,6 +86,7 @@ class CsvChunk(Chunk):
     dialect: Dialect
     first_line: int
     records: CsvRecords
+    layout: FileLayout
     ends_file: bool = False
 
 
@@ -78,7 +94,8 @@ class CsvReader(FileReader):
     """A reader that cuts a CSV file into records. It is serial, since a newline's meaning depends on all before it.
 
     Its position is `offset` and `line`, with any `encoding` that was given, and `first_line` unless rows start on the
-    second. A followed file's has `header`, and `delimiter` and `padded` if they are not the usual.
+    second. A followed file's has `header`, and `delimiter` and `padded` if they are not the usual, and `nuls` if it
+    starts with so many NULs.
 
     After a last record that has no line end, `unended` has the same for its start, and whether it had all its cells.
     """
@@ -91,6 +108,7 @@ class CsvReader(FileReader):
         max_record_bytes: int,
         options: TextOptions,
         warned: set[str],
+        readings: Readings,
     ) -> None:
         """`names` are those that the header should have, if they are known."""
         self._content = open_text(file, options.encoding)
@@ -100,8 +118,14 @@ class CsvReader(FileReader):
         self._line = 1
         self._unended: dict[str, Any] | None = None
         self._inherited = {name: value for name, value in (position or {}).items() if name in _INHERITED}
+        self._nuls = self._skip_nuls((position or {}).get("nuls", 0))
         start = b"" if file.followed else self._content.peek(_START_BYTES)
-        self.dialect = Dialect(file.path, [], options.delimiter or ",", False, options, warned, start)
+        start = start if b'"' in start else b""
+        self.dialect = Dialect(
+            file.path, [], options.delimiter or ",", False, options, warned, start, readings=readings
+        )
+        self.layout = FileLayout()
+        self.quotes_names = False
         self._find_header()
         self._first_line = self._line
         if position is not None:
@@ -115,12 +139,12 @@ class CsvReader(FileReader):
         if records is None:
             self.done = True
             return None
-        chunk = CsvChunk(self.dialect, self._line, records)
+        chunk = CsvChunk(self.dialect, self._line, records, self.layout)
         start, words = content.offset, records.words
         self._pass(records)
         self.done = not content.peek(1)
         self._unended = None
-        if self.done and records.data.size == words[END, -1] and records.data[-1] != LINE_FEED:
+        if self.done and records.data.size == words[END, -1] and records.data[-1] not in (LINE_FEED, RETURN):
             offset, lines = (int(words[word, -2]) if words.shape[1] > 1 else 0 for word in (END, LINES))
             whole = bool(words[CELLS, -1] == len(header) and words[FAULT, -1] == WELL_FORMED)
             self._unended = {"offset": start + offset, "line": chunk.first_line + lines, "whole": whole}
@@ -131,6 +155,7 @@ class CsvReader(FileReader):
         position: dict[str, Any] = {"offset": self._content.offset, "line": self._line}
         dialect = self.dialect
         facts: dict[str, Any] = {"unended": self._unended, "encoding": self._options.encoding}
+        facts["nuls"] = self._content.file.followed and self._nuls
         if not self._content.file.followed:
             facts["first_line"] = dialect.header and self._first_line != 2 and self._first_line
         elif not dialect.header:
@@ -142,15 +167,24 @@ class CsvReader(FileReader):
     def progress(self) -> int:
         return self._content.progress()
 
+    def _skip_nuls(self, known: int) -> int:
+        """Return how many the file starts with. A follower would otherwise read them all again at each poll."""
+        start = self._content.offset
+        self._content.skip(known)
+        self._content.skip_nuls()
+        return self._content.offset - start
+
     def _peek_records(self, max_bytes: int) -> CsvRecords | None:
-        content, delimiter = self._content, self.dialect.delimiter
+        content, dialect = self._content, self.dialect
         if not (data := content.peek(max_bytes)):
             return None
         capacity = len(data) // _BYTES_PER_RECORD + _PROBE_BYTES
-        words = _scan(Scanner(delimiter), data, len(data) < max_bytes, content.file.growing, capacity)
+        words = _scan(
+            Scanner(dialect.delimiter, dialect.quoting), data, len(data) < max_bytes, content.file.growing, capacity
+        )
         if words.size:
             return CsvRecords(pa.py_buffer(data)[: words[END, -1]], words)
-        return _peek_record(content, delimiter, self._max_record_bytes)
+        return _peek_record(content, dialect, self._max_record_bytes)
 
     def _resume(self, position: dict[str, Any]) -> None:
         unended = position.get("unended")
@@ -159,8 +193,8 @@ class CsvReader(FileReader):
         if not unended:
             return
         added = self._content.peek(_LINE_END_BYTES)
-        if added.startswith((b"\n", b"\r\n")):
-            self._content.skip(added.index(b"\n") + 1)
+        if added.startswith((b"\n", b"\r")):
+            self._content.skip(1 + (added == b"\r\n"))
         elif not added:
             self._unended = unended
         elif not unended["whole"]:  # It was rejected, so it can be read again.
@@ -201,27 +235,31 @@ class CsvReader(FileReader):
             return
         skipped, dialect.delimiter = self._find_start()
         self._skip_lines(skipped)
-        record = _peek_record(content, dialect.delimiter, _MAX_HEADER_BYTES)
+        record = _peek_record(content, dialect, _MAX_HEADER_BYTES)
         if record is None:
             return
         if given == 0:
-            dialect.header = self._names or list(map(unnamed, range(record.words[CELLS, 0])))
+            names, count = list(self._names or []), record.words[CELLS, 0]
+            in_folders = pair_names(names, folder_values(dialect.path)) if count < len(names) else {}
+            dialect.header = [name for name in names if name not in in_folders] or list(map(unnamed, range(count)))
             return
         where = f"The header at {dialect.path}:{self._line}"
         self._pass(record)
-        if record.words[FAULT, 0] == LONE_RETURN:
-            raise ConnectorError(f"{where} has a carriage return in it. Lines must end with LF or CRLF.")
         if record.words[END, 0] > _MAX_HEADER_BYTES:
             raise ConnectorError(f"{where} is longer than {_MAX_HEADER_BYTES} bytes.")
         if record.words[FAULT, 0] == STRAY_QUOTE:
-            raise ConnectorError(f"{where} has a stray quote, if its delimiter= is {dialect.delimiter!r}.")
+            raise ConnectorError(
+                f"{where} has a stray quote, if its delimiter= is {dialect.delimiter!r}; {QUOTING_ADVICE}."
+            )
         try:
             text = record.data.to_pybytes().decode()
-            cells = next(csv.reader([text], delimiter=dialect.delimiter)) if text.strip() else []
+            quoting = csv.QUOTE_MINIMAL if dialect.quoting else csv.QUOTE_NONE
+            cells = next(csv.reader([text], delimiter=dialect.delimiter, quoting=quoting)) if text.strip() else []
         except UnicodeDecodeError as error:
             raise ConnectorError(f"{where} is not {self._options.encoding or 'UTF-8'}; {ENCODING_ADVICE}.") from error
         except csv.Error as error:
             raise ConnectorError(f"{where} cannot be read: {error}.") from error
+        self.quotes_names = dialect.quoting and text.startswith('"') and text.count('"') >= 2 * len(cells)
         dialect.padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
         if dialect.padded:
             cells = [re.sub(r'^ +"(.*)" *$', r"\1", cell) for cell in cells]
@@ -232,13 +270,17 @@ class CsvReader(FileReader):
         names = None if options.header == 0 else self._names
         titles = options.header is None and not self._content.file.followed
         # Its first line alone settles a clean file.
-        found = None if names is None else find_named(self._lines(_PROBE_BYTES)[:1], names, options.delimiter, False)
+        found = (
+            None
+            if names is None
+            else find_named(self._lines(_PROBE_BYTES)[:1], names, options.delimiter, False, len(set(names)))
+        )
         if found and not (options.decimal == "," and len(names or ()) == 1):
             return found
         lines = self._lines(_START_BYTES)
         delimiter = options.delimiter or (options.decimal == "," and lone_column(lines)) or None
         if names is not None:
-            found = find_named(lines, names, delimiter, titles)
+            found = find_named(lines, names, delimiter, titles, 1)
         elif titles:
             found = find_unnamed(lines, delimiter, where, self._line)
         return found or FileStart(0, delimiter or find_delimiter(lines, where))
@@ -246,24 +288,28 @@ class CsvReader(FileReader):
     def _lines(self, size: int) -> list[str]:
         """Return whole lines: about `size` bytes of them, or else one that may be a long header."""
         data = self._content.peek(size)
-        if len(data) == size and b"\n" not in data:
+        if len(data) == size and not last_line_end(data):
             data = self._content.peek(size := _MAX_HEADER_BYTES)
-        *lines, last = data.decode(errors="replace").split("\n")
-        return [line + "\n" for line in lines] + [last] * (len(data) < size or not lines)
+        if len(data) == size:
+            data = data[: last_line_end(data) or size]
+        if not self.dialect.quoting:
+            data = data.replace(b'"', b"'")
+        return io.StringIO(data.decode(errors="replace"), newline="").readlines()
 
     def _skip_lines(self, count: int) -> None:
         while count > 0 and (data := self._content.peek(_PROBE_BYTES)):
-            end = data.find(b"\n") + 1
-            self._content.skip(end or len(data))
+            whole = data if len(data) < _PROBE_BYTES else data[: last_line_end(data)]
+            end = line.end() if (line := _LINE.match(whole)) else 0
+            self._content.skip(end or len(data) - (len(data) == _PROBE_BYTES))  # Its last byte may be a return.
             self._line += bool(end)
             count -= bool(end)
 
     def _skip_blank_lines(self) -> bool:
         """Return whether anything is left."""
         while data := self._content.peek(_PROBE_BYTES):
-            if not (blank := data.rfind(b"\n", 0, len(data) - len(data.lstrip())) + 1):
+            if not (blank := last_line_end(data[: len(data) - len(data.lstrip()) + 1])):
                 return True
-            self._line += data.count(b"\n", 0, blank)
+            self._line += count_lines(data[:blank])
             self._content.skip(blank)
         return False
 
@@ -276,12 +322,12 @@ def _scan(scanner: Scanner, data: bytes | bytearray, at_end: bool, growing: bool
     return scanner.scan(pa.py_buffer(data), at_end, capacity)
 
 
-def _peek_record(content: Content, delimiter: str, max_record_bytes: int) -> CsvRecords | None:
+def _peek_record(content: Content, dialect: Dialect, max_record_bytes: int) -> CsvRecords | None:
     """Return the next record, however long, holding no more of it than shows that it is overlong.
 
     Return None if a growing file ends inside its quotes, unless it is overlong already.
     """
-    start, scanner, step = content.offset, Scanner(delimiter), _PROBE_BYTES
+    start, scanner, step = content.offset, Scanner(dialect.delimiter, dialect.quoting), _PROBE_BYTES
     waits = content.file.growing and content.file.size - start <= max_record_bytes
     passed, most = b"", max_record_bytes + _LINE_END_BYTES + 1
     while True:
@@ -302,16 +348,18 @@ class _CsvChunkDecoder(Decoder):
     name = "decode CSV"
     on_device = False
 
-    def __init__(self, decoder: CsvDecoder) -> None:
-        self._csv = decoder
+    def __init__(self, wanted: pa.Schema, inferred: bool, max_record_bytes: int) -> None:
+        self._wanted = wanted
+        self._settings = INFERRED if inferred else None, max_record_bytes
 
     def decode(self, chunk: CsvChunk, stream: DeviceStream) -> Decoded:
         if chunk.ends_file and _TOTALS.search(bytes(memoryview(chunk.records.data)[-_LAST_LINE_BYTES:])):
             chunk.dialect.warn("ends with what looks like a row of totals. It is read like any other, so filter it out")
-        rows = self._csv.decode(chunk.records, chunk.dialect, stream)
+        decoder = CsvDecoder(chunk.layout.stored(self._wanted), *self._settings)
+        rows = decoder.decode(chunk.records, chunk.dialect, stream, chunk.first_line)
         path, lines, first_line = chunk.dialect.path, rows.lines, chunk.first_line
         return Decoded(
-            rows.batch,
+            chunk.layout.restore(rows.batch, self._wanted, stream),
             rows.batch.rows,
             rows.payloads,
             lambda which, _: origins(path, lines[which] + first_line),
@@ -322,47 +370,69 @@ class _CsvChunkDecoder(Decoder):
 
 
 class CsvFileFormat(FileFormat):
-    """The CSV format: it infers columns, and checks each file's header against them."""
+    """The CSV format: it infers columns, and matches each file's header to them."""
 
     def __post_init__(self) -> None:
         check_schema(self.schema)
         self.header_lines = int(self.options.header != 0)
-        self._warned: set[str] = set()
+        self._shared = set[str](), Readings(self._survey)
 
     @staticmethod
     def infer(paths: Sequence[str], max_record_bytes: int, options: TextOptions) -> pa.Schema | None:
-        files = sample_files(paths)
-        names: list[str] | None = None
-        samples, warned = [], set[str]()
-        for file in files:
-            open_reader = functools.partial(CsvReader, file, None, names, max_record_bytes, options, warned)
-            reader = open_reader()
-            dialect = reader.dialect
+        paths, shared = sample_paths(paths), (set[str](), Readings())
+        samples: dict[str, list[tuple[Dialect, pa.Array]]] = {}
+        for path in paths:
+            names = list(samples) or None
+            open_reader = functools.partial(CsvReader, open_file(path), None, names, max_record_bytes, options, *shared)
+            dialect = open_reader().dialect
             if not dialect.header:
                 continue
+            if names:
+                _check_header(path, dialect.header, names)
             dialect.sample = functools.partial(_sample, open_reader, dialect.header, SPELLING_BYTES, max_record_bytes)
-            cells = _sample(open_reader, dialect.header, SAMPLE_BYTES // len(files), max_record_bytes)
-            if names is None:  # A column with no name and no values is a delimiter at the end of each line.
-                names = [name for name in cells if options.header == 0 or not _is_spare(name, dialect.header, cells)]
-            _check_header(file.path, dialect.header, names, inferred=True)
-            samples.append((dialect, cells))
-        if not names:
-            return None
-        return pa.schema({name: infer_column(name, [(each, cells[name]) for each, cells in samples]) for name in names})
+            cells = _sample(open_reader, dialect.header, SAMPLE_BYTES // len(paths), max_record_bytes)
+            for name in cells:  # A column with no name and no values is a delimiter at the end of each line.
+                if options.header == 0 or not _is_spare(name, dialect.header, cells):
+                    samples.setdefault(name, []).append((dialect, cells[name]))
+        return pa.schema({name: infer_column(name, each) for name, each in samples.items()}) if samples else None
+
+    def columns_of(self, file: File) -> pa.Schema | None:
+        return self._columns(self._open(file, None).dialect.header) or None
 
     def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> FileReader:
-        names, limit = self.schema.names, self.max_record_bytes
-        reader = CsvReader(file, position, names, limit, self.options, self._warned)
-        if reader.dialect.header:
-            _check_header(file.path, reader.dialect.header, names, self.inferred)
-        if not file.followed:  # What its start shows would depend on when that was looked at.
-            again = functools.partial(CsvReader, file, None, names, limit, self.options, self._warned)
-            typed = [field.name for field in self.schema if self.inferred or kind_of(field.type) is not Kind.STRING]
-            reader.dialect.sample = functools.partial(_sample, again, typed, SPELLING_BYTES, limit)
+        reader = self._open(file, position)
+        if header := reader.dialect.header:
+            _check_header(file.path, header, self.schema.names)
+            reader.layout = self.layout(file.path, self._columns(header))
         return reader
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
-        return _CsvChunkDecoder(CsvDecoder(wanted, INFERRED if self.inferred else None, self.max_record_bytes))
+        return _CsvChunkDecoder(wanted, self.inferred, self.max_record_bytes)
+
+    def _columns(self, header: Sequence[str]) -> pa.Schema:
+        known = set(self.schema.names)
+        return pa.schema((name, pa.null()) for at, name in enumerate(header) if name in known or name != unnamed(at))
+
+    def _open(self, file: File, position: dict[str, Any] | None) -> CsvReader:
+        settings = self.schema.names, self.max_record_bytes, self.options, *self._shared
+        reader = CsvReader(file, position, *settings)
+        dialect = reader.dialect
+        # R and FileSink quote all text, names too, so there a bare NA is no text.
+        dialect.keeps_na = self.inferred and self.options.null_values is None and not reader.quotes_names
+        if not file.followed:  # What its start shows would depend on when that was looked at.
+            again, header = functools.partial(CsvReader, file, None, *settings), set(dialect.header)
+            typed = [field.name for field in self.schema if self.inferred or kind_of(field.type) is not Kind.STRING]
+            typed = [name for name in typed if name in header]
+            dialect.sample = functools.partial(_sample, again, typed, SPELLING_BYTES, self.max_record_bytes)
+        return reader
+
+    def _survey(self) -> None:
+        paths = [] if self.following else sample_paths(self.inputs(), _SURVEYED_FILES)
+        for path in paths if len(paths) > 1 else ():
+            dialect = self._open(open_file(path), None).dialect
+            dialect.sample = functools.cache(dialect.sample)
+            for name, cells in dialect.sample().items():
+                dialect.note_reading(self.schema.field(name), cells)
 
 
 def _sample(
@@ -380,20 +450,10 @@ def _is_spare(name: str, header: Sequence[str], cells: dict[str, pa.Array]) -> b
     return name == unnamed(header.index(name)) and cells[name].null_count == len(cells[name])
 
 
-def _check_header(path: str, header: Sequence[str], names: list[str], inferred: bool) -> None:
-    known = set(names)
-    found = {name for place, name in enumerate(header) if name in known or name != unnamed(place)}
-    shown = ", ".join(f'"{name[:60]}"' for name in header[:40]) + (", ..." if len(header) > 40 else "")
-    if inferred and found != known:
-        odd = next(name for name in [*names, *header] if (name in found) != (name in known))
+def _check_header(path: str, header: Sequence[str], names: Sequence[str]) -> None:
+    """A file with none of the columns is more likely to be misread than to have lost them all."""
+    if names and set(names).isdisjoint(header):
         raise ConnectorError(
-            f'"{path}" {"has" if odd in found else "lacks"} column "{odd}", unlike the file that the schema was '
-            f"inferred from. Its header is {shown}. Give schema= with the columns that all the files have."
+            f'"{path}" has no column "{names[0]}". {suggest(names[0], header)}{listed(header)} If that is not its '
+            "header, give header= with its line or False, or delimiter=."
         )
-    for name in names:
-        if name not in found:
-            way = "" if found & known else " If that is not it, give header= with its line or False, or delimiter=."
-            raise ConnectorError(f'"{path}" has no column "{name}". {suggest(name, header)}Its header is {shown}.{way}')
-    for name, twin in itertools.pairwise(sorted(header)):
-        if name == twin and name in known:
-            raise ConnectorError(f'"{path}" has more than one column named "{name}". Its header is {shown}.')

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.connectors.files.paths import is_uri
 from streamgpu.core.errors import DataError, suggest
 from streamgpu.core.location import mistake
 
@@ -32,7 +33,7 @@ def folder_name(column: str, value: str | None) -> str:
 def folder_values(path: str) -> dict[str, str | None]:
     """Return those of the run of such folders that a file is directly in."""
     pairs = []
-    for folder in reversed(os.path.dirname(os.path.abspath(path)).split(os.sep)):
+    for folder in reversed(os.path.dirname(path if is_uri(path) else os.path.abspath(path)).split(os.sep)):
         column, equals, text = folder.partition("=")
         if not (column and equals):
             break
@@ -41,11 +42,11 @@ def folder_values(path: str) -> dict[str, str | None]:
 
 
 def infer_folder_columns(paths: Sequence[str]) -> dict[str, pa.DataType]:
-    """Return the columns that every file's folders give. One is text unless a type spells all its values just so."""
+    """Return the columns that the files' folders give. One is text unless a type spells all its values just so."""
     folders = [folder_values(path) for path in {os.path.dirname(path): path for path in paths}.values()]
     columns = {}
-    for name in (name for name in folders[0] if all(name in each for each in folders)):
-        texts = pa.array([each[name] for each in folders], pa.string())
+    for name in (name for each in folders for name in each if name not in columns):
+        texts = pa.array([each.get(name) for each in folders], pa.string())
         columns[name] = next((type for type in _TYPES if _spells(type, texts)), pa.string())
     return columns
 

@@ -1,59 +1,48 @@
-"""JSON lines. A poll only finds where a chunk ends, so one plain file is read and decoded on every core."""
+"""JSON lines, and JSON whose records span lines."""
 
+import contextlib
 import ctypes
 import functools
 import json
 import logging
-import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamgpu.connectors.files.content import (
-    STEP_BYTES,
-    Content,
-    ContentReader,
-    File,
-    PlainContent,
-    StreamedContent,
-    check_encoding,
-    open_text,
-    resume,
-)
-from streamgpu.connectors.files.partition import (
+from streamgpu.connectors.files.content import Content, ContentReader, File, StreamedContent, last_line_end
+from streamgpu.connectors.files.drift import FileLayout, compare
+from streamgpu.connectors.files.file_format import (
     INFERRED,
     SAMPLE_BYTES,
     SPELLING_BYTES,
     FileFormat,
     FileReader,
-    origins,
-    sample_files,
+    sample_paths,
 )
+from streamgpu.connectors.files.hive import folder_values
+from streamgpu.connectors.files.lines import LineChunk, LineReader, LineText, shortened, take_lines
+from streamgpu.connectors.files.remote import look_at_each
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import DeviceStream
-from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
+from streamgpu.formats.base import Decoded, Decoder
 from streamgpu.formats.csv.header import folded
 from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
 from streamgpu.formats.json.infer import infer_schema, unknown_key
 from streamgpu.formats.json.reframe import PROBE_BYTES, Reframer, spans_lines
 from streamgpu.formats.json.respell import Respelling, advised, as_meant, has_only_quoted_numbers
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
-from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
 from streamgpu.kernels.kernel import Kernel
 
 _FIRST_LINE_BYTES = 4 << 10
-
-_PROBE_BYTES = 4 << 10
-_DENSITY_BYTES = 1 << 10
-_CELLS_PER_BYTE = 2
-_SHORTEST_LINE_BYTES = len(b"0\n")
-_NEWLINE = ord("\n")
+_KEYS_BYTES = 16 << 10
+"""How much of a file may show how its keys are spelt."""
 _SAMPLE_LINES = 10_000
-_LINE_END_BYTES = len(b"\r\n")
+_LEAST_SAMPLE_LINES = 32
+_MOST_DECODERS = 64
+_NEXT_RECORD = re.compile(r"[ \t\0]*(?=\{)")
 _log = logging.getLogger("streamgpu")
 
 
@@ -75,54 +64,42 @@ class _ReframedContent(StreamedContent):
                 return lines
 
 
-class JsonText:
+class JsonText(LineText):
     """A JSON file as the lines that the decoder takes, however the file was laid out and spelt.
 
-    A followed file's start is not looked at, since what that showed would depend on the moment.
+    Only a followed file's first line is looked at, since what more showed would depend on the moment.
     """
 
     def __init__(self, file: File, position: dict[str, Any], schema: pa.Schema, options: TextOptions) -> None:
-        self.file = file
+        super().__init__(file, position, options.encoding)
         self._schema = schema
         self._options = options
-        check_encoding(file, position, options.encoding)
-        self._start = open_text(file, options.encoding)
         self.reframed: bool = position.get("reframed", False) if position["offset"] else self._spans_lines()
         """Whether its lines are made here, one for each record. A position's offset is then in those."""
+        self.unit = "record " * self.reframed
 
     def open(self) -> Content:
-        return _ReframedContent(self._start.fork()) if self.reframed else self._start.fork()
+        return _ReframedContent(super().open()) if self.reframed else super().open()
 
     def position(self) -> dict[str, Any]:
-        facts = {"reframed": self.reframed, "encoding": self._options.encoding}
-        return {name: fact for name, fact in facts.items() if fact}
+        return ({"reframed": True} if self.reframed else {}) | super().position()
+
+    def settled_bytes(self, line: bytes, added: bytes, offset: int) -> int:
+        """Half a record was rejected, so it is read again. Whole records before it are not."""
+        return len(line) if not added.strip() or _is_closed(line) else _whole_records_size(line)
 
     @functools.cached_property
     def respelling(self) -> Respelling:
         sample = b"" if self.file.followed else bytes(self.open().peek(SPELLING_BYTES))
-        return Respelling(self._schema, self._options, sample)
+        return Respelling(FileLayout(self.layout.spellings).stored(self._schema), self._options, sample)
 
-    def check_keys(self, lines: bytes | bytearray) -> None:
-        """A missing key is a null, so the first `lines` are all that can show that a whole file would be nulls."""
-        try:
-            record = json.loads(lines.lstrip().partition(b"\n")[0])
-        except (ValueError, RecursionError):  # The decoder rejects it.
-            return
-        if not isinstance(record, dict) or not (missing := [name for name in self._schema.names if name not in record]):
-            return
-        others = {folded(key): key for key in record if key not in self._schema.names}
-        for name in missing:
-            if (key := others.get(folded(name))) and json.dumps(name, ensure_ascii=False).encode() not in lines:
-                raise ConnectorError(
-                    f'"{self.file.path}" has the key "{key}" where the schema has "{name}", which would be null. '
-                    "Spell it in schema= as the file does."
-                )
-        for key, value in record.items() if len(missing) == len(self._schema) else ():
-            if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & missing:
-                raise ConnectorError(
-                    f'"{self.file.path}" has its records in an array under the key "{key}". Save that array alone, or '
-                    f'give a schema= in which "{key}" is a list of structs.'
-                )
+    def head(self, size: int, max_record_bytes: int) -> bytes:
+        """Return the lines that show how its keys are spelt, about `size` bytes of them."""
+        if not self.file.followed:
+            return bytes(take_lines(self.open(), size, max_record_bytes))
+        start = self.open().peek(_FIRST_LINE_BYTES)
+        start = start if last_line_end(start) else self.open().peek(_KEYS_BYTES)
+        return b"".join(start.lstrip().splitlines()[:1])
 
     def _spans_lines(self) -> bool:
         if self.file.followed:
@@ -133,120 +110,6 @@ class JsonText:
         return spans_lines(bytes(self._start.peek(PROBE_BYTES)))
 
 
-class _LineNumbers:
-    """The line counts of a partition's files, which turn a row's place in the partition into a line of its file.
-
-    Lines are only counted as they are decoded. By the time that an origin is asked for, all earlier chunks have been.
-    """
-
-    def __init__(self, text: JsonText, resumed_at: int, previous: "_LineNumbers | None") -> None:
-        self._text = text
-        self._resumed_at = resumed_at
-        self._lines_by_file: list[int] = previous._lines_by_file if previous else []
-        self._index = len(self._lines_by_file)
-        self._lines_by_file.append(0)
-        self._lock = threading.Lock()
-
-    def add(self, lines: int) -> None:
-        with self._lock:
-            self._lines_by_file[self._index] += lines
-
-    def origins(self, rows: Rows, lines_before: int) -> pa.Array:
-        return origins(self._text.file.path, rows + (lines_before + self._first_line), "record " * self._text.reframed)
-
-    @functools.cached_property
-    def _first_line(self) -> int:
-        line = 1 - sum(self._lines_by_file[: self._index])
-        if self._resumed_at:  # Counted only now, so that resuming does not read the file's start again.
-            content = self._text.open()
-            while data := content.peek(min(STEP_BYTES, self._resumed_at - content.offset)):
-                line += data.count(b"\n")
-                content.skip(len(data))
-        return line
-
-
-@dataclass(frozen=True, slots=True)
-class _KnownLines:
-    """The line numbers of one chunk of a followed file, whose earlier lines may be gone when an origin is asked for."""
-
-    file: File
-    first_line: int
-
-    def add(self, lines: int) -> None:
-        pass
-
-    def origins(self, rows: Rows, lines_before: int) -> pa.Array:
-        return origins(self.file.path, rows + self.first_line)
-
-
-@dataclass(slots=True)
-class _JsonChunk(Chunk):
-    """A byte range of whole JSON lines, which is usually not read until it is decoded."""
-
-    text: JsonText
-    numbers: _LineNumbers | _KnownLines
-    offset: int
-    size: int
-    data: bytes | bytearray | None = None
-    """The text, if framing had to read it."""
-
-
-class _JsonReader(FileReader):
-    """A reader that cuts a JSON file into chunks of lines.
-
-    Its position is `offset`, with `line` if the file is followed, and what `JsonText` adds.
-    """
-
-    def __init__(
-        self, file: File, position: dict[str, Any], previous: "_JsonReader | None", file_format: "JsonFileFormat"
-    ) -> None:
-        self._max_record_bytes = file_format.max_record_bytes
-        self._columns = file_format.columns
-        self._text = JsonText(file, position, file_format.schema, file_format.options)
-        if not (position["offset"] or file.followed or file_format.inferred):
-            self._text.check_keys(_take_lines(self._text.open(), _PROBE_BYTES, self._max_record_bytes))
-        self._content = _resumed(self._text.open(), position["offset"], self._max_record_bytes)
-        resumed_at = position["offset"] and self._content.offset
-        self._numbers: _LineNumbers = _LineNumbers(self._text, resumed_at, previous._numbers if previous else None)
-        self._line: int = position.get("line", 1)
-
-    def next(self, max_bytes: int) -> _JsonChunk | None:
-        content = self._content
-        file, offset, data = content.file, content.offset, None
-        max_bytes = self._fewer_if_dense(max_bytes)
-        if isinstance(content, PlainContent) and not file.followed and (size := _probe(content, max_bytes)):
-            content.skip(size)
-            self.done = content.offset == file.size
-        else:
-            data = _take_lines(content, max_bytes, self._max_record_bytes)
-            size = len(data)
-            self.done = not content.peek(1)
-        if not size:
-            return None
-        if data is None or not file.followed:
-            return _JsonChunk(self._text, self._numbers, offset, size, data)
-        chunk = _JsonChunk(self._text, _KnownLines(file, self._line), offset, size, data)
-        cut_short = content.offset - offset > size
-        self._line += 1 if cut_short else int(np.count_nonzero(np.frombuffer(data, np.uint8) == _NEWLINE))
-        return chunk
-
-    def position(self) -> dict[str, Any]:
-        line = {"line": self._line} if self._content.file.followed else {}
-        return {"offset": self._content.offset} | line | self._text.position()
-
-    def progress(self) -> int:
-        return self._content.progress()
-
-    def _fewer_if_dense(self, max_bytes: int) -> int:
-        """Each line takes a cell in every column, so a chunk of lines far shorter than a row must be a small one."""
-        if self._columns <= _CELLS_PER_BYTE * _SHORTEST_LINE_BYTES or max_bytes <= _PROBE_BYTES:
-            return max_bytes
-        sample = self._content.peek(_DENSITY_BYTES)
-        cells = sample.count(b"\n") * self._columns
-        allowed = len(sample) * _CELLS_PER_BYTE
-        return max_bytes if cells <= allowed else max(_PROBE_BYTES, max_bytes * allowed // cells)
-
-
 class _JsonChunkDecoder(Decoder):
     """The decoder of JSON chunks. It decodes a chunk again, respelt, if the chunk has bad records."""
 
@@ -254,35 +117,36 @@ class _JsonChunkDecoder(Decoder):
     on_device = True
 
     def __init__(self, wanted: pa.Schema, file_format: "JsonFileFormat") -> None:
-        self._json = JsonDecoder(wanted, max_record_bytes=file_format.max_record_bytes, inferred=file_format.inferred)
+        self._wanted = wanted
         self._file_format = file_format
+        self._decoders: dict[object, JsonDecoder] = {}
+        self._plain = self._decoder(FileLayout())
 
     def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
-        return self._json.kernels(on_gpu)
+        return self._plain.kernels(on_gpu)
 
-    def decode(self, chunk: _JsonChunk, stream: DeviceStream) -> Decoded:
-        numbers, size = chunk.numbers, chunk.size
-        data = stream.staging(size + PADDING)
-        if chunk.data is None:
-            chunk.text.file.read_into(data, chunk.offset, size)
-        else:
-            ctypes.memmove(data.address, pa.py_buffer(chunk.data).address, size)
-        self._file_format.look_for_new_key(chunk.text.file.path, data.slice(0, size))
-        rows = self._json.decode_lines(data, size, stream)
-        payloads = functools.partial(_shortened, rows.payloads, self._file_format.max_record_bytes)
-        if len(rows.bad_rows) and (respelling := chunk.text.respelling):  # So a clean file pays nothing for it.
-            text = respelling.apply(ctypes.string_at(data.address, size))
-            again = stream.staging(text.size + PADDING)
-            ctypes.memmove(again.address, text.address, text.size)
-            rows = self._json.decode_lines(again, text.size, stream)
+    def decode(self, chunk: LineChunk, stream: DeviceStream) -> Decoded:
+        text, numbers, size = cast(JsonText, chunk.text), chunk.numbers, chunk.size
+        decoder, data = self._decoder(text.layout), chunk.stage(stream)
+        rows = decoder.decode_lines(data, size, stream)
+        payloads = functools.partial(shortened, rows.payloads, self._file_format.max_record_bytes)
+        if len(rows.bad_rows) and (respelling := text.respelling):  # So a clean file pays nothing for it.
+            respelt = respelling.apply(ctypes.string_at(data.address, size))
+            again = stream.staging(respelt.size + PADDING)
+            ctypes.memmove(again.address, respelt.address, respelt.size)
+            rows = decoder.decode_lines(again, respelt.size, stream)
         reasons, kept = None if rows.reasons is None else advised(rows.reasons), rows.lines
-        lines = rows.batch.rows + rows.left_out
+        lines, records = rows.batch.rows + rows.left_out, rows.batch.rows - rows.empty
         numbers.add(lines)
         if self._file_format.inferred and reasons is not None:
             reasons = _blame_sample(reasons)
+        last = data[max(0, size - _FIRST_LINE_BYTES) : size].to_pybytes().rstrip().rpartition(b"\n")[2]
+        known = self._file_format.inferred and FileLayout(text.layout.spellings).stored(self._file_format.schema)
+        if known and (key := unknown_key(last, known)):
+            self._file_format.census.note_unread(text.file.path, key)
         return Decoded(
-            rows.batch,
-            rows.batch.rows - rows.empty,
+            text.layout.restore(rows.batch, self._wanted, stream),
+            records,
             payloads,
             lambda which, before: numbers.origins(which if kept is None else kept[which], before),
             lines,
@@ -290,47 +154,163 @@ class _JsonChunkDecoder(Decoder):
             reasons=reasons,
         )
 
+    def _decoder(self, layout: FileLayout) -> JsonDecoder:
+        key, given = (*layout.spellings.items(), *layout.constants), self._file_format
+        if key not in self._decoders:
+            if len(self._decoders) >= _MOST_DECODERS:
+                self._decoders.clear()
+            self._decoders[key] = JsonDecoder(
+                layout.stored(self._wanted), max_record_bytes=given.max_record_bytes, inferred=given.inferred
+            )
+        return self._decoders[key]
+
 
 class JsonFileFormat(FileFormat):
-    """The JSON format: it infers columns, and warns of keys that the sample lacked."""
+    """The JSON format: it infers columns, and finds how each file spells their keys."""
 
     def __post_init__(self) -> None:
         check_schema(self.schema)
         self.columns = _leaves(pa.struct(self.schema))
-        self._may_warn = self.inferred
+        names = {name for siblings in _siblings(pa.struct(self.schema)) for name in siblings}
+        self._keys = {_as_key(name): folded(name) for name in names}
 
     @staticmethod
     def infer(paths: Sequence[str], max_record_bytes: int, options: TextOptions) -> pa.Schema | None:
-        files = sample_files(paths)
-        lines: list[bytes] = []
-        for file in files:
+        paths = sample_paths(paths)
+
+        def sample(file: File) -> bytes:
             content = JsonText(file, {"offset": 0}, pa.schema([]), options).open()
-            lines += _sample(content, _SAMPLE_LINES // len(files), SAMPLE_BYTES // len(files), max_record_bytes)
-        if not lines:
+            most_lines = max(_SAMPLE_LINES // len(paths), _LEAST_SAMPLE_LINES)
+            return b"\n".join(_sample(content, most_lines, SAMPLE_BYTES // len(paths), max_record_bytes))
+
+        samples = list(filter(None, look_at_each(sample, paths)))
+        if not samples:
             return None
         try:
-            schema = infer_schema(lines, functools.partial(as_meant, options=options))
+            while True:
+                schema = infer_schema(b"\n".join(samples).split(b"\n"), functools.partial(as_meant, options=options))
+                if (respelt := _with_one_spelling(samples, schema)) == samples:
+                    break
+                samples = respelt
         except ConnectorError as error:
-            advice = "" if _is_utf8(lines[0]) else f" Its text is not UTF-8: {ENCODING_ADVICE}."
-            others = " and the other files" if len(files) > 1 else ""
-            raise ConnectorError(f'In "{files[0].path}"{others}, {error}{advice}') from None
-        if options.quoted_numbers is None and has_only_quoted_numbers(b"\n".join(lines)):
-            _log.warning('The numbers in "%s" are quoted, so are text unless quoted_numbers=True.', files[0].path)
+            advice = "" if _is_utf8(samples[0].partition(b"\n")[0]) else f" Its text is not UTF-8: {ENCODING_ADVICE}."
+            others = " and the other files" if len(paths) > 1 else ""
+            raise ConnectorError(f'In "{paths[0]}"{others}, {error}{advice}') from None
+        if options.quoted_numbers is None and has_only_quoted_numbers(b"\n".join(samples)):
+            _log.warning('The numbers in "%s" are quoted, so are text unless quoted_numbers=True.', paths[0])
         return schema
 
     def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> FileReader:
-        return _JsonReader(file, position or {"offset": 0}, previous, self)
+        position = position or {"offset": 0}
+        text = JsonText(file, position, self.schema, self.options)
+        head = text.head(_FIRST_LINE_BYTES, self.max_record_bytes)
+        if not (file.followed or all(key in head for key in self._keys)):
+            head = text.head(_KEYS_BYTES, self.max_record_bytes)
+        text.layout = self._layout_of(file.path, head)
+        return LineReader(text, position, previous, self.max_record_bytes, self.columns)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
         return _JsonChunkDecoder(wanted, self)
 
-    def look_for_new_key(self, path: str, lines: pa.Buffer) -> None:
-        """Warn once of a key that the sample lacked. Only a chunk's last line is tried, so that it costs nothing."""
-        if self._may_warn:
-            last = lines[-_PROBE_BYTES:].to_pybytes().rstrip().rpartition(b"\n")[2]
-            if key := unknown_key(last, self.schema):
-                self._may_warn = False
-                _log.warning('"%s" has the key %r, which is not read%s.', path, key[:100], INFERRED)
+    def finished_size(self, file: File, start: int) -> int:
+        """A last record that is closed needs no line end: nothing that follows can be part of it."""
+        size = super().finished_size(file, start)
+        if 0 < file.size - size <= self.max_record_bytes and _is_closed(file.read(size, file.size - size)):
+            return file.size - (file.read(file.size - 1, 1) == b"\r")
+        return size
+
+    def _layout_of(self, path: str, head: bytes) -> FileLayout:
+        """The records are parsed only if they may spell a key in another way, lack them all, or be in a partition."""
+        unseen = [name for key, name in self._keys.items() if key not in head]
+        text = head.decode(errors="replace").casefold() if unseen else ""
+        is_wrapped = b"[" in head and not (self.inferred or self.following)
+        if not (any(name in text for name in unseen) or is_wrapped or folder_values(path)):
+            return FileLayout()
+        records = list(_records(head if unseen else head.lstrip().partition(b"\n")[0]))
+        try:
+            spellings, missing = compare(pa.struct(self.schema), _keys_of(records, pa.struct(self.schema)))
+        except UnicodeEncodeError:  # A key has half a surrogate pair.
+            spellings, missing = {}, []
+        lacking = [each[0] for each in missing if len(each) == 1]
+        for key, value in records[0].items() if is_wrapped and records and len(lacking) == len(self.schema) else ():
+            if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].keys() & lacking:
+                raise ConnectorError(
+                    f'"{path}" has its records in an array under the key "{key}". Save that array alone, or '
+                    f'give a schema= in which "{key}" is a list of structs.'
+                )
+        return FileLayout(spellings, self.folder_constants(path, lacking if records else self.schema.names))
+
+
+def _records(lines: bytes) -> Iterator[dict[str, Any]]:
+    """Yield the first record of each line that has one. The decoder rejects the others."""
+    decoder = json.JSONDecoder()
+    for line in lines.splitlines():
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(record := decoder.raw_decode(line.decode().lstrip(" \t\0"))[0], dict):
+                yield record
+
+
+def _keys_of(values: list[Any], guide: pa.DataType) -> pa.DataType:
+    """Return the keys that some values have, as a struct, wherever `guide` has a struct."""
+    if pa.types.is_map(guide):
+        return _keys_of(
+            [each for value in values if isinstance(value, dict) for each in value.values()], guide.item_type
+        )
+    if not pa.types.is_struct(guide):
+        within = [each for value in values if isinstance(value, list) for each in value] if guide.num_fields else []
+        return _keys_of(within, guide.value_type) if within else pa.null()
+    members: dict[str, list[Any]] = {}
+    for value in values:
+        for key, member in value.items() if isinstance(value, dict) else ():
+            members.setdefault(key, []).append(member)
+    guides = {folded(field.name): field.type for field in guide}
+    return pa.struct({key: _keys_of(each, guides.get(folded(key), pa.null())) for key, each in members.items()})
+
+
+def _siblings(type: pa.DataType) -> Iterator[list[str]]:
+    """Yield the names of each struct's fields, at every depth."""
+    if pa.types.is_struct(type):
+        yield type.names
+    for index in range(type.num_fields):
+        yield from _siblings(type.field(index).type)
+
+
+def _as_key(name: str) -> bytes:
+    return json.dumps(name, ensure_ascii=False).encode()
+
+
+def _with_one_spelling(samples: list[bytes], schema: pa.Schema) -> list[bytes]:
+    """Two keys that differ only in case or spacing are one, unless some file's sample has both."""
+    for names in _siblings(pa.struct(schema)):
+        firsts: dict[str, str] = {}
+        for name in names:
+            if (first := firsts.setdefault(folded(name), name)) != name:
+                old, new = (re.compile(re.escape(_as_key(each)) + rb"\s*:") for each in (name, first))
+                if not any(old.search(sample) and new.search(sample) for sample in samples):
+                    samples = [(_as_key(first) + b":").join(old.split(sample)) for sample in samples]
+    return samples
+
+
+def _is_closed(line: bytes | bytearray) -> bool:
+    """Whether a line has nothing but whole objects."""
+    line = line.strip(b" \t\r\0")
+    if not (line.startswith(b"{") and line.endswith(b"}")):
+        return False
+    try:
+        (reframer := Reframer()).convert(line)
+        reframer.convert(b"")
+    except ValueError:
+        return False
+    return True
+
+
+def _whole_records_size(line: bytes) -> int:
+    """Return where the last record starts, in a line that may have several."""
+    text, decoder, start = line.decode("latin-1"), json.JSONDecoder(), 0
+    with contextlib.suppress(ValueError, RecursionError):
+        while following := _NEXT_RECORD.match(text, decoder.raw_decode(text, start)[1]):
+            start = following.end()
+    return start
 
 
 def _is_utf8(line: bytes) -> bool:
@@ -341,65 +321,14 @@ def _leaves(type: pa.DataType) -> int:
     return sum(_leaves(field.type) for field in type) if pa.types.is_struct(type) else 1
 
 
-def _resumed(content: Content, offset: int, max_record_bytes: int) -> Content:
-    """Return a cursor at `offset`, or at the start of its line if that was read half written and has been continued.
-
-    That cannot repeat a row: of a line and a longer one that starts with it, only one can be a well-formed record.
-    """
-    if offset <= content.offset:
-        return content
-    resume(content, max(content.offset, offset - max_record_bytes - _LINE_END_BYTES - 1))
-    earlier = content.offset
-    resume(content, offset - 1)
-    around = content.peek(_PROBE_BYTES)
-    resume(content, offset)
-    if not around.partition(b"\n")[0][1:].strip():
-        return content
-    content.offset = earlier
-    content.skip(content.peek(offset - earlier).rfind(b"\n") + 1)
-    return content
-
-
-def _probe(content: PlainContent, max_bytes: int) -> int:
-    """Return the size of the whole lines among the next `max_bytes`, having read only their end."""
-    left = content.file.size - content.offset
-    return left if left <= max_bytes else content.file.whole_lines(content.offset, max_bytes)
-
-
-def _take_lines(content: Content, max_bytes: int, max_record_bytes: int) -> bytes | bytearray:
-    """Return whole lines, at least one. Of an overlong one, return just enough for the decoder to reject it."""
-    data = content.peek(max_bytes)
-    size = len(data) if len(data) < max_bytes else data.rfind(b"\n") + 1
-    if size:
-        content.skip(size)
-        return data[:size]
-    line, step = bytearray(), _PROBE_BYTES
-    while data := content.peek(step):
-        end = data.find(b"\n") + 1
-        size = end or len(data)
-        line += data[: min(size, max_record_bytes + _LINE_END_BYTES - len(line))]
-        content.skip(size)
-        if end:
-            break
-        step = min(8 * step, STEP_BYTES)
-    return line
-
-
 def _sample(content: Content, max_lines: int, max_bytes: int, max_record_bytes: int) -> list[bytes]:
     lines: list[bytes] = []
-    while len(lines) < max_lines and max_bytes > 0 and (data := _take_lines(content, 1 << 16, max_record_bytes)):
-        split = (line.removesuffix(b"\r") for line in bytes(data).split(b"\n"))
-        found = [line for line in split if line.strip() and len(line) <= max_record_bytes]
+    step = min(_KEYS_BYTES, max_bytes)
+    while len(lines) < max_lines and max_bytes > 0 and (data := take_lines(content, step, max_record_bytes)):
+        found = [line for line in bytes(data).splitlines() if line.strip() and len(line) <= max_record_bytes]
         lines += found
         max_bytes -= sum(map(len, found))
     return lines
-
-
-def _shortened(payloads: Callable[[Rows], pa.Array], max_record_bytes: int, rows: Rows) -> pa.Array:
-    """Cut overlong records to one length, since how much was read of them depends on where chunks fell."""
-    whole = payloads(rows)
-    starts = pc.binary_slice(whole, 0, min(OVERLONG_PAYLOAD_BYTES, max_record_bytes))
-    return pc.if_else(pc.greater(pc.binary_length(whole), max_record_bytes), starts, whole)
 
 
 def _blame_sample(reasons: pa.Array) -> pa.Array:

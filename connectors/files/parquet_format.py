@@ -14,12 +14,13 @@ from streamgpu.columns.column import ArrowColumn, Column
 from streamgpu.columns.sizes import ceiling_bytes
 from streamgpu.columns.types import leaves, plain_schema
 from streamgpu.connectors.files.content import File
-from streamgpu.connectors.files.hive import folder_values, infer_folder_columns
-from streamgpu.connectors.files.partition import FileFormat, FileReader, origins, sample_files
+from streamgpu.connectors.files.drift import FileLayout, check_widens
+from streamgpu.connectors.files.file_format import INFERRED, FileFormat, FileReader, origins, union_of_files
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.arrow import rows_as_json
 from streamgpu.formats.base import Chunk, Decoded, Decoder
+from streamgpu.formats.csv.header import distinct
 from streamgpu.formats.options import TextOptions
 from streamgpu.formats.parquet.reader import INT96_UNIT, RowGroups, arrange, fields_mismatch
 from streamgpu.formats.rejects import Rejects, cast_each
@@ -40,19 +41,17 @@ class _ParquetChunk(Chunk):
     number: int
     first_row: int
     rows: int
-    from_folders: dict[str, pa.Scalar]
+    layout: FileLayout
 
 
 class _ParquetReader(FileReader):
     """A reader that cuts a Parquet file into chunks by its footer alone. Its position is `row`."""
 
-    def __init__(
-        self, file: File, metadata: pq.FileMetaData | None, row: int, from_folders: dict[str, pa.Scalar]
-    ) -> None:
+    def __init__(self, file: File, metadata: pq.FileMetaData | None, row: int, layout: FileLayout) -> None:
         self._file = file
-        self._from_folders = from_folders
+        self._layout = layout
         self._metadata = metadata
-        self._rows: int = metadata.num_rows if metadata else 0
+        self._rows: int = sum(_rows_of_groups(metadata)) if metadata else 0
         if row > self._rows:
             raise ConnectorError(f'"{file.path}" is shorter than the {row} rows already read from it.')
         self._row = row
@@ -60,7 +59,7 @@ class _ParquetReader(FileReader):
         self._groups: RowGroups | None = None
         self._stored_bytes = self._decoded_bytes = 0.0
         """The size of a row: by the footer, and as last decoded."""
-        self._folder_bytes = sum(pa.repeat(value, 1).nbytes for value in from_folders.values())
+        self._constant_bytes = layout.row_bytes
 
     def next(self, max_bytes: int) -> _ParquetChunk | None:
         chunk = None
@@ -69,9 +68,9 @@ class _ParquetReader(FileReader):
                 self._decoded_bytes = self._groups.row_bytes or self._decoded_bytes
             if self._groups is None or not self._groups.uncut_rows:
                 self._groups = self._next_groups(max_bytes)
-            groups, row_bytes = self._groups, max(self._stored_bytes, self._decoded_bytes, 1) + self._folder_bytes
+            groups, row_bytes = self._groups, max(self._stored_bytes, self._decoded_bytes, 1) + self._constant_bytes
             rows = max(1, min(round(max_bytes / row_bytes), groups.uncut_rows, _MAX_BATCH_ROWS))
-            chunk = _ParquetChunk(self._file, groups, groups.cut(rows), self._row, rows, self._from_folders)
+            chunk = _ParquetChunk(self._file, groups, groups.cut(rows), self._row, rows, self._layout)
             self._row += rows
         self.done = self._row == self._rows
         return chunk
@@ -102,7 +101,7 @@ class _ParquetReader(FileReader):
             self._next_group += 1
             self._next_group_row += group.num_rows
         self._stored_bytes = nbytes / rows
-        return RowGroups(self._file.path, metadata, groups, rows - (self._next_group_row - first))
+        return RowGroups(self._file.open_arrow, metadata, groups, rows - (self._next_group_row - first))
 
 
 class _ParquetChunkDecoder(Decoder):
@@ -120,7 +119,7 @@ class _ParquetChunkDecoder(Decoder):
         stored: dict[str, pa.Array] = {}
         columns: dict[str, Column] = {}
         with _reading_parquet(path):
-            in_file = pa.schema([field for field in self._wanted if field.name not in chunk.from_folders])
+            in_file = chunk.layout.stored(self._wanted)
             try:
                 table = chunk.groups.take(chunk.number, in_file, ceiling_bytes(stream)) if in_file.names else None
             finally:
@@ -128,9 +127,8 @@ class _ParquetChunkDecoder(Decoder):
             table = in_file.empty_table() if table is None else table
             rows = len(table) if in_file.names else chunk.rows
             rejects = Rejects(rows)
-            for field in self._wanted:
-                value = chunk.from_folders.get(field.name)
-                stored[field.name] = _whole(table[field.name]) if value is None else pa.repeat(value, rows)
+            for field in in_file:
+                stored[field.name] = _whole(table[field.name])
                 array = _checked_text(arrange(stored[field.name], field.type), field.name, rejects)
                 if array.type != field.type:
                     problem = f'column "{field.name}": its {array.type} value does not convert to {field.type}'
@@ -138,14 +136,13 @@ class _ParquetChunkDecoder(Decoder):
                     rejects.add(bad, problem)
                 columns[field.name] = ArrowColumn(array)
         keep, bad_rows, reasons = rejects.result(stream)
-        rest = _ParquetChunk(
-            chunk.file, chunk.groups, chunk.number, first_row + rows, chunk.rows - rows, chunk.from_folders
-        )
+        batch = chunk.layout.restore(Batch(rows, columns, keep), self._wanted, stream)
+        rest = _ParquetChunk(chunk.file, chunk.groups, chunk.number, first_row + rows, chunk.rows - rows, chunk.layout)
         return Decoded(
-            Batch(rows, columns, keep),
+            batch,
             rows,
             # A Parquet row has no bytes of its own, so its payload is the columns that were read.
-            lambda rows: rows_as_json(pa.record_batch(stored), rows),
+            lambda rows: rows_as_json(pa.record_batch(stored) if stored else batch.to_arrow(stream), rows),
             lambda rows, _: origins(path, rows + first_row + 1),
             bad_rows=bad_rows,
             reasons=reasons,
@@ -154,73 +151,50 @@ class _ParquetChunkDecoder(Decoder):
 
 
 class ParquetFileFormat(FileFormat):
-    """The Parquet format, with the columns that Hive-style folders add."""
+    """The Parquet format. Its inferred schema holds the columns of every file."""
 
     @staticmethod
     def infer(paths: Sequence[str], max_record_bytes: int, options: TextOptions) -> pa.Schema | None:
-        schema = None
-        for file in sample_files(paths):
-            found = _read_footer(file.path)[1]
-            schema = found if schema is None else schema
-            _check_same(file.path, found, schema)
-        if schema is None:
-            return None
-        from_folders = [(name, type) for name, type in infer_folder_columns(paths).items() if name not in schema.names]
-        return pa.schema([*schema, *from_folders])
+        return union_of_files(_columns_of, paths)
+
+    def columns_of(self, file: File) -> pa.Schema | None:
+        return _columns_of(file)
 
     def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> FileReader:
-        metadata, from_folders = None, {}
+        metadata, layout = None, FileLayout()
         if file.size:
-            metadata, found = _read_footer(file.path)
-            from_folders = _folder_scalars(file.path, [field for field in self.schema if field.name not in found.names])
-            found = pa.schema([*found, *map(self.schema.field, from_folders)])
+            metadata, found = _read_footer(file)
+            layout = self.layout(file.path, found)
+            stored = layout.stored(self.schema)
+            if problem := fields_mismatch(list(found), list(stored)):
+                raise ConnectorError(f'"{file.path}" {problem}{INFERRED * self.inferred}.')
             if self.inferred:
-                _check_same(file.path, found, self.schema)
-            elif problem := fields_mismatch(list(found), list(self.schema)):
-                raise ConnectorError(f'"{file.path}" {problem}.')
-        return _ParquetReader(file, metadata, position["row"] if position else 0, from_folders)
+                check_widens(file.path, found, stored)
+        return _ParquetReader(file, metadata, position["row"] if position else 0, layout)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
         return _ParquetChunkDecoder(wanted)
 
 
-def _read_footer(path: str) -> tuple[pq.FileMetaData, pa.Schema]:
+def _columns_of(file: File) -> pa.Schema | None:
+    return _read_footer(file)[1] if file.size else None
+
+
+def _read_footer(file: File) -> tuple[pq.FileMetaData, pa.Schema]:
     with (
-        _reading_parquet(path),
-        pa.OSFile(path) as source,
-        pq.ParquetFile(source, coerce_int96_timestamp_unit=INT96_UNIT) as file,
+        _reading_parquet(file.path),
+        file.open_arrow() as source,
+        pq.ParquetFile(source, coerce_int96_timestamp_unit=INT96_UNIT) as parquet,
     ):
-        rows = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-        if sum(rows) != file.metadata.num_rows or min(rows, default=0) < 0:
+        rows, found = _rows_of_groups(parquet.metadata), parquet.schema_arrow
+        # Some writers leave the file's own count at 0.
+        if parquet.metadata.num_rows not in (0, sum(rows)) or min(rows, default=0) < 0:
             raise pa.ArrowInvalid("its footer is damaged: the counts of rows do not add up.")
-        # Whether a column may be null is the writer's habit, and no difference between files.
-        return file.metadata, pa.schema([(field.name, field.type) for field in file.schema_arrow])
+        return parquet.metadata, pa.schema(zip(distinct(found.names), found.types, strict=True))
 
 
-def _folder_scalars(path: str, fields: Sequence[pa.Field]) -> dict[str, pa.Scalar]:
-    texts, values = folder_values(path), {}
-    for field in (field for field in fields if field.name in texts):
-        try:
-            values[field.name] = pa.array([texts[field.name]], pa.string()).cast(field.type)[0]
-        except pa.ArrowException:
-            raise ConnectorError(
-                f'The folder of "{path}" gives column "{field.name}" the value "{texts[field.name]}", which does not '
-                f"convert to {field.type}. Give schema= with a type that holds it."
-            ) from None
-    return values
-
-
-def _check_same(path: str, found: pa.Schema, schema: pa.Schema) -> None:
-    if problem := fields_mismatch(list(found), list(found)):
-        raise ConnectorError(f'"{path}" {problem}.')
-    ours, theirs = ({field.name: field.type for field in fields} for fields in (found, schema))
-    for name in theirs | ours:
-        if ours.get(name) != theirs.get(name):
-            this, that = (f"has it as {types[name]}" if name in types else "lacks it" for types in (ours, theirs))
-            raise ConnectorError(
-                f'The files disagree about column "{name}": "{path}" {this}, and the first file {that}. Give schema= '
-                "with the columns that all the files have, and the types to cast them to."
-            )
+def _rows_of_groups(metadata: pq.FileMetaData) -> list[int]:
+    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:

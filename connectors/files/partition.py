@@ -1,81 +1,23 @@
-"""The partition that reads files one after another, and the contract that each file format keeps."""
+"""The partition that reads files one after another."""
 
 import logging
 import shlex
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import pyarrow as pa
-
 from streamgpu.connectors.files.content import File
+from streamgpu.connectors.files.file_format import FileFormat, FileReader
 from streamgpu.connectors.files.paths import status_of
 from streamgpu.connectors.files.prefix_digest import AppendOnlyFile, PrefixDigest, checksum
+from streamgpu.connectors.files.remote import ObjectPath, RemoteFile, exists, open_guarded
 from streamgpu.core.errors import DROP_SPOUT, ConnectorError
 from streamgpu.core.spout import Partition, Position
-from streamgpu.formats.base import Chunk, Decoder, Rows, numbered
-from streamgpu.formats.options import TextOptions
 
-SAMPLE_FILES = 16
-SAMPLE_BYTES = 4 << 20
-SPELLING_BYTES = 1 << 20
-"""How much of a file may show how its numbers and dates are spelt."""
-INFERRED = " (the schema was inferred from a sample; give schema= to set the types)"
 _MAX_CHECKSUM_BYTES = 64 << 20
 """A checksum reads the bytes a second time, while a checkpoint waits."""
+_Reading = tuple[str, AppendOnlyFile | RemoteFile, FileReader]
 _log = logging.getLogger("streamgpu")
-
-
-class FileReader(ABC):
-    """A cursor that cuts one file into chunks."""
-
-    done = False
-    """Whether it has returned its last chunk."""
-
-    @abstractmethod
-    def next(self, max_bytes: int) -> Chunk | None:
-        """Return None only if it is now done. The partition sets the chunk's `nbytes`."""
-
-    @abstractmethod
-    def position(self) -> dict[str, Any]:
-        """What `FileFormat.reader` needs to carry on from here."""
-
-    @abstractmethod
-    def progress(self) -> int:
-        """How many of the file's stored bytes the reader has passed."""
-
-    def relies_on(self) -> int:
-        """How many of the file's bytes must stay unchanged for the position to remain valid."""
-        return self.progress()
-
-
-@dataclass(eq=False)
-class FileFormat(ABC):
-    """A format that files are read in. It infers their schema, and makes their readers and decoders."""
-
-    schema: pa.Schema
-    inferred: bool
-    max_record_bytes: int
-    options: TextOptions
-
-    header_lines = 0
-
-    def __post_init__(self) -> None:  # noqa: B027
-        """Raise TopologyError if the format cannot fill `schema`."""
-
-    @staticmethod
-    @abstractmethod
-    def infer(paths: Sequence[str], max_record_bytes: int, options: TextOptions) -> pa.Schema | None:
-        """Return the schema that a bounded sample suggests, or None if the files are empty."""
-
-    @abstractmethod
-    def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> FileReader:
-        """`previous` is the reader of the partition's last file, or None for the first that it opens."""
-
-    @abstractmethod
-    def decoder(self, wanted: pa.Schema) -> Decoder: ...
 
 
 class FilePartition(Partition):
@@ -85,7 +27,8 @@ class FilePartition(Partition):
 
     An entry is `{"at": what the format needs, "mark": a digest of the bytes read, "done": whether they were all}`, with
     the file's "inode", "device" and "modified_ns", by which it is known if it is moved, and its "size". A mark that is
-    only a sample may have a "checksum" of all its bytes beside it.
+    only a sample may have a "checksum" of all its bytes beside it. An object in a store has the mark of its start, and
+    0 for its inode and device.
     """
 
     def __init__(
@@ -94,17 +37,19 @@ class FilePartition(Partition):
         files: Mapping[str, str],
         position: Position | None,
         checkpointed: bool = True,
+        closed: Callable[[bool], None] = lambda finished: None,
     ) -> None:
         """`files` gives the path to read and to show for each real path, in order."""
         self._file_format = file_format
         self._checkpointed = checkpointed
+        self._closed = closed
         self._entries: dict[str, dict[str, Any]] = dict(position or {})
         self._waiting: deque[tuple[str, str]] = deque()
-        self._current: tuple[str, AppendOnlyFile, FileReader] | None = None
+        self._current: _Reading | None = None
         self._previous: FileReader | None = None
         self._counted_bytes = 0
         for name, entry in (position or {}).items():
-            if not entry["done"] and (name not in files or status_of(files[name]) is None):
+            if not entry["done"] and (name not in files or not exists(files[name])):
                 raise ConnectorError(
                     f'Cannot resume: "{name}" had not been read to its end, and is no longer among the input files. '
                     "Put it back, whole if it was cut short. To give up the rest of it, put an empty file in its place."
@@ -113,7 +58,8 @@ class FilePartition(Partition):
             entry = (position or {}).get(name)
             if entry is None or _has_more(path, entry):
                 self._waiting.append((name, path))
-            elif status := status_of(path):  # It may have been copied back, or its volume mounted anew.
+            elif not isinstance(path, ObjectPath) and (status := status_of(path)):
+                # It may have been copied back, or its volume mounted anew.
                 self._entries[name] = entry | _identity(status.st_ino, status.st_dev, status.st_mtime_ns)
         self._warn_of_disorder(files)
 
@@ -138,9 +84,12 @@ class FilePartition(Partition):
     def finished(self) -> bool:
         return self._current is None and not self._waiting
 
-    def _begin(self) -> tuple[str, AppendOnlyFile, FileReader]:
+    def close(self) -> None:
+        self._closed(self.finished())
+
+    def _begin(self) -> _Reading:
         name, path = self._waiting.popleft()
-        file, entry = AppendOnlyFile(path), self._entries.get(name)
+        file, entry = open_guarded(path), self._entries.get(name)
         reader = self._file_format().reader(file, entry and entry["at"], self._previous)
         self._counted_bytes = reader.progress() if entry else 0
         self._current = name, file, reader
@@ -178,6 +127,8 @@ def _checksum_after(earlier: dict[str, Any], file: File, size: int) -> int:
 
 def _has_more(path: str, entry: dict[str, Any]) -> bool:
     """Raise if the file is not the one that `entry` is of. One that was read to its end may have been deleted."""
+    if isinstance(path, ObjectPath):
+        return _object_has_more(path, entry)
     if status_of(path) is None:
         return False
     file, mark = File(path), PrefixDigest(*entry["mark"])
@@ -202,12 +153,16 @@ def _has_more(path: str, entry: dict[str, Any]) -> bool:
     return not entry["done"] or file.size > mark.size
 
 
-def origins(path: str, numbers: Rows, unit: str = "") -> pa.Array:
-    name = path.encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8.
-    return numbered(f"{name}:{unit}", numbers)
-
-
-def sample_files(paths: Sequence[str]) -> list[File]:
-    """Return a few of the files that are not empty, evenly spread, from the first."""
-    files = [file for file in map(File, paths) if file.size]
-    return files[:: -(-len(files) // SAMPLE_FILES) or 1]
+def _object_has_more(path: ObjectPath, entry: dict[str, Any]) -> bool:
+    """An object cannot be appended to. One that is uploaded again is the same only if its mark covers all of it."""
+    mark = PrefixDigest(*entry["mark"])
+    is_untouched = path.modified_ns == entry["modified_ns"]
+    if path.size == entry["size"]:
+        if is_untouched and entry["done"]:
+            return False
+        if (is_untouched or mark.size == path.size) and RemoteFile(path).mark(mark.size) == mark:
+            return not entry["done"]
+    raise ConnectorError(
+        f'Cannot resume "{path}": it was replaced since the checkpoint, so rows that were read may have changed. Give '
+        f"new data a new name, or {DROP_SPOUT}."
+    )

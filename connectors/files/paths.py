@@ -1,4 +1,4 @@
-"""Turns what the user names into a list of files, and finds their format."""
+"""Turns what the user names into a list of files."""
 
 import errno
 import fnmatch
@@ -11,27 +11,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from streamgpu.connectors.files.rotation import unstamped
-from streamgpu.core.errors import ConnectorError, suggest
-from streamgpu.core.location import Location, mistake
+from streamgpu.core.errors import ConnectorError
+from streamgpu.core.location import mistake
 from streamgpu.core.paths import LocalPath
 
 Files = Mapping[str, os.stat_result]
 Signature = tuple[int, int, int]
 """Differs if a file has been written to or replaced."""
 
-FORMATS = ("json", "csv", "parquet")
-_BY_EXTENSION = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-}
 _PASSED_OVER = (".", "_")
 _WILDCARD = re.compile(r"[*?[]")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(?=://)")
+
+
+def is_uri(path: Any) -> bool:
+    return isinstance(path, str) and _URL.match(path) is not None
 
 
 def local_path(path: Any, what: str, takes: str = "a local path") -> str:
@@ -49,13 +43,6 @@ def absolute_pattern(pattern: str) -> str:
         return pattern
     is_glob = _WILDCARD.search(pattern) and not os.path.lexists(pattern)
     return os.path.join(glob.escape(os.getcwd()) if is_glob else os.getcwd(), pattern)
-
-
-def check_format(format: Any) -> None:
-    if format not in FORMATS:
-        raise mistake(
-            f'format={format!r} is not known. {suggest(str(format), FORMATS)}Give "json" (lines), "csv" or "parquet".'
-        )
 
 
 def list_files(patterns: Iterable[str]) -> tuple[dict[str, str], list[str]]:
@@ -81,27 +68,6 @@ def list_files(patterns: Iterable[str]) -> tuple[dict[str, str], list[str]]:
 def nothing_at(pattern: str) -> str:
     why = "no file matches it" if _WILDCARD.search(pattern) else os.strerror(errno.ENOENT)
     return f'Cannot read "{pattern}": {"the folder has no files" if os.path.isdir(pattern) else why}.'
-
-
-def format_by_extension(path: str) -> str | None:
-    return _BY_EXTENSION.get(os.path.splitext(unstamped(path.lower()))[1])
-
-
-def common_format(files: Sequence[str], where: Location) -> str:
-    examples: dict[str, str] = {}
-    for file in files:
-        format = format_by_extension(file)
-        if format is None:
-            raise mistake(
-                f'The format of "{file}" cannot be told from its name. Give format="json", "csv" or "parquet", or a '
-                f"path or glob that matches only {', '.join(_BY_EXTENSION)} files.",
-                where,
-            )
-        examples.setdefault(format, file)
-    if len(examples) > 1:
-        mixed = ", ".join(f'"{file}" is {format}' for format, file in examples.items())
-        raise mistake(f"A FileSpout reads one format, but {mixed}. Use a glob, and a spout for each.", where)
-    return next(iter(examples))
 
 
 @contextmanager
@@ -191,6 +157,21 @@ def would_list(pattern: str, folder: str, names: Sequence[str]) -> bool:
     # The fixed part too may name a partition's folder, as in lake/day=1/.
     start = glob.escape(os.path.realpath(fixed)).split(os.sep)
     return reaches(os.sep, tuple(filter(None, [*start, *rest.split(os.sep)])))
+
+
+def matches(names: Sequence[str], pattern: str) -> bool:
+    """Whether a glob takes the file that these folders and name lead to. An empty glob is the folder they are in."""
+
+    def fits(names: Sequence[str], parts: Sequence[str]) -> bool:
+        if not parts:  # A folder is read whole.
+            return not any(name.startswith(_PASSED_OVER) for name in names)
+        if parts[0] == "**" and fits(names, parts[1:]):
+            return True
+        if not (names and fnmatch.fnmatchcase(names[0], parts[0]) and _is_taken(names[0], _asked_for(pattern))):
+            return False
+        return fits(names[1:], parts if parts[0] == "**" else parts[1:])
+
+    return fits(names, [part for part in pattern.split("/") if part])
 
 
 def signature(status: os.stat_result) -> Signature:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from streamgpu.connectors.files.content import File
-from streamgpu.connectors.files.paths import is_away, is_within, status_of
+from streamgpu.connectors.files.paths import is_away, is_uri, is_within, status_of
 from streamgpu.connectors.files.prefix_digest import PrefixDigest
+from streamgpu.connectors.files.remote import exists, open_file
 from streamgpu.core.errors import DROP_SPOUT, ConnectorError
 from streamgpu.core.spout import Standing
 
@@ -27,7 +28,7 @@ def has_rows(entry: Entry) -> bool:
     at = entry["at"]
     if "line" in at:
         return bool(at["line"] + ("unended" in at) > at.get("first_line", 2))
-    return bool(at.get("row") or at.get("offset"))
+    return bool(at.get("row", at.get("offset")))
 
 
 def find_moves(
@@ -37,7 +38,7 @@ def find_moves(
 
     Content is no proof, since two files may have the same rows. A mere lookalike gets a warning or an error.
     """
-    left = {name: entry for name, entry in left.items() if has_rows(entry)}
+    left = {name: entry for name, entry in left.items() if has_rows(entry) and not is_uri(name)}
     if not left:
         return {}
     suspects: dict[object, list[str]] = defaultdict(list)
@@ -143,12 +144,12 @@ def update_positions(stored: Standing, files: Mapping[str, str], patterns: Seque
 
 def _is_remembered(name: str, entry: Entry, files: Mapping[str, str]) -> bool:
     if entry["done"]:
-        return name in files or os.path.lexists(name) or is_away(name, entry["device"])
+        return name in files or (not is_uri(name) and (os.path.lexists(name) or is_away(name, entry["device"])))
     if name not in files:
         if not has_rows(entry):
             _warn_of_unread(name)
         return has_rows(entry)
-    if has_rows(entry) and (status := status_of(name)) is not None and status.st_size == 0:
+    if has_rows(entry) and exists(files[name]) and open_file(files[name]).size == 0:
         _log.warning('"%s" was emptied before it had been read to its end. The rest is given up.', files[name])
         return False
     return has_rows(entry)

@@ -5,13 +5,19 @@ import re
 
 _STAMP = r"[._-]\d[\d._:T-]*"
 _STAMPED = re.compile(rf"(.+?\.[A-Za-z]\w*?)({_STAMP})")
+_COMPRESSED = re.compile(r"\.(?:gz|zstd?|bz2|lz4|xz)$", re.IGNORECASE)
 _LARGEST_COUNT = 999
 """A larger number in a name is a date."""
 
 
+def uncompressed(path: str) -> str:
+    """Return the name less its `.gz`, `.zst` or the like."""
+    return _COMPRESSED.sub("", path)
+
+
 def unstamped(path: str) -> str:
     """Return `app.log` for `app.log.1.gz`, and any other name less its `.gz`."""
-    folder, name = os.path.split(path.removesuffix(".gz"))
+    folder, name = os.path.split(uncompressed(path))
     match = _STAMPED.fullmatch(name)
     return os.path.join(folder, match[1] if match else name)
 
@@ -23,14 +29,14 @@ def stem_of(home: str) -> str:
 
 def is_generation(path: str, home: str) -> bool:
     """Whether `path` is `home` with a number or a date after it, which nothing but rotation makes."""
-    return path != home and unstamped(path) == home != path.removesuffix(".gz")
+    return path != home and unstamped(path) == home != uncompressed(path)
 
 
 def is_infixed(path: str, home: str) -> bool:
     """Whether it has one before the extension, as files that have nothing to do with each other often do."""
     stem, extension = os.path.splitext(home)
-    infix = path.removesuffix(".gz").removeprefix(stem).removesuffix(extension)
-    return path.removesuffix(".gz") == stem + infix + extension and re.fullmatch(_STAMP, infix) is not None
+    infix = uncompressed(path).removeprefix(stem).removesuffix(extension)
+    return uncompressed(path) == stem + infix + extension and re.fullmatch(_STAMP, infix) is not None
 
 
 def may_be_copy(path: str, home: str) -> bool:

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from streamgpu.columns.sizes import plain_bytes
+from streamgpu.connectors.files.formats import check_format
 from streamgpu.connectors.files.hive import FolderLayout
 from streamgpu.connectors.files.output.names import (
     TOKEN_BYTES,
@@ -27,7 +28,7 @@ from streamgpu.connectors.files.output.names import (
 )
 from streamgpu.connectors.files.output.pending import FileCommit, Folder, LocalFolder, pending_prefix
 from streamgpu.connectors.files.output.writers import EXTENSIONS, FileWriter, check_schema, make_writer
-from streamgpu.connectors.files.paths import check_format, local_path
+from streamgpu.connectors.files.paths import local_path
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import InputOrigin, RunStart, SchedulingTraits
 from streamgpu.core.errors import ConnectorError, TopologyError
@@ -92,7 +93,7 @@ class FileSink(Sink):
     ) -> None:
         self._place = _place(folder)
         self.scheduling_traits = SchedulingTraits(blocking=isinstance(self._place, StoreAddress), holds_gil=False)
-        check_format(format)
+        check_format(format, EXTENSIONS)
         if if_exists not in ("fail", "append", "replace"):
             raise mistake(f'if_exists={if_exists!r} must be "fail", "append" or "replace".')
         if type(max_file_bytes) is not int or max_file_bytes <= 0:

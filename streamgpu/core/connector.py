@@ -86,3 +86,5 @@ class TopologyContext:
     """Whether the run stores positions and state."""
     buffer_bytes: int = sys.maxsize
     """How much a spout may read ahead of its polls in this process. It is a share of the memory limit."""
+    written_whole: bool = False
+    """Whether a sink writes whatever columns the spout has, so that one which the spout leaves out is lost."""

@@ -1,4 +1,4 @@
-"""The one wrapper of `pyarrow.fs`, for checkpoints and FileSink. No message here repeats a URI's secrets."""
+"""The one wrapper of `pyarrow.fs`, for checkpoints and files. No message here repeats a URI's secrets."""
 
 import contextlib
 import errno
@@ -84,13 +84,21 @@ class ObjectStore:
 
         return self._call("read", download)
 
+    def open(self, path: str) -> pa.NativeFile:
+        """Return the file for a reader of Arrow's, whose own faults are then OSErrors."""
+        return self._call("read", lambda: self._system.open_input_file(path))
+
+    def info(self, path: str) -> Any:
+        """Return Arrow's `FileInfo`, also for a path at which there is nothing."""
+        return self._call("reach", lambda: self._system.get_file_info(path))
+
     def list(self, folder: str, *, recursive: bool = False) -> list[Any]:
         """Return Arrow's `FileInfo` for each entry, and none if there is no folder."""
         selector = self._selector(folder, recursive=recursive, allow_not_found=True)
         return list(self._call("read", lambda: self._system.get_file_info(selector)))
 
     def is_file(self, path: str) -> bool:
-        return bool(self._call("reach", lambda: self._system.get_file_info(path)).is_file)
+        return bool(self.info(path).is_file)
 
     def move(self, source: str, target: str) -> None:
         self._call("write to", lambda: self._system.move(source, target))

@@ -1,5 +1,6 @@
 """Checks an expression against a schema, and gives it a type."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -89,7 +90,10 @@ def _term(node: SyntaxNode, terms: dict[SyntaxNode, Term], schema: pa.Schema) ->
 
 
 def _find(name: str, schema: pa.Schema) -> tuple[Path, pa.DataType]:
-    """At each level the longest name that fits is tried first, since a field's own name may have dots."""
+    """At each level the longest name that fits is tried first, since a field's own name may have dots.
+
+    A name that fits nothing as it is written may fit one column in another letter case, as a file's header has it.
+    """
     pending: list[tuple[Path, list[pa.Field], str]] = [((), list(schema), name)]
     deepest: tuple[Path, list[pa.Field]] = (), list(schema)
     while pending:
@@ -104,15 +108,26 @@ def _find(name: str, schema: pa.Schema) -> tuple[Path, pa.DataType]:
         for parent in sorted(fields, key=lambda field: len(field.name)):
             if pa.types.is_struct(parent.type) and rest.startswith(f"{parent.name}."):
                 pending.append(((*path, parent.name), list(parent.type), rest[len(parent.name) + 1 :]))
+    if len(alike := list(_in_any_case(name.lower(), schema))) == 1:
+        return alike[0]
     path, fields = deepest
     raise UnknownColumnError(name, (".".join((*path, f.name)) for f in fields if not f.name.startswith(HIDDEN)))
+
+
+def _in_any_case(name: str, fields: Iterable[pa.Field], path: Path = ()) -> Iterator[tuple[Path, pa.DataType]]:
+    for each in fields:
+        if each.name.lower() == name:
+            yield (*path, each.name), each.type
+        elif pa.types.is_struct(each.type) and name.startswith(start := f"{each.name.lower()}."):
+            yield from _in_any_case(name.removeprefix(start), each.type, (*path, each.name))
 
 
 def _name(node: SyntaxNode, terms: dict[SyntaxNode, Term]) -> str:
     while node.op not in ("alias", "lit", *_READS):
         node = node.args[1 if node.op == "when" else 0]
     if node.op == "col" and isinstance(read := terms[node].op, ReadColumn):
-        return read.path[-1]
+        written = str(node.options["name"])
+        return written[len(written) - len(read.path[-1]) :]  # In the letter case that the user gave it.
     return "literal" if node.op == "lit" else str(node.options["name"])
 
 

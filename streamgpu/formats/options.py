@@ -3,22 +3,25 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from streamgpu.core.location import Location, mistake
 from streamgpu.formats.spellings import DATE_ORDERS
 
+DecimalMark = Literal[",", "."]
+DateOrder = Literal["dmy", "mdy", "ymd"]
+
 ENCODING_ADVICE = 'if the file has another encoding, give that, such as encoding="cp1252"'
 _TAKEN_BY = {
-    "csv": {"encoding", "date_order", "delimiter", "header", "decimal", "null_values", "skip_empty_rows"},
+    "csv": {"encoding", "date_order", "delimiter", "header", "decimal", "null_values", "skip_empty_rows", "quoting"},
     "json": {"encoding", "date_order", "quoted_numbers"},
-    "parquet": set(),
+    "text": {"encoding"},
 }
 
 
 @dataclass(frozen=True)
 class TextOptions:
-    """The user's options for reading CSV and JSON files. An option that is None is worked out from the file."""
+    """The user's options for reading text files. An option that is None is worked out from the file."""
 
     encoding: str | None = None
     delimiter: str | None = None
@@ -29,6 +32,7 @@ class TextOptions:
     null_values: Sequence[str] | None = None
     skip_empty_rows: bool | None = None
     quoted_numbers: bool | None = None
+    quoting: bool | None = None
 
     @staticmethod
     def checked(**given: Any) -> "TextOptions":
@@ -40,6 +44,7 @@ class TextOptions:
             "null_values": (_is_texts, 'a list of strings, such as ["NA", "NULL"]'),
             "skip_empty_rows": (lambda flag: isinstance(flag, bool), "True or False"),
             "quoted_numbers": (lambda flag: isinstance(flag, bool), "True or False"),
+            "quoting": (lambda flag: isinstance(flag, bool), "True or False"),
             "encoding": (_is_encoding, 'the name of a text encoding, such as "cp1252" or "utf-16-le"'),
         }
         for name, value in given.items():
@@ -51,7 +56,7 @@ class TextOptions:
 
     def check_format(self, format: str, where: Location) -> None:
         for field in fields(self):
-            if getattr(self, field.name) is not None and field.name not in _TAKEN_BY[format]:
+            if getattr(self, field.name) is not None and field.name not in _TAKEN_BY.get(format, ()):
                 raise mistake(f"{field.name}= does not apply to {format} files.", where)
 
     @property

@@ -5,10 +5,10 @@ import os
 import time
 from typing import Any, Protocol
 
+from streamgpu.connectors.files.file_format import FileFormat
 from streamgpu.connectors.files.follow.tracked_file import DescriptorCache, FileMovedError, TrackedFile
-from streamgpu.connectors.files.partition import FileFormat
 from streamgpu.connectors.files.paths import Files, Signature, files_in, is_away, reading, signature, status_of
-from streamgpu.connectors.files.rotation import is_generation, is_infixed, may_be_copy, recency, stem_of
+from streamgpu.connectors.files.rotation import is_generation, is_infixed, may_be_copy, recency, stem_of, uncompressed
 from streamgpu.core.spout import Partition, Position
 from streamgpu.formats.base import Chunk
 
@@ -223,8 +223,8 @@ class TailPartition(Partition):
         return files_in(*os.path.split(self.stem))
 
     def _free(self, family: Files) -> list[tuple[str, os.stat_result]]:
-        """A gzip file that still has its original beside it may be half written."""
-        whole = (path for path in family if not (path.endswith(".gz") and path.removesuffix(".gz") in family))
+        """A compressed file that still has its original beside it may be half written."""
+        whole = (path for path in family if uncompressed(path) == path or uncompressed(path) not in family)
         return [(path, family[path]) for path in whole if self._siblings.is_free(path, family[path])]
 
     def _check_no_renames(self, family: Files) -> None:
@@ -250,7 +250,11 @@ class TailPartition(Partition):
             if now - track.changed_at < (SETTLE_SECONDS if left else PATIENCE_SECONDS):
                 if left and track.unread_bytes:  # Its last line comes before the newer files, and may yet be finished.
                     return None
-            elif track.unread_bytes and (left or track.unnamed) and (chunk := self._read(track, max_bytes, True)):
+            elif (
+                track.unread_bytes
+                and (left or track.unnamed or self._was_moved_in(track, status))
+                and (chunk := self._read(track, max_bytes, True))
+            ):
                 return chunk
             elif track.unnamed:
                 self._siblings.reconcile()  # One more look, since a file that is forgotten is read again if found.
@@ -263,10 +267,14 @@ class TailPartition(Partition):
                 return None
         if look_back:
             self._looked_back_at = now
-        if len(seen) == len(self.tracks) == 1 and seen[0][0] is self._live():
+        if len(seen) == len(self.tracks) == 1 and seen[0][0] is self._live() and not seen[0][0].unread_bytes:
             self._idle_at = signature(seen[0][1])
         self._caught_up = True
         return None
+
+    def _was_moved_in(self, track: TrackedFile, status: os.stat_result) -> bool:
+        """Whether the file got this name after its last write, as one does that was finished elsewhere."""
+        return track.path == self.name and status.st_ctime_ns > status.st_mtime_ns
 
     def _read(self, track: TrackedFile, max_bytes: int, complete: bool) -> Chunk | None:
         return track.read(self._siblings.shown(track.path), max_bytes, complete)

@@ -1,13 +1,14 @@
 """One followed file, known by its inode and its content, whatever it is named and wherever it has been copied."""
 
 import os
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from streamgpu.connectors.files.content import STEP_BYTES, File, GzipContent, is_gzip, open_content
-from streamgpu.connectors.files.partition import FileFormat, FileReader
+from streamgpu.connectors.files.content import STEP_BYTES, Content, File, codec_of, open_content
+from streamgpu.connectors.files.file_format import FileFormat, FileReader
 from streamgpu.connectors.files.paths import Signature, reading, signature, status_of
 from streamgpu.connectors.files.prefix_digest import PrefixDigest
 from streamgpu.core.errors import ConnectorError
@@ -82,26 +83,27 @@ class TrackedFile:
         self.size: int = state.get("size", 0)
         """The file's size when it was last seen."""
         self.mark = PrefixDigest(*state.get("mark", (0, 0)))
-        """The digest of what has been read, or of the whole file if the file is gzipped."""
+        """The digest of what has been read, or of the whole file if the file is compressed."""
         self.lead = PrefixDigest(*state["lead"]) if state.get("lead") else None
         """The digest of the text up to the first row's end. Without it, content cannot identify the file."""
-        self.gzipped: bool = state.get("gzipped", False)
+        self.compressed: bool = state.get("gzipped", False)
+        """Stored as "gzipped", whatever its codec."""
         self._ended: bool = state.get("ended", False)
-        """Whether it is gzipped and read to its end."""
+        """Whether it is compressed and read to its end."""
         self._file_format = file_format
         self._descriptors = descriptors
         self._reader: FileReader | None = None
         self._verified: Signature | None = None
         self._drained: Signature | None = None
         self._verdicts: dict[Signature, bool] = {}
-        """A cache of which gzip files are copies of this file, which is slow to find out."""
+        """A cache of which compressed files are copies of this file, which is slow to find out."""
         self.changed_at = time.monotonic()
         self.unnamed = False
         """Whether it has no known name, and is reached only by its descriptor."""
 
     def state(self) -> dict[str, Any]:
         found = {"path": self.path, "inode": self.inode, "device": self.device, "size": self.size}
-        found["gzipped"] = self.gzipped
+        found["gzipped"] = self.compressed
         return found | {"mark": self.mark, "lead": self.lead, "at": self.at, "ended": self._ended}
 
     @property
@@ -111,7 +113,7 @@ class TrackedFile:
     @property
     def unread_bytes(self) -> int:
         """The bytes that the file is known to have beyond those that were read."""
-        return (0 if self._ended else self.size) if self.gzipped else max(0, self.size - self.mark.size)
+        return (0 if self._ended else self.size) if self.compressed else max(0, self.size - self.mark.size)
 
     def status(self) -> os.stat_result | None:
         """Return None if it is not where it was, or no longer has what was read from it."""
@@ -135,7 +137,7 @@ class TrackedFile:
     def digest_first_row(self) -> None:
         if self.lead is None and self.size:
             file = self._file(self.path)
-            self.gzipped = is_gzip(file)
+            self.compressed = codec_of(file) is not None
             self.lead = first_row_digest(file, self._file_format.header_lines)
 
     def read(self, shown: str, max_bytes: int, complete: bool) -> Chunk | None:
@@ -143,14 +145,14 @@ class TrackedFile:
         file = self._file(shown)
         reader, self._reader = self._reader, None
         if reader is None:
-            if not (complete or self.gzipped):
-                file.keep_to_lines(self.mark.size)
+            if not (complete or self.compressed):
+                file.size, file.growing = self._file_format.finished_size(file, self.mark.size), True
             reader = self._file_format.reader(file, self.at, None)
         before = reader.progress()
         chunk = reader.next(max_bytes)
-        mark = PrefixDigest.of(file, file.size if self.gzipped else reader.progress())
+        mark = PrefixDigest.of(file, file.size if self.compressed else reader.progress())
         lead = self.lead or (
-            None if chunk is None or self.gzipped else PrefixDigest.of(file, min(mark.size, _LEAD_BYTES))
+            None if chunk is None or self.compressed else PrefixDigest.of(file, min(mark.size, _LEAD_BYTES))
         )
         # It may have been truncated and written again, under the reader. With no lead, any change might be that.
         now = self._file(shown)
@@ -158,8 +160,8 @@ class TrackedFile:
             raise FileMovedError
         self.mark, self.lead, self.at = mark, lead, reader.position()
         if reader.done:
-            self._drained, self._ended = signature(file.status), self.gzipped
-        elif self.gzipped:
+            self._drained, self._ended = signature(file.status), self.compressed
+        elif self.compressed:
             self._reader = reader
         if chunk is not None:
             chunk.nbytes = reader.progress() - before
@@ -183,16 +185,15 @@ class TrackedFile:
         """Switch to `path` if it has all that was read. With `short`, accept a copy that was made before that."""
         try:
             file = File(path)
-            packed = is_gzip(file) and not self.gzipped
+            packed = codec_of(file) is not None and not self.compressed
             if not self.has_same_first_row(file):
                 return False
-            text_bytes = _gzip_size(file) if packed else file.size
-            # A gzip file records its text's size, which saves inflating it again if it has been read to its end.
-            ended = packed and text_bytes == self.mark.size % (1 << 8 * _GZIP_SIZE_BYTES)
+            text_bytes = _text_size(file) if packed else file.size
+            ended = packed and (text_bytes - self.mark.size) % (1 << 8 * _GZIP_SIZE_BYTES) == 0
             if short:
-                found = not self.gzipped and text_bytes < self.mark.size
+                found = not self.compressed and text_bytes < self.mark.size
             else:
-                found = self.mark.fits_text(GzipContent(file)) if packed else self.mark.fits(file)
+                found = self.mark.fits_text(open_content(file)) if packed else self.mark.fits(file)
             if not found:
                 return False
             if packed or short:
@@ -200,7 +201,7 @@ class TrackedFile:
         except ConnectorError:  # It is half written, or has moved on: either way it is not the copy.
             return False
         if packed:
-            self.gzipped, self._ended = True, ended or short
+            self.compressed, self._ended = True, ended or short
         elif short:
             self.at = {name: value for name, value in self.at.items() if name != "unended"} | {"offset": file.size}
         self.release()
@@ -213,14 +214,14 @@ class TrackedFile:
 
     def starts_with(self, file: File) -> bool:
         """Whether all the text of `file` is the start of this one. A first row is no proof: it may be a banner."""
-        if self.gzipped:
+        if self.compressed:
             return False
-        if not is_gzip(file):
+        if codec_of(file) is None:
             return PrefixDigest.of(file, file.size).fits(self._file(self.path))
         if (status := status_of(file.path)) is None or status.st_ino != file.inode or status.st_size != file.size:
             raise FileMovedError
         if signature(status) not in self._verdicts:
-            verdict = self._starts_with_text(GzipContent(file))
+            verdict = self._starts_with_text(open_content(file))
             if self.status() is None:  # It was truncated meanwhile.
                 raise FileMovedError
             if len(self._verdicts) >= _MAX_VERDICTS:
@@ -232,7 +233,7 @@ class TrackedFile:
         self._descriptors.release(self)
         self._reader = self._verified = self._drained = None
 
-    def _starts_with_text(self, text: GzipContent) -> bool:
+    def _starts_with_text(self, text: Content) -> bool:
         own, step = self._file(self.path), _LEAD_BYTES
         while part := text.peek(step):
             if own.read(text.offset, len(part)) != part:
@@ -257,5 +258,10 @@ def first_row_digest(file: File, header_lines: int) -> PrefixDigest | None:
     return PrefixDigest.of_bytes(start) if len(start) == _LEAD_BYTES else None
 
 
-def _gzip_size(file: File) -> int:
-    return int.from_bytes(file.read(file.size - _GZIP_SIZE_BYTES, _GZIP_SIZE_BYTES), "little")
+def _text_size(file: File) -> int:
+    """A gzip file records the low bits of its text's size, which saves inflating it."""
+    if codec_of(file) == "gzip":
+        return int.from_bytes(file.read(file.size - _GZIP_SIZE_BYTES, _GZIP_SIZE_BYTES), "little")
+    content = open_content(file)
+    content.skip(sys.maxsize)
+    return content.offset

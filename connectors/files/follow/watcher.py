@@ -1,4 +1,4 @@
-"""A following spout's files: which there are, which partition has each, and the partition of a Parquet or gzip file."""
+"""A following spout's files: which there are, which partition has each, and the partition of a whole file."""
 
 import contextlib
 import functools
@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from streamgpu.connectors.files.content import File, GzipContent, is_gzip
+from streamgpu.connectors.files.content import Content, File, codec_of, open_content
+from streamgpu.connectors.files.file_format import FileFormat
 from streamgpu.connectors.files.follow.tail import PATIENCE_SECONDS, SiblingPartitions, TailPartition
 from streamgpu.connectors.files.follow.tracked_file import (
     DescriptorCache,
@@ -16,12 +17,12 @@ from streamgpu.connectors.files.follow.tracked_file import (
     TrackedFile,
     first_row_digest,
 )
-from streamgpu.connectors.files.partition import FileFormat, FilePartition
+from streamgpu.connectors.files.formats import format_by_extension
+from streamgpu.connectors.files.partition import FilePartition
 from streamgpu.connectors.files.paths import (
     Files,
     Signature,
     files_in,
-    format_by_extension,
     is_away,
     list_files,
     reading,
@@ -30,7 +31,7 @@ from streamgpu.connectors.files.paths import (
 )
 from streamgpu.connectors.files.prefix_digest import PrefixDigest
 from streamgpu.connectors.files.resume import Entry, find_moves, warn_of_lookalike
-from streamgpu.connectors.files.rotation import unstamped
+from streamgpu.connectors.files.rotation import uncompressed, unstamped
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.spout import Partition, Position, Standing
 
@@ -44,7 +45,10 @@ _SEARCHES = 2
 
 
 class WholeFilePartition(Partition):
-    """The partition of a Parquet or gzip file, which waits until it is whole. Its position is a FilePartition's."""
+    """The partition of a Parquet or compressed file, which waits until it is whole.
+
+    Its position is a FilePartition's.
+    """
 
     def __init__(
         self, name: str, position: Position | None, file_format: FileFormat, siblings: SiblingPartitions
@@ -55,7 +59,7 @@ class WholeFilePartition(Partition):
         self._siblings = siblings
         self._partition: FilePartition | None = None
         self._seen: Signature | None = None
-        self._checking: GzipContent | None = None
+        self._checking: Content | None = None
         self._warn_at = float("inf")
         self._passed_over = False
         if position and not (position[name]["done"] and was_replaced(self._shown, position[name])):
@@ -91,8 +95,8 @@ class WholeFilePartition(Partition):
         if signature(status) != self._seen:
             self._seen, self._warn_at = signature(status), time.monotonic() + PATIENCE_SECONDS
             file = File(self._shown)
-            self._checking = GzipContent(file) if is_gzip(file) else None
-            if not self.name.lower().endswith(".gz") and _has_footer(file):
+            self._checking = open_content(file) if codec_of(file) else None
+            if uncompressed(self.name) == self.name and _has_footer(file):
                 return True
         if self._checking is not None and self._inflates():
             return self._is_new(status)
@@ -102,7 +106,7 @@ class WholeFilePartition(Partition):
         return False
 
     def _inflates(self) -> bool:
-        """Only its end shows that a gzip file is whole. Each call goes a step towards that, so that none takes long."""
+        """Only its end shows that a compressed file is whole. Each call goes a step on, so that none takes long."""
         assert self._checking is not None
         try:
             self._checking.skip(_CHECK_BYTES)
@@ -192,7 +196,7 @@ class FolderWatcher:
                 continue
             if home in self._files and self.is_tail(home) and 0 < seen_ns < status.st_mtime_ns:
                 started[home] = {"files": [], "modified": seen_ns, "searching": True}, False
-            elif name.removesuffix(".gz") not in self._files:
+            elif uncompressed(name) not in self._files:
                 self._warn_of_archive(name)
         return started
 
@@ -244,7 +248,7 @@ class FolderWatcher:
 
     def is_tail(self, name: str) -> bool:
         """Whether a file of this name is followed as it grows, and not read once, whole."""
-        return not name.lower().endswith(".gz") and (self._format or format_by_extension(self.shown(name))) != "parquet"
+        return uncompressed(name) == name and (self._format or format_by_extension(self.shown(name))) != "parquet"
 
     def shown(self, path: str) -> str:
         return self._files.get(path, path)
@@ -329,7 +333,7 @@ class FolderWatcher:
         return {**files_in(folder), **{path: status for path in elsewhere if (status := status_of(path))}}
 
     def _original(self, path: str) -> TrackedFile | None:
-        """Return the track that the file at `path` is a copy of, perhaps gzipped and perhaps not yet complete."""
+        """Return the track that the file at `path` is a copy of, perhaps compressed and perhaps not yet complete."""
         stems = (path[:end] for end in range(path.rfind(os.sep) + 1, len(path)))
         for tail in (tail for stem in stems for tail in self._by_stem.get(stem, ())):
             for track in tail.tracks if tail.may_have_copy_at(path) else ():
@@ -337,7 +341,7 @@ class FolderWatcher:
                     raise FileMovedError
                 try:
                     file = File(path)
-                    if path == track.path + ".gz" and not track.unnamed:
+                    if path != uncompressed(path) == track.path and not track.unnamed:
                         return track
                     if track.starts_with(file):
                         return track
@@ -381,14 +385,14 @@ class FolderWatcher:
                 return False
             if status.st_size > entry["mark"][0]:
                 raise ConnectorError(
-                    f'"{self.shown(name)}" has grown since it was read, and a gzip file cannot be followed. With '
+                    f'"{self.shown(name)}" has grown since it was read, and a compressed file cannot be followed. With '
                     "checkpoints, the next run reads on from where it ended."
                 )
             self._read[name] = signature(status), entry
         return True
 
     def _warn_of_archive(self, name: str) -> None:
-        why = "it was rotated and gzipped before it was followed. To have it read, name it like old.jsonl.gz"
+        why = "it was rotated and compressed before it was followed. To have it read, name it like old.jsonl.gz"
         self._warn(name, f'"{self.shown(name)}" is not read, since {why}, with its own extension.')
 
     def _warn(self, name: str, message: str) -> None:
@@ -399,7 +403,7 @@ class FolderWatcher:
 
 def _is_archive(name: str) -> bool:
     """Whether it is named like `app.log.1.gz`."""
-    return name.endswith(".gz") and unstamped(name) != name.removesuffix(".gz")
+    return name != uncompressed(name) != unstamped(name)
 
 
 def _folder(tail: TailPartition) -> str:

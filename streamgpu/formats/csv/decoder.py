@@ -12,7 +12,7 @@ import pyarrow.csv
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn, Column, Kind, kind_of
-from streamgpu.core.errors import EngineError
+from streamgpu.core.errors import ConnectorError, EngineError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Rows
 from streamgpu.formats.csv.dialect import Dialect
@@ -24,7 +24,6 @@ from streamgpu.formats.csv.scan import (
     FAULT_CELL,
     LINE_FEED,
     LINES,
-    LONE_RETURN,
     RETURN,
     STRAY_QUOTE,
     CsvRecords,
@@ -33,10 +32,10 @@ from streamgpu.formats.options import ENCODING_ADVICE
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES, Rejects
 
 _SHOWN_CHARACTERS = 40
+QUOTING_ADVICE = "if quotes are plain text in this file, give quoting=False"
 _TWO_CAPITALS = re.compile("[A-Z]{2}")
 _FAULTS = {
     STRAY_QUOTE: "a quote opens the cell, and none closes it just before a delimiter or a line end",
-    LONE_RETURN: "a carriage return outside quotes has no line feed after it",
     EXTRA_LINE: "a line ends outside quotes, though a message must hold just one record",
 }
 
@@ -62,20 +61,26 @@ class CsvDecoder:
         self._inferred_note = inferred_note
         self._max_record_bytes = max_record_bytes
 
-    def decode(self, records: CsvRecords, dialect: Dialect, stream: DeviceStream) -> CsvRows:
+    def decode(self, records: CsvRecords, dialect: Dialect, stream: DeviceStream, first_line: int = 1) -> CsvRows:
         text = _Text(records, dialect, self._max_record_bytes)
-        rejects = text.check()
-        if text.has_empty_rows and dialect.options.skip_empty_rows is None:
-            dialect.warn(
-                "has a row of delimiters alone, which is read as a row of nulls. Give skip_empty_rows=True to pass "
-                "over such rows, or False to keep them"
+        if dialect.is_file and dialect.options.quoting is None and (line := text.swallowed_lines()) is not None:
+            raise ConnectorError(
+                f"The quote that opens a cell at {dialect.path}:{first_line + line} is closed only on a later line, "
+                "and the lines between look like rows. Give quoting=False if quotes are plain text in this file, or "
+                "quoting=True if that is one cell."
             )
+        rejects = text.check()
         parsed = np.flatnonzero(rejects.good)
         # Each row's place among those parsed, where some were not.
         places = pa.array(np.cumsum(rejects.good) - 1, mask=~rejects.good) if len(parsed) < text.rows else None
         columns: dict[str, Column] = {}
         for field, cells in zip(self._schema, self._cells(text, parsed, dialect), strict=True):
-            if cells.null_count and kind_of(field.type) is Kind.STRING and dialect.options.null_values is None:
+            if (
+                cells.null_count
+                and kind_of(field.type) is Kind.STRING
+                and dialect.options.null_values is None
+                and not dialect.keeps_na
+            ):
                 _warn_of_na_as_code(field.name, cells, text, parsed, dialect)
             values, bad = dialect.convert(field, cells, exact=self._inferred_note is not None)
             if len(bad):
@@ -111,15 +116,13 @@ class _Text:
         ends = np.minimum(words[END], len(data))
         starts, first_lines = np.append(0, ends[:-1]), np.append(0, words[LINES, :-1])
         stops = ends - (data[ends - 1] == LINE_FEED)
-        stops -= (stops > starts) & (data[stops - 1] == RETURN)
+        stops -= (stops > starts) & (data[stops - 1] == RETURN)  # Of a CRLF, or alone.
         filled = stops > starts
         if columns > 1 and len(lone := np.flatnonzero(filled & (words[CELLS] == 1))):
             spaces = pc.match_substring_regex(_ranges(self._data, starts[lone], stops[lone]), r"^[ \t]+$")
             filled[lone] = ~spaces.to_numpy(zero_copy_only=False)
-        empty = filled & (stops - starts + 1 == words[CELLS])
-        self.has_empty_rows = bool(empty.any())
-        if dialect.options.skip_empty_rows:
-            filled &= ~empty
+        if dialect.options.skip_empty_rows is not False:
+            filled &= stops - starts + 1 != words[CELLS]
         kept = slice(None) if filled.all() else filled
         self._starts, self._stops, self._ends = starts[kept], stops[kept], ends[kept]
         self._words = words[:, kept]
@@ -135,7 +138,8 @@ class _Text:
         for fault, problem in _FAULTS.items():
             if len(rows := np.flatnonzero(words[FAULT] == fault)):
                 names = pa.array([*(f'column "{name}"' for name in header), "past the last column"])
-                rejects.add(rows, names.take(np.minimum(words[FAULT_CELL, rows], len(header))), f": {problem}")
+                advice = f"; {QUOTING_ADVICE}" * (fault == STRAY_QUOTE and self._dialect.is_file)
+                rejects.add(rows, names.take(np.minimum(words[FAULT_CELL, rows], len(header))), f": {problem}{advice}")
         if len(rows := np.flatnonzero(words[CELLS] != len(header))):
             cells, lines = words[CELLS, rows], words[LINES, rows] - self.first_lines[rows]
             lacking = pa.array([*(f', so column "{name}" is missing' for name in header), ""])
@@ -148,6 +152,25 @@ class _Text:
             )
         self._check_utf8(header, rejects)
         return rejects
+
+    def swallowed_lines(self) -> int | None:
+        """Return the first line of a record whose lines look like rows of their own, joined by two stray quotes.
+
+        A cell seldom holds tabs, so there two full lines are enough. With another delimiter, three or more lines must
+        each have the header's count of cells, of which there must be three.
+        """
+        delimiter, gaps = self._dialect.delimiter.encode(), len(self._dialect.header) - 1
+        least_lines, least_gaps = (2, 1) if delimiter == b"\t" else (3, 2)
+        lines = self._words[LINES] - self.first_lines
+        if gaps < least_gaps or not len(rows := np.flatnonzero(lines >= least_lines)):
+            return None
+        texts = _ranges(self._data, self._starts[rows], self._stops[rows])
+        counts = pc.count_substring(texts, delimiter).to_numpy()
+        for suspect in np.flatnonzero(counts >= 2 * gaps if delimiter == b"\t" else counts == lines[rows] * gaps):
+            widths = [line.count(delimiter) for line in texts[suspect].as_py().splitlines()]
+            if widths[0] == gaps and (delimiter == b"\t" or set(widths) == {gaps}):
+                return int(self.first_lines[rows[suspect]])
+        return None
 
     def joined(self, rows: Rows) -> pa.Buffer:
         """Return the rows' bytes back to back, with their line endings."""
@@ -199,12 +222,14 @@ def _split(data: pa.Buffer, rows: int, dialect: Dialect, wanted: Sequence[int]) 
         pyarrow.csv.ReadOptions(
             use_threads=False, block_size=data.size + 1, column_names=list(map(str, range(len(dialect.header))))
         ),
-        pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.delimiter, quote_char=dialect.quoting and '"', newlines_in_values=True
+        ),
         pyarrow.csv.ConvertOptions(
             check_utf8=False,
             column_types=dict.fromkeys(names, pa.string()),
             include_columns=names,
-            null_values=dialect.options.nulls,
+            null_values=dialect.text_nulls,
             strings_can_be_null=True,
             quoted_strings_can_be_null=False,
         ),

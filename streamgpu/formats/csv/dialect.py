@@ -19,6 +19,7 @@ from streamgpu.formats.csv.convert import convert
 from streamgpu.formats.options import TextOptions
 from streamgpu.formats.spellings import (
     DATE_ADVICE,
+    DATE_ORDERS,
     DECIMAL_ADVICE,
     UNSURE,
     iso_times,
@@ -36,6 +37,12 @@ _types = pa.types
 _QUOTED_FRACTION = re.compile(rb',(?<=\d,)\d+"')
 _SERIAL = re.compile(r"[3-5]\d{4}")
 """The days from 1900 to a date between 1982 and 2064."""
+_DAY_OR_MONTH = r"^\s*(?:0?[1-9]|1[0-2])[-/.](?:0?[1-9]|1[0-2])[-/.]\d{4}"
+_FRACTION_OR_THOUSANDS = r"^\s*[-+]?[1-9]\d{{0,2}}{}\d{{3}}\s*$"
+_READINGS = {"dmy": "with the day first", "mdy": "with the month first"}
+_READINGS |= {".": "where a point starts a fraction", ",": "where a comma starts a fraction"}
+_FEW_FILES = 8
+_MOST_DIGITS = 38
 _log = logging.getLogger("streamgpu")
 
 
@@ -71,18 +78,36 @@ class Dialect:
     """The file's first few kilobytes."""
     sample: Callable[[], Mapping[str, pa.Array]] = dict
     """The first cells of the columns that may be numbers or dates. A clean file is never asked for them."""
+    readings: "Readings | None" = None
+    """Shared by a spout's files. None for messages."""
+    keeps_na: bool = False
+    """Whether NA is text in a column of text."""
+
+    @property
+    def is_file(self) -> bool:
+        return self.readings is not None
+
+    @property
+    def quoting(self) -> bool:
+        return self.options.quoting is not False
+
+    @property
+    def text_nulls(self) -> list[str]:
+        """The cells that are null in a column of any type, unless they are quoted."""
+        return [""] if self.keeps_na else self.options.nulls
 
     def mark(self, name: str) -> str | None:
         """The column's decimal mark, if it is known."""
         mark = self.options.decimal or self._shown[0].get(name)
-        if mark == "," and not self._may_have_commas:  # Or cells that had been read as plain would have been misread.
+        if mark == "," and not self.may_have_commas:  # Or cells that had been read as plain would have been misread.
             return None
         return mark or (UNSURE if self.delimiter == ";" else None)
 
     def convert(self, field: pa.Field, cells: pa.Array, *, exact: bool) -> tuple[pa.Array, Rows]:
         """Return the values, and the rows whose cells do not convert. Plain cells are read at no extra cost."""
         name, type = field.name, field.type
-        if _is_number(type) and self._may_have_commas and self.mark(name) in (",", UNSURE):
+        if _is_number(type) and self.may_have_commas and self.mark(name) in (",", UNSURE):
+            self.note_reading(field, cells)
             return convert(self.numbers(name, self.without_nulls(cells), exact=exact), type, exact=exact)
         if _types.is_timestamp(type) and len(cells) and _SERIAL.fullmatch(cells[0].as_py() or ""):
             self.warn(f'has five-digit numbers in column "{name}". They are times in 1970, not a spreadsheet\'s dates')
@@ -90,6 +115,7 @@ class Dialect:
         if not len(bad):
             return values, bad
         again = self.without_nulls(cells.take(bad))
+        self.note_reading(field, again)
         if _is_number(type):
             again = self.numbers(name, again, exact=exact)
         elif _is_time(type):
@@ -110,6 +136,20 @@ class Dialect:
             return pc.if_else(needs_order(cells), f"; {DATE_ADVICE}", advice)
         return advice
 
+    def note_reading(self, field: pa.Field, cells: pa.Array) -> None:
+        """Tell the spout's other files how this one reads the first of `cells` that another could read differently."""
+        if self.readings is None or (self.path, field.name) in self.readings.noted:
+            return
+        if _is_time(field.type) and not self.options.date_order:
+            reading, doubtful = self._shown[1].get(field.name), _DAY_OR_MONTH
+        elif _is_number(field.type) and not self.options.decimal:
+            reading = self.mark(field.name)
+            reading, doubtful = reading or ".", _FRACTION_OR_THOUSANDS.format("[.,]" if reading else "[.]")
+        else:
+            return
+        if reading not in (None, UNSURE) and len(found := cells.filter(pc.match_substring_regex(cells, doubtful))):
+            self.readings.note(self.path, field.name, str(reading), found[0].as_py())
+
     def warn(self, problem: str) -> None:
         if problem not in self.warned:
             self.warned.add(problem)
@@ -126,7 +166,7 @@ class Dialect:
         """A quote after a space did not open its cell, so it is still there."""
         trimmed = pc.ascii_trim(cells, " \t")
         unquoted = pc.replace_substring(pc.utf8_slice_codeunits(trimmed, 1, -1), '""', '"')
-        nulls = pc.and_(pc.is_in(trimmed, pa.array(self.options.nulls)), pc.not_equal(trimmed, cells))
+        nulls = pc.and_(pc.is_in(trimmed, pa.array(self.text_nulls)), pc.not_equal(trimmed, cells))
         quoted = pc.match_substring_regex(cells, r'^ +"(?:[^"]|"")*" *$')
         return pc.if_else(quoted, unquoted, pc.if_else(nulls, None, trimmed))
 
@@ -135,7 +175,7 @@ class Dialect:
         return pc.if_else(pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(self.options.nulls)), None, cells)
 
     @functools.cached_property
-    def _may_have_commas(self) -> bool:
+    def may_have_commas(self) -> bool:
         return self.options.decimal == "," or self.delimiter != "," or bool(_QUOTED_FRACTION.search(self.start))
 
     @functools.cached_property
@@ -148,6 +188,30 @@ class Dialect:
         return chosen, {name: shown_order(cells) for name, cells in sample.items()}
 
 
+class Readings:
+    """How a spout's files read cells such as 01/02/2024 and 1.234. In one column, they must all agree."""
+
+    def __init__(self, survey: Callable[[], None] = lambda: None) -> None:
+        """`survey` has other files note their readings. A file in plain spellings never does so by itself."""
+        self.noted: set[tuple[str, str]] = set()
+        self._firsts: dict[str, tuple[str, str, str]] = {}
+        self._survey: Callable[[], None] | None = survey
+
+    def note(self, path: str, name: str, reading: str, cell: str) -> None:
+        first = self._firsts.setdefault(name, (path, reading, cell))
+        if first[1] != reading:
+            ways = (f'"{file}" has "{text:.40}" {_READINGS[way]}' for file, way, text in (first, (path, reading, cell)))
+            option = "date_order" if reading in DATE_ORDERS else "decimal"
+            raise ConnectorError(
+                f'The files disagree about column "{name}": by their other values, {", and ".join(ways)}. Give '
+                f"{option}= to read them all in one way, or use a spout for each kind."
+            )
+        self.noted.add((path, name))
+        survey, self._survey = self._survey, None
+        if survey is not None:
+            survey()
+
+
 def _is_number(type: pa.DataType) -> bool:
     return bool(_types.is_integer(type) or _types.is_floating(type) or _types.is_decimal(type))
 
@@ -157,7 +221,28 @@ def _is_time(type: pa.DataType) -> bool:
 
 
 def infer_column(name: str, samples: Sequence[tuple[Dialect, pa.Array]]) -> pa.DataType:
-    """`samples` has each file's cells. Raise where they are numbers or dates that can be read in two ways."""
+    """`samples` has each file's cells. Raise where they are numbers or dates that can be read in two ways.
+
+    To find how one file spells its values takes many calls. Plain spellings, and text, show without asking them all.
+    """
+    samples = [(dialect, cells) for dialect, cells in samples if cells.null_count < len(cells)]
+    if len(samples) > _FEW_FILES:
+        pooled = samples[0][0].without_nulls(pc.unique(pa.chunked_array([cells for _, cells in samples])))
+        in_doubt = pc.any(pc.match_substring_regex(pooled, _FRACTION_OR_THOUSANDS.format("[.]"))).as_py()
+        is_plain = not any(each.options.decimal == "," or (in_doubt and each.may_have_commas) for each, _ in samples)
+        if is_plain and (type := infer_type(pa.chunked_array([pooled]))) != pa.string():
+            return type
+        few = samples[:: len(samples) // _FEW_FILES]
+        has_values = any(dialect.without_nulls(cells).null_count < len(cells) for dialect, cells in few)
+        if has_values and _infer_as_spelt(name, few) == pa.string():
+            return pa.string()
+    type = _infer_as_spelt(name, samples)
+    for dialect, cells in samples if len(samples) > 1 else ():
+        dialect.note_reading(pa.field(name, type), cells)
+    return type
+
+
+def _infer_as_spelt(name: str, samples: Sequence[tuple[Dialect, pa.Array]]) -> pa.DataType:
     samples = [(dialect, pc.unique(dialect.without_nulls(pc.unique(cells))).drop_null()) for dialect, cells in samples]
     numbers = [dialect.numbers(name, cells, exact=True) for dialect, cells in samples]
     type = infer_type(pa.chunked_array(numbers, pa.string()))
@@ -203,4 +288,13 @@ def infer_type(sample: pa.ChunkedArray) -> pa.DataType:
             if not len(bad) and (type != pa.float64() or pc.any(pc.is_finite(values)).as_py()):
                 zoned = pa.types.is_timestamp(type) and pc.any(pc.match_substring_regex(cells, _ZONED)).as_py()
                 return pa.timestamp(type.unit, "UTC") if zoned else type
-    return pa.string()
+    return _decimal_type(cells) or pa.string()
+
+
+def _decimal_type(cells: pa.Array) -> pa.DataType | None:
+    """Return a type for fractions that a float would round, if one holds them all."""
+    parts = pc.extract_regex(cells, r"^-?(?P<whole>0|[1-9]\d*)(?:\.(?P<fraction>\d+))?$")
+    if parts.null_count:
+        return None
+    whole, scale = (pc.max(pc.binary_length(parts.field(part))).as_py() for part in ("whole", "fraction"))
+    return pa.decimal128(_MOST_DIGITS, scale) if scale and whole + scale <= _MOST_DIGITS else None

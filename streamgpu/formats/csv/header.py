@@ -44,31 +44,53 @@ def folded(name: str) -> str:
 
 
 def matched(header: Sequence[str], names: Sequence[str]) -> list[str]:
-    """Spell a header's cells as `names` does, where they differ only in spaces and case. Blank ones are numbered."""
+    """Spell a header's cells as `names` does, where they differ only in spaces and case.
+
+    Blank ones are numbered, and so are those that repeat a name.
+    """
     known = set(names)
     found = [cell if cell in known else cell.strip() or unnamed(place) for place, cell in enumerate(header)]
     if missing := known.difference(found):
         spellings = {folded(name): name for name in sorted(missing)}
-        return [cell if cell in known else spellings.get(folded(cell), cell) for cell in found]
-    return found
+        found = [cell if cell in known else spellings.get(folded(cell), cell) for cell in found]
+    return distinct(found)
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Number each name that comes again, as DuckDB does: `id`, `id_1`, `id_2`."""
+    taken, repeats, result = set(names), Counter[str](), []
+    if len(taken) == len(names):
+        return list(names)
+    for name in names:
+        numbered = name
+        while repeats[name] and (numbered := f"{name}_{repeats[name]}") in taken:
+            repeats[name] += 1
+        repeats[name] += 1
+        taken.add(numbered)
+        result.append(numbered)
+    return result
 
 
 def unnamed(place: int) -> str:
     return f"column_{place + 1}"
 
 
-def find_named(lines: Sequence[str], names: Sequence[str], delimiter: str | None, titles: bool) -> FileStart | None:
-    """Find the line that has all of `names`. With `titles`, lines with fewer cells may be above it."""
+def find_named(
+    lines: Sequence[str], names: Sequence[str], delimiter: str | None, titles: bool, least: int
+) -> FileStart | None:
+    """Find the line with the most of `names`, if it has `least`. With `titles`, lines with fewer cells may be above."""
     skipped, delimiter = _hinted(lines, delimiter) if titles else (0, delimiter)
     bare = [name.strip() for name in names]
-    wanted = set(bare)
+    wanted, best = set(bare), None
     for each in delimiter or _DELIMITERS:
         fullest = 0
         for row in itertools.islice(_rows(lines, skipped, each), _ROWS if titles else 1):
-            if fullest < max(2, row.filled) and wanted <= set(matched(row.cells, bare)):
-                return FileStart(row.line, each)
+            if fullest < max(2, row.filled) and (count := len(wanted & set(matched(row.cells, bare)))) >= least:
+                best, least = FileStart(row.line, each), count + 1
+                if count == len(wanted):
+                    return best
             fullest = max(fullest, row.filled)
-    return None
+    return best
 
 
 def find_delimiter(lines: Sequence[str], where: str) -> str:

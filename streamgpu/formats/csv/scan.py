@@ -2,6 +2,7 @@
 
 A quote opens a cell only at the cell's start; elsewhere it is text. The cell must close just before a delimiter or a
 line end. If it does not, the quote was a stray one, and its record ends with the line that the quote is on.
+A line ends with LF, CRLF or a lone CR.
 """
 
 from dataclasses import dataclass
@@ -16,14 +17,14 @@ from streamgpu.kernels.lang import Bytes, Longs, count_ones, inline, load8, trai
 
 LINE_FEED, RETURN, QUOTE = b'\n\r"'
 
-WELL_FORMED, STRAY_QUOTE, LONE_RETURN, EXTRA_LINE = range(4)
+WELL_FORMED, STRAY_QUOTE, EXTRA_LINE = range(3)
 
 # The words that describe a record. FAULT_CELL counts from 0; END and LINES from the start of the scan.
 END, LINES, CELLS, FAULT, FAULT_CELL = range(5)
 RECORD_WORDS = 5
 # The scanner's state is those words, for the record that it is in, and then these.
-_QUOTED, _RETREAT, _RETREAT_LINES, _AT, _COUNT = range(5, 10)
-_STATE_WORDS = 10
+_QUOTED, _RETREAT, _RETREAT_LINES, _AT, _COUNT, _NO_QUOTING = range(5, 11)
+_STATE_WORDS = 11
 
 _LOOK_AHEAD = len(b'"\r\n')
 _UNFINISHED = -1
@@ -59,9 +60,7 @@ def _next_mark(data: Bytes, at: int, size: int, delimiter: int) -> tuple[int, in
 
 @inline
 def _ends_line(data: Bytes, at: int, size: int) -> bool:
-    if at < size and data[at] == RETURN:
-        at += 1
-    return at == size or data[at] == LINE_FEED
+    return at == size or data[at] == LINE_FEED or data[at] == RETURN
 
 
 @inline
@@ -81,15 +80,14 @@ def _scan_record(data: Bytes, at: int, size: int, base: int, last: int, delimite
             state[_AT] = at
             return _UNFINISHED
         byte = data[at] if at < size else LINE_FEED
+        if byte == RETURN and (at + 1 == size or data[at + 1] != LINE_FEED):
+            byte = LINE_FEED
         if not state[_QUOTED]:
             if byte == LINE_FEED:
                 state[LINES] += 1
                 return base + min(at + 1, size)
-            if byte == RETURN and not _ends_line(data, at, size):
-                _note_fault(state, LONE_RETURN)
-            elif (
-                byte == QUOTE and state[FAULT] != STRAY_QUOTE and (base + at == state[END] or data[at - 1] == delimiter)
-            ):
+            opens = byte == QUOTE and not state[_NO_QUOTING] and state[FAULT] != STRAY_QUOTE
+            if opens and (base + at == state[END] or data[at - 1] == delimiter):
                 state[_QUOTED], state[_RETREAT] = 1, 0
         elif byte == LINE_FEED and at < size:
             state[LINES] += 1
@@ -157,10 +155,10 @@ class CsvRecords:
 class Scanner:
     """The finder of record boundaries in CSV text. The text starts with a record, and is given a piece at a time."""
 
-    def __init__(self, delimiter: str) -> None:
+    def __init__(self, delimiter: str, quoting: bool = True) -> None:
         self._delimiter = ord(delimiter)
         self._state = np.zeros(_STATE_WORDS, np.int64)
-        self._state[CELLS] = 1
+        self._state[CELLS], self._state[_NO_QUOTING] = 1, not quoting
         self._base = 0
 
     def scan(self, data: pa.Buffer, last: bool, capacity: int) -> Rows:

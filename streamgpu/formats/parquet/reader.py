@@ -3,18 +3,20 @@
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamgpu.columns.sizes import plain_bytes
+from streamgpu.formats.csv.header import distinct
 from streamgpu.formats.parquet.widths import RowWidths
 
 INT96_UNIT = "us"
 """Of Spark's and Hive's timestamps. In Arrow's default, nanoseconds, a date such as 9999-12-31 wraps round."""
 _READ_BUFFER_BYTES = 256 << 10
+_REMOTE_BUFFER_BYTES = 1 << 20
 _UNMEASURED_ROWS = 1024
 """The most rows that are read at once where nothing but the rows before them tells their size."""
 _types = pa.types
@@ -28,8 +30,10 @@ class RowGroups:
     large for one batch comes in parts, and no later chunk is read before its last part.
     """
 
-    def __init__(self, path: str, metadata: pq.FileMetaData, groups: Sequence[int], skip: int) -> None:
-        self._path = path
+    def __init__(
+        self, open_file: Callable[[], pa.NativeFile], metadata: pq.FileMetaData, groups: Sequence[int], skip: int
+    ) -> None:
+        self._open_file = open_file
         self._metadata = metadata
         self._groups = groups
         self._skip = skip
@@ -74,7 +78,7 @@ class RowGroups:
 
     def _read(self, wanted: pa.Schema, most_bytes: int) -> Iterator[tuple[int, pa.Table, bool]]:
         """Yield each part's chunk, its rows, and whether it ends that chunk."""
-        with pa.OSFile(self._path) as source:
+        with self._open_file() as source:
             cursor = _RowCursor(source, self._metadata, self._groups, wanted, most_bytes)
             while self._skip:
                 self._skip -= len(cursor.read(self._skip)[0])
@@ -100,13 +104,21 @@ class _RowCursor:
         self._file = file = pq.ParquetFile(
             source,
             metadata=footer,
-            buffer_size=_READ_BUFFER_BYTES,
+            buffer_size=_READ_BUFFER_BYTES if isinstance(source, pa.OSFile) else _REMOTE_BUFFER_BYTES,
             pre_buffer=False,
             coerce_int96_timestamp_unit=INT96_UNIT,
             page_checksum_verification=True,
         )
         # By index, as the public call takes dotted names, which are ambiguous when a name has a dot.
-        self._leaves = _leaves(wanted, file.schema_arrow, file.reader.column_paths)
+        found = file.schema_arrow
+        names = dict(zip(distinct(found.names), found.names, strict=True))
+        read = {names[name] for name in wanted.names}
+        self._names = [name for name in names if names[name] in read] if len(set(found.names)) < len(found) else []
+        """The names of what is read, if the file repeats one. Columns of one name are then read together, whole."""
+        if self._names:
+            self._leaves = [index for index, path in enumerate(file.reader.column_paths) if path[0] in read]
+        else:
+            self._leaves = _leaves(wanted, found, file.reader.column_paths)
         self._footer, self._groups, self._most_bytes = footer, groups, most_bytes
         self._widths = RowWidths(source, footer, self._leaves)
         self._batches: Iterator[pa.RecordBatch] | None = None
@@ -134,7 +146,8 @@ class _RowCursor:
             if self._trusted_rows <= _UNMEASURED_ROWS:
                 fitting_rows = max(self._most_bytes * len(batch) // (4 * batch_bytes + 1), 1)
                 self._trusted_rows = min(2 * self._trusted_rows, fitting_rows, _UNMEASURED_ROWS)
-        return pa.Table.from_batches(batches), nbytes
+        table = pa.Table.from_batches(batches)
+        return table.rename_columns(self._names) if self._names else table, nbytes
 
     def _enter_group(self) -> pa.RecordBatch:
         """Read the first row of the next row group, and measure that group."""
@@ -170,23 +183,23 @@ def mismatch(found: pa.DataType, wanted: pa.DataType, name: str) -> str | None:
 def fields_mismatch(found: Sequence[pa.Field], wanted: Sequence[pa.Field], prefix: str = "") -> str | None:
     for field in wanted:
         types = [other.type for other in found if other.name == field.name]
-        if len(types) != 1:
-            names = ", ".join(prefix + other.name for other in found)
-            return f'has {"more than one" if types else "no"} column "{prefix}{field.name}": it has {names}'
-        if problem := mismatch(types[0], field.type, prefix + field.name):
+        if len(types) > 1:
+            return f'has more than one field "{prefix}{field.name}"'
+        if types and (problem := mismatch(types[0], field.type, prefix + field.name)):
             return problem
     return None
 
 
 def arrange(array: pa.Array, wanted: pa.DataType) -> pa.Array:
-    """Return a struct with the wanted fields alone, in their order, at every depth."""
+    """Return a struct with the wanted fields alone, in their order, at every depth. One that it lacks is null."""
     if _types.is_null(array.type):
         return pa.nulls(len(array), wanted)
     if array.type == wanted or not (_types.is_struct(wanted) and _types.is_struct(array.type)):
         return array
     if not wanted.num_fields:
         return pa.array(np.full(len(array), {}), wanted, mask=array.is_null().to_numpy(zero_copy_only=False))
-    children = [arrange(array.field(field.name), field.type) for field in wanted]
+    found, nulls = set(array.type.names), pa.nulls(len(array))
+    children = [arrange(array.field(field.name) if field.name in found else nulls, field.type) for field in wanted]
     fields = [field.with_type(child.type) for field, child in zip(wanted, children, strict=True)]
     return pa.StructArray.from_arrays(children, fields=fields, mask=array.is_null())
 
@@ -198,7 +211,8 @@ def _leaves(wanted: pa.Schema, found: pa.Schema, paths: Sequence[Sequence[str]])
         stored = [index for index, path in enumerate(paths) if list(path[: len(prefix)]) == prefix]
         if not (_types.is_struct(wanted) and _types.is_struct(found)):
             return stored
-        needed = [leaf for f in wanted for leaf in under([*prefix, f.name], f.type, found.field(f.name).type)]
+        shared = (field for field in wanted if found.get_field_index(field.name) >= 0)
+        needed = [leaf for f in shared for leaf in under([*prefix, f.name], f.type, found.field(f.name).type)]
         return needed or stored[:1]  # Any one field shows where the struct is null.
 
     return sorted(leaf for field in wanted for leaf in under([field.name], field.type, found.field(field.name).type))

@@ -60,7 +60,8 @@ def read(spout, max_bytes=1 << 20, *, wanted=None, position=None, stream=HOST):
                 polled.append((chunk, json.loads(json.dumps(partition.position()))))
         span = 0
         decoded = [decoder.decode(chunk, stream) for chunk, _ in reversed(polled)][::-1]
-        for one, (chunk, after) in zip(decoded, polled, strict=True):
+        parts = ((one, *each) for first, each in zip(decoded, polled, strict=True) for one in first.parts())
+        for one, chunk, after in parts:
             batch = one.batch.to_arrow(stream)
             keep = one.batch.keep
             kept = np.ones(one.batch.rows) if keep is None else stream.download_array(keep, np.uint8)[: one.batch.rows]
@@ -70,9 +71,10 @@ def read(spout, max_bytes=1 << 20, *, wanted=None, position=None, stream=HOST):
             if len(one.bad_rows):
                 facts = one.origins(one.bad_rows, span), one.payloads(one.bad_rows), one.reasons
                 result.rejected += zip(*(fact.to_pylist() for fact in facts), strict=True)
-            result.marks.append((after, len(result.origins), len(result.rejected)))
+            if one.rest is None:
+                result.marks.append((after, len(result.origins), len(result.rejected)))
+                result.nbytes += chunk.nbytes
             result.records += one.records
-            result.nbytes += chunk.nbytes
             span += one.span
         partition.close()
     return result

@@ -83,7 +83,7 @@ class Follower:
         keep = one.batch.keep
         kept = np.ones(one.batch.rows) if keep is None else HOST.download_array(keep, np.uint8)[: one.batch.rows]
         rows = one.batch.to_arrow(HOST).to_pylist()
-        self.seen += [row["n"] if len(row) == 1 else tuple(row.values()) for row in rows]
+        self.seen += [next(iter(row.values())) if len(row) == 1 else tuple(row.values()) for row in rows]
         self.origins += map(os.path.basename, one.origins(np.flatnonzero(kept), 0).to_pylist())
         if len(one.bad_rows):
             self.rejected += one.payloads(one.bad_rows).to_pylist()

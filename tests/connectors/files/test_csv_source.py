@@ -69,7 +69,6 @@ BAD = [
     (b'1,"open', 'column "name": a quote opens'),
     (b'"1"2,a', 'column "id": a quote opens'),
     (b'1,"a\nb","open', "past the last column: a quote opens"),
-    (b"1,a\r2,b", "carriage return"),
 ]
 
 
@@ -101,14 +100,14 @@ def test_damaged_text_gives_one_answer_at_any_chunk_size_and_loses_no_line(tmp_p
     rng = random.Random(seed)
     pieces = [b"a", b"b,", b",", b'"', b',"', b'",', b"\n", b"\n", b"\r\n", b"\r", b"\xff", b"\0", b"x" * 9]
     body = b"".join(rng.choices(pieces, k=500)) + b"\nz,z"
-    spout = spout_of(tmp_path, b"a,b\n" + body, pa.schema(dict.fromkeys("ab", pa.string())))
+    spout = spout_of(tmp_path, b"a,b\n" + body, pa.schema(dict.fromkeys("ab", pa.string())), skip_empty_rows=False)
     found = read(spout)
     for max_bytes in (1, 37):
         other = read(spout, max_bytes)
         assert (other.rows, other.origins, other.rejected) == (found.rows, found.origins, found.rejected)
-    lines = body.split(b"\n")
+    lines = body.splitlines(keepends=True)
     starts = sorted([*found.lines, *(line for line, _ in found.bad), len(lines) + 2])
-    texts = {start: b"\n".join(lines[start - 2 : end - 2]) for start, end in itertools.pairwise(starts)}
+    texts = {start: b"".join(lines[start - 2 : end - 2]) for start, end in itertools.pairwise(starts)}
     for line, payload in found.bad:
         assert texts[line].rstrip(b"\r\n") == payload.rstrip(b"\r\n")
     for line, row in zip(found.lines, found.rows, strict=True):
@@ -158,7 +157,7 @@ def test_types_are_checked_only_in_wanted_columns(tmp_path):
 
 
 def test_na_and_empty_cells_are_null_unless_quoted_text(tmp_path):
-    found = read(spout_of(tmp_path, b'id,name\nNA,NA\n,\n"NA","NA"\n"",""\n"1",null\n'))
+    found = read(spout_of(tmp_path, b'id,name\nNA,NA\n,\n"NA","NA"\n"",""\n"1",null\n', skip_empty_rows=False))
     assert found.table.to_pydict() == {"id": [None] * 4 + [1], "name": [None, None, "NA", "", "null"]}
 
 
@@ -168,8 +167,6 @@ def test_na_and_empty_cells_are_null_unless_quoted_text(tmp_path):
         (b"id,nam", 'has no column "name". Did you mean "nam"'),
         (b"id:name", "give header= with its line or False, or delimiter="),
         (b'"id":"name"', "stray quote, if its delimiter= is ','"),
-        (b"id,name,id", 'more than one column named "id"'),
-        (b"id,name\r1,a\r", "Lines must end with LF or CRLF"),
         (b"id,name,\xe9", "not UTF-8"),
         ("id,name".encode("utf-16-le"), 'encoding="utf-16-le"'),
     ],
@@ -199,13 +196,6 @@ def test_a_value_that_contradicts_the_sample_is_rejected_and_says_why(tmp_path, 
     assert all("the schema was inferred" in reason for reason in found.reasons)
 
 
-def test_inference_refuses_files_with_different_columns(tmp_path):
-    (tmp_path / "a.csv").write_text("n\n1\n")
-    (tmp_path / "b.csv").write_text("n,m\n1,2\n")
-    with pytest.raises(ConnectorError, match=r'b\.csv" has column "m"'):
-        FileSpout(tmp_path)
-
-
 def test_flights(shared_data):
     table = read(FileSpout(shared_data / "flights" / "flights_2013_03.csv"), 300_000).table
     assert (len(table), pc.sum(table["dep_delay"]).as_py(), pc.count(table["dep_delay"]).as_py()) == (
@@ -224,4 +214,4 @@ def test_inferred_tables_equal_duckdbs(shared_data, name):
     database = duckdb.connect(config={"autoinstall_known_extensions": False})
     database.execute("set timezone = 'UTC'")
     wanted = pa.table(database.sql("from read_csv(?, nullstr = 'NA', sample_size = -1)", params=[str(path)]))
-    assert read(FileSpout(path), 300_000).table.equals(wanted)
+    assert read(FileSpout(path, null_values=["NA"]), 300_000).table.equals(wanted)

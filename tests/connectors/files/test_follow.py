@@ -4,7 +4,6 @@ import os
 import random
 import shutil
 import time
-from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,23 +12,12 @@ import pytest
 from streamgpu.connectors import FileSpout
 from streamgpu.connectors.files.follow.tracked_file import MAX_DESCRIPTORS
 from streamgpu.core.errors import ConnectorError
-from tests.connectors.files.follower import Follower, Log, append
+from tests.connectors.files.follower import Log, append
 
 ROTATIONS = ["rename", "copy", "rename and gzip", "copy and gzip"]
 NAMED = pa.schema({"n": pa.int64(), "s": pa.string()})
 both_formats = pytest.mark.parametrize("name", ["app.jsonl", "app.csv"])
 file_or_folder = pytest.mark.parametrize("whole_folder", [False, True], ids=["file", "folder"])
-
-
-@pytest.fixture
-def follow(monkeypatch):
-    clock, made, wall = SimpleNamespace(now=0.0), [], time.time
-    for module in ("tail", "tracked_file", "watcher"):
-        fake = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: wall() + clock.now)
-        monkeypatch.setattr(f"streamgpu.connectors.files.follow.{module}.time", fake)
-    yield lambda path, **options: made.append(Follower(path, clock, **options)) or made[-1]
-    for follower in made:
-        follower.crash()
 
 
 def parquet(*numbers):
@@ -166,7 +154,7 @@ def test_the_last_line_of_a_rotated_file_needs_no_line_end(tmp_path, follow, las
     follower = follow(log.path)
     follower.run()
     log.rotate("rename")
-    assert follower.run() == [0]
+    assert follower.run() == seen[:-1]
     append(log.path, '{"n":2}\n')
     assert (follower.run(), follower.rejected) == (seen, rejected)
 
@@ -464,7 +452,7 @@ def test_a_log_that_began_and_was_gzipped_while_it_was_down_is_read(tmp_path, fo
 def test_an_archive_that_may_be_old_is_warned_of_at_once(tmp_path, follow, caplog):
     (tmp_path / "b.jsonl.1.gz").write_bytes(packed(0))
     follow(tmp_path)
-    assert "rotated and gzipped before it was followed" in caplog.text
+    assert "rotated and compressed before it was followed" in caplog.text
 
 
 def test_a_log_does_not_wait_for_the_deleted_folder_of_its_old_files(tmp_path, follow):

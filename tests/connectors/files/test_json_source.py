@@ -34,7 +34,7 @@ def untidy(seed, count):
             bad.append((line, text))
         elif text.strip():
             good[line] = row
-        data += text + (b"" if line == count and seed % 2 else rng.choice([b"\n", b"\r\n"]))
+        data += text + (b"" if line == count and seed % 2 else rng.choice([b"\r\n", b"\n" if text else b"\r", b"\r"]))
     return data, good, bad
 
 
@@ -67,7 +67,7 @@ def test_a_poll_reads_only_a_probe_and_the_decoder_reads_the_rest_once(tmp_path,
     spout = FileSpout(path, schema=SCHEMA)
     partition = spout.open(str(path), None)
     chunks = list(iter(lambda: partition.poll(1 << 20), None))
-    assert sum(counts) < 100_000  # With the sample by which its position knows the file.
+    assert sum(counts) < 120_000  # With the samples by which it knows the file, and how its keys are spelt.
     counts.clear()
     assert sum(spout.make_decoder(SCHEMA).decode(chunk, HOST).records for chunk in chunks) == 500_000
     assert sum(counts) == path.stat().st_size
@@ -77,7 +77,7 @@ def test_a_poll_reads_only_a_probe_and_the_decoder_reads_the_rest_once(tmp_path,
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 def test_the_limit_on_a_record_is_exact(tmp_path, name, max_bytes):
     fits = b'{"s":"' + b"x" * 92 + b'"}'
-    data = b"\r\n".join([fits, fits + b" ", fits + b"\r" + b" " * 9000, b'{"n":4}', fits * 50])
+    data = b"\r\n".join([fits, fits + b" ", fits + b" " * 9000, b'{"n":4}', fits * 50])
     found = read(FileSpout(save(tmp_path / name, data), schema=SCHEMA, max_record_bytes=100), max_bytes)
     assert (found.lines, found.bad) == ([1, 4], [(2, fits), (3, fits), (5, fits)])
     assert all("100 bytes" in reason for reason in found.reasons)
@@ -91,6 +91,7 @@ def test_a_huge_line_is_not_held(tmp_path, name):
         path.write_bytes(gzip.compress(b"x" * (32 << 20), 1) * 2 + gzip.compress(b'\n{"n":2}\n'))
     else:
         with path.open("wb") as file:
+            file.write(b"x")
             file.seek(64 << 20)
             file.write(b'\n{"n":2}\n')
     spout = FileSpout(path, schema=SCHEMA, max_record_bytes=1 << 16)

@@ -109,18 +109,30 @@ def test_a_value_that_does_not_cast_costs_its_row_alone(tmp_path, stream):
     assert [reason[:10] for reason in found.reasons] == ['column "n"', 'column "t"', 'column "l"']
 
 
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [({"n": ["x"]}, "has it as string, and the first file has it as int64"), ({"n": [1], "m": [1]}, 'column "m"')],
-)
-def test_files_that_disagree_are_named(tmp_path, other, message):
-    pq.write_table(pa.table({"n": [1]}), tmp_path / "a.parquet")
+def test_a_footer_that_counts_no_rows_is_read_by_its_row_groups(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"n": range(5)}), path, row_group_size=3)
+    path.write_bytes(path.read_bytes().replace(b"\x00\x16\x0a\x19", b"\x00\x16\x00\x19"))
+    assert pq.read_metadata(path).num_rows == 0
+    assert read(FileSpout(path)).table["n"].to_pylist() == list(range(5))
+
+
+def test_a_repeated_name_is_numbered(tmp_path):
+    pq.write_table(pa.table([[1], ["x"], [2.5]], names=["a", "b", "a"]), tmp_path / "a.parquet")
     spout = FileSpout(tmp_path)
-    pq.write_table(pa.table(other), tmp_path / "b.parquet")
-    with pytest.raises(ConnectorError, match=message):
-        FileSpout(tmp_path)
-    with pytest.raises(ConnectorError, match=r"b\.parquet"):
-        read(spout)
+    assert read(spout).rows == [{"a": 1, "b": "x", "a_1": 2.5}]
+    assert read(spout, wanted=pa.schema({"a_1": pa.float64()})).rows == [{"a_1": 2.5}]
+
+
+@pytest.mark.parametrize("path", ["", "day=1", "**/*.parquet"])
+def test_a_delta_table_is_refused_unless_its_files_are_named(tmp_path, path):
+    for folder in ("_delta_log", "day=1"):
+        (tmp_path / folder).mkdir()
+    pq.write_table(sample(1), tmp_path / "day=1" / "a.parquet")
+    for schema in (None, sample(1).schema):
+        with pytest.raises(ConnectorError, match="DeltaSpout"):
+            read(FileSpout(tmp_path / path, schema=schema))
+    assert read(FileSpout(tmp_path / "day=1" / "a.parquet")).records == 1
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_row_groups_may_have_more_values_than_their_dictionarys_index_type(tmp_p
 def test_a_misspelt_field_in_a_list_is_refused_and_a_subset_is_not(tmp_path):
     column = [[{"a": 1, "b": 2}]]
     assert read(tmp_path, column, pa.list_(pa.struct({"a": pa.int64()}))) == ([[{"a": 1}]], [])
-    with pytest.raises(sg.ConnectorError, match=r'no column "v\[\]\.c"'):
+    with pytest.raises(sg.ConnectorError, match=r'no column "v\.c"'):
         read(tmp_path, column, pa.list_(pa.struct({"c": pa.int64()})))
 
 

@@ -96,7 +96,7 @@ def test_an_unknown_or_mixed_format_points_at_the_users_line(tree):
     [
         ({"path": 3}, "must be a path"),
         ({"path": []}, "empty list"),
-        ({"path": "s3://bucket/a.csv"}, "local path"),
+        ({"path": ["s3://bucket/a.csv", "a.csv"], "follow": True}, "but not both"),
         ({"path": ["a.csv", "b.parquet"]}, "one format"),
         ({"format": "jsonl"}, 'Did you mean "json"'),
         ({"schema": {"n": int}}, "pyarrow schema"),

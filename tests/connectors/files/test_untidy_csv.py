@@ -8,6 +8,7 @@ import io
 import pyarrow as pa
 import pytest
 
+import streamgpu as sg
 from streamgpu.connectors import FileSpout
 from streamgpu.core.errors import ConnectorError, TopologyError
 from tests.connectors.files.driver import assert_resumes_anywhere, read
@@ -48,8 +49,10 @@ VARIANTS = {
     "utf-32, gzipped": (gzip.compress(CLEAN.encode("utf-32")), {}),
     "windows": (CLEAN.encode("cp1252"), {"encoding": "windows-1252"}),
     "old mac": (CLEAN.replace("\n", "\r"), {}),
+    "mixed line ends": (CLEAN.replace("at\n", "at\r\r\n").replace(":05\n", ":05\r").replace(",\n", ",\r\n"), {}),
+    "a hole": ("\0" * 70_000 + CLEAN, {}),
     "blank lines": ("\n \n" + saved(lineterminator="\n\r\n"), {}),
-    "empty rows": (CLEAN + ",,,,,\n,,,,,\n", {"skip_empty_rows": True}),
+    "empty rows": (CLEAN + ",,,,,\n,,,,,\n", {}),
     "title": ("Sales, by day\n\n" + saved(delimiter=";"), {}),
     "padded title": ("Sales,,,,,\n,,,,,\n" + CLEAN, {}),
     "comments": ("# Exported: 2024-01-01\n# By: someone\n" + CLEAN, {}),
@@ -100,6 +103,17 @@ def test_names_are_matched_in_any_case_and_lines_keep_their_numbers(tmp_path):
     header = [f" {name.upper()}\u00a0" for name in TABLE.schema.names]
     found = read(spout_of(tmp_path, ("Sales\n\n" + saved(header)).encode("utf-16"), TABLE.schema))
     assert (found.table, found.lines) == (TABLE, [4, 5, 6, 8])
+
+
+def test_a_column_is_found_in_any_case_where_one_name_fits(tmp_path):
+    sales = sg.Topology("case").spout("in", spout_of(tmp_path, "SHOP,PRICE,Id,ID\na,2,0,0\na,3,0,0\n"))
+    assert sales.filter(sg.col("price") > 2).select("shop", "price").collect().to_pylist() == [
+        {"shop": "a", "price": 3}
+    ]
+    totals = sales.key_by("shop").aggregate(total=sg.col("price").sum()).collect()
+    assert totals.select(["shop", "total"]).to_pylist()[-1] == {"shop": "a", "total": 5}
+    with pytest.raises(TopologyError, match='Did you mean "I[dD]"'):
+        sales.select("id")
 
 
 def test_a_file_with_no_header(tmp_path):
@@ -174,10 +188,9 @@ def test_a_date_that_contradicts_the_sample_s_order_is_not_swapped(tmp_path, mon
 @pytest.mark.parametrize(
     ("data", "schema", "warning"),
     [
-        ("a,b\nx,1\n,\n", None, "skip_empty_rows=True"),
         ("a,b\nx,1\nTotal,1\n", None, "row of totals"),
         ("a\n1\n2\n3\nNULL\n", None, "null_values="),
-        ("a,b\nUS,1\nNA,2\nNA,3\n", None, "null_values=[]"),
+        ("a,b\nUS,1\nNA,2\nNA,3\n", pa.schema({"a": pa.string()}), "null_values=[]"),
         ("a\n45293\n", pa.schema({"a": pa.timestamp("s")}), "not a spreadsheet's dates"),
     ],
 )
@@ -191,6 +204,49 @@ def test_na_is_kept_when_asked_and_an_empty_code_is_no_cause_to_warn(tmp_path, c
     assert read(spout_of(tmp_path, "a\nUS\nNA\n", null_values=[])).table["a"].to_pylist() == ["US", "NA"]
     assert read(spout_of(tmp_path, "a,b\nUS,NA\n,2\n")).rows == [{"a": "US", "b": None}, {"a": None, "b": 2}]
     assert not caplog.text
+
+
+def test_na_is_text_in_an_inferred_column_of_text_unless_the_writer_quotes_all_its_text(tmp_path):
+    assert read(spout_of(tmp_path, "a,b\nNA,NA\nUS,1\n")).rows == [{"a": "NA", "b": None}, {"a": "US", "b": 1}]
+    assert read(spout_of(tmp_path, '"a"\nNA\n"NA"\n"US"\n')).table["a"].to_pylist() == [None, "NA", "US"]
+
+
+def test_a_repeated_name_is_numbered(tmp_path):
+    assert read(spout_of(tmp_path, "a,a,a_1,a\n1,2,3,4\n")).rows == [{"a": 1, "a_2": 2, "a_1": 3, "a_3": 4}]
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+@pytest.mark.parametrize("max_bytes", [1, 1 << 20])
+def test_two_stray_quotes_swallow_no_rows(tmp_path, delimiter, max_bytes):
+    names = ['"red shoes', "hat", '27"', "bag"]
+    data = "".join(f"{n},{name},x\n" for n, name in [("n", "name"), *enumerate(names)]).replace(",", delimiter)
+    with pytest.raises(ConnectorError, match=r"a\.csv:2 .*quoting=False"):
+        read(spout_of(tmp_path, data), max_bytes)
+    assert read(spout_of(tmp_path, data, quoting=False), max_bytes).table["name"].to_pylist() == names
+    assert read(spout_of(tmp_path, data, quoting=True), max_bytes).table["n"].to_pylist() == [0, 3]
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "type", "option"),
+    [
+        ("k,v\na,13/02/2024\nb,01/02/2024\n", "k,v\na,02/13/2024\nb,01/02/2024\n", pa.date32(), "date_order="),
+        ("k;v\na;1,5\nb;1.234\n", "k,v\na,1.5\nb,1.234\n", pa.float64(), "decimal="),
+        ("k;v\na;1,5\nb;1,234\n", "k;v\na;1.5\nb;1,234\n", pa.float64(), "decimal="),
+    ],
+)
+def test_files_may_differ_in_spelling_unless_they_read_one_cell_in_two_ways(
+    tmp_path, first, second, type, option, given
+):
+    schema = pa.schema({"v": type}) if given else None
+    for name, text in {"a.csv": first, "b.csv": second}.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ConnectorError, match=rf"(?=.*a\.csv)(?=.*b\.csv).*{option}"):
+        read(FileSpout(tmp_path, schema=schema))
+    for name, text in {"a.csv": first, "b.csv": second}.items():
+        (tmp_path / name).write_text(text.partition("\nb")[0])
+    one, other = read(FileSpout(tmp_path, schema=schema)).table["v"].to_pylist()
+    assert one == other in (1.5, dt.date(2024, 2, 13))
 
 
 def test_rows_above_the_header_are_not_passed_over(tmp_path):

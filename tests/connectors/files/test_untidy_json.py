@@ -94,7 +94,6 @@ def test_a_long_array_is_read_in_pieces_and_a_bad_element_costs_itself(tmp_path)
         ('[\n{"n": 1},\n{"s": "a},\n{"n": 3}]', "on line 3 a string is not closed"),
         ('[\n{"n": 1},\n"user": {"n": 2}}]', "on line 3 there is something outside any record"),
         ('{"data": [{"n": 1}]}', 'an array under the key "data"'),
-        ('{"N ": 1}\n', 'the key "N " where the schema has "n"'),
     ],
 )
 def test_what_would_be_misread_is_an_error(tmp_path, data, message):
