@@ -77,6 +77,11 @@ def bound_spans(
         ends[row] = times[row] // MILLISECOND_US + 1
 
 
+def held_back(watermark_us: int, lateness_us: int) -> int:
+    """Return the time before which no result can be corrected any more."""
+    return watermark_us if watermark_us >= AFTER_ALL_US else max(watermark_us - lateness_us, BEFORE_ALL_US)
+
+
 def pane_table(table: str) -> str:
     return PANES if table == GROUPS else f"{table} by pane"
 

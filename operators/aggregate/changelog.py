@@ -1,7 +1,8 @@
 """Turns changes to aggregates into a changelog of retractions and insertions."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from streamgpu.columns.batch import TIME, WEIGHT, Batch
 from streamgpu.columns.column import Kind, is_set, word_kind
@@ -10,8 +11,10 @@ from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, thread_count, thread_index
 from streamgpu.operators.aggregate.base import AggregatorConfig
 from streamgpu.operators.aggregate.group_state import GroupState
+from streamgpu.state.rows.keys import KeyIndex
+from streamgpu.state.rows.weights import row_schema
 from streamgpu.state.strings import same_string, view_of
-from streamgpu.state.words import Words, between, numbered, words_of
+from streamgpu.state.words import NO_ROW, Words, between, joined, numbered, picked, put, words_of, zeros
 
 
 @kernel
@@ -42,6 +45,24 @@ def choose_changes(rows: int, had: Bytes, has: Bytes, differs: Bytes, retracted:
         retracted[row], inserted[row] = changed & had[row], changed & has[row]
 
 
+def net_changes(old: Sequence[Batch], new: Iterable[Batch], stream: DeviceStream) -> Iterator[Batch]:
+    """Retract the `old` rows and then insert the `new`, less those that are both. Rows are distinct, and all kept."""
+    if old:
+        index, new = KeyIndex(row_schema(old[0]), stream, exact=True), list(new)
+        ids, found = list(map(index.add, old)), list(map(index.find, new))
+        stays = zeros(index.count, stream)
+        put(stays, joined(found, stream), 1, stream, larger=True)
+        for batch, own in zip(old, ids, strict=True):
+            yield _marked(replace(batch, keep=between(picked(stays, own, stream), 0, 0, stream)), -1, stream)
+        new = (replace(batch, keep=between(own, NO_ROW, NO_ROW, stream)) for batch, own in zip(new, found, strict=True))
+    yield from (_marked(batch, 1, stream) for batch in new)
+
+
+def _marked(batch: Batch, weight: int, stream: DeviceStream) -> Batch:
+    kept = batch.compact(stream)
+    return kept.with_columns({WEIGHT: numbered(weight, kept.rows, stream, step=0).column})
+
+
 class ChangelogEmitter:
     """The part of an aggregator that emits a changelog, when its results update.
 
@@ -69,12 +90,12 @@ class ChangelogEmitter:
     def insert(self, records: Words) -> Iterator[Batch]:
         """Insert the results of some of the totals' groups, which have not been emitted before."""
         for piece in records.pieces(self._totals.result_rows):
-            yield self._marked(self._read(piece)[0], 1)
+            yield _marked(self._read(piece)[0], 1, self._stream)
 
     def retract(self, records: Words) -> Iterator[Batch]:
         """Retract the results of some of the totals' groups, and remove those."""
         for piece in self._totals.pieces(records):
-            yield self._marked(self._read(piece)[0], -1)
+            yield _marked(self._read(piece)[0], -1, self._stream)
         self._totals.remove(records, recurring=True)
 
     def current(self, work: Iterable[Batch]) -> Iterator[Batch]:
@@ -93,8 +114,8 @@ class ChangelogEmitter:
         rows, retracted, inserted = old.rows, stream.allocate(old.rows), stream.allocate(old.rows)
         stream.launch(choose_changes, rows, rows, had, has, self._differences(old, had, new, has), retracted, inserted)
         return [
-            self._marked(Batch(rows, old.columns, retracted), -1),
-            self._marked(Batch(rows, new.columns, inserted), 1),
+            _marked(Batch(rows, old.columns, retracted), -1, stream),
+            _marked(Batch(rows, new.columns, inserted), 1, stream),
         ]
 
     def _read(self, groups: Words) -> tuple[Batch, Buffer]:
@@ -113,7 +134,3 @@ class ChangelogEmitter:
             )
             stream.launch(mark_differences, rows, rows, int(string), had, has, *sides, differs)
         return differs
-
-    def _marked(self, batch: Batch, weight: int) -> Batch:
-        kept = batch.compact(self._stream)
-        return kept.with_columns({WEIGHT: numbered(weight, kept.rows, self._stream, step=0).column})

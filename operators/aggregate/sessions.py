@@ -113,24 +113,33 @@ class SessionAggregator(DeferringAggregator):
 
     def _advance(self) -> Iterator[Batch]:
         for batch in self._late.release(self._watermark_us, self._totals.groups.count):
-            yield from self._add_late(batch)
-        ended = self._watermark_us == AFTER_ALL_US
-        due = self._due()
+            taken, left_out = self._judge(batch, words_of(batch, ARRIVAL, self._stream))
+            yield from left_out
+            self._totals.add(taken, taken.columns[LATEST])  # The record of its session's last row is still there.
+        due = self._due(self._watermark_us)
         if due is not None and self._merge_onwards(due):
-            due = self._due()
-        if due is not None:
-            for piece in self._totals.pieces(due.records):
-                yield self._results_with_bounds(piece, self._gap_us)
-                if self._remembers and not ended:
-                    lasts = picked(self._totals.measure(LATEST), piece, self._stream).column
-                    self._closed.add(self._totals.partials(piece).with_columns({TIME: lasts}))
-            self._totals.remove(due.records)
-        self._closed.forget(INT_MAX if ended else self._watermark_us - 2 * self._gap_us + 1)
+            due = self._due(self._watermark_us)
+        for piece in self._totals.pieces(due.records) if due else ():
+            yield self._results_with_bounds(piece, self._gap_us)
+        self._free(due, self._watermark_us)
 
-    def _add_late(self, batch: Batch) -> Iterable[Batch]:
-        """The batch is in order of arrival. A row joins the record of its session's last row, which is still there."""
+    def _free(self, due: RecordSelection | None, watermark_us: int) -> None:
+        """Remove the sessions that a watermark has closed for good, but for the times of their last rows."""
+        ended = watermark_us == AFTER_ALL_US
+        if due is not None:
+            for piece in self._totals.pieces(due.records) if self._remembers and not ended else ():
+                lasts = picked(self._totals.measure(LATEST), piece, self._stream).column
+                self._closed.add(self._totals.partials(piece).with_columns({TIME: lasts}))
+            self._totals.remove(due.records)
+        self._closed.forget(INT_MAX if ended else watermark_us - 2 * self._gap_us + 1)
+
+    def _judge(self, batch: Batch, arrivals: Words) -> tuple[Batch, list[late.LateBatch]]:
+        """Return the late rows that are taken, each with its session's `LATEST` time so far, and the others.
+
+        The batch is in order of arrival.
+        """
         stream, index = self._stream, KeyIndex(self._config.layout.keys, self._stream)
-        items = [(index.add(batch), words_of(batch, ARRIVAL, stream), words_of(batch, TIME, stream))]
+        items = [(index.add(batch), arrivals, words_of(batch, TIME, stream))]
         for keys, firsts, lasts in self._runs_of_rows():
             ids = index.find(keys)
             ours = where(ids, stream, 0)
@@ -142,9 +151,7 @@ class SessionAggregator(DeferringAggregator):
         rule = self._gap_us, self._remembers_from_us
         stream.launch(place_late_rows, by_key.count, *order, *rule, lasts.buffer, flags)
         taken, left_out = late.leave_out(Batch(batch.rows, batch.columns | {LATEST: lasts.column}), flags, stream)
-        if (taken := taken.compact(stream)).rows:
-            self._totals.add(taken, taken.columns[LATEST])
-        return left_out
+        return taken.compact(stream), left_out
 
     def _runs_of_rows(self) -> Iterator[tuple[Batch, Words, Words]]:
         """Yield the keys and the first and last times of the records up to the watermark, and of finished sessions."""
@@ -156,9 +163,8 @@ class SessionAggregator(DeferringAggregator):
         for closed in self._closed.peek():
             yield closed, words_of(closed, TIME, stream), words_of(closed, TIME, stream)
 
-    def _due(self) -> RecordSelection | None:
-        stream = self._stream
-        limit_us = self._watermark_us - (self._gap_us if self._watermark_us < AFTER_ALL_US else 0)
+    def _due(self, watermark_us: int) -> RecordSelection | None:
+        stream, limit_us = self._stream, watermark_us - (self._gap_us if watermark_us < AFTER_ALL_US else 0)
         found = self._totals.groups.select(INT_MIN, self._totals.panes.pane_at(limit_us) + 1)
         if found is None:
             return None

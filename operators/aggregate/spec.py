@@ -17,6 +17,7 @@ from streamgpu.expr.resolve import Typed
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.operators.aggregate import changelog, count_windows, fixed_windows, running, sessions, sliding
 from streamgpu.operators.aggregate.base import AggregatorConfig, bound_spans
+from streamgpu.operators.aggregate.corrected_sessions import CorrectedSessionAggregator, plan_sessions
 from streamgpu.operators.aggregate.functions import ROWS, AggregateFunction, WholeRows
 from streamgpu.operators.aggregate.layout import EARLIEST, GROUPS, LATEST, OUTPUTS, GroupLayout, mark_of
 from streamgpu.operators.aggregate.partial import PartialAggregator
@@ -143,6 +144,8 @@ class AggregateSpec(StatefulSpec):
             return running.ExpiringAggregator(config, trigger.ttl_us, trigger.emit_us is None, stream)
         if window is None:
             return running.RunningAggregator(config, trigger.emit_us is None, stream)
+        if self._shape == "session" and trigger.lateness_us is not None:
+            return CorrectedSessionAggregator(config, window._size_us, trigger.lateness_us, stream)
         if self._shape == "session":
             return sessions.SessionAggregator(config, window._size_us, self.needs_time, stream)
         if self._shape == "count":
@@ -168,6 +171,7 @@ class AggregateSpec(StatefulSpec):
             "expiring": [running.find_silences],
             "fixed": [sliding.list_pairs, flag_between, count_kept, list_kept, pick_words] * overlaps,
         }.get(self._shape, [])
+        own += [plan_sessions] if self._shape == "session" and self._trigger.updating else []
         own += [changelog.mark_differences, changelog.choose_changes] if self._trigger.updating else []
         kernels = layout.kernels(
             on_gpu, adds=True, merges=bool(own) or use.merges, reads=bool(own or layout.member_tables)

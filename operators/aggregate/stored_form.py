@@ -129,6 +129,16 @@ def due_after(column: str, after_us: int) -> Due:
     return lambda rows, _: np.minimum(rows[column].to_numpy() + after_us, AFTER_ALL_US)
 
 
+def due_again(first: Due, after_us: int) -> Due:
+    """Return a `TableSpec.due` for rows that are due at one time, and once that has passed a while after it."""
+
+    def due(rows: pa.RecordBatch, watermark_us: int) -> Times:
+        times = first(rows, watermark_us)
+        return np.minimum(times + after_us * (times <= watermark_us), AFTER_ALL_US)
+
+    return due
+
+
 def due_at_window_end(panes: Panes) -> Due:
     """Return a `TableSpec.due` for rows of panes, which are next needed when their first open window ends."""
 

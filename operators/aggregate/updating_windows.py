@@ -4,18 +4,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from streamgpu.columns.batch import ARRIVAL, Batch
+from streamgpu.columns.batch import ARRIVAL, LATENESS, Batch
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
-from streamgpu.operators.aggregate.base import FEW_MEMBERS, MEMBERS_PER_ROW, AggregatorConfig
+from streamgpu.operators.aggregate.base import FEW_MEMBERS, MEMBERS_PER_ROW, AggregatorConfig, held_back
 from streamgpu.operators.aggregate.changelog import ChangelogEmitter
 from streamgpu.operators.aggregate.fixed_windows import FixedWindowAggregator, window_ends
+from streamgpu.operators.aggregate.stored_form import due_again
 from streamgpu.operators.windows import Window
-from streamgpu.state.store.tables import Times
 from streamgpu.state.words import scaled, words_of
 
 
@@ -31,7 +28,8 @@ class RevisedWindowAggregator(FixedWindowAggregator):
         self._eager, self._pending_rows = eager, 0
 
     def process(self, batch: Batch) -> Iterable[Batch]:
-        super().process(batch)
+        """No row is too late for a window that never closes."""
+        super().process(batch.select(name for name in batch.columns if name not in LATENESS))
         self._pending_rows += batch.rows
         is_due = self._totals.member_count() <= FEW_MEMBERS + MEMBERS_PER_ROW * self._pending_rows
         return self.flush() if self._eager and is_due else ()
@@ -61,14 +59,8 @@ class CorrectedWindowAggregator(FixedWindowAggregator):
         """If `early`, the results of open windows are emitted too, at each tick."""
         super().__init__(config, window, True, stream)
         self._lateness_us, self._early, self._first_kept = lateness_us, early, self._first_open
-        ends = window_ends(window)
-
-        def due(rows: pa.RecordBatch, watermark_us: int) -> Times:
-            times = ends(rows, watermark_us)
-            waits = early | (times <= watermark_us)
-            return np.minimum(times + lateness_us * waits, AFTER_ALL_US)
-
-        self._declare(self._totals, due, expires=early)
+        due = due_again(window_ends(window), lateness_us)
+        self._declare(self._totals, (lambda rows, _: due(rows, AFTER_ALL_US)) if early else due, expires=early)
 
     def process(self, batch: Batch) -> Iterator[Batch]:
         """A late row is judged as if it had arrived earlier, by the allowed lateness."""
@@ -96,7 +88,7 @@ class CorrectedWindowAggregator(FixedWindowAggregator):
         return super().flush() if self._early else self._settle(None)
 
     def output_watermark(self, input_us: int) -> int:
-        return input_us if input_us >= AFTER_ALL_US else max(input_us - self._lateness_us, BEFORE_ALL_US)
+        return held_back(input_us, self._lateness_us)
 
     def resume(self, facts: Sequence[Mapping[str, Any]]) -> None:
         super().resume(facts)

@@ -685,10 +685,10 @@ class KeyedStream:
         trigger = Trigger(window, time == "processing", keyed._emit_us or self._emit_us, lateness_us=lateness_us)
         if lateness_us is not None and trigger.processing:
             raise mistake('allowed_lateness= is for event time. With time="processing", no row is ever late.')
-        if lateness_us is not None and window._kind != "fixed":
+        if lateness_us is not None and window._kind == "count":
             raise mistake(
-                f"allowed_lateness= needs windows whose bounds a late row cannot move, and those of {window} are not "
-                "such. To wait longer for its rows, raise the spout's max_delay."
+                f"allowed_lateness= cannot correct {window}, since a late row would shift every later window of its "
+                "key. To wait longer for rows, raise the spout's max_delay."
             )
         if trigger.emit_us is not None and window._kind != "fixed":
             raise mistake(f"emit= needs windows whose bounds are known as they open, and those of {window} are not.")

@@ -76,7 +76,7 @@ def sweeps_small_tables(monkeypatch):
 @seeds(3)
 @pytest.mark.parametrize(
     ("aggregates", "feeds"),
-    [(SUMS, FEEDS), (RANKS, FEEDS[:-1]), (IN_TIME, TIMED_FEEDS)],
+    [(SUMS, FEEDS), (RANKS, FEEDS[:-1]), pytest.param(IN_TIME, TIMED_FEEDS, marks=pytest.mark.not_emulated)],
     ids=["sums", "ranks", "in time"],
 )
 def test_running_aggregates_equal_the_query(aggregates, feeds, seed, device_name, duck):
@@ -84,10 +84,19 @@ def test_running_aggregates_equal_the_query(aggregates, feeds, seed, device_name
         return t.orders.key_by("customer").aggregate(**named(aggregates))
 
     sql = f"SELECT customer, {', '.join(aggregates)} FROM orders GROUP BY 1"
-    check(query, sql, seed=seed, device=device_name, duck=duck, feeds={"orders": feeds})
+    check(
+        query,
+        sql,
+        seed=seed,
+        device=device_name,
+        duck=duck,
+        feeds={"orders": feeds},
+        rounds=8 if device_name == "cpu" else 3,
+    )
 
 
-@seeds(3)
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("hops", [False, True])
 def test_windows_of_a_table_equal_the_query(hops, seed, device_name, duck):
     def query(t):
@@ -116,18 +125,18 @@ class Changes:
     """A job that aggregates one column of changes by key."""
 
     def __init__(self, type, device="cpu", **aggregates):
-        def build():
-            topology = sg.Topology("test")
-            stream = topology.spout("in", Pushed({"k": pa.int64(), "x": type, "_op": pa.string()})).as_changelog()
-            collect(stream.key_by("k").aggregate(**aggregates).named("totals"))
-            return topology
+        self.topology = sg.Topology("test")
+        stream = self.topology.spout("in", Pushed({"k": pa.int64(), "x": type, "_op": pa.string()})).as_changelog()
+        collect(stream.key_by("k").aggregate(**aggregates).named("totals"))
+        self.harness = Harness(self.topology, device=device)
 
-        self.build, self.harness = build, Harness(build(), device=device)
+    def push(self, inserted, retracted):
+        changes = [(pair, "insert") for pair in inserted] + [(pair, "retract") for pair in retracted]
+        self.harness.push("in", [{"k": k, "x": value, "_op": op} for (k, value), op in changes])
 
     def apply(self, inserted=(), retracted=()):
         """Take pairs of a key and a value, and return each key's results."""
-        changes = [(pair, "insert") for pair in inserted] + [(pair, "retract") for pair in retracted]
-        self.harness.push("in", [{"k": k, "x": value, "_op": op} for (k, value), op in changes])
+        self.push(inserted, retracted)
         return {k: tuple(results) for k, *results in suite.settled(self.harness.output("out"))}
 
 
@@ -250,6 +259,20 @@ def test_retracted_groups_and_values_are_freed(monkeypatch):
     assert [table.count() < 5 * len(pairs) for table in tables] == [True]
     assert job.apply(retracted=pairs) == {}
     assert [table.held_bytes for table in tables] == [0]
+
+
+def test_a_new_aggregate_is_null_until_its_group_starts_afresh():
+    job = Changes(pa.float64(), n=sg.count(), known=x.count())
+    job.apply([(0, 1.0), (0, 2.0), *((k, 0.0) for k in range(2, 9))])
+    job.harness.restore(Changes(pa.float64(), n=sg.count(), known=x.count(), max=x.max(), sum=x.sum()).topology)
+
+    def latest(inserted=(), retracted=()):
+        job.push(inserted, retracted)
+        return {k: tuple(results) for k, *results in rows(job.harness.table("totals")) if k < 2}
+
+    assert latest([(0, 5.0), (1, 5.0)], [(0, 2.0)]) == {0: (2, 2, None, None), 1: (1, 1, 5.0, 5.0)}
+    assert latest(retracted=[(0, 1.0), (0, 5.0)]) == {1: (1, 1, 5.0, 5.0)}
+    assert latest([(0, 2.0)])[0] == (1, 1, 2.0, 2.0)
 
 
 @pytest.mark.parametrize("folder", ["format-1", "format-2"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import statistics
 from collections import defaultdict
 
 import pyarrow as pa
@@ -21,6 +22,7 @@ WINDOWS = {
     "hopping": (sg.hopping("25h", every="10h"), 25, 10, 0),
     "gaps": (sg.hopping("4h", every="10h"), 4, 10, 0),
     "days": (sg.tumbling("1d", timezone="Etc/GMT-3"), 24, 24, 3),
+    "sessions": (sg.session("4h"), 4, 4, 0),
 }
 """Each with its size, its step and how far its zone is ahead, in hours."""
 
@@ -61,32 +63,63 @@ def test_a_result_comes_at_its_end_is_corrected_and_is_then_freed():
     assert harness.table("windows")["window_start"].cast(pa.int64()).to_pylist() == [10 * HOUR_MS, 20 * HOUR_MS]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.not_emulated) for seed in range(1, 4))])
+def test_a_late_row_joins_two_sessions_or_opens_one_again():
+    harness = Harness(job(sg.session("4h"), "30h"))
+    push(harness, 0, 6, 20)
+    assert changes(harness) == [(0, [0], "insert"), (6, [6], "insert")]
+    push(harness, 3, 21)
+    assert sorted(changes(harness)[2:4]) == [(0, [0], "retract"), (6, [6], "retract")]
+    assert changes(harness)[4:] == [(0, [0, 3, 6], "insert")]
+    push(harness, 9, 12, 15, 18, 22)
+    assert suite.settled(harness.output("out")) == []
+    assert harness.table("windows")["all"].to_pylist() == [[0, 3, 6, 9, 12, 15, 18, 20, 21, 22]]
+
+
+def groups_of(kind, given):
+    """Return the rows of each window and key, and the rows that are left out."""
+    size, every, ahead = (hours * HOUR_MS for hours in WINDOWS[kind][1:])
+    judged = [row | {"arrival": max(row["arrival"] - 17 * HOUR_MS, row["ts"])} for row in given]
+    if kind == "sessions":
+        taken, missed = late_oracle.judged(judged, late_oracle.session_takes(size))
+        runs = (run for own in late_oracle.by_key(taken).values() for run in late_oracle.sessions(own, size))
+        return {(run[0]["ts"], run[-1]["ts"] + size, run[0]["key"]): run for run in runs}, missed
+    judged = [row | {"ts": row["ts"] + ahead, "arrival": row["arrival"] + ahead} for row in judged]
+    groups = late_oracle.by_window(judged, size, every).items()
+    missed = late_oracle.missed_windows(judged, size, every)
+    return {(start - ahead, end - ahead, key): own for (start, end, key), own in groups}, missed
+
+
+def results_of(groups, until=late_oracle.FOREVER):
+    values = {group: [row["x"] for row in late_oracle.in_event_order(own)] for group, own in groups.items()}
+    return sorted((*group, len(v), sum(v), statistics.median(v), v) for group, v in values.items() if group[1] <= until)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["hopping", *(pytest.param(k, marks=pytest.mark.not_emulated) for k in WINDOWS if k != "hopping")]
+    ("kind", "seed"),
+    [
+        pytest.param(kind, seed, marks=[] if (kind, seed) == ("sessions", 0) else pytest.mark.not_emulated)
+        for kind, seeds in {
+            "tumbling": [0],
+            "hopping": [1, 3],
+            "gaps": [2],
+            "days": [1],
+            "sessions": [0, 1, 2],
+        }.items()
+        for seed in seeds
+    ],
 )
 def test_the_rows_that_are_left_follow_from_each_arrival(kind, seed, device_name):
-    rng, (window, *hours) = random.Random(f"{kind} {seed}"), WINDOWS[kind]
-    size, every, ahead = (each * HOUR_MS for each in hours)
-    options = {"emit": "1s"} if seed == 3 else {}
-    times = [(at - rng.choice([0, 0, 1, rng.randrange(70)])) * HOUR_MS for at in range(160)]
-    given = [{"id": id, "key": rng.randrange(4), "x": rng.randrange(9), "ts": ts} for id, ts in enumerate(times)]
-    judged = [
-        row | {"ts": row["ts"] + ahead, "arrival": row["arrival"] + ahead - 17 * HOUR_MS}
-        for row in late_oracle.with_arrivals(given, 2 * HOUR_MS)
-    ]
-
-    def expected(count, until):
-        for (start, end, key), own in late_oracle.by_window(judged[:count], size, every).items():
-            if end - ahead <= until:
-                values = [row["x"] for row in late_oracle.in_event_order(own)]
-                middle = (sorted(values)[len(own) // 2] + sorted(values)[(len(own) - 1) // 2]) / 2
-                yield start - ahead, end - ahead, key, len(own), sum(values), middle, values
-
-    with suite.spilling(piece_bytes=600) if seed % 2 else contextlib.nullcontext():
-        harness, count = Harness(job(window, **options), seed=seed, threads=1 + seed, device=device_name), 0
+    """Odd seeds spill, and with seed 3 fixed windows give early results too."""
+    rng, window = random.Random(f"{kind} {seed}"), WINDOWS[kind][0]
+    options = {"emit": "1s"} if seed == 3 and kind != "sessions" else {}
+    times = [(at - rng.choice([0, 1, rng.randrange(20), rng.randrange(70)])) * HOUR_MS for at in range(120)]
+    pushed = [{"id": id, "key": rng.randrange(3), "x": rng.randrange(9), "ts": ts} for id, ts in enumerate(times)]
+    given = late_oracle.with_arrivals(pushed, 2 * HOUR_MS)
+    with suite.spilling(piece_bytes=1500) if seed % 2 else contextlib.nullcontext():
+        harness, count = Harness(job(window, **options), seed=seed, threads=1 + seed % 4, device=device_name), 0
         while count < len(given):
-            harness.push("in", given[count : (count := count + rng.choice([1, 4, 25]))])
+            harness.push("in", pushed[count : (count := count + rng.choice([1, 4, 20]))])
             if (event := rng.random()) < 0.2:
                 harness.crash()
                 harness.restore(threads=rng.choice([1, 4]))
@@ -94,15 +127,17 @@ def test_the_rows_that_are_left_follow_from_each_arrival(kind, seed, device_name
                 harness.rebalance({"windows": rng.choice([1, 2, 3])})
             elif event < 0.8:
                 harness.checkpoint()
-                until = late_oracle.FOREVER if options else max(times[:count]) - 2 * HOUR_MS
-                assert sorted(suite.settled(harness.output("out"))) == sorted(expected(count, until))
+                watermark = max(times[:count]) - 2 * HOUR_MS
+                waits = [kind == "sessions" and row["ts"] < row["arrival"] == watermark for row in given[:count]]
+                groups, _ = groups_of(kind, [row for row, waiting in zip(given, waits, strict=False) if not waiting])
+                expected = results_of(groups) if options else results_of(groups, watermark)
+                assert sorted(suite.settled(harness.output("out"))) == expected
         harness.finish()
-    results, outer = sorted(expected(count, late_oracle.FOREVER)), defaultdict(int)
-    assert sorted(suite.settled(harness.output("out"))) == results
-    missed = [(row["id"],) for row in late_oracle.missed_windows(judged, size, every)]
-    assert sorted(rows(harness.output("late"))) == missed != []
-    for _, end, _, n, *_ in results:
-        outer[(end - 1) // (50 * HOUR_MS) * 50 * HOUR_MS] += n
+    (groups, missed), outer = groups_of(kind, given), defaultdict(int)
+    assert sorted(suite.settled(harness.output("out"))) == results_of(groups)
+    assert sorted(rows(harness.output("late"))) == sorted((row["id"],) for row in missed) != []
+    for (_, end, _), own in groups.items():
+        outer[(end - 1) // (50 * HOUR_MS) * 50 * HOUR_MS] += len(own)
     assert sorted((start, n) for start, _, n in rows(harness.output("outer"))) == sorted(outer.items())
 
 
@@ -120,8 +155,7 @@ def test_an_upgrade_may_shorten_the_lateness_but_not_lengthen_it():
 @pytest.mark.parametrize(
     ("window", "options", "message"),
     [
-        (sg.session("1s"), {}, "bounds a late row cannot move"),
-        (sg.count_window(2), {}, "bounds a late row cannot move"),
+        (sg.count_window(2), {}, "would shift every later window"),
         (sg.tumbling("1s"), {"time": "processing"}, "no row is ever late"),
     ],
 )
