@@ -110,3 +110,14 @@ def test_a_field_is_all_that_is_read_of_its_struct():
 def test_mistakes_are_found_before_any_row(expr, message):
     with pytest.raises(ExpressionError, match=message):
         resolve(expr, rows().schema)
+
+
+def test_json_in_a_column_is_decoded_and_bad_text_is_an_error_or_null(stream):
+    type = pa.struct({"price": pa.decimal128(38, 2), "tags": pa.list_(pa.string())})
+    texts = {"t": ['{"price": 19.99, "tags": ["a"], "more": 1}', None, " null", "{}", '{"price": "x"}', "{"]}
+    good = [{"price": Decimal("19.99"), "tags": ["a"]}, None, None, {"price": None, "tags": None}]
+    strict, lenient = sg.col("t").str.json_decode(type), sg.col("t").str.json_decode(pa.schema(type), strict=False)
+    assert run(stream, texts, {"x": lenient})["x"].to_pylist() == [*good, None, None]
+    assert run(stream, {"t": texts["t"][:4]}, {"x": strict})["x"].to_pylist() == good
+    with pytest.raises(DataError, match=r"is not JSON of .*price"):
+        run(stream, texts, {"x": strict.struct.field("tags").list.len()})

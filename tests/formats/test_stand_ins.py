@@ -49,3 +49,11 @@ def test_parquet(tmp_path):
             "union": {"0": None, "1": None},
         },
     ]
+
+
+def test_json(tmp_path):
+    table = pa.table({name: ARRAYS[name] for name in ("uuid", "view", "union")}).slice(1, 2)
+    assert written(table, tmp_path, "json") == [
+        {"uuid": "02020202-0202-0202-0202-020202020202", "view": [False, True], "union": {"0": None, "1": "a"}},
+        {"uuid": None, "view": None, "union": {"0": None, "1": None}},
+    ]

@@ -59,7 +59,7 @@ def test_a_map_gives_its_entries():
     assert spout(maps).explode("m").unnest("m").collect().to_pydict() == {"key": ["a", "b"], "value": [1, 2]}
 
 
-@pytest.mark.parametrize("format", ["parquet"])
+@pytest.mark.parametrize("format", ["json", "parquet"])
 def test_revenue_by_category_and_window_reads_only_the_fields_in_use(tmp_path, format, device_name):
     table, path = orders(), tmp_path / f"orders.{format}"
     if format == "json":
