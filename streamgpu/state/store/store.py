@@ -325,8 +325,10 @@ class StateStore:
         return {name: table for name, table in self.tables.items() if not table.spec.expires}
 
     def _key_schema(self) -> pa.Schema:
-        schema, keys = next((table.spec.schema, table.spec.keys) for table in self.tables.values() if table.spec.keys)
-        return by_position(schema.field(name).type for name in keys)
+        """The two sides of a join may have keys of two widths, and the narrower could not hold the other's."""
+        specs = (table.spec for table in self.tables.values())
+        tables = ([spec.schema.field(name).type for name in spec.keys] for spec in specs if spec.keys)
+        return by_position(map(_widest, zip(*tables, strict=True)))
 
     def _copy_dirty(self, resident: Resident, watermark_us: int, mark: int, tidies: bool) -> Callable[[], None]:
         """Copy the dirty rows out of the owner. Return the function that puts them in place of the old, with `mark`."""
@@ -405,6 +407,13 @@ class StateStore:
         self.spilled_bytes = sum(table.bytes_with(SPILLED) for table in tables)
         keyed = (table.runs for table in tables if table.spec.keys)
         self._resident_keys = max((sum(r.counts[RESIDENT] / r.rows_per_key for r in runs) for runs in keyed), default=0)
+
+
+def _widest(types: Sequence[pa.DataType]) -> pa.DataType:
+    """Return a type that has the same words as each of these."""
+    if len(set(types)) > 1 and pa.types.is_integer(types[0]):
+        return pa.int64()
+    return pa.float64() if len(set(types)) > 1 and pa.types.is_floating(types[0]) else types[0]
 
 
 def _tags_in(selections: Selections) -> Tags:
