@@ -33,6 +33,7 @@ from streamgpu.operators.join.table_reader import TableReader
 from streamgpu.operators.spec import InputSpec, OperatorContext, StatefulSpec, StatelessSpec, Use
 from streamgpu.state.rows.lists import find_lists, set_lists
 from streamgpu.state.rows.spans import Spans
+from streamgpu.state.rows.weights import consolidate
 from streamgpu.state.words import NO_ROW, Words, between, joined, numbered, picked, put, where
 
 
@@ -49,10 +50,6 @@ class Lookup:
     condition: JoinCondition | None = None
     retracts: bool = False
     """Whether the stream is updating."""
-
-    @property
-    def inner(self) -> bool:
-        return self.how == "inner"
 
     def stream_side(self, use: Use) -> BufferedColumns:
         return self.stream.buffered(use, also=read_by(self.condition, 0))
@@ -306,7 +303,8 @@ class _StagedJoiner(_LookupJoiner, StatefulOperator):
                     "table that changes must be a stream: topology.spout(...).as_changelog(key=...)."
                 )
             self._checksums, self._must_check = now, False
-        return super().process(batch)
+        # The output may be cut into pieces, so no retraction may be left ahead of its own row.
+        return super().process(consolidate(batch, self._stream))
 
     def tick(self) -> Iterable[Batch]:
         assert self._copy is not None

@@ -39,6 +39,8 @@ class TableVersions(StatelessSpec):
     keys: Mapping[str, str]
     """For each column of the output that holds a part of the key, the table's column."""
     schema: pa.Schema
+    stands_for: frozenset[str]
+    """The names of the bolts whose work it repeats. They run only if something else reads them."""
 
     def programs(self, use: Use) -> tuple[Program, Program]:
         """Return the programs that make the table's rows, and that take those that are present through the steps."""

@@ -325,9 +325,10 @@ def _time_column(who: str, port: Port, given: Any) -> Typed:
 
 
 def _has_each_key_once(table: Any, keys: Sequence[Typed]) -> bool:
-    """False where that cannot be told without reading it. Arrow would take 0.0 and -0.0 for two keys."""
+    """False where that cannot be told without reading it. Arrow groups no lists, and takes -0.0 for another key."""
     names = [typed.path[0] for typed in keys if typed.path and len(typed.path) == 1]
-    plain = not any(pa.types.is_floating(each.type) or pa.types.is_dictionary(each.type) for each in keys)
+    unsure = pa.types.is_floating, pa.types.is_dictionary, pa.types.is_nested
+    plain = not any(is_unsure(each.type) for each in keys for is_unsure in unsure)
     if isinstance(table, Spout) or len(names) < len(keys) or not plain:
         return False
     columns = [

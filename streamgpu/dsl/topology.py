@@ -207,9 +207,8 @@ class Topology:
                 "the streamgpu command runs this file's topology, so the file must not run it as well. "
                 'Put this line under `if __name__ == "__main__":`.'
             )
-        for node in make_plan(self._graph, threads=1, device=options.device).graph.nodes:
-            if node.unused:
-                _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)
+        for node in make_plan(self._graph, threads=1, device=options.device).graph.unread_nodes:
+            _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)
         if options.suspend_at_end and any(node.is_stateful for node in self._graph.nodes):
             for node in self._graph.nodes:
                 if isinstance(node.step, Read) and node.step.time and node.step.time.max_delay_us is None:

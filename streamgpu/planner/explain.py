@@ -34,7 +34,7 @@ def explain(
         for name, targets in stage.ports.items():
             body = list(_targets(targets, stage, plan))
             lines += _indented([f"{name}:", *_indented(body)] if name and body else body)
-    lines += [f"\n{node} is left out: nothing reads it" for node in graph.nodes if node.unused]
+    lines += [f"\n{node} is left out: nothing reads it" for node in graph.unread_nodes]
     if kernels:
         for kernel in {k.digest: k for stage in plan.stages for k in plan.kernels(stage)}.values():
             lines += ["", f"# kernel {kernel.name}", kernel.source.rstrip()]

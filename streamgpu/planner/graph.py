@@ -17,6 +17,7 @@ from streamgpu.core.location import Location
 from streamgpu.expr.program import Filter
 from streamgpu.expr.resolve import Typed
 from streamgpu.expr.types import Family, family_of
+from streamgpu.operators.join.versions import TableVersions
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.planner.logical import (
     Aggregate,
@@ -27,6 +28,7 @@ from streamgpu.planner.logical import (
     RegularJoin,
     Relational,
     Step,
+    Transform,
     UpdatingJoin,
     Where,
     Write,
@@ -240,6 +242,13 @@ class Graph:
     @property
     def used_nodes(self) -> list[Node]:
         return [node for node in self.nodes if not node.unused]
+
+    @property
+    def unread_nodes(self) -> list[Node]:
+        """The unused nodes, less those whose work an as-of join repeats."""
+        specs = (node.step.spec for node in self.used_nodes if isinstance(node.step, Transform))
+        repeated = {name for spec in specs if isinstance(spec, TableVersions) for name in spec.stands_for}
+        return [node for node in self.nodes if node.unused and node.name not in repeated]
 
     def map_nodes(self, change: Callable[[Node], Node]) -> "Graph":
         """Return a new graph that has `change(node)` in place of each node, wired to the new nodes."""

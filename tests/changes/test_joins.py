@@ -24,6 +24,13 @@ def cases(values, emulated):
     return [pytest.param(each, marks=() if each in emulated else pytest.mark.not_emulated) for each in values]
 
 
+@pytest.fixture
+def small_limits(monkeypatch):
+    """So that small tables are swept often, and a batch's pairs come in several pieces."""
+    monkeypatch.setattr(updating_join, "SLACK_ROWS", 4)
+    monkeypatch.setattr(updating_join._JoinOutput, "most_rows", 25)
+
+
 def shown(how, *columns):
     """A semi or an anti join has no right columns."""
     return columns[:-1] if how in ("semi", "anti") else columns
@@ -31,6 +38,7 @@ def shown(how, *columns):
 
 @pytest.mark.parametrize("how", cases(HOWS, ["full"]))
 @pytest.mark.parametrize("where", [None, RICH], ids=["keys", "condition"])
+@pytest.mark.usefixtures("small_limits")
 def test_each_kind_equals_duckdbs(how, where, device_name, duck):
     columns = shown(how, "id", "note", "price", "tier")
 
@@ -39,9 +47,8 @@ def test_each_kind_equals_duckdbs(how, where, device_name, duck):
 
     on = "customer = c.id" + " AND amount > credit" * (where is not None)
     sql = f"SELECT o.{', '.join(columns)} FROM orders o {how} JOIN customers c ON {on}"
-    for seed in range(HOWS.index(how), 18 if device_name == "cpu" else 6, 6):
-        feeds = ANY_FEED if seed % 6 < 5 and how != "inner" else None
-        check(query, sql, seed=seed + 100 * (where is None), device=device_name, duck=duck, feeds=feeds)
+    seed, rounds = 2 * HOWS.index(how) + (where is None), 4 if device_name == "emulated" else 8
+    check(query, sql, seed=seed, device=device_name, duck=duck, feeds=ANY_FEED, rounds=rounds)
 
 
 @pytest.mark.parametrize("how", HOWS)
@@ -69,6 +76,7 @@ def test_a_stream_joins_itself_and_then_a_join(seed, duck):
 
 @pytest.mark.parametrize("how", cases(["inner", "full", "anti"], ["full"]))
 @pytest.mark.parametrize("bound", ["interval", "hopping"])
+@pytest.mark.usefixtures("small_limits")
 def test_a_bound_in_time_equals_duckdbs(how, bound, device_name, duck):
     options = {"between": ("-10s", "20s")} if bound == "interval" else {"window": sg.hopping("30s", every="20s")}
     columns = shown(how, *["window_start"] * (bound == "hopping"), "id", "tier")
@@ -308,6 +316,74 @@ def test_mistakes(call, message):
         call(orders, customers, plain(topology))
 
 
+@pytest.mark.parametrize("how", ["inner", "full", "semi"])
+@pytest.mark.parametrize(
+    "bound", [{"window": sg.tumbling("1s")}, {"between": ("-700ms", "300ms")}], ids=["window", "interval"]
+)
+@pytest.mark.usefixtures("small_limits")
+def test_early_results_of_windows_are_joined_and_then_forgotten(how, bound, duck):
+    """A window with emit= changes no row behind its watermark, so the join closes, and so does the window after it."""
+    rng = random.Random(0)
+    table = pa.table({"id": rng.choices(range(4), k=300), "v": rng.choices(range(9), k=300), "ts": range(0, 9000, 30)})
+    marks = pa.table({"id": rng.choices(range(5), k=30), "v": rng.choices(range(60), k=30), "ts": range(0, 9000, 300)})
+
+    def build():
+        topology = sg.Topology("test")
+        sums = plain(topology).key_by("id").window(sg.tumbling("1s"), emit="1s").aggregate(total=sg.col("v").sum())
+        where = sg.col("total") > sg.col("v")
+        joined = sums.select("id", "total").join(plain(topology, "marks"), "id", how, where=where, **bound)
+        collect(joined.window(sg.tumbling("2s")).top_k(1000, by="total").select("id", "total"))
+        return topology
+
+    harness = Harness(build())
+    for step in range(30):
+        harness.push("plain", table.slice(10 * step, 10))
+        harness.push("marks", marks.slice(step, 1))
+        harness.advance("1s")
+        if step % 10 == 5:
+            assert 0 < stored_rows(harness) < 20
+            harness.restore(build())
+    harness.finish()
+    duck.register("plain", table)
+    duck.register("marks", marks)
+    # A window's result has the time of its last microsecond.
+    near = "s.ts // 1000 = m.ts // 1000" if "window" in bound else "m.ts - s.ts BETWEEN -699 AND 300"
+    sums = "SELECT id, ts // 1000 * 1000 + 999 AS ts, sum(v)::BIGINT AS total FROM plain GROUP BY ALL"
+    sql = f"SELECT s.id, total FROM ({sums}) s {how} JOIN marks m ON s.id = m.id AND total > v AND {near}"
+    suite.assert_same(suite.settled(harness.output("out")), duck.sql(sql).fetchall())
+
+
+@pytest.mark.parametrize("is_updating", [False, True])
+def test_a_key_too_wide_for_the_other_side_costs_no_row_at_a_checkpoint(is_updating):
+    def build():
+        topology = sg.Topology("test")
+        left, right = topology.spout("left", Pushed({"id": pa.int32()})), plain(topology)
+        collect(left.join(right.as_changelog("v") if is_updating else right, "id", unbounded=True).select("v"))
+        return topology
+
+    harness = Harness(build())
+    harness.push("plain", {"id": range(3000), "v": range(3000), "ts": [0] * 3000})
+    harness.checkpoint()
+    harness.push("plain", [{"id": 2**32 + 5, "v": -1, "ts": 0}])
+    harness.restore(build())
+    harness.push("left", [{"id": 5}])
+    assert suite.settled(harness.output("out")) == [(5,)]
+
+
+def test_a_restore_is_refused_if_a_lookup_would_now_choose_other_rows_to_retract():
+    def build(**options):
+        topology, orders, _ = tables()
+        collect(orders.join(TIERS, left_on="customer", right_on="who", **options).select("id", "amount"))
+        return topology
+
+    for before, after in [({"how": "semi"}, {"how": "anti"}), ({"where": RICH}, {"where": ~RICH})]:
+        harness = Harness(build(**before))
+        harness.push("orders", inserts(id=[1], customer=[1]))
+        harness.restore(build(**before))
+        with pytest.raises(sg.TopologyError, match="another filter, lookup table"):
+            harness.restore(build(**after))
+
+
 def test_an_upgrade_may_drop_a_column_but_not_add_one_to_rows_that_can_be_retracted():
     def build(*columns):
         topology, orders, customers = tables()
@@ -341,14 +417,17 @@ def test_each_row_gets_the_version_in_force_at_its_time(variant, seed, device_na
             raw = topology.spout(
                 "customers", Pushed([*table.schema, ("gone", pa.bool_())]), event_time="ts", max_delay="0s"
             )
-            latest = raw.unique("id", keep="last", unbounded=True).filter(sg.col("gone").is_null())
-            right = raw.as_changelog("id", "gone") if variant == "as_changelog" else latest
+            if variant == "unique":
+                right = raw.unique("id", keep="last", unbounded=True).filter(sg.col("gone").is_null())
+            else:
+                right = raw.as_changelog("id", "gone")
         else:
             right = table.stream(topology)
         right = right.filter(sg.col("credit") != 0).select("tier", who="id", share=90 // sg.col("credit"))
         schema = {"who": pa.int64(), "tier": pa.string(), "ts": pa.int64()}
         left = topology.spout("left", Pushed(schema), event_time="ts", max_delay="0s")
         collect(left.join_asof(right, by=["who", "tier"][: 1 + seed], how=how).select("ts", "share"))
+        assert "left out" not in topology.explain()
         return topology
 
     waiting, expected = {"left": [], "customers": []}, []

@@ -19,7 +19,7 @@ from streamgpu.formats.checksums import RowChecksums
 from streamgpu.formats.table import TableSpout
 from streamgpu.operators.aggregate.spec import AggregateSpec
 from streamgpu.operators.explode import Explode
-from streamgpu.operators.join.lookup import ChainedLookup, Lookup
+from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.ml.nearest import Nearest
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.spec import Use
@@ -57,7 +57,7 @@ def describe_steps(plan: Plan, old_names: Mapping[str, str] | None = None) -> St
 
 def null_formulas(graph: Graph, null_columns: Mapping[str, set[str]], old_names: Mapping[str, str]) -> set[str]:
     """Return the digests of updating bolts' new columns, which are null in every change to a stored row."""
-    sources = (node for node in graph.used_nodes if node.update_key is not None and node.name in null_columns)
+    sources = (node for node in graph.used_nodes if node.update_key is not None and null_columns.get(node.name))
     return {
         formula
         for node in sources
@@ -131,6 +131,8 @@ class _Lineage:
 
 def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineage:
     step, names = node.step, Port(node).schema.names
+    if isinstance(step, Operate) and isinstance(step.spec, StagedLookup):  # It checks its table itself, as it reads it.
+        return _looked_up(step.spec.lookup, inputs[0], {name: name for name in step.spec.lookup.spout.schema.names})
     if isinstance(step, Operate):
         formulas = step.spec.formulas() if isinstance(step.spec, AggregateSpec) else {}
         if isinstance(step.spec, Top) and step.spec.rank:
@@ -148,7 +150,7 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
     if isinstance(step, Select):
         return replace(given, columns={name: given.of(typed) for name, typed in step.columns.items()})
     if isinstance(step, Transform) and isinstance(step.spec, ChainedLookup):
-        return _looked_up(step.spec.lookup, given)
+        return _looked_up(step.spec.lookup, given, _table_checksums(step.spec.lookup))
     if isinstance(step, Transform) and isinstance(spec := step.spec, Nearest):
         vector, reference = list(map(given.of, spec.features.pieces.values())), spec.reference.ravel()
         search = digest(vector, _checksums(pa.table({"": reference})), spec.k, spec.metric)
@@ -175,18 +177,25 @@ def _checksums(table: pa.Table) -> dict[str, int]:
     return dict.fromkeys(table.schema.names, 0) | checksums.by_column()
 
 
-def _looked_up(lookup: Lookup, given: _Lineage) -> _Lineage:
+def _table_checksums(lookup: Lookup) -> dict[str, int]:
     assert isinstance(lookup.spout, TableSpout)
     table = lookup.spout.table
     keys = sorted({path[0] for typed in lookup.table.keys for path in typed.paths})
     # A query may give the same table in another order. Arrow cannot sort or take views.
     table = table.cast(pa.schema(each.with_type(_WITHOUT_VIEWS.get(each.type, each.type)) for each in table.schema))
-    checksums = _checksums(table.sort_by([(key, "ascending") for key in keys]))
+    return _checksums(table.sort_by([(key, "ascending") for key in keys]))
 
+
+def _looked_up(lookup: Lookup, given: _Lineage, checksums: Mapping[str, int | str]) -> _Lineage:
     def of(typed: Typed) -> str:
         return digest([(checksums[path[0]], path[1:]) for path in sorted(typed.paths)])
 
     pairing = digest(list(map(given.of, lookup.stream.keys)), list(map(of, lookup.table.keys)))
+    if condition := lookup.condition:
+        ours, theirs = condition.columns
+        read = {name: given.of(typed) for name, typed in ours.items()} | {n: of(typed) for n, typed in theirs.items()}
+        pairing = digest(pairing, replace(given, columns=read).of(condition.predicate))
     columns = {name: digest(pairing, of(typed)) for name, typed in lookup.table.columns.items()}
-    conditions = given.conditions | ({pairing} if lookup.inner else set())
+    chooses = {"inner": {pairing}, "left": set()}.get(lookup.how, {digest(lookup.how, pairing)})
+    conditions = given.conditions | chooses
     return replace(given, conditions=conditions, columns={**given.columns, **columns})
