@@ -211,7 +211,8 @@ def _device_list_sizes(column: ListColumn, batch: Batch, stream: DeviceStream) -
     for flags in column.valid, batch.keep:
         if flags is not None:
             ranges = ranges * stream.download_array(flags.slice(0, batch.rows), np.uint8)[:, None]
-    starts, stops = ranges[:, 0], ranges[:, 0] + ranges[:, 1]
+    starts = ranges[:, 0] * (ranges[:, 1] > 0)
+    stops = starts + ranges[:, 1]
     # Rows may share elements, so those are measured where they lie, and only if a row has them.
     count = int(stops.max())
     used = np.cumsum(np.bincount(starts, minlength=count + 1) - np.bincount(stops, minlength=count + 1))[:count] > 0

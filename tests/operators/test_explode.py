@@ -102,13 +102,17 @@ def test_a_long_value_that_is_repeated_comes_in_bounded_batches(stream):
 
 
 @pytest.mark.slow
-def test_changes_pass_through_and_nested_values_are_keys_and_are_kept(duck):
+def test_changes_are_exploded_and_grouped_by_a_struct_through_crashes_and_rescales(duck):
     def query(t):
-        notes = t.orders.select("id", pair=sg.struct("customer", "price"), words=sg.col("note").str.split(" "))
-        return notes.explode("words").select("words", "pair.customer", "pair.price")
+        words = t.orders.with_columns(words=sg.col("note").str.split(" ")).explode("words")
+        key = sg.struct("words", cost=(sg.col("price") * sg.col("amount")).round(0))
+        counts = words.key_by(key.alias("key")).aggregate(n=sg.count())
+        return counts.select("key.words", "key.cost", "n")
 
-    sql = "select unnest(if(note is null, [null], string_split(note, ' '))), customer, price from orders"
-    for seed in range(3):
+    exploded = "select unnest(if(note is null, [null], string_split(note, ' '))) w, price * amount c from orders"
+    to_even = "if(abs(c) % 2 = 0.5, trunc(c), round(c))"
+    sql = f"select w, {to_even}::decimal(32, 2), count(*) from ({exploded}) group by all"
+    for seed in range(4):
         tables.check(query, sql, seed=seed, device="cpu", duck=duck, feeds={"orders": tables.FEEDS[:-1]})
 
 
