@@ -51,10 +51,6 @@ def common_kernels(buffered: Iterable[BufferedColumns], on_gpu: bool) -> list[Ke
     return list(dict.fromkeys(kernels))
 
 
-def host_lines(buffered: Iterable[BufferedColumns]) -> list[str]:
-    return []
-
-
 def arrow_lines(work: Sequence[str]) -> list[str]:
     return [f"(on the host: {', '.join(work)})"] if work else []
 

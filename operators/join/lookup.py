@@ -24,7 +24,7 @@ from streamgpu.formats.base import DecodingSpout
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX
 from streamgpu.operators.base import Operator, StatefulOperator
-from streamgpu.operators.buffering.base import arrow_lines, common_kernels, host_lines
+from streamgpu.operators.buffering.base import arrow_lines, common_kernels
 from streamgpu.operators.buffering.columns import BufferedColumns, OperatorInput, listed
 from streamgpu.operators.join.base import How, makes_pairs
 from streamgpu.operators.join.condition import JoinCondition, PairFilter, read_by
@@ -76,7 +76,7 @@ class Lookup:
             on_host = [*on_host, *self.condition.program(use.bolt).on_host]
         if isinstance(spout, DecodingSpout) and not spout.make_decoder(self.wanted(use)).on_device:
             on_host = ["decoding the table", *on_host]
-        return [summary, *host_lines([table]), *arrow_lines(on_host)]
+        return [summary, *arrow_lines(on_host)]
 
 
 def _program(buffered: BufferedColumns, use: Use) -> Program:
