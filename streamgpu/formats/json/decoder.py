@@ -125,6 +125,7 @@ class JsonDecoder:
         )
         self._table = self._make_table()
         self._constants = ConstantText(powers_of_ten()), ConstantText(vocabulary())
+        self._element_bytes: dict[str, int] = {}
         self._max_record_bytes = max_record_bytes
 
     def kernels(self, on_gpu: bool) -> list[Kernel]:
@@ -208,7 +209,7 @@ class JsonDecoder:
         self, host: pa.Buffer, data: Buffer, rows: int, starts: Buffer, lengths: Buffer | None, stream: DeviceStream
     ) -> Decoding:
         """Decode again if a list was not what it seemed, or there is a new key to count."""
-        source = JsonInput(host, data, stream, *self._constants)
+        source = JsonInput(host, data, stream, *self._constants, self._element_bytes)
         while True:
             decoding = Decoding(self._table, source, rows, starts, lengths, self._max_record_bytes)
             if decoding.misplaced_trust and source.trusting and not stream.device.is_gpu:

@@ -147,6 +147,8 @@ def _take_step(
         return _step(data, step, INTEGER, table, places, tokens, first, live)
     if expected == STRING:
         return _step(data, step, STRING, table, places, tokens, first, live)
+    if expected == NUMBER:
+        return _step(data, step, NUMBER, table, places, tokens, first, live)
     if expected == _END:
         return _step(data, step, _END, table, places, tokens, first, live)
     return _step(data, step, expected, table, places, tokens, first, live)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -48,7 +48,8 @@ MAX_LIST_BYTES = 256 << 20
 """What the columns of one list's elements may take. Each "{}" of three bytes takes a word in every one."""
 NO_ROWS: Rows = np.empty(0, np.int64)
 
-_USUAL_ELEMENT_BYTES = 16
+_USUAL_ELEMENT_BYTES = 32
+"""A first guess. Shorter elements cost one more pass, the first time."""
 
 
 @dataclass(slots=True)
@@ -60,6 +61,8 @@ class JsonInput:
     stream: DeviceStream
     powers: ConstantText
     words: ConstantText
+    element_bytes: dict[str, int] = field(default_factory=dict)
+    """By a list's path, the least input that an element is expected to come with. A decoder keeps it between chunks."""
     trusting: bool = True
     """Whether a list's text may go unchecked until its elements are decoded, which saves a pass over it."""
     unescaped: Buffer | None = None
@@ -111,7 +114,7 @@ class Decoding:
         if node.elements is not None:
             return self._list_column(node, valid)
         if pa.types.is_struct(node.plain):
-            return StructColumn(node.type, {name: self.column(field) for name, field in node.fields.items()}, valid)
+            return StructColumn(node.type, {name: self.column(each) for name, each in node.fields.items()}, valid)
         if pa.types.is_decimal(node.plain) and node.words == 2:
             if node.plain.precision <= WIDE_DIGITS:
                 return WideColumn(node.type, values, valid)
@@ -122,7 +125,7 @@ class Decoding:
 
     def absent(self) -> Iterator[str]:
         """Yield the paths of the fields that no row has."""
-        yield from (field.path for node in self._table.nodes for field in node.fields.values() if not self._has(field))
+        yield from (each.path for node in self._table.nodes for each in node.fields.values() if not self._has(each))
         for inner, _ in self._lists.values():
             yield from inner.absent()
 
@@ -204,7 +207,8 @@ class Decoding:
         stream, source, rows = self._stream, self._source, self._rows
         size = node.plain.list_size if pa.types.is_fixed_size_list(node.plain) else None
         most = MAX_LIST_BYTES // (node.elements.row_words * WORD_BYTES) if size is None else size
-        ranges, room = stream.allocate(2 * rows * WORD_BYTES), source.data.size // _USUAL_ELEMENT_BYTES
+        ranges = stream.allocate(2 * rows * WORD_BYTES)
+        room = source.data.size // source.element_bytes.get(node.path, _USUAL_ELEMENT_BYTES)
         while True:
             starts, lengths = (stream.allocate(room * WORD_BYTES) for _ in range(2))
             control = stream.filled(2 * WORD_BYTES)
@@ -213,7 +217,7 @@ class Decoding:
             count, any_unfit = stream.read(control)
             if count <= room:
                 break
-            room = count
+            room, source.element_bytes[node.path] = count, max(1, source.data.size // (2 * count))
         inner = Decoding(node.elements, source, count, starts, lengths, MAX_LENGTH)
         self._lists[node.index] = inner, ranges
         self.misplaced_trust |= bool(inner.misplaced_trust or inner.empty or len(inner.malformed) or any_unfit)

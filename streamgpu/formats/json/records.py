@@ -1,7 +1,7 @@
 """The decoder's main kernel: it checks each record, and fills the columns.
 
-Integers, booleans and plain strings are finished here. Any other value leaves its token in its word and its action in
-its byte of validity, for a pass of `passes`: so a job compiles only what its input needs.
+Integers, short decimals, booleans and plain strings are finished here. Any other value leaves its token in its word and
+its action in its byte of validity, for a pass of `passes`: so a job compiles only what its input needs.
 
 - `values`: a node's column starts at word PLACE * `stride`. `valid`: its bytes start at node * `stride`.
 - `control`: the count of bad rows; of empty rows; a flag for each later pass that has work, at its action; and from
@@ -13,7 +13,7 @@ its byte of validity, for a pass of `passes`: so a job compiles only what its in
 from streamgpu.expr.rows.spellings import TIMESTAMP, plain_ticks
 from streamgpu.formats.json.layout import ENDS, ORDER, PLACE_WORDS, STARTS, TILE, follow_layout, follow_members
 from streamgpu.formats.json.parse import clear_tokens, has_fields, parse_value
-from streamgpu.formats.json.scan import next_byte, scan_string
+from streamgpu.formats.json.scan import ONES, next_byte, scan_string
 from streamgpu.formats.json.table import (
     ACTIONS,
     FIRST_COLUMN,
@@ -32,6 +32,7 @@ from streamgpu.formats.json.table import (
     READ_SPELLING,
     ROOM,
     SET_BOOLEAN,
+    SET_DECIMAL,
     SET_INTEGER,
     SET_NULL,
     SET_SOURCE,
@@ -69,6 +70,7 @@ from streamgpu.kernels.lang import (
     below,
     bytes_at,
     inline,
+    leading_zeros,
     load8,
     longs_at,
     outline,
@@ -107,6 +109,24 @@ def read_digits(data: Bytes, at: int, stop: int) -> int:
         if stop - at > 16:
             value = value * 100_000_000 + _eight_digits(load8(data, stop - 16))
         value = value * 100_000_000 + _eight_digits(load8(data, stop - 8))
+    return value
+
+
+@inline
+def _read_price(data: Bytes, at: int, stop: int, scale: int) -> int:
+    """A well-formed number of 8 bytes at most, with no sign or exponent, times 10**scale. Otherwise -1."""
+    if (stop - at > 8) | (scale > 10):
+        return -1
+    spare = 64 - 8 * (stop - at)
+    word = load8(data, at) << spare
+    marks = shift_right(~word, 4) & ONES << spare  # Of a number's bytes, only its digits have this bit.
+    point = marks & -marks
+    zeros = scale - (leading_zeros(point) >> 3 & 7)
+    if (marks != point) | (word & 0x40 * ONES != 0) | (data[at] == MINUS) | (zeros < 0):
+        return -1
+    value = _eight_digits(word & -(point << 8) | (word & point - 1) << 8 * (point != 0))
+    while zeros > 0:
+        value, zeros = 10 * value, zeros - 1
     return value
 
 
@@ -194,6 +214,12 @@ def _store_column(
             action = actions >> 4 * (token & TAG_MASK) & 15
             if action == SET_VIEW:
                 words[2 * row], words[2 * row + 1] = address_of(data) + start + 1, stop - start - 2
+            elif action == SET_DECIMAL:
+                value = _read_price(data, start, stop, table[entry + UNIT])
+                if (value < 0) | below(most, value):
+                    value, state = token, READ_EXACT
+                words[(row << wide) + wide] = 0
+                words[row << wide] = value
             elif action < SET_INTEGER:
                 words[row << wide], state = token, action
             elif action == SET_BOOLEAN:

@@ -51,7 +51,7 @@ NODE_WORDS = 17
 
 # Actions. The first six are also what a value's byte of validity becomes: a later pass finds its work by that byte.
 SET_NULL, SET_VALID, READ_FLOAT, READ_SPELLING, READ_EXACT, READ_ESCAPED = range(6)
-SET_INTEGER, SET_VIEW, SET_SOURCE, SET_BOOLEAN, REFUSE = range(6, 11)
+SET_INTEGER, SET_DECIMAL, SET_VIEW, SET_SOURCE, SET_BOOLEAN, REFUSE = range(6, 12)
 
 TEXT, BINARY, FIXED_BINARY, UUID = range(4)
 TRUSTED = -1
@@ -160,7 +160,7 @@ class JsonTable:
             if pa.types.is_nested(plain):
                 raise mistake(f'column "{path}" has type {type}, but the key of a map in JSON cannot be nested.')
             # An object's keys are strings, whatever they stand for.
-            quoted = {tokens.STRING: READ_EXACT} if actions.get(tokens.NUMBER) == READ_EXACT else {}
+            quoted = {tokens.STRING: READ_EXACT} if actions.get(tokens.NUMBER) in (READ_EXACT, SET_DECIMAL) else {}
             actions = actions | quoted | {tokens.NULL: REFUSE}
         node = self._add_node(type, path, parent, name, (actions, settings))
         usual = {READ_FLOAT, READ_SPELLING} if not pa.types.is_boolean(plain) else set()
@@ -211,7 +211,7 @@ class JsonTable:
         entry = [settings.get(word, 0) for word in range(NODE_WORDS)]
         actions = {tokens.NULL: SET_NULL} | actions
         entry[ACTIONS] = sum(actions.get(tag, REFUSE) << 4 * tag for tag in range(tokens.OBJECT + 1))
-        entry[PASSES] = sum({1 << action for action in actions.values()})
+        entry[PASSES] = sum({1 << (READ_EXACT if action == SET_DECIMAL else action) for action in actions.values()})
         entry[PLACE], entry[PARENT], entry[AFTER] = node.place, parent, node.index + 1
         self._entries.append(entry)
         self._names.append(name)
@@ -255,8 +255,8 @@ def _rules(given: pa.DataType, path: str, inferred: bool) -> _Rules:
     if types.is_decimal(type) and type.scale <= WIDE_DIGITS:
         high, low = divmod(10 ** min(type.precision, WIDE_DIGITS) - 1, 1 << 64)
         settings = {MOST: signed(low), MOST_NEGATIVE: signed(low), MOST_HIGH: high, UNIT: type.scale}
-        tags = _NUMBERS if inferred else (*_NUMBERS, tokens.STRING)
-        return dict.fromkeys(tags, READ_EXACT), settings | {IS_WIDE: int(type.precision > WORD_DIGITS)}
+        actions = dict.fromkeys(_NUMBERS, SET_DECIMAL) | ({} if inferred else {tokens.STRING: READ_EXACT})
+        return actions, settings | {IS_WIDE: int(type.precision > WORD_DIGITS)}
     if types.is_floating(type):
         precision, exponent = _FLOATS[type.bit_width]
         return dict.fromkeys((*_NUMBERS, tokens.STRING), READ_FLOAT), {UNIT: precision, MOST: exponent, RULES: exact}
