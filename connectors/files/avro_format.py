@@ -32,10 +32,12 @@ from streamgpu.formats.avro.container import (
     read_header,
 )
 from streamgpu.formats.avro.decoder import AvroDecoder
+from streamgpu.formats.avro.read import decode_avro
 from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
 from streamgpu.formats.json.decoder import PADDING
 from streamgpu.formats.messages import Messages, SchemaError
 from streamgpu.formats.options import TextOptions
+from streamgpu.kernels.kernel import Kernel
 
 _HEADER_PROBE_BYTES = 4 << 10
 _USUAL_EXPANSION = 3
@@ -109,6 +111,9 @@ class _AvroChunkDecoder(Decoder):
         self._wanted = wanted
         self._row_bytes = 2 * WORD_BYTES * (1 + sum(1 for type in wanted.types for _ in leaves(type)))
         self._for_schemas = functools.lru_cache(_MOST_SCHEMAS)(_decoders)
+
+    def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
+        return [decode_avro]
 
     def decode(self, chunk: _AvroChunk, stream: DeviceStream) -> Decoded:
         return _chained(self._parts(chunk, stream))

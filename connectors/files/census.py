@@ -25,6 +25,11 @@ class ColumnCensus:
         self._absent: frozenset[str] | None = None
         self._records = 0
 
+    @property
+    def awaits_fields(self) -> bool:
+        """Whether some field may yet have to be reported as absent."""
+        return self._absent != frozenset()
+
     def note_unread(self, path: str, name: str, records: int = 0) -> None:
         """A file has a column or key that the inferred schema lacks. `records` have it, where they can be counted."""
         found = f'"{path}" has {name[:100]!r}' + (f" in {_counted(records)}" if records else "")
@@ -44,10 +49,11 @@ class ColumnCensus:
 
     def note_absent(self, fields: frozenset[str], records: int) -> None:
         """None of some more `records` has any of these `fields`."""
-        if records and self._absent != frozenset():
+        if records and self.awaits_fields:
             with self._lock:
                 self._absent = fields if self._absent is None else self._absent & fields
                 self._records += records
+            self.report(final=False)
 
     def report(self, *, final: bool) -> None:
         if not final and not (self._absent and self._records >= _RECORDS_TO_JUDGE):

@@ -70,7 +70,7 @@ _START_BYTES = 64 << 10
 _MAX_HEADER_BYTES = 1 << 20
 _LINE_END_BYTES = len(b"\r\n")
 _BYTES_PER_RECORD = 16
-"""Bounds the scanner's output: a chunk of shorter records ends early."""
+"""Bounds the scanner's output: a chunk of shorter records ends early. Columns that the file lacks count too."""
 _SURVEYED_FILES = 64
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 _INHERITED = ("header", "delimiter", "padded")
@@ -178,7 +178,7 @@ class CsvReader(FileReader):
         content, dialect = self._content, self.dialect
         if not (data := content.peek(max_bytes)):
             return None
-        capacity = len(data) // _BYTES_PER_RECORD + _PROBE_BYTES
+        capacity = len(data) // (_BYTES_PER_RECORD + self.layout.row_bytes) + _PROBE_BYTES
         words = _scan(
             Scanner(dialect.delimiter, dialect.quoting), data, len(data) < max_bytes, content.file.growing, capacity
         )
@@ -253,7 +253,7 @@ class CsvReader(FileReader):
             )
         try:
             text = record.data.to_pybytes().decode()
-            quoting = csv.QUOTE_MINIMAL if dialect.quoting else csv.QUOTE_NONE
+            quoting: Any = csv.QUOTE_MINIMAL if dialect.quoting else csv.QUOTE_NONE
             cells = next(csv.reader([text], delimiter=dialect.delimiter, quoting=quoting)) if text.strip() else []
         except UnicodeDecodeError as error:
             raise ConnectorError(f"{where} is not {self._options.encoding or 'UTF-8'}; {ENCODING_ADVICE}.") from error

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from streamgpu.columns import convert
 from streamgpu.columns.batch import Batch, Path
-from streamgpu.columns.column import ArrowColumn, Column
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column
 from streamgpu.columns.types import decoded
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import DeviceStream
@@ -209,10 +209,10 @@ class FileLayout:
                 columns[name] = ArrowColumn(convert.to_arrow(column, batch.rows, stream).view(type))
         return Batch(batch.rows, columns, batch.keep)
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         """What the constants add to each row."""
-        return sum(pa.repeat(value, 1).nbytes for value in self.constants.values())
+        return sum(max(pa.repeat(value, 1).nbytes, WORD_BYTES) for value in self.constants.values())
 
     def _fields(self, fields: Sequence[pa.Field], path: Path) -> list[pa.Field]:
         paths = ((each, (*path, each.name)) for each in fields)

@@ -30,7 +30,7 @@ from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Decoded, Decoder
 from streamgpu.formats.csv.header import folded
 from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
-from streamgpu.formats.json.infer import infer_schema, unknown_key
+from streamgpu.formats.json.infer import infer_schema
 from streamgpu.formats.json.reframe import PROBE_BYTES, Reframer, spans_lines
 from streamgpu.formats.json.respell import Respelling, advised, as_meant, has_only_quoted_numbers
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
@@ -140,10 +140,11 @@ class _JsonChunkDecoder(Decoder):
         numbers.add(lines)
         if self._file_format.inferred and reasons is not None:
             reasons = _blame_sample(reasons)
-        last = data[max(0, size - _FIRST_LINE_BYTES) : size].to_pybytes().rstrip().rpartition(b"\n")[2]
-        known = self._file_format.inferred and FileLayout(text.layout.spellings).stored(self._file_format.schema)
-        if known and (key := unknown_key(last, known)):
-            self._file_format.census.note_unread(text.file.path, key)
+        census = self._file_format.census
+        for key, having in rows.unknown_keys.items() if self._file_format.inferred else ():
+            census.note_unread(text.file.path, key, len(having))
+        if not self._file_format.inferred:
+            census.note_absent(rows.absent, records - len(rows.bad_rows))
         return Decoded(
             text.layout.restore(rows.batch, self._wanted, stream),
             records,
@@ -155,12 +156,18 @@ class _JsonChunkDecoder(Decoder):
         )
 
     def _decoder(self, layout: FileLayout) -> JsonDecoder:
-        key, given = (*layout.spellings.items(), *layout.constants), self._file_format
+        """To count keys costs time, so under a given schema that stops once every field has been seen."""
+        given = self._file_format
+        counts_keys = given.inferred or given.census.awaits_fields
+        key = (counts_keys, *layout.spellings.items(), *layout.constants)
         if key not in self._decoders:
             if len(self._decoders) >= _MOST_DECODERS:
                 self._decoders.clear()
             self._decoders[key] = JsonDecoder(
-                layout.stored(self._wanted), max_record_bytes=given.max_record_bytes, inferred=given.inferred
+                layout.stored(self._wanted),
+                max_record_bytes=given.max_record_bytes,
+                inferred=given.inferred,
+                known=FileLayout(layout.spellings).stored(given.schema) if counts_keys else None,
             )
         return self._decoders[key]
 

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.columns.column import WORD_BYTES
 from streamgpu.connectors.files.content import (
     STEP_BYTES,
     Content,
@@ -134,7 +135,7 @@ class LineChunk(Chunk):
         else:
             ctypes.memmove(data.address, pa.py_buffer(self.data).address, self.size)
         if _memchr(data.address, _RETURN, self.size):
-            text = np.frombuffer((ctypes.c_char * (self.size + 1)).from_address(data.address), np.uint8)
+            text = np.ctypeslib.as_array(ctypes.cast(data.address, ctypes.POINTER(ctypes.c_uint8)), (self.size + 1,))
             text[self.size] = 0
             returns = np.flatnonzero(text == _RETURN)
             text[returns[text[returns + 1] != _LINE_FEED]] = _LINE_FEED
@@ -157,7 +158,7 @@ class LineReader(FileReader):
     ) -> None:
         self._text = text
         self._max_record_bytes = max_record_bytes
-        self._columns = columns
+        self._columns = columns + text.layout.row_bytes // WORD_BYTES
         self._content = _resumed(text, position["offset"], max_record_bytes)
         resumed_at = position["offset"] and self._content.offset
         self._numbers: _LineNumbers = _LineNumbers(text, resumed_at, previous._numbers if previous else None)

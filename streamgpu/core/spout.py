@@ -91,6 +91,9 @@ class Spout(ABC):
     schema: pa.Schema
     """The columns of every batch that its partitions return."""
 
+    schema_is_inferred: bool = False
+    """Whether `schema` was worked out from the input, so that another run may have another. Errors then say so."""
+
     bounded: bool = False
     """Whether every partition finishes."""
 

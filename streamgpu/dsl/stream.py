@@ -153,7 +153,7 @@ class Stream:
         bolt = self._bolt("select")
         if not columns and not named:
             raise mistake(f"{bolt.who} selects no column.")
-        return self._project(bolt, bolt.scope.columns(columns, named))
+        return self._project(bolt, bolt.scope.columns(columns, named), keeps_others=False)
 
     def with_columns(self, *columns: Expr, **named: Any) -> Stream:
         """Add columns, or replace those of the same name. Every expression sees the columns as they were."""
@@ -629,10 +629,10 @@ class Stream:
                 raise mistake(f'{who} cannot change "{OP}", which says what each row of an updating stream does.')
         return [path[0] for path in paths if path]
 
-    def _project(self, bolt: BoltBuilder, columns: dict[str, Typed]) -> Stream:
+    def _project(self, bolt: BoltBuilder, columns: dict[str, Typed], *, keeps_others: bool = True) -> Stream:
         if self._port.is_updating:
             columns.setdefault(OP, bolt.scope.expression(OP))
-        return self._at(bolt.add(Select(columns), schema_of(columns)))
+        return self._at(bolt.add(Select(columns, keeps_others), schema_of(columns)))
 
 
 class KeyedStream:

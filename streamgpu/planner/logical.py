@@ -32,6 +32,8 @@ class Read:
     spout: Spout
     time: EventTime | None
     stops_at_mass_loss: bool = True
+    written_whole: bool = False
+    """Set by `prune_nodes` if a sink would write any column that the spout had."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class Select:
     """A projection."""
 
     columns: Mapping[str, Typed]
+    keeps_others: bool = False
+    """Whether it would pass on any further column of its input, as `with_columns` does and `select` does not."""
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class TailPartition(Partition):
         """Whether a whole rotation may have happened between two polls. Nothing is read until that is known."""
         self._file_format = file_format
         self._siblings = siblings
-        self._settled = self._caught_up = False
+        self._settled = self._caught_up = self._warned_of_wait = False
         self._at_name: Signature | None = None
         """The signature of the file that had the name when the partitions were last reconciled."""
         self._idle_at: Signature | None = None
@@ -265,6 +265,12 @@ class TailPartition(Partition):
                     else:
                         self.drop(track, at_once=True)
                 return None
+            elif track.unread_bytes and track is self._live() and not self._warned_of_wait:
+                self._warned_of_wait = True
+                shown = self._siblings.shown(track.path)
+                _log.warning(
+                    '"%s" has long ended in half a record, or with no line end. The rest is waited for.', shown
+                )
         if look_back:
             self._looked_back_at = now
         if len(seen) == len(self.tracks) == 1 and seen[0][0] is self._live() and not seen[0][0].unread_bytes:

@@ -22,12 +22,14 @@ from streamgpu.formats.spellings import (
     DATE_ORDERS,
     DECIMAL_ADVICE,
     UNSURE,
+    infer_time_type,
     iso_times,
     needs_mark,
     needs_order,
     plain_numbers,
     shown_marks,
     shown_order,
+    unit_advice,
 )
 
 LIKE_NULL = r"(?i)^\s*(?:#?n/?a|null|none|nil|\\N|[-?.]|--)\s*$"
@@ -45,8 +47,6 @@ _FEW_FILES = 8
 _MOST_DIGITS = 38
 _log = logging.getLogger("streamgpu")
 
-
-_ZONED = r"(?i):.*[-+z]"
 _NUMBER = r"^[-+]?\d*\.?\d*(?:[eE][-+]?\d+)?$"
 _TIME = r"^\d{4}-\d\d-\d\d"
 
@@ -56,9 +56,6 @@ _CANDIDATES = (
     (r"(?i)-?(?:[\d.]+(?:e[-+]?\d+)?|nan|inf|infinity)", pa.float64()),
     (r"-?\d+(?:\.0+)?", pa.int64()),  # Too large for a float.
     (r"(?i)true|false", pa.bool_()),
-    (r"\d{4}-\d\d-\d\d", pa.date32()),
-    (r"\d{4}-\d\d-\d\d[^.]*(?:\.\d{1,6}0*(?:\D.*)?)?", pa.timestamp("us")),
-    (r"\d{4}-\d\d-\d\d.*", pa.timestamp("ns")),
 )
 
 
@@ -132,6 +129,8 @@ class Dialect:
         advice = pc.if_else(pc.match_substring_regex(cells, LIKE_NULL), f"; {NULL_ADVICE}", "")
         if _is_number(field.type) and not self.options.decimal:
             return pc.if_else(needs_mark(cells), f"; {DECIMAL_ADVICE}", advice)
+        if _types.is_timestamp(field.type):
+            advice = pc.binary_join_element_wise(advice, unit_advice(cells, field.type), "")
         if _is_time(field.type) and not self.options.date_order:
             return pc.if_else(needs_order(cells), f"; {DATE_ADVICE}", advice)
         return advice
@@ -286,9 +285,8 @@ def infer_type(sample: pa.ChunkedArray) -> pa.DataType:
             values, bad = convert(cells, type, exact=True)
             # A column that has only words such as "Nan" and "INF" is text.
             if not len(bad) and (type != pa.float64() or pc.any(pc.is_finite(values)).as_py()):
-                zoned = pa.types.is_timestamp(type) and pc.any(pc.match_substring_regex(cells, _ZONED)).as_py()
-                return pa.timestamp(type.unit, "UTC") if zoned else type
-    return _decimal_type(cells) or pa.string()
+                return type
+    return _decimal_type(cells) or infer_time_type(cells) or pa.string()
 
 
 def _decimal_type(cells: pa.Array) -> pa.DataType | None:

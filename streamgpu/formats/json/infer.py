@@ -42,25 +42,6 @@ def infer_schema(records: Sequence[bytes], as_meant: _Reading = lambda values, p
     return pa.schema(_fields(objects, "", as_meant))
 
 
-def unknown_key(record: bytes, schema: pa.Schema) -> str | None:
-    """Return the path of a key that has a value in the record and no column in the schema."""
-    return _unknown_key(_parse(record), pa.struct(schema), "")
-
-
-def _unknown_key(value: Any, type: pa.DataType, path: str) -> str | None:
-    if isinstance(value, list) and pa.types.is_list(type):
-        return next(filter(None, (_unknown_key(each, type.value_type, path + "[]") for each in value)), None)
-    for name, member in value.items() if isinstance(value, dict) and pa.types.is_struct(type) else ():
-        within = f"{path}.{name}" if path else name
-        if member is None or _HALF_PAIR.search(name):
-            continue
-        if (index := type.get_field_index(name)) < 0:
-            return within
-        if found := _unknown_key(member, type.field(index).type, within):
-            return found
-    return None
-
-
 def _parse(record: bytes) -> Any:
     try:
         value = json.loads(bytes(record).decode("utf-8-sig"), parse_constant=_refuse, parse_float=parse_number)

@@ -23,9 +23,22 @@ _TIME_BEYOND_BOLT = HIDDEN + "time beyond a bolt"
 
 
 def prune_nodes(graph: Graph) -> Graph:
-    """Mark as unused each built-in bolt that leads to no sink and to none of the user's code."""
+    """Mark as unused each built-in bolt that leads to no sink and to none of the user's code.
+
+    Also mark each spout whose every column a sink would write, which later rules make impossible to tell.
+    """
     used = graph.upstream(node for node in graph.nodes if isinstance(node.step, Read | Write | Process | BatchFunction))
-    return graph.map_nodes(lambda node: replace(node, unused=node not in used))
+    whole: set[Node] = set()
+    for node in reversed(graph.nodes):
+        passes_all = isinstance(node.step, Where | Union) or (isinstance(node.step, Select) and node.step.keeps_others)
+        if isinstance(node.step, Write) or (passes_all and node in whole):
+            whole.update(edge.source.node for edge in node.inputs if edge.source.name == MAIN)
+
+    def marked(node: Node) -> Node:
+        step = replace(node.step, written_whole=node in whole) if isinstance(node.step, Read) else node.step
+        return replace(node, step=step, unused=node not in used)
+
+    return graph.map_nodes(marked)
 
 
 def prune_columns(graph: Graph) -> Graph:

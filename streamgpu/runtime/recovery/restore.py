@@ -250,10 +250,22 @@ class _Comparison:
             problems = _other_keys(node, stored), _split_broadcast(node, tasks, stored)
             yield from (f"{problem}, or {drop}." for problem in problems if problem)
         elif difference := self._difference(node, name):
-            yield f"{node} cannot take its state from the checkpoint: {difference}. Undo that change, or {drop}."
+            way = f"Undo that change, or {drop}.{self._blame_inference(node)}"
+            yield f"{node} cannot take its state from the checkpoint: {difference}. {way}"
         elif any(part.rows for part in stored.parts.values()):
             spec, use = self._specs[name]
             self._null_columns[name] = spec.null_columns(use, stored)
+
+    def _blame_inference(self, node: Node) -> str:
+        """A type can change though the topology's code has not."""
+        upstream = self._plan.graph.upstream([node])
+        for each in self._plan.graph.nodes:
+            if each in upstream and isinstance(each.step, Read) and each.step.spout.schema_is_inferred:
+                return (
+                    f" The schema of {each} is inferred from its input, so new input can change a type by itself. If "
+                    "it has, give schema= with the old types to go on, and read .rejected for values that do not fit."
+                )
+        return ""
 
     def _difference(self, node: Node, stored: str) -> str | None:
         """Return why a built-in bolt cannot take stored state of its own kind, or None if it can."""

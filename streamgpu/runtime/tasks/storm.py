@@ -10,6 +10,7 @@ from streamgpu.core.spout import Spout
 from streamgpu.formats.multilang.wiring import DEFAULT_STREAM
 from streamgpu.operators.storm.shell import ShellBolt
 from streamgpu.planner.graph import Edge, Graph, Node
+from streamgpu.planner.logical import Read
 
 _IDS_PER_COMPONENT = 10_000  # More than any has tasks, so that no id changes with another's parallelism.
 _TYPES = {"partial_key": "CUSTOM", "global": "FIELDS"}
@@ -36,6 +37,7 @@ def introduce(
         [_link(reader, edge) for reader, edge in readers],
         checkpointed,
         buffer_bytes,
+        isinstance(node.step, Read) and node.step.written_whole,
     )
     if isinstance(component, Spout):
         component.set_topology_context(context)

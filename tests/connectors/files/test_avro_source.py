@@ -49,10 +49,10 @@ def test_every_codec_is_read_at_any_chunk_size_and_resumes_at_any_block(tmp_path
     assert_resumes_anywhere(spout, 250)
 
 
-def test_a_bad_value_costs_its_record_alone(tmp_path):
+def test_a_bad_value_costs_its_record_alone(tmp_path, stream):
 
     data = container().replace(b"row 013", b"row \xff13")
-    found = read(spout_of(tmp_path, data))
+    found = read(spout_of(tmp_path, data), stream=stream)
     assert found.rows == ROWS[:13] + ROWS[14:]
     assert [(origin[-9:], "UTF-8" in reason) for origin, _, reason in found.rejected] == [("record 14", True)]
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamgpu as sg
-from streamgpu.connectors import FileSpout
+from streamgpu.connectors import FileSink, FileSpout, MemorySink
 from streamgpu.connectors.files.drift import widened
 from tests.connectors.files.driver import read
 from tests.connectors.files.test_avro_source import container
@@ -153,3 +153,33 @@ def test_types_widen_and_keep_every_value(tmp_path, first, second, both):
     wanted = [value for column in (first, second) for value in column.to_pylist()]
     wanted = [dt.datetime(2024, 1, 2) if type(value) is dt.date else value for value in wanted]
     assert read(FileSpout(tmp_path)).table["v"].to_pylist() == wanted
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_column_that_inference_missed_is_an_error_where_a_sink_would_have_written_it(tmp_path, format, caplog):
+    def run(name, steps):
+        topology = sg.Topology("late")
+        steps(topology.spout("in", spout)).sink("out", FileSink(tmp_path / name, format="json"))
+        topology.run(device="cpu")
+
+    save(tmp_path / "in" / f"a.{format}", [{"n": 1, "m": 1}])
+    spout = FileSpout(tmp_path / "in")
+    save(tmp_path / "in" / f"b.{format}", [{"n": 2, "m": 2, "extra": "x"}] * 3)
+    run("picked", lambda stream: stream.select("n", "m"))
+    assert caplog.text.count("has 'extra'" + " in 3 records" * (format == "json")) == 1
+    with pytest.raises(sg.DataError, match=r"has 'extra'.*a sink would be written without it"):
+        run("whole", lambda stream: stream.filter(sg.col("n") > 0).with_columns(k=1))
+
+
+def test_a_restore_that_fails_because_new_input_changed_an_inferred_type_says_so(tmp_path):
+    def run():
+        topology = sg.Topology("nightly")
+        totals = topology.spout("in", FileSpout(tmp_path / "in")).key_by("k").aggregate(total=sg.col("n").sum())
+        totals.sink("out", MemorySink())
+        topology.run(checkpoint=tmp_path / "store", at_end="suspend", device="cpu")
+
+    save(tmp_path / "in" / "1.csv", [{"k": "a", "n": 1}])
+    run()
+    save(tmp_path / "in" / "2.csv", [{"k": "a", "n": 1.5}])
+    with pytest.raises(sg.TopologyError, match='schema of spout "in" is inferred'):
+        run()

@@ -127,10 +127,12 @@ def test_a_closed_json_record_needs_no_line_end_and_is_read_once(tmp_path, follo
     assert (follower.rejected, follower.origins[-2]) == ([], "a.jsonl:3")
 
 
-def test_a_last_line_of_text_is_waited_for_unless_its_file_was_finished_and_then_moved_in(tmp_path, follow):
+def test_a_last_line_of_text_is_waited_for_unless_its_file_was_finished_and_then_moved_in(tmp_path, follow, caplog):
     follower = follow(tmp_path, schema=LINE, format="text")
     append(tmp_path / "a.log", "a\nhalf")
     append(tmp_path / ".b.log", "b\nlast")
     os.utime(tmp_path / ".b.log", (1e9, 1e9))
     (tmp_path / ".b.log").rename(tmp_path / "b.log")
     assert sorted(follower.run(15)) == ["a", "b", "last"]
+    [message] = caplog.messages
+    assert 'a.log" has long ended in half a record' in message

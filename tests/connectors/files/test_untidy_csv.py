@@ -4,6 +4,7 @@ import csv
 import datetime as dt
 import gzip
 import io
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -112,7 +113,7 @@ def test_a_column_is_found_in_any_case_where_one_name_fits(tmp_path):
     ]
     totals = sales.key_by("shop").aggregate(total=sg.col("price").sum()).collect()
     assert totals.select(["shop", "total"]).to_pylist()[-1] == {"shop": "a", "total": 5}
-    with pytest.raises(TopologyError, match='Did you mean "I[dD]"'):
+    with pytest.raises(TopologyError, match=r'Did you mean "I[dD]"'):
         sales.select("id")
 
 
@@ -209,6 +210,11 @@ def test_na_is_kept_when_asked_and_an_empty_code_is_no_cause_to_warn(tmp_path, c
 def test_na_is_text_in_an_inferred_column_of_text_unless_the_writer_quotes_all_its_text(tmp_path):
     assert read(spout_of(tmp_path, "a,b\nNA,NA\nUS,1\n")).rows == [{"a": "NA", "b": None}, {"a": "US", "b": 1}]
     assert read(spout_of(tmp_path, '"a"\nNA\n"NA"\n"US"\n')).table["a"].to_pylist() == [None, "NA", "US"]
+
+
+def test_a_fraction_that_a_float_would_round_is_inferred_as_a_decimal(tmp_path):
+    found = read(spout_of(tmp_path, "a,b\n1234567890123456.78,0.30000000000000004\n1.5,1.5\n"))
+    assert found.table.to_pydict() == {"a": [Decimal("1234567890123456.78"), Decimal("1.5")], "b": [0.1 + 0.2, 1.5]}
 
 
 def test_a_repeated_name_is_numbered(tmp_path):

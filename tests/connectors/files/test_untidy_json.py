@@ -137,8 +137,24 @@ def test_an_inferred_float_does_not_round_a_later_integer(tmp_path, stream):
 
 
 @pytest.mark.parametrize(("later", "key"), [('{"b":2}', "b"), ('{"l":[{"b":2}]}', "l[].b"), ('{"b":null}', None)])
-def test_a_key_that_the_sample_lacked_gets_one_warning(tmp_path, caplog, later, key):
+def test_a_key_that_the_sample_lacked_is_reported_with_its_count(tmp_path, caplog, later, key):
     spout = spout_of(tmp_path, '{"a":1,"l":[{}]}\n')
     (tmp_path / "a.json").write_text(f"{later}\n" * 3)
-    assert len(read(spout, 1).rows) == len(read(FileSpout(tmp_path / "a.json", schema=spout.schema)).rows) == 3
-    assert [f"'{key}', which is not read" in message for message in caplog.messages] == [True] * bool(key)
+    assert len(read(spout, 1).rows) == 3
+    wanted = [f"has '{key}' in 1 record, which is not read", f"'{key}' was not read from 3 records"] if key else []
+    assert all(part in message for part, message in zip(wanted, caplog.messages, strict=True))
+
+
+def test_a_field_that_no_record_has_is_reported_with_the_count(tmp_path, caplog):
+    schema = pa.schema({"a": pa.int64(), "b": pa.int64(), "prize": pa.int64()})
+    assert len(read(spout_of(tmp_path, '{"a":1}\n{"b":null,"price":1}\n', schema), 1).rows) == 2
+    [message] = caplog.messages
+    assert "has 'prize', which none of the 2 records" in message
+
+
+@pytest.mark.parametrize("cut", [7, 10, 14, 16, 21])
+def test_records_on_one_line_are_read_once_wherever_a_run_found_the_file_to_end(tmp_path, cut):
+    data, schema = '{"n":1}{"n":2}{"n":3}\n', pa.schema({"n": pa.int64()})
+    first = read(spout_of(tmp_path, data[:cut], schema))
+    rest = read(spout_of(tmp_path, data, schema), position=first.marks[-1][0])
+    assert first.rows + rest.rows == [{"n": 1}, {"n": 2}, {"n": 3}]
