@@ -149,7 +149,7 @@ class _AsOfJoiner(BufferingOperator):
         """The spare word has each row's key's id."""
         self._by_key = SortedRuns(stream)
         self._keys = KeyIndex(self._left.key_schema(), stream, nulls_match=False)
-        self._filter = spec.condition and PairFilter(spec.condition, use.bolt, stream)
+        self._filter = PairFilter(spec.condition, use.bolt, stream) if spec.condition else None
         self._sweep_at_us, self._sweep_at_rows = BEFORE_ALL_US, 0
 
     @property

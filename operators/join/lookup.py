@@ -189,7 +189,7 @@ class _LookupJoiner(Operator):
     def __init__(self, lookup: Lookup, use: Use, stream: DeviceStream) -> None:
         self._how = lookup.how
         self._probe, self._table = lookup.stream_side(use), lookup.table_side(use)
-        self._filter = lookup.condition and PairFilter(lookup.condition, use.bolt, stream)
+        self._filter = PairFilter(lookup.condition, use.bolt, stream) if lookup.condition else None
         self._copy: _TableReplica | None = _TableReplica.of(lookup, use, stream)
         self._stream = stream
 

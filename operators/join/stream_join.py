@@ -213,7 +213,7 @@ class _StreamJoiner(BufferingOperator):
         """A key with a null in it has an id too, so that `find` gives its rows. It is never searched for partners."""
         self._searched = LAST if spec.window else TIME if spec.between_us else None
         """The column by which a key's rows are indexed."""
-        self._filter = spec.condition and PairFilter(spec.condition, use.bolt, stream)
+        self._filter = PairFilter(spec.condition, use.bolt, stream) if spec.condition else None
         self._witnessed: KeyIndex | None = None
         """Where one right row of a key is as good as any other: the keys, or keys and windows, known to have one."""
         if not makes_pairs(spec.how) and spec.condition is None and spec.between_us is None:

@@ -222,7 +222,7 @@ class _ChangelogJoiner(BufferingOperator):
         for input, side in enumerate(buffered):
             counts = spec.counts_matches and spec.is_outer(input)
             self._sides.append(ChangingRows(use.bolt, input, side, spec.kept_schema(side), self._keys, counts, stream))
-        self._filter = spec.condition and PairFilter(spec.condition, use.bolt, stream)
+        self._filter = PairFilter(spec.condition, use.bolt, stream) if spec.condition else None
         self._output = _JoinOutput(spec, use, self._sides, stream)
         self._swept_rows = 0
 

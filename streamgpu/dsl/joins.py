@@ -97,7 +97,7 @@ def streams(
     # With no end to wait for, a row is shown alone until a partner comes.
     takes_back = bool(endless) and how != "inner" and not has_bound and not right_is_table
     is_updating = takes_back or any(port.is_updating for port in ports)
-    join = _equi_join(*(_rows(who, port) for port in ports), on, how, suffix, where, is_updating)
+    join = _equi_join(_rows(who, bolt.source), _rows(who, other), on, how, suffix, where, is_updating)
     bounds = bounds_to_add(_schema(join)) if window else []
     schema = pa.schema([*bounds, *_schema(join)])
     closes = has_bound and not any(port.time.revised for port in ports)
