@@ -283,7 +283,7 @@ class AggregateSpec(StatefulSpec):
         line = "running aggregate" if window is None else f"aggregate in {window}"
         line += " of processing time" * self._trigger.processing + (f" by {', '.join(self._keys)}" * bool(self._keys))
         line += "" if ttl_us is None else f", with a ttl of {format_duration(ttl_us)}"
-        line += " that never close" * self._trigger.revised
+        line += ", never closed" * self._trigger.revised
         line += f", corrected for {format_duration(late_us)}" if (late_us := self._settings()["lateness_us"]) else ""
         line += "" if emit_us is None else f", with changes every {format_duration(emit_us)}"
         return f"{line}: {', '.join(each.name.strip() for each in self._functions if each.name != self._rows)}"

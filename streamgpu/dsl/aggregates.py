@@ -66,9 +66,7 @@ def _over(port: Port, trigger: Trigger, who: str) -> Trigger:
     if port.changelog != "updating":
         return trigger
     window = trigger.window
-    if trigger.ttl_us is not None:
-        problem = "ttl= could forget a row that is retracted later. A key goes when all its rows have been retracted"
-    elif trigger.processing:
+    if trigger.processing:
         problem = 'with time="processing" a retraction could fall in another window than its row. Go by event time'
     elif window is not None and window._kind != "fixed":
         problem = f"a retraction could split or shift the windows of {window}. Use tumbling or hopping windows"
