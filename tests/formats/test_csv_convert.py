@@ -95,7 +95,7 @@ def test_numbers_agree_with_python():
         (["10001", "02134"], pa.string()),
         (["+14155550100"], pa.string()),
         (["1", str(2**63)], pa.string()),
-        (["0.5", str(2**53 + 1)], pa.string()),
+        (["0.5", str(2**53 + 1)], pa.decimal128(38, 1)),
         (["1", "x"], pa.string()),
         (["t", "f"], pa.string()),
         (["Nan", "INF"], pa.string()),

@@ -17,6 +17,7 @@ from streamgpu.kernels.lang import INT_MAX, INT_MIN
 
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 """A key with half a surrogate pair cannot be a column's name."""
+_GAP = " \t\r\n\0"
 _EXACT_FLOATS = 1 << 53
 _NON_FINITE = {text: float(text) for text in ("NaN", "Infinity", "-Infinity")}
 _CLEAR_MAJORITY = 0.9
@@ -36,27 +37,39 @@ _Reading = Callable[[list[Any], str], list[Any]]
 
 def infer_schema(records: Sequence[bytes], as_meant: _Reading = lambda values, path: values) -> pa.Schema:
     """Columns come in the order in which they are first seen. Records that are not JSON objects are passed over."""
-    objects = [value for value in map(_parse, records) if isinstance(value, dict)]
+    objects = [value for record in records for value in _objects(record) if _is_shallow(value)]
     if not objects:
         raise ConnectorError("there is no JSON object among the first records to infer a schema from. Pass schema=.")
     return pa.schema(_fields(objects, "", as_meant))
 
 
-def _parse(record: bytes) -> Any:
+def _objects(line: bytes) -> list[dict[str, Any]]:
+    """Return a line's objects, up to any that is malformed. There are none if other text than NULs lies around them."""
+    objects: list[dict[str, Any]] = []
     try:
-        value = json.loads(bytes(record).decode("utf-8-sig"), parse_constant=_refuse, parse_float=parse_number)
+        text, at = bytes(line).decode("utf-8-sig").strip(_GAP), 0
+        parser = json.JSONDecoder(parse_constant=_refuse, parse_float=parse_number)
+        while text.startswith("{", at):
+            value, at = parser.raw_decode(text, at)
+            objects.append(value)
+            while at < len(text) and text[at] in _GAP:
+                at += 1
     except (ValueError, RecursionError):
-        return None
+        return objects
+    return objects if at == len(text) else []
+
+
+def _is_shallow(value: Any) -> bool:
     level, depth = [value], 0
     while level := [item for item in level if isinstance(item, list | dict)]:
         level = [within for item in level for within in (item.values() if isinstance(item, dict) else item)]
         depth += 1
-    return value if depth <= MAX_NESTING else None
+    return depth <= MAX_NESTING
 
 
 def parse_number(text: str) -> int | float | Decimal:
     """Return a JSON number as a float, unless that would round it. The rule is the decoder's `would_round`."""
-    if "e" in text.lower():
+    if "e" in text.lower() or ("." in text and len(text) < 16):
         return float(text)
     whole, point, fraction = text.partition(".")
     fraction, value = fraction.rstrip("0"), float(text)

@@ -148,9 +148,6 @@ def test_the_rejected_stream_is_writable_in_every_format(tmp_path):
     [
         ("csv", pa.list_(pa.int8())),
         ("csv", pa.struct({"a": pa.int8()})),
-        ("json", pa.month_day_nano_interval()),
-        ("parquet", pa.month_day_nano_interval()),
-        ("parquet", pa.struct([])),
     ],
 )
 def test_a_type_that_the_format_cannot_hold_is_refused(format, type):

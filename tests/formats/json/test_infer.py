@@ -70,6 +70,10 @@ def test_what_cannot_be_inferred_asks_for_a_schema(records, message):
         infer_schema(records)
 
 
+def test_every_record_of_a_line_is_sampled():
+    assert infer_schema([b'\0\0{"a":1}{"b":2} {"c":', b'{"x":1},"y":2}']).names == ["a", "b"]
+
+
 def test_a_stray_value_does_not_decide_a_columns_type():
     assert infer_schema(records_of([*range(20), "oops"])) == pa.schema({"v": pa.int64()})
 
