@@ -6,6 +6,7 @@ be late. Only a chunk that may hold a leap, a row more than `max_leap` ahead of 
 row by row.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,11 +15,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import LeapRun
-from streamgpu.columns.batch import Batch, Path
-from streamgpu.columns.column import WORD_BYTES, is_set
+from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import WORD_BYTES, WordColumn, is_set
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MAX_DURATION_US
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.devices.cpu import HOST
+from streamgpu.expr.program import Program, Project
+from streamgpu.expr.resolve import Typed
+from streamgpu.expr.types import NUMBERS, family_of
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import INT_MIN, Bytes, Longs, address_of, thread_count, thread_index
 
@@ -33,6 +37,7 @@ LARGEST, SMALLEST, DISORDER, UNTIMED, SPREAD_WORDS = 0, 1, 2, 3, 4
 # The words that `follow_leaps` carries on.
 _TIME, _RUN_ROWS, _RUN_LARGEST, _FIRST_LEAP, _DISORDER = range(5)
 _SPREAD_BYTES = SPREAD_WORDS * WORD_BYTES
+_COMPUTED = "event time"
 _GPU_TILE = 32
 _GPU_RUN = 64
 """A GPU's thread waits for each load in turn, so none is given more tiles than this to join."""
@@ -175,25 +180,37 @@ class LateMasks(NamedTuple):
 class EventTime:
     """A spout's event-time settings, and the kernels that apply them to a chunk."""
 
-    path: Path
-    type: pa.DataType
+    source: Typed
+    """The column or expression that the user gave."""
     unit: str
     max_delay_us: int | None
     max_ahead_us: int | None = None
     idle_timeout_us: int | None = None
     max_leap_us: int = MAX_DURATION_US
     unit_is_assumed: bool = False
-    """Whether it is an integer column for which no unit was given."""
+    """Whether it is a number for which no unit was given."""
+    converted: Typed | None = None
+    """The source in microseconds, unless it is an integer or a timestamp."""
+
+    @functools.cached_property
+    def _program(self) -> Program | None:
+        typed = self.converted or self.source
+        return None if typed.path else Program([Project("event_time", {_COMPUTED: typed})])
 
     def kernels(self, on_gpu: bool) -> list[Kernel]:
-        return [stamp, judge, join_spreads] if on_gpu else [stamp, judge]
+        return [stamp, judge, *[join_spreads] * on_gpu, *(self._program.kernels() if self._program else ())]
+
+    def _values(self, batch: Batch, stream: DeviceStream) -> WordColumn:
+        if self._program is None:
+            return batch.words(self.source.path or (), stream)
+        return self._program.run(batch, stream).words((_COMPUTED,), stream)
 
     def measure(self, batch: Batch, now_us: int, stream: DeviceStream) -> ChunkTimes:
         """Convert a batch's times to microseconds, and sum them up. It must have a row. This waits for the stream."""
-        column, rows = batch.words(self.path, stream), batch.rows
-        factor = 10**6 // UNITS_PER_SECOND[self.unit]
+        column, rows = self._values(batch, stream), batch.rows
+        factor = 1 if self.converted else 10**6 // UNITS_PER_SECOND[self.unit]
         high = (AFTER_ALL_US - 1) // factor if factor else -INT_MIN - 1
-        low = 0 if pa.types.is_unsigned_integer(self.type) else -high
+        low = 0 if pa.types.is_unsigned_integer(column.type) else -high
         latest = AFTER_ALL_US if self.max_ahead_us is None else now_us + self.max_ahead_us
         tile = _tile(rows, stream)
         tiles = -(-rows // tile)
@@ -242,23 +259,24 @@ class EventTime:
         """Return the rows that have no usable time, and the reason for each."""
         times = stream.download_array(spread.times)
         rows = np.flatnonzero((times >= MISSING) & (times <= AHEAD))
-        column = ".".join(self.path)
+        what = f'column "{".".join(path)}"' if (path := self.source.path) else f"`{self.source}`"
         reasons = [
-            f'no event time: column "{column}" is null or missing',
-            f'the event time in column "{column}" is out of range for the unit "{self.unit}"',
-            f'the event time in column "{column}" is more than max_ahead after the moment of reading',
+            f"no event time: {what} is null{', or cannot be read as a time' if self._program else ' or missing'}",
+            f'the event time in {what} is out of range for the unit "{self.unit}"',
+            f"the event time in {what} is more than max_ahead after the moment of reading",
         ]
         return rows, pa.array(reasons).take(times[rows] - MISSING)
 
     def sample(self, batch: Batch, spread: ChunkTimes, stream: DeviceStream) -> int | None:
-        """Return one of the chunk's integer times as it was written, even if all are out of range."""
-        if not pa.types.is_integer(self.type):
+        """Return one of the chunk's numeric times in whole units, even if all are out of range."""
+        if family_of(self.source.type) not in NUMBERS:
             return None
         if spread.largest_us > BEFORE_ALL_US:
             return self.as_written(spread.largest_us)
         if not spread.untimed or not len(rows := np.flatnonzero(stream.download_array(spread.times) == OUT_OF_RANGE)):
             return None
-        return stream.read(batch.words(self.path, stream).values.slice(int(rows[0]) * WORD_BYTES, WORD_BYTES))[0]
+        value = stream.read(self._values(batch, stream).values.slice(int(rows[0]) * WORD_BYTES, WORD_BYTES))[0]
+        return self.as_written(value) if self.converted else value
 
     def as_written(self, time_us: int) -> int:
         return time_us * UNITS_PER_SECOND[self.unit] // 10**6

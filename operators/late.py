@@ -18,11 +18,11 @@ from streamgpu.columns.column import ArrowColumn, Column, WordColumn, is_set
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, thread_count, thread_index
-from streamgpu.operators.windows import CalendarDays, Window
+from streamgpu.operators.windows import CalendarWindows, Window
 from streamgpu.state.panes import Panes, pane_end, pane_of
 from streamgpu.state.rows.sorting import segments_of
 from streamgpu.state.rows.waiting import WaitingRows
-from streamgpu.state.words import Words, allocated, between, words_of, zeros
+from streamgpu.state.words import Words, allocated, between, scaled, words_of, zeros
 
 FOR_LATE = " late:"
 """Starts the name of an input's column that a step receives only because its `.late` stream is read."""
@@ -132,29 +132,34 @@ def admit(batch: Batch, window: Window, stream: DeviceStream, input: int = 0) ->
         return batch, []
     if window._timezone is None:
         flags, shape = stream.allocate(batch.rows), (window._size_us, window._every_us)
-        stream.launch(flag_closed_windows, batch.rows, batch.rows, *_times(batch, stream), *shape, flags)
+        stream.launch(
+            flag_closed_windows, batch.rows, batch.rows, *_times(batch, stream, window._offset_us), *shape, flags
+        )
         return leave_out(batch, flags, stream, input)
     if not (batch := batch.compact(stream)).rows:
         return batch, []
-    days = CalendarDays(window._size_us, window._timezone)
+    days = CalendarWindows(window)
     times, arrivals = (stream.download_array(each)[: batch.rows] for each in _times(batch, stream))
     return leave_out(batch, stream.upload(days.starts_us(days.windows_at(times) + 1) <= arrivals), stream, input)
 
 
-def split_by_pane(batch: Batch, panes: Panes, stream: DeviceStream) -> tuple[Batch, Batch | None]:
+def split_by_pane(batch: Batch, panes: Panes, offset_us: int, stream: DeviceStream) -> tuple[Batch, Batch | None]:
     """Return the rows whose pane was open at their arrival, and any others, with no `keep`."""
     if ARRIVAL not in batch.columns:
         return batch, None
     flags = stream.allocate(batch.rows)
-    stream.launch(flag_closed_panes, batch.rows, batch.rows, *_times(batch, stream), *panes.arguments, flags)
+    stream.launch(flag_closed_panes, batch.rows, batch.rows, *_times(batch, stream, offset_us), *panes.arguments, flags)
     in_time, behind = split(batch, flags, stream)
     behind = behind.compact(stream)
     return in_time, behind if behind.rows else None
 
 
-def in_open_windows(batch: Batch, panes: Panes, stream: DeviceStream) -> Iterator[tuple[Batch, Column]]:
-    """Yield each row once for each of its windows that was open at its arrival, with those windows' starts."""
-    times, arrivals = _times(batch, stream)
+def in_open_windows(batch: Batch, panes: Panes, offset_us: int, stream: DeviceStream) -> Iterator[tuple[Batch, Column]]:
+    """Yield each row once for each of its windows that was open at its arrival, with those windows' starts.
+
+    The panes, and so those starts, are in a time that is `offset_us` behind the rows'.
+    """
+    times, arrivals = _times(batch, stream, offset_us)
     source = times, arrivals, panes.size_us, panes.every_us
     batch = batch.select(name for name in batch.columns if name not in LATENESS and not name.startswith(FOR_LATE))
     copies, most = -(-panes.size_us // panes.every_us), max(stream.batch_bytes * batch.rows // batch.nbytes, 1)
@@ -242,5 +247,9 @@ class LateRowBuffer(WaitingRows):
         return self.release(before, least_rows)
 
 
-def _times(batch: Batch, stream: DeviceStream) -> tuple[Buffer, Buffer]:
-    return words_of(batch, TIME, stream).buffer, words_of(batch, ARRIVAL, stream).buffer
+def _times(batch: Batch, stream: DeviceStream, offset_us: int = 0) -> tuple[Buffer, Buffer]:
+    """Return the rows' times and arrivals, less a window's offset."""
+    times, arrivals = (words_of(batch, name, stream) for name in (TIME, ARRIVAL))
+    if offset_us:
+        times, arrivals = (scaled(each, stream, plus=-offset_us) for each in (times, arrivals))
+    return times.buffer, arrivals.buffer

@@ -1,4 +1,4 @@
-"""Windows whose bounds do not depend on their rows: tumbling, hopping and calendar days. Window `w` has pane `2w`.
+"""Windows whose bounds do not depend on their rows: tumbling, hopping and calendar windows. Window `w` has pane `2w`.
 
 Where windows overlap, a row is aggregated once, in its pane. Panes are the state, and a window is put together as it
 closes. But windows that update, or that each task closes by its own clock, must be whole at every barrier. So there the
@@ -27,10 +27,10 @@ from streamgpu.operators.aggregate.changelog import ChangelogEmitter
 from streamgpu.operators.aggregate.layout import GROUPS, PANES, WINDOWS
 from streamgpu.operators.aggregate.sliding import SlidingWindows
 from streamgpu.operators.aggregate.stored_form import PANE_LAST, Due, due_after, due_at_window_end
-from streamgpu.operators.windows import END, START, CalendarDays, Window
+from streamgpu.operators.windows import END, START, CalendarWindows, Window
 from streamgpu.state.layout import BOUND
 from streamgpu.state.panes import Panes
-from streamgpu.state.words import Words, between, words_of
+from streamgpu.state.words import Words, between, scaled, words_of
 
 EMITTED_UNTIL = "emitted_until_us"
 """A fact: the end of the latest window that has been emitted, or `BEFORE_ALL_US`."""
@@ -59,7 +59,7 @@ class FixedWindowAggregator(Aggregator):
         self.independent_rows = not updating
         self._declare(self._totals, window_ends(window), expires=updating)
         if self._sliding and self._is_final:
-            self._declare(self._input, due_at_window_end(shape), by_pane=True)
+            self._declare(self._input, _moved(due_at_window_end(shape), window._offset_us), by_pane=True)
         elif self._sliding:  # No barrier finds rows there, but a read may.
             self._sources |= {pane_table(name): (self._input, name) for name in config.layout.forms}
         self._pending += [self._windows] if updating else []
@@ -77,8 +77,9 @@ class FixedWindowAggregator(Aggregator):
             return ()
         batch, left_out = late.admit(batch, self._window, self._stream)
         if self._sliding:
-            batch, behind = late.split_by_pane(batch, self._shape, self._stream)
-            for copies, starts in late.in_open_windows(behind, self._shape, self._stream) if behind else ():
+            panes = self._shape, self._assigner.offset_us, self._stream
+            batch, behind = late.split_by_pane(batch, *panes)
+            for copies, starts in late.in_open_windows(behind, *panes) if behind else ():
                 self._windows.add(copies, starts)
         self._input.add(*self._assigner.assign(batch))
         return left_out
@@ -87,7 +88,7 @@ class FixedWindowAggregator(Aggregator):
         self._watermark_us = watermark_us = max(self._watermark_us, watermark_us)
         start, stop = self._first_open, self._assigner.first_open_window(watermark_us)
         if self._sliding and not self._is_final:
-            yield from self._spread_in_steps(self._sliding, closing_time(watermark_us))
+            yield from self._spread_in_steps(self._sliding, closing_time(watermark_us) - self._assigner.offset_us)
         if stop <= start and not self._may_be_due:
             return
         for end in self._sliding.close(self._totals, start, stop) if self._sliding and self._is_final else ():
@@ -155,7 +156,7 @@ class FixedWindowAggregator(Aggregator):
             yield from self._changes.publish() if found else ()
             totals.remove_before(2 * first_open)
         elif found:
-            end_us = found.last_pane // 2 * self._shape.every_us + self._shape.size_us
+            end_us = found.last_pane // 2 * self._shape.every_us + self._shape.size_us + self._assigner.offset_us
             self._emitted_until_us = max(self._emitted_until_us, self._watermark_us if self._assigner.days else end_us)
             for piece in totals.pieces(totals.groups.in_pane_order(found).records):
                 batch = self._results(piece)
@@ -167,7 +168,7 @@ class FixedWindowAggregator(Aggregator):
     def _results(self, records: Words) -> Batch:
         batch, stream, days = self._totals.results(records, self._shape.size_us), self._stream, self._assigner.days
         if days is None:
-            return batch
+            return _later(batch, self._assigner.offset_us, stream) if self._assigner.offset_us else batch
         local_ms = stream.download_array(batch.words((START,), stream).values)[: batch.rows]
         windows = local_ms // (self._shape.size_us // MILLISECOND_US)
         starts_us, ends_us = days.starts_us(windows), days.starts_us(windows + 1)
@@ -179,6 +180,18 @@ class FixedWindowAggregator(Aggregator):
         return batch.with_columns(bounds)
 
 
+def _later(results: Batch, offset_us: int, stream: DeviceStream) -> Batch:
+    """Move results from the time of their panes to event time."""
+    moves = {START: offset_us // MILLISECOND_US, END: offset_us // MILLISECOND_US, TIME: offset_us}
+    moved = {name: scaled(words_of(results, name, stream), stream, plus=by).buffer for name, by in moves.items()}
+    return results.with_columns({name: WordColumn(results.columns[name].type, each) for name, each in moved.items()})
+
+
+def _moved(due: Due, offset_us: int) -> Due:
+    """Turn a `TableSpec.due` in the time of the panes into one in event time."""
+    return lambda rows, watermark_us: np.minimum(due(rows, watermark_us - offset_us) + offset_us, AFTER_ALL_US)
+
+
 def emitted_until(facts: Sequence[Mapping[str, Any]]) -> int:
     """State that lacks the fact may have emitted any row before its watermark."""
     return int(max(each.get(EMITTED_UNTIL, each["watermark_us"]) for each in facts))
@@ -188,6 +201,6 @@ def window_ends(window: Window) -> Due:
     """Return the `TableSpec.due` of rows that each belong to one window."""
     size_us, every_us = window._size_us, window._every_us
     if window._timezone is None:
-        return due_after(PANE_LAST, 1 + max(size_us - every_us, 0))
-    days = CalendarDays(size_us, window._timezone)
+        return due_after(PANE_LAST, 1 + max(size_us - every_us, 0) + window._offset_us)
+    days = CalendarWindows(window)
     return lambda rows, _: np.minimum(days.starts_us(rows[PANE_LAST].to_numpy() // size_us + 1), AFTER_ALL_US)

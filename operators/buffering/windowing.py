@@ -16,7 +16,7 @@ from streamgpu.core.time import BEFORE_ALL_US, MILLISECOND_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import Bytes, Longs, thread_count, thread_index
-from streamgpu.operators.windows import CalendarDays, Window
+from streamgpu.operators.windows import CalendarWindows, Window
 from streamgpu.state.layout import BOUND
 from streamgpu.state.rows.spans import Spans
 from streamgpu.state.words import Words, allocated, joined, picked, words_of
@@ -29,21 +29,23 @@ BOUNDS = {"window_start": START, "window_end": END}
 
 @kernel
 def bound_rows(
-    rows: int, times: Longs, size: int, every: int, starts: Longs, ends: Longs, lasts: Longs, keep: Bytes
+    rows: int, times: Longs, size: int, every: int, offset: int, starts: Longs, ends: Longs, lasts: Longs, keep: Bytes
 ) -> None:
     """Give each row the last window that has started, and keep the row if it is inside."""
     for row in range(thread_index(), rows, thread_count()):
-        start = times[row] // every * every
+        start = (times[row] - offset) // every * every + offset
         starts[row], ends[row], lasts[row] = start // MILLISECOND_US, (start + size) // MILLISECOND_US, start + size - 1
         keep[row] = times[row] < start + size
 
 
 @kernel
-def range_rows(rows: int, times: Longs, arrivals: Longs, size: int, every: int, firsts: Longs, lasts: Longs) -> None:
+def range_rows(
+    rows: int, times: Longs, arrivals: Longs, size: int, every: int, offset: int, firsts: Longs, lasts: Longs
+) -> None:
     """Give each row the first window that was open at its arrival, and the last that has started at its time."""
     for row in range(thread_index(), rows, thread_count()):
-        firsts[row] = ((arrivals[row] - size) // every + 1) * every + size - 1
-        lasts[row] = times[row] // every * every + size - 1
+        firsts[row] = ((arrivals[row] - offset - size) // every + 1) * every + offset + size - 1
+        lasts[row] = (times[row] - offset) // every * every + offset + size - 1
 
 
 @kernel
@@ -85,9 +87,9 @@ def in_windows(batch: Batch, window: Window, stream: DeviceStream) -> Batch:
 
     Late rows must have been through `late.admit`.
     """
-    rows, shape = batch.rows, (window._size_us, window._every_us)
+    rows, shape = batch.rows, (window._size_us, window._every_us, window._offset_us)
     if rows and window._timezone is not None:
-        return _in_days(batch, CalendarDays(window._size_us, window._timezone), stream)
+        return _in_calendar(batch, CalendarWindows(window), stream)
     times, added = words_of(batch, TIME, stream), {name: allocated(rows, stream).column for name in columns(window)}
     outputs = [column.values for column in added.values()]
     if overlaps(window):
@@ -132,7 +134,7 @@ def each_window(
         yield places, Batch(count, {name: each.column for name, each in bounds.items()})
 
 
-def _in_days(batch: Batch, days: CalendarDays, stream: DeviceStream) -> Batch:
+def _in_calendar(batch: Batch, days: CalendarWindows, stream: DeviceStream) -> Batch:
     numbers = days.windows_at(stream.download_array(words_of(batch, TIME, stream).buffer)[: batch.rows])
     starts_us, ends_us = days.starts_us(numbers), days.starts_us(numbers + 1)
     bounds = zip(ONE_WINDOW, (starts_us // MILLISECOND_US, ends_us // MILLISECOND_US, ends_us - 1), strict=True)
@@ -146,9 +148,10 @@ def host_work(window: Window | None) -> list[str]:
 def first_open_us(window: Window, watermark_us: int) -> int:
     """Return where the first window starts that the watermark has not closed."""
     if window._timezone is not None and watermark_us > BEFORE_ALL_US:
-        days = CalendarDays(window._size_us, window._timezone)
+        days = CalendarWindows(window)
         return int(days.starts_us(days.windows_at(np.array([watermark_us])))[0])
-    return ((watermark_us - window._size_us) // window._every_us + 1) * window._every_us
+    closed = (watermark_us - window._offset_us - window._size_us) // window._every_us
+    return (closed + 1) * window._every_us + window._offset_us
 
 
 def first_open(window: Window, watermark_us: int) -> int:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import ARRIVAL, TIME, Batch
-from streamgpu.columns.column import Column, Kind, WordColumn, kind_of
+from streamgpu.columns.column import Column, Kind, WideColumn, WordColumn, is_wide, kind_of
 from streamgpu.columns.select import kept_rows
 from streamgpu.columns.sizes import ceiling_bytes
 from streamgpu.core.errors import DataError
@@ -37,16 +37,18 @@ from streamgpu.operators.buffering.columns import (
 )
 from streamgpu.operators.spec import OperatorContext, Use
 from streamgpu.state.rows import moving
-from streamgpu.state.rows.keys import KeyIndex
+from streamgpu.state.rows.keys import KeyIndex, by_position
 from streamgpu.state.rows.sorting import segments_of
 from streamgpu.state.rows.store import RowStore
 from streamgpu.state.rows.waiting import WaitingRows
-from streamgpu.state.words import Words, allocated, numbered, picked, where, zeros
+from streamgpu.state.words import Words, allocated, picked, put, zeros
 
 _FUNCTIONS = {
     "shift": moving.SHIFT,
     "ewm_mean": moving.EWM,
     "rolling_sum": moving.SUM,
+    "rolling_count": moving.SUM,
+    "rolling_n_unique": moving.DISTINCT,
     "rolling_mean": moving.MEAN,
     "rolling_var": moving.VAR,
     "rolling_std": moving.STD,
@@ -101,10 +103,17 @@ class RollingHistory:
         self._rows = RowStore(self.schema, self._stream, spare=moving.LINK_WORDS + moving.TOTAL_WORDS * totals)
         state_words = moving.KEY_WORDS + moving.WINDOW_WORDS * len(self._features)
         self._keys = KeyIndex(self._buffered.key_schema(), self._stream, state_words=state_words)
+        key_types = self._buffered.key_schema().types
+        self._values = {
+            name: KeyIndex(by_position([*key_types, feature.input.type]), self._stream, state_words=1)
+            for name, feature in self._features.items()
+            if feature.function == "rolling_n_unique"
+        }
+        """For each distinct count: an id for each pair of a key and a value, with the latest row that has it."""
 
     @property
     def held_bytes(self) -> int:
-        return self._rows.held_bytes + self._keys.held_bytes
+        return sum(each.held_bytes for each in (self._rows, self._keys, *self._values.values()))
 
     @property
     def most_rows(self) -> int:
@@ -136,11 +145,7 @@ class RollingHistory:
     def live(self, least_us: int, of_keys: Batch | None = None) -> Iterator[Batch]:
         """Yield the rows that are in some window of a key whose last row is from `least_us` on, in order."""
         stream, rows, keys = self._stream, self._rows, self._keys.keys
-        if of_keys is None:
-            ids = numbered(0, keys.count, stream)
-        else:
-            ids = self._keys.find(of_keys)
-            ids = picked(ids, where(ids, stream, 0), stream)
+        ids = self._keys.known(of_keys)
         flags, state = stream.filled(rows.count), (keys.spare(0).buffer, keys.width, len(self._features))
         stream.launch(moving.flag_history, ids.count, ids.count, ids.buffer, *state, *self._records(), least_us, flags)
         return map(rows.take, rows.pieces(Words(*kept_rows(flags, rows.count, stream))))
@@ -156,21 +161,22 @@ class RollingHistory:
             self._roll(batch, replaying=True)
             self._sweep_at_rows += 3 * batch.rows
 
-    def _roll(self, batch: Batch, *, replaying: bool) -> dict[str, WordColumn]:
+    def _roll(self, batch: Batch, *, replaying: bool) -> dict[str, WordColumn | WideColumn]:
         stream, keys, rows = self._stream, self._keys.keys, batch.rows
         ids, first = self._keys.add(self._buffered.keys_of(batch)), self._rows.append(batch)
         groups, overflow = segments_of(ids, stream), stream.write([INT_MAX])
-        outputs = {
-            name: WordColumn(feature.input.type, allocated(rows, stream).buffer, stream.allocate(rows))
-            for name, feature in self._features.items()
-        }
+        outputs = {name: _output(feature, rows, stream) for name, feature in self._features.items()}
+        for name, index in self._values.items():
+            pairs = index.add(self._buffered.keys_of(batch, input_name(self._features[name])))
+            put(self._rows.spare(self._total_of(name)).slice(first, rows), None, pairs, stream)
         segments = groups.count, groups.starts.buffer, groups.order.buffer, ids.buffer, keys.spare(0).buffer, keys.width
         features = self._forget_us or INT_MAX, len(outputs), stream.write(self._table(outputs)), int(replaying)
         stream.launch(moving.roll_rows, groups.count, *segments, first, *self._records(), *features, overflow)
         # A window that is replayed fills up row by row, so its sums are not those of any real window.
         if not replaying and (index := stream.read(overflow)[0]) != INT_MAX:
+            name = list(outputs)[index]
             raise DataError(
-                f'bolt "{self._bolt}": `{list(outputs)[index]}` overflows int64. Cast the column to float64 before '
+                f'bolt "{self._bolt}": `{name}` overflows {outputs[name].type}. Cast the column to float64 before '
                 "summing it."
             )
         return outputs
@@ -178,24 +184,43 @@ class RollingHistory:
     def _records(self) -> tuple[Argument, ...]:
         return self._rows.records, self._rows.width, self._rows.cells.stop, self._rows.word_of(TIME)
 
-    def _table(self, outputs: Mapping[str, WordColumn]) -> Iterator[int]:
-        next_total = self._rows.cells.stop + moving.LINK_WORDS
-        for feature, out in zip(self._features.values(), outputs.values(), strict=True):
-            function, form, option, total = _FUNCTIONS[feature.function], _form(out.type), feature.ddof, next_total
+    def _total_of(self, name: str) -> int:
+        """Return which of a row's spare words is the first of a rolling feature's total."""
+        rolling = [each for each, feature in self._features.items() if feature.function.startswith("rolling_")]
+        return moving.LINK_WORDS + moving.TOTAL_WORDS * rolling.index(name)
+
+    def _table(self, outputs: Mapping[str, WordColumn | WideColumn]) -> Iterator[int]:
+        for (name, feature), out in zip(self._features.items(), outputs.values(), strict=True):
+            function, form, option, total = _FUNCTIONS[feature.function], _form(out), feature.ddof, 0
             if function == moving.EWM:
                 (option,) = struct.unpack("q", struct.pack("d", feature.alpha))
                 form, total = int(feature.adjust), self._rows.word_of(_decay_names([feature])[0])
             elif function != moving.SHIFT:
-                function = moving.SUM_INTS if function == moving.SUM and form != moving.FLOAT else function
-                next_total += moving.TOTAL_WORDS
+                total = self._rows.cells.stop + self._total_of(name)
+            if function == moving.SUM and form != moving.FLOAT:
+                function = moving.SUM_WIDE if form == moving.WIDE else moving.SUM_INTS
+            elif function == moving.DISTINCT:
+                latest = self._values[name].keys.spare(0)
+                option, form = latest.buffer.address, latest.stride
             value = 0 if function == moving.SHIFT else self._rows.word_of(input_name(feature))
             assert out.valid is not None
             yield from (function, form, value, feature.rows or INT_MAX, feature.span_us or INT_MAX, feature.min_samples)
             yield from (option, total, out.values.address, out.valid.address)
 
 
-def _form(type: pa.DataType) -> int:
-    return moving.FLOAT if kind_of(type) is Kind.FLOAT else moving.UNSIGNED if type == pa.uint64() else moving.SIGNED
+def _output(feature: Feature, rows: int, stream: DeviceStream) -> WordColumn | WideColumn:
+    """The output of `shift` has the numbers of rows, whatever its type."""
+    if is_wide(feature.type) and feature.function != "shift":
+        return WideColumn(feature.type, allocated(2 * rows, stream).buffer, stream.allocate(rows))
+    return WordColumn(feature.type, allocated(rows, stream).buffer, stream.allocate(rows))
+
+
+def _form(output: WordColumn | WideColumn) -> int:
+    if isinstance(output, WideColumn):
+        return moving.WIDE
+    if kind_of(output.type) is Kind.FLOAT:
+        return moving.FLOAT
+    return moving.UNSIGNED if output.type == pa.uint64() else moving.SIGNED
 
 
 @dataclass(frozen=True)

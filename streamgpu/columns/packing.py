@@ -136,6 +136,12 @@ def _swapped(word: int) -> int:
     return swapped
 
 
+@inline
+def unpacked_decimal(address: int) -> tuple[int, int]:
+    """Return the low word and the high word of a packed decimal."""
+    return _swapped(load8(bytes_at(address), WORD_BYTES)), _swapped(load8(bytes_at(address), 0)) ^ INT_MIN
+
+
 @kernel
 def turn_decimals(rows: int, packs: int, valid: Bytes, words: Longs, data: Bytes, views: Longs) -> None:
     """From a `WideColumn`'s words to strings in `data` if it `packs`, or else from strings to words."""
@@ -145,8 +151,7 @@ def turn_decimals(rows: int, packs: int, valid: Bytes, words: Longs, data: Bytes
             store8(data, _WIDE_BYTES * row + WORD_BYTES, _swapped(words[2 * row]))
             views[2 * row], views[2 * row + 1] = address_of(data) + _WIDE_BYTES * row, _WIDE_BYTES
         elif is_set(valid, row):
-            words[2 * row] = _swapped(load8(bytes_at(views[2 * row]), WORD_BYTES))
-            words[2 * row + 1] = _swapped(load8(bytes_at(views[2 * row]), 0)) ^ INT_MIN
+            words[2 * row], words[2 * row + 1] = unpacked_decimal(views[2 * row])
 
 
 @kernel

@@ -50,6 +50,15 @@ def parse_duration(value: Duration, what: str, *, allow_zero: bool = False) -> i
     return int(total)
 
 
+def parse_signed_duration(value: Duration, what: str) -> int:
+    """Like `parse_duration`, for one that may be zero or negative."""
+    if isinstance(value, str) and value.startswith("-"):
+        return -parse_duration(value[1:], what, allow_zero=True)
+    if isinstance(value, timedelta) and value < timedelta():
+        return -parse_duration(-value, what)
+    return parse_duration(value, what, allow_zero=True)
+
+
 def format_duration(duration_us: int) -> str:
     """Return the shortest exact spelling in one unit, which `parse_duration` reads back."""
     for unit in ("d", "h", "m", "s", "ms"):

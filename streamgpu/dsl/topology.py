@@ -22,6 +22,7 @@ from streamgpu.dsl.builder import BoltBuilder, add_node, free_name
 from streamgpu.dsl.changes import spout_changes
 from streamgpu.dsl.event_time import spout_time
 from streamgpu.dsl.stream import Input, Stream
+from streamgpu.expr.api import Expr
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.planner.devices import local_gpus
 from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA, Graph
@@ -90,7 +91,7 @@ class Topology:
         name: str,
         spout: Spout,
         *,
-        event_time: str | None = None,
+        event_time: str | Expr | None = None,
         time_unit: Literal["s", "ms", "us", "ns"] | None = None,
         max_delay: Duration | None = None,
         max_ahead: Duration | None = None,
@@ -101,8 +102,10 @@ class Topology:
     ) -> Stream:
         """Add a source.
 
-        `event_time` names a timestamp column, or one of integers since the epoch in `time_unit`: "s", "ms" (the
-        default), "us" or "ns". A row is late if it is more than `max_delay` behind an earlier row of its partition.
+        `event_time` is a column or an expression: a timestamp, a date, text, or a number since the epoch in
+        `time_unit`, which by default is "ms" for integers and "s" for floats.
+
+        A row is late if it is more than `max_delay` behind an earlier row of its partition.
         It stays in the stream, and only a step that can no longer take it leaves it out. If many are dropped so, the
         run stops, unless `late="drop"`.
 

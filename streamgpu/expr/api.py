@@ -151,6 +151,15 @@ class TimeFunctions:
         """The same instant, on another zone's clock."""
         return self._call("dt.convert_time_zone", time_zone=check("time_zone", time_zone, str))
 
+    def replace_time_zone(self, time_zone: str | None) -> "Expr":
+        """The same reading of the clock, in another zone or in none. Of a time that comes twice, the earlier."""
+        zone = None if time_zone is None else check("time_zone", time_zone, str)
+        return self._call("dt.replace_time_zone", time_zone=zone)
+
+    def combine(self, time: Any) -> "Expr":
+        """This date at a time of day, as a timestamp in microseconds."""
+        return self._call("dt.combine", as_expr(time))
+
     def strftime(self, format: str) -> "Expr":
         return self._call("dt.strftime", format=check("format", format, str))
 
@@ -567,6 +576,14 @@ class Expr:
         that are not null: by default all its rows, or one in a duration.
         """
         return self._rolling("sum", window_size, min_samples)
+
+    def rolling_count(self, window_size: int | Duration, *, min_samples: int = 1) -> "Expr":
+        """How many values in the window are not null. It is itself null only until there are `min_samples` rows."""
+        return self._rolling("count", window_size, min_samples)
+
+    def rolling_n_unique(self, window_size: int | Duration, *, min_samples: int = 1) -> "Expr":
+        """How many distinct values the window has, of any type, leaving out null. `min_samples` counts rows."""
+        return self._rolling("n_unique", window_size, min_samples)
 
     def rolling_mean(self, window_size: int | Duration, *, min_samples: int | None = None) -> "Expr":
         return self._rolling("mean", window_size, min_samples)

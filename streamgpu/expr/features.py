@@ -12,7 +12,7 @@ from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.identity import stable_name
 from streamgpu.expr.resolve import Typed, resolve
 from streamgpu.expr.syntax import SEQUENTIAL, SyntaxNode, describe, walk
-from streamgpu.expr.types import Family, family_of
+from streamgpu.expr.types import MAX_DECIMAL_DIGITS, NUMBERS, Family, family_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class Feature:
     """One of `SEQUENTIAL`."""
     stable_name: str
     input: Typed
-    """Has the type of the result."""
     depth: int
     """How many features lie one inside another in `input`."""
     rows: int | None = None
@@ -33,6 +32,10 @@ class Feature:
     ddof: int = 0
     alpha: float = 1.0
     adjust: bool = True
+
+    @property
+    def type(self) -> pa.DataType:
+        return pa.int64() if self.function == "rolling_n_unique" else self.input.type
 
 
 def split_features(exprs: Sequence[Expr], schema: pa.Schema) -> tuple[dict[str, Feature], pa.Schema, list[Expr]]:
@@ -51,7 +54,7 @@ def split_features(exprs: Sequence[Expr], schema: pa.Schema) -> tuple[dict[str, 
             while name in schema.names:
                 name += "'"
             names[stable], features[name] = name, _feature(rewritten[node], stable, depths[node], schema)
-            schema = schema.append(pa.field(name, features[name].input.type))
+            schema = schema.append(pa.field(name, features[name].type))
         rewritten[node] = SyntaxNode("col", options={"name": names[stable], "text": describe(node)})
         depths[node] += 1
     return features, schema, [Expr(rewritten[expr._node]) for expr in exprs]
@@ -72,14 +75,19 @@ def _values(node: SyntaxNode, schema: pa.Schema) -> Typed:
     values = Expr(node.args[0])
     typed = resolve(values, schema)
     family = family_of(typed.type)
-    if node.op == "shift":
+    if node.op in ("shift", "rolling_n_unique"):
         return typed
-    hint = " Convert it first, with .cast(float)." if family is Family.DECIMAL else ""
+    if node.op == "rolling_count":
+        return resolve(values.is_not_null().cast(pa.int64()), schema)
+    if family is Family.DECIMAL and node.op in ("rolling_sum", "rolling_min", "rolling_max"):
+        widest = pa.decimal128(MAX_DECIMAL_DIGITS, typed.type.scale)
+        is_kept = node.op != "rolling_sum" and typed.type.precision <= MAX_DECIMAL_DIGITS
+        return typed if is_kept else resolve(values.cast(widest), schema)
     if node.op in ("rolling_min", "rolling_max"):
         if kind_of(typed.type) not in (Kind.INT, Kind.FLOAT):
-            raise ExpressionError(f"`{describe(node)}` needs numbers, booleans or times, not {typed.type}.{hint}")
+            raise ExpressionError(f"`{describe(node)}` needs numbers, booleans or times, not {typed.type}.")
         return resolve(values.cast(typed.type.value_type), schema) if pa.types.is_dictionary(typed.type) else typed
-    if family not in (Family.INTEGER, Family.FLOAT, Family.BOOL):
-        raise ExpressionError(f"`{describe(node)}` needs integers, floats or booleans, not {typed.type}.{hint}")
+    if family not in (*NUMBERS, Family.BOOL):
+        raise ExpressionError(f"`{describe(node)}` needs numbers or booleans, not {typed.type}.")
     type = pa.int64() if node.op == "rolling_sum" and family is not Family.FLOAT else pa.float64()
     return typed if typed.type == type else resolve(values.cast(type), schema)

@@ -13,9 +13,11 @@ AGGREGATES = (
 )
 Interpolation = Literal["nearest", "lower", "higher", "midpoint", "linear"]
 """What a quantile gives where it falls between two values."""
-SEQUENTIAL = ("shift", "ewm_mean", *(f"rolling_{name}" for name in ("sum", "mean", "min", "max", "var", "std")))
+_ROLLING = "sum", "mean", "min", "max", "var", "std", "count", "n_unique"
+SEQUENTIAL = ("shift", "ewm_mean", *(f"rolling_{name}" for name in _ROLLING))
 """The methods that look back over a key's earlier rows."""
 CALENDAR_PERIOD = re.compile(r"([1-9][0-9]{0,5})(mo|q|y)")
+MONTHS = {"mo": 1, "q": 3, "y": 12}
 MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 """Each comparison, and the one that means the same with its operands swapped."""
 _INFIX = {"+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "&", "|", "^"}

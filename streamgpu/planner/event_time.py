@@ -28,7 +28,7 @@ def derive_time(node: Node) -> TimeAttribute:
     if isinstance(step, Read):
         time, bounded = step.time, step.spout.bounded
         is_lost = time is None or (time.max_delay_us is None and not bounded)
-        columns = frozenset([time.path] if time else [])
+        columns = frozenset([time.source.path] if time and time.source.path else [])
         return TimeAttribute(Port(node) if is_lost else None, columns, bounded, bounded and not time, bool(time))
     lost_at = next(filter(None, (edge.source.time.lost_at for edge in reversed(node.timed_inputs))), None)
     inputs = [edge.source.time for edge in node.inputs]

@@ -55,7 +55,7 @@ def _head(stage: Stage) -> Iterator[str]:
             lateness = "no row is late" if delay is None else f"max_delay {format_duration(delay)}"
             for name, limit in (("max_ahead", step.time.max_ahead_us), ("idle_timeout", step.time.idle_timeout_us)):
                 lateness += "" if limit is None else f", {name} {format_duration(limit)}"
-            yield f"event time: {'.'.join(step.time.path)} in {step.time.unit}, {lateness}"
+            yield f"event time: {step.time.source} in {step.time.unit}, {lateness}"
     elif isinstance(step, Process):
         place = "with device columns" if step.on_device else "on the host"
         yield f"{node}: {type(step.bolt).__name__}, in Python {place}"

@@ -60,7 +60,7 @@ MISTAKES = [
     (lambda t, s: s.select("ts").named("in"), 'the name "in" is taken'),
     (lambda t, s: s.sink("out", MemorySink), "Pass an instance"),
     (lambda t, s: t.spout(*OTHER, event_time="when"), 'reads column "when"'),
-    (lambda t, s: t.spout(*OTHER, event_time="name"), "timestamp or an integer"),
+    (lambda t, s: t.spout(*OTHER, event_time=sg.col("name") == "a"), "must be a timestamp, a date"),
     (lambda t, s: t.spout(*OTHER, event_time="ts", max_delay="2"), "max_delay='2' is not a duration"),
     (lambda t, s: t.spout(*OTHER, event_time="ts", time_unit="sec"), "time_unit='sec'"),
     (lambda t, s: t.spout(*OTHER, max_delay="2s"), "no event_time"),

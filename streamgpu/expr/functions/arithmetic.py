@@ -6,7 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from streamgpu.expr.errors import ExpressionError
-from streamgpu.expr.functions import decimals
+from streamgpu.expr.functions import decimals, times
 from streamgpu.expr.functions.casts import adapt, cast, cast_beside, expect, unify, unify_operands
 from streamgpu.expr.functions.integers import checked, constant, narrow, rescale
 from streamgpu.expr.host import casts as host_casts
@@ -44,6 +44,8 @@ def arithmetic(op: str, left: Term, right: Term) -> Term:
         result = _shift(op, left, right)
     elif left.family is Family.DURATION and right.family in INSTANTS and op == "+":
         result = _shift(op, right, left)
+    elif left.family is Family.DATE and right.family is Family.TIME and op == "+":
+        result = times.combine(left, right)
     elif families == {Family.DURATION}:
         result = _durations(op, *unify_operands(left, right))
     elif left.family is Family.DURATION and right.family in _SCALES:

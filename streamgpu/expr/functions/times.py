@@ -12,12 +12,11 @@ from streamgpu.expr.functions.integers import checked, rescale
 from streamgpu.expr.host import times as host_times
 from streamgpu.expr.host.zones import find_zone
 from streamgpu.expr.rows import calendar
-from streamgpu.expr.syntax import CALENDAR_PERIOD
+from streamgpu.expr.syntax import CALENDAR_PERIOD, MONTHS
 from streamgpu.expr.terms import Term, call, choose, compute, holds, literal, on_host, relabel, require_result
 from streamgpu.expr.types import BOOL, DAY_NS, INT64, SECOND_NS, UNIT_NS, Family, tick_ns, zone_of
 from streamgpu.kernels.lang import INT_MAX
 
-_MONTHS = {"mo": 1, "q": 3, "y": 12}
 _WEEK_NS = 7 * DAY_NS
 _FIRST_MONDAY_NS = 4 * DAY_NS
 _ANY_TIME = pa.timestamp("us")
@@ -47,7 +46,7 @@ def truncate(term: Term, every: str) -> Term:
     term = _instant(term)
     tick, wall = tick_ns(term.type), wall_clock(term)
     if period := CALENDAR_PERIOD.fullmatch(every):
-        months = literal(int(period[1]) * _MONTHS[period[2]], INT64)
+        months = literal(int(period[1]) * MONTHS[period[2]], INT64)
         first = call(INT64, calendar.truncate_to_months, days_of(wall), months)
         return _in_zone(rescale(first, DAY_NS, tick, wall.type), term.type)
     every_ns = parse_duration(every, "every") * UNIT_NS["us"]
@@ -79,6 +78,21 @@ def convert_time_zone(term: Term, time_zone: str) -> Term:
     return relabel(term, pa.timestamp(term.type.unit, time_zone))
 
 
+def replace_time_zone(term: Term, time_zone: str | None) -> Term:
+    term = _instant(term, (Family.TIMESTAMP,))
+    if time_zone is not None:
+        find_zone(time_zone)
+    return _in_zone(wall_clock(term), pa.timestamp(term.type.unit, time_zone))
+
+
+def combine(date: Term, time: Term) -> Term:
+    date, time = _instant(date), expect(time, (Family.TIME,), pa.time64("us"))
+    wall = pa.timestamp("us")
+    midnight = rescale(days_of(date), DAY_NS, tick_ns(wall), wall)
+    moment = checked("+", midnight, rescale(time, tick_ns(time.type), tick_ns(wall), INT64), wall)
+    return _in_zone(moment, pa.timestamp("us", date.type.tz if date.family is Family.TIMESTAMP else None))
+
+
 def strftime(term: Term, format: str) -> Term:
     term = _instant(term)
     if term.family is Family.DATE:
@@ -100,5 +114,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "dt.epoch": epoch,
     "dt.truncate": truncate,
     "dt.convert_time_zone": convert_time_zone,
+    "dt.replace_time_zone": replace_time_zone,
+    "dt.combine": combine,
     "dt.strftime": strftime,
 }

@@ -121,7 +121,7 @@ def wanted_columns(node: Node, columns: Mapping[str, Typed]) -> dict[str, Typed]
 
 def decoded_schema(node: Node, step: Read) -> pa.Schema:
     """Return the columns and struct fields that a spout must decode."""
-    paths = {*Port(node).needs, *Port(node, LATE).needs, *([step.time.path] if step.time else [])}
+    paths = {*Port(node).needs, *Port(node, LATE).needs, *(step.time.source.paths if step.time else ())}
     return pa.schema(_pruned(Port(node).schema, paths))
 
 

@@ -208,7 +208,7 @@ class TimestampAssigner:
             return
         unit, is_first = time.likelier_unit(value), not self._rows_in_other_unit
         message = (
-            f'{self._stage.head} reads "{".".join(time.path)}" in the unit "{time.unit}", but it has values such as '
+            f'{self._stage.head} reads "{time.source}" in the unit "{time.unit}", but it has values such as '
             f'{value}. Did you mean time_unit="{unit}"?'
         )
         all_agree = unit is not None and time.likelier_unit(time.as_written(times.smallest_us)) == unit
@@ -216,7 +216,7 @@ class TimestampAssigner:
         self._checked_unit = has_read_others or not (all_agree and time.unit_is_assumed and self._stage.time_is_read)
         self._rows_in_other_unit += chunk.decoded.records
         if not self._checked_unit and self._rows_in_other_unit > 1:
-            raise DataError(f'{message} If they do count milliseconds, say so with time_unit="ms".')
+            raise DataError(f'{message} If that unit is right, say so with time_unit="{time.unit}".')
         if unit is not None and is_first:
             _log.warning("%s", message)
 

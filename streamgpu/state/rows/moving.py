@@ -10,6 +10,8 @@ A total is a count and two words, whose meaning depends on the function.
 import math
 
 from streamgpu.columns.column import WORD_BYTES
+from streamgpu.columns.packing import unpacked_decimal
+from streamgpu.expr.rows.decimals import compare_wide, reaches, wide_sum, wide_sum_overflows
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
     INT_MIN,
@@ -22,18 +24,23 @@ from streamgpu.kernels.lang import (
     float_from_bits,
     inline,
     longs_at,
+    signed,
     thread_count,
     thread_index,
 )
 from streamgpu.state.arithmetic import float_rank
 from streamgpu.state.hashing import one_nan
 
-SHIFT, EWM, SUM_INTS, SUM, MEAN, VAR, STD, MIN, MAX = range(9)
-SIGNED, UNSIGNED, FLOAT = range(3)
+SHIFT, EWM, DISTINCT, SUM_WIDE, SUM_INTS, SUM, MEAN, VAR, STD, MIN, MAX = range(11)
+SIGNED, UNSIGNED, FLOAT, WIDE = range(4)
 
 # A table has these words for each feature. `ROWS` and `SPAN` both limit its window.
 FUNCTION, FORM, VALUE, ROWS, SPAN, LEAST, OPTION, TOTAL, OUT, VALID, FEATURE_WORDS = range(11)
-"""`VALUE` and `TOTAL` are places in a row's record. `OPTION` is ddof; for `EWM` it is alpha, and `FORM` is adjust."""
+"""`VALUE` and `TOTAL` are places in a row's record. `OPTION` is ddof; for `EWM` it is alpha, and `FORM` is adjust.
+
+For `DISTINCT`, a row's `TOTAL` is the id of its key and value. `OPTION` points to the latest row of each id, plus
+one, and `FORM` is the stride there.
+"""
 
 TOTAL_WORDS = 3
 PREVIOUS, NEXT, LINK_WORDS = range(3)
@@ -44,6 +51,9 @@ _OLDEST, _SIZE, _SUMMED, _NEWER = range(4)
 WINDOW_WORDS = _NEWER + TOTAL_WORDS
 
 _LOW_HALF = 0xFFFFFFFF
+_WRAPPED = 1 << 61
+"""The count of a wide sum that has passed 128 bits."""
+_LIMIT_LOW, _LIMIT_HIGH = signed(10**38 % 2**64), 10**38 >> 64
 Total = tuple[int, int, int]
 
 
@@ -67,6 +77,9 @@ def _ordered(feature: Longs, word: int) -> int:
 
 def _single(feature: Longs, record: Longs) -> Total:
     word, count = record[feature[VALUE]], 1 if _has_value(feature, record) else 0
+    if feature[FORM] == WIDE:  # The high word comes first, so that any other value is compared as a high word alone.
+        low, high = unpacked_decimal(longs_at(word)[0]) if count else (0, 0)
+        return count, high, low
     if feature[FUNCTION] == SUM_INTS:
         return count, word & _LOW_HALF, word >> 32
     if feature[FUNCTION] >= MIN:
@@ -81,8 +94,13 @@ def _combined(function: int, older: Total, newer: Total) -> Total:
     count = older[0] + newer[0]
     if function == SUM_INTS:
         return count, older[1] + newer[1], older[2] + newer[2]
+    ours, theirs = (older[2], older[1]), (newer[2], newer[1])
+    if function == SUM_WIDE:
+        low, high = wide_sum(ours, theirs)
+        return _WRAPPED if wide_sum_overflows(ours, theirs) else min(count, _WRAPPED), high, low
     if function >= MIN:
-        return count, min(older[1], newer[1]) if function == MIN else max(older[1], newer[1]), 0
+        low, high = ours if (compare_wide(ours, theirs) < 0) == (function == MIN) else theirs
+        return count, high, low
     left, right = float_from_bits(older[1]), float_from_bits(newer[1])
     if function <= MEAN:
         return count, float_bits(left + right), 0
@@ -128,6 +146,26 @@ def _slide(feature: Longs, window: Longs, row: int, records: Longs, width: int, 
     if window[_SUMMED] == 0:
         return _read(window, _NEWER)
     return _combined(function, _read(records, window[_OLDEST] * width + feature[TOTAL]), _read(window, _NEWER))
+
+
+def _count_distinct(
+    feature: Longs, window: Longs, row: int, records: Longs, width: int, links: int, time_word: int
+) -> int:
+    """Like `_slide`. Each value counts in its latest row alone, so it leaves the window with that row."""
+    record, latest, stride = _at(records, row * width), longs_at(feature[OPTION]), feature[FORM]
+    if window[_SIZE] == 0:
+        window[_OLDEST], window[_NEWER] = row, 0
+    window[_SIZE] += 1
+    if _has_value(feature, record):
+        window[_NEWER] += latest[record[feature[TOTAL]] * stride] <= window[_OLDEST]
+        latest[record[feature[TOTAL]] * stride] = row + 1
+    oldest = _at(records, window[_OLDEST] * width)
+    while window[_SIZE] > feature[ROWS] or record[time_word] - oldest[time_word] >= feature[SPAN]:
+        window[_NEWER] -= latest[oldest[feature[TOTAL]] * stride] == window[_OLDEST] + 1
+        window[_OLDEST] = oldest[links + NEXT]
+        window[_SIZE] -= 1
+        oldest = _at(records, window[_OLDEST] * width)
+    return window[_NEWER]
 
 
 def _result(feature: Longs, total: Total) -> int:
@@ -206,9 +244,19 @@ def roll_rows(
                     continue
                 if previous < 0:
                     window[_SIZE] = 0
+                if feature[FUNCTION] == DISTINCT:
+                    out[place] = _count_distinct(feature, window, row, records, width, links, time_word)
+                    valid[place] = window[_SIZE] >= feature[LEAST]
+                    continue
                 total = _slide(feature, window, row, records, width, links, time_word)
                 if feature[FUNCTION] == SHIFT:
                     out[place] = window[_OLDEST] if window[_SIZE] == feature[ROWS] else -1
+                    continue
+                if feature[FORM] == WIDE:
+                    out[2 * place], out[2 * place + 1], valid[place] = total[2], total[1], total[0] >= feature[LEAST]
+                    is_too_large = total[0] == _WRAPPED or reaches((total[2], total[1]), (_LIMIT_LOW, _LIMIT_HIGH))
+                    if valid[place] and is_too_large:
+                        atomic_min(overflow, 0, index)
                     continue
                 out[place], valid[place] = _result(feature, total), total[0] >= feature[LEAST]
                 if feature[FUNCTION] == SUM_INTS and valid[place] and total[2] + (total[1] >> 32) != out[place] >> 32:

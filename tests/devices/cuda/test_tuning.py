@@ -9,6 +9,8 @@ from streamgpu.columns.batch import Batch
 from streamgpu.devices.cuda import code
 from streamgpu.devices.cuda.device import CudaStream
 from streamgpu.devices.registry import CUDA_BATCH_BYTES, get_device
+from streamgpu.expr.api import col
+from streamgpu.expr.resolve import resolve
 from streamgpu.formats.json.decoder import PADDING
 from streamgpu.formats.json.lines import line_starts, mark_newlines
 from streamgpu.kernels.kernel import generate
@@ -89,7 +91,10 @@ def test_lateness_is_carried_through_every_level_of_tiles(stream, rows):
     times = np.arange(rows) - random.integers(0, 50, rows)
     times[rows // 7] += rows * 5 // 6  # Most rows after it are late, but only by a time that is many tiles back.
     behind = np.maximum.accumulate(times) - times
-    clock, batch = EventTime(("t",), pa.int64(), "us", 20), Batch.from_arrow(pa.record_batch({"t": times}))
+    clock, batch = (
+        EventTime(resolve(col("t"), pa.schema({"t": pa.int64()})), "us", 20),
+        Batch.from_arrow(pa.record_batch({"t": times})),
+    )
 
     spread = clock.measure(batch, 0, stream)
     late = clock.judge(rows, spread, -100, stream).late

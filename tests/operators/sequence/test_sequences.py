@@ -1,5 +1,6 @@
 import math
 
+import pyarrow as pa
 import pytest
 
 import streamgpu as sg
@@ -77,6 +78,10 @@ def test_rolling_features_equal_duckdbs(variant, device_name, duck):
                 least=X.rolling_min(4, min_samples=1),
                 most=X.rolling_max("150ms"),
                 last_most=X.rolling_max("150ms").shift(),
+                seen=X.rolling_count(4),
+                kinds=(X // 10).rolling_n_unique(5),
+                money=(X.cast(pa.decimal128(38, 18)) * 1000).rolling_sum(3, min_samples=1),
+                least_money=X.cast(pa.decimal128(30, 2)).rolling_min(3, min_samples=1),
             )
         )
 
@@ -89,7 +94,10 @@ def test_rolling_features_equal_duckdbs(variant, device_name, duck):
                CASE WHEN count(x) OVER (w ROWS 2 PRECEDING) = 3 THEN sum(x) OVER (w ROWS 2 PRECEDING) END AS total,
                CASE WHEN count(x) OVER (w ROWS 4 PRECEDING) > 1 THEN avg(x) OVER (w ROWS 4 PRECEDING) END AS mean,
                stddev(x) OVER (w ROWS 3 PRECEDING) AS deviation, min(x) OVER (w ROWS 3 PRECEDING) AS least,
-               most, lag(most) OVER w AS last_most
+               most, lag(most) OVER w AS last_most, count(x) OVER (w ROWS 3 PRECEDING) AS seen,
+               count(DISTINCT floor(x / 10)) OVER (w ROWS 4 PRECEDING) AS kinds,
+               sum(x::DECIMAL(38, 18) * 1000) OVER (w ROWS 2 PRECEDING) AS money,
+               min(x::DECIMAL(30, 2)) OVER (w ROWS 2 PRECEDING) AS least_money
         FROM mosts WINDOW w AS (PARTITION BY key, spell ORDER BY ts, id)"""
     check(build, answer(duck, query, e=EVENTS), variant, device_name, events=EVENTS)
 
