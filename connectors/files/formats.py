@@ -8,7 +8,7 @@ from streamgpu.connectors.files.rotation import unstamped
 from streamgpu.core.errors import suggest
 from streamgpu.core.location import Location, mistake
 
-FormatName = Literal["json", "csv", "parquet", "avro", "text"]
+FormatName = Literal["json", "csv", "parquet", "avro", "text", "debezium"]
 
 
 class KnownFormat(NamedTuple):
@@ -26,6 +26,7 @@ FORMATS = {
     "parquet": KnownFormat(f"{_PACKAGE}.parquet_format:ParquetFileFormat", (".parquet",)),
     "avro": KnownFormat(f"{_PACKAGE}.avro_format:AvroFileFormat", (".avro",)),
     "text": KnownFormat(f"{_PACKAGE}.text_format:TextFileFormat"),  # A .log or .txt file may as well be JSON or CSV.
+    "debezium": KnownFormat(f"{_PACKAGE}.debezium_format:DebeziumFileFormat"),
 }
 _BY_EXTENSION = {extension: name for name, known in FORMATS.items() for extension in known.extensions}
 

@@ -6,7 +6,7 @@ import os
 import pkgutil
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -41,6 +41,9 @@ from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import MAX_RECORD_BYTES, Decoded, Decoder, DecodingSpout
 from streamgpu.formats.options import DateOrder, DecimalMark, TextOptions
 
+if TYPE_CHECKING:
+    from streamgpu.formats.debezium.table import DebeziumTable
+
 _Path = str | os.PathLike[str]
 _LARGEST_RECORD_BYTES = 256 << 20
 _HEAD_BYTES = 4 << 10
@@ -62,6 +65,9 @@ class FileSpout(DecodingSpout):
     The other options settle what a text file does not show for itself. `header` is a CSV header's line, from 1, or
     False for none. `null_values` replaces ["NA"]. `skip_empty_rows=False` reads CSV rows of delimiters alone as nulls.
     `quoting=False` makes a quote in CSV a character like any other. `quoted_numbers` reads JSON's "1" as a number.
+
+    `format="debezium"` makes an updating spout of a table's change events in JSON, which are read in order. `schema` is
+    then the table's, `key` names its key, and `commit_time` names a column to add.
     """
 
     _checkpointed = False
@@ -84,6 +90,8 @@ class FileSpout(DecodingSpout):
         skip_empty_rows: bool | None = None,
         quoting: bool | None = None,
         quoted_numbers: bool | None = None,
+        key: str | Sequence[str] | None = None,
+        commit_time: str | None = None,
         retry_for: Duration = "1m",
     ) -> None:
         paths = list(map(_without_file_scheme, path if isinstance(path, list | tuple) else [path]))
@@ -104,6 +112,10 @@ class FileSpout(DecodingSpout):
             raise mistake("follow=True cannot be ordered=True: a followed file has no end for the next to wait for.")
         if format is not None:
             check_format(format, FORMATS)
+        if format != "debezium" and not (key is None and commit_time is None):
+            raise mistake(
+                'key= and commit_time= are only for format="debezium". For other changes, use as_changelog().'
+            )
         self._options = TextOptions.checked(
             encoding=encoding,
             delimiter=delimiter,
@@ -124,7 +136,7 @@ class FileSpout(DecodingSpout):
         self._watcher = self._new_watcher()
         if format is None and all(map(format_by_extension, self._labels)):
             self._format = common_format(self._labels, user_line())
-        self._ordered = ordered
+        self._ordered = ordered or (format == "debezium" and not follow)
         self._max_record_bytes = max_record_bytes
         self._where = user_line()
         self._files: dict[str, str] = {}
@@ -132,6 +144,9 @@ class FileSpout(DecodingSpout):
         self._unclosed: set[str] = set()
         self._census: ColumnCensus | None = None
         self.schema_is_inferred = schema is None
+        self._table = self._describe_table(schema, key, commit_time) if format == "debezium" else None
+        if self._table is not None:
+            schema, self.changelog, self.partitioned_by_key = self._table.schema, self._table.changelog, True
         self.schema = self._infer() if schema is None else schema
         self._known_format: FileFormat | None = None
         if self._format:
@@ -155,10 +170,14 @@ class FileSpout(DecodingSpout):
         A path that matches nothing is a mistake in a job's first run, but not once its files have been read and
         removed. So it is listed as a partition, which can be opened only at `first_position`.
         """
-        if self._watcher is not None:
-            return self._watcher.partitions()
         if not self.bounded:
-            return self._followed_objects()
+            followed = self._followed_objects() if self._watcher is None else self._watcher.partitions()
+            if self._table is not None and len(followed) > 1:
+                raise ConnectorError(
+                    f"{self!r} follows {len(followed)} files of change events, which have no order among them. Follow "
+                    "one file that is never rotated, or read them with follow=False."
+                )
+            return followed
         self._files, unmatched = self._list()
         names = [*map(_unmatched_name, unmatched), *([ALL_FILES] if self._ordered else self._files)]
         self._unclosed = set(names)
@@ -285,13 +304,23 @@ class FileSpout(DecodingSpout):
         in_files = pair_names(in_folders, schema.names)
         return pa.schema([*schema, *((name, type) for name, type in in_folders.items() if name not in in_files)])
 
+    def _describe_table(self, schema: pa.Schema | None, key: Any, commit_time: Any) -> "DebeziumTable":
+        from streamgpu.connectors.files.debezium_format import describe_table
+
+        self._files, unmatched = self._list()
+        if unmatched and schema is None:
+            raise ConnectorError(nothing_at(unmatched[0]) + ("" if self.bounded else " To wait for one, give schema=."))
+        paths = list(self._files.values())
+        return describe_table(paths, schema, key, commit_time, self._max_record_bytes, self._options)
+
     def _file_format(self) -> FileFormat:
         """A folder does not show its format until it is listed."""
         if self._known_format is None:
             self._format = self._format or common_format(self._inputs(), self._where)
             given = self.schema, self.schema_is_inferred, self._max_record_bytes, self._options, self._inputs
             census = self._census or ColumnCensus()
-            self._known_format = self._format_class(self._format)(*given, not self.bounded, census)
+            own = {} if self._table is None else {"table": self._table}
+            self._known_format = self._format_class(self._format)(*given, not self.bounded, census, **own)
         return self._known_format
 
     def _format_class(self, format: str) -> type[FileFormat]:

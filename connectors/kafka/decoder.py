@@ -68,8 +68,7 @@ class KafkaDecoder(Decoder):
         self._names = wanted.names
         self._metadata = {part: name for part, name in metadata.items() if name in wanted.names}
         self._values = format.decoder(pa.schema(field for field in wanted if field.name not in metadata.values()))
-        remark = self._values.remark and f" ({self._values.remark})"
-        self.name = f"decode Kafka record batches and {self._values.name}{remark}"
+        self.name = f"decode Kafka record batches and {self._values.name}"
         self.on_device = self._values.on_device
 
     def kernels(self, on_gpu: bool) -> Sequence[Kernel]:

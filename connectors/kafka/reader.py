@@ -286,25 +286,28 @@ class PartitionReader(Partition):
         return True
 
 
-def sample_values(settings: ClientSettings, start: str | int) -> list[bytes]:
-    """Return values from where the spout will start, or from just before the end if it starts there."""
+def sample_messages(settings: ClientSettings, start: str | int) -> list[tuple[bytes | None, bytes]]:
+    """Return keys and values from where the spout will start, or from just before the end if it starts there."""
     CPU.prepare(HOST_KERNELS)
     topic = TopicReader(settings, ReadOptions(start, bounded=True))
     names = topic.names
     most, most_bytes = -(-_MESSAGES // len(names)), _BYTES // len(names)
-    sample: list[bytes] = []
+    sample: list[tuple[bytes | None, bytes]] = []
     with ExitStack() as stack:
         partitions = [stack.enter_context(closing(topic.open(name, topic.near_end(name, most)))) for name in names]
         for partition in partitions:
+            keys: list[bytes | None] = []
             values: list[bytes] = []
             while len(values) < most and sum(map(len, values)) < most_bytes and not partition.finished():
                 if (chunk := partition.poll(most_bytes)) is None:
                     time.sleep(_PAUSE_SECONDS)
                     continue
-                records = read_chunk(settings.topic, chunk, (), HOST)
+                records = read_chunk(settings.topic, chunk, ["key"], HOST)
                 messages = Messages(records.data, records.size, records.starts, records.lengths)
-                values += messages.payloads(np.flatnonzero(records.lengths > 0)[: most - len(values)]).to_pylist()
-            sample += values
+                rows = np.flatnonzero(records.lengths > 0)[: most - len(values)]
+                keys += records.fields["key"].take(rows).to_pylist()
+                values += messages.payloads(rows).to_pylist()
+            sample += zip(keys, values, strict=True)
             partition.close()
     if not sample:
         raise NoSampleError(f'Kafka topic "{settings.topic}" has no message to infer columns from. Pass schema=.')

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from streamgpu.connectors.kafka.decoder import HOST_KERNELS, METADATA_TYPES, KafkaDecoder
 from streamgpu.connectors.kafka.formats.builtin import ArrowFormat, make_format
+from streamgpu.connectors.kafka.formats.debezium import DebeziumFormat
 from streamgpu.connectors.kafka.formats.registry import SchemaRegistry
 from streamgpu.connectors.kafka.keys import KeyFormat, MessageKey
 from streamgpu.connectors.kafka.settings import FormatName, ReadOptions, check_settings
@@ -43,6 +44,8 @@ class KafkaSpout(DecodingSpout):
     `metadata` adds columns for any of "key", "timestamp", "partition", "offset", "headers" and "tombstone"; a mapping
     renames them. With "tombstone", a tombstone is a row, in which the columns that `key` names come from the message's
     key, and the value's other columns are null. `key`, `key_format` and `key_schema` are as for a `KafkaSink`.
+    `format="debezium"` makes an updating spout of a table's change events, in JSON or with `registry` in Avro. `schema`
+    is then the table's, `key` names its key if the messages' keys do not, and `commit_time` names a column to add.
     `group` is the consumer group that shows the job's offsets to Kafka's tools: "streamgpu-" and the topology's name
     by default, and none if False. The spout never joins it or reads from it.
     `client_rack` is where the job runs, so that the brokers can have it read from a replica that is near.
@@ -59,7 +62,7 @@ class KafkaSpout(DecodingSpout):
         *,
         servers: str | Sequence[str],
         schema: pa.Schema | None = None,
-        format: FormatName = "json",
+        format: FormatName | Literal["debezium"] = "json",
         registry: str | SchemaRegistry | None = None,
         subject: str | None = None,
         message_schema: Any = None,
@@ -69,6 +72,7 @@ class KafkaSpout(DecodingSpout):
         key: str | Sequence[str] | None = None,
         key_format: KeyFormat | None = None,
         key_schema: Any = None,
+        commit_time: str | None = None,
         group: str | Literal[False] | None = None,
         client_rack: str | None = None,
         if_lost: IfLost = "fail",
@@ -89,15 +93,25 @@ class KafkaSpout(DecodingSpout):
             raise mistake(f"client_rack={client_rack!r} must be the name of a rack, as a broker has in broker.rack.")
         skips_lost = check_choice("if_lost", if_lost, get_args(IfLost)) == "skip"
         self._options = ReadOptions(self._start, stop is not None, client_rack or "", skips_lost)
-        if schema is None:
-            schema = self._format.infer(self._sample)
-        self._format.check_readable(schema)
+        if isinstance(self._format, DebeziumFormat):
+            table = self._format.describe(schema, key, commit_time, self._sample)
+            schema, self.changelog, key = table.schema, table.changelog, None
+        elif commit_time is not None:
+            raise mistake('commit_time= is only for format="debezium". A message\'s time is metadata=["timestamp"].')
+        else:
+            schema = self._format.infer(lambda: [value for _, value in self._sample()]) if schema is None else schema
+            self._format.check_readable(schema)
         self._metadata = _metadata_columns(metadata, schema)
         self._listed: TopicReader | None = None
         self._context: TopologyContext | None = None
         self._key = MessageKey.of(self._settings, key, key_format, registry, None, key_schema)
         # A tombstone has only its key to say what it deletes, so a topic that is read with them is a table by that key.
-        self._keeps_tombstones = self.partitioned_by_key = "tombstone" in self._metadata
+        self._keeps_tombstones = "tombstone" in self._metadata
+        self.partitioned_by_key = self._keeps_tombstones or self.changelog is not None
+        if self.changelog is not None and (self._keeps_tombstones or key_format is not None):
+            raise mistake('format="debezium" reads keys and applies tombstones by itself.')
+        if self.changelog is not None and self._metadata and not self.changelog.key:
+            raise mistake("metadata= needs a table that has a key, since a delete has not the metadata of its row.")
         if self._key.columns and self._keeps_tombstones:
             self._key.check_readable(schema)
         elif self._key.columns or key_format is not None:
@@ -135,6 +149,8 @@ class KafkaSpout(DecodingSpout):
             (self._listed or self._list()).commit(group, positions)
 
     def make_decoder(self, wanted: pa.Schema) -> Decoder:
+        if isinstance(self._format, DebeziumFormat):
+            return self._format.change_decoder(self._settings.topic, wanted, self._metadata, self._has_one_partition)
         if self._keeps_tombstones:
             return TombstoneDecoder(self._settings.topic, self._format, wanted, self._metadata, self._key)
         return KafkaDecoder(self._settings.topic, self._format, wanted, self._metadata)
@@ -165,10 +181,13 @@ class KafkaSpout(DecodingSpout):
         is_preview = topology.endswith(PREVIEW_SUFFIX) and not (self._context and self._context.checkpointed)
         return None if self._group is False or is_preview else self._group or f"streamgpu-{topology}"
 
-    def _sample(self) -> list[bytes]:
-        from streamgpu.connectors.kafka.reader import sample_values
+    def _has_one_partition(self) -> bool:
+        return len((self._listed or self._list()).names) == 1
 
-        return sample_values(self._settings, self._start)
+    def _sample(self) -> list[tuple[bytes | None, bytes]]:
+        from streamgpu.connectors.kafka.reader import sample_messages
+
+        return sample_messages(self._settings, self._start)
 
     def _list(self) -> "TopicReader":
         from streamgpu.connectors.kafka.reader import TopicReader

@@ -1,5 +1,6 @@
 """Makes an updating stream of changes that have a key, in which each row replaces or removes its key's last row."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -30,6 +31,7 @@ from streamgpu.state.words import NO_ROW, Words, allocated, numbered, picked, pu
 _UNCHANGED, _MOVED = "row unchanged", "row moved"
 _MOVES = -2
 """The action of a row that removes an old key, whose values the next row takes over."""
+_log = logging.getLogger("streamgpu")
 
 
 @inline
@@ -114,6 +116,7 @@ def fill_unchanged(
                     flags = bytes_at(unchanged[2 * row])
                     _inherit(record, _record(records, width, old - 1), flags, unchanged[2 * row + 1], columns, layout)
                 else:
+                    record[action] = RETRACTS
                     orphans[0] += 1
             moved = head
             heads[ids[row] * head_width] = first + row + 1
@@ -154,6 +157,7 @@ class PartialRows:
     is_moved: Typed
     places: Mapping[str, int]
     """Each column's bit in `unchanged`."""
+    repeats: bool = False
 
 
 @dataclass(frozen=True)
@@ -228,6 +232,7 @@ class _Upserter(ChangeApplier):
         self._hidden = [TIME] * (use.time and spec.source.timed)
         self._shown = list(dict.fromkeys([*self._buffered.outputs.values(), *self._hidden]))
         self._sweep_at_rows = SLACK_ROWS
+        self._has_had_orphans = False
 
     @property
     def state_bytes(self) -> int:
@@ -269,8 +274,12 @@ class _Upserter(ChangeApplier):
             given = store.word_of(ACTION), unchanged.values, unchanged.valid, len(outputs), stream.write(layout or [0])
             orphans = stream.filled(WORD_BYTES)
             stream.launch(fill_unchanged, 1, batch.rows, ids.buffer, *records, *given, *heads, orphans)
-            if stream.read(orphans)[0]:
-                raise DataError(f'bolt "{self._bolt}" got a change that keeps values of a row which it has never had.')
+            if stream.read(orphans)[0] and not self._has_had_orphans:
+                problem = f'bolt "{self._bolt}" got a change that keeps values of a row which it does not have.'
+                if not partial.repeats:
+                    raise DataError(problem)
+                self._has_had_orphans = True
+                _log.warning("%s The row was deleted later, or is older than the input. It stays absent.", problem)
             return
         # One CPU thread takes the rows as they came, which needs no sort.
         keys = segments_of(ids, stream) if stream.device.is_gpu else None

@@ -35,6 +35,8 @@ class Changelog:
     Its schema has two more columns, which are null in most rows. `_unchanged` is binary: bit `n % 8` of byte `n // 8`
     says that column `n` keeps its value. `_old_key` is a struct of the key's columns, for a row whose key has changed.
     """
+    repeats: bool = False
+    """Whether changes may come again. An "insert" that keeps values of a row which is gone is then passed over."""
 
 
 class Partition(ABC):

@@ -67,7 +67,8 @@ def spout_changes(bolt: BoltBuilder, changelog: Changelog) -> Port:
             raise mistake(f'{who} has partial rows, so it needs a key, and the columns "{UNCHANGED}" and "{OLD_KEY}".')
         old_key = [bolt.scope.expression(col(f"{OLD_KEY}.{name}")) for name in keys]
         unchanged, is_moved = map(bolt.scope.expression, (col(UNCHANGED), col(OLD_KEY).is_not_null().cast(pa.int64())))
-        partial = PartialRows(unchanged, old_key, is_moved, {name: place for place, name in enumerate(schema.names)})
+        places = {name: place for place, name in enumerate(schema.names)}
+        partial = PartialRows(unchanged, old_key, is_moved, places, changelog.repeats)
     return _add(bolt, keys, _read_op(changelog.truncates), truncates=changelog.truncates, partial=partial)
 
 

@@ -12,8 +12,8 @@ from streamgpu.core.location import mistake
 from streamgpu.core.masking import is_secret
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Chunk, Decoded, Decoder, DecodingSpout, Rows, numbered
-from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
-from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, Values, blaming, check_has_fields
+from streamgpu.formats.json.decoder import JsonDecoder, check_schema
+from streamgpu.formats.messages import MessageDecoder, Messages, Values, blaming, check_has_fields
 from streamgpu.formats.options import TextOptions
 from streamgpu.kernels.kernel import Kernel
 
@@ -38,13 +38,6 @@ class EncodedRecords(Chunk):
         self._records = pa.array(records, pa.large_binary())
         self._first, self._label = first, label
         self.nbytes = self._records.total_values_length
-
-    def _messages(self) -> Messages:
-        _, offsets, data = self._records.buffers()
-        bounds = np.frombuffer(offsets, np.int64, len(self._records) + 1, 8 * self._records.offset)
-        padded = pa.py_buffer(b"".join((data[bounds[0] : bounds[-1]] if data else b"", bytes(PADDING))))
-        lengths = np.where(self._records.is_null().to_numpy(zero_copy_only=False), ABSENT, np.diff(bounds))
-        return Messages(padded, padded.size - PADDING, bounds[:-1] - bounds[0], lengths)
 
 
 class EncodedSpout(DecodingSpout):
@@ -106,7 +99,7 @@ class _EncodedRecordsDecoder(Decoder):
     """The decoder of an `EncodedSpout`, which hands each chunk's records to their format's decoder."""
 
     def __init__(self, decoder: MessageDecoder, maskable: bool) -> None:
-        self.name = f"decode {decoder.name}{decoder.remark and f' ({decoder.remark})'}"
+        self.name = f"decode {decoder.name}"
         self.on_device = decoder.on_device
         self._decoder, self._maskable = decoder, maskable
 
@@ -114,7 +107,7 @@ class _EncodedRecordsDecoder(Decoder):
         return self._decoder.kernels(on_gpu)
 
     def decode(self, chunk: EncodedRecords, stream: DeviceStream) -> Decoded:
-        messages = chunk._messages()
+        messages = Messages.of_array(chunk._records)
         values = self._decoder.decode(messages, stream)
         parents = np.arange(len(messages)) if values.parents is None else values.parents
         first, label = chunk._first, chunk._label

@@ -69,6 +69,16 @@ class Messages:
         sizes, data = np.maximum(lengths, 0), b"".join(filter(None, values))
         return Messages(pa.py_buffer(data + bytes(PADDING)), len(data), np.cumsum(sizes) - sizes, lengths)
 
+    @staticmethod
+    def of_array(array: pa.Array) -> "Messages":
+        """Copy an array of bytes or text. A null is absent."""
+        array = array.cast(pa.large_binary())
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+        padded = pa.py_buffer(b"".join((data[bounds[0] : bounds[-1]] if data else b"", bytes(PADDING))))
+        lengths = np.where(array.is_null().to_numpy(zero_copy_only=False), ABSENT, np.diff(bounds))
+        return Messages(padded, padded.size - PADDING, bounds[:-1] - bounds[0], lengths)
+
     def __len__(self) -> int:
         return len(self.starts)
 
@@ -102,6 +112,10 @@ class Values:
         keep, bad_rows, reasons = rejects.result(stream)
         return Values(Batch(len(rejects.good), columns, keep), rejects.skipped, bad_rows, reasons)
 
+    def kept_rows(self, stream: DeviceStream) -> Rows:
+        rows, keep = self.batch.rows, self.batch.keep
+        return np.arange(rows) if keep is None else np.flatnonzero(stream.download_array(keep, np.uint8)[:rows])
+
     def as_chunk(
         self,
         records: int,
@@ -118,8 +132,6 @@ class MessageDecoder(ABC):
     name: str
     """For `explain`: "Avro"."""
     on_device = False
-    remark = ""
-    """What `explain` adds about the columns that take another path."""
 
     def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
         return ()

@@ -16,6 +16,7 @@ _TAKEN_BY = {
     "csv": {"encoding", "date_order", "delimiter", "header", "decimal", "null_values", "skip_empty_rows", "quoting"},
     "json": {"encoding", "date_order", "quoted_numbers"},
     "text": {"encoding"},
+    "debezium": {"encoding"},
 }
 
 

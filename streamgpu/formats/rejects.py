@@ -32,6 +32,13 @@ class Rejects:
             self._rows.append(rows[new])
             self.good[rows] = False
 
+    def add_elements(self, elements: "Rejects", firsts: Rows) -> None:
+        """Make a row bad if one of its elements is. `firsts` has where each row's elements start, in order."""
+        if elements._rows:
+            rows = np.searchsorted(firsts, np.concatenate(elements._rows), "right") - 1
+            rows, first = np.unique(rows, return_index=True)
+            self.add(rows, pa.concat_arrays(elements._reasons).take(first))
+
     def skip(self, rows: Rows) -> None:
         """Drop those of `rows` that are good, with no blame."""
         self.skipped += int(self.good[rows].sum())

@@ -14,6 +14,7 @@ import pyarrow as pa
 from streamgpu.columns.column import Kind, kind_of
 from streamgpu.columns.types import plain_schema
 from streamgpu.connectors.kafka.formats.base import MessageFormat, Sample, TypedFormat
+from streamgpu.connectors.kafka.formats.debezium import DebeziumFormat
 from streamgpu.connectors.kafka.formats.framing import HEADER_BYTES, FramedDecoder, Path, header
 from streamgpu.connectors.kafka.formats.registry import RegisteredSchema, RegistryClient, SchemaRegistry
 from streamgpu.connectors.kafka.settings import ClientSettings
@@ -240,6 +241,7 @@ _FORMATS: dict[str, type[MessageFormat]] = {
     "arrow": ArrowFormat,
     "raw": RawFormat,
     "text": TextFormat,
+    "debezium": DebeziumFormat,
 }
 
 
@@ -249,7 +251,7 @@ def make_format(settings: ClientSettings, name: str, registry: Any, subject: str
         raise mistake(f"format={name!r} is not a format for Kafka. {near}They are {', '.join(_FORMATS)}.")
     cls = _FORMATS[name]
     if registry is not None and cls.kind is None:
-        raise mistake(f'format="{name}" has no use for registry=. Only "avro", "protobuf" and "json" have.')
+        raise mistake(f'format="{name}" has no use for registry=. "avro", "protobuf", "json" and "debezium" have.')
     if subject is not None and (registry is None or not isinstance(subject, str) or not subject):
         raise mistake("subject= must be a name, and needs registry=.")
     if given is not None and not issubclass(cls, TypedFormat):

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from streamgpu.columns.column import ArrowColumn, Column
 from streamgpu.connectors.kafka.formats.registry import RegisteredSchema, RegistryClient
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Rows
-from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, SchemaError, Values, screen, spread
+from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, SchemaError, Values, screen
+from streamgpu.formats.mixed import decode_by_writer
 from streamgpu.formats.rejects import Rejects
 from streamgpu.kernels.kernel import Kernel
 
@@ -96,7 +96,7 @@ class FramedDecoder(MessageDecoder):
         make: Callable[[RegisteredSchema, Path], MessageDecoder],
     ) -> None:
         """`like` stands for those that `make` will return, in what `explain` shows."""
-        self.name, self.on_device, self.remark = f"{like.name} by registered schemas", like.on_device, like.remark
+        self.name, self.on_device = f"{like.name} by registered schemas", like.on_device
         self._registry, self._kind, self._wanted, self._like, self._make = registry, kind, wanted, like, make
         self._decoder = functools.lru_cache(_MAX_REMEMBERED)(self._decoder_for)
         self._unknown: set[int] = set()
@@ -116,11 +116,8 @@ class FramedDecoder(MessageDecoder):
                 rejects.add(rows, f"the schema with id {number} {decoder}")
             else:
                 parts.append((rows, decoder))
-        if len(parts) != 1:
-            return Values.of(self._merge(bare, parts, rejects, stream), rejects, stream)
-        values = parts[0][1].decode(replace(bare, lengths=np.where(rejects.good, bare.lengths, ABSENT)), stream)
-        _take_over(values, np.arange(len(messages)), rejects, stream)
-        return Values.of(values.batch.columns, rejects, stream)
+        if_blank = "the message has nothing after its schema's id" if self._kind == "JSON" else None
+        return decode_by_writer(bare, parts, self._wanted, rejects, stream, if_blank)
 
     def _look_up(self, numbers: set[int]) -> dict[int, RegisteredSchema | None]:
         schemas = {number: self._registry.by_id(number) for number in numbers}
@@ -137,29 +134,3 @@ class FramedDecoder(MessageDecoder):
             return self._make(schema, path)
         except SchemaError as error:
             return str(error)
-
-    def _merge(
-        self, bare: Messages, parts: list[tuple[Rows, MessageDecoder]], rejects: Rejects, stream: DeviceStream
-    ) -> dict[str, Column]:
-        """Put the good rows of several writers back in order, on the host."""
-        kept, batches = [np.empty(0, np.int64)], []
-        for rows, decoder in parts:
-            values = decoder.decode(bare.take(rows), stream)
-            _take_over(values, rows, rejects, stream)
-            kept.append(rows[rejects.good[rows]])
-            batches.append(values.batch.to_arrow(stream))
-        places = np.concatenate(kept)
-        order = np.argsort(places, kind="stable")
-        columns: dict[str, Column] = {}
-        for field in self._wanted:
-            array = pa.chunked_array([batch[field.name] for batch in batches], field.type).combine_chunks()
-            columns[field.name] = ArrowColumn(spread(array.take(order), places[order], len(bare)))
-        return columns
-
-
-def _take_over(values: Values, rows: Rows, rejects: Rejects, stream: DeviceStream) -> None:
-    """`rows` are where those of `values` lie in the chunk. A record that is blank behind its header is bad too."""
-    rejects.add(rows[values.bad_rows], values.reasons)
-    if values.batch.keep is not None:
-        dropped = rows[stream.download_array(values.batch.keep, np.uint8)[: len(rows)] == 0]
-        rejects.add(dropped[rejects.good[dropped]], "the message has nothing after its schema's id")

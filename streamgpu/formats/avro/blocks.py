@@ -23,12 +23,12 @@ def split_avro_blocks(
     data: Bytes, blocks: int, starts: Longs, lengths: Longs, counts: Longs, table: Longs, found: Longs, out: Longs
 ) -> None:
     """Put the start and the length of each record in `out`. A block's last record has all that is left of the block."""
-    stack, nothing, total = scratch(), longs_at(0), 0
+    stack, total = scratch(), 0
     for block in range(blocks):
         at, end, count, fault = starts[block], starts[block] + lengths[block], 0, 0
         steps = SPARE_STEPS + table[STEPS_PER_BYTE] * (lengths[block] + counts[block])
         while fault == 0 and count < counts[block]:
-            fault, after, steps = read_record(data, at, end, steps, table, stack, 0, nothing, nothing)
+            fault, after, steps = read_record(data, at, end, steps, table, stack, 0, longs_at(0))
             count += 1
             after = end if fault != 0 or count == counts[block] else after
             out[2 * total], out[2 * total + 1] = at, after - at

@@ -75,26 +75,24 @@ class _Filled:
     def __init__(self, table: AvroTable, messages: Messages, rejects: Rejects, stream: DeviceStream) -> None:
         rows = len(messages)
         self._rejects, self._stream = rejects, stream
-        data, words = self._owners = (
-            stream.upload(messages.data.slice(0, messages.size + PADDING)),
-            table.words.on(stream),
-        )
+        data = stream.upload(messages.data.slice(0, messages.size + PADDING))
         starts = stream.upload(np.ascontiguousarray(messages.starts))
         lengths = stream.upload(np.where(rejects.good, messages.lengths, ABSENT))
         cursors, self._sums, self._rows = None, None, [rows]
         if table.levels:
             cursors, counts = (stream.allocate(table.levels * rows * WORD_BYTES) for _ in range(2))
-            stream.launch(decode_avro, rows, data, rows, starts, lengths, words, cursors, counts, None, None, None)
+            stream.launch(
+                decode_avro, rows, data, rows, starts, lengths, table.words.on(stream), cursors, counts, None, None
+            )
             self._sums = prefix_sums(counts, table.levels * rows, stream)
             ends = [read_total(self._sums, (level + 1) * rows, stream) for level in range(table.levels)]
             self._rows += np.diff(ends, prepend=0).tolist()
         self.buffers = self._allocate(table)
         """The values and the flags of each output."""
-        outputs = stream.write([buffer.address for pair in self.buffers for buffer in pair] or [0])
+        words = stream.upload(table.storing_in([(values.address, flags.address) for values, flags in self.buffers]))
+        self._owners = data, words
         faults, count = stream.allocate(2 * rows * WORD_BYTES), stream.filled(WORD_BYTES)
-        stream.launch(
-            decode_avro, rows, data, rows, starts, lengths, words, cursors, self._sums, outputs, faults, count
-        )
+        stream.launch(decode_avro, rows, data, rows, starts, lengths, words, cursors, self._sums, faults, count)
         if bad := stream.read(count)[0]:
             pairs = stream.download_array(faults.slice(0, 2 * bad * WORD_BYTES)).reshape(bad, 2)
             distinct, which = np.unique(pairs[:, 1], return_inverse=True)
@@ -139,11 +137,8 @@ class _Filled:
             array = array.cast(pa.float64(), safe=False) if form.rounds else array
             arrays.append(fit(array, slot.type, slot.path, rejects))
         if not rejects.good.all():
-            _, bad, reasons = rejects.result(self._stream)
+            firsts = np.arange(messages := self._rows[0])
             if slot.level and self._sums is not None:
-                messages = self._rows[0]
                 firsts = self._stream.download_array(self._sums)[(slot.level - 1) * messages : slot.level * messages]
-                bad = np.searchsorted(firsts - firsts[0], bad, "right") - 1
-            bad, first = np.unique(bad, return_index=True)
-            self._rejects.add(bad, pc.take(reasons, first))
+            self._rejects.add_elements(rejects, firsts - firsts[0])
         return arrays[0] if len(arrays) == 1 else pc.coalesce(*arrays)

@@ -35,18 +35,18 @@ from streamgpu.kernels.lang import (
 FIRST_STEP, STEPS_PER_BYTE, LEVELS, HEADER_WORDS = range(4)
 
 ACTION, NEXT = 0, 1
-OUTPUT = 2
-"""Which output gets the value, or -1 if the value is only checked."""
-WORDS, LEVEL = 3, 4
+VALUES, FLAGS = 2, 3
+"""The addresses of the step's output and of its validity, which each chunk fills in. With 0 nothing is stored."""
+WORDS, LEVEL = 4, 5
 """The size of the output's values, and whose rows it has."""
-LOW, HIGH = 5, 6
+LOW, HIGH = 6, 7
 """The range of a varint, or of a list's length. For a decimal, the halves of the power of ten that it stays below."""
-DETAIL = 7
+DETAIL = 8
 """A union's list of steps; an enum's offsets and lengths; a fixed size, or -1; the step that a call or a block runs;
 the level of a list's elements; the offset of a default's bytes, whose length is HIGH."""
-FACTOR = 8
+FACTOR = 9
 """What an integer or a decimal is multiplied by, for its column's unit or scale."""
-STEP_WORDS = 9
+STEP_WORDS = 10
 
 # Those up to BLOCK start with a varint.
 INTEGER, UNION, ENUM, BLOCK, STRING, BYTES, DECIMAL, DOUBLE, FLOAT, BOOLEAN = range(10)
@@ -118,12 +118,12 @@ def read_decimal(data: Bytes, at: int, end: int, limit_low: int, limit_high: int
 
 @inline
 def read_record(
-    data: Bytes, at: int, end: int, steps: int, table: Longs, stack: Bytes, row: int, cursors: Longs, outputs: Longs
+    data: Bytes, at: int, end: int, steps: int, table: Longs, stack: Bytes, row: int, cursors: Longs
 ) -> tuple[int, int, int]:
     """Return its fault or 0, where it ends, and how many of `steps` are left.
 
     `stack` has the step after each open call, and the items left in each open block. `cursors` has the next row of
-    each level from 1. `outputs` has the addresses of each output's values and flags, or is None to store nothing.
+    each level from 1.
     """
     step, top = table[FIRST_STEP], 0
     message, message_at, message_end = address_of(data), at, end
@@ -181,6 +181,8 @@ def read_record(
                 if action == FLOAT:
                     first = widen_float(first)
             at += size
+        elif action == STRUCT:
+            pass
         elif action == RETURN:
             if top == 0:
                 return 0, at, steps
@@ -196,8 +198,15 @@ def read_record(
         elif action == ELEMENT:
             cursors[table[step + DETAIL] - 1] += 1
             steps -= ELEMENT_STEPS
-        elif OPEN_LIST <= action <= CLOSE_LIST:
+        elif action == OPEN_LIST:
             first = cursors[table[step + DETAIL] - 1]
+        elif action == CLOSE_LIST:
+            if table[step + FLAGS] != 0:
+                level = table[step + LEVEL]
+                first = longs_at(table[step + VALUES])[2 * (row if level == 0 else cursors[level - 1] - 1)]
+                second = cursors[table[step + DETAIL] - 1] - first
+                if second < table[step + LOW] or second > table[step + HIGH]:
+                    return blame + REFUSED, at, steps
         elif action == CALL:
             if top == SCRATCH_BYTES:
                 return blame + TOO_DEEP, at, steps
@@ -210,19 +219,14 @@ def read_record(
             source, at, end = bytes_at(message), message_at, message_end
         elif action == REFUSE:
             return blame + REFUSED, at, steps
-        output = table[step + OUTPUT]
-        if output >= 0 and address_of(outputs) != 0:
-            level, words, values = table[step + LEVEL], table[step + WORDS], longs_at(outputs[2 * output])
+        if table[step + FLAGS] != 0:
+            level, words, values = table[step + LEVEL], table[step + WORDS], longs_at(table[step + VALUES])
             place = row if level == 0 else cursors[level - 1] - 1
-            if action == CLOSE_LIST:
-                first, second = values[2 * place], first - values[2 * place]
-                if second < table[step + LOW] or second > table[step + HIGH]:
-                    return blame + REFUSED, at, steps
-            bytes_at(outputs[2 * output + 1])[place] = action != OPEN_LIST
-            if words > 0:
-                values[words * place] = first
-            if words > 1:
-                values[2 * place + 1] = second
+            bytes_at(table[step + FLAGS])[place] = 1
+            if words == 1:
+                values[place] = first
+            elif words == 2:
+                values[2 * place], values[2 * place + 1] = first, second
         step = following
     return FAULTS * step + TOO_MANY, at, steps
 
@@ -236,24 +240,23 @@ def decode_avro(
     table: Longs,
     cursors: Longs,
     counts: Longs,
-    outputs: Longs,
     faults: Longs,
     fault_count: Longs,
 ) -> None:
-    """With no `outputs`, fill `counts` with each message's elements, a level at a time. With them, it has their sums.
+    """With no `faults`, fill `counts` with each message's elements, a level at a time. With them, it has their sums.
 
     `cursors` has room for a word for each message and level. The outputs' flags start as zeros. `faults` gets a row and
     its fault for each bad message, in any order. A message with a negative length is passed over.
     `data` has 8 bytes to spare after the last.
     """
-    stack, levels, stores = scratch(), table[LEVELS], address_of(outputs) != 0
+    stack, levels, stores = scratch(), table[LEVELS], address_of(faults) != 0
     for row in range(thread_index(), rows, thread_count()):
         ours = longs_at(address_of(cursors) + 8 * levels * row)
         for level in range(levels):
             ours[level] = counts[level * rows + row] - counts[level * rows] if stores else 0
         if lengths[row] >= 0:
             end, steps = starts[row] + lengths[row], SPARE_STEPS + table[STEPS_PER_BYTE] * (lengths[row] + 1)
-            fault, at, _ = read_record(data, starts[row], end, steps, table, stack, row, ours, outputs)
+            fault, at, _ = read_record(data, starts[row], end, steps, table, stack, row, ours)
             if stores and (fault != 0 or at != end):
                 index = atomic_add(fault_count, 0, 1)
                 faults[2 * index], faults[2 * index + 1] = row, fault if fault != 0 else LEFT_OVER

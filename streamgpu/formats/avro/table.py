@@ -1,6 +1,7 @@
 """Compiles a writer's schema, a reader's and the wanted columns into the Avro kernel's table of steps."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,7 @@ from streamgpu.formats.avro.resolution import (
     same_name,
 )
 from streamgpu.formats.avro.schema import NO_DEFAULT, PRIMITIVES, Type, row_type
+from streamgpu.formats.base import Rows
 from streamgpu.formats.fit import fits, is_list, mismatch
 from streamgpu.formats.json.table import TICKS, ConstantText
 from streamgpu.formats.messages import NO_SHARED_FIELD, Authority, SchemaError
@@ -93,6 +95,8 @@ class AvroTable:
         self._words = [0] * read.HEADER_WORDS
         self._words[read.STEPS_PER_BYTE] = _STEPS_PER_BYTE
         self._labels = {0: ""}
+        self._stores: list[tuple[int, int]] = []
+        """Each step that stores a value, and its output."""
         self._routines: dict[Type, int] = {}
         declared = wanted if declared is None else declared
         try:
@@ -102,7 +106,17 @@ class AvroTable:
         except RecursionError:
             raise SchemaError("is nested too deeply") from None
         self._words[read.LEVELS] = self.levels
-        self.words = ConstantText(np.array([*self._words, 0], np.int64))  # The kernel reads 8 bytes at a time.
+        self._array = np.array([*self._words, 0], np.int64)  # The kernel reads 8 bytes at a time.
+        self.words = ConstantText(self._array)
+        """The table as it stores nothing."""
+
+    def storing_in(self, addresses: Sequence[tuple[int, int]]) -> Rows:
+        """Return the table for one chunk, given the addresses of each output's values and flags."""
+        table = self._array.copy()
+        if self._stores:
+            steps, outputs = np.array(self._stores).T
+            table[steps + read.VALUES], table[steps + read.FLAGS] = np.array(addresses, np.int64)[outputs].T
+        return table
 
     def describe(self, fault: int) -> str:
         step, kind = divmod(fault, read.FAULTS)
@@ -120,7 +134,7 @@ class AvroTable:
         return slot
 
     def _output(self, slot: AvroSlot, form: StoredForm, nullable: bool) -> tuple[int, int, int]:
-        """Return a step's words from OUTPUT to LEVEL."""
+        """Return the output for a slot's values of one form, the words in each, and its level."""
         slot.nullable |= nullable
         if form not in slot.outputs:
             slot.outputs[form] = len(self.outputs)
@@ -140,7 +154,9 @@ class AvroTable:
         factor: int = 1,
     ) -> int:
         step = len(self._words)
-        self._words += [action, after, *(output or (-1, 0, 0)), low, high, detail, factor]
+        index, words, level = output or (0, 0, 0)
+        self._words += [action, after, 0, 0, words, level, low, high, detail, factor]
+        self._stores += [(step, index)] * (output is not None)
         self._labels[step] = label
         return step
 
