@@ -1,6 +1,6 @@
 """Random queries over random changes. STREAMGPU_SEEDS says how many, for a longer search.
 
-Every step maps rows of (k, v, t, m) to rows of the same types, so any may follow any other, and all share their kernels.
+Every step takes and gives rows of (k, v, t, m), so any may follow any other, and all share their kernels.
 """
 
 import os
