@@ -15,9 +15,7 @@ from streamgpu.core.retry import Backoff
 from streamgpu.core.spout import Partition, Position
 from streamgpu.formats.base import Chunk
 from streamgpu.formats.pgoutput.decoder import TableChanges, TableRows
-from streamgpu.formats.pgoutput.log import CopyMessages, LogCursor, damaged
-
-_NO_MESSAGES = CopyMessages.of([])
+from streamgpu.formats.pgoutput.log import NO_MESSAGES, CopyMessages, LogCursor, damaged
 
 
 class CdcPartition(Partition):
@@ -37,7 +35,7 @@ class CdcPartition(Partition):
         self._snapshot: SnapshotBegins | None = None
         """The snapshot whose rows are being returned."""
         self._session: ReplicationSession | None = None
-        self._messages = _NO_MESSAGES
+        self._messages = NO_MESSAGES
         self._columns: Sequence[str | None] | None = None
         self._limit: int | None = None
         self._log_end: int | None = None
@@ -62,7 +60,7 @@ class CdcPartition(Partition):
                         self._messages = event
                     case SnapshotBegins():
                         self._snapshot = event
-                        return TableRows(_NO_MESSAGES, list(self._table.columns), event.time_us)
+                        return TableRows(NO_MESSAGES, list(self._table.columns), event.time_us)
                     case LogBegins():
                         self._on_log(event.end)
                     case _:
@@ -120,7 +118,7 @@ class CdcPartition(Partition):
             drop_slot(self._subscription)
 
     def _disconnect(self) -> None:
-        session, self._session, self._messages = self._session, None, _NO_MESSAGES
+        session, self._session, self._messages = self._session, None, NO_MESSAGES
         if session is not None:
             session.close()
 

@@ -1,8 +1,6 @@
 """One replication connection, whose thread takes a table's snapshot if need be, and then receives its changes."""
 
-import itertools
 import logging
-import operator
 import re
 import secrets
 import selectors
@@ -16,15 +14,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamgpu.connectors.postgres.catalog import NEW_SNAPSHOT, SourceTable
+from streamgpu.connectors.postgres.copy_reader import CopyReader
 from streamgpu.connectors.postgres.database import Database
 from streamgpu.connectors.postgres.tables import quote
 from streamgpu.core.errors import ConnectorError, TransientError
-from streamgpu.formats.pgoutput.log import EPOCH_US, KEEPALIVE, KEEPALIVE_BYTES, CopyMessages
+from streamgpu.formats.pgoutput.log import EPOCH_US, CopyMessages
 from streamgpu.formats.pgoutput.values import TEXT_SETTINGS
 
 _STATUS_SECONDS, _CHECK_SECONDS, _WAKE_SECONDS, _GOODBYE_SECONDS, _SLOW_SECONDS = 0.25, 10.0, 0.05, 1.0, 10.0
-_BLOCK_BYTES, _BLOCK_MESSAGES = 256 << 10, 4096
-_TRICKLE_BYTES, _TRICKLE_SECONDS = 4 << 10, 0.002
+_TRICKLE_SECONDS = 0.005
 """The server sends each message by itself. Waiting for a few more costs far less than a system call for each."""
 _EVENT_BYTES = 512
 """About what an event weighs in the queue, beside its data."""
@@ -56,7 +54,7 @@ _ADVICE = {
     r"slot .* is active": "Another run of this job, or of a copy of its checkpoints, is reading it.",
     r"publication .* does not exist|no longer get changes": NEW_SNAPSHOT,
 }
-_body, _log = operator.itemgetter(1), logging.getLogger("streamgpu")
+_log = logging.getLogger("streamgpu")
 
 
 @dataclass(frozen=True)
@@ -186,7 +184,7 @@ class ReplicationSession:
             self._put(failure)
 
     def _read(self, place: int) -> None:
-        self._role = self._connection.info.user
+        self._role, self._reader = self._connection.info.user, CopyReader(self._connection.pgconn)
         self._execute(_SETTINGS)
         cursor, pid = self._connection.cursor(), self._connection.info.backend_pid
         slot = self._subscription.slot or f"{_TEMPORARY}_{pid}_{secrets.token_hex(6)}"
@@ -288,39 +286,18 @@ class ReplicationSession:
 
     def _receive(self) -> None:
         """Queue a COPY's messages until it ends."""
-        is_copying = True
-        while is_copying:
+        while True:
             self._wait_for_room()
-            bodies, size, is_copying, is_drained = self._block()
-            if bodies:
-                last = bodies[-1]
-                if self._is_streaming and len(last) == KEEPALIVE_BYTES and last[0] == KEEPALIVE:
-                    self._received = int.from_bytes(last[1:9])
-                self._put(CopyMessages.of(bodies), size)
-            if is_copying and is_drained:
-                self._wait(after_messages=bool(bodies))
+            messages, is_drained, is_last = self._reader.read()
+            if messages:
+                self._received = max(self._received, messages.keepalive_place() if self._is_streaming else 0)
+                self._put(messages)
+            if is_last:
+                break
+            if is_drained:
+                self._wait(after_messages=bool(messages))
         self._is_streaming = False
         self._result()
-
-    def _block(self) -> tuple[list[memoryview], int, bool, bool]:
-        """Return some messages and their size, whether more will come, and whether that was all for now."""
-        from psycopg.errors import error_from_result
-        from psycopg.pq import ExecStatus
-
-        connection, bodies, size = self._connection.pgconn, list[memoryview](), 0
-        while True:
-            connection.consume_input()
-            # libpq gives one message a call. These iterators make the calls with no Python bytecode in between.
-            more = list(itertools.takewhile(len, map(_body, map(connection.get_copy_data, itertools.repeat(True)))))
-            bodies += more
-            size += (added := sum(map(len, more)))
-            result = None if connection.is_busy() else connection.get_result()
-            if result is None or result.status not in (ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH):
-                if result is not None and result.status == ExecStatus.FATAL_ERROR:
-                    raise error_from_result(result)
-                return bodies, size, False, True
-            if added < _TRICKLE_BYTES or size >= _BLOCK_BYTES or len(bodies) >= _BLOCK_MESSAGES:
-                return bodies, size, True, added < _TRICKLE_BYTES
 
     def _wait(self, after_messages: bool = False) -> None:
         """Wait a moment for the server."""
@@ -376,10 +353,10 @@ class ReplicationSession:
             _log.info("%s It is checked again soon.", error)
         self._database.close()
 
-    def _put(self, event: Event, size: int | None = None) -> None:
+    def _put(self, event: Event) -> None:
         with self._changed:
             self._events.append(event)
-            self._queued_bytes += 0 if size is None else size + _EVENT_BYTES
+            self._queued_bytes += event.nbytes + _EVENT_BYTES if isinstance(event, CopyMessages) else 0
         self._arrived()
 
     def _disconnect(self) -> None:
@@ -407,7 +384,7 @@ class ReplicationSession:
             return
         self._send_status()
         connection.put_copy_end()
-        while time.monotonic() < deadline and (connection.flush() or self._block()[2]):
+        while time.monotonic() < deadline and (connection.flush() or not self._reader.read().is_last):
             time.sleep(_TRICKLE_SECONDS)
         while time.monotonic() < deadline and connection.is_busy():
             time.sleep(_TRICKLE_SECONDS)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import OP
 from streamgpu.connectors.postgres.catalog import SourceTable, arrow_type, log_name
+from streamgpu.connectors.postgres.copy_reader import receive_copy_data
 from streamgpu.connectors.postgres.database import Cursor, Database, connection_options
 from streamgpu.connectors.postgres.partition import CdcPartition
 from streamgpu.connectors.postgres.replication import Subscription, slot_name
@@ -89,7 +90,7 @@ class PostgresCdcSpout(DecodingSpout):
         self._context = context
 
     def open(self, partition: str, position: Position | None) -> Partition:
-        CPU.prepare(HOST_KERNELS)
+        CPU.prepare([receive_copy_data, *HOST_KERNELS])
         context, table, slot, place = self._context, self._table, None, 0
         if context is not None and context.checkpointed:
             slot = (position or {}).get("slot") or slot_name(context.topology, context.name)

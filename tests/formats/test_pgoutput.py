@@ -31,7 +31,7 @@ def guarded(data):
 
 
 def messages_of(bodies):
-    return CopyMessages(guarded(b"".join(bodies)), CopyMessages.of(bodies).bounds)
+    return CopyMessages(guarded(b"".join(bodies)), np.cumsum([0, *map(len, bodies)]))
 
 
 def wal(body):

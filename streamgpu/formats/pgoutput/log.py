@@ -21,9 +21,9 @@ from streamgpu.kernels.lang import INT_MAX, Bytes, Longs
 
 EPOCH_US = 946_684_800_000_000
 """Postgres counts time from the year 2000."""
-KEEPALIVE, _DATA = b"kw"
+_KEEPALIVE, _DATA = b"kw"
 INSERT, UPDATE, DELETE, TRUNCATE, _BEGIN, _COMMIT, _RELATION, _TYPE, _ORIGIN = b"IUDTBCRYO"
-_HEADER_BYTES, KEEPALIVE_BYTES, _BEGIN_BYTES, _COMMIT_BYTES = 25, 18, 21, 26
+_HEADER_BYTES, _KEEPALIVE_BYTES, _BEGIN_BYTES, _COMMIT_BYTES = 25, 18, 21, 26
 TABLE_BYTES = 5
 """A change starts with its kind and its table."""
 
@@ -77,7 +77,7 @@ def list_changes(
     while message < count:
         at, end = bounds[message] + _HEADER_BYTES, bounds[message + 1]
         is_ours = 0
-        if end - bounds[message] == KEEPALIVE_BYTES and data[bounds[message]] == KEEPALIVE:
+        if end - bounds[message] == _KEEPALIVE_BYTES and data[bounds[message]] == _KEEPALIVE:
             if cursor[_EARLIEST] <= cursor[_LATEST]:
                 cursor[_LATEST] = max(cursor[_LATEST], read_int(data, bounds[message] + 1, 8))
         elif end - at < TABLE_BYTES or data[bounds[message]] != _DATA:
@@ -115,12 +115,6 @@ class CopyMessages:
     bounds: NDArray[np.int64]
 
     @staticmethod
-    def of(bodies: Sequence[bytes | memoryview]) -> "CopyMessages":
-        bounds = np.zeros(len(bodies) + 1, np.int64)
-        np.cumsum(np.fromiter(map(len, bodies), np.int64, len(bodies)), out=bounds[1:])
-        return CopyMessages(pa.py_buffer(b"".join(bodies)), bounds)
-
-    @staticmethod
     def joined(parts: Sequence["CopyMessages"]) -> "CopyMessages":
         if len(parts) == 1:
             return parts[0]
@@ -135,12 +129,20 @@ class CopyMessages:
     def nbytes(self) -> int:
         return int(self.bounds[-1] - self.bounds[0])
 
+    def keepalive_place(self) -> int:
+        """Return how far the server has read its log, if the last message says so, and otherwise 0."""
+        last = self.data[self.bounds[-2] : self.bounds[-1]]
+        return int.from_bytes(last[1:9]) if len(last) == _KEEPALIVE_BYTES and last[0] == _KEEPALIVE else 0
+
     def split(self, count: int) -> tuple["CopyMessages", "CopyMessages"]:
         return CopyMessages(self.data, self.bounds[: count + 1]), CopyMessages(self.data, self.bounds[count:])
 
     def cut(self, max_bytes: int) -> tuple["CopyMessages", "CopyMessages"]:
         """Return the first message and as many more as fit, and the rest."""
         return self.split(max(1, int(np.searchsorted(self.bounds, self.bounds[0] + max_bytes, "right")) - 1))
+
+
+NO_MESSAGES = CopyMessages(pa.py_buffer(b""), np.zeros(1, np.int64))
 
 
 class SentColumn(NamedTuple):

@@ -179,17 +179,17 @@ class Audit(sg.Sink):
 def test_no_checkpoint_has_half_a_transaction_of_two_tables_through_lost_connections(pg, tmp_path, monkeypatch):
     """The spouts may buffer a few rows only, so the snapshot and the large transactions are cut off in the middle."""
     monkeypatch.setattr("streamgpu.connectors.postgres.spout._BUFFER_BYTES", 1)
-    monkeypatch.setattr(replication, "_BLOCK_MESSAGES", 1)
-    rows, blocks, receive = 3000, Counter(), replication.ReplicationSession._block
+    monkeypatch.setattr("streamgpu.connectors.postgres.copy_reader.BLOCK_BYTES", 16_000)
+    rows, blocks, put = 3000, Counter(), replication.ReplicationSession._put
 
-    def cut_off_twice(session):
-        block = receive(session)
-        blocks[phase := (session._table.name[1], session._is_streaming)] += block[1] > 4000
-        if blocks[phase] == 2 and block[1] > 4000:
-            raise psycopg.OperationalError("cut off")
-        return block
+    def cut_off_twice(session, event):
+        put(session, event)
+        if getattr(event, "nbytes", 0) > 4000:
+            blocks[phase := (session._table.name[1], session._is_streaming)] += 1
+            if blocks[phase] == 2:
+                raise psycopg.OperationalError("cut off")
 
-    monkeypatch.setattr(replication.ReplicationSession, "_block", cut_off_twice)
+    monkeypatch.setattr(replication.ReplicationSession, "_put", cut_off_twice)
     for table in "ab":
         pg.sql(f"CREATE TABLE {table} (id int, amount int, pad text); ALTER TABLE {table} REPLICA IDENTITY FULL")
         pg.sql(f"INSERT INTO {table} SELECT n, 1, md5(n::text) FROM generate_series(1, {rows}) n")
