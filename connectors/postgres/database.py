@@ -36,12 +36,14 @@ SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synch
 # Or a slot that is in use, as it is until the server notices that its last reader is gone.
 _IN_USE = "55006"
 _TRANSIENT_STATES = (_IN_USE, "08", "40", "55P03", "57P01", "57P02", "57P03", "57P05", "53300", "25006", "25P03")
-_DATA_STATES = ("22", "23")
+_DATA_STATES = ("22", "23", "54000")
+"""A bad value, a broken constraint, and a row or an index's entry that is too long."""
 # libpq reports a refused connection only as text.
 _REFUSED = re.compile(
     r"authentication|no password supplied|does not exist|pg_hba|permission denied for|not permitted|certificate|invalid"
     r"|replication role"
 )
+_COPIED_COLUMN = re.compile(r"COPY \S+ line \d+(, column [^:]+):")
 _SECRET_OPTIONS = ("password", "sslpassword")
 
 
@@ -127,7 +129,7 @@ class Database:
         import psycopg
 
         operational = isinstance(error, psycopg.OperationalError)
-        of_data = (error.sqlstate or "").startswith(_DATA_STATES)
+        of_data = is_of_data(error)
         reason = " ".join((_without_values(error) if of_data and self._secret_rows else str(error)).split()).rstrip(".")
         if not was_connected:
             transient = operational and not _REFUSED.search(reason)
@@ -139,13 +141,23 @@ class Database:
             return TransientError(message + advice * (error.sqlstate == _IN_USE))
         return (DataError if of_data else ConnectorError)(message + advice)
 
+    def refusal(self, error: Any) -> str:
+        """Say why one row was refused."""
+        column = _COPIED_COLUMN.match(error.diag.context or "")
+        reason = f"{error.diag.message_primary}{column[1] if column else ''}"
+        return _without_values(error) if self._secret_rows else reason
+
+
+def is_of_data(error: Any) -> bool:
+    return bool((error.sqlstate or "").startswith(_DATA_STATES))
+
 
 def _without_values(error: Any) -> str:
     """The server quotes a whole row in an error's detail and context, and a bad value in the message itself."""
     message = str(error.diag.message_primary)
     if error.sqlstate.startswith("23"):  # A broken constraint, whose message has only names.
         return message
-    column = re.match(r"COPY \S+ line \d+(, column [^:]+):", error.diag.context or "")
+    column = _COPIED_COLUMN.match(error.diag.context or "")
     return re.sub(r'(?s)".*"', MASK, message) + (column[1] if column else "")
 
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.connectors.postgres.database import Cursor, Database, Receipt, connection_options, gives_receipts
+from streamgpu.connectors.postgres.rejecting import Refusals, RowSpool, refused_rows, rehearse, sift
 from streamgpu.connectors.postgres.tables import TargetTable, check_name, create_table, quote, schema_of, table_name
 from streamgpu.connectors.postgres.values import column_type, encode
 from streamgpu.connectors.postgres.writer import PostgresWriter, StagingTable
@@ -27,6 +28,7 @@ _HELD_BYTES = 4 << 20
 _HELD_BATCHES = 1024
 _TEMPORARY = ("pg_temp", "_streamgpu_rows")
 _NEEDS_KEY = f'the stream has an "{_OP}" column but no key. Give key=, a constant column if there is only one row.'
+_SET_ASIDE = " To set such rows aside and go on, read the sink's .rejected."
 _log = logging.getLogger("streamgpu")
 
 
@@ -36,7 +38,7 @@ class PostgresSink(Sink):
     Rows are appended, or with `key` each replaces the one that has its key, and a retraction deletes that. An
     updating stream brings its own key. `create` makes the table if it is missing. With checkpoints each row is written
     exactly once, through tables of the sink's own in `staging_schema`, by default the table's. A server that is down
-    is retried for `retry_for`.
+    is retried for `retry_for`. If the sink's `.rejected` is read, it gets the rows that Postgres can never take.
     """
 
     parallel = True
@@ -98,7 +100,13 @@ class PostgresSink(Sink):
         secret_rows = any(map(is_secret, ctx.schema.names))
         action = f"write to Postgres table {quote(*self._table)}"
         self._database = Database(self._options, action, self._retry_us, secret_rows=secret_rows)
+        self._ctx = ctx
         self._held: list[pa.Buffer] = []
+        self._held_batches: list[pa.RecordBatch] = []
+        """The same rows as they came, if they may be rejected."""
+        self._spool: RowSpool | None = None
+        self._refusals: Refusals = {}
+        """Those of the last COPY. They outlast a transaction whose answer is lost, since that is not made again."""
         self._held_bytes = self._rows = self._copies = 0
         self._first_copy = 1
         """The number of the COPY that starts the next checkpoint's staging table."""
@@ -112,12 +120,15 @@ class PostgresSink(Sink):
             raise
 
     def write(self, batch: pa.RecordBatch) -> None:
-        columns = [batch[name] for name in self._target.columns]
-        if self._key:
-            columns += [pa.array(np.arange(self._rows, self._rows + len(batch))), _retractions(batch)]
-        self._rows += len(batch)
-        self._held.append(encode(columns))
+        self._held.append(self._encode(batch, self._rows))
         self._held_bytes += self._held[-1].size
+        if self._ctx.rejects_are_read:
+            self._held_batches.append(batch)
+            self._held_bytes += batch.nbytes
+            if self._writer is not None:
+                self._spool = self._spool or RowSpool(batch.schema, self._rows)
+                self._spool.write(batch)
+        self._rows += len(batch)
         if self._held_bytes >= _HELD_BYTES or len(self._held) >= _HELD_BATCHES:
             self._flush()
 
@@ -134,6 +145,8 @@ class PostgresSink(Sink):
             self._flush()
         elif self._copies >= self._first_copy:  # Rows that were lost can still be read again, until this returns.
             self._database.transact(lambda cursor: writer.check_copies(cursor, self._copies))
+        if self._spool is not None:
+            self._rehearse(writer, self._spool)
         stages = self._published
         if self._copies >= self._first_copy:
             after = writer.last_of(stages)
@@ -154,7 +167,8 @@ class PostgresSink(Sink):
             self._database.transact(self._check_receipt)
 
     def abort(self) -> None:
-        self._held, self._held_bytes, self._first_copy = [], 0, self._copies + 1
+        self._held, self._held_batches, self._held_bytes, self._first_copy = [], [], 0, self._copies + 1
+        self._close_spool()
         if (writer := self._writer) is not None:
             try:
                 self._database.attempt(lambda cursor: writer.discard(cursor, keep=self._published))
@@ -169,8 +183,9 @@ class PostgresSink(Sink):
             self.commit(_encode(self._published))
 
     def close(self) -> None:
+        self._close_spool()
         self._database.close()
-        del self._database
+        del self._database, self._ctx
 
     def _get_ready(self, cursor: Cursor, ctx: Context) -> tuple[TargetTable, PostgresWriter | None]:
         types = _column_types(ctx.schema)
@@ -186,26 +201,81 @@ class PostgresSink(Sink):
             target.check_exact_key(cursor, {name: types[name] for name in self.partition_key() or ()})
         writer = None if ctx.job_id is None else PostgresWriter(cursor, self._staging_schema or schema, ctx)
         self._takes_receipts = writer is None and gives_receipts(cursor)
-        return replace(target, table=(schema, self._table[-1])), writer
+        arrays = target.array_columns(cursor)
+        self._arrays = {place for place, name in enumerate(target.columns) if name in arrays}
+        numbered = ctx.rejects_are_read and writer is not None
+        return replace(target, table=(schema, self._table[-1]), numbered=numbered), writer
+
+    def _encode(self, batch: pa.RecordBatch, first: int) -> pa.Buffer:
+        columns = [batch[name] for name in self._target.columns]
+        if self._target.has_order:
+            columns += [pa.array(np.arange(first, first + len(batch))), _retractions(batch)]
+        return encode(columns, self._arrays)
 
     def _flush(self) -> None:
         if self._held:
-            self._receipt = self._database.transact(self._copy)
-            self._held, self._held_bytes = [], 0
+            try:
+                self._receipt = self._database.transact(self._copy)
+            except DataError as error:
+                raise DataError(f"{error}{_SET_ASIDE}") from None
+            self._reject(self._held_batches, self._rows - sum(map(len, self._held_batches)), self._refusals)
+            self._held, self._held_batches, self._held_bytes = [], [], 0
             self._copies += 1
 
     def _copy(self, cursor: Cursor) -> Receipt | None:
         target = self._target
+
+        def stage(table: Sequence[str]) -> None:
+            self._write_held(cursor, lambda rows: target.copy(cursor, table, rows))
+
+        def upsert(rows: Sequence[pa.Buffer]) -> None:
+            target.create_stage(cursor, _TEMPORARY)
+            target.copy(cursor, _TEMPORARY, rows)
+            target.move_from(cursor, _TEMPORARY)
+
         self._check_receipt(cursor)
         if self._writer is not None:
-            self._writer.copy(cursor, target, self._first_copy, self._copies + 1, self._held)
+            self._writer.copy(cursor, target, self._first_copy, self._copies + 1, stage)
         elif self._key:
-            target.create_stage(cursor, _TEMPORARY)
-            target.copy(cursor, _TEMPORARY, self._held)
-            target.move_from(cursor, _TEMPORARY)
+            self._write_held(cursor, upsert)
         else:
-            target.copy(cursor, target.table, self._held)
+            stage(target.table)
         return Receipt.take(cursor) if self._takes_receipts else None
+
+    def _write_held(self, cursor: Cursor, write: Callable[[Sequence[pa.Buffer]], None]) -> None:
+        if not self._held_batches:
+            write(self._held)
+            return
+        table = pa.Table.from_batches(self._held_batches)
+        every = range(self._rows - len(table), self._rows)
+
+        def write_some(rows: range) -> None:
+            some = table.slice(rows.start - every.start, len(rows)).to_batches()
+            write(self._held if rows == every else [self._encode(pa.concat_batches(some), rows.start)])
+
+        self._refusals = sift(self._database, cursor, every, write_some)
+
+    def _rehearse(self, writer: PostgresWriter, spool: RowSpool) -> None:
+        """Finding the rows and taking them out are two transactions, so that either can be repeated."""
+        stage, rows = (writer.schema, writer.stage_name(self._first_copy)), range(spool.first, self._rows)
+
+        def find(cursor: Cursor) -> Refusals:
+            writer.check_copies(cursor, self._copies)
+            return rehearse(self._database, cursor, self._target, stage, rows)
+
+        if refusals := self._database.transact(find):
+            self._database.transact(lambda cursor: writer.unstage(cursor, self._first_copy, refusals))
+            self._reject(spool.batches(), spool.first, refusals)
+        self._close_spool()
+
+    def _reject(self, batches: Iterable[pa.RecordBatch], first: int, refusals: Refusals) -> None:
+        for rows, reasons in refused_rows(batches, first, refusals):
+            self._ctx.reject(rows, reasons)
+
+    def _close_spool(self) -> None:
+        spool, self._spool = self._spool, None
+        if spool is not None:
+            spool.close()
 
     def _check_receipt(self, cursor: Cursor) -> None:
         if self._receipt is not None:

@@ -1,5 +1,7 @@
 """Arrow columns as the CSV that COPY takes, and the column types that hold them."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -48,10 +50,16 @@ def column_type(field: pa.Field) -> str:
     raise mistake(f'Postgres has no type for column "{field.name}", of type {field.type}. Cast it, or leave it out.')
 
 
-def encode(columns: list[pa.Array]) -> pa.Buffer:
-    """Text is always quoted, so no value can be taken for a null, a separator or the end of the data."""
+def encode(columns: list[pa.Array], arrays: Collection[int] = ()) -> pa.Buffer:
+    """Text is always quoted, so no value can be taken for a null, a separator or the end of the data.
+
+    `arrays` has the places of the columns that are arrays in Postgres. Other lists are written as JSON.
+    """
     out = pa.BufferOutputStream()
-    batch = pa.record_batch(list(map(_writable, columns)), names=list(map(str, range(len(columns)))))
+    texts = [
+        _array(each) if at in arrays and _is_list(each.type) else _writable(each) for at, each in enumerate(columns)
+    ]
+    batch = pa.record_batch(texts, names=list(map(str, range(len(columns)))))
     pyarrow.csv.write_csv(batch, out, pyarrow.csv.WriteOptions(include_header=False))
     return out.getvalue()
 
@@ -65,7 +73,8 @@ def _writable(array: pa.Array) -> pa.Array:
     if type == pa.uuid():
         return _hex(array.storage)
     if _types.is_timestamp(type):
-        return array.view(pa.timestamp(type.unit))  # The session's zone is UTC.
+        naive = array.view(pa.timestamp(type.unit))
+        return pc.binary_join_element_wise(naive.cast(pa.string()), "+00", "") if type.tz else naive
     if _types.is_duration(type):
         ticks = array.view(pa.int64())
         ticks = pc.divide(ticks, 1000) if type.unit == "ns" else ticks
@@ -75,6 +84,22 @@ def _writable(array: pa.Array) -> pa.Array:
     if _types.is_float16(type):
         return array.cast(pa.float32())
     return array.cast(pa.string()) if _types.is_string_view(type) else array
+
+
+def _is_list(type: pa.DataType) -> bool:
+    return bool(_types.is_list(type) or _types.is_large_list(type) or _types.is_fixed_size_list(type))
+
+
+def _array(lists: pa.Array) -> pa.Array:
+    """Return text such as `{"a",NULL}`. A list of lists has two dimensions."""
+    elements, bounds = lists.flatten(), np.append(0, np.cumsum(np.asarray(pc.list_value_length(lists).fill_null(0))))
+    if _is_list(elements.type):
+        texts = _array(elements)
+    else:
+        escaped = pc.replace_substring(_writable(elements).cast(pa.string()), "\\", "\\\\")
+        texts = pc.binary_join_element_wise('"', pc.replace_substring(escaped, '"', '\\"'), '"', "")
+    joined = pc.binary_join(pa.LargeListArray.from_arrays(bounds, texts.fill_null("NULL"), mask=lists.is_null()), ",")
+    return pc.binary_join_element_wise("{", joined, "}", "")
 
 
 def _json(array: pa.Array) -> pa.Array:

@@ -6,23 +6,35 @@ Each task of a job's sink has one row in `_streamgpu_sinks`, which every transac
 - `copies` counts this run's COPYs, so that one whose answer was lost is not made twice.
 - `published` is the last staging table that was moved, which tells a repeated commit from a lost table.
 
+A role that may not write to another's `_streamgpu_sinks` has a table of its own for that.
+
 A failover to a standby that lagged turns the whole database back, this row included. So what the job knows, in memory
 and in its checkpoints, is compared with the row at every step.
 """
 
 import hashlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from streamgpu.connectors.postgres.database import Cursor
-from streamgpu.connectors.postgres.tables import TargetTable, quote, schema_of, take_turns_to_create
+from streamgpu.connectors.postgres.tables import (
+    ORDER,
+    TargetTable,
+    is_published_unasked,
+    quote,
+    schema_of,
+    take_turns_to_create,
+    unpublished,
+)
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import GO_BACK, ConnectorError
 
 _SINKS = "_streamgpu_sinks"
+_LEDGER = f"""
+SELECT '{_SINKS}_' || left(encode(sha256(convert_to(current_user, 'UTF8')), 'hex'), 16),
+    NOT has_table_privilege(to_regclass(%s), 'UPDATE')
+"""
 _log = logging.getLogger("streamgpu")
 
 
@@ -58,9 +70,15 @@ def _row_of(owner: str) -> str:
     return f"WHERE owner = '{owner}'"
 
 
-def _marking(stage: StagingTable, name: str) -> str:
+def _ledger(cursor: Cursor, schema: str) -> tuple[str, str]:
+    """Return the table in `schema` that has this role's rows, or is to have them."""
+    own, is_barred = cursor.execute(_LEDGER, [quote(schema, _SINKS)]).fetchone()
+    return schema, own if is_barred or schema_of(cursor, (schema, own)) is not None else _SINKS
+
+
+def _marking(ledger: Sequence[str], stage: StagingTable, name: str) -> str:
     """Return the statement that records `name` as the last table that the owner of `stage` has published."""
-    return f"UPDATE {quote(stage.schema, _SINKS)} SET published = '{name}' {_row_of(stage.owner)}"
+    return f"UPDATE {quote(*ledger)} SET published = '{name}' {_row_of(stage.owner)}"
 
 
 class PostgresWriter:
@@ -69,7 +87,6 @@ class PostgresWriter:
     def __init__(self, cursor: Cursor, schema: str, ctx: Context) -> None:
         """Take over from any earlier run. `schema` is where the sink's own tables go."""
         self.schema = schema
-        self._sinks = quote(schema, _SINKS)
         self._ctx = ctx
         self._owner = _owner(ctx, ctx.task)
         self._mine = _row_of(self._owner)
@@ -78,16 +95,20 @@ class PostgresWriter:
                 "With checkpoints, a PostgresSink stages rows in tables of its own, but its role may not create any "
                 f"in schema {quote(schema)}. Grant it CREATE there, or give staging_schema=."
             )
-        if schema_of(cursor, (schema, _SINKS)) is None:
+        if is_new := schema_of(cursor, _ledger(cursor, schema)) is None:
             take_turns_to_create(cursor)
+        self._ledger = _ledger(cursor, schema)
+        self._sinks = quote(*self._ledger)
+        if is_new:
             columns = "owner text PRIMARY KEY, run bigint NOT NULL, copies bigint NOT NULL, published text"
             cursor.execute(f"CREATE TABLE IF NOT EXISTS {self._sinks} ({columns})")
         # A user who accepts a loss sets `published` by hand, perhaps to a table of a run that this server never saw.
         last_run = "greatest(s.run, split_part(s.published, '_', 4)::bigint)"
-        run, published = cursor.execute(
-            f"INSERT INTO {self._sinks} AS s VALUES ('{self._owner}', 1, 0) "
-            f"ON CONFLICT (owner) DO UPDATE SET run = {last_run} + 1, copies = 0 RETURNING run, published"
-        ).fetchone()
+        with unpublished(cursor, self._ledger):
+            run, published = cursor.execute(
+                f"INSERT INTO {self._sinks} AS s VALUES ('{self._owner}', 1, 0) "
+                f"ON CONFLICT (owner) DO UPDATE SET run = {last_run} + 1, copies = 0 RETURNING run, published"
+            ).fetchone()
         self._run: int = run
         self._published_before: str | None = published
         """The last staging table that was published before this run, as far as the server knows."""
@@ -112,16 +133,30 @@ class PostgresWriter:
         return f"_streamgpu_{self._owner}_{self._run}_{first_copy}"
 
     def copy(
-        self, cursor: Cursor, target: TargetTable, first_copy: int, number: int, rows: Sequence[pa.Buffer]
+        self, cursor: Cursor, target: TargetTable, first_copy: int, number: int, fill: Callable[[Sequence[str]], None]
     ) -> None:
-        """Make this run's COPY `number`, from 1, into the staging table that `first_copy` starts."""
+        """Make this run's COPY `number`, from 1, by `fill`, into the staging table that `first_copy` starts."""
         if self.check_copies(cursor, number - 1) < number:
-            stage = self.schema, self.stage_name(first_copy)
+            into = stage = self.schema, self.stage_name(first_copy)
             if number == first_copy:
                 target.create_stage(cursor, stage)
-            target.copy(cursor, stage, rows)
+            elif is_published_unasked(cursor, stage):  # Hiding a table's writes rewrites it, so it must start empty.
+                into = self.schema, f"_streamgpu_part_{self._owner}_{self._run}_{number}"
+                cursor.execute(f"CREATE TABLE {quote(*into)} () INHERITS ({quote(*stage)})")
+            with unpublished(cursor, into):
+                fill(into)
             cursor.execute(f"COMMENT ON TABLE {quote(*stage)} IS '{number}'")
-            cursor.execute(f"UPDATE {self._sinks} SET copies = {number} {self._mine}")
+            with unpublished(cursor, self._ledger):
+                cursor.execute(f"UPDATE {self._sinks} SET copies = {number} {self._mine}")
+
+    def unstage(self, cursor: Cursor, first_copy: int, rows: Collection[int]) -> None:
+        """Take the rows of these numbers out of a staging table, and out of those that inherit from it."""
+        self._hold(cursor)
+        stage, where = quote(self.schema, self.stage_name(first_copy)), f"WHERE {ORDER} = ANY('{set(rows)}'::bigint[])"
+        holders = f"SELECT relname FROM pg_class WHERE oid IN (SELECT tableoid FROM {stage} {where})"
+        for (name,) in cursor.execute(holders).fetchall():
+            with unpublished(cursor, (self.schema, name)):
+                cursor.execute(f"DELETE FROM ONLY {quote(self.schema, name)} {where}")
 
     def check_copies(self, cursor: Cursor, made: int) -> int:
         """Return how many of this run's COPYs the server has, which must be `made` at least."""
@@ -133,18 +168,20 @@ class PostgresWriter:
         """Move those of `stages` that the server has not moved, in order. The `known` ones were moved before."""
         self._hold(cursor)
         for stage in stages:
-            published = self._last_published(cursor, stage)
+            ledger = self._ledger if stage.schema == self.schema else _ledger(cursor, stage.schema)
+            published = self._last_published(cursor, ledger, stage)
             if _order(published) >= _order(stage.name):
                 continue
             if stage.after is not None and _order(published) < _order(stage.after):
-                raise self._lost(stage, stage.after)
+                raise self._lost(ledger, stage, stage.after)
             if not self._is_whole(cursor, stage):
-                raise self._lost(stage, stage.name)
+                raise self._lost(ledger, stage, stage.name)
             if stage in known:
                 message = "Postgres has lost a commit to %s, perhaps in a failover. Its rows are published again."
                 _log.warning(message, quote(*stage.target.table))
             stage.target.move_from(cursor, (stage.schema, stage.name))
-            cursor.execute(_marking(stage, stage.name))
+            with unpublished(cursor, ledger):
+                cursor.execute(_marking(ledger, stage, stage.name))
 
     def discard(self, cursor: Cursor, keep: Sequence[StagingTable]) -> None:
         """Drop the other staging tables of every run so far, unless they have become a later run's business."""
@@ -152,10 +189,12 @@ class PostgresWriter:
             query = "SELECT tablename FROM pg_tables WHERE schemaname = %s AND starts_with(tablename, %s)"
             for (name,) in cursor.execute(query, [self.schema, f"_streamgpu_{self._owner}_"]).fetchall():
                 if name not in (stage.name for stage in keep):
-                    cursor.execute(f"DROP TABLE {quote(self.schema, name)}")
+                    cursor.execute(f"DROP TABLE {quote(self.schema, name)} CASCADE")
 
     def _hold(self, cursor: Cursor) -> int:
         """Lock the row, and return its `copies`."""
+        if is_published_unasked(cursor, self._ledger):  # Two tasks that took this lock later would deadlock.
+            cursor.execute(f"LOCK TABLE {self._sinks}")
         row = cursor.execute(f"SELECT run, copies FROM {self._sinks} {self._mine} FOR UPDATE").fetchone()
         if row is None or row[0] < self._run:
             raise self._turned_back()
@@ -168,15 +207,15 @@ class PostgresWriter:
         row = cursor.execute(query, [quote(stage.schema, stage.name)]).fetchone()
         return row is not None and (stage.last_copy is None or row[0] == str(stage.last_copy))
 
-    def _last_published(self, cursor: Cursor, stage: StagingTable) -> str | None:
+    def _last_published(self, cursor: Cursor, ledger: Sequence[str], stage: StagingTable) -> str | None:
         """An earlier run may have had another staging_schema, and each has a row of its own."""
         schema, owners_row = stage.schema, _row_of(stage.owner)
-        if schema != self.schema and schema_of(cursor, (schema, _SINKS)) is None:
+        if schema != self.schema and schema_of(cursor, ledger) is None:
             raise ConnectorError(
-                f"The job's checkpoint is accounted for in {quote(schema, _SINKS)}, which is gone. Run the job once "
+                f"The job's checkpoint is accounted for in {quote(*ledger)}, which is gone. Run the job once "
                 f"with staging_schema={schema!r}."
             )
-        row = cursor.execute(f"SELECT published FROM {quote(schema, _SINKS)} {owners_row} FOR UPDATE").fetchone()
+        row = cursor.execute(f"SELECT published FROM {quote(*ledger)} {owners_row} FOR UPDATE").fetchone()
         return row[0] if row else None
 
     def _turned_back(self) -> ConnectorError:
@@ -185,11 +224,11 @@ class PostgresWriter:
             "job again, to go on from its last checkpoint."
         )
 
-    def _lost(self, stage: StagingTable, name: str) -> ConnectorError:
-        statement = _marking(stage, name)
+    def _lost(self, ledger: Sequence[str], stage: StagingTable, name: str) -> ConnectorError:
+        statement = _marking(ledger, stage, name)
         if stage.owner != self._owner:  # The server may have lost that task's row too, and no run makes it again.
             row = f"('{stage.owner}', 0, 0, '{name}')"
-            statement += f"; INSERT INTO {quote(stage.schema, _SINKS)} VALUES {row} ON CONFLICT DO NOTHING"
+            statement += f"; INSERT INTO {quote(*ledger)} VALUES {row} ON CONFLICT DO NOTHING"
         return ConnectorError(
             f"Postgres lacks rows for {quote(*stage.target.table)} that the job's checkpoint counts as written. They "
             f"were staged in {quote(stage.schema, name)}, which is gone or incomplete. Either the server failed over "

@@ -37,6 +37,8 @@ class Context:
     """No row still to come is earlier than this, unless it is late. None while the inputs have promised nothing."""
     buffer_bytes: int = sys.maxsize
     """How much a sink's task may hold of rows that it has yet to write. It is small only under a `memory_limit`."""
+    rejects_are_read: bool = False
+    """Whether something reads a sink's `.rejected`. If not, the sink need not work to find which row was refused."""
     _state: State | None = field(default=None, repr=False)
     _reject: Callable[[pa.RecordBatch, str | pa.Array], None] | None = field(default=None, repr=False)
 

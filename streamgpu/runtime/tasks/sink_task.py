@@ -131,8 +131,9 @@ class SinkTask(InputTask):
 
     def _open(self, sink: Sink, number: int) -> None:
         source = self.stage.head.inputs[0].source
+        context = replace(self._context(), rejects_are_read=bool(self.stage.ports[REJECTED]))
         with self._blame:
-            sink.open(replace(self._context(), task=number, input=source.label, _reject=self._reject))
+            sink.open(replace(context, task=number, input=source.label, _reject=self._reject))
 
     def _begin(self, sink: Sink, number: int, checkpoint: int | None, prepared: Sequence[bytes] | None) -> None:
         """Tell an open sink where it starts, and have it discard what its task's number has not committed."""

@@ -13,6 +13,7 @@ import streamgpu as sg
 from streamgpu.connectors import MemorySpout, PostgresSink
 from streamgpu.core.bolt import Context
 from streamgpu.core.errors import ConnectorError, DataError, TopologyError, TransientError
+from tests.harness import collect
 from tests.postgres_server import PASSWORD
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("postgres")]
@@ -282,3 +283,91 @@ def test_several_tasks_refuse_a_key_column_that_merges_the_streams_keys(pg, keys
         with pytest.raises(ConnectorError, match="Give this sink no parallelism"):
             topology.run(device="cpu")
     assert pg.sql("SELECT count(*) FROM t") == [(20 * exact,)]
+
+
+@either_way
+def test_a_null_key_keeps_its_other_columns_and_a_zone_survives_as_text(pg, job):
+    pg.sql("CREATE TABLE t (k int UNIQUE, at text, note text DEFAULT 'new'); INSERT INTO t VALUES (NULL, '', 'old')")
+    table = pa.table({"k": [None, 1], "at": pa.array([0, None], pa.timestamp("s", "Asia/Tokyo"))})
+    write(PostgresSink("t", dsn=pg.dsn, key="k"), table, job)
+    assert pg.sql("SELECT * FROM t ORDER BY k") == [(1, None, "new"), (None, "1970-01-01 00:00:00+00", "old")]
+
+
+def test_lists_go_to_array_columns_and_exact_values_inside_others_to_jsonb(pg):
+    money, moment = pa.decimal128(20, 2), dt.datetime(2024, 1, 1, tzinfo=dt.UTC)
+    columns = {
+        "text[]": (pa.list_(pa.string()), TEXTS),
+        "int[]": (pa.large_list(pa.list_(pa.int8(), 2)), [[1, None], [3, 4]]),
+        "numeric[]": (pa.list_(money), [Decimal("123456789012345678.90")]),
+        "bytea[]": (pa.list_(pa.binary()), [b"\0"]),
+        "bool[]": (pa.list_(pa.bool_()), []),
+        "timestamptz[]": (pa.list_(pa.timestamp("us", "UTC")), [moment]),
+        "jsonb[]": (pa.list_(pa.struct({"a": pa.string()})), [{"a": '"'}]),
+        "numeric(70, 30)": (pa.decimal256(70, 30), Decimal("1" * 40 + "." + "2" * 30)),
+    }
+    pg.sql("CREATE TABLE t (m jsonb, " + ", ".join(f'"{type}" {type}' for type in columns) + ")")
+    nested = pa.array([None, {"price": [Decimal("123456789012345678.91")]}], pa.struct({"price": pa.list_(money)}))
+    table = pa.table({"m": nested} | {name: pa.array([None, value], type) for name, (type, value) in columns.items()})
+    write(PostgresSink("t", dsn=pg.dsn), table, batch_rows=1)
+    found = pg.sql("SELECT m -> 'price' ->> 0, * FROM t ORDER BY m NULLS FIRST")
+    assert found[0] == (None,) * (len(columns) + 2)
+    assert (found[1][0], *found[1][2:]) == ("123456789012345678.91", *(value for _, value in columns.values()))
+
+
+def test_two_roles_can_write_in_one_schema(pg):
+    for role in "one", "two":
+        pg.sql(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'; GRANT USAGE, CREATE ON SCHEMA public TO {role}")
+        first = opened(PostgresSink(role, dsn=pg.dsn.replace("writer", role), create=True), NUMBERS.schema)
+        prepared = prepared_by(first, NUMBERS)
+        first.commit(prepared), first.close()
+    pg.sql("GRANT ALL ON _streamgpu_sinks TO two")  # It must go on finding its own row.
+    again = opened(PostgresSink("two", dsn=pg.dsn.replace("writer", "two")), NUMBERS.schema)
+    again.commit(prepared), again.close()
+    assert pg.sql("SELECT (SELECT count(*) FROM one), (SELECT count(*) FROM two)") == [(3, 3)]
+
+
+@pytest.mark.parametrize("published", ["ALL TABLES", "TABLES IN SCHEMA public"])
+def test_a_subscriber_to_all_tables_hears_nothing_of_the_sinks_own(pg, published):
+    pg.sql(f"CREATE PUBLICATION every FOR {published}")
+    pg.sql("SELECT pg_create_logical_replication_slot('subscriber', 'pgoutput')")
+    sink = opened(PostgresSink("t", dsn=pg.dsn, key="k", create=True), pa.schema({"k": pa.int64(), "n": pa.int64()}))
+    for checkpoint in range(2):
+        for n in range(3):
+            sink.write(pa.record_batch({"k": [n, 9], "n": [checkpoint, n]}))
+            sink._flush()
+        prepared = sink.prepare(checkpoint)
+        if checkpoint and published == "ALL TABLES":
+            pg.crash(), pg.start()
+        sink.commit(prepared)
+    sink.close()
+    assert (pg.sql("SELECT * FROM t ORDER BY k"), len(tables(pg))) == ([(0, 1), (1, 1), (2, 1), (9, 2)], 2)
+    options = "'subscriber', NULL, NULL, 'proto_version', '1', 'publication_names', 'every'"
+    sent = [data for (data,) in pg.sql(f"SELECT data FROM pg_logical_slot_get_binary_changes({options})")]
+    assert {data[5:].split(b"\0")[1] for data in sent if data.startswith(b"R")} == {b"t"}
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "key", "published"),
+    [(False, (), False), (False, "id", False), (True, (), False), (True, "id", True)],
+)
+def test_rows_that_postgres_can_never_take_are_rejected(pg, tmp_path, monkeypatch, checkpoints, key, published):
+    monkeypatch.setattr("streamgpu.connectors.postgres.sink._HELD_BATCHES", 1)
+    pg.sql("CREATE TABLE parents (n int PRIMARY KEY); INSERT INTO parents VALUES (1)")
+    pg.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, small smallint CHECK (small >= 0), name text NOT NULL UNIQUE, "
+        "parent int REFERENCES parents DEFERRABLE INITIALLY DEFERRED)"
+    )
+    if published:
+        pg.sql("CREATE PUBLICATION every FOR ALL TABLES")
+    rows = [{"id": n, "small": n, "name": f"n{n}", "parent": 1} for n in range(40)]
+    faults = {0: ("small", 70_000, "out of range"), 7: ("name", "\0", "0x00"), 8: ("small", -1, "check constraint")}
+    faults |= {20: ("name", None, "not-null"), 33: ("name", "n1", "duplicate key"), 39: ("parent", 2, "foreign key")}
+    for n, (column, value, _) in faults.items():
+        rows[n][column] = value
+    topology = sg.Topology("faults")
+    stream = topology.spout("in", MemorySpout(pa.Table.from_pylist(rows), batch_rows=16))
+    bad = collect(stream.sink("out", PostgresSink("t", dsn=pg.dsn, key=key)).rejected, "bad")
+    topology.run(device="cpu", **{"checkpoint": tmp_path} if checkpoints else {})
+    assert pg.sql("SELECT * FROM t ORDER BY id") == [tuple(row.values()) for row in rows if row["id"] not in faults]
+    for n, row in zip(faults, bad.table().sort_by("id").to_pylist(), strict=True):
+        assert faults[n][2] in row.pop("reason") and row == rows[n]
