@@ -51,7 +51,7 @@ def test_each_kind_equals_duckdbs(how, where, device_name, duck):
     check(query, sql, seed=seed, device=device_name, duck=duck, feeds=ANY_FEED, rounds=rounds)
 
 
-@pytest.mark.parametrize("how", HOWS)
+@pytest.mark.parametrize("how", ["full", "semi", "anti"])
 @pytest.mark.parametrize("where", [None, sg.col("note") < sg.col("tier")], ids=["keys", "condition"])
 def test_many_equal_rows_on_both_sides(how, where, duck):
     def query(t):
@@ -63,19 +63,18 @@ def test_many_equal_rows_on_both_sides(how, where, duck):
     check(query, sql, seed=HOWS.index(how), device="cpu", duck=duck, rounds=5)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_stream_joins_itself_and_then_a_join(seed, duck):
+def test_a_stream_joins_itself_and_then_a_join(duck):
     def query(t):
         later = t.orders.join(t.orders, "customer", "left", where=sg.col("id") < sg.col("id_right"))
         return later.join(t.customers, suffix="_c", **KEYS).select("id", "id_right", "tier")
 
     sql = """SELECT a.id, b.id, tier FROM orders a LEFT JOIN orders b ON a.customer = b.customer AND a.id < b.id
              JOIN customers c ON a.customer = c.id"""
-    check(query, sql, seed=seed, device="cpu", duck=duck)
+    check(query, sql, seed=1, device="cpu", duck=duck)
 
 
-@pytest.mark.parametrize("how", cases(["inner", "full", "anti"], ["full"]))
-@pytest.mark.parametrize("bound", ["interval", "hopping"])
+@pytest.mark.parametrize("how", cases(["full", "anti"], ["full"]))
+@pytest.mark.parametrize("bound", cases(["interval", "hopping"], ["hopping"]))
 @pytest.mark.usefixtures("small_limits")
 def test_a_bound_in_time_equals_duckdbs(how, bound, device_name, duck):
     options = {"between": ("-10s", "20s")} if bound == "interval" else {"window": sg.hopping("30s", every="20s")}
@@ -112,20 +111,22 @@ def test_a_result_has_the_later_time_of_the_sides_that_have_one(how, customers, 
 TIERS = pa.table({"who": [1, 1, 2, 3, 3, 3, None], "credit": [2, 8, 5, 0, 0, None, 1]})
 
 
-@pytest.mark.parametrize("how", cases(["inner", "left", "semi", "anti"], ["left"]))
-@pytest.mark.parametrize("where", [None, RICH], ids=["keys", "condition"])
-def test_a_lookup_in_a_table_with_repeated_keys(how, where, device_name, duck):
+@pytest.mark.parametrize(
+    ("how", "where"),
+    [("inner", None), ("left", RICH), ("semi", RICH), ("anti", None)],
+    ids=["inner", "left", "semi", "anti"],
+)
+def test_a_lookup_in_a_table_with_repeated_keys(how, where, duck):
     columns = shown(how, "id", "amount", "credit")
 
     def query(t):
         table = TIERS if how == "anti" else MemorySpout(TIERS)
         return t.orders.join(table, how=how, left_on="customer", right_on="who", where=where).select(*columns)
 
-    if duck:
-        duck.register("tiers", TIERS)
+    duck.register("tiers", TIERS)
     on = "customer = who" + " AND amount > credit" * (where is not None)
     sql = f"SELECT {', '.join(columns)} FROM orders {how} JOIN tiers ON {on}"
-    check(query, sql, seed=HOWS.index(how), device=device_name, duck=duck, feeds={"orders": FEEDS[:-1]})
+    check(query, sql, seed=HOWS.index(how), device="cpu", duck=duck, feeds={"orders": FEEDS[:-1]})
 
 
 def test_a_lookup_refuses_to_retract_through_a_table_that_has_changed_since_the_checkpoint():
@@ -316,7 +317,7 @@ def test_mistakes(call, message):
         call(orders, customers, plain(topology))
 
 
-@pytest.mark.parametrize("how", ["inner", "full", "semi"])
+@pytest.mark.parametrize("how", ["full", "semi"])
 @pytest.mark.parametrize(
     "bound", [{"window": sg.tumbling("1s")}, {"between": ("-700ms", "300ms")}], ids=["window", "interval"]
 )

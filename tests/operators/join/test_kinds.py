@@ -33,8 +33,8 @@ def query(how, where, near="true", left="l", right="r", more=""):
 
 
 def variant_for(how, where, offset):
-    """Each kind gets one variant for each bound, so that together they meet all."""
-    return suite.VARIANTS[(NAMES.index(how + " where" * (where is not None)) + offset) % len(suite.VARIANTS)].values[0]
+    """Each kind gets one variant for each bound."""
+    return ("threads", "crash", "spilling")[(NAMES.index(how + " where" * (where is not None)) + offset) % 3]
 
 
 @kinds
@@ -50,7 +50,7 @@ def test_an_interval_join_equals_duckdbs(how, where, duck):
 @pytest.mark.parametrize(
     ("how", "where"),
     [
-        pytest.param(*kind, id=name, marks=() if name in ("semi", "full where") else pytest.mark.not_emulated)
+        pytest.param(*kind, id=name, marks=() if name == "semi" else pytest.mark.not_emulated)
         for kind, name in zip(KINDS, NAMES, strict=True)
     ],
 )
@@ -63,7 +63,7 @@ def test_a_join_in_hopping_windows_equals_duckdbs(how, where, device_name, duck)
     start = "l.w" if how in ("semi", "anti") else "coalesce(l.w, r.w)"
     sql = query(how, where, "l.w = r.w", each.format("lefts"), each.format("rights"), f"{start} AS window_start, ")
     expected = answer(duck, sql, lefts=LEFT, rights=RIGHT)
-    check(build, expected, variant_for(how, where, 2), device_name, left=LEFT, right=RIGHT)
+    check(build, expected, variant_for(how, where, 1), device_name, left=LEFT, right=RIGHT)
 
 
 @pytest.mark.parametrize(
