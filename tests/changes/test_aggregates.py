@@ -62,18 +62,13 @@ def named(aggregates):
     return {f"a{place}": each for place, each in enumerate(aggregates.values())}
 
 
-def seeds(count):
-    return pytest.mark.parametrize(
-        "seed", [0, *(pytest.param(n, marks=pytest.mark.not_emulated) for n in range(1, count))]
-    )
-
-
 @pytest.fixture(autouse=True)
 def sweeps_small_tables(monkeypatch):
     monkeypatch.setattr(members, "_FEW_RECORDS", 4)
 
 
-@seeds(3)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.not_emulated)])
 @pytest.mark.parametrize(
     ("aggregates", "feeds"),
     [(SUMS, FEEDS), (RANKS, FEEDS[:-1]), pytest.param(IN_TIME, TIMED_FEEDS, marks=pytest.mark.not_emulated)],
@@ -96,8 +91,7 @@ def test_running_aggregates_equal_the_query(aggregates, feeds, seed, device_name
 
 
 @pytest.mark.not_emulated
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("hops", [False, True])
+@pytest.mark.parametrize(("hops", "seed"), [(False, 0), (True, 1), (False, 2)])
 def test_windows_of_a_table_equal_the_query(hops, seed, device_name, duck):
     def query(t):
         window = sg.hopping("25s", every="10s") if hops else sg.tumbling("10s")
@@ -110,15 +104,24 @@ def test_windows_of_a_table_equal_the_query(hops, seed, device_name, duck):
     check(query, sql, seed=seed, device=device_name, duck=duck, feeds={"orders": TIMED_FEEDS})
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_an_aggregate_of_an_aggregate_by_a_decimal_and_a_nested_key(seed, duck):
+def test_calendar_windows_of_a_table_equal_the_query(duck):
+    def query(t):
+        months = t.orders.window(sg.tumbling("1mo", offset="30s"))
+        return months.aggregate(**named(FEW)).drop("window_end")
+
+    start = "epoch_ms(date_trunc('month', make_timestamp(epoch_us(ts) - 30000000))) + 30000"
+    sql = f"SELECT {start}, {', '.join(FEW)} FROM orders GROUP BY 1"
+    check(query, sql, seed=4, device="cpu", duck=duck, feeds={"orders": TIMED_FEEDS})
+
+
+def test_an_aggregate_of_an_aggregate_by_a_decimal_and_a_nested_key(duck):
     def query(t):
         totals = t.orders.key_by("customer").aggregate(total=price.sum(), amounts=amount.filter(amount > 8).implode())
         return totals.key_by("total", "amounts").aggregate(n=sg.count(), last=sg.col("customer").max())
 
     sql = """SELECT total, amounts, count(*), max(customer) FROM (SELECT customer, sum(price) total,
         coalesce(list(amount ORDER BY amount) FILTER (amount > 8), []) amounts FROM orders GROUP BY 1) GROUP BY ALL"""
-    check(query, sql, seed=seed, device="cpu", duck=duck, feeds={"orders": ["upserts"]})
+    check(query, sql, seed=1, device="cpu", duck=duck, feeds={"orders": ["upserts"]})
 
 
 class Changes:

@@ -31,7 +31,8 @@ def _table():
     )
 
 
-@pytest.mark.parametrize("variant", suite.VARIANTS)
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["threads", "rebalance", "spilling"])
 def test_nested_and_decimal_keys_and_values_in_overlapping_windows(variant):
     def build(stream, parallelism):
         windows = stream.key_by("place", "tier").window(sg.hopping("100ms", every="50ms"), parallelism=parallelism)

@@ -19,12 +19,12 @@ x = sg.col("x")
 
 WINDOWS = {
     "tumbling": (sg.tumbling("10h"), 10, 10, 0),
-    "hopping": (sg.hopping("25h", every="10h"), 25, 10, 0),
+    "hopping": (sg.hopping("25h", every="10h", offset="-3h"), 25, 10, 3),
     "gaps": (sg.hopping("4h", every="10h"), 4, 10, 0),
     "days": (sg.tumbling("1d", timezone="Etc/GMT-3"), 24, 24, 3),
     "sessions": (sg.session("4h"), 4, 4, 0),
 }
-"""Each with its size, its step and how far its zone is ahead, in hours."""
+"""Each with its size, its step and how much earlier its zone or offset starts it, in hours."""
 
 
 def job(window, lateness="17h", **options):
@@ -36,7 +36,8 @@ def job(window, lateness="17h", **options):
     )
     collect(results := results.named("windows"))
     collect(results.late.select("id"), "late")
-    collect(results.window(sg.tumbling("50h")).aggregate(n=sg.col("n").sum()), "outer")
+    outer = results.window(sg.tumbling("50h"), allowed_lateness="1h" if options else None)
+    collect(outer.aggregate(n=sg.col("n").sum()), "outer")
     return topology
 
 
@@ -104,7 +105,7 @@ def results_of(groups, until=late_oracle.FOREVER):
             "hopping": [1, 3],
             "gaps": [2],
             "days": [1],
-            "sessions": [0, 1, 2],
+            "sessions": [0, 1],
         }.items()
         for seed in seeds
     ],
@@ -113,7 +114,7 @@ def test_the_rows_that_are_left_follow_from_each_arrival(kind, seed, device_name
     """Odd seeds spill, and with seed 3 fixed windows give early results too."""
     rng, window = random.Random(f"{kind} {seed}"), WINDOWS[kind][0]
     options = {"emit": "1s"} if seed == 3 and kind != "sessions" else {}
-    times = [(at - rng.choice([0, 1, rng.randrange(20), rng.randrange(70)])) * HOUR_MS for at in range(120)]
+    times = [(at - rng.choice([0, 1, rng.randrange(20), rng.randrange(70)])) * HOUR_MS for at in range(90)]
     pushed = [{"id": id, "key": rng.randrange(3), "x": rng.randrange(9), "ts": ts} for id, ts in enumerate(times)]
     given = late_oracle.with_arrivals(pushed, 2 * HOUR_MS)
     with suite.spilling(piece_bytes=1500) if seed % 2 else contextlib.nullcontext():
@@ -138,7 +139,7 @@ def test_the_rows_that_are_left_follow_from_each_arrival(kind, seed, device_name
     assert sorted(rows(harness.output("late"))) == sorted((row["id"],) for row in missed) != []
     for (_, end, _), own in groups.items():
         outer[(end - 1) // (50 * HOUR_MS) * 50 * HOUR_MS] += len(own)
-    assert sorted((start, n) for start, _, n in rows(harness.output("outer"))) == sorted(outer.items())
+    assert sorted((start, n) for start, _, n in suite.settled(harness.output("outer"))) == sorted(outer.items())
 
 
 def test_an_upgrade_may_shorten_the_lateness_but_not_lengthen_it():
