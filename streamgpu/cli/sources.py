@@ -28,6 +28,7 @@ def _spout(
     decimal: Annotated[str | None, _option("The decimal mark: , or .")] = None,
     date_order: Annotated[str | None, _option("dmy, mdy or ymd.")] = None,
     null_values: Annotated[list[str] | None, _option("A CSV cell that is null, in place of NA. Repeatable.")] = None,
+    quoting: Annotated[bool | None, _option('Whether a " in a CSV file starts a quoted cell.')] = None,
     quoted_numbers: Annotated[bool, typer.Option("--quoted-numbers", help='Read JSON\'s "1" as a number.')] = False,
 ) -> Spout:
     from streamgpu.connectors import FileSpout, KafkaSpout
@@ -39,6 +40,7 @@ def _spout(
         "decimal": decimal,
         "date_order": date_order,
         "null_values": null_values or None,
+        "quoting": quoting,
         "quoted_numbers": quoted_numbers or None,
     }
     if not source.startswith(_KAFKA):

@@ -21,13 +21,13 @@ from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Spout
 from streamgpu.core.time import SECOND_US, Duration
+from streamgpu.core.verbs import no_such_verb
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import changes, checks, exploring, joins, models, sequences
 from streamgpu.dsl.aggregates import aggregate, whole_windows
 from streamgpu.dsl.builder import BoltBuilder, add_node, automatic_name, free_name
 from streamgpu.dsl.checks import Columns, Scope
 from streamgpu.dsl.models import Vector
-from streamgpu.dsl.verbs import no_such_verb
 from streamgpu.expr.api import Expr, col
 from streamgpu.expr.arguments import check_choice
 from streamgpu.expr.resolve import Typed, columns_of

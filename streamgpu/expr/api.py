@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from numbers import Real
-from typing import Any, NoReturn, get_args
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 import pyarrow as pa
 
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration, format_duration, parse_duration
+from streamgpu.core.verbs import EXPRESSION_VERBS, no_such_verb
 from streamgpu.expr.arguments import check, check_choice
 from streamgpu.expr.constants import constant_of
 from streamgpu.expr.syntax import CALENDAR_PERIOD, Interpolation, SyntaxNode, describe
@@ -19,7 +20,16 @@ _PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: p
 _MAX_ROWS = 1 << 30
 
 
-class StringFunctions:
+class _Methods:
+    """The base of an expression and of its namespaces, which names our method for one of another library."""
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"an expression has no .{name} here.", EXPRESSION_VERBS)
+
+
+class StringFunctions(_Methods):
     """The functions under an expression's `.str`. Regular expressions are in RE2's syntax."""
 
     def __init__(self, expr: "Expr") -> None:
@@ -89,7 +99,12 @@ class StringFunctions:
         return self._call("str.split", by=by)
 
     def to_datetime(
-        self, format: str | None = None, *, time_unit: str = "us", time_zone: str | None = None, strict: bool = True
+        self,
+        format: str | None = None,
+        *,
+        time_unit: Literal["s", "ms", "us", "ns"] = "us",
+        time_zone: str | None = None,
+        strict: bool = True,
     ) -> "Expr":
         """Read a known spelling, or `format`. Text with no offset is a wall-clock time in `time_zone`, or in UTC."""
         return self._call(
@@ -101,7 +116,7 @@ class StringFunctions:
         )
 
 
-class TimeFunctions:
+class TimeFunctions(_Methods):
     """The functions under an expression's `.dt`. Fields are those of the wall clock in the timestamp's own zone."""
 
     def __init__(self, expr: "Expr") -> None:
@@ -143,7 +158,7 @@ class TimeFunctions:
             every = every.strip() if isinstance(every, str) else format_duration(every_us)
         return self._call("dt.truncate", every=every)
 
-    def epoch(self, time_unit: str = "us") -> "Expr":
+    def epoch(self, time_unit: Literal["ns", "us", "ms", "s", "d"] = "us") -> "Expr":
         """Whole units since 1970, rounded down: "ns", "us", "ms", "s" or "d"."""
         return self._call("dt.epoch", time_unit=check_choice("time_unit", time_unit, ("ns", "us", "ms", "s", "d")))
 
@@ -164,7 +179,7 @@ class TimeFunctions:
         return self._call("dt.strftime", format=check("format", format, str))
 
 
-class ListFunctions:
+class ListFunctions(_Methods):
     """The functions under an expression's `.list`, for lists of any length and for vectors."""
 
     def __init__(self, expr: "Expr") -> None:
@@ -284,7 +299,7 @@ class StructFunctions:
         return self.field(name)
 
 
-class Expr:
+class Expr(_Methods):
     """An expression: a value for each row. Start with `col`, `lit`, `when`, `coalesce` or `count`."""
 
     __array_ufunc__ = None  # So that `np.float64(2) * expr` comes to `__rmul__`.
@@ -419,7 +434,9 @@ class Expr:
             raise mistake(f"is_in takes a collection of plain values, such as a list or a set, not {other!r}.")
         return self._call("is_in", values=tuple(map(constant_of, other)))
 
-    def is_between(self, lower_bound: Any, upper_bound: Any, closed: builtins.str = "both") -> "Expr":
+    def is_between(
+        self, lower_bound: Any, upper_bound: Any, closed: Literal["both", "left", "right", "none"] = "both"
+    ) -> "Expr":
         """`closed` is "both", "left", "right" or "none". A string as a bound is a column's name."""
         check_choice("closed", closed, ("both", "left", "right", "none"))
         low, high = as_expr(lower_bound), as_expr(upper_bound)
@@ -443,7 +460,7 @@ class Expr:
     def ceil(self) -> "Expr":
         return self._call("ceil")
 
-    def round(self, decimals: int = 0, mode: builtins.str = "half_to_even") -> "Expr":
+    def round(self, decimals: int = 0, mode: Literal["half_to_even", "half_away_from_zero"] = "half_to_even") -> "Expr":
         """`mode` is "half_to_even" or "half_away_from_zero"."""
         check_choice("mode", mode, ("half_to_even", "half_away_from_zero"))
         if check("decimals", decimals, int) < 0:

@@ -122,6 +122,8 @@ def test_a_verb_of_another_library_names_ours():
         (rows, "drop_duplicates", "unique"),
         (rows, "fitler", 'Did you mean "filter"'),
         (rows.key_by("n"), "agg", "Use .aggregate"),
+        (sg.col("n"), "isin", "is_in"),
+        (sg.col("n").str, "strptime", "to_datetime"),
     ]:
         with pytest.raises(AttributeError, match=ours):
             getattr(owner, verb)
