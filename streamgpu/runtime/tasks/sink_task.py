@@ -131,7 +131,7 @@ class SinkTask(InputTask):
 
     def _open(self, sink: Sink, number: int) -> None:
         source = self.stage.head.inputs[0].source
-        context = replace(self._context(), rejects_are_read=bool(self.stage.ports[REJECTED]))
+        context = replace(self._context(), rejects_are_read=bool(self.stage.ports.get(REJECTED)))
         with self._blame:
             sink.open(replace(context, task=number, input=source.label, _reject=self._reject))
 
