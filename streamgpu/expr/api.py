@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NoReturn, get_args
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import pyarrow as pa
 
