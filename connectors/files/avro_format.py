@@ -14,7 +14,7 @@ from streamgpu.columns.sizes import ceiling_bytes, cuts
 from streamgpu.columns.types import leaves
 from streamgpu.connectors.files.content import Content, File, open_content, resume
 from streamgpu.connectors.files.drift import FileLayout, check_widens
-from streamgpu.connectors.files.file_format import FileFormat, FileReader, origins, union_of_files
+from streamgpu.connectors.files.file_format import FileFormat, FileReader, blame_sample, origins, union_of_files
 from streamgpu.connectors.files.remote import open_file
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import DeviceStream
@@ -107,8 +107,9 @@ class _AvroChunkDecoder(Decoder):
     name = "decode Avro"
     on_device = True
 
-    def __init__(self, wanted: pa.Schema) -> None:
+    def __init__(self, wanted: pa.Schema, inferred: bool) -> None:
         self._wanted = wanted
+        self._inferred = inferred
         self._row_bytes = 2 * WORD_BYTES * (1 + sum(1 for type in wanted.types for _ in leaves(type)))
         self._for_schemas = functools.lru_cache(_MOST_SCHEMAS)(_decoders)
 
@@ -139,6 +140,8 @@ class _AvroChunkDecoder(Decoder):
                 piece = records if len(pieces) == 1 else _piece(records, first, count)
                 values = decoder.decode(piece, stream)
                 values.batch = file.layout.restore(values.batch, self._wanted, stream)
+                if self._inferred and values.reasons is not None:
+                    values.reasons = blame_sample(values.reasons)
                 places = functools.partial(_origins, file.path, numbers[first : first + count])
                 is_last = done == len(chunk.blocks) and first + count == len(records)
                 yield values.as_chunk(count, piece.payloads, places, maskable=False), is_last
@@ -170,7 +173,7 @@ class AvroFileFormat(FileFormat):
         return _AvroReader(content, _AvroFile(file.path, header, layout), position or {})
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
-        return _AvroChunkDecoder(wanted)
+        return _AvroChunkDecoder(wanted, self.inferred)
 
     def finished_size(self, file: File, start: int) -> int:
         """Its reader stops at a block that is half written."""

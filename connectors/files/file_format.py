@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamgpu.columns.batch import Path
 from streamgpu.connectors.files.census import ColumnCensus
@@ -135,6 +136,12 @@ class FileFormat(ABC):
                 raise ConnectorError(problem)
             _log.warning("%s It is null until a file has it.", problem)
         self._accounted_for.update(missing)
+
+
+def blame_sample(reasons: pa.Array) -> pa.Array:
+    """Only a reason that names a column can be the fault of inference: the others are about syntax."""
+    about_type = pc.starts_with(reasons, 'column "')
+    return pc.if_else(about_type, pc.binary_join_element_wise(reasons, INFERRED, ""), reasons)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -10,16 +10,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from streamgpu.connectors.files.content import Content, ContentReader, File, StreamedContent, last_line_end
 from streamgpu.connectors.files.drift import FileLayout, compare
 from streamgpu.connectors.files.file_format import (
-    INFERRED,
     SAMPLE_BYTES,
     SPELLING_BYTES,
     FileFormat,
     FileReader,
+    blame_sample,
     sample_paths,
 )
 from streamgpu.connectors.files.hive import folder_values
@@ -139,7 +138,7 @@ class _JsonChunkDecoder(Decoder):
         lines, records = rows.batch.rows + rows.left_out, rows.batch.rows - rows.empty
         numbers.add(lines)
         if self._file_format.inferred and reasons is not None:
-            reasons = _blame_sample(reasons)
+            reasons = blame_sample(reasons)
         census = self._file_format.census
         for key, having in rows.unknown_keys.items() if self._file_format.inferred else ():
             census.note_unread(text.file.path, key, len(having))
@@ -336,9 +335,3 @@ def _sample(content: Content, max_lines: int, max_bytes: int, max_record_bytes: 
         lines += found
         max_bytes -= sum(map(len, found))
     return lines
-
-
-def _blame_sample(reasons: pa.Array) -> pa.Array:
-    """Only a reason that names a column can be the sample's fault: the others are about syntax."""
-    about_type = pc.starts_with(reasons, 'column "')
-    return pc.if_else(about_type, pc.binary_join_element_wise(reasons, INFERRED, ""), reasons)

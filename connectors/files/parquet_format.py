@@ -110,8 +110,9 @@ class _ParquetChunkDecoder(Decoder):
     name = "decode Parquet"
     on_device = False
 
-    def __init__(self, wanted: pa.Schema) -> None:
+    def __init__(self, wanted: pa.Schema, inferred: bool) -> None:
         self._wanted = wanted
+        self._blame = INFERRED * inferred
         self.partition_bytes = _OPEN_COLUMN_BYTES * sum(1 for type in wanted.types for _ in leaves(type))
 
     def decode(self, chunk: _ParquetChunk, stream: DeviceStream) -> Decoded:
@@ -133,7 +134,7 @@ class _ParquetChunkDecoder(Decoder):
                 if array.type != field.type:
                     problem = f'column "{field.name}": its {array.type} value does not convert to {field.type}'
                     array, bad = cast_each(array, field.type)
-                    rejects.add(bad, problem)
+                    rejects.add(bad, problem + self._blame)
                 columns[field.name] = ArrowColumn(array)
         keep, bad_rows, reasons = rejects.result(stream)
         batch = chunk.layout.restore(Batch(rows, columns, keep), self._wanted, stream)
@@ -173,7 +174,7 @@ class ParquetFileFormat(FileFormat):
         return _ParquetReader(file, metadata, position["row"] if position else 0, layout)
 
     def decoder(self, wanted: pa.Schema) -> Decoder:
-        return _ParquetChunkDecoder(wanted)
+        return _ParquetChunkDecoder(wanted, self.inferred)
 
 
 def _columns_of(file: File) -> pa.Schema | None:

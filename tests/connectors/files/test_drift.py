@@ -171,6 +171,15 @@ def test_a_column_that_inference_missed_is_an_error_where_a_sink_would_have_writ
         run("whole", lambda stream: stream.filter(sg.col("n") > 0).with_columns(k=1))
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_fraction_that_comes_after_integers_were_inferred_is_rejected_and_names_inference(tmp_path, format):
+    save(tmp_path / f"a.{format}", [{"n": 1}])
+    spout = FileSpout(tmp_path)
+    save(tmp_path / f"b.{format}", [{"n": 1.5}])
+    found = read(spout)
+    assert (found.rows, ["was inferred" in reason for reason in found.reasons]) == ([{"n": 1}], [True])
+
+
 def test_a_restore_that_fails_because_new_input_changed_an_inferred_type_says_so(tmp_path):
     def run():
         topology = sg.Topology("nightly")
