@@ -244,6 +244,7 @@ class FileSpout(DecodingSpout):
         check_mode(stored, ordered=self._ordered, is_tail=lambda name: watch is not None and watch.is_tail(name))
         if watch is None:
             return update_positions(stored, files, self._patterns, ordered=self._ordered) if stored else {}
+        self._refuse_tables(files)
         wholes = {name: path for name, path in files.items() if name in stored or not watch.is_tail(name)}
         return watch.restore_positions(update_positions(stored, wholes, self._patterns, ordered=False))
 
@@ -260,8 +261,13 @@ class FileSpout(DecodingSpout):
     def _list(self) -> tuple[dict[str, str], list[str]]:
         (files, unmatched), (objects, unmatched_uris) = list_files(self._patterns), list_objects(self._stores)
         files |= objects
-        refuse_delta_table((path for path in files.values() if path not in self._labels), self._given_format)
+        self._refuse_tables(files)
         return files, unmatched + unmatched_uris
+
+    def _refuse_tables(self, files: dict[str, str]) -> None:
+        """A file that `path` names by itself is read, wherever it lies."""
+        named = set(self._labels)
+        refuse_delta_table((path for path in files.values() if path not in named), self._given_format)
 
     def _listed(self) -> dict[str, str]:
         self._files = (self._files if self._watcher is None else None) or self._list()[0]

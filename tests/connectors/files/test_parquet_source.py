@@ -132,6 +132,8 @@ def test_a_delta_table_is_refused_unless_its_files_are_named(tmp_path, path):
     for schema in (None, sample(1).schema):
         with pytest.raises(ConnectorError, match="DeltaSpout"):
             read(FileSpout(tmp_path / path, schema=schema))
+    with pytest.raises(ConnectorError, match="DeltaSpout"):
+        FileSpout(tmp_path / path, schema=sample(1).schema, format="parquet", follow=True).restore_positions({})
     assert read(FileSpout(tmp_path / "day=1" / "a.parquet")).records == 1
 
 
