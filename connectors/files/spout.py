@@ -325,7 +325,7 @@ class FileSpout(DecodingSpout):
             self._format = self._format or common_format(self._inputs(), self._where)
             given = self.schema, self.schema_is_inferred, self._max_record_bytes, self._options, self._inputs
             census = self._census or ColumnCensus()
-            own = {} if self._table is None else {"table": self._table}
+            own: dict[str, Any] = {} if self._table is None else {"table": self._table}
             self._known_format = self._format_class(self._format)(*given, not self.bounded, census, **own)
         return self._known_format
 
