@@ -1,4 +1,4 @@
-"""Answers a verb of Polars, pandas or Spark that a stream or an expression lacks with the call that does that job here."""
+"""Answers a verb of Polars, pandas or Spark that we lack with the call that does that job here."""
 
 from collections.abc import Mapping
 
