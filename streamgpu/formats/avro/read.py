@@ -126,14 +126,12 @@ def read_record(
     each level from 1.
     """
     step, top = table[FIRST_STEP], 0
-    message, message_at, message_end = address_of(data), at, end
-    source = bytes_at(message)
     while steps > 0:
         steps -= 1
         action, following, blame = table[step + ACTION], table[step + NEXT], FAULTS * step
         first = second = 0
         if action <= BLOCK:
-            first, at, fault = read_long(source, at, end)
+            first, at, fault = read_long(data, at, end)
             if fault != 0:
                 return blame + fault, at, steps
             if first < table[step + LOW] or first > table[step + HIGH]:
@@ -149,7 +147,7 @@ def read_record(
                     following, second = table[symbol], 0
             elif first != 0:
                 if first < 0:  # The block's size in bytes follows.
-                    _, at, fault = read_long(source, at, end)
+                    _, at, fault = read_long(data, at, end)
                 if fault != 0 or top == SCRATCH_BYTES:
                     return blame + (fault if fault != 0 else TOO_DEEP), at, steps
                 store8(stack, top, max(first, -first))
@@ -157,27 +155,27 @@ def read_record(
         elif action <= BOOLEAN:
             size = table[step + DETAIL]
             if size < 0:
-                size, at, fault = read_long(source, at, end)
+                size, at, fault = read_long(data, at, end)
                 if fault != 0:
                     return blame + fault, at, steps
             if below(end - at, size):
                 return blame + CUT_SHORT, at, steps
             if action <= BYTES:
-                if action == STRING and not is_utf8(source, at, at + size):
+                if action == STRING and not is_utf8(data, at, at + size):
                     return blame + NOT_UTF8, at, steps
-                first, second = address_of(source) + at, size
+                first, second = address_of(data) + at, size
             elif action == DECIMAL:
-                first, second, in_range = read_decimal(source, at, at + size, table[step + LOW], table[step + HIGH])
+                first, second, in_range = read_decimal(data, at, at + size, table[step + LOW], table[step + HIGH])
                 if not in_range:
                     return blame + OUT_OF_RANGE, at, steps
                 factor = table[step + FACTOR]
                 first, second = first * factor, second * factor + multiply_high(first, factor)
             elif action == BOOLEAN:
-                first = source[at]
+                first = data[at]
                 if first > 1:
                     return blame + OUT_OF_RANGE, at, steps
             else:
-                first = load8(source, at)
+                first = load8(data, at)
                 if action == FLOAT:
                     first = widen_float(first)
             at += size
@@ -212,11 +210,16 @@ def read_record(
                 return blame + TOO_DEEP, at, steps
             store8(stack, top, following)
             top, following = top + 8, table[step + DETAIL]
-        elif action == BEGIN_DEFAULT:  # A default has every field of its type, so it never holds another.
-            message_at, source, at = at, bytes_at(address_of(table)), table[step + DETAIL]
+        elif action == BEGIN_DEFAULT:  # Its bytes are in the table, which an offset from `data` reaches as well.
+            if top + 16 > SCRATCH_BYTES:
+                return blame + TOO_DEEP, at, steps
+            store8(stack, top, at)
+            store8(stack, top + 8, end)
+            top, at = top + 16, address_of(table) + table[step + DETAIL] - address_of(data)
             end = at + table[step + HIGH]
         elif action == END_DEFAULT:
-            source, at, end = bytes_at(message), message_at, message_end
+            top -= 16
+            at, end = load8(stack, top), load8(stack, top + 8)
         elif action == REFUSE:
             return blame + REFUSED, at, steps
         if table[step + FLAGS] != 0:
