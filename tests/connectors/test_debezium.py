@@ -64,7 +64,8 @@ def random_events(rng, whole):
 @pytest.mark.parametrize("key", [None, "id"])
 def test_events_leave_the_table_that_they_describe(tmp_path, device_name, key):
     events, table = random_events(random.Random(1), whole=key is None)
-    wrapped = [{"schema": None, "payload": each} if at % 3 == 0 else each for at, each in enumerate(events)]
+    schemas = None, {"type": "struct", "fields": []}
+    wrapped = [{"schema": schemas[at % 2], "payload": each} if at % 3 == 0 else each for at, each in enumerate(events)]
     assert table_of(spout_of(tmp_path, wrapped, schema=SCHEMA, key=key), device=device_name) == table
 
 

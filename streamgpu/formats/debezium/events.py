@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -116,6 +117,8 @@ class ConnectJsonDecoder(MessageDecoder):
         """`bare` is how a payload with no schema is written. `row` is as for a `ConnectDecoder`."""
         self._wanted, self._row, self._values = wanted, row, ValueReader(True, decimals)
         self._bare = ConnectDecoder(bare, wanted, self._values, JsonMessageDecoder, row)
+        self._untold = bare.members
+        """For the fields that a wrapper's schema does not describe, which would otherwise be read as nulls."""
         self._wrappers = JsonMessageDecoder(_WRAPPER)
         self._decoder = functools.lru_cache(_MAX_SCHEMAS)(self._decoder_for)
 
@@ -155,6 +158,8 @@ class ConnectJsonDecoder(MessageDecoder):
     def _decoder_for(self, schema: str) -> MessageDecoder | str:
         try:
             wire = from_connect(json.loads(schema))
+            told = {name: member for name, member in wire.members.items() if member.members or member.form != "struct"}
+            wire = replace(wire, members=self._untold | told)
             return ConnectDecoder(wire, self._wanted, self._values, JsonMessageDecoder, self._row)
         except SchemaError as error:
             return str(error)

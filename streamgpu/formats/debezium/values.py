@@ -163,7 +163,7 @@ def unavailable(array: pa.Array) -> NDArray[np.bool_]:
 
 def flags(array: pa.Array) -> NDArray[np.bool_]:
     """Return booleans as a NumPy array, with false for null."""
-    return np.array(array.fill_null(False).to_numpy(zero_copy_only=False), np.bool_)
+    return np.array((array.fill_null(False) if array.null_count else array).to_numpy(zero_copy_only=False), np.bool_)
 
 
 def _is_text(type: pa.DataType) -> bool:

@@ -49,6 +49,8 @@ _PHYSICAL = {
     "int64": pa.int64(),
     "float": pa.float32(),
     "double": pa.float64(),
+    "float32": pa.float32(),
+    "float64": pa.float64(),
     "boolean": pa.bool_(),
     "string": pa.string(),
     "bytes": pa.binary(),
@@ -108,7 +110,8 @@ def _from_connect(schema: dict[str, Any]) -> WireType:
         precision = int(schema["parameters"].get("connect.decimal.precision", avro.MAX_PRECISION))
         return WireType("decimal", pa.decimal128(min(max(precision, scale), avro.MAX_PRECISION), scale))
     if kind == "struct":
-        return _nested("struct", {each["field"].encode().decode(): _from_connect(each) for each in schema["fields"]})
+        fields = schema.get("fields", ())
+        return _nested("struct", {each["field"].encode().decode(): _from_connect(each) for each in fields})
     if kind == "array":
         return _nested("list", {"item": _from_connect(schema["items"])})
     if kind == "map":
