@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pyarrow as pa
 
+from streamgpu.connectors.kafka.changes import change_decoder
 from streamgpu.connectors.kafka.decoder import HOST_KERNELS, METADATA_TYPES, KafkaDecoder
 from streamgpu.connectors.kafka.formats.builtin import ArrowFormat, make_format
 from streamgpu.connectors.kafka.formats.debezium import DebeziumFormat
@@ -150,7 +151,7 @@ class KafkaSpout(DecodingSpout):
 
     def make_decoder(self, wanted: pa.Schema) -> Decoder:
         if isinstance(self._format, DebeziumFormat):
-            return self._format.change_decoder(self._settings.topic, wanted, self._metadata, self._has_one_partition)
+            return change_decoder(self._settings.topic, self._format, wanted, self._metadata, self._has_one_partition)
         if self._keeps_tombstones:
             return TombstoneDecoder(self._settings.topic, self._format, wanted, self._metadata, self._key)
         return KafkaDecoder(self._settings.topic, self._format, wanted, self._metadata)

@@ -20,7 +20,7 @@ from tests.harness import Pushed
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 # These would reach a server, or read a file, that only the reader has. They are compiled, and not run.
-NOT_RUN = re.compile(r"s3://|https?://|cafile=|\.onnx|cluster=|PostgresCdcSpout\(")
+NOT_RUN = re.compile(r"s3://|https?://|cafile=|\.onnx|cluster=|PostgresCdcSpout\(|debezium")
 TEXT, REAL = "user page line symbol shop sensor", "value x y amount"
 WHOLE = "auction bidder price ts card id seller ad order_id"
 ROW = pa.schema(

@@ -1,6 +1,6 @@
 """A topic of Debezium's change events: in JSON, or with a registry in Avro. Its messages' keys give the table's key."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamgpu.connectors.kafka.decoder import METADATA_TYPES, KafkaDecoder
 from streamgpu.connectors.kafka.formats.base import MessageFormat, NoSampleError, Sample
 from streamgpu.connectors.kafka.formats.framing import HEADER_BYTES, FramedDecoder, Path
 from streamgpu.connectors.kafka.formats.registry import RegisteredSchema, RegistryClient
@@ -16,8 +15,6 @@ from streamgpu.core.errors import ConnectorError
 from streamgpu.core.location import mistake
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.avro import schema as avro
-from streamgpu.formats.base import Decoder
-from streamgpu.formats.debezium.changes import ChangeDecoder, MessageKeys
 from streamgpu.formats.debezium.events import ConnectDecoder
 from streamgpu.formats.debezium.table import NEEDS_KEY, DebeziumTable, JsonSample, row_columns, unwrapped
 from streamgpu.formats.debezium.wire import from_avro
@@ -26,8 +23,6 @@ from streamgpu.formats.mixed import decode_by_writer
 
 KeyedSample = Callable[[], Sequence[tuple[bytes | None, bytes]]]
 """Reads the keys and values of some of the topic's messages. Raises NoSampleError if there are none."""
-
-_NEEDED = {part: f"\0message {part}" for part in ("key", "tombstone", "timestamp")}
 
 
 @dataclass
@@ -55,11 +50,12 @@ class DebeziumFormat(MessageFormat):
         if schema is None:
             raise ConnectorError("The topic has no change event to take the table's columns from. Pass schema=.")
         events.check_columns(schema)
-        self._has_own_key = key is None
+        self.has_message_key = key is None
+        """Whether the table's key is that of the messages, and not one that the user named."""
         key = self._key_names([each for each, _ in pairs]) if key is None else key
-        self._table = DebeziumTable.of(schema, key, commit_time, events.rows)
-        self.decoder(self._table.event_columns(schema))
-        return self._table
+        self.table = DebeziumTable.of(schema, key, commit_time, events.rows)
+        self.decoder(self.table.event_columns(schema))
+        return self.table
 
     def infer(self, sample: Sample) -> pa.Schema:
         assert self.registry is not None
@@ -88,24 +84,14 @@ class DebeziumFormat(MessageFormat):
 
     def decoder(self, wanted: pa.Schema) -> MessageDecoder:
         if self.registry is None:
-            return self._table.json_event_decoder(wanted)
-        return _framed(self.registry, wanted, self._table.columns.names)
+            return self.table.json_event_decoder(wanted)
+        return _framed(self.registry, wanted, self.table.columns.names)
 
     def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
         raise mistake('format="debezium" is only read. To write changes, use mode="upsert".')
 
-    def change_decoder(
-        self, topic: str, wanted: pa.Schema, metadata: Mapping[str, str], is_ordered: Callable[[], bool]
-    ) -> Decoder:
-        """Return the decoder of the spout's chunks. `metadata` is the spout's."""
-        table, keys = self._table, None
-        metadata = {part: name for part, name in metadata.items() if name in wanted.names}
-        if table.key:
-            metadata = _NEEDED | metadata
-            decoder = _KeyDecoder(table, self._key_registry())
-            keys = MessageKeys(decoder, self._has_own_key, *map(metadata.__getitem__, _NEEDED))
-        columns = [*table.event_columns(wanted), *((name, METADATA_TYPES[part]) for part, name in metadata.items())]
-        return ChangeDecoder(table, wanted, KafkaDecoder(topic, self, pa.schema(columns), metadata), keys, is_ordered)
+    def key_decoder(self) -> MessageDecoder:
+        return _KeyDecoder(self.table, self._key_registry())
 
 
 class _KeyDecoder(MessageDecoder):

@@ -62,7 +62,7 @@ def match_fields(written: Type, read: Type | None, names: Collection[str], bindi
 
 def check_shares_field(writer: Type, schema: pa.Schema, reader: Reader | None = None) -> None:
     """Raise SchemaError if all that `writer` writes would be rows of nulls and defaults."""
-    rows, read = row_type(writer, schema), reader and row_type(reader.type, schema)
+    rows, read = row_type(writer, schema), None if reader is None else row_type(reader.type, schema)
     records = rows.choices.values() if rows.kind == "union" else [rows]
     if schema.names and not any(match_fields(each, counterpart(each, read), schema.names, False) for each in records):
         raise SchemaError(NO_SHARED_FIELD)

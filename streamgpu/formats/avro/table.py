@@ -101,7 +101,7 @@ class AvroTable:
         declared = wanted if declared is None else declared
         try:
             self.root = self._slot(pa.struct(wanted), pa.struct(declared), "", 0)
-            rows, read_as = row_type(writer, declared), reader and row_type(reader.type, declared)
+            rows, read_as = row_type(writer, declared), None if reader is None else row_type(reader.type, declared)
             self._words[read.FIRST_STEP] = self._rows(rows, read_as, self._step(read.RETURN, 0, ""))
         except RecursionError:
             raise SchemaError("is nested too deeply") from None
