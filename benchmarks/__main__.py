@@ -24,6 +24,8 @@ _ROWS = {
     **dict.fromkeys(["file", "others", "shuffled", "strings", "keys"], "files"),
     **dict.fromkeys(["kafka", "lz4", "relay"], "kafka"),
     "nexmark": "nexmark",
+    **dict.fromkeys(["nested", "log"], "formats"),
+    "changes": "changes",
     "threads": "files",
     "latency": "latency",
     "memory": "files",

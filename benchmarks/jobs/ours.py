@@ -10,9 +10,15 @@ import pyarrow as pa
 
 import streamgpu as sg
 from streamgpu.connectors import FileSink, FileSpout, MemorySink
-from streamgpu.topologies import hot_auctions
+from streamgpu.topologies import hot_auctions, revenue_by_category, route_latency
 
-_TYPES = {"BIGINT": pa.int64(), "DOUBLE": pa.float64(), "STRING": pa.string(), "TIMESTAMP": pa.timestamp("ms", "UTC")}
+_TYPES = {
+    "BIGINT": pa.int64(),
+    "DOUBLE": pa.float64(),
+    "DECIMAL(12, 2)": pa.decimal128(12, 2),
+    "STRING": pa.string(),
+    "TIMESTAMP": pa.timestamp("ms", "UTC"),
+}
 price = sg.col("price")
 
 
@@ -37,6 +43,27 @@ def relay(task: SimpleNamespace) -> int:
         "bids", KafkaSpout(task.source, servers=task.servers, schema=_schema(task.columns), stop=stop)
     )
     bids.filter(price >= 100).sink("out", KafkaSink(task.target, servers=task.servers, guarantee=guarantee))
+    return _run(topology, task)
+
+
+def nested(task: SimpleNamespace) -> int:
+    return _run(revenue_by_category.build(task.source, f"{task.out}/auctions"), task)
+
+
+def log(task: SimpleNamespace) -> int:
+    return _run(route_latency.build(task.source, f"{task.out}/auctions"), task)
+
+
+def changes(task: SimpleNamespace) -> int:
+    topology = sg.Topology("revenue-by-tier")
+    orders, customers = (
+        topology.spout(
+            name, FileSpout(Path(task.source, f"{name}.jsonl"), format="debezium", schema=_schema(columns), key="id")
+        )
+        for name, columns in task.tables.items()
+    )
+    by_tier = orders.join(customers, left_on="customer_id", right_on="id").key_by("tier")
+    by_tier.aggregate(orders=sg.count(), revenue=sg.col("amount").sum()).sink("out", FileSink(task.out))
     return _run(topology, task)
 
 
@@ -82,5 +109,5 @@ if __name__ == "__main__":
     for line in sys.argv[1:] or sys.stdin:
         task = SimpleNamespace(**json.loads(line))
         started, cpu_started = time.perf_counter(), time.process_time()
-        rows = {"windows": windows, "relay": relay, "nexmark": nexmark}[task.job](task)
+        rows = {job.__name__: job for job in (windows, relay, nested, log, changes, nexmark)}[task.job](task)
         print("cost", time.perf_counter() - started, time.process_time() - cpu_started, rows, flush=True)

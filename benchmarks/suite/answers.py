@@ -1,5 +1,6 @@
 """Compares an engine's results with the oracle's, in any order and in either's types."""
 
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -61,11 +62,15 @@ def _read(file: Path) -> pa.Table:
 
 
 def _integers(column: pa.ChunkedArray) -> np.ndarray:
-    """Times in milliseconds, prices in cents, and auctions by the numbers in their names."""
+    """Times in milliseconds, floats in millionths, decimals in cents, and a hash of each text."""
     if pa.types.is_timestamp(column.type):
         column = column.cast(pa.timestamp("ms", column.type.tz))
     elif pa.types.is_floating(column.type):
-        column = pc.round(pc.multiply(column, 100))
+        column = pc.round(pc.multiply(column, 1e6))
+    elif pa.types.is_decimal(column.type):
+        column = pc.multiply(column.cast(pa.decimal128(18, 2)), pa.scalar(100, pa.int8()))
     elif pa.types.is_string(column.type):
-        column = pc.replace_substring(column, "auction-", "")
+        texts = column.unique().drop_null()
+        hashes = pa.array([zlib.crc32(text.encode()) for text in texts.to_pylist()], pa.int64())
+        column = hashes.take(pc.index_in(column, texts))
     return column.cast(pa.int64()).fill_null(-1).to_numpy()

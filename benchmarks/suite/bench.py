@@ -14,16 +14,20 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from benchmarks.suite import processes
+from benchmarks.suite import answers, processes
 from benchmarks.suite.answers import Answer, check, read_answer
 from benchmarks.suite.bids import Bids
 from benchmarks.suite.engines import ORACLE, OURS, Engine
+from benchmarks.suite.environments import JOBS
 from benchmarks.suite.figures import Figure
 from benchmarks.suite.processes import Cost
+from benchmarks.suite.records import Records
 from benchmarks.suite.task import Task
 from streamgpu.devices.cpu import core_count
 
 RATE = "M events per CPU-second"
+_ANSWERS_VERSION = zlib.crc32(Path(answers.__file__).read_bytes() + (JOBS / "duckdb.py").read_bytes())
+"""Answers are kept from one command to the next, until the oracle or the hash of rows changes."""
 
 
 @contextmanager
@@ -36,7 +40,8 @@ class Case:
     """A task for an engine, and its right answer."""
 
     engine: Engine
-    bids: Bids
+    input: object
+    """What `task` reads. Only `Bids` go to an engine that leaves windows open."""
     task: Task
     answer: Answer
     output: Callable[[Task], AbstractContextManager[tuple[Task, Callable[[], Answer]]]] = _in_files
@@ -46,8 +51,8 @@ class Case:
         return dataclasses.replace(self, task=dataclasses.replace(self.task, **changes))
 
     def check(self, found: Answer) -> None:
-        who = f"{self.engine.title}, on {self.bids},"
-        check(who, found, self.answer, self.bids.end_ms if self.engine.leaves_windows_open else None)
+        who = f"{self.engine.title}, on {self.input},"
+        check(who, found, self.answer, self.input.end_ms if self.engine.leaves_windows_open else None)
 
 
 @dataclass(frozen=True)
@@ -88,30 +93,32 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.work, prefix="run", ignore_cleanup_errors=True) as out:
             yield dataclasses.replace(task, out=out)
 
-    def file(self, bids: Bids) -> Path:
-        first_lines = next(bids.lines())[:100].to_pylist()  # So that a changed generator gets a new file.
-        path = self.inputs / f"bids-{bids.events}-{zlib.crc32(repr((bids, first_lines)).encode()):08x}.jsonl"
+    def file(self, records: Records) -> Path:
+        first_lines = next(records.lines())[:100].to_pylist()  # So that a changed generator gets a new file.
+        version = zlib.crc32(repr((records, first_lines)).encode())
+        path = self.inputs / f"{type(records).__name__.lower()}-{records.events}-{version:08x}{records.suffix}"
         if not path.exists():
             note(f"Writing {path}")
             with path.with_suffix(".partial").open("wb") as file:
-                for lines in bids.lines():
+                for lines in records.lines():
                     file.write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])
             path.with_suffix(".partial").rename(path)
         return path
 
-    def case(self, engine: Engine, bids: Bids, job: str = "windows") -> Case:
-        file = self.file(bids)
-        task = Task(job, str(file), bids.events, bids.columns | ({"bidder": "BIGINT"} if job == "relay" else {}))
-        kept = file.with_suffix(f".{job}.json")
+    def case(self, engine: Engine, records: Records, job: str = "windows") -> Case:
+        file, columns = self.file(records), records.columns if isinstance(records, Bids) else {}
+        task = Task(job, str(file), records.events, columns | ({"bidder": "BIGINT"} if job == "relay" else {}))
+        kept = file.with_suffix(f".{job}.{_ANSWERS_VERSION:08x}.json")
         if not kept.exists():
             with self.placed(dataclasses.replace(task, threads=core_count())) as placed:
                 processes.run([*ORACLE.program(), *ORACLE.arguments(placed)])
                 kept.write_text(json.dumps(read_answer(Path(placed.out))))
-        return Case(engine, bids, task, {int(key): tuple(sums) for key, sums in json.loads(kept.read_text()).items()})
+        answer = {int(key): tuple(sums) for key, sums in json.loads(kept.read_text()).items()}
+        return Case(engine, records, task, answer)
 
-    def pair(self, engine: Engine, bids: Bids, small: int, job: str = "windows") -> tuple[Case, Case]:
+    def pair(self, engine: Engine, records: Records, small: int, job: str = "windows") -> tuple[Case, Case]:
         """Its small case and its large one, both scaled."""
-        low, high = (dataclasses.replace(bids, events=self.size(events)) for events in (small, bids.events))
+        low, high = (dataclasses.replace(records, events=self.size(events)) for events in (small, records.events))
         return self.case(engine, low, job), self.case(engine, high, job)
 
     def run(self, case: Case, resident: processes.Running | None = None) -> Cost:
@@ -124,7 +131,7 @@ class Bench:
             case.check(answer())
         peak = f", {cost.peak_mb:.0f} MB" if cost.peak_mb else ""
         seconds = f"{cost.wall_seconds:.2f} s, {cost.cpu_seconds:.2f} s of CPU"
-        note(f"  {case.engine.title}, {case.bids.events:,} events: {seconds}{peak}")
+        note(f"  {case.engine.title}, {case.task.events:,} events: {seconds}{peak}")
         return cost
 
     def race(self, pairs: Sequence[tuple[Case, Case]], rounds: int) -> list[Rates]:
@@ -143,7 +150,7 @@ class Bench:
                     for pair, spent in zip(pairs, costs, strict=True):
                         spent[size].append(self.run(pair[size], residents.get(pair[size].engine)))
         return [
-            rates(small.engine, large.bids.events - small.bids.events, *spent)
+            rates(small.engine, large.task.events - small.task.events, *spent)
             for (small, large), spent in zip(pairs, costs, strict=True)
         ]
 
@@ -169,11 +176,12 @@ def against(work: str, results: Sequence[Rates], targets: Mapping[str, float]) -
 
 
 def warm(path: Path) -> None:
-    """Bring it into the page cache. Some machines drop a file from that within a minute of its last use."""
-    with path.open("rb", buffering=0) as file:
-        buffer = bytearray(1 << 20)
-        while file.readinto(buffer):
-            pass
+    """Bring a file, or a folder's files, into the page cache. Some machines drop them within a minute of their use."""
+    buffer = bytearray(1 << 20)
+    for each in path.iterdir() if path.is_dir() else [path]:
+        with each.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def note(text: str) -> None:

@@ -7,10 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from benchmarks.suite.records import START_MS, batches, chosen, join, text
 from streamgpu.topologies.bids import bid_lines
-
-_START_MS = 1_700_000_000_000
-_BATCH_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Bids:
     textual: bool = False
     """Auctions are strings, and prices have cents."""
     further_columns: int = 0
+    suffix = ".jsonl"
 
     @property
     def columns(self) -> dict[str, str]:
@@ -40,44 +39,35 @@ class Bids:
     @property
     def _start_ms(self) -> int:
         """Variations start late enough that bids out of order stay in the first window."""
-        return _START_MS if self == Bids(self.events) else _START_MS + 2000
+        return START_MS if self == Bids(self.events) else START_MS + 2000
 
     def lines(self) -> Iterator[pa.StringArray]:
         if self == Bids(self.events):
             yield from bid_lines(self.events)
             return
         random = np.random.default_rng(7)
-        for first in range(0, self.events, _BATCH_ROWS):
-            values = self._values(random, np.arange(first, min(first + _BATCH_ROWS, self.events)))
+        for numbers in batches(self.events):
+            values = self._values(random, numbers)
             colon, comma = (": ", ", ") if self.shuffled else (":", ",")
-            members = [_join(f'"{name}"{colon}', value) for name, value in values.items()]
+            members = [join(f'"{name}"{colon}', value) for name, value in values.items()]
             if self.shuffled:
                 rows, pool = len(members[0]), pa.concat_arrays(members)
                 orders = random.random((len(members), rows)).argsort(axis=0)
                 members = [pool.take(order * rows + np.arange(rows)) for order in orders]
-            yield _join("{", pc.binary_join_element_wise(*members, comma), "}\n")
+            yield join("{", pc.binary_join_element_wise(*members, comma), "}\n")
 
     def _values(self, random: np.random.Generator, numbers: np.ndarray) -> dict[str, pa.Array]:
         def between(low: int, high: int) -> pa.Array:
-            return _text(random.integers(low, high, len(numbers)))
+            return text(random.integers(low, high, len(numbers)))
 
         auction, bidder = between(1000, 1000 + self.keys), between(1, 1_000_000)
-        price = _text((10 ** random.uniform(1, 6, len(numbers))).astype(np.int64))
-        channels = pa.array(['"Google"', '"Facebook"', '"Baidu"', '"Apple"'])
+        price = text((10 ** random.uniform(1, 6, len(numbers))).astype(np.int64))
         values = {
-            "auction": _join('"auction-', auction, '"') if self.textual else auction,
+            "auction": join('"auction-', auction, '"') if self.textual else auction,
             "bidder": bidder,
-            "price": _join(price, ".", between(10, 100)) if self.textual else price,
-            "channel": channels.take(random.integers(0, len(channels), len(numbers))),
-            "url": _join('"https://example.com/item/', auction, "?ref=", bidder, '"'),
-            "ts": _text(self._start_ms + numbers // self.per_ms - random.integers(0, 2000, len(numbers))),
+            "price": join(price, ".", between(10, 100)) if self.textual else price,
+            "channel": chosen(random, ['"Google"', '"Facebook"', '"Baidu"', '"Apple"'], len(numbers)),
+            "url": join('"https://example.com/item/', auction, "?ref=", bidder, '"'),
+            "ts": text(self._start_ms + numbers // self.per_ms - random.integers(0, 2000, len(numbers))),
         }
         return values | {name: between(0, 1_000_000) for name in list(self.columns)[3:]}
-
-
-def _text(numbers: np.ndarray) -> pa.Array:
-    return pa.array(numbers).cast(pa.string())
-
-
-def _join(*parts: pa.Array | str) -> pa.Array:
-    return pc.binary_join_element_wise(*parts, "")

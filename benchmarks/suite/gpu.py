@@ -74,7 +74,7 @@ def _peaks(peaks: Peaks) -> Iterator[Figure]:
 
 def _reference(bench: Bench, peaks: Peaks) -> Iterator[Figure]:
     case = bench.case(OURS, Bids(bench.size(LARGE)))
-    source, events = Path(case.task.source), case.bids.events
+    source, events = Path(case.task.source), case.task.events
 
     def run(device: str, threads: int) -> tuple[int, float]:
         warm(source)

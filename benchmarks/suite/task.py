@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Task:
     job: str
-    """ "windows" is the reference job, "relay" filters and projects, and "nexmark" runs `query`."""
+    """ "windows" is the reference job, "relay" filters and projects, and "nexmark" runs `query`. Others are rows."""
     source: str
     """A file, a topic of `servers`, or the folder that holds a file for each of `tables`."""
     events: int = 0

@@ -33,7 +33,7 @@ class Topics:
         """The same case, read from a topic. Each bid's key is its auction, as Quix Streams needs."""
         key = case.task.source, compression, partitions
         if key not in self._filled:
-            note(f"Filling a topic with {case.bids.events:,} events")
+            note(f"Filling a topic with {case.task.events:,} events")
             topic = self._filled[key] = self.create(partitions=partitions)
             settings = {"compression.type": compression, "linger.ms": 100}
             with self.producer(settings) as producer, Path(case.task.source).open("rb") as file:

@@ -31,7 +31,7 @@ def script(task: Task) -> str:
     if task.checkpoints:
         store = Path(task.out, "state").as_uri()
         settings |= {"execution.checkpointing.interval": "1s", "execution.checkpointing.dir": store}
-    if task.job == "nexmark":
+    if task.job in ("nexmark", "changes"):
         settings |= _MINI_BATCHES
     if task.memory_limit:
         # Its memory for RocksDB is apart from that for the buffers of windows and mini-batches.
@@ -42,7 +42,7 @@ def script(task: Task) -> str:
             "state.backend.rocksdb.memory.partitioned-index-filters": "true",  # Or whole filters thrash its cache.
             "table.optimizer.agg-phase-strategy": "ONE_PHASE",
         }
-    jobs = {"windows": _windows, "relay": _relay, "nexmark": _nexmark}
+    jobs = {"windows": _windows, "relay": _relay, "nexmark": _nexmark, "changes": _changes}
     statements = _large_state(task) if task.memory_limit else jobs[task.job](task)
     text = "; ".join([*(f"SET {name}={value}" for name, value in settings.items()), *statements])
     return text.replace("\n", " ")
@@ -101,6 +101,22 @@ def _nexmark(task: Task) -> list[str]:
         "CREATE TEMPORARY FUNCTION count_char AS 'Scripts$CountChar'",
         f"CREATE TABLE results {_with(sink)} AS {QUERIES[task.query]}",
     ]
+
+
+def _changes(task: Task) -> list[str]:
+    """Flink trusts each event's `before`, and so keeps no copy of the tables beside that of its join."""
+    tables = [
+        _table(
+            name,
+            f"{_columns(columns)}, PRIMARY KEY (id) NOT ENFORCED",
+            _files(Path(task.source, f"{name}.jsonl")) | {"format": "debezium-json"},
+        )
+        for name, columns in task.tables.items()
+    ]
+    query = """SELECT tier, COUNT(*) AS orders, SUM(amount) AS revenue
+        FROM orders JOIN customers ON customer_id = customers.id GROUP BY tier"""
+    sink = {"connector": "tally", "path": Path(task.out, "rows.tsv")}
+    return [*tables, f"CREATE TABLE results {_with(sink)} AS {query}"]
 
 
 def _large_state(task: Task) -> list[str]:
