@@ -182,14 +182,18 @@ class Fetcher(RequestRouter[FetchBuffer]):
             if self._is_full() and any(buffer.starved for buffer in broker.routes.values()):
                 self._park_paused()
             full = self._full = self._is_full()
-            chosen = []
+            chosen, room = [], _REPLY_BYTES
             for buffer in broker.routes.values():
+                has_backlog = buffer.next_offset < buffer.end
+                if has_backlog and room <= 0:  # The reply would have nothing for it, and it is earlier in the next.
+                    continue
                 buffer.left_out = True  # Before looking, so that a reader who makes room now is sure to wake us.
                 if buffer.parked:
                     continue
                 if (buffer.starved and buffer.nbytes == 0) if full else buffer.nbytes < 2 * self._fetch_bytes(buffer):
                     buffer.left_out = buffer.starved = False
                     chosen.append(buffer)
+                    room -= has_backlog * max(self._fetch_bytes(buffer), self._batch_bytes)
             if chosen:
                 return chosen
             await broker.rest()

@@ -43,7 +43,7 @@ class MessageLayout:
         if timestamp is not None and not isinstance(timestamp, str):
             raise mistake(f"timestamp={timestamp!r} must be the name of a column.")
         if not isinstance(headers, str):
-            pairs = headers.items() if isinstance(headers, Mapping) else None
+            pairs = list(headers.items()) if isinstance(headers, Mapping) else None
             if isinstance(headers, list | tuple):
                 pairs = [(name, name) for name in headers]
             if pairs is None or not all(isinstance(text, str) for pair in pairs for text in pair):
@@ -59,6 +59,8 @@ class MessageLayout:
                 'A message in format="arrow" has many rows, so it cannot have a key=, a timestamp= or headers=, '
                 "or be an upsert."
             )
+        if self.upserts and OP in self.key.columns:
+            raise mistake(f'key= has "{OP}", so a retraction would never meet its row.')
         if self.key.columns:
             self.key.check_writable(schema)
         if self.timestamp is not None:

@@ -207,7 +207,10 @@ class SocketReceiver(asyncio.BufferedProtocol):
         return data
 
     async def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        return layout.unpack(await self.read(layout.size))
+        if self._end - self._start < layout.size:
+            return layout.unpack(await self.read(layout.size))
+        self._start, self.position = self._start + layout.size, self.position + layout.size
+        return layout.unpack_from(self._ahead, self._start - layout.size)
 
     async def varint(self) -> int:
         """Read an unsigned varint."""

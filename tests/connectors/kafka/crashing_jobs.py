@@ -48,6 +48,8 @@ def build(
     sink(events, "copy", tasks, key="key")
     sink(events, "loose", guarantee="at_least_once")
     sink(events.key_by("key").window(sg.tumbling("1s")).aggregate(rows=sg.count(), total=sg.col("n").sum()), "windows")
+    counts = events.key_by((sg.col("n") // 9).alias("nine")).aggregate(rows=sg.count())
+    sink(counts.filter(sg.col("rows") < 9), "gaps", tasks, mode="upsert", compression="zstd")
     sink(events.late, "late")
     sink(events.rejected, "rejected")
     return topology

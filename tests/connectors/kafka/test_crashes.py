@@ -109,6 +109,7 @@ def test_twenty_kills_and_a_broker_restart_lose_and_repeat_nothing(kafka, tmp_pa
     copy, loose, windows, late, rejected = (
         kafka.create_topic(f"{topic}-{name}", partitions=2) for name in ("copy", "loose", "windows", "late", "rejected")
     )
+    gaps = kafka.create_topic(f"{topic}-gaps", partitions=2)
     events, caught_writing, start_seconds = Events(kafka, topic), 0, 0
 
     def feed_until_it_shows(child, topic):
@@ -152,6 +153,9 @@ def test_twenty_kills_and_a_broker_restart_lose_and_repeat_nothing(kafka, tmp_pa
         for row in read(windows)
     ]
     assert sorted(found) == sorted((*group, rows, events.totals[group]) for group, rows in events.rows.items())
+    last = {int(message.key()): message.value() for message in consume(kafka, gaps)}
+    counts = {nine: rows for nine, rows in Counter(n // 9 for n in events.on_time).items() if rows < 9}
+    assert {nine: json.loads(row)["rows"] for nine, row in last.items() if row} == counts and None in last.values()
     # The kills did interrupt work, and the same check fails on the sink that has no transactions.
     assert caught_writing >= KILLS // 4
     repeated = sorted(row["n"] for row in read(loose))

@@ -97,6 +97,23 @@ def test_framed_json_is_written_and_sampled(kafka, url, client):
         bounded(kafka, topic)
 
 
+def test_framed_keys_are_read_by_confluents_deserializer_and_fill_in_tombstones(kafka, url, client):
+    from confluent_kafka.schema_registry.avro import AvroDeserializer
+    from confluent_kafka.serialization import MessageField, SerializationContext
+
+    topic, how = kafka.create_topic(), {"format": "avro", "registry": url, "key": ["a", "b"], "key_format": "avro"}
+    changes = pa.record_batch({"a": [1, 2], "b": ["x", None], "n": [5, 6], "_op": ["insert", "retract"]})
+    write(KafkaSink(topic, servers=kafka.servers, mode="upsert", **how), changes)
+    deserialize, of_key = AvroDeserializer(client), SerializationContext(topic, MessageField.KEY)
+    found = [(deserialize(m.key(), of_key), deserialize(m.value(), context(topic))) for m in consume(kafka, topic)]
+    assert found == [({"a": 1, "b": "x"}, {"a": 1, "b": "x", "n": 5}), ({"a": 2, "b": None}, None)]
+    assert f"{topic}-key" in client.get_subjects()
+    assert read_all(bounded(kafka, topic, metadata=["tombstone"], **how)).rows == [
+        {"a": 1, "b": "x", "n": 5, "tombstone": False},
+        {"a": 2, "b": None, "n": None, "tombstone": True},
+    ]
+
+
 def test_a_spout_with_no_schema_samples_every_partition(kafka):
     topic = kafka.create_topic(partitions=3)
     with pytest.raises(sg.ConnectorError, match="no message to infer columns from"):

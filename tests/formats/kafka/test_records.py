@@ -27,6 +27,7 @@ from tests.formats.kafka.batches import (
     read,
     read_by_aiokafka,
     sized,
+    util,
     varint,
 )
 
@@ -175,3 +176,22 @@ def test_random_damage_never_points_outside_the_data(codec):
             assert found.starts.min() >= 0 and (found.starts + found.lengths).max() <= found.size
             refused -= 1
     assert refused > 300
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_random_damage_to_a_header_is_refused_or_reads_the_same_records(codec):
+    """The checksum is made right again, so that the damage reaches the parser."""
+    rng, values = random.Random(6), [b"a", None, b"ccc" * 40]
+    first, second = (batch([Message(base + n, value) for n, value in enumerate(values)], codec) for base in (0, 3))
+    refused = 400
+    for _ in range(400):
+        damaged = bytearray(first)
+        for _ in range(rng.randint(1, 3)):
+            damaged[rng.randrange(61)] = rng.choice([0, 1, 2, 0x7F, 0x80, 0xFF, rng.randrange(256)])
+        struct.pack_into(">I", damaged, 17, util.calc_crc32c(bytes(damaged[21:])))
+        with contextlib.suppress(BatchError):
+            found = read(bytes(damaged) + second, aborted=[(-1, 0)])
+            assert [message.value for message in found] in ([], values, values * 2)
+            assert [message.offset for message in found] == sorted({message.offset for message in found})
+            refused -= 1
+    assert 50 < refused < 350
