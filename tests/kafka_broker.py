@@ -167,7 +167,7 @@ class KafkaBroker:
 
     def stop(self, *, kill=False):
         """Without `kill`, it first hands its partitions to other brokers."""
-        self._admin = None
+        self._admin = self._first._admin = None  # A client may take this broker for the controller.
         if self._process is not None:
             (self._process.kill if kill else self._process.terminate)()
             self._process.wait()

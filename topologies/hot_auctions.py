@@ -7,6 +7,7 @@ To run it again into the same folder, add --param if_exists=replace.
 """
 
 from pathlib import Path
+from typing import Literal
 
 import pyarrow as pa
 
@@ -19,7 +20,7 @@ BID = pa.schema({"auction": pa.int64(), "price": pa.int64(), "ts": pa.int64()})
 def build(
     source: str,
     servers: str | None = None,
-    stop: str | None = None,
+    stop: Literal["latest"] | None = None,
     out: str = "out",
     follow: bool = False,
     if_exists: str = "fail",

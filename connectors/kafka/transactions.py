@@ -8,6 +8,11 @@ earlier one that is still alive do harm.
 A commit names only an id and an epoch, so repeating it would commit whatever that id has open. But an id is used
 again only after the two transactions that followed it were prepared, and so the first of them committed, and no
 restore goes back past a commit.
+
+A coordinator answers a commit first, and writes its marker to each partition afterwards. Kafka 4.4 takes a partition
+that has no leader just then for a deleted one, and writes it none. Those rows stay open, and the id's next abort would
+discard them. So a commit is done only when it has ended with no change of leader. Otherwise an empty transaction on the
+same partitions is committed too, and its markers close the rows.
 """
 
 import asyncio
@@ -20,7 +25,7 @@ from dataclasses import asdict, dataclass, field
 from streamgpu.connectors.kafka.client import io_thread
 from streamgpu.connectors.kafka.client.cluster import START_SECONDS, TRANSACTION, BrokerCoordinator
 from streamgpu.connectors.kafka.client.connection import BrokerConnection
-from streamgpu.connectors.kafka.client.errors import UNKNOWN_TRANSACTION, ProducerFencedError
+from streamgpu.connectors.kafka.client.errors import UNKNOWN_TRANSACTION, ProducerFencedError, RetriableError, failure
 from streamgpu.connectors.kafka.outgoing import EncodedRows
 from streamgpu.connectors.kafka.producer import Producer, ProducerIdentity
 from streamgpu.core.bolt import Context
@@ -107,7 +112,8 @@ class TransactionManager:
         """The next to be used comes first."""
         self._open: _OpenTransaction | None = None
         self._owed: PreparedTransaction | None = None
-        self._committed: PreparedTransaction | None = None
+        self._epochs: dict[int, int] = {}
+        """The leader epochs as last seen, of the partitions that had leaders. Empty until the ids are claimed."""
         self._replayed: PreparedTransaction | None = None
         self._discarded: PreparedTransaction | None = None
         self._warned = False
@@ -167,11 +173,11 @@ class TransactionManager:
             return
         self._owed = prepared
         try:
-            io_thread.run(self._end(prepared))
+            io_thread.run(self._commit(prepared))
         except ProducerFencedError:
             self._owed = None
             raise
-        self._owed, self._committed = None, prepared
+        self._owed = None
         if not self._identities:
             self._replayed = prepared
 
@@ -181,7 +187,7 @@ class TransactionManager:
             # The cluster makes its log of transactions on first use, which may outlast a short retry_for.
             retry_us = max(self._settings.retry_us, START_SECONDS * SECOND_US)
             self._identities = [io_thread.run(self._claim(name, retry_us)) for name in self._names]
-            self._committed = None
+            self._epochs = io_thread.run(self._leader_epochs(self._names[0], ()))
         elif self._open is not None or self._owed is not None:
             io_thread.run(self._producer.close())
             io_thread.run(self._tidy(abort_owed=True))
@@ -208,23 +214,19 @@ class TransactionManager:
         if abort_owed and self._owed is not None:
             doomed.append((self._identities[-1], min((number for number, _, _ in self._owed.offsets), default=0)))
             self._owed, self._discarded = None, self._owed
-        committed, self._committed, self._open = self._committed, None, None
+        self._open = None
         try:
             async with asyncio.timeout(_TIDY_SECONDS):
                 for identity, partition in doomed:
                     await self._abort(identity, partition)
-                # The broker answers a commit before readers can see it, and a repeat of it only once they can.
-                if committed is not None:
-                    await self._end(committed)
         except ProducerFencedError:
             pass  # It has expired, or a later run has taken over and settled it.
         except (TimeoutError, ConnectorError) as error:
-            if doomed:
-                message = (
-                    'A transaction on Kafka topic "%s" could not be aborted, so readers may wait for the next run or '
-                    "for it to expire: %s"
-                )
-                _log.warning(message, self._settings.topic, str(error) or "no answer came.")
+            message = (
+                'A transaction on Kafka topic "%s" could not be aborted, so readers may wait for the next run or '
+                "for it to expire: %s"
+            )
+            _log.warning(message, self._settings.topic, str(error) or "no answer came.")
         finally:
             self._producer.cluster.connections.release(self)
 
@@ -247,8 +249,37 @@ class TransactionManager:
         who = identity.transactional_id, identity.producer_id, identity.epoch
         await self._ask(who[0], lambda connection: connection.add_to_transaction(*who, sorted(partitions)))
 
-    async def _end(self, prepared: PreparedTransaction) -> None:
-        who = prepared.transactional_id, prepared.producer_id, prepared.epoch
+    async def _commit(self, prepared: PreparedTransaction) -> None:
+        """Return once every partition has its marker. What an earlier run prepared always gets a second one."""
+        who = ProducerIdentity(prepared.producer_id, prepared.epoch, prepared.transactional_id)
+        written = [number for number, _, _ in prepared.offsets if prepared.topic == self._settings.topic]
+        before = self._epochs
+        while True:
+            await self._end(who)
+            await self._end(who)  # A repeat is answered only once the markers are out.
+            after = await self._leader_epochs(who.transactional_id, written)
+            if not (in_doubt := [number for number in written if before.get(number) != after.get(number)]):
+                self._epochs = after if self._identities else {}
+                return
+            await self._add(who, in_doubt)
+            before = after
+
+    async def _leader_epochs(self, name: str, awaited: Collection[int]) -> dict[int, int]:
+        """Return the leader epochs as a coordinator sees them, once the partitions that are `awaited` have leaders."""
+
+        async def ask(connection: BrokerConnection) -> dict[int, int]:
+            found = await connection.metadata(create=False)
+            if found.error:
+                raise failure(found.error, f'describe topic "{self._settings.topic}"')
+            leaderless = {number for number, leader in found.leaders.items() if leader is None}
+            if missing := leaderless.intersection(awaited):
+                raise RetriableError(f"partition {min(missing)} has no leader to mark the commit")
+            return {number: epoch for number, epoch in found.epochs.items() if number not in leaderless}
+
+        return await self._coordinator(name).ask(ask, self._settings.retry_us)
+
+    async def _end(self, identity: ProducerIdentity) -> None:
+        who = identity.transactional_id, identity.producer_id, identity.epoch
         await self._ask(who[0], lambda connection: connection.commit_transaction(*who))
 
     async def _ask(self, name: str, request: Callable[[BrokerConnection], Awaitable[None]]) -> None:

@@ -191,6 +191,8 @@ class TopicMetadata:
     brokers: list[Address]
     leaders: dict[int, Address | None]
     in_sync: dict[int, dict[int, Address]]
+    epochs: dict[int, int]
+    """Each partition's leader epoch, from Kafka 2.8."""
 
 
 class _TopicId:
@@ -276,8 +278,10 @@ class DescribeTopic:
 
 def parse_metadata(reply: Any) -> TopicMetadata:
     brokers = {node: Address(host, port) for node, host, port, *_ in reply.brokers}
+    epochs = {}
     if isinstance(reply, _MetadataReply):
         [(error, _, id, _, partitions, _, _)] = reply.topics
+        epochs = {number: epoch for _, number, _, epoch, *_ in partitions}
         partitions = [(code, number, leader, *nodes) for code, number, leader, _, *nodes in partitions]
     else:
         id, [(error, _, _, partitions)] = _NO_ID, reply.topics
@@ -286,4 +290,4 @@ def parse_metadata(reply: Any) -> TopicMetadata:
     in_sync = {
         number: {node: brokers[node] for node in nodes if node in brokers} for _, number, _, _, nodes, *_ in partitions
     }
-    return TopicMetadata(error, topic_id, list(brokers.values()), leaders, in_sync)
+    return TopicMetadata(error, topic_id, list(brokers.values()), leaders, in_sync, epochs)
