@@ -147,7 +147,8 @@ def _right_answer(folder: Path) -> Answer:
             event = {"before": row, "after": row, "source": "STRUCT(lsn BIGINT)"}
             connection.execute(
                 f"""CREATE VIEW {name} AS SELECT last.* FROM (
-                    SELECT arg_max_null(after, source.lsn) AS last FROM read_ndjson('{folder}/{name}.jsonl', columns = {event})
+                    SELECT arg_max_null(after, source.lsn) AS last
+                    FROM read_ndjson('{folder}/{name}.jsonl', columns = {event})
                     GROUP BY coalesce(after.id, before.id)) WHERE last IS NOT NULL"""
             )
         query = """SELECT tier, count(*) AS orders, sum(amount) AS revenue
