@@ -22,7 +22,7 @@ from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.formats.avro.read import decode_avro
 from streamgpu.formats.avro.resolution import Reader, check_shares_field
 from streamgpu.formats.avro.schema import Type
-from streamgpu.formats.avro.table import AvroSlot, AvroTable, StoredForm
+from streamgpu.formats.avro.table import AvroSlot, AvroTable, ValueForm
 from streamgpu.formats.fit import fit
 from streamgpu.formats.json.decoder import PADDING
 from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, Values, screen
@@ -63,7 +63,7 @@ class AvroDecoder(MessageDecoder):
         rejects, root = screen(messages), self._table.root
         filled = _Filled(self._table, messages, rejects, stream)
         if root.nullable:  # A message that is null as a whole has no row, as a tombstone has none.
-            flags = filled.buffers[root.outputs[StoredForm(root.type)]][1] if root.outputs else None
+            flags = filled.buffers[root.outputs[ValueForm(root.type)]][1] if root.outputs else None
             present = np.zeros(len(messages)) if flags is None else stream.download_array(flags, np.uint8)
             rejects.skip(np.flatnonzero(present == 0))
         return Values.of({name: filled.column(slot) for name, slot in root.fields.items()}, rejects, stream)
@@ -111,17 +111,17 @@ class _Filled:
     def column(self, slot: AvroSlot) -> Column:
         if not slot.outputs:
             return ArrowColumn(pa.nulls(self._rows[slot.level], slot.type))
-        if list(slot.outputs) != [StoredForm(slot.type)]:
+        if list(slot.outputs) != [ValueForm(slot.type)]:
             return ArrowColumn(self._converted(slot))
-        values, flags = self.buffers[slot.outputs[StoredForm(slot.type)]]
+        values, flags = self.buffers[slot.outputs[ValueForm(slot.type)]]
         valid = flags if slot.nullable else None
         if pa.types.is_struct(slot.type):
             return StructColumn(slot.type, {name: self.column(field) for name, field in slot.fields.items()}, valid)
         if slot.elements is not None:
             return ListColumn(slot.type, values, self.column(slot.elements), valid)
-        return self._words(StoredForm(slot.type), values, valid)
+        return self._words(ValueForm(slot.type), values, valid)
 
-    def _words(self, form: StoredForm, values: Buffer, valid: Buffer | None) -> Column:
+    def _words(self, form: ValueForm, values: Buffer, valid: Buffer | None) -> Column:
         if is_wide(form.type):
             return WideColumn(form.type, values, valid)
         return WordColumn(form.type, values, valid, self._owners * (form.words - 1))

@@ -42,7 +42,7 @@ _FAULTS = {
 
 
 @dataclass(frozen=True)
-class StoredForm:
+class ValueForm:
     """The form in which the kernel stores a value. The host converts any form that is not its column's type."""
 
     type: pa.DataType
@@ -69,7 +69,7 @@ class AvroSlot:
     level: int
     fields: dict[str, "AvroSlot"] = field(default_factory=dict)
     elements: "AvroSlot | None" = None
-    outputs: dict[StoredForm, int] = field(default_factory=dict)
+    outputs: dict[ValueForm, int] = field(default_factory=dict)
     """A union's branches may fill one slot in several forms."""
     nullable: bool = False
 
@@ -133,7 +133,7 @@ class AvroTable:
             slot.elements = self._slot(type.field(0).type, declared.field(0).type, path + "[]", self.levels)
         return slot
 
-    def _output(self, slot: AvroSlot, form: StoredForm, nullable: bool) -> tuple[int, int, int]:
+    def _output(self, slot: AvroSlot, form: ValueForm, nullable: bool) -> tuple[int, int, int]:
         """Return the output for a slot's values of one form, the words in each, and its level."""
         slot.nullable |= nullable
         if form not in slot.outputs:
@@ -234,7 +234,7 @@ class AvroTable:
         return self._struct(slot, self._record(type, read_as, slot, after, nullable), nullable)
 
     def _struct(self, slot: AvroSlot, after: int, nullable: bool) -> int:
-        return self._step(read.STRUCT, after, slot.path, self._output(slot, StoredForm(slot.type), nullable))
+        return self._step(read.STRUCT, after, slot.path, self._output(slot, ValueForm(slot.type), nullable))
 
     def _matched(self, type: Type, reader: Type | None, slot: AvroSlot) -> dict[str, str]:
         return match_fields(type, reader, slot.declared.names, self._authority is not Authority.HINT)
@@ -296,7 +296,7 @@ class AvroTable:
         """Return the first step for a value whose slot is no struct."""
         path = slot.path
         if slot.elements is not None and type.kind == ("map" if types.is_map(slot.type) else "array"):
-            output, level = self._output(slot, StoredForm(slot.type), nullable), slot.elements.level
+            output, level = self._output(slot, ValueForm(slot.type), nullable), slot.elements.level
             size = slot.type.list_size if types.is_fixed_size_list(slot.type) else None
             low, high = (0, INT_MAX) if size is None else (size, size)
             label = mismatch(path, "an array of another length", slot.type)
@@ -322,32 +322,32 @@ class AvroTable:
         self._words[block + read.DETAIL] = self._words[item_end + read.DETAIL] = item
         return block
 
-    def _form(self, type: Type, reader: Type | None, column: pa.DataType) -> StoredForm | None:
+    def _form(self, type: Type, reader: Type | None, column: pa.DataType) -> ValueForm | None:
         """Return None if the column can hold no value of the type."""
         if (source := type.arrow) is None:
             return None
         if type.precision and kind_of(column) is Kind.STRING:
             is_text = column in (pa.string(), pa.large_string())
-            return StoredForm(pa.binary(), source.scale if is_text else None)
+            return ValueForm(pa.binary(), source.scale if is_text else None)
         if not fits(source, column):
             return None
         if type.precision:
             in_kernel = types.is_decimal(column) and column.precision <= WIDE_DIGITS
             in_kernel = in_kernel and 0 <= column.scale - source.scale <= WORD_DIGITS
-            return StoredForm(column) if in_kernel else StoredForm(pa.binary(), source.scale)
+            return ValueForm(column) if in_kernel else ValueForm(pa.binary(), source.scale)
         promoted = reader is not None and reader.kind in ("float", "double") and types.is_integer(source)
-        return StoredForm(column) if _factor(source, column) else StoredForm(source, rounds=promoted)
+        return ValueForm(column) if _factor(source, column) else ValueForm(source, rounds=promoted)
 
     def _leaf(
         self,
         type: Type,
         reader: Type | None,
-        stored: tuple[StoredForm, tuple[int, int, int]] | None,
+        stored: tuple[ValueForm, tuple[int, int, int]] | None,
         path: str,
         after: int,
     ) -> int:
         assert type.arrow is not None
-        form, output = stored or (StoredForm(type.arrow), None)
+        form, output = stored or (ValueForm(type.arrow), None)
         if type.kind in ("int", "long"):
             factor, (low, high), (least, most) = _factor(type.arrow, form.type), _range(type.arrow), _range(form.type)
             low, high = max(low, -(-least // factor)), min(high, most // factor)

@@ -50,9 +50,9 @@ class ProtobufDecoder(MessageDecoder):
         by_reader = pa.struct(field for field in wanted if sources.get(field.name, written) is not written)
         by_writer = pa.struct(field for field in wanted if sources.get(field.name) is written)
         check_alike(written, read, by_reader)
-        self._parsers = [_Parser(theirs, by_reader)] if theirs and by_reader.num_fields else []
+        self._parsers = [_MessageParser(theirs, by_reader)] if theirs and by_reader.num_fields else []
         if by_writer.num_fields or not self._parsers:
-            self._parsers.append(_Parser(ours, by_writer))
+            self._parsers.append(_MessageParser(ours, by_writer))
 
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
         """A message of no bytes is one whose fields all have their defaults."""
@@ -66,7 +66,7 @@ class ProtobufDecoder(MessageDecoder):
         return Values.of(columns, rejects, stream)
 
 
-class _Parser:
+class _MessageParser:
     """Parses messages as one class, and takes some of its fields."""
 
     def __init__(self, cls: Any, wanted: pa.StructType) -> None:
