@@ -20,8 +20,6 @@ from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, copy_byte
 
 BLOCK_BYTES = 256 << 10
 _BYTES_PER_MESSAGE = 32
-_TRICKLE_BYTES = 4 << 10
-"""A read that gives less has caught up with the server, which sends each message by itself."""
 _FULL, _DRAINED, _ENDED, _FAILED = range(4)
 
 
@@ -35,7 +33,7 @@ def receive_copy_data(
     connection: int, get: int, consume: int, free: int, data: Bytes, room: int, bounds: Longs, most: int, result: Longs
 ) -> None:
     """`result` is the address and length of a message that did not fit, how many did, and why it stopped."""
-    count, size, size_at_read, stop = 0, 0, -_TRICKLE_BYTES, _FULL
+    count, size, size_at_read, stop = 0, 0, -1, _FULL
     while count < most and stop == _FULL:
         length = call_native(get, connection, address_of(result), 1)
         if length > room - size:
@@ -48,7 +46,7 @@ def receive_copy_data(
             bounds[count] = size
         elif length < 0:
             stop = _ENDED if length == -1 else _FAILED
-        elif size - size_at_read < _TRICKLE_BYTES:
+        elif size == size_at_read:  # Even a short read may leave more behind, since TLS gives one record a read.
             stop = _DRAINED
         else:
             size_at_read, stop = size, _FULL if call_native(consume, connection, 0, 0) != 0 else _FAILED
@@ -93,7 +91,7 @@ class CopyReader:
         if stop == _FAILED:
             raise OperationalError(self._connection.error_message.decode(errors="replace"))
         bounds = self._bounds[: count + 1].copy()
-        data = self._data[: bounds[-1]].to_pybytes()
+        data = HOST.download(self._data)[: bounds[-1]].to_pybytes()
         if length:
             data, bounds = data + ctypes.string_at(address, length), np.append(bounds, bounds[-1] + length)
             _libpq().PQfreemem(ctypes.c_void_p(address))

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from streamgpu.connectors.postgres.catalog import NEW_SNAPSHOT, SourceTable
@@ -22,7 +22,7 @@ from streamgpu.formats.pgoutput.log import EPOCH_US, CopyMessages
 from streamgpu.formats.pgoutput.values import TEXT_SETTINGS
 
 _STATUS_SECONDS, _CHECK_SECONDS, _WAKE_SECONDS, _GOODBYE_SECONDS, _SLOW_SECONDS = 0.25, 10.0, 0.05, 1.0, 10.0
-_TRICKLE_SECONDS = 0.005
+_TRICKLE_BYTES, _TRICKLE_SECONDS = 64 << 10, 0.005
 """The server sends each message by itself. Waiting for a few more costs far less than a system call for each."""
 _EVENT_BYTES = 512
 """About what an event weighs in the queue, beside its data."""
@@ -61,7 +61,7 @@ _log = logging.getLogger("streamgpu")
 class Subscription:
     """What a session reads, and through what."""
 
-    options: dict[str, str]
+    options: dict[str, str] = field(repr=False)
     table: SourceTable
     slot: str | None
     """None for a temporary slot, which ends with its session."""
@@ -295,15 +295,15 @@ class ReplicationSession:
             if is_last:
                 break
             if is_drained:
-                self._wait(after_messages=bool(messages))
+                self._wait(is_trickling=0 < messages.nbytes < _TRICKLE_BYTES)
         self._is_streaming = False
         self._result()
 
-    def _wait(self, after_messages: bool = False) -> None:
+    def _wait(self, is_trickling: bool = False) -> None:
         """Wait a moment for the server."""
         if self._is_closed:
             raise _ClosedError
-        if after_messages:
+        if is_trickling:
             time.sleep(_TRICKLE_SECONDS)
             return
         with selectors.DefaultSelector() as selector:

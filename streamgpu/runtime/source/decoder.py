@@ -109,7 +109,7 @@ class ChunkDecoder:
         stream, values = self._stream, self._stream.download_array(times.times)[: batch.rows]
         missing = values == MISSING
         ops = Batch(batch.rows, {OP: batch.columns[OP]}, stream.upload(missing.view(np.uint8))).to_arrow(stream)[OP]
-        removals = missing.copy()
+        removals: NDArray[np.bool_] = missing.copy()
         removals[missing] = np.asarray(pc.is_in(ops.cast(pa.string()), pa.array(self._removing_ops)))
         times.times = stream.upload(np.where(removals, DROPPED, values))
         times.untimed -= int(np.count_nonzero(removals))

@@ -31,7 +31,7 @@ poll, commit, parts = CdcPartition.poll, PostgresSink.commit, []
 def told_poll(self, max_bytes):
     if len(parts) == 8 and sys.argv[2] == "snapshot":
         return None
-    chunk = poll(self, 8000)
+    chunk = poll(self, 8000 if self._snapshot else max_bytes)
     if chunk is not None and self._snapshot and self._table.name[1] == "orders":
         parts.append(os.write(1, b"s"))
     return chunk
