@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import WORD_BYTES
-from streamgpu.core.errors import DataError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MIN, Longs, atomic_add, atomic_load, atomic_swap_if, thread_count, thread_index
 from streamgpu.operators.buffering.columns import BufferedColumns
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.lists import ChangingLists
+from streamgpu.state.rows.weights import unknown_retraction
 from streamgpu.state.words import Words, allocated, picked, where
 
 # The words of state that each distinct row has. Only a side that counts its rows' matches has the last.
@@ -132,11 +132,7 @@ class ChangingRows:
         for settles in 0, 1:
             stream.launch(change_copies, count, settles, count, *given, net.buffer, presence.buffer, overdrawn)
         if stream.read(overdrawn)[0]:
-            raise DataError(
-                f'bolt "{self._bolt}" got a retraction of a row that it does not have. A retraction must repeat every '
-                "column of its row, so a function before the join must give the same result each time. And a join "
-                "that is added to a running job must start from the same point as the steps before it."
-            )
+            raise unknown_retraction(self._bolt)
         changes = RowChanges(changes.rows, changes.keys, net)
         # Rows are listed before others are taken off, so that an update does not empty its key.
         filled = self.lists.add(*self._entries(changes, where(presence, stream, 1)))

@@ -20,7 +20,7 @@ from streamgpu.operators.spec import InputSpec, OperatorContext, Use
 from streamgpu.state.rows.keys import KeyIndex, by_position
 from streamgpu.state.rows.spans import Spans
 from streamgpu.state.rows.trees import Leaders, OrderedRows, change_trees, list_leaders
-from streamgpu.state.rows.weights import consolidate, net_weights, weights_of
+from streamgpu.state.rows.weights import consolidate, net_weights, unknown_retraction, weights_of
 from streamgpu.state.words import Words, allocated, joined, numbered, picked, put, scale_words, scaled, where, words_of
 
 _COPIES = "row copies"
@@ -95,7 +95,7 @@ class _UpdatingTop(BufferingOperator):
     def __init__(self, spec: UpdatingTop, use: Use, stream: DeviceStream) -> None:
         super().__init__(spec, use, stream)
         self._spec, self._schema, self._emits_time = spec, spec.kept_schema(use), use.time and spec.source.timed
-        (self._buffered,) = spec.buffered(use)
+        self._bolt, (self._buffered,) = use.bolt, spec.buffered(use)
         by = [(typed.identity, not reverse) for typed, reverse in zip(spec.by, spec.reverse, strict=True)]
         ranking = [(LAST, False)] * bool(spec.window) + by
         self._tied = len(ranking) * spec.ties
@@ -139,6 +139,7 @@ class _UpdatingTop(BufferingOperator):
         if window is None or not windowing.overlaps(window):
             yield batch if window is None else windowing.in_windows(batch, window, stream)
             return
+        batch = consolidate(batch, stream)  # It is cut into pieces, so no retraction may be left ahead of its own row.
         ranges, counts = windowing.in_windows(batch, window, stream), allocated(batch.rows, stream)
         firsts, lasts = words_of(ranges, FIRST, stream), words_of(ranges, LAST, stream)
         stream.launch(
@@ -152,7 +153,8 @@ class _UpdatingTop(BufferingOperator):
         stream, key_ids = self._stream, self._rows.key_ids(self._buffered.keys_of(batch))
         probes = self._distinct(key_ids, batch)
         before = self._leaders(*probes)
-        self._rows.change(key_ids, batch, weights_of(batch, stream))
+        if not self._rows.change(key_ids, batch, weights_of(batch, stream)):
+            raise unknown_retraction(self._bolt)
         after = self._leaders(*probes)
         weights = joined([scaled(before.weights, stream, times=-1), after.weights], stream)
         ids, ranks = joined([before.ids, after.ids], stream), joined([before.ranks, after.ranks], stream)

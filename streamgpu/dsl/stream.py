@@ -39,7 +39,7 @@ from streamgpu.operators.python.window_bolt import WindowBolt
 from streamgpu.operators.spec import OperatorSpec, StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import END, START, Window
-from streamgpu.planner.changelog import give_key, keeps_keys_in_order
+from streamgpu.planner.changelog import give_key, keeps_keys_in_order, known_key
 from streamgpu.planner.event_time import require_time
 from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Port, schema_of, with_op, with_reason
 from streamgpu.planner.logical import ApplyChanges, Operate, Process, Read, Select, Transform, Union, Where, Write
@@ -404,7 +404,7 @@ class Stream:
         self,
         subset: Columns | None = None,
         *,
-        keep: Literal["first", "last"] = "first",
+        keep: Literal["first", "last", "any"] = "first",
         within: Duration | None = None,
         unbounded: bool = False,
         parallelism: int | None = None,
@@ -413,13 +413,13 @@ class Stream:
         """Drop a row if one with the same `subset` (by default, all columns) was kept less than `within` before it.
 
         With no `within` each key is kept once, which on an unbounded stream needs `unbounded=True`.
-        `keep="last"` gives each key's latest row so far, as an updating stream.
+        `keep="last"` gives each key's latest row so far, as an updating stream. "any" is the same as "first".
         """
         typed = Scope.of("unique()", self._port).keys(
             "subset", self._port.row_schema.names if subset is None else subset
         )
         checks.column_names((key.name for key in typed), "unique()")
-        keep_last = check_choice("keep", keep, ("first", "last")) == "last"
+        keep_last = check_choice("keep", keep, ("first", "last", "any")) == "last"
         bolt, within_us = self._bolt("unique", parallelism, device), checks.optional_duration(within, "within")
         return self._at(sequences.unique(bolt, {key.name: key for key in typed}, keep_last, within_us, unbounded))
 
@@ -504,7 +504,7 @@ class Stream:
         try:
             sink.check(self.schema)
             key = give_key(sink, port) if upserts else ()
-            if upserts and not keeps_keys_in_order(port):
+            if upserts and not (keeps_keys_in_order(port) and {*(known_key(port) or ())} <= {*key}):
                 port = sequences.one_row_per_key(BoltBuilder(self._graph, port, f"{name}-by-key"), key)
             grouping, why_one_task = sink_grouping(sink, port)
         except TopologyError as error:

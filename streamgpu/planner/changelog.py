@@ -48,7 +48,7 @@ def derive_update_key(node: Node) -> tuple[str, ...] | None:
             return join_key.columns if join_key else tuple(name for name in names if name != OP)
         case Operate(spec):
             return spec.update_key
-        case Union() if any(edge.source.is_updating for edge in node.inputs):
+        case Union() if _merges(node) and any(edge.source.is_updating for edge in node.inputs):
             return tuple(name for name in names if name != OP)
     keys_in = [key for edge in node.inputs if (key := edge.source.update_key) is not None]
     if node.is_stateful or not keys_in or OP not in names:
@@ -64,13 +64,19 @@ def _joins_changes(node: Node) -> bool:
     return isinstance(node.step, UpdatingJoin) or node.inputs[0].source.is_updating
 
 
+def _merges(node: Node) -> bool:
+    """A union of one stream only starts a stage, and passes its rows on in order."""
+    return isinstance(node.step, Union) and len(node.inputs) > 1
+
+
 def check_changelogs(node: Node) -> None:
     """Refuse a node that would count a retraction as one more row."""
     for edge in node.inputs:
         if edge.source.changelog == "updating" and (problem := _problem_with_updates(node, edge)):
+            final = "\nFor final results alone, use a window with no emit= or allowed_lateness=."
             raise mistake(
                 f'{edge.source} is an updating stream, whose "{OP}" column inserts and retracts rows, and {node} '
-                f"{problem}.\nFor final results alone, use a window with no emit=."
+                f"{problem}.{'' if _follows_a_table(edge.source.node) else final}"
             )
     for edge in node.inputs:
         if _ignores_op(node) and edge.source.changelog == "undeclared":
@@ -100,6 +106,8 @@ def _problem_with_updates(node: Node, edge: Edge) -> str | None:
             return None
         case LookupJoin() | UpdatingJoin():
             return None
+        case Operate(Score()):
+            return "may score a retraction differently from its row, in another batch. Score rows before they update"
         case Operate(spec) | Transform(spec) if spec.accepts_updates:
             return None
     return "would take each retraction for one more row"
@@ -124,7 +132,7 @@ def known_key(port: Port) -> tuple[str, ...] | None:
         source, key, _ = trace_key(port)
     except TopologyError:
         return None
-    return None if _doubt_of_key(source) else tuple(min(part) for part in key)
+    return None if _doubt_of_key(source) else tuple(START if START in part else min(part) for part in key)
 
 
 def may_cancel(port: Port) -> bool:
@@ -141,13 +149,35 @@ def may_cancel(port: Port) -> bool:
 def keeps_keys_in_order(port: Port) -> bool:
     """Whether a key's old row is always retracted before its new row is inserted.
 
-    That is not so after a union, or after most joins. An order that moves to another customer is retracted by one
-    task of the join, and inserted by another. After `explode`, an element may move to another row in the same way.
+    That is not so where rows are shared out by other columns than the key. An order that moves to another customer is
+    retracted by one task of a join, and inserted by another. It may move between the inputs of a union, the groups of
+    a top-N or the lists of an `explode` in the same way. A user's code passes on whatever order it is given.
     """
-    step = trace_key(port)[0].step
-    return (
-        bool(step.key and step.key.in_order) if isinstance(step, EquiJoin) else not isinstance(step, Union | Transform)
-    )
+    source = _key_source(port)[0]
+    match source.step:
+        case EquiJoin(key=key):
+            return bool(key and key.in_order)
+        case Union() | Transform():
+            return False
+        case ApplyChanges(key=columns):
+            return bool(columns)
+        case TopN() as top:
+            return _has_distinct_ranks(top) or not source.inputs[0].source.is_updating
+        case Process() | BatchFunction():
+            edges = [edge for edge in source.inputs if edge.source.is_updating]
+            return not _follows_a_table(source) and all(_passes_in_order(edge, source) for edge in edges)
+    return True
+
+
+def _passes_in_order(edge: Edge, reader: Node) -> bool:
+    shared_by = edge.grouping.keys if edge.grouping and (reader.parallelism or 1) > 1 else ()
+    return keeps_keys_in_order(edge.source) and {path[0] for path in shared_by} <= {*(known_key(edge.source) or ())}
+
+
+def _follows_a_table(node: Node) -> bool:
+    """Whether its changes come from those of a table, whose rows a sink may tell apart by any column."""
+    sources = (edge.source.node for edge in node.inputs if edge.source.is_updating)
+    return isinstance(node.step, ApplyChanges) or any(map(_follows_a_table, sources))
 
 
 def give_key(sink: Sink, port: Port) -> Sequence[str]:
@@ -166,12 +196,7 @@ def trace_key(port: Port) -> tuple[Node, list[set[str]], dict[Node, set[str]]]:
 
     Return that bolt; for each part of the key, the columns of `port` that hold it; and the key's columns at each step.
     """
-    source, steps = port.node, list[Node]()
-    while not (source.is_stateful or isinstance(source.step, Process | Union)) and getattr(
-        source.step, "one_to_one", True
-    ):
-        steps.insert(0, source)
-        source = source.inputs[0].source.node
+    source, steps = _key_source(port)
     key, on_the_way = _key_parts(source), {}
     for node in steps:
         copied = _copied_columns(node)
@@ -185,15 +210,36 @@ def trace_key(port: Port) -> tuple[Node, list[set[str]], dict[Node, set[str]]]:
     return source, key, on_the_way
 
 
+def _key_source(port: Port) -> tuple[Node, list[Node]]:
+    """Return the last bolt that may add rows of its own, and the steps from there to `port`."""
+    source, steps = port.node, list[Node]()
+    while not (source.is_stateful or isinstance(source.step, Process) or _merges(source)):
+        if not getattr(source.step, "one_to_one", True):
+            break
+        steps.insert(0, source)
+        source = source.inputs[0].source.node
+    return source, steps
+
+
 def _key_parts(source: Node) -> list[set[str]]:
     key = source.update_key or ()
     if isinstance(source.step, Process | BatchFunction):
         key = key if any(edge.source.update_key == key for edge in source.inputs) else ()
     elif _doubt_of_key(source):
         key = ()
-    if key[:2] == (START, END):  # Either bound tells a window from the others.
+    if key[:2] == (START, END) and _has_one_window(source):  # Either bound tells a window from the others.
         return [{START, END}, *({column} for column in key[2:])]
     return [{column} for column in key]
+
+
+def _has_one_window(source: Node) -> bool:
+    """Bounds that a step only has as keys may be those of windows of several sizes."""
+    match source.step:
+        case Aggregate(trigger):
+            return trigger.window is not None
+        case TopN(adds_bounds=adds_bounds) | UpdatingJoin(adds_bounds=adds_bounds):
+            return adds_bounds
+    return not source.is_stateful
 
 
 def _doubt_of_key(source: Node) -> str | None:

@@ -1,6 +1,7 @@
 """Random queries over random changes. STREAMGPU_SEEDS says how many, for a longer search.
 
-Every step takes and gives rows of (k, v, t, m), so any may follow any other, and all share their kernels.
+Every step takes and gives rows of (k, v, t, m), so any may follow any other, and all share their kernels. In SQL a row
+also has its event time, as the microseconds `s`.
 """
 
 import os
@@ -16,82 +17,128 @@ from tests.changes.tables import FEEDS, TIMED_FEEDS, check
 
 k, v, t, m = map(sg.col, "kvtm")
 MONEY = pa.decimal128(38, 2)
+NO_TIME = "NULL::BIGINT s"
+WORDS = pa.table({"k": [0, 1, 1, 3, None], "word": ["x", "y", "z", None, "w"]})
 
 
 @dataclass(frozen=True)
 class Query:
     build: Callable
     sql: str
+    timed: bool
 
     def then(self, step, sql):
         """`sql` reads this query as `{}`."""
-        return Query(lambda tables: step(self.build(tables)).select(*"kvtm"), sql.format(f"({self.sql})"))
+        timed = self.timed and NO_TIME not in sql
+        return Query(lambda tables: step(self.build(tables)).select(*"kvtm"), sql.format(f"({self.sql})"), timed)
 
 
-ORDERS = Query(
-    lambda tables: tables.orders.select(k="customer", v="amount", t="note", m=sg.col("price").cast(MONEY)),
-    "SELECT customer k, amount v, note t, price::DECIMAL(38, 2) m FROM orders",
-)
-CUSTOMERS = Query(
-    lambda tables: tables.customers.select(k="id", v="credit", t="tier", m=sg.col("credit").cast(MONEY)),
-    "SELECT id k, credit v, tier t, credit::DECIMAL(38, 2) m FROM customers",
-)
-WINDOWS = Query(
-    lambda tables: (
-        ORDERS.build(tables)
-        .key_by("k")
-        .window(sg.hopping("30s", every="15s"))
-        .aggregate(v=v.max(), t=t.min(), m=m.sum())
-        .select(*"kvtm")
-    ),
-    "SELECT customer k, max(amount) v, min(note) t, sum(price) m FROM orders, (VALUES (0), (1)) back(n) "
-    "GROUP BY customer, epoch_ms(ts) // 15000 - n",
-)
+def table(name, feed):
+    key, value, text, money = ("customer amount note price" if name == "orders" else "id credit tier credit").split()
+    time = NO_TIME if feed == "upserts" else "epoch_us(ts) s"
+    return Query(
+        lambda tables: getattr(tables, name).select(k=key, v=value, t=text, m=sg.col(money).cast(MONEY)),
+        f"SELECT {key} k, {value} v, {text} t, {money}::DECIMAL(38, 2) m, {time} FROM {name}",
+        feed != "upserts",
+    )
+
+
+class Passing(sg.Bolt):
+    accepts_updates = True
+
+    def process(self, batch, out):
+        out.emit(batch)
+
 
 STEPS = [
     (lambda s: s.filter(v > 1), "FROM {} WHERE v > 1"),
-    (lambda s: s.select("t", "m", k="v", v="k"), "SELECT v k, k v, t, m FROM {}"),
-    (lambda s: s.unique(), "SELECT DISTINCT * FROM {}"),
+    (lambda s: s.select("t", "m", k="v", v="k"), "SELECT v k, k v, t, m, s FROM {}"),
+    (lambda s: s.unique(), "SELECT k, v, t, m, min(s) s FROM {} GROUP BY ALL"),
+    (lambda s: s.unique(keep="last"), "SELECT k, v, t, m, max(s) s FROM {} GROUP BY ALL"),
     (
         lambda s: s.key_by("k").aggregate(v=v.sum(), t=t.max(), m=m.sum()),
-        "SELECT k, sum(v)::BIGINT v, max(t) t, sum(m) m FROM {} GROUP BY k",
+        f"SELECT k, sum(v)::BIGINT v, max(t) t, sum(m) m, {NO_TIME} FROM {{}} GROUP BY k",
     ),
     (
         lambda s: s.key_by("t").aggregate(k=k.n_unique(), v=sg.count(), m=m.min()),
-        "SELECT count(DISTINCT k) k, count(*) v, t, min(m) m FROM {} GROUP BY t",
+        f"SELECT count(DISTINCT k) k, count(*) v, t, min(m) m, {NO_TIME} FROM {{}} GROUP BY t",
     ),
     (
         lambda s: s.key_by("k").top_k(2, by=["v", "t", "m"]),
-        "FROM {} QUALIFY row_number() OVER (PARTITION BY k ORDER BY v DESC, t DESC, m DESC) <= 2",
+        "FROM {} QUALIFY row_number() OVER (PARTITION BY k ORDER BY v DESC, t DESC, m DESC, s) <= 2",
     ),
     (lambda s: s.top_k(6, by="v", ties=True), "FROM {} QUALIFY rank() OVER (ORDER BY v DESC) <= 6"),
+    (
+        lambda s: s.key_by("t").top_k(3, by="v", ties=True, rank="r").with_columns(k="r"),
+        "FROM (SELECT rank() OVER (PARTITION BY t ORDER BY v DESC) k, v, t, m, s FROM {}) WHERE k <= 3",
+    ),
+    (lambda s: s.map_batches(lambda batch: batch), "FROM {}"),
+    (
+        lambda s: s._topology.bolt(f"own-{len(s._graph.nodes)}", Passing(), s.fields_grouping("k"), parallelism=2),
+        f"SELECT k, v, t, m, {NO_TIME} FROM {{}}",
+    ),
+    (
+        lambda s: s.with_columns(t=t.str.split(",")).explode("t"),
+        "SELECT k, v, unnest(coalesce(string_split(t, ','), [NULL])) t, m, s FROM {}",
+    ),
+    (
+        lambda s: s.join(WORDS, "k", "left").with_columns(t="word"),
+        "SELECT k, v, word t, m, s FROM {} LEFT JOIN (VALUES (0, 'x'), (1, 'y'), (1, 'z')) words(k, word) USING (k)",
+    ),
+]
+TIMED_STEPS = [
+    (
+        lambda s: s.key_by("k").window(sg.hopping("30s", every="15s")).aggregate(v=v.max(), t=t.min(), m=m.sum()),
+        "SELECT k, max(v) v, min(t) t, sum(m) m, (s // 15000000 - n + 2) * 15000000 - 1 s "
+        "FROM {}, (VALUES (0), (1)) back(n) GROUP BY ALL",
+    ),
+    (
+        lambda s: s.window(sg.hopping("30s", every="15s")).top_k(2, by="v", ties=True),
+        "FROM (SELECT k, v, t, m, (s // 15000000 - n + 2) * 15000000 - 1 s FROM {}, (VALUES (0), (1)) back(n)) "
+        "QUALIFY rank() OVER (PARTITION BY s ORDER BY v DESC) <= 2",
+    ),
+]
+BOUNDS = [
+    ({"between": ("-5s", "20s")}, " AND r.s - l.s BETWEEN -5000000 AND 20000000"),
+    ({"window": sg.tumbling("20s")}, " AND l.s // 20000000 = r.s // 20000000"),
 ]
 
 
 def joined(rng, left, right):
     how, is_residual = rng.choice(["inner", "left", "right", "full", "semi", "anti"]), rng.random() < 0.5
+    bound, near = rng.choice(BOUNDS) if left.timed and right.timed and rng.random() < 0.5 else ({}, "")
     filters = how in ("semi", "anti")
 
     def build(tables):
         where = v <= sg.col("v_right") if is_residual else None
-        rows = left.build(tables).join(right.build(tables), on="k", how=how, where=where)
-        return rows if filters else rows.select("k", "v", t="t_right", m="m")
+        rows = left.build(tables).join(right.build(tables), on="k", how=how, where=where, unbounded=True, **bound)
+        return rows.select("k", "v", t="t" if filters else "t_right", m="m")
 
-    columns = "l.*" if filters else f"{'r' if how == 'right' else 'l'}.k, l.v, r.t, l.m"
-    condition = "l.k = r.k" + " AND l.v <= r.v" * is_residual
-    return Query(build, f"SELECT {columns} FROM ({left.sql}) l {how} JOIN ({right.sql}) r ON {condition}")
+    timed = {"inner": left.timed or right.timed, "right": right.timed, "full": left.timed and right.timed}.get(
+        how, left.timed
+    )
+    time = "greatest(l.s, r.s) s" if timed else NO_TIME
+    columns = "l.*" if filters else f"{'r' if how == 'right' else 'l'}.k, l.v, r.t, l.m, {time}"
+    condition = "l.k = r.k" + " AND l.v <= r.v" * is_residual + near
+    return Query(build, f"SELECT {columns} FROM ({left.sql}) l {how} JOIN ({right.sql}) r ON {condition}", timed)
 
 
-def random_query(rng, depth, tables):
+def united(first, second):
+    timed = first.timed and second.timed
+    sql = f"SELECT k, v, t, m, {'s' if timed else NO_TIME} FROM (({first.sql}) UNION ALL ({second.sql}))"
+    return Query(lambda tables: first.build(tables).union(second.build(tables)), sql, timed)
+
+
+def random_query(rng, depth, updating, plain):
+    """The `plain` tables are append-only, and are only ever joined or united to changes."""
     if depth == 0:
-        return rng.choice(tables)
-    first, choice = random_query(rng, depth - 1, tables), rng.random()
-    if choice < 0.5:
-        return first.then(*rng.choice(STEPS))
-    second = random_query(rng, rng.randrange(min(depth, 2)), tables)
-    if choice < 0.85:
-        return joined(rng, first, second)
-    return Query(lambda each: first.build(each).union(second.build(each)), f"({first.sql}) UNION ALL ({second.sql})")
+        return rng.choice(updating)
+    first, choice = random_query(rng, depth - 1, updating, plain), rng.random()
+    if choice < 0.55:
+        return first.then(*rng.choice(STEPS + TIMED_STEPS * 3 * first.timed))
+    second = random_query(rng, rng.randrange(min(depth, 2)), updating, plain)
+    sides = rng.sample([first, rng.choice([second, *plain])], 2)
+    return joined(rng, *sides) if choice < 0.87 else united(*sides)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +147,11 @@ def random_query(rng, depth, tables):
 )
 @pytest.mark.slow
 def test_what_is_left_at_each_checkpoint_is_the_batch_query(seed, device_name, duck):
-    rng, is_timed = random.Random(seed), seed % 2 == 0
-    query = random_query(rng, rng.randint(2, 4), [ORDERS, CUSTOMERS, *[WINDOWS] * is_timed])
-    feeds = {"orders": TIMED_FEEDS if is_timed else FEEDS[:-1], "customers": FEEDS[:-1]}
-    check(query.build, query.sql, seed=seed, device=device_name, duck=duck, feeds=feeds, may_be_empty=seed > 0)
+    rng = random.Random(seed)
+    feeds = {"orders": rng.choice([*TIMED_FEEDS, "upserts"]), "customers": rng.choice(FEEDS)}
+    updating, plain = (
+        [table(*each) for each in feeds.items() if (each[1] == "append") == is_plain] for is_plain in (0, 1)
+    )
+    query = random_query(rng, rng.randint(2, 4), updating, plain)
+    sql, choices = f"SELECT k, v, t, m FROM ({query.sql})", {name: [feed] for name, feed in feeds.items()}
+    check(query.build, sql, seed=seed, device=device_name, duck=duck, feeds=choices, may_be_empty=seed > 0)

@@ -1,5 +1,6 @@
 """Top-N and deduplication of rows that change."""
 
+import itertools
 import random
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pytest
 import streamgpu as sg
 from streamgpu.testing import Harness
 from tests.changes.tables import FEEDS, TIMED_FEEDS, check
-from tests.harness import Pushed, collect, rows
+from tests.harness import Pushed, collect, rows, source
 from tests.operators import suite
 
 TIMED = {"orders": TIMED_FEEDS}
@@ -107,20 +108,17 @@ def test_windows_of_early_results_are_freed_as_they_close():
     assert suite.stored_rows(harness) == 1
 
 
-def test_an_upsert_sink_after_a_union_gets_each_keys_changes_in_order():
-    class Upserts(sg.connectors.MemorySink):
-        changelog_mode = "upsert"
+def test_a_retraction_of_an_unknown_row_is_an_error():
+    calls = itertools.count()
+    topology = sg.Topology("test")
+    table = topology.spout("in", Pushed({"id": pa.int64(), "v": pa.int64()})).as_changelog("id")
+    unsteady = table.map_batches(lambda batch: batch.set_column(1, "v", pa.array(next(calls) for _ in batch["v"])))
+    collect(unsteady.top_k(1, by="v"))
+    harness = Harness(topology)
+    harness.push("in", [{"id": 1, "v": 1}])
+    with pytest.raises(sg.DataError, match="retraction of a row that it does not have"):
+        harness.push("in", [{"id": 1, "v": 2}])
 
-        def check_update_key(self, key):
-            return ["id"]
 
-    topology, schema = sg.Topology("test"), {"id": pa.int64(), "v": pa.string(), "gone": pa.bool_()}
-    old, new = (topology.spout(name, Pushed(schema)).as_changelog("id", "gone") for name in ("old", "new"))
-    old.union(new).drop("gone").sink("out", Upserts())
-    harness, table = Harness(topology), {}
-    harness.push("old", [{"id": 1, "v": "a"}])
-    harness.push("new", [{"id": 1, "v": "b"}])
-    harness.push("old", [{"id": 1, "gone": True}])
-    for id, value, op in rows(harness.output("out")):
-        table[id] = value if op == "insert" else None
-    assert table == {1: "b"}
+def test_any_row_is_the_first():
+    assert rows(source({"k": [1, 1], "v": [2, 1]})[1].unique("k", keep="any").collect()) == [(1, 2)]

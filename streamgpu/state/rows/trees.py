@@ -122,7 +122,7 @@ def _remove(forest: Longs, link: Longs, node: int) -> None:
 
 @kernel
 def change_trees(
-    runs: int, starts: Longs, order: Longs, keys: Longs, ids: Longs, weights: Longs, forest: Longs
+    runs: int, starts: Longs, order: Longs, keys: Longs, ids: Longs, weights: Longs, forest: Longs, overdrawn: Longs
 ) -> None:
     """All the weights are added first, so that a row which comes and goes within the batch is never linked."""
     for run in range(thread_index(), runs, thread_count()):
@@ -138,6 +138,8 @@ def change_trees(
             elif is_live < is_linked[0]:
                 _remove(forest, _root(forest, keys[row]), node)
             is_linked[0] = is_live
+            if _link(forest, node, _COPIES)[0] < 0:
+                overdrawn[0] = 1
 
 
 @kernel
@@ -213,12 +215,15 @@ class OrderedRows:
     def key_ids(self, keys: Batch) -> Words:
         return self._keys.add(keys)
 
-    def change(self, key_ids: Words, rows: Batch, weights: Words) -> None:
-        stream, ids = self._stream, self._rows.add(rows)
+    def change(self, key_ids: Words, rows: Batch, weights: Words) -> bool:
+        """Return whether it had every row that is retracted. Waits for the stream."""
+        stream, ids, overdrawn = self._stream, self._rows.add(rows), self._stream.filled(WORD_BYTES)
         # One CPU thread takes the rows as they came, which needs no sort.
         keys = segments_of(key_ids, stream) if stream.device.is_gpu else None
         runs = (keys.count, keys.starts.buffer, keys.order.buffer) if keys else (1, stream.write([0, ids.count]), None)
-        stream.launch(change_trees, runs[0], *runs, key_ids.buffer, ids.buffer, weights.buffer, self._forest())
+        given = key_ids.buffer, ids.buffer, weights.buffer, self._forest(), overdrawn
+        stream.launch(change_trees, runs[0], *runs, *given)
+        return not stream.read(overdrawn)[0]
 
     def leaders(self, key_ids: Words, groups: Words | None, k: int, *, tied: int = 0, ranked: bool = False) -> Leaders:
         """Return the first `k` rows of each key, or of one group of it: the rows with that value in the first of `by`.

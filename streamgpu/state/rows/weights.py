@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.columns.batch import OP, RETRACT, WEIGHT, Batch
+from streamgpu.core.errors import DataError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.devices.cpu import HOST
 from streamgpu.kernels.kernel import kernel
@@ -56,6 +57,14 @@ def consolidate(batch: Batch, stream: DeviceStream) -> Batch:
     left = nonzero(net, stream)
     rows = batch.select(index.keys.schema.names).take(left.buffer, left.count, stream)
     return rows.with_columns({WEIGHT: picked(net, left, stream).column})
+
+
+def unknown_retraction(bolt: str) -> DataError:
+    return DataError(
+        f'bolt "{bolt}" got a retraction of a row that it does not have. A retraction must repeat every column of its '
+        "row, and its event time, so a function or bolt before this one must give the same result each time. And a "
+        "bolt that is added to a running job must start from the same point as the steps before it."
+    )
 
 
 def rows_left(changes: pa.Table) -> pa.Table:
