@@ -55,7 +55,7 @@ def log(task: SimpleNamespace) -> int:
 
 
 def changes(task: SimpleNamespace) -> int:
-    topology = sg.Topology("revenue-by-tier")
+    topology = sg.Topology("revenue-by-tier", latency="2s")  # As Flink has for its mini-batches.
     orders, customers = (
         topology.spout(
             name, FileSpout(Path(task.source, f"{name}.jsonl"), format="debezium", schema=_schema(columns), key="id")

@@ -7,7 +7,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamgpu.columns.convert import to_arrow
 from streamgpu.connectors.files.content import File
 from streamgpu.connectors.files.file_format import SAMPLE_BYTES, FileReader, sample_paths
 from streamgpu.connectors.files.json_format import JsonFileFormat, JsonText
@@ -19,7 +18,7 @@ from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Decoded, Decoder
 from streamgpu.formats.debezium.changes import ChangeDecoder
 from streamgpu.formats.debezium.table import NEEDS_KEY, DebeziumTable, JsonSample
-from streamgpu.formats.messages import MessageDecoder, Messages
+from streamgpu.formats.messages import MessageDecoder
 from streamgpu.formats.mixed import decode_by_writer
 from streamgpu.formats.options import TextOptions
 from streamgpu.formats.text import decode_text
@@ -80,11 +79,11 @@ class _EventLinesDecoder(Decoder):
             chunk.numbers,
         )
         numbers.add(text.span)
-        messages = Messages.of_array(to_arrow(text.column, len(text.lines), stream))
+        messages = text.messages
         parts = [(text.rejects.good.nonzero()[0], self._events)]
         decoded = decode_by_writer(messages, parts, self._columns, text.rejects, stream).as_chunk(
             len(messages),
-            functools.partial(shortened, text.payloads, self._max_record_bytes),
+            functools.partial(shortened, messages.payloads, self._max_record_bytes),
             lambda which, before: numbers.origins(text.lines[which], before),
             maskable=True,
         )

@@ -55,7 +55,7 @@ class _TextChunkDecoder(Decoder):
         return Decoded(
             chunk.text.layout.restore(batch, self._wanted, stream),
             len(lines),
-            functools.partial(shortened, rows.payloads, self._max_record_bytes),
+            functools.partial(shortened, rows.messages.payloads, self._max_record_bytes),
             lambda which, before: numbers.origins(lines[which], before),
             rows.span,
             bad_rows=bad_rows,

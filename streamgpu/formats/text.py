@@ -1,7 +1,6 @@
 """Lines of text as one string column. The column points into the chunk, so no line is copied."""
 
 import ctypes
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +10,9 @@ from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.devices.base import DeviceStream
 from streamgpu.devices.cpu import HOST
 from streamgpu.formats.base import Rows
-from streamgpu.formats.json.decoder import gather
 from streamgpu.formats.json.text import utf8_length
 from streamgpu.formats.json.vectors import WIDTH, bytes_between
+from streamgpu.formats.messages import Messages
 from streamgpu.formats.options import ENCODING_ADVICE
 from streamgpu.formats.rejects import Rejects
 from streamgpu.kernels.kernel import kernel
@@ -80,11 +79,13 @@ class TextRows:
     """The line of each row, from 0."""
     span: int
     """How many lines there were."""
-    payloads: Callable[[Rows], pa.Array]
+    messages: Messages
+    """The rows' bytes, in host memory."""
 
 
 def decode_text(data: pa.Buffer, size: int, type: pa.DataType, max_record_bytes: int, stream: DeviceStream) -> TextRows:
     """`data` is from `stream.staging`, with padding after `size`. Only a binary `type` takes what is not UTF-8."""
+    given = size
     if data[size - 1] != _LINE_FEED:
         ctypes.memset(data.address + size, _LINE_FEED, 1)
         size += 1
@@ -105,5 +106,4 @@ def decode_text(data: pa.Buffer, size: int, type: pa.DataType, max_record_bytes:
             rejects.add(np.flatnonzero(lines < 0), f"the line is not UTF-8; {ENCODING_ADVICE}")
         lines = np.maximum(lines, ~lines)
     column = WordColumn(type, stream.upload(views.slice(0, 2 * rows * WORD_BYTES)), None, (uploaded,))
-    base = uploaded.address
-    return TextRows(column, rejects, lines, span, lambda which: gather(data, pairs[which, 0] - base, pairs[which, 1]))
+    return TextRows(column, rejects, lines, span, Messages(data, given, pairs[:, 0] - uploaded.address, pairs[:, 1]))

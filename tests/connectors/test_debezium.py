@@ -125,6 +125,8 @@ MONEY, NOON = pa.decimal128(12, 2), datetime(2024, 3, 5, 12)
             ],
         ),
         (MONEY, [(None, "1234", Decimal(1234)), (None, 7, Decimal(7))]),
+        (MONEY, [(None, "-0.50", Decimal("-0.5")), (None, "1e2", Decimal(100)), (None, None, None)]),
+        *((MONEY, [(None, "1.5", Decimal("1.5")), (None, bad, "does not fit")]) for bad in ('"2.5"', "0.125", "1e10")),
         (pa.decimal128(9, 0), [(None, "1234", "may be digits or base64")]),
         (
             pa.float64(),

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from streamgpu.columns.column import ArrowColumn, Column
 from streamgpu.devices.base import DeviceStream
@@ -19,6 +20,7 @@ from streamgpu.formats.debezium.values import ValueReader, flags, struct_of, una
 from streamgpu.formats.debezium.wire import DecimalSpelling, WireType, from_avro, from_connect
 from streamgpu.formats.encoded import JsonMessageDecoder
 from streamgpu.formats.messages import (
+    ABSENT,
     NO_SHARED_FIELD,
     MessageDecoder,
     Messages,
@@ -39,6 +41,7 @@ _NOTHING = (
     r'^\s*(null|\{\s*"schema"\s*:.*"payload"\s*:\s*null\s*\}|\{\s*"payload"\s*:\s*null\s*(,\s*"schema".*)?\})?\s*$'
 )
 _MAX_SCHEMAS = 64
+_EVENT_START = b'{"before"'
 
 
 class ConnectDecoder(MessageDecoder):
@@ -106,6 +109,13 @@ def _fields(struct: pa.Array) -> dict[str, pa.Array]:
     return dict(zip(struct.type.names, struct.flatten(), strict=True))
 
 
+def _starts_as_event(messages: Messages) -> NDArray[np.bool_]:
+    """Return which messages start as Debezium starts a bare event. They need no search for a wrapper."""
+    heads = np.ndarray(messages.size + 1, f"S{len(_EVENT_START)}", messages.data, strides=(1,))
+    fits = messages.lengths >= len(_EVENT_START)
+    return np.asarray(fits & (heads[messages.starts * fits] == _EVENT_START))
+
+
 class ConnectJsonDecoder(MessageDecoder):
     """The decoder of what Connect's JSON converter writes: a bare payload, or one that is wrapped with its schema."""
 
@@ -124,9 +134,14 @@ class ConnectJsonDecoder(MessageDecoder):
 
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
         rejects = screen(messages.without_empty())
-        schemas, payloads = self._unwrap(messages)
+        unsure = rejects.good & ~_starts_as_event(messages)
+        if not unsure.any() and rejects.good.any():
+            only = np.flatnonzero(rejects.good), self._bare
+            return decode_by_writer(messages, [only], self._wanted, rejects, stream)
+        schemas, payloads = self._unwrap(replace(messages, lengths=np.where(unsure, messages.lengths, ABSENT)))
         bare = np.flatnonzero(flags(payloads.is_null()) & rejects.good)
-        rejects.skip(bare[flags(pc.match_substring_regex(messages.payloads(bare), _NOTHING))])
+        blank = bare[unsure[bare]]
+        rejects.skip(blank[flags(pc.match_substring_regex(messages.payloads(blank), _NOTHING))])
         if len(bare) < rejects.good.sum():
             whole = spread(messages.payloads(bare), bare, len(messages))
             messages = Messages.of_array(pc.coalesce(payloads.cast(pa.binary()), whole))

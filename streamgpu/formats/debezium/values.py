@@ -15,6 +15,7 @@ from streamgpu.columns.column import Kind, kind_of
 from streamgpu.columns.types import decoded
 from streamgpu.devices.cpu import HOST
 from streamgpu.expr.host.spellings import read_texts
+from streamgpu.formats.base import value_bytes
 from streamgpu.formats.debezium.wire import (
     BASE64,
     EPOCH_TYPES,
@@ -25,6 +26,7 @@ from streamgpu.formats.debezium.wire import (
     ticks_per_day,
 )
 from streamgpu.formats.fit import fit, is_list
+from streamgpu.formats.json.decoder import decode_texts
 from streamgpu.formats.json.table import TICKS
 from streamgpu.formats.messages import spread
 from streamgpu.formats.rejects import Rejects, cast_each
@@ -122,6 +124,8 @@ class ValueReader:
 
     def _decimals(self, text: pa.Array, wire: WireType, column: pa.DataType, path: str, rejects: Rejects) -> pa.Array:
         """JSON has a decimal as base64, as a record of that and a scale, or as digits with or without quotes."""
+        if self.decimals == "digits" and (plain := _plain_decimals(text, column)) is not None:
+            return plain
         is_number, is_base64 = _matches(text, NUMBER), _matches(text, BASE64) & types.is_decimal(wire.meaning)
         is_record = _matches(text, r'(?s)\{.*"scale"\s*:\s*-?\d{1,9}\b.*\}')
         spelling = self.decimals or ("base64" if is_base64.any() and wire.meaning.scale else None)
@@ -189,7 +193,20 @@ def _matching(text: pa.Array, pattern: str, reason: str, rejects: Rejects) -> pa
     return pc.if_else(matches, text, None)
 
 
+def _plain_decimals(text: pa.Array, column: pa.DataType) -> pa.Array | None:
+    """Return the values, if all are numbers in JSON's spelling that a decimal column holds. No pattern is then run."""
+    if not types.is_decimal128(column) or text.null_count == len(text):
+        return None
+    letters = np.frombuffer(value_bytes(text.cast(pa.large_binary())), np.uint8)
+    if not len(letters) or letters.min() <= ord('"'):  # JSON's decoder would read a number in quotes or among spaces.
+        return None
+    values = decode_texts(text, column)
+    return values if values.null_count == text.null_count else None
+
+
 def _parsed(text: pa.Array, column: pa.DataType, path: str, rejects: Rejects) -> pa.Array:
+    if (plain := _plain_decimals(text, column)) is not None:
+        return plain
     reason = f'column "{path}" has a value that does not fit {column}'
     if types.is_decimal(column):  # Arrow lets a number of too many digits wrap around.
         text = _matching(text, r"-?\d{1,38}(\.\d{1,38}0*)?([eE][-+]?[0-2]?\d)?", reason, rejects)
