@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.batch import HIDDEN, Batch, Path
-from streamgpu.columns.column import WORD_BYTES, ListColumn, is_set
+from streamgpu.columns.column import WORD_BYTES, Column, ListColumn, is_set
 from streamgpu.columns.convert import on_device
-from streamgpu.columns.select import gather, gather_or_null, take_or_null
+from streamgpu.columns.select import gather, gather_or_null, slice_column, take_or_null
 from streamgpu.columns.sizes import ceiling_bytes, cuts, row_sizes
 from streamgpu.columns.types import element_type, plain_schema
 from streamgpu.core.errors import DataError
@@ -45,10 +45,20 @@ def count_elements(
 
 
 @kernel
-def place_elements(count: int, rows: Longs, indices: Longs, ranges: Longs, valid: Bytes, places: Longs) -> None:
+def place_elements(
+    count: int, rows: Longs, indices: Longs, ranges: Longs, valid: Bytes, places: Longs, run: Longs
+) -> None:
+    """`run` is two zeros. It gets the first place, and then a 1 unless the places are that and those that follow it."""
+    first, broken = ranges[2 * rows[0]] + indices[0], False
     for at in range(thread_index(), count, thread_count()):
         row = rows[at]
-        places[at] = ranges[2 * row] + indices[at] if is_set(valid, row) and ranges[2 * row + 1] > 0 else NO_ROW
+        there = is_set(valid, row) and ranges[2 * row + 1] > 0
+        places[at] = ranges[2 * row] + indices[at] if there else NO_ROW
+        broken |= (not there) | (places[at] != first + at)
+    if thread_index() == 0:
+        run[0] = first
+    if broken:
+        atomic_max(run, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -98,14 +108,19 @@ class _Exploder(Operator):
         lists = {name: self._lists(batch, name) for name in self._spec.columns}
         others = batch.select(n for n in batch.columns if n not in lists and (n in read or n.startswith(HIDDEN)))
         for rows, indices in self._pieces(others, Spans(None, self._counts(batch, lists), stream)):
-            elements = {}
-            for name in lists.keys() & read:
-                column, places = lists[name], allocated(rows.count, stream).buffer
-                given = rows.buffer, indices.buffer, column.ranges, column.valid
-                stream.launch(place_elements, rows.count, rows.count, *given, places)
-                elements[name] = take_or_null(column.elements, places, None, rows.count, stream)
+            elements = {name: self._elements(lists[name], rows, indices) for name in lists.keys() & read}
             piece = others.take(rows.buffer, rows.count, stream).with_columns(elements)
             yield piece.select(name for name in batch.columns if name in piece.columns)
+
+    def _elements(self, lists: ListColumn, rows: Words, indices: Words) -> Column:
+        """Lists that have just been decoded lie one after another, and then no element is copied."""
+        stream, count = self._stream, rows.count
+        places, run = allocated(count, stream).buffer, stream.filled(2 * WORD_BYTES)
+        stream.launch(place_elements, count, count, rows.buffer, indices.buffer, lists.ranges, lists.valid, places, run)
+        first, is_broken = stream.read(run)
+        if is_broken:
+            return take_or_null(lists.elements, places, None, count, stream)
+        return slice_column(lists.elements, first, count)
 
     def _lists(self, batch: Batch, name: str) -> ListColumn:
         lists = on_device(batch.columns[name], batch.rows, batch.keep, self._stream)

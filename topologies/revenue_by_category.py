@@ -22,8 +22,7 @@ def build(source: str, out: str = "revenue") -> sg.Topology:
     topology = sg.Topology("revenue-by-category")
     (
         topology.spout("orders", FileSpout(source, schema=ORDER), event_time="placed", max_delay="1m")
-        .filter(sg.col("items").list.len() > 0)  # An order with no items would explode into a row of nulls.
-        .explode("items")
+        .explode("items", empty_as_null=False, keep_nulls=False)  # An order with no items makes no row.
         .key_by("items.category")
         .window(sg.tumbling("1h"))
         .aggregate(units=quantity.sum(), revenue=(sg.col("items.price") * quantity).sum())

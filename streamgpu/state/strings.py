@@ -27,7 +27,7 @@ from streamgpu.kernels.lang import (
     thread_count,
     thread_index,
 )
-from streamgpu.state.hashing import hash_bytes, last_chunk
+from streamgpu.state.hashing import mix
 
 VIEW_BYTES = 2 * WORD_BYTES
 
@@ -44,21 +44,45 @@ def view_of(views: Longs, row: int) -> int:
 
 
 @inline
+def _ends(cell: int) -> tuple[int, int]:
+    """Two words that, with its length, settle a string of up to 16 bytes. No byte past its end is read.
+
+    Keys differ in length from row to row, so a branch on that would often be mispredicted. Instead, a load that
+    the string is too short for reads the view.
+    """
+    address, length = longs_at(cell)[0], longs_at(cell)[1]
+    is_long, last = -int(length >= 8), max(length - 1, 0)
+    words = bytes_at(cell + (address - cell & is_long))
+    few = bytes_at(cell + (address - cell & -int(length > 0)))
+    short = 0
+    for at in range(7):
+        short = short << 8 | few[min(at, last)]
+    return load8(words, 0) & is_long | short & -int(length > 0) & ~is_long, load8(words, length - 8 & is_long) & is_long
+
+
+@inline
 def hash_string(cell: int, seed: int) -> int:
-    return hash_bytes(bytes_at(longs_at(cell)[0]), longs_at(cell)[1], seed) if cell != 0 else 0
+    if cell == 0:
+        return 0
+    length, (head, tail) = longs_at(cell)[1], _ends(cell)
+    word = mix(mix(length + seed) ^ head)
+    for at in range(8, length - 8, 8):
+        word = mix(word ^ load8(bytes_at(longs_at(cell)[0]), at))
+    return mix(word ^ tail)
 
 
 def same_string(left: int, right: int) -> bool:
     if left == 0 or right == 0:
         return left == right
     length = longs_at(left)[1]
-    if length != longs_at(right)[1]:
+    (head, tail), (other_head, other_tail) = _ends(left), _ends(right)
+    if length ^ longs_at(right)[1] | head ^ other_head | tail ^ other_tail != 0:
         return False
     ours, theirs = bytes_at(longs_at(left)[0]), bytes_at(longs_at(right)[0])
-    for at in range(0, length - 7, 8):
-        if load8(ours, at) != load8(theirs, at):
-            return False
-    return last_chunk(ours, length) == last_chunk(theirs, length)
+    at = 8
+    while at < length - 8 and load8(ours, at) == load8(theirs, at):
+        at += 8
+    return at >= length - 8
 
 
 def compare_strings(left: Longs, right: Longs) -> int:

@@ -54,6 +54,14 @@ def test_empty_and_null_lists_are_as_in_polars(options):
     assert found.to_pylist() == pl.from_arrow(LISTS).filter(pl.col("id") != 4).explode("x", "y", **options).to_dicts()
 
 
+@pytest.mark.parametrize("kept", [(0, 1, 2), (1, 2), (0, 2), (2,)], ids=str)
+def test_decoded_elements_follow_their_rows_past_a_filter(tmp_path, kept):
+    lists = [[1, None], [3], [4, 5, 6]]
+    (tmp_path / "rows.json").write_text("".join(json.dumps({"id": id, "x": x}) + "\n" for id, x in enumerate(lists)))
+    rows = sg.Topology("t").spout("rows", FileSpout(tmp_path / "rows.json")).filter(sg.col("id").is_in(kept))
+    assert rows.explode("x").collect().to_pylist() == [{"id": id, "x": x} for id in kept for x in lists[id]]
+
+
 def test_a_map_gives_its_entries():
     maps = pa.table({"m": pa.array([{"a": 1, "b": 2}, {}], pa.map_(pa.string(), pa.int8()))})
     assert spout(maps).explode("m").unnest("m").collect().to_pydict() == {"key": ["a", "b"], "value": [1, 2]}

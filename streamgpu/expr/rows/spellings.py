@@ -155,7 +155,7 @@ def _fraction(text: Bytes, at: int, stop: int) -> tuple[int, int, int]:
     if at + 1 < stop and (text[at] == _DOT) | (text[at] == _COMMA) and below(text[at + 1] - _ZERO, 10):
         at += 1
         while at < stop and below(text[at] - _ZERO, 10):
-            worth //= 10
+            worth = worth * 0xCCCCCCCD >> 35  # A tenth, sooner than a signed division gives it.
             nanoseconds += worth * (text[at] - _ZERO)
             finer |= FINER * ((worth == 0) & (text[at] != _ZERO))
             at += 1

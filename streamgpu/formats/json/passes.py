@@ -55,6 +55,7 @@ from streamgpu.formats.json.tokens import (
 )
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
+    ON_GPU,
     SCRATCH_BYTES,
     Bytes,
     Longs,
@@ -65,6 +66,7 @@ from streamgpu.kernels.lang import (
     bytes_at,
     inline,
     load8,
+    prefetch,
     scratch,
     thread_count,
     thread_index,
@@ -74,6 +76,8 @@ WALL_CLOCK_STATE = READ_SPELLING
 """What stays in the byte of validity of a time that the host must place in its zone."""
 
 _TIME_ROOM = SCRATCH_BYTES - 32
+_AHEAD = 8
+"""A chunk has left the nearest caches by the time of a later pass, so text is fetched this many rows early."""
 
 _INFINITY, _NAN = 0x7FF << 52, 0xFFF << 51
 
@@ -199,6 +203,8 @@ def read_json_spellings(
         entry = HEADER_WORDS + node * NODE_WORDS
         at = table[entry + PLACE] * stride + row
         start, stop = span(values[at])
+        if not ON_GPU and row + _AHEAD < rows:
+            prefetch(address_of(data) + span(values[at + _AHEAD])[0])
         text, tag, form, rules = data, values[at] & TAG_MASK, table[entry + FORM], table[entry + RULES]
         if tag == ESCAPED:
             text, start, stop = unescaped, 0, max(unescape(data, start + 1, stop - 1, unescaped, _TIME_ROOM, False), 0)
