@@ -52,5 +52,13 @@ def load(storage: Storage, name: str) -> dict[str, Any]:
     return body
 
 
+def is_torn(storage: Storage, name: str) -> bool:
+    """Whether the file is there, with only the start of its one line."""
+    try:
+        return not storage.get(name).to_pybytes().endswith(b"\n")
+    except FileNotFoundError:
+        return False
+
+
 def _head(rest: bytes) -> bytes:
     return _HEAD % (b"%08x" % zlib.crc32(rest))

@@ -18,6 +18,7 @@ class CheckpointFinder:
 
     def __init__(self, storage: Storage, listing: StoreListing, record: RunRecord | None) -> None:
         self.storage, self.listing = storage, listing
+        listing.pass_over_torn(storage, record)
         self.lineage: Sequence[CheckpointId] = listing.lineage(record)
         """The checkpoints that count, whole or not, with the newest last."""
 

@@ -161,6 +161,18 @@ class StoreListing:
                 damage.append(str(error))
         return None, damage
 
+    def pass_over_torn(self, storage: Storage, record: RunRecord | None) -> None:
+        """Take a manifest that cannot be read for one that has not appeared, unless something shows that it was whole.
+
+        Azure makes a blob empty and fills it later, so a crash or a reader can come in between. Commit marks, and the
+        record that names a checkpoint, are written only once its manifest is whole, and before any sink commits.
+        """
+        named = record.inherits if record else ()
+        for id, kinds in () if self.is_savepoint else self.kinds.items():
+            was_whole = id in named or COMMITTING in kinds or COMMITTED in kinds
+            if MANIFEST in kinds and not was_whole and documents.is_torn(storage, id.file(MANIFEST)):
+                kinds.remove(MANIFEST)
+
     def lineage(self, record: RunRecord | None) -> list[CheckpointId]:
         """Return the checkpoints that count, whole or not, with the newest last."""
         found = [id for id in self.kinds if self.was_written(id) and (record is None or record.admits(id))]

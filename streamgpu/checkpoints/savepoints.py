@@ -65,6 +65,8 @@ class SavepointWriter:
         self._run = RunId(1, secrets.token_hex(4))
         self._mark = savepoint_mark(self._run.token)
         self._is_claimed = self._is_finished = False
+        self._copied: set[str] = set()
+        """The state files that are known to be whole there."""
 
     def __enter__(self) -> Self:
         try:
@@ -95,11 +97,13 @@ class SavepointWriter:
         """Copy a committed checkpoint, one file at a time, checking each. A second try keeps the files it shares."""
         files = checkpoint.manifest.files
         with self._target.doing("write a savepoint to"):
-            copied = {name for name in self._storage.list() if checkpoint_file(name)}
-            for name in copied - files.keys():
-                self._storage.delete(name)
-            for name in (name for name in files if name not in copied):
+            self._copied.intersection_update(files)
+            for name in self._storage.list():
+                if checkpoint_file(name) and name not in self._copied:
+                    self._storage.delete(name)
+            for name in (name for name in files if name not in self._copied):
                 self._storage.put(name, [memoryview(checkpoint.read_file(files[name]))])
+                self._copied.add(name)
         return self._finish(checkpoint.id, checkpoint.manifest)
 
     def finish(self, manifest: Manifest) -> Savepoint:

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
@@ -26,6 +26,8 @@ TEMPORARY = ".tmp"
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):/")
 # A run that has just been killed holds its lock until the system has taken its memory apart.
 _LOCK_WAIT_US = SECOND_US
+_RENEW_AFTER_SECONDS = 12 * 3600
+"""Half of a day, which is the shortest expiry rule that S3 takes."""
 
 
 class Storage(ABC):
@@ -39,7 +41,7 @@ class Storage(ABC):
 
     @abstractmethod
     def put(self, name: str, chunks: Sequence[Data]) -> None:
-        """The file appears whole or not at all, and is durable on return. After a failure it may yet appear."""
+        """The file is whole and durable on return. Before that, or after a failure, it may be there but cut short."""
 
     @abstractmethod
     def get(self, name: str, offset: int = 0, length: int | None = None) -> pa.Buffer:
@@ -52,6 +54,10 @@ class Storage(ABC):
     def entries(self) -> Sequence[str]:
         """Like `list`, with the names of subfolders too."""
         return self.list()
+
+    def aging(self) -> Collection[str]:
+        """Return the files that are too old for a new checkpoint to refer to, since an expiry rule may take them."""
+        return ()
 
     def create(self) -> None:  # noqa: B027
         """Make the folder if it is missing."""
@@ -223,6 +229,11 @@ class RemoteStorage(Storage):
 
     def entries(self) -> Sequence[str]:
         return [info.base_name for info in self._store.list(self._store.root)]
+
+    def aging(self) -> Collection[str]:
+        oldest = time.time() - _RENEW_AFTER_SECONDS
+        files = self._store.list(self._store.root)
+        return {info.base_name for info in files if info.mtime and info.mtime.timestamp() < oldest}
 
     def create(self) -> None:
         if self._store.is_file(self._store.root):

@@ -2,7 +2,7 @@
 
 Fencing keeps two runs apart. Every step that lets a sink commit or abort writes a file, and then checks for a newer
 run's fence. A new run writes its fence before it reads any state. So either the older run stops, or the newer run sees
-what the older run wrote.
+what the older run wrote. Any file of a run serves as its fence, so a bucket's expiry rule may take the first.
 """
 
 import logging
@@ -77,8 +77,11 @@ class CheckpointStore:
         self._find_job_id(listing, listing.record(storage)[0])  # Refuses a newer format before anything is changed.
         self._run = RunId(max((run.number for run in listing.runs), default=0) + 1, secrets.token_hex(4))
         self._put(self._run.fence, [])
+        self._newest_record = self._run.fence
+        """With the fence, the file whose presence shows that the store is still the one that this run wrote to."""
         listing = self._list_unless_fenced()
         record, damage = listing.record(storage)
+        listing.pass_over_torn(storage, record)
         for each in damage:
             _log.warning('In the checkpoint store "%s", %s. It is being replaced.', storage.label, each)
         self.job_id = self._find_job_id(listing, record) or secrets.token_hex(8)
@@ -91,12 +94,13 @@ class CheckpointStore:
         with self._storage.doing("restore from"):
             self._begun = None
             listing = self._list_unless_fenced()
-            lineage = listing.lineage(self._record)
+            finder = CheckpointFinder(self._storage, listing, self._record)
+            lineage = finder.lineage
             if self._write_in_doubt:
                 self._write_record(lineage)
             for id in listing.unfinished(self._record):
                 _log.warning("%s was never finished, and is passed over.", self._named(id))
-            if (checkpoint := CheckpointFinder(self._storage, listing, self._record).latest()) is None:
+            if (checkpoint := finder.latest()) is None:
                 self._prune(listing)
                 return None
             id, manifest = checkpoint.id, checkpoint.manifest
@@ -121,7 +125,7 @@ class CheckpointStore:
         """
         with self._storage.doing("restore from"):
             listing, self._begun, self._next = self._list_unless_fenced(), None, max(self._next, number + 1)
-            lineage = listing.lineage(self._record)
+            lineage = CheckpointFinder(self._storage, listing, self._record).lineage
             owed = [id for id in lineage[-1:] if listing.has(id, COMMITTING) and not listing.has(id, COMMITTED)]
             self._write_record([id for id in lineage if listing.was_written(id) and id not in owed])
 
@@ -208,7 +212,7 @@ class CheckpointStore:
                 f'A newer run has taken over the checkpoint store "{label}", so this one stops. If they are different '
                 "jobs, give each a folder of its own."
             )
-        if self._run.fence not in listing.names:
+        if listing.names.isdisjoint((self._run.fence, self._newest_record)):
             raise CheckpointError(f'The checkpoint store "{label}" was emptied or replaced while the job ran.')
         return listing
 
@@ -217,7 +221,7 @@ class CheckpointStore:
         self._serial, self._write_in_doubt = self._serial + 1, True
         self._put(record.name, [record.encode()])
         self._list_unless_fenced()
-        self._record, self._write_in_doubt = record, False
+        self._record, self._newest_record, self._write_in_doubt = record, record.name, False
 
     def _find_job_id(self, listing: StoreListing, record: RunRecord | None) -> str | None:
         """Prefer a manifest's job id to the run record's, since the sinks' pending commits were made under it."""

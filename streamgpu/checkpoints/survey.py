@@ -18,6 +18,7 @@ def survey(storage: Storage, number: int | None = None) -> list[dict[str, Any]] 
             if not listing.names:
                 return None
             record, record_damage = listing.record(storage)
+            listing.pass_over_torn(storage, record)
             lineage = listing.lineage(record)
             # One that is being pruned has lost its manifest first.
             kept = lineage[-record.keep :] if record else lineage

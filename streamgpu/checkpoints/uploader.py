@@ -2,12 +2,12 @@
 
 import itertools
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 
 import pyarrow as pa
 
 from streamgpu.checkpoints.documents import crc32
-from streamgpu.checkpoints.listing import CheckpointId, RunId
+from streamgpu.checkpoints.listing import CheckpointId, RunId, StoreListing
 from streamgpu.checkpoints.model import DELETIONS, PartEntry, RunEntry, StateFile
 from streamgpu.checkpoints.reader import damage_in
 from streamgpu.checkpoints.storage import Storage
@@ -34,9 +34,9 @@ class StateUploader:
         """If so, the folder has no earlier files to refer to."""
 
     def check_reach(self, who: str) -> None:
-        """Raise CheckpointError unless this process sees the store, as shown by this run's fence."""
+        """Raise CheckpointError unless this process sees the store, as shown by a file of this run."""
         with self._storage.doing(f"read, from {who},"):
-            if self._run.fence not in self._storage.list():
+            if self._run not in StoreListing(self._storage.list()).runs:
                 raise CheckpointError(
                     f'The checkpoint store "{self._storage.label}" cannot be seen from {who}. On a cluster it must be '
                     "on a file system that every node mounts at the same path, or a URI such as s3://bucket/folder."
@@ -48,13 +48,15 @@ class StateUploader:
         """Write what the store lacks of these tables, pausing after each file. Return their part of the manifest."""
         names = (CheckpointId(number, self._run).state_file(subtask, index) for index in itertools.count())
         parts = {}
+        with self._storage.writing(number):
+            aging = () if self.is_for_savepoint else self._storage.aging()
         for name, (table, versions) in version.items():
             for run in (each.run for each in versions):
-                if not self._is_whole(run.file, number):
+                if not self._is_reusable(run.file, number, aging):
                     run.check()
                     run.file = self._put(next(names), run.data, run.crc32, number)
                     yield
-            deletions = self._put_deletions(table, versions, number, names)
+            deletions = self._put_deletions(table, versions, number, names, aging)
             runs = [
                 RunEntry(
                     task,
@@ -69,13 +71,18 @@ class StateUploader:
         return parts
 
     def _put_deletions(
-        self, table: StateTable, versions: Sequence[RunVersion], number: int, names: Iterator[str]
+        self,
+        table: StateTable,
+        versions: Sequence[RunVersion],
+        number: int,
+        names: Iterator[str],
+        aging: Collection[str],
     ) -> StateFile | None:
         masks = {each.run.file.name: each.deletions for each in versions if each.deletions}
         written, file = table.deletions_file or ({}, None)
         if not masks:
             file = None
-        elif masks != written or not self._is_whole(file, number):
+        elif masks != written or not self._is_reusable(file, number, aging):
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, DELETIONS, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
                 writer.write_batch(pa.record_batch([list(masks), list(masks.values())], DELETIONS))
@@ -89,9 +96,9 @@ class StateUploader:
             self._storage.put(name, [memoryview(data)])
         return StateFile(name, data.size, checksum)
 
-    def _is_whole(self, file: StateFile | None, number: int) -> bool:
+    def _is_reusable(self, file: StateFile | None, number: int, aging: Collection[str]) -> bool:
         """Large files are read back in turns, and only measured in between."""
-        if file is None or self.is_for_savepoint:
+        if file is None or self.is_for_savepoint or file.name in aging:
             return False
         read_back = (number + file.crc32) % (file.size // _RECHECKED_BYTES + 1) == 0
         with self._storage.writing(number):

@@ -15,6 +15,7 @@ import pyarrow.fs
 import pytest
 
 from streamgpu import read_state
+from streamgpu.checkpoints import storage as storages
 from streamgpu.checkpoints.savepoints import savepoint_from_store
 from streamgpu.checkpoints.storage import MemoryStorage, find_storage
 from streamgpu.checkpoints.store import open_store
@@ -86,6 +87,24 @@ def test_checkpoints_are_written_reused_pruned_and_restored(uri):
     found = survey(find_storage(uri))
     assert [(each["number"], each["condition"]) for each in found] == [(3, "whole"), (4, "whole"), (5, "whole")]
     assert all(0 < each["new_bytes"] < each["bytes"] for each in found[1:])
+
+
+def test_a_run_outlives_an_expiry_rule_and_is_still_fenced(uri, monkeypatch):
+    store, storage = open_store(uri), find_storage(uri)
+    commit(store), commit(store)
+    old = storage.list()
+    assert not storage.aging()
+    with monkeypatch.context() as later:
+        later.setattr(storages, "_RENEW_AFTER_SECONDS", -60)
+        commit(store)
+    for name in old:
+        storage.delete(name)
+    assert held(find_origin(None, uri).checkpoint) == bag(state(3))
+    store.uploader().check_reach("a worker")
+    assert commit(store) == 4
+    assert restore(uri) == 4
+    with pytest.raises(CheckpointError, match="A newer run has taken over"):
+        commit(store)
 
 
 def test_a_takeover_in_mid_upload(uri):
