@@ -21,6 +21,8 @@ _PERMANENT = re.compile(
     r"|ContainerNotFound|HTTP status (301|401|403|507)"
 )
 _WITHOUT_FOLDERS = ("s3", "gcs")
+_UNSENT_BYTES = 32 << 20
+"""Arrow queues what is written to S3 with no limit, so an upload waits for the store after this many bytes."""
 _SHORTEST_SECRET = 4
 _PLAIN_OPTIONS = ("region", "scheme", "endpoint_override", "allow_bucket_creation")
 
@@ -67,10 +69,16 @@ class ObjectStore:
         self.root: str = root.rstrip("/")
 
     def put(self, path: str, chunks: Iterable[bytes | memoryview] = ()) -> None:
+        """On some stores the file is there, empty or cut short, until this returns, and for good if it fails."""
+
         def upload() -> None:
             with self._system.open_output_stream(path, compression=None) as stream:
+                unsent = 0
                 for chunk in chunks:
-                    stream.write(chunk)
+                    if unsent >= _UNSENT_BYTES:
+                        stream.flush()
+                        unsent = 0
+                    unsent += stream.write(chunk)
 
         self._call("write to", upload)
 

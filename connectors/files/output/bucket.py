@@ -1,7 +1,7 @@
 """A sink's folder in S3, where a file cannot be renamed: publishing copies it within the store, and then deletes it.
 
 A run that has been fenced can therefore still copy. That does no harm, since it only publishes what a checkpoint has,
-under the same names as the later run does.
+under the same names as the later run does. The checkpoint store keeps it from completing another checkpoint.
 """
 
 import errno
@@ -21,7 +21,10 @@ from streamgpu.core.retry import retrying
 
 _T = TypeVar("_T")
 _MARKER = "open.pending"
-"""An empty object that stands for the pending folder itself, from the run's start until it is closed or fenced."""
+"""An empty object that stands for the pending folder itself, from the run's start until it is closed or fenced.
+
+A bucket's expiry rule may delete it too, so its absence alone does not show that the run is fenced.
+"""
 _UPLOAD_BYTES = 8 << 20
 _REQUESTS_AT_ONCE = 8
 _log = logging.getLogger("streamgpu")
@@ -32,12 +35,15 @@ class BucketFolder(Folder):
 
     def __init__(self, address: StoreAddress, pending: str, resumable: bool, retry_us: int) -> None:
         self._retry_us = retry_us
+        self._earlier: set[str] = set()
+        """The pending folders of this job's earlier runs."""
         self._store = self._retrying(lambda: ObjectStore(address, "Cannot write to"))
         super().__init__(self._store.root, address.label, pending, resumable)
 
     def open(self) -> list[str]:
         names = self._retrying(lambda: self._list(self._root))
-        self._retrying(lambda: self._store.put(self._path(self.pending, _MARKER)))
+        self._earlier = self._of_same_owner(names)
+        self._put_marker()
         return names
 
     def published(self) -> list[str]:
@@ -82,8 +88,21 @@ class BucketFolder(Folder):
 
     def _pending_files(self, pending: str) -> set[str] | None:
         names = set(self._retrying(lambda: self._list(self._path(pending))))
-        fenced = pending == self.pending and _MARKER not in names  # Its uploads make the folder again.
-        return names if names and not fenced else None
+        if pending != self.pending or _MARKER in names:
+            return names or None
+        # A fenced run's uploads make its folder again, so only the later run's own folder tells the two cases apart.
+        if self._of_same_owner(self._retrying(lambda: self._list(self._root))) - self._earlier:
+            return None
+        self._put_marker()
+        return names
+
+    def _of_same_owner(self, names: Sequence[str]) -> set[str]:
+        """Return the pending folders that other runs of this job have for this task."""
+        prefix = self.pending.rpartition("-")[0] + "-"
+        return {name for name in names if self._resumable and name.startswith(prefix)} - {self.pending}
+
+    def _put_marker(self) -> None:
+        self._retrying(lambda: self._store.put(self._path(self.pending, _MARKER)))
 
     def _has(self, name: str) -> bool:
         return self._retrying(lambda: self._store.is_file(self._path(name)))

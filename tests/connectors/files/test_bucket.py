@@ -1,6 +1,8 @@
 """A FileSink on an S3 server on loopback."""
 
 import io
+import subprocess
+import sys
 
 import cloudpickle
 import pyarrow as pa
@@ -67,6 +69,42 @@ def test_a_later_run_commits_once_and_fences_the_earlier(uri):
             step()
     first.close(), second.close()
     assert published(uri).sort_by("n") == TABLE and len(objects(uri)) == 3
+
+
+def test_a_run_outlives_the_expiry_of_its_older_objects(uri):
+    started(uri)  # An earlier run's folder is no sign of a takeover.
+    sink, (system, root) = started(uri), pyarrow.fs.FileSystem.from_uri(uri)
+
+    def expire():
+        for name in objects(uri):
+            if name.startswith(sink._pending) and not name.endswith(".parquet.pending"):
+                system.delete_file(f"{root}/{name}")
+
+    for _ in range(2):
+        expire()
+        prepared = prepared_by(sink)
+        expire()
+        sink.commit(prepared)
+    assert sorted(published(uri)["n"].to_pylist()) == sorted(2 * TABLE["n"].to_pylist())
+
+
+UPLOAD = """
+import sys, tempfile, pyarrow as pa
+from streamgpu.connectors.files.output.bucket import BucketFolder
+from streamgpu.core import object_store
+object_store._UNSENT_BYTES = 8 << 20
+with tempfile.TemporaryFile() as file:
+    file.truncate(60 << 20)
+    BucketFolder(object_store.StoreAddress(sys.argv[1]), ".pending-x", True, 0).keep("large", file)
+print(pa.default_memory_pool().max_memory())
+"""
+
+
+def test_an_upload_waits_for_the_store(uri):
+    """In a process of its own, since Arrow's peak cannot be reset."""
+    assert int(subprocess.check_output([sys.executable, "-c", UPLOAD, uri])) < 40 << 20
+    system, root = pyarrow.fs.FileSystem.from_uri(uri)
+    assert system.get_file_info(f"{root}/.pending-x/large.pending").size == 60 << 20
 
 
 def test_a_rerun_is_refused_or_replaces(uri):
