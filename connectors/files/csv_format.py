@@ -6,7 +6,7 @@ import functools
 import io
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -34,6 +34,7 @@ from streamgpu.connectors.files.file_format import (
 )
 from streamgpu.connectors.files.hive import folder_values
 from streamgpu.connectors.files.lines import count_lines
+from streamgpu.connectors.files.output.names import is_sink_output
 from streamgpu.connectors.files.remote import open_file
 from streamgpu.core.errors import GO_BACK, ConnectorError, suggest
 from streamgpu.core.masking import is_secret
@@ -414,7 +415,10 @@ class CsvFileFormat(FileFormat):
         return pa.schema((name, pa.null()) for at, name in enumerate(header) if name in known or name != unnamed(at))
 
     def _open(self, file: File, position: dict[str, Any] | None) -> CsvReader:
-        settings = self.schema.names, self.max_record_bytes, self.options, *self._shared
+        options = self.options
+        if options.skip_empty_rows is None and is_sink_output(file.path):  # There, delimiters alone are a row of nulls.
+            options = replace(options, skip_empty_rows=False)
+        settings = self.schema.names, self.max_record_bytes, options, *self._shared
         reader = CsvReader(file, position, *settings)
         dialect = reader.dialect
         # R and FileSink quote all text, names too, so there a bare NA is no text.

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -12,6 +12,9 @@ import pyarrow.compute as pc
 from streamgpu.connectors.files.paths import is_uri
 from streamgpu.core.errors import DataError, suggest
 from streamgpu.core.location import mistake
+from streamgpu.formats.stand_ins import for_json
+
+PartitionUnit = Literal["year", "month", "day", "hour"]
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _TYPES = pa.int64(), pa.bool_(), pa.date32()
@@ -19,14 +22,14 @@ _TYPES = pa.int64(), pa.bool_(), pa.date32()
 _types = pa.types
 _MAX_NAME_BYTES = 255
 _LEVELS = {"year": ["year"], "month": ["month"], "day": ["date"], "hour": ["date", "hour"]}
-_PLAIN = (_types.is_integer, _types.is_boolean, _types.is_date, _types.is_string, _types.is_large_string)
+_BINARY = (_types.is_binary, _types.is_large_binary, _types.is_fixed_size_binary)
 _NO_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def folder_name(column: str, value: str | None) -> str:
+def folder_name(column: str, value: str | bytes | None) -> str:
     text = _NULL if value is None else quote(value, safe="")
-    if value is not None and (value == _NULL or value.lower() == "null"):  # Some readers take these for a null.
-        text = f"%{ord(value[0]):02X}{value[1:]}"
+    if value is not None and (text == _NULL or text.lower() == "null"):  # Some readers take these for a null.
+        text = f"%{ord(text[0]):02X}{text[1:]}"
     return f"{column}={text}"
 
 
@@ -90,13 +93,6 @@ class FolderLayout:
         for name in self._names:
             if quote(name, safe=" ") != name or name.startswith((".", "_")):
                 raise mistake(f'column "{name}" cannot name a folder. Rename it with letters, digits and underscores.')
-        for name in self._columns:
-            type = _decoded(schema.field(name)).type
-            if not any(is_one(_NO_VIEWS.get(type, type)) for is_one in _PLAIN):
-                raise mistake(
-                    f'partition_by takes strings, integers, booleans and dates, and column "{name}" is {type}. For a '
-                    "timestamp, use partition_time=."
-                )
         if self._time is not None:
             type = schema.field(self._time).type
             if not (_types.is_timestamp(type) or _types.is_date(type) or type == pa.int64()):
@@ -111,16 +107,24 @@ class FolderLayout:
     def split(self, batches: Sequence[pa.RecordBatch]) -> Iterator[tuple[str, pa.RecordBatch]]:
         """Yield each folder with its rows, which keep their order and have the `stored` schema."""
         schema = self.stored(batches[0].schema)
-        takeable = pa.schema([field.with_type(_NO_VIEWS.get(field.type, field.type)) for field in schema])
-        rows = pa.concat_batches([batch if batch.schema == takeable else batch.cast(takeable) for batch in batches])
-        keys = [*self._times(rows), *(rows[name] for name in self._columns)]
+        takeable = pa.schema([field.with_type(_without_view(field.type)) for field in schema])
+        rows = pa.concat_batches(
+            [batch if batch.schema == takeable else self._cast(batch, takeable) for batch in batches]
+        )
+        keys = [*self._times(rows), *(_as_key(rows[name]) for name in self._columns)]
         names = list(map(str, range(len(keys))))
         table = pa.table([*keys, np.arange(len(rows))], names=[*names, "row"])
         groups = table.group_by(names, use_threads=False).aggregate([("row", "list")])
-        values = zip(*(groups[name].cast(pa.string()).to_pylist() for name in names), strict=True)
+        values = zip(*(_spelled(groups[name]) for name in names), strict=True)
         for key, members in zip(values, groups["row_list"], strict=True):
             part = rows.take(members.values)
             yield "/".join(map(self._folder, self._names, key)), part if takeable == schema else part.cast(schema)
+
+    def _cast(self, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+        for place, name in enumerate(batch.schema.names):  # Arrow has no cast for a dictionary of nested values.
+            if name in self._columns and isinstance(batch[place], pa.DictionaryArray):
+                batch = batch.set_column(place, name, batch[place].dictionary_decode())
+        return batch.cast(schema)
 
     def _times(self, rows: pa.RecordBatch) -> list[pa.Array]:
         if self._time is None:
@@ -133,10 +137,34 @@ class FolderLayout:
             return [pc.utf8_slice_codeunits(months, 0, -len("-01"))]
         return [parts[level](times) for level in self._levels]
 
-    def _folder(self, name: str, value: str | None) -> str:
+    def _folder(self, name: str, value: str | bytes | None) -> str:
         if len(folder := folder_name(name, value)) > _MAX_NAME_BYTES:
             raise DataError(f'column "{name}" has a value too long to name a folder: "{value!s:.60}...".')
         return folder
+
+
+def _without_view(type: pa.DataType) -> pa.DataType:
+    """Arrow cannot pick rows out of a view, even one that an extension type is stored as."""
+    return _NO_VIEWS.get(type.storage_type if isinstance(type, pa.BaseExtensionType) else type, type)
+
+
+def _as_key(column: pa.Array) -> pa.Array:
+    """Return a column that Arrow can group by. A UUID becomes its usual text, and a nested value its JSON."""
+    column = for_json(column)
+    if _types.is_nested(column.type):
+        from streamgpu.formats.json.encoder import JsonEncoder
+
+        batch = pa.record_batch([column], names=[""])
+        objects = JsonEncoder(batch.schema).encode(batch, newline=False)
+        return pc.if_else(column.is_valid(), pc.binary_slice(objects, len('{"":'), -len("}")), None)
+    return column.cast(pa.string()) if _types.is_null(column.type) or _types.is_float16(column.type) else column
+
+
+def _spelled(values: pa.ChunkedArray) -> list[str | bytes | None]:
+    if _types.is_timestamp(values.type) and values.type.tz:
+        values = pc.binary_join_element_wise(values.cast(pa.timestamp(values.type.unit)).cast(pa.string()), "Z", "")
+    is_binary = any(is_one(values.type) for is_one in _BINARY)
+    return list((values if is_binary else values.cast(pa.string())).to_pylist())
 
 
 def _decoded(field: pa.Field) -> pa.Field:

@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, get_args
 
 import pyarrow as pa
 
 from streamgpu.columns.sizes import plain_bytes
 from streamgpu.connectors.files.formats import check_format
-from streamgpu.connectors.files.hive import FolderLayout
+from streamgpu.connectors.files.hive import FolderLayout, PartitionUnit
 from streamgpu.connectors.files.output.names import (
     TOKEN_BYTES,
     OutputFile,
@@ -27,7 +27,7 @@ from streamgpu.connectors.files.output.names import (
     output_files,
 )
 from streamgpu.connectors.files.output.pending import FileCommit, Folder, LocalFolder, pending_prefix
-from streamgpu.connectors.files.output.writers import EXTENSIONS, FileWriter, check_schema, make_writer
+from streamgpu.connectors.files.output.writers import EXTENSIONS, FileWriter, OutputFormat, check_schema, make_writer
 from streamgpu.connectors.files.paths import local_path
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import InputOrigin, RunStart, SchedulingTraits
@@ -36,6 +36,8 @@ from streamgpu.core.location import mistake
 from streamgpu.core.object_store import StoreAddress
 from streamgpu.core.sink import Sink
 from streamgpu.core.time import SECOND_US, Duration, parse_duration
+
+IfExists = Literal["fail", "append", "replace"]
 
 MAX_OPEN_FILES = 32
 HELD_BYTES = 32 << 20
@@ -81,11 +83,11 @@ class FileSink(Sink):
         self,
         folder: str | os.PathLike[str],
         *,
-        format: str = "parquet",
-        if_exists: str = "fail",
+        format: OutputFormat = "parquet",
+        if_exists: IfExists = "fail",
         partition_by: str | Sequence[str] = (),
         partition_time: str | None = None,
-        partition_unit: str = "day",
+        partition_unit: PartitionUnit = "day",
         max_file_bytes: int = 128 << 20,
         max_file_age: Duration = "1m",
         escape_formulas: bool = True,
@@ -94,7 +96,7 @@ class FileSink(Sink):
         self._place = _place(folder)
         self.scheduling_traits = SchedulingTraits(blocking=isinstance(self._place, StoreAddress), holds_gil=False)
         check_format(format, EXTENSIONS)
-        if if_exists not in ("fail", "append", "replace"):
+        if if_exists not in get_args(IfExists):
             raise mistake(f'if_exists={if_exists!r} must be "fail", "append" or "replace".')
         if type(max_file_bytes) is not int or max_file_bytes <= 0:
             raise mistake(f"max_file_bytes={max_file_bytes!r} must be a whole number of bytes, more than zero.")

@@ -15,6 +15,7 @@ Rule = Callable[[pa.Array], pa.Array]
 
 _INTERVAL = np.dtype([("months", "i4"), ("days", "i4"), ("nanoseconds", "i8")])
 _HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+_TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _UUID_HYPHENS = [8, 12, 16, 20]
 
 
@@ -36,6 +37,11 @@ def for_parquet(array: pa.Array) -> pa.Array:
     type = array.type
     if pa.types.is_struct(type) and not type.num_fields:  # A group of Parquet must have a column.
         return pa.StructArray.from_arrays([pa.nulls(len(array))], ["_"], mask=array.is_null())
+    if pa.types.is_dictionary(type) and type.value_type not in _TEXTS:  # Arrow reads no other kind back as one.
+        return for_parquet(array.dictionary_decode())
+    # Polars cannot open a file that names a list view, and Arrow cannot read back a null list of size 0.
+    if isinstance(type, pa.ListViewType | pa.LargeListViewType) or getattr(type, "list_size", None) == 0:
+        return _large_lists(array, array.flatten())
     if pa.types.is_decimal(type) and not 0 <= type.scale <= type.precision:
         scale = max(type.scale, 0)
         digits = max(type.precision - type.scale, 0) + scale

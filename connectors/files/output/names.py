@@ -66,6 +66,10 @@ def output_files(names: Iterable[str]) -> Iterator[OutputFile]:
             yield OutputFile(name, int(match["number"]), match["token"], stamp, int(match["after"] or "0", 16))
 
 
+def is_sink_output(path: str) -> bool:
+    return _NAME.fullmatch(os.path.basename(path)) is not None
+
+
 def made_from(files: Sequence[OutputFile], origins: Sequence[InputOrigin]) -> list[OutputFile]:
     """Return the files that may have been made from this input: their own input had the same place or start."""
     if not (files and origins):

@@ -1,12 +1,13 @@
 """Writes the content of one file, in each format. Each is imported on demand, to keep start-up short."""
 
 from collections.abc import Callable
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Literal, Protocol
 
 import pyarrow as pa
 
 from streamgpu.formats.base import value_bytes
 
+OutputFormat = Literal["json", "csv", "parquet"]
 EXTENSIONS = {"json": ".jsonl", "csv": ".csv", "parquet": ".parquet"}
 
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from streamgpu.columns.types import decoded
 from streamgpu.core.location import mistake
 from streamgpu.formats.json.encoder import JsonEncoder
 
@@ -35,7 +36,7 @@ class CsvEncoder:
         self._escape_formulas = escape_formulas
         for field in schema:
             try:
-                if isinstance(field.type, pa.BaseExtensionType):  # A null of it could be written, but no value.
+                if isinstance(decoded(field.type), pa.BaseExtensionType):  # Its nulls could be written, but no value.
                     raise pa.ArrowNotImplementedError(str(field.type))
                 self.encode(pa.record_batch([pa.nulls(1, field.type)], names=[field.name]))
             except pa.ArrowException as error:

@@ -114,8 +114,6 @@ def test_rows_that_wait_for_their_partition_appear_by_their_age(tmp_path, monkey
     ("options", "error", "message"),
     [
         ({"partition_by": "kk"}, TopologyError, 'Did you mean "k"'),
-        ({"partition_by": "x"}, TopologyError, "is double"),
-        ({"partition_by": "t"}, TopologyError, "use partition_time="),
         ({"partition_by": "a/b"}, TopologyError, "cannot name a folder"),
         ({"partition_time": "k"}, TopologyError, "not a timestamp"),
         ({"partition_time": "t"}, TopologyError, "also a column"),
@@ -124,7 +122,7 @@ def test_rows_that_wait_for_their_partition_appear_by_their_age(tmp_path, monkey
     ],
 )
 def test_what_cannot_be_partitioned_says_why(tmp_path, options, error, message):
-    table = pa.table({"k": ["é" * 50], "x": [0.5], "t": [dt.datetime(2024, 1, 1)], "t_date": [1], "a/b": [1]})
+    table = pa.table({"k": ["é" * 50], "t": [dt.datetime(2024, 1, 1)], "t_date": [1], "a/b": [1]})
     with pytest.raises(error, match=message):
         write(FileSink(tmp_path, **options), table)
 
