@@ -10,10 +10,11 @@ To run it again into the same folder, add --param if_exists=replace.
 
 import streamgpu as sg
 from streamgpu.connectors import FileSink, FileSpout
+from streamgpu.connectors.files.sink import IfExists
 
 
 def build(
-    flights: str, weather: str, airports: str, airlines: str, out: str = "out", if_exists: str = "fail"
+    flights: str, weather: str, airports: str, airlines: str, out: str = "out", if_exists: IfExists = "fail"
 ) -> sg.Topology:
     topology = sg.Topology("flight-delays")
     # Flights are in order of departure, which can be most of a day after the hour for which they were scheduled.
