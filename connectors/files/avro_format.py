@@ -35,7 +35,7 @@ from streamgpu.formats.avro.decoder import AvroDecoder
 from streamgpu.formats.avro.read import decode_avro
 from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
 from streamgpu.formats.json.decoder import PADDING
-from streamgpu.formats.messages import Messages, SchemaError
+from streamgpu.formats.messages import Messages, SchemaError, Values, decode_in_parts
 from streamgpu.formats.options import TextOptions
 from streamgpu.kernels.kernel import Kernel
 
@@ -138,13 +138,23 @@ class _AvroChunkDecoder(Decoder):
             pieces = list(cuts(records.lengths + row_bytes, len(records), most_bytes)) or [(0, 0)]
             for first, count in pieces:
                 piece = records if len(pieces) == 1 else _piece(records, first, count)
-                values = decoder.decode(piece, stream)
-                values.batch = file.layout.restore(values.batch, self._wanted, stream)
-                if self._inferred and values.reasons is not None:
-                    values.reasons = blame_sample(values.reasons)
-                places = functools.partial(_origins, file.path, numbers[first : first + count])
                 is_last = done == len(chunk.blocks) and first + count == len(records)
-                yield values.as_chunk(count, piece.payloads, places, maskable=False), is_last
+                values: Values | None = decode_in_parts(decoder, piece, stream)
+                while values is not None:
+                    yield (
+                        self._part(file, piece, numbers[first : first + count], values, stream),
+                        is_last and values.rest is None,
+                    )
+                    values = values.rest() if values.rest else None
+
+    def _part(self, file: _AvroFile, records: Messages, numbers: Rows, values: Values, stream: DeviceStream) -> Decoded:
+        if values.parents is not None:
+            records, numbers = records.take(values.parents), numbers[values.parents]
+        values.batch = file.layout.restore(values.batch, self._wanted, stream)
+        if self._inferred and values.reasons is not None:
+            values.reasons = blame_sample(values.reasons)
+        places = functools.partial(_origins, file.path, numbers)
+        return values.as_chunk(len(records), records.payloads, places, maskable=False)
 
 
 class AvroFileFormat(FileFormat):

@@ -19,7 +19,7 @@ from streamgpu.formats.kafka.index import Batches, list_batches
 from streamgpu.formats.kafka.layout import BatchError, OversizeError
 from streamgpu.formats.kafka.records import HEADERS_TYPE, TIME_TYPE, Records, check_batches, find_records, read_records
 from streamgpu.formats.kafka.table import SIZE
-from streamgpu.formats.messages import Messages, Values
+from streamgpu.formats.messages import Messages, Values, decode_in_parts
 from streamgpu.kernels.kernel import Kernel
 
 METADATA_TYPES = {
@@ -86,7 +86,7 @@ class KafkaDecoder(Decoder):
         chunk.note_expansion(records.size / chunk.nbytes)
         messages = Messages(records.data, records.size, records.starts, records.lengths)
         rest = functools.partial(self._decode_first, later, stream) if later else None
-        return self._part(chunk.partition, records, messages, self._values.decode(messages, stream), rest)
+        return self._part(chunk.partition, records, messages, decode_in_parts(self._values, messages, stream), rest)
 
     def _read_bounded(self, chunk: KafkaChunk, stream: DeviceStream) -> Records | None:
         """Return None if the chunk is too large, and can be halved."""

@@ -113,7 +113,7 @@ class RollingHistory:
 
     @property
     def held_bytes(self) -> int:
-        return sum(each.held_bytes for each in (self._rows, self._keys, *self._values.values()))
+        return self._rows.held_bytes + sum(index.held_bytes for index in (self._keys, *self._values.values()))
 
     @property
     def most_rows(self) -> int:
@@ -173,8 +173,8 @@ class RollingHistory:
         features = self._forget_us or INT_MAX, len(outputs), stream.write(self._table(outputs)), int(replaying)
         stream.launch(moving.roll_rows, groups.count, *segments, first, *self._records(), *features, overflow)
         # A window that is replayed fills up row by row, so its sums are not those of any real window.
-        if not replaying and (index := stream.read(overflow)[0]) != INT_MAX:
-            name = list(outputs)[index]
+        if not replaying and (place := stream.read(overflow)[0]) != INT_MAX:
+            name = list(outputs)[place]
             raise DataError(
                 f'bolt "{self._bolt}": `{name}` overflows {outputs[name].type}. Cast the column to float64 before '
                 "summing it."

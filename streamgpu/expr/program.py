@@ -115,7 +115,7 @@ class _Fusion:
 
     def _shared(self, term: Term) -> Term:
         """A call that was made already, for these rows or more, is not made again: a pattern for each group, say."""
-        op: Hashable = (type(term.op), _identity(term.op.function)) if isinstance(term.op, Call) else term.op
+        op: object = (type(term.op), _identity(term.op.function)) if isinstance(term.op, Call) else term.op
         op = repr(op.value) if isinstance(op, Literal) else op  # 0.0 equals -0.0.
         alike = op, term.type, tuple(self._first_alike.get(arg, arg) for arg in term.args)
         first = self._first_alike[term] = self._firsts.setdefault(alike, term)

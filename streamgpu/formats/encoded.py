@@ -13,7 +13,7 @@ from streamgpu.core.masking import is_secret
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Chunk, Decoded, Decoder, DecodingSpout, Rows, numbered
 from streamgpu.formats.json.decoder import JsonDecoder, check_schema
-from streamgpu.formats.messages import MessageDecoder, Messages, Values, blaming, check_has_fields
+from streamgpu.formats.messages import MessageDecoder, Messages, Values, blaming, check_has_fields, decode_in_parts
 from streamgpu.formats.options import TextOptions
 from streamgpu.kernels.kernel import Kernel
 
@@ -108,9 +108,12 @@ class _EncodedRecordsDecoder(Decoder):
 
     def decode(self, chunk: EncodedRecords, stream: DeviceStream) -> Decoded:
         messages = Messages.of_array(chunk._records)
-        values = self._decoder.decode(messages, stream)
+        return self._part(chunk, messages, decode_in_parts(self._decoder, messages, stream), len(messages))
+
+    def _part(self, chunk: EncodedRecords, messages: Messages, values: Values, records: int) -> Decoded:
+        """The first part counts all the chunk's `records`."""
         parents = np.arange(len(messages)) if values.parents is None else values.parents
-        first, label = chunk._first, chunk._label
+        first, label, more = chunk._first, chunk._label, values.rest
 
         def payloads(rows: Rows) -> pa.Array:
             return messages.payloads(parents[rows])
@@ -118,7 +121,9 @@ class _EncodedRecordsDecoder(Decoder):
         def origins(rows: Rows, ahead: int) -> pa.Array:
             return numbered(f"{label} ", parents[rows] + first)
 
-        return values.as_chunk(len(messages), payloads, origins, self._maskable)
+        decoded = values.as_chunk(records, payloads, origins, self._maskable)
+        decoded.rest = more and (lambda: self._part(chunk, messages, more(), 0))
+        return decoded
 
 
 class JsonMessageDecoder(MessageDecoder):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ import pyarrow.compute as pc
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn, Column
+from streamgpu.columns.sizes import ceiling_bytes
 from streamgpu.columns.types import leaves
 from streamgpu.core.errors import DataError
 from streamgpu.core.location import mistake
@@ -31,6 +33,9 @@ VALUE = "value"
 NO_SHARED_FIELD = "has no field for any of the columns"
 """Why a writer's messages are rejected, where they would be rows of nothing but nulls and defaults."""
 
+_LIST_CEILINGS = 4
+"""How many times a batch's ceiling its lists may take, so that long lists of small numbers need no halving."""
+
 Encode = Callable[[pa.RecordBatch], pa.Array]
 """Returns messages as a large_binary array."""
 
@@ -40,6 +45,10 @@ class SchemaError(ValueError):
 
     Its text completes a sentence.
     """
+
+
+class NoRoomError(Exception):
+    """The error of a decoder whose messages' lists would take more than `Messages.room`. It has decoded nothing."""
 
 
 class Authority(Enum):
@@ -62,6 +71,8 @@ class Messages:
     size: int
     starts: Rows
     lengths: Rows
+    room: int | None = None
+    """The bytes that the elements of their lists may take, if the caller can come back with fewer messages."""
 
     @staticmethod
     def of(values: Sequence[bytes | None]) -> "Messages":
@@ -139,6 +150,26 @@ class MessageDecoder(ABC):
     @abstractmethod
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
         """A bad message never raises."""
+
+
+def decode_in_parts(decoder: MessageDecoder, messages: Messages, stream: DeviceStream) -> Values:
+    """Decode the messages, halving them while their lists would be too large. An element may take no byte of input."""
+    room = _LIST_CEILINGS * ceiling_bytes(stream)
+
+    def decode_first(runs: list[Rows]) -> Values:
+        rows, *later = runs
+        while True:
+            try:
+                values = decoder.decode(replace(messages.take(rows), room=room if len(rows) > 1 else None), stream)
+            except NoRoomError:
+                rows, later = rows[: len(rows) // 2], [rows[len(rows) // 2 :], *later]
+            else:
+                return replace(values, parents=rows, rest=partial(decode_first, later) if later else None)
+
+    try:
+        return decoder.decode(replace(messages, room=room if len(messages) > 1 else None), stream)
+    except NoRoomError:
+        return decode_first(np.array_split(np.arange(len(messages)), 2))
 
 
 def screen(messages: Messages) -> Rejects:

@@ -55,6 +55,8 @@ def as_records(rows: Any, spout: Spout, who: str) -> Records:
     if isinstance(rows, list | tuple) and rows and all(isinstance(row, bytes) for row in rows):
         if not isinstance(spout, DecodingSpout):
             raise mistake(f"{who} is given rows, not bytes. Only a spout of files or of Kafka decodes them.")
+        if spout.changelog is not None:
+            raise mistake(f'{who} is given its changes as rows with an "_op", and not as the bytes of events.')
         return pa.array(rows, pa.binary())
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
         for name in (name for row in rows for name in row if name not in schema.names):

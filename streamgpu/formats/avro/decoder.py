@@ -18,14 +18,15 @@ from streamgpu.columns.column import (
     is_wide,
 )
 from streamgpu.columns.scan import prefix_sums, read_total, scan_tiles, sum_tiles
-from streamgpu.devices.base import Buffer, DeviceStream
+from streamgpu.devices.base import Argument, Buffer, DeviceStream
 from streamgpu.formats.avro.read import decode_avro
 from streamgpu.formats.avro.resolution import Reader, check_shares_field
 from streamgpu.formats.avro.schema import Type
 from streamgpu.formats.avro.table import AvroSlot, AvroTable, ValueForm
 from streamgpu.formats.fit import fit
 from streamgpu.formats.json.decoder import PADDING
-from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, Values, screen
+from streamgpu.formats.json.nested import MAX_LIST_BYTES
+from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, NoRoomError, Values, screen
 from streamgpu.formats.rejects import Rejects
 from streamgpu.formats.unscaled import from_unscaled
 from streamgpu.kernels.kernel import Kernel
@@ -77,16 +78,13 @@ class _Filled:
         self._rejects, self._stream = rejects, stream
         data = stream.upload(messages.data.slice(0, messages.size + PADDING))
         starts = stream.upload(np.ascontiguousarray(messages.starts))
-        lengths = stream.upload(np.where(rejects.good, messages.lengths, ABSENT))
-        cursors, self._sums, self._rows = None, None, [rows]
-        if table.levels:
-            cursors, counts = (stream.allocate(table.levels * rows * WORD_BYTES) for _ in range(2))
-            stream.launch(
-                decode_avro, rows, data, rows, starts, lengths, table.words.on(stream), cursors, counts, None, None
-            )
-            self._sums = prefix_sums(counts, table.levels * rows, stream)
-            ends = [read_total(self._sums, (level + 1) * rows, stream) for level in range(table.levels)]
-            self._rows += np.diff(ends, prepend=0).tolist()
+        cursors = stream.allocate(table.levels * rows * WORD_BYTES) if table.levels else None
+        self._sums: Buffer | None = None
+        self._rows = [rows]
+        while True:
+            lengths = stream.upload(np.where(rejects.good, messages.lengths, ABSENT))
+            if cursors is None or self._count(table, (data, rows, starts, lengths), cursors, messages.room):
+                break
         self.buffers = self._allocate(table)
         """The values and the flags of each output."""
         words = stream.upload(table.storing_in([(values.address, flags.address) for values, flags in self.buffers]))
@@ -97,6 +95,25 @@ class _Filled:
             pairs = stream.download_array(faults.slice(0, 2 * bad * WORD_BYTES)).reshape(bad, 2)
             distinct, which = np.unique(pairs[:, 1], return_inverse=True)
             rejects.add(pairs[:, 0], pa.array([table.describe(fault) for fault in distinct.tolist()]).take(which))
+
+    def _count(self, table: AvroTable, given: Sequence[Argument], cursors: Buffer, room: int | None) -> bool:
+        """Count each level's rows. Return False if that has rejected some messages, so the others must be recounted."""
+        stream, rows, widths = self._stream, self._rows[0], np.array(table.row_bytes[1:])
+        counts = stream.allocate(cursors.size)
+        stream.launch(decode_avro, rows, *given, table.words.on(stream), cursors, counts, None, None)
+        self._sums = prefix_sums(counts, table.levels * rows, stream)
+        totals = np.diff(
+            [read_total(self._sums, (level + 1) * rows, stream) for level in range(table.levels)], prepend=0
+        )
+        self._rows[1:] = totals.tolist()
+        if room is not None and widths @ totals > room:
+            raise NoRoomError
+        if widths @ totals <= MAX_LIST_BYTES:
+            return True
+        elements = np.diff(stream.download_array(self._sums)[: table.levels * rows + 1]).reshape(table.levels, rows)
+        too_large = np.flatnonzero(widths @ elements > MAX_LIST_BYTES)
+        self._rejects.add(too_large, f"the message's lists and maps would take over {MAX_LIST_BYTES >> 20} MiB")
+        return not len(too_large)
 
     def _allocate(self, table: AvroTable) -> list[tuple[Buffer, Buffer]]:
         shapes = [(self._rows[level], words * WORD_BYTES) for level, words in table.outputs]

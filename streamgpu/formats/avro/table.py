@@ -90,6 +90,8 @@ class AvroTable:
         self.outputs: list[tuple[int, int]] = []
         """The level of each output, and the words in each of its rows."""
         self.levels = 0
+        self.row_bytes = [0]
+        """What each row of each level takes once it is decoded, whether or not it has values."""
         self._authority = Authority.HINT if reader is None else reader.authority
         self._checks_values, self._has_declared = checks_values, declared is not None
         self._words = [0] * read.HEADER_WORDS
@@ -125,11 +127,13 @@ class AvroTable:
 
     def _slot(self, type: pa.DataType, declared: pa.DataType, path: str, level: int) -> AvroSlot:
         slot = AvroSlot(type, declared, path, level)
+        self.row_bytes[level] += 1 + ValueForm(type).words * WORD_BYTES
         for member in type if types.is_struct(type) else ():
             whole = declared.field(member.name).type
             slot.fields[member.name] = self._slot(member.type, whole, _inside(path, member.name), level)
         if is_list(type) or types.is_map(type):
             self.levels += 1
+            self.row_bytes.append(0)
             slot.elements = self._slot(type.field(0).type, declared.field(0).type, path + "[]", self.levels)
         return slot
 

@@ -11,14 +11,19 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import streamgpu as sg
+from streamgpu.connectors import FileSpout
+from streamgpu.devices.cpu import HOST
 from streamgpu.formats.avro.blocks import BlockSplitter
 from streamgpu.formats.avro.decoder import AvroDecoder
 from streamgpu.formats.avro.encoder import AvroEncoder
 from streamgpu.formats.avro.resolution import Reader
 from streamgpu.formats.avro.schema import columns_of, parse
+from streamgpu.formats.encoded import EncodedRecords, EncodedSpout
 from streamgpu.formats.messages import Authority, Messages, SchemaError
 from tests.formats.avro.test_avro import DOUBLING, PLAIN, array, logical, peer, plain_row, random_type, record, write
 from tests.formats.values import SKIPPED, outcomes
+from tests.harness import collect
 
 
 def resolving(writer, reader=None, schema=None, authority=Authority.GIVEN, wanted=None):
@@ -178,3 +183,43 @@ def test_blocks_are_cut_into_their_records_and_damage_stays_within_its_block():
     assert found[:4].tolist() == [20, 0, 21, 19] and found.sum() == len(cut)
     assert cut[:60] == [*payloads, *payloads, b"", *payloads[:18], b"".join(payloads[18:])]
     assert cut[-20:] == payloads and b"".join(cut[60:-20]) == b"".join(noise)
+
+
+SPARSE = record(id="long", items=array(["null", record("Item", **{f"f{n}": "long" for n in range(100)})]))
+
+
+def test_a_message_whose_lists_would_take_too_much_memory_costs_only_itself(stream, monkeypatch):
+    monkeypatch.setattr("streamgpu.formats.avro.decoder.MAX_LIST_BYTES", 10_000)
+    small, large = b"\2\2\0\0", b"\4\x28" + bytes(21)
+    first, reason, last = outcomes(resolving(SPARSE), [small, large, small], stream)
+    assert first == last == {"id": 1, "items": [None]} and "lists and maps would take over" in reason
+
+
+def test_lists_that_are_far_larger_than_their_input_are_decoded_in_parts(monkeypatch):
+    monkeypatch.setattr("streamgpu.formats.messages.ceiling_bytes", lambda stream: 10_000)
+    payloads = [bytes([2 * id, 40]) + bytes(21) for id in range(20)]
+    payloads[13] += b"left over"
+
+    class Unopened(EncodedSpout):
+        open = partitions = None
+
+    spout = Unopened(pa.schema(columns_of(parse(json.dumps(SPARSE)))), format="avro", message_schema=SPARSE)
+    parts = list(spout.make_decoder(spout.schema).decode(EncodedRecords(payloads, first=0), HOST).parts())
+    assert max(part.batch.rows for part in parts) == 2 and sum(part.records for part in parts) == 20
+    rows = [row for part in parts for row in part.batch.to_arrow(HOST).to_pylist()]
+    assert rows == [{"id": id, "items": [None] * 20} for id in range(20) if id != 13]
+    assert [each for part in parts for each in part.origins(part.bad_rows, 0).to_pylist()] == ["record 13"]
+
+
+def test_a_file_of_such_lists_is_read_whole_and_its_records_keep_their_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamgpu.formats.messages.ceiling_bytes", lambda stream: 10_000)
+    rows = [{"id": 1000 if id == 13 else id, "items": [None] * 20} for id in range(20)]
+    with (tmp_path / "rows.avro").open("wb") as file:
+        peer().writer(file, SPARSE, rows)
+    schema = pa.schema(columns_of(parse(json.dumps(SPARSE)))).set(0, pa.field("id", pa.int8()))
+    topology = sg.Topology("sparse")
+    stream = topology.spout("in", FileSpout(tmp_path, schema=schema))
+    good, bad = collect(stream), collect(stream.rejected, "bad")
+    topology.run(device="cpu")
+    assert good.table().sort_by("id").to_pylist() == rows[:13] + rows[14:]
+    assert [origin.rpartition(" ")[2] for origin in bad.table()["origin"].to_pylist()] == ["14"]
