@@ -219,7 +219,7 @@ class KafkaBroker:
         producer.init_transactions(_START_SECONDS)
         # The admin client's call for a group's offsets can crash the process while the coordinator is still loading.
         consumer = Consumer({"bootstrap.servers": self.servers, "group.id": "first-use", "log_level": 0})
-        consumer.committed([TopicPartition("__consumer_offsets", 0)], timeout=_START_SECONDS)
+        _wait_for(lambda: consumer.committed([TopicPartition("__consumer_offsets", 0)], timeout=30), "a coordinator")
         consumer.close()
 
     def _format(self):

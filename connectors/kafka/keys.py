@@ -49,7 +49,7 @@ class MessageKey:
     def check_writable(self, schema: pa.Schema) -> None:
         fields = self._fields(schema)
         if (format := self._record_format()) is not None:
-            format.encoder(fields, None)
+            format.encoder(fields)
 
     def check_readable(self, schema: pa.Schema) -> None:
         fields = self._fields(schema)
@@ -62,7 +62,7 @@ class MessageKey:
         """This registers the key's schema, if it is framed."""
         if (format := self._record_format()) is None:
             return lambda batch: as_bytes(batch[self.columns[0]])
-        encode = format.open_encoder(self._fields(schema), None)
+        encode = format.open_encoder(self._fields(schema))
         return lambda batch: encode(batch.select(self.columns))
 
     def decoder(self, wanted: pa.Schema) -> MessageDecoder:

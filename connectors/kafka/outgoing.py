@@ -113,7 +113,7 @@ class MessageEncoder:
         values = layout.value_schema(schema)
         self._layout = layout
         self._value_columns = None if values.names == schema.names else values.names
-        self._encode_values = layout.format.open_encoder(values, None)
+        self._encode_values = layout.format.open_encoder(values)
         self._encode_keys = layout.key.open_encoder(schema) if layout.key.columns else None
 
     def keys(self, rows: pa.RecordBatch) -> pa.Array | None:

@@ -139,7 +139,7 @@ class KafkaSink(Sink):
             if OP not in schema.names:
                 raise mistake(_NEEDS_KEY)
             return  # Which columns are the value may depend on the key, which `check_update_key` brings.
-        layout.format.encoder(layout.value_schema(schema), None)
+        layout.format.encoder(layout.value_schema(schema))
 
     def check_update_key(self, key: Sequence[str]) -> Sequence[str]:
         """Changes are in order only within one key of the stream, so two such keys must not share a message key."""

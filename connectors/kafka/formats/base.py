@@ -60,15 +60,15 @@ class MessageFormat(ABC):
     def decoder(self, wanted: pa.Schema) -> MessageDecoder: ...
 
     @abstractmethod
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+    def encoder(self, schema: pa.Schema) -> Encode:
         """Return one of bare records, or raise TopologyError."""
 
     def register(self, schema: pa.Schema) -> bytes:
         """Return the header of a sink's messages."""
         return b""
 
-    def open_encoder(self, schema: pa.Schema, key: str | None) -> Encode:
-        encode = self.encoder(schema, key)
+    def open_encoder(self, schema: pa.Schema) -> Encode:
+        encode = self.encoder(schema)
         head = b"" if self.registry is None else self.register(schema)
         return (lambda batch: joined(head, encode(batch))) if head else encode
 

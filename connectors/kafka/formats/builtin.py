@@ -54,7 +54,7 @@ class JsonFormat(MessageFormat):
         bare = JsonMessageDecoder(wanted, self._inferred)
         return bare if self.registry is None else FramedDecoder(self.registry, "JSON", wanted, bare, lambda *_: bare)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+    def encoder(self, schema: pa.Schema) -> Encode:
         encoder = JsonEncoder(schema)
         return lambda batch: encoder.encode(batch, newline=False)
 
@@ -108,7 +108,7 @@ class AvroFormat(TypedFormat):
         declared, read_as = self._declared or wanted, reader and Reader(reader, authority)
         return AvroDecoder(writer, wanted, declared=declared, reader=read_as, skip_empty=self.registry is None)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+    def encoder(self, schema: pa.Schema) -> Encode:
         with blaming("Avro" if self.given is None else "message_schema="):
             text = self._text(schema) if self.registry is not None else None
             return AvroEncoder(avro.parse(text) if text else self._writer(None), schema).encode
@@ -158,7 +158,7 @@ class ProtobufFormat(TypedFormat):
         binding = authority is not Authority.HINT
         return ProtobufDecoder(writer, wanted, declared=self._declared, reader=reader, binding=binding)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+    def encoder(self, schema: pa.Schema) -> Encode:
         from streamgpu.formats.protobuf.encoder import ProtobufEncoder
 
         if self.given is None:
@@ -197,9 +197,7 @@ class ArrowFormat(MessageFormat):
     def decoder(self, wanted: pa.Schema) -> MessageDecoder:
         return IpcDecoder(wanted)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
-        if key is not None:
-            raise mistake('A message in format="arrow" has many rows, so it cannot have a key=.')
+    def encoder(self, schema: pa.Schema) -> Encode:
         return encode_ipc
 
 
@@ -218,14 +216,13 @@ class RawFormat(MessageFormat):
     def decoder(self, wanted: pa.Schema) -> MessageDecoder:
         return RawDecoder(wanted, text=self.type == pa.string())
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
-        fields = [field for field in schema if field.name != key or len(schema) == 1]
-        if len(fields) != 1 or kind_of(fields[0].type) is not Kind.STRING:
+    def encoder(self, schema: pa.Schema) -> Encode:
+        if len(schema) != 1 or kind_of(schema[0].type) is not Kind.STRING:
             raise mistake(
                 "A message in this format is one string or binary column, apart from the key, but the stream has "
                 f"{', '.join(f'{field.name} ({field.type})' for field in schema)}. Pick it with select()."
             )
-        return lambda batch: encode_raw(batch, fields[0].name)
+        return lambda batch: encode_raw(batch, schema[0].name)
 
 
 class TextFormat(RawFormat):

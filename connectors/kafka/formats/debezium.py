@@ -87,7 +87,7 @@ class DebeziumFormat(MessageFormat):
             return self.table.json_event_decoder(wanted)
         return _framed(self.registry, wanted, self.table.columns.names)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+    def encoder(self, schema: pa.Schema) -> Encode:
         raise mistake('format="debezium" is only read. To write changes, use mode="upsert".')
 
     def key_decoder(self) -> MessageDecoder:

@@ -2,14 +2,23 @@
 
 import json
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pyarrow as pa
 
 import streamgpu as sg
 from streamgpu.connectors import KafkaSink
 from streamgpu.connectors.kafka.client.connection import BrokerConnection
-from tests.connectors.kafka.clients import PATIENCE_SECONDS, bounded, confluent, consume, eventually, producer, value
+from tests.connectors.kafka.clients import (
+    PATIENCE_SECONDS,
+    bounded,
+    confluent,
+    consume,
+    eventually,
+    patiently,
+    producer,
+    value,
+)
 from tests.connectors.kafka.test_long_runs import started
 from tests.kafka_broker import KafkaBroker, needs_broker
 
@@ -69,8 +78,10 @@ def test_each_row_is_written_once_while_leaders_stall_move_and_die(kafka, monkey
         ]
 
         def partitions():
-            found = first.admin.list_topics(timeout=1).topics
-            return [each for topic in topics for each in found[topic].partitions.values()]
+            for _ in patiently():
+                with suppress(confluent.KafkaException):  # The stalled broker may be the one that is asked.
+                    found = first.admin.list_topics(timeout=0.5).topics
+                    return [each for topic in topics for each in found[topic].partitions.values()]
 
         def go_on():
             """Wait until a row that has not been sent yet has gone through both of the job's halves."""

@@ -53,7 +53,7 @@ def encode(batch, format, **arguments):
     sink = cloudpickle.loads(cloudpickle.dumps(KafkaSink("t", servers="127.0.0.1:1", format=format, **arguments)))
     sink.check(batch.schema)
     values = batch.select(sink._layout.value_schema(batch.schema).names)
-    return sink._layout.format.open_encoder(values.schema, None)(values).to_pylist()
+    return sink._layout.format.open_encoder(values.schema)(values).to_pylist()
 
 
 def old_message(n, number=1):

@@ -4,6 +4,7 @@ import json
 import math
 import random
 from datetime import UTC, date, datetime
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -109,6 +110,7 @@ def test_an_updating_result_is_written_by_its_own_key_and_read_back(kafka, devic
         pa.array([b"\xff", b""]),
         pa.array([True, False]),
         pa.array([0.1, math.inf]),
+        pa.array([Decimal("1.50")]),
         pa.array([date(2024, 3, 1)]),
         pa.array([datetime(2024, 3, 1, 2, 3, 4, 5, UTC)], pa.timestamp("us", "Asia/Tokyo")),
     ],
