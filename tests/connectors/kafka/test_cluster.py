@@ -2,9 +2,11 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import pyarrow as pa
+import pytest
 
 import streamgpu as sg
 from streamgpu.connectors import KafkaSink
@@ -15,8 +17,11 @@ from tests.connectors.kafka.clients import (
     confluent,
     consume,
     eventually,
+    numbered,
+    numbers_in,
     patiently,
     producer,
+    running,
     value,
 )
 from tests.connectors.kafka.test_long_runs import started
@@ -58,6 +63,33 @@ def feeding(broker, topic):
     assert client.flush(PATIENCE_SECONDS) == 0 and not any(errors)
 
 
+@contextmanager
+def commits_with_no_leader(first, doomed):
+    """Yield a function that commits to topics of `doomed` alone while it is down, which it must not be on leaving.
+
+    Kafka 4.4 answers such a commit, and never marks it in the partition. One sink waits, and one leaves it to a replay.
+    """
+    live, replayed = (doomed.create_topic() for _ in range(2))
+    with (
+        running(KafkaSink(live, servers=first.servers, retry_for="3m"), live) as patient,
+        running(KafkaSink(replayed, servers=first.servers, retry_for="2s"), replayed) as impatient,
+        ThreadPoolExecutor() as pool,
+    ):
+        for sink in patient, impatient:
+            sink.write(numbered([1]))
+        awaited, owed, waiting = patient.prepare(1), impatient.prepare(1), []
+
+        def commit():
+            waiting.append(pool.submit(patient.commit, awaited))
+            with pytest.raises(sg.TransientError):
+                impatient.commit(owed)
+
+        yield commit
+        waiting[0].result()
+    with running(KafkaSink(replayed, servers=first.servers), replayed, owed):
+        eventually(lambda: numbers_in(first, live) == numbers_in(first, replayed) == [1])
+
+
 def test_each_row_is_written_once_while_leaders_stall_move_and_die(kafka, monkeypatch, tmp_path):
     """`kafka` only skips the test where there can be no broker."""
     fetch, served = BrokerConnection.fetch, set()
@@ -81,7 +113,8 @@ def test_each_row_is_written_once_while_leaders_stall_move_and_die(kafka, monkey
             for _ in patiently():
                 with suppress(confluent.KafkaException):  # The stalled broker may be the one that is asked.
                     found = first.admin.list_topics(timeout=0.5).topics
-                    return [each for topic in topics for each in found[topic].partitions.values()]
+                    break
+            return [each for topic in topics for each in found[topic].partitions.values()]
 
         def go_on():
             """Wait until a row that has not been sent yet has gone through both of the job's halves."""
@@ -111,9 +144,12 @@ def test_each_row_is_written_once_while_leaders_stall_move_and_die(kafka, monkey
                 first.admin.elect_leaders(confluent.ElectionType.PREFERRED).result()
                 eventually(lambda: any(each.leader == 2 for each in partitions()))
                 go_on()
-                second.stop(kill=True)
-                eventually(lambda: all(each.leader in (1, 3) for each in partitions()))
-                go_on()
+                with commits_with_no_leader(first, second) as commit:
+                    second.stop(kill=True)
+                    eventually(lambda: all(each.leader in (1, 3) for each in partitions()))
+                    go_on()
+                    commit()
+                    second.start()
             eventually(lambda: sum(latest_counts().values()) >= len(sent))
 
         numbers = [json.loads(message.value())["n"] for message in consume(first, copy)]

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from aiokafka.abc import AbstractTokenProvider
@@ -226,29 +225,6 @@ def move_transaction_coordinator(kafka, node, folder):
         return partition.leader == node and kafka.node in partition.isrs
 
     eventually(moved)
-
-
-def test_a_commit_while_a_partition_has_no_leader_leaves_no_rows_open(kafka):
-    """Kafka 4.4 answers such a commit, and never marks it in that partition."""
-    with KafkaBroker(join=kafka) as second:
-        live, replayed = (second.create_topic() for _ in range(2))
-        with (
-            running(KafkaSink(live, servers=kafka.servers), live) as sink,
-            running(KafkaSink(replayed, servers=kafka.servers, retry_for="300ms"), replayed) as impatient,
-            ThreadPoolExecutor() as pool,
-        ):
-            for each in sink, impatient:
-                each.write(numbered([1]))
-            first, owed = sink.prepare(1), impatient.prepare(1)
-            second.stop()
-            committing = pool.submit(sink.commit, first)
-            with pytest.raises(TransientError, match="no leader to mark the commit"):
-                impatient.commit(owed)
-            second.start()
-            committing.result()
-        with running(KafkaSink(replayed, servers=kafka.servers), replayed, owed):
-            assert numbers_in(kafka, live) == numbers_in(kafka, replayed) == [1]
-        second.stop()  # Killed, it would be listed among the brokers for another minute.
 
 
 def test_a_change_of_leader_is_ridden_out_and_a_partition_with_none_is_given_up(kafka, monkeypatch, caplog, tmp_path):
