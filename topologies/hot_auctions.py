@@ -13,6 +13,7 @@ import pyarrow as pa
 
 import streamgpu as sg
 from streamgpu.connectors import FileSink, FileSpout
+from streamgpu.connectors.files.sink import IfExists
 
 BID = pa.schema({"auction": pa.int64(), "price": pa.int64(), "ts": pa.int64()})
 
@@ -23,7 +24,7 @@ def build(
     stop: Literal["latest"] | None = None,
     out: str = "out",
     follow: bool = False,
-    if_exists: str = "fail",
+    if_exists: IfExists = "fail",
 ) -> sg.Topology:
     """`source` is a file of JSON lines or, with `servers`, a topic. `stop="latest"` ends at the topic's end."""
     spout: sg.Spout
