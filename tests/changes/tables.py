@@ -23,6 +23,8 @@ FEEDS = "spout", "partial", "ops", "upserts", "append"
 """An updating spout; one with partial rows and truncations; `as_changelog()`; the same with a key; plain rows."""
 TIMED_FEEDS = "spout", "partial", "ops"
 """The updating feeds whose rows have "ts" as their event time."""
+EVENTS = "events"
+"""A feed of plain rows whose time moves on. Many are late, by up to 8 s."""
 MONEY = pa.decimal128(12, 2)
 _TIME = pa.timestamp("ms", "UTC")
 _WORDS = "", "a", "b", "é", "a longer note, of over sixteen bytes"
@@ -66,11 +68,13 @@ class ChangingTable:
         columns, self._values, self._ids = TABLES[name]
         columns = {column: type for column, type in columns.items() if column not in without}
         self.name, self.feed, self._rng, self.rows = name, feed, rng, {}
+        self.is_plain = feed in ("append", EVENTS)
         self.schema = pa.schema({"id": pa.int64(), **columns, "ts": _TIME})
 
     def stream(self, topology):
         more = {
             "append": {},
+            EVENTS: {},
             "upserts": {"gone": pa.bool_()},
             "partial": {"_op": pa.string(), "_unchanged": pa.binary(), "_old_key": pa.struct({"id": pa.int64()})},
         }
@@ -92,13 +96,15 @@ class ChangingTable:
     def change(self):
         """Insert, update, move or delete one row, or now and then truncate. Return the rows that say so."""
         rng = self._rng
-        id = len(self.rows) if self.feed == "append" else rng.randrange(self._ids)
+        id = len(self.rows) if self.is_plain else rng.randrange(self._ids)
         old, values = self.rows.get(id), self._values(rng)
         new = {"id": id} | {name: values[name] for name in self.schema.names[1:]}
+        if self.feed == EVENTS:
+            new |= {"id": id % self._ids, "ts": 1000 * (id + rng.randrange(10))}
         if self.feed == "partial" and rng.random() < 0.01:
             self.rows.clear()
             return [{"_op": "truncate", "ts": new["ts"]}]
-        if self.feed != "append" and rng.random() < 0.25:
+        if not self.is_plain and rng.random() < 0.25:
             self.rows.pop(id, None)
             if self.feed == "ops":
                 return [old | {"_op": "retract"}] if old else []
@@ -106,7 +112,7 @@ class ChangingTable:
         kept = [name for name in self.schema.names[1:-1] if old and rng.random() < 0.5]
         new |= {name: old[name] for name in kept} | ({"ts": old["ts"]} if old and rng.random() < 0.5 else {})
         self.rows[id] = new
-        if self.feed in ("append", "upserts"):
+        if self.is_plain or self.feed == "upserts":
             return [new]
         if self.feed != "partial":
             return [*([old | {"_op": "retract"}] if old and self.feed == "ops" else ()), new | {"_op": "insert"}]
@@ -120,11 +126,11 @@ class ChangingTable:
         return [new | marks]
 
 
-def check(query, sql, *, seed, device, duck, feeds=None, rounds=8, without=(), may_be_empty=False):
+def check(query, sql, *, seed, device, duck, feeds=None, rounds=8, without=(), may_be_empty=False, waits=False):
     """`query(tables)` gets the streams as attributes. `sql` is the same query, with the same columns in order.
 
     `feeds` has the choices for each table that the query reads: by default, every updating feed for both. `without`
-    leaves out columns.
+    leaves out columns. A query that `waits` for its watermark is compared only at the end.
     """
 
     def oracle(tables):
@@ -133,8 +139,8 @@ def check(query, sql, *, seed, device, duck, feeds=None, rounds=8, without=(), m
         return rows(duck.sql(sql).to_arrow_table())
 
     given, has_had_rows = (query, seed, feeds or dict.fromkeys(TABLES, FEEDS[:-1]), rounds, without), may_be_empty
-    on_cpu = checkpoints("cpu", *given)
-    for found, tables in checkpoints(device, *given):
+    on_cpu, outcomes = (itertools.islice(checkpoints(each, *given), rounds * waits, None) for each in ("cpu", device))
+    for found, tables in outcomes:
         if expected := oracle(tables) if duck else next(on_cpu)[0]:
             suite.assert_same(found, expected)
             has_had_rows = True

@@ -13,11 +13,13 @@ import pyarrow as pa
 import pytest
 
 import streamgpu as sg
-from tests.changes.tables import FEEDS, TIMED_FEEDS, check
+from tests.changes.tables import EVENTS, FEEDS, TIMED_FEEDS, check
 
 k, v, t, m = map(sg.col, "kvtm")
 MONEY = pa.decimal128(38, 2)
 NO_TIME = "NULL::BIGINT s"
+HOPPING, LATENESS = sg.hopping("30s", every="15s"), {"allowed_lateness": "10s"}
+IN_WINDOWS = "(SELECT k, v, t, m, (s // 15000000 - n + 2) * 15000000 - 1 s FROM {}, (VALUES (0), (1)) back(n))"
 WORDS = pa.table({"k": [0, 1, 1, 3, None], "word": ["x", "y", "z", None, "w"]})
 
 
@@ -86,18 +88,29 @@ STEPS = [
         "SELECT k, v, word t, m, s FROM {} LEFT JOIN (VALUES (0, 'x'), (1, 'y'), (1, 'z')) words(k, word) USING (k)",
     ),
 ]
-TIMED_STEPS = [
-    (
-        lambda s: s.key_by("k").window(sg.hopping("30s", every="15s")).aggregate(v=v.max(), t=t.min(), m=m.sum()),
-        "SELECT k, max(v) v, min(t) t, sum(m) m, (s // 15000000 - n + 2) * 15000000 - 1 s "
-        "FROM {}, (VALUES (0), (1)) back(n) GROUP BY ALL",
-    ),
-    (
-        lambda s: s.window(sg.hopping("30s", every="15s")).top_k(2, by="v", ties=True),
-        "FROM (SELECT k, v, t, m, (s // 15000000 - n + 2) * 15000000 - 1 s FROM {}, (VALUES (0), (1)) back(n)) "
-        "QUALIFY rank() OVER (PARTITION BY s ORDER BY v DESC) <= 2",
-    ),
-]
+
+
+def window_aggregate(**options):
+    return (
+        lambda s: s.key_by("k").window(HOPPING, **options).aggregate(v=v.max(), t=t.min(), m=m.sum()),
+        f"SELECT k, max(v) v, min(t) t, sum(m) m, s FROM {IN_WINDOWS} GROUP BY ALL",
+    )
+
+
+def window_top(**options):
+    return (
+        lambda s: s.window(HOPPING, **options).top_k(2, by="v", ties=True),
+        f"FROM {IN_WINDOWS} QUALIFY rank() OVER (PARTITION BY s ORDER BY v DESC) <= 2",
+    )
+
+
+SESSIONS = (
+    lambda s: s.key_by("k").window(sg.session("4s"), **LATENESS).aggregate(v=v.max(), t=t.min(), m=m.sum()),
+    "SELECT k, max(v) v, min(t) t, sum(m) m, max(s) + 3999999 s FROM (SELECT *, sum(starts) OVER (PARTITION BY k "
+    "ORDER BY s) n FROM (SELECT *, coalesce(s - lag(s) OVER (PARTITION BY k ORDER BY s) >= 4000000, true)::INT starts "
+    "FROM {})) GROUP BY k, n",
+)
+TIMED_STEPS = [window_aggregate(emit="1s"), window_aggregate(**LATENESS), window_top()]
 BOUNDS = [
     ({"between": ("-5s", "20s")}, " AND r.s - l.s BETWEEN -5000000 AND 20000000"),
     ({"window": sg.tumbling("20s")}, " AND l.s // 20000000 = r.s // 20000000"),
@@ -106,7 +119,7 @@ BOUNDS = [
 
 def joined(rng, left, right):
     how, is_residual = rng.choice(["inner", "left", "right", "full", "semi", "anti"]), rng.random() < 0.5
-    bound, near = rng.choice(BOUNDS) if left.timed and right.timed and rng.random() < 0.5 else ({}, "")
+    bound, near = rng.choice(BOUNDS) if left.timed and right.timed and rng.random() < 0.7 else ({}, "")
     filters = how in ("semi", "anti")
 
     def build(tables):
@@ -129,14 +142,14 @@ def united(first, second):
     return Query(lambda tables: first.build(tables).union(second.build(tables)), sql, timed)
 
 
-def random_query(rng, depth, updating, plain):
+def random_query(rng, depth, updating, plain, steps=STEPS):
     """The `plain` tables are append-only, and are only ever joined or united to changes."""
     if depth == 0:
         return rng.choice(updating)
-    first, choice = random_query(rng, depth - 1, updating, plain), rng.random()
+    first, choice = random_query(rng, depth - 1, updating, plain, steps), rng.random()
     if choice < 0.55:
-        return first.then(*rng.choice(STEPS + TIMED_STEPS * 3 * first.timed))
-    second = random_query(rng, rng.randrange(min(depth, 2)), updating, plain)
+        return first.then(*rng.choice(steps + TIMED_STEPS * 2 * first.timed))
+    second = random_query(rng, rng.randrange(min(depth, 2)), updating, plain, steps)
     sides = rng.sample([first, rng.choice([second, *plain])], 2)
     return joined(rng, *sides) if choice < 0.87 else united(*sides)
 
@@ -155,3 +168,16 @@ def test_what_is_left_at_each_checkpoint_is_the_batch_query(seed, device_name, d
     query = random_query(rng, rng.randint(2, 4), updating, plain)
     sql, choices = f"SELECT k, v, t, m FROM ({query.sql})", {name: [feed] for name, feed in feeds.items()}
     check(query.build, sql, seed=seed, device=device_name, duck=duck, feeds=choices, may_be_empty=seed > 0)
+
+
+@pytest.mark.parametrize("seed", range(int(os.getenv("STREAMGPU_SEEDS", "24")) // 4))
+@pytest.mark.slow
+def test_windows_that_late_rows_correct_can_be_read_by_any_step(seed, duck):
+    """Such a stream holds its watermark back, so later steps close and forget by time."""
+    rng, feeds = random.Random(seed), dict.fromkeys(["orders", "customers"], (EVENTS,))
+    firsts = window_aggregate(**LATENESS), window_aggregate(emit="1s", **LATENESS), window_top(**LATENESS), SESSIONS
+    corrected = [table(name, EVENTS).then(*rng.choice(firsts)) for name in feeds]
+    query = random_query(rng, rng.randint(1, 3), corrected, [], STEPS[:2])
+    query = query.then(*window_aggregate()) if seed % 2 else query
+    sql = f"SELECT k, v, t, m FROM ({query.sql})"
+    check(query.build, sql, seed=seed, device="cpu", duck=duck, feeds=feeds, may_be_empty=seed > 0, waits=True)
