@@ -6,6 +6,8 @@ be late. Only a chunk that may hold a leap, a row more than `max_leap` ahead of 
 row by row.
 """
 
+import contextlib
+import datetime
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -285,6 +287,14 @@ class EventTime:
         """Return the other unit in which the value would fall between 2001 and 2100, if there is one."""
         likely = (unit for unit, scale in UNITS_PER_SECOND.items() if 10**9 <= value // scale < 41 * 10**8)
         return next((unit for unit in likely if unit != self.unit), None)
+
+
+def is_date_in_digits(value: int) -> bool:
+    """Whether a number is a recent date such as 20240305, alone or with a time of day after it."""
+    day = value // 10**6 if value >= 10**13 else value
+    with contextlib.suppress(ValueError, OverflowError):
+        return 1990 <= datetime.date(day // 10_000, day // 100 % 100, day % 100).year < 2100
+    return False
 
 
 def _tile(rows: int, stream: DeviceStream) -> int:

@@ -25,10 +25,10 @@ class Lines(sg.Spout):
         return [self.path]
 
     def open(self, partition: str, position: int | None) -> sg.Partition:
-        return LineReader(Path(partition), position or 0)
+        return LinePartition(Path(partition), position or 0)
 
 
-class LineReader(sg.Partition):
+class LinePartition(sg.Partition):
     """The partition that reads the file's lines."""
 
     def __init__(self, path: Path, position: int) -> None:

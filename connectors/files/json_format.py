@@ -33,6 +33,7 @@ from streamgpu.formats.json.infer import infer_schema
 from streamgpu.formats.json.reframe import PROBE_BYTES, Reframer, spans_lines
 from streamgpu.formats.json.respell import Respelling, advised, as_meant, has_only_quoted_numbers
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
+from streamgpu.formats.spellings import Readings
 from streamgpu.kernels.kernel import Kernel
 
 _FIRST_LINE_BYTES = 4 << 10
@@ -69,10 +70,18 @@ class JsonText(LineText):
     Only a followed file's first line is looked at, since what more showed would depend on the moment.
     """
 
-    def __init__(self, file: File, position: dict[str, Any], schema: pa.Schema, options: TextOptions) -> None:
+    def __init__(
+        self,
+        file: File,
+        position: dict[str, Any],
+        schema: pa.Schema,
+        options: TextOptions,
+        readings: Readings | None = None,
+    ) -> None:
         super().__init__(file, position, options.encoding)
         self._schema = schema
         self._options = options
+        self._readings = readings or Readings()
         self.reframed: bool = position.get("reframed", False) if position["offset"] else self._spans_lines()
         """Whether its lines are made here, one for each record. A position's offset is then in those."""
         self.unit = "record " * self.reframed
@@ -90,7 +99,13 @@ class JsonText(LineText):
     @functools.cached_property
     def respelling(self) -> Respelling:
         sample = b"" if self.file.followed else bytes(self.open().peek(SPELLING_BYTES))
-        return Respelling(FileLayout(self.layout.spellings).stored(self._schema), self._options, sample)
+        path, readings = self.file.path, self._readings
+        ours = {spelling: column[-1] for column, spelling in self.layout.spellings.items()}
+
+        def note(key: str, order: str, date: str) -> None:
+            readings.note(path, ours.get(key, key), order, date)
+
+        return Respelling(FileLayout(self.layout.spellings).stored(self._schema), self._options, sample, note)
 
     def head(self, size: int, max_record_bytes: int) -> bytes:
         """Return the lines that show how its keys are spelt, about `size` bytes of them."""
@@ -177,6 +192,7 @@ class JsonFileFormat(FileFormat):
     def __post_init__(self) -> None:
         check_schema(self.schema)
         self.columns = _leaves(pa.struct(self.schema))
+        self._readings = Readings()
         names = {name for siblings in _siblings(pa.struct(self.schema)) for name in siblings}
         self._keys = {_as_key(name): folded(name) for name in names}
 
@@ -208,7 +224,7 @@ class JsonFileFormat(FileFormat):
 
     def reader(self, file: File, position: dict[str, Any] | None, previous: Any) -> FileReader:
         position = position or {"offset": 0}
-        text = JsonText(file, position, self.schema, self.options)
+        text = JsonText(file, position, self.schema, self.options, self._readings)
         head = text.head(_FIRST_LINE_BYTES, self.max_record_bytes)
         if not (file.followed or all(key in head for key in self._keys)):
             head = text.head(_KEYS_BYTES, self.max_record_bytes)

@@ -16,6 +16,9 @@ _OF_STREAMS = {
     "assign with_column withColumn mutate eval": 'with_columns(y=sg.col("x") + 1)',
     "fill_null fillna": 'with_columns(sg.col("x").fill_null(0))',
     "cast astype": 'with_columns(sg.col("x").cast(pa.float64()))',
+    "melt unpivot stack": "select(...) for each column, and union(...) of those",
+    "pivot pivot_table unstack": 'key_by(...).aggregate(a=sg.col("x").filter(sg.col("kind") == "a").sum())',
+    "tail last": "top_k(10, by=...), by a time or a number that grows",
     "json_normalize": 'unnest("column")',
     "withColumnRenamed": 'rename({"old": "new"})',
     "merge join_where": "join(other, on=...)",
@@ -74,5 +77,7 @@ def no_such_verb(owner: object, name: str, problem: str, verbs: Mapping[str, str
     """Return the error that says `problem`, and then our call for that verb or else the nearest spelling."""
     if name in verbs:
         return AttributeError(f"{problem} Use .{verbs[name]}.")
+    if verbs is EXPRESSION_VERBS and name in ("apply", "map", "map_elements", "map_batches"):
+        return AttributeError(f"{problem} Call a function that is an @sg.udf, or use the stream's .map_batches.")
     methods = (each for each in dir(type(owner)) if not each.startswith("_"))
     return AttributeError(f"{problem} {suggest(name, methods)}".rstrip())

@@ -13,6 +13,9 @@ from streamgpu.expr.syntax import SyntaxNode, nodes_of
 from streamgpu.expr.types import NUMBERS, Family, family_of
 from streamgpu.operators.event_time import UNITS_PER_SECOND, EventTime
 
+_CONVERSIONS = ("cast", "dt.combine")
+_COMBINE = ' For a date and a time of day, use sg.col("date").dt.combine("time").'
+
 
 def spout_time(
     who: str,
@@ -36,7 +39,8 @@ def spout_time(
     if column is None:
         return None
     if not isinstance(column, str | Expr):
-        raise mistake(f"the event_time of {who} must be a column's name or an expression, not {column!r}.")
+        combine = _COMBINE * isinstance(column, list | tuple)
+        raise mistake(f"the event_time of {who} must be a column's name or an expression, not {column!r}.{combine}")
     if unit is not None and unit not in UNITS_PER_SECOND:
         raise mistake(f'time_unit={unit!r} must be "s", "ms", "us" or "ns".')
     scope, expr = Scope("event_time", who, schema), _lenient(as_expr(column))
@@ -51,14 +55,16 @@ def spout_time(
         micros = expr.cast(pa.float64()) * (SECOND_US / UNITS_PER_SECOND[own_unit])
         converted = scope.expression(micros.round().cast(pa.int64(), strict=False))
     elif family in (Family.DATE, Family.TEXT):
-        converted = scope.expression(expr.cast(pa.timestamp("us", "UTC"), strict=False))
+        # Text may be a number since the epoch, as when it is cut from a line of a log.
+        spelt = expr.cast(pa.timestamp(unit, "UTC"), strict=False) if unit and family is Family.TEXT else expr
+        converted = scope.expression(spelt.cast(pa.timestamp("us", "UTC"), strict=False))
     else:
-        combine = ' For a date and a time of day, use sg.col("date").dt.combine("time").' * (family is Family.TIME)
+        combine = _COMBINE * (family is Family.TIME)
         raise mistake(
             f"the event_time of {who} is {typed}, which is {typed.type}. It must be a timestamp, a date, a number "
             f"since the epoch, or text.{combine}"
         )
-    if unit is not None and family not in NUMBERS and (converted or unit != own_unit):
+    if unit is not None and family not in (*NUMBERS, Family.TEXT) and (converted or unit != own_unit):
         raise mistake(f'{who} has time_unit="{unit}", but "{typed}" is {typed.type}, which has its own unit.')
     is_assumed = unit is None and family in NUMBERS
     return EventTime(typed, own_unit, delay_us, ahead_us, idle_us, leap_us, is_assumed, converted)
@@ -68,6 +74,8 @@ def _lenient(expr: Expr) -> Expr:
     """Make each conversion give null where it would fail, so that a bad time rejects its record and costs no other."""
     nodes: dict[SyntaxNode, SyntaxNode] = {}
     for node in nodes_of(expr._node):
-        options = {**node.options, "strict": False} if node.op == "cast" or "strict" in node.options else node.options
+        options = (
+            {**node.options, "strict": False} if node.op in _CONVERSIONS or "strict" in node.options else node.options
+        )
         nodes[node] = replace(node, args=tuple(nodes[arg] for arg in node.args), options=options)
     return Expr(nodes[expr._node])

@@ -3,12 +3,15 @@
 A value is rewritten only if it can mean one thing. Any other is left as it is, or made unreadable, and so rejected.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.core.errors import ConnectorError
 from streamgpu.core.time import DAY_SECONDS
-from streamgpu.expr.host.spellings import moments, read_texts, unit_problem
+from streamgpu.expr.host.spellings import moments, read_texts, settings_of, unit_problem
 from streamgpu.expr.rows import spellings
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -16,12 +19,40 @@ UNSURE = "?"
 """In place of a decimal mark: a point is one, unless it may as well separate thousands."""
 DATE_ADVICE = 'give date_order="dmy" or "mdy" to say whether the day or the month comes first'
 DECIMAL_ADVICE = 'give decimal="," or "." to say which mark starts a fraction'
+DAY_OR_MONTH = r"^\s*(?:0?[1-9]|1[0-2])[-/.](?:0?[1-9]|1[0-2])[-/.]\d{4}"
 
+_READINGS = {"dmy": "with the day first", "mdy": "with the month first"}
+_READINGS |= {".": "where a point starts a fraction", ",": "where a comma starts a fraction"}
+_LEAST_COUNTS = 3
 _GAPS = "'\u2019\u00a0\u202f"
 _MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 _ORDERS = {None: 0, "dmy": spellings.DAY_FIRST, "mdy": spellings.MONTH_FIRST, "ymd": spellings.YEAR_FIRST}
 _MAY_BE_TIME = r"\d[-/.].*[-/.]\d|\d:\d\d|\d[Tt]\d{4}|[A-Za-z]{3}.*\d\d"
 _NEEDS_ORDER = r"(?i)^\s*(?:\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d?-[a-z]{3}-\d\d)(?:$|[ ,t]+\d\d?:\d\d)"
+
+
+class Readings:
+    """How a spout's files read cells such as 01/02/2024 and 1.234. In one column, they must all agree."""
+
+    def __init__(self, survey: Callable[[], None] = lambda: None) -> None:
+        """`survey` has other files note their readings. A file in plain spellings never does so by itself."""
+        self.noted: set[tuple[str, str]] = set()
+        self._firsts: dict[str, tuple[str, str, str]] = {}
+        self._survey: Callable[[], None] | None = survey
+
+    def note(self, path: str, name: str, reading: str, cell: str) -> None:
+        first = self._firsts.setdefault(name, (path, reading, cell))
+        if first[1] != reading:
+            ways = (f'"{file}" has "{text:.40}" {_READINGS[way]}' for file, way, text in (first, (path, reading, cell)))
+            option = "date_order" if reading in DATE_ORDERS else "decimal"
+            raise ConnectorError(
+                f'The files disagree about column "{name}": by their other values, {", and ".join(ways)}. Give '
+                f"{option}= to read them all in one way, or use a spout for each kind."
+            )
+        self.noted.add((path, name))
+        survey, self._survey = self._survey, None
+        if survey is not None:
+            survey()
 
 
 def _number(mark: str, spaces: bool) -> str:
@@ -106,6 +137,28 @@ def infer_time_type(cells: pa.Array) -> pa.DataType | None:
     type = pa.timestamp("ns" if (nanoseconds % 1000).any() else "us", "UTC" if seen & spellings.HAS_OFFSET else None)
     type = type if seen & spellings.HAS_CLOCK else pa.date32()
     return None if read_texts(cells, type, spellings.EXACT)[0].null_count else type
+
+
+def counts_from_zero(cells: pa.Array, type: pa.DataType) -> bool:
+    """Whether a sample of a timestamp column counts up from the epoch's first day, as made-up times do.
+
+    Its larger numbers are then no sign of another unit. A 0 or a -1 shows nothing, since it often stands for no time.
+    """
+    cells = pc.unique(cells.filter(pc.match_substring_regex(cells, r"^[1-9]\d{0,17}$")))
+    if len(cells) < _LEAST_COUNTS:
+        return False
+    ticks, unit = cells.cast(pa.int64()).to_numpy(), settings_of(type)[1]
+    is_plain = (read_texts(cells, type, spellings.TICKS_ALLOWED)[1] == spellings.READ) & (moments(cells)[2] == 0)
+    early = ticks[is_plain & (ticks < spellings.RECENT_FROM * unit)]
+    return len(early) >= _LEAST_COUNTS and bool(early.min() <= DAY_SECONDS * unit)
+
+
+def counts_as_times(cells: pa.Array, type: pa.DataType, quote: str = "") -> pa.Array:
+    """Rewrite as ISO 8601 the whole numbers that count the type's unit to a time before 1990."""
+    ticks = pc.if_else(pc.match_substring_regex(cells, r"^\d{1,18}$"), cells, None).cast(pa.int64())
+    ticks = pc.if_else(pc.less(ticks, spellings.RECENT_FROM * settings_of(type)[1]), ticks, None)
+    text = ticks.cast(pa.timestamp(type.unit)).cast(pa.string())
+    return pc.coalesce(pc.binary_join_element_wise(quote, text, "Z" + quote, ""), cells)
 
 
 def unit_advice(cells: pa.Array, type: pa.DataType) -> pa.Array:

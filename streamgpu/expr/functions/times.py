@@ -85,7 +85,10 @@ def replace_time_zone(term: Term, time_zone: str | None) -> Term:
     return _in_zone(wall_clock(term), pa.timestamp(term.type.unit, time_zone))
 
 
-def combine(date: Term, time: Term) -> Term:
+def combine(date: Term, time: Term, strict: bool = True) -> Term:
+    """Either may be text, which is what inference makes of a time of day, and in JSON of a date."""
+    date = cast(date, pa.date32(), strict) if date.family is Family.TEXT else date
+    time = cast(time, pa.time64("us"), strict) if time.family is Family.TEXT else time
     date, time = _instant(date), expect(time, (Family.TIME,), pa.time64("us"))
     wall = pa.timestamp("us")
     midnight = rescale(days_of(date), DAY_NS, tick_ns(wall), wall)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn, Column, Kind, kind_of
@@ -123,11 +124,27 @@ class _Text:
             filled[lone] = ~spaces.to_numpy(zero_copy_only=False)
         if dialect.options.skip_empty_rows is not False:
             filled &= stops - starts + 1 != words[CELLS]
+            if columns > 1:
+                filled[self._padded_or_quoted_blanks(starts, stops, filled)] = False
         kept = slice(None) if filled.all() else filled
         self._starts, self._stops, self._ends = starts[kept], stops[kept], ends[kept]
         self._words = words[:, kept]
         self.first_lines = first_lines[kept]
         self.rows = len(self._starts)
+
+    def _padded_or_quoted_blanks(self, starts: Rows, stops: Rows, filled: NDArray[np.bool_]) -> Rows:
+        """Return the empty rows of writers that put a space after each delimiter, or that quote every cell."""
+        dialect, data = self._dialect, np.frombuffer(self._data, np.uint8)
+        gap = re.escape(dialect.delimiter)
+        forms = [f" *(?:{gap} *)+", *[f'""(?:{gap}"")+'] * (dialect.quoting and not dialect.has_only_text)]
+        may_be = np.zeros(256, np.bool_)
+        may_be[list(b' "' + dialect.delimiter.encode())] = True
+        rows = np.flatnonzero(filled & may_be[data[starts]])
+        rows = rows[may_be[data[starts[rows] + 1 - (stops[rows] - starts[rows] < 2)]]]
+        if not len(rows):
+            return rows
+        blank = pc.match_substring_regex(_ranges(self._data, starts[rows], stops[rows]), f"^(?:{'|'.join(forms)})$")
+        return rows[np.flatnonzero(blank.to_numpy(zero_copy_only=False))]
 
     def check(self) -> Rejects:
         """Reject the records that are not well-formed, whichever columns are wanted."""
@@ -156,17 +173,22 @@ class _Text:
     def swallowed_lines(self) -> int | None:
         """Return the first line of a record whose lines look like rows of their own, joined by two stray quotes.
 
-        A cell seldom holds tabs, so there two full lines are enough. With another delimiter, three or more lines must
-        each have the header's count of cells, of which there must be three.
+        A cell seldom holds tabs, so there two full lines are enough. With another delimiter, each line must have
+        the header's count of cells. That is enough from three lines of three cells, and below it they must all start
+        with a number too.
         """
         delimiter, gaps = self._dialect.delimiter.encode(), len(self._dialect.header) - 1
-        least_lines, least_gaps = (2, 1) if delimiter == b"\t" else (3, 2)
         lines = self._words[LINES] - self.first_lines
-        if gaps < least_gaps or not len(rows := np.flatnonzero(lines >= least_lines)):
+        if not gaps or not len(rows := np.flatnonzero(lines >= 2)):
             return None
         texts = _ranges(self._data, self._starts[rows], self._stops[rows])
         counts = pc.count_substring(texts, delimiter).to_numpy()
-        for suspect in np.flatnonzero(counts >= 2 * gaps if delimiter == b"\t" else counts == lines[rows] * gaps):
+        suspects = counts >= 2 * gaps
+        if delimiter != b"\t":
+            numbered = rf"^(?:\d+{re.escape(self._dialect.delimiter)}[^\r\n]*(?:\r\n?|\n|$))+$"
+            all_numbered = pc.match_substring_regex(texts, numbered).to_numpy(zero_copy_only=False)
+            suspects = (counts == lines[rows] * gaps) & (all_numbered | ((lines[rows] >= 3) & (gaps >= 2)))
+        for suspect in np.flatnonzero(suspects):
             widths = [line.count(delimiter) for line in texts[suspect].as_py().splitlines()]
             if widths[0] == gaps and (delimiter == b"\t" or set(widths) == {gaps}):
                 return int(self.first_lines[rows[suspect]])

@@ -19,9 +19,12 @@ from streamgpu.formats.csv.convert import convert
 from streamgpu.formats.options import TextOptions
 from streamgpu.formats.spellings import (
     DATE_ADVICE,
-    DATE_ORDERS,
+    DAY_OR_MONTH,
     DECIMAL_ADVICE,
     UNSURE,
+    Readings,
+    counts_as_times,
+    counts_from_zero,
     infer_time_type,
     iso_times,
     needs_mark,
@@ -37,12 +40,10 @@ NULL_ADVICE = "if it stands for no value, add it to null_values="
 
 _types = pa.types
 _QUOTED_FRACTION = re.compile(rb',(?<=\d,)\d+"')
-_SERIAL = re.compile(r"[3-5]\d{4}")
+_AMOUNT = r"^\s*(?:[-+(]?\p{Sc} ?-?\d[\d., ]*\)?|[-+]?\d[\d., ]*(?:\p{Sc}|%))\s*$"
+_SERIAL = re.compile(r"[3-5]\d{4}(?:\.\d+)?")
 """The days from 1900 to a date between 1982 and 2064."""
-_DAY_OR_MONTH = r"^\s*(?:0?[1-9]|1[0-2])[-/.](?:0?[1-9]|1[0-2])[-/.]\d{4}"
 _FRACTION_OR_THOUSANDS = r"^\s*[-+]?[1-9]\d{{0,2}}{}\d{{3}}\s*$"
-_READINGS = {"dmy": "with the day first", "mdy": "with the month first"}
-_READINGS |= {".": "where a point starts a fraction", ",": "where a comma starts a fraction"}
 _FEW_FILES = 8
 _MOST_DIGITS = 38
 _log = logging.getLogger("streamgpu")
@@ -75,10 +76,12 @@ class Dialect:
     """The file's first few kilobytes."""
     sample: Callable[[], Mapping[str, pa.Array]] = dict
     """The first cells of the columns that may be numbers or dates. A clean file is never asked for them."""
-    readings: "Readings | None" = None
+    readings: Readings | None = None
     """Shared by a spout's files. None for messages."""
     keeps_na: bool = False
     """Whether NA is text in a column of text."""
+    has_only_text: bool = True
+    """Whether all the spout's columns are text, so that a row of nothing but "" may be meant as it stands."""
 
     @property
     def is_file(self) -> bool:
@@ -117,6 +120,7 @@ class Dialect:
             again = self.numbers(name, again, exact=exact)
         elif _is_time(type):
             again = self.times(name, again)
+            again = counts_as_times(again, type) if not exact and self._counts_from_zero(field) else again
         mended, still_bad = convert(again, type, exact=exact)
         if len(still_bad) == len(bad):
             return values, bad
@@ -140,7 +144,7 @@ class Dialect:
         if self.readings is None or (self.path, field.name) in self.readings.noted:
             return
         if _is_time(field.type) and not self.options.date_order:
-            reading, doubtful = self._shown[1].get(field.name), _DAY_OR_MONTH
+            reading, doubtful = self._shown[1].get(field.name), DAY_OR_MONTH
         elif _is_number(field.type) and not self.options.decimal:
             reading = self.mark(field.name)
             reading, doubtful = reading or ".", _FRACTION_OR_THOUSANDS.format("[.,]" if reading else "[.]")
@@ -174,6 +178,17 @@ class Dialect:
         return pc.if_else(pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(self.options.nulls)), None, cells)
 
     @functools.cached_property
+    def _counts_from_zero(self) -> Callable[[pa.Field], bool]:
+        sample = self.sample  # The cache must not hold the dialect that holds it.
+
+        @functools.cache
+        def counts(field: pa.Field) -> bool:
+            cells = sample().get(field.name) if _types.is_timestamp(field.type) else None
+            return cells is not None and counts_from_zero(cells, field.type)
+
+        return counts
+
+    @functools.cached_property
     def may_have_commas(self) -> bool:
         return self.options.decimal == "," or self.delimiter != "," or bool(_QUOTED_FRACTION.search(self.start))
 
@@ -185,30 +200,6 @@ class Dialect:
         of_all = set().union(*marks.values())
         chosen = {name: min(own or of_all) if len(own or of_all) == 1 else None for name, own in marks.items()}
         return chosen, {name: shown_order(cells) for name, cells in sample.items()}
-
-
-class Readings:
-    """How a spout's files read cells such as 01/02/2024 and 1.234. In one column, they must all agree."""
-
-    def __init__(self, survey: Callable[[], None] = lambda: None) -> None:
-        """`survey` has other files note their readings. A file in plain spellings never does so by itself."""
-        self.noted: set[tuple[str, str]] = set()
-        self._firsts: dict[str, tuple[str, str, str]] = {}
-        self._survey: Callable[[], None] | None = survey
-
-    def note(self, path: str, name: str, reading: str, cell: str) -> None:
-        first = self._firsts.setdefault(name, (path, reading, cell))
-        if first[1] != reading:
-            ways = (f'"{file}" has "{text:.40}" {_READINGS[way]}' for file, way, text in (first, (path, reading, cell)))
-            option = "date_order" if reading in DATE_ORDERS else "decimal"
-            raise ConnectorError(
-                f'The files disagree about column "{name}": by their other values, {", and ".join(ways)}. Give '
-                f"{option}= to read them all in one way, or use a spout for each kind."
-            )
-        self.noted.add((path, name))
-        survey, self._survey = self._survey, None
-        if survey is not None:
-            survey()
 
 
 def _is_number(type: pa.DataType) -> bool:
@@ -260,7 +251,10 @@ def _infer_as_spelt(name: str, samples: Sequence[tuple[Dialect, pa.Array]]) -> p
             _refuse(dialect, name, unread, DATE_ADVICE)
         if dialect.mark(name) in (None, UNSURE) and not needs_mark(unread).false_count:
             _refuse(dialect, name, unread.filter(pc.match_substring_regex(unread, "[.,]")), DECIMAL_ADVICE)
-        if 0 < 2 * len(unread) < len(cells):
+        if len(unread) and not pc.match_substring_regex(unread, _AMOUNT).false_count:
+            way = "to compute with it, take the symbol off with .str.replace(), and cast it"
+            dialect.warn(f'has amounts such as "{unread[0].as_py():.40}" in column "{name}", so that is text; {way}')
+        elif 0 < 2 * len(unread) < len(cells):
             like_null = pc.match_substring_regex(unread, LIKE_NULL)[0].as_py()
             way = NULL_ADVICE if like_null else "to have such rows rejected, give schema="
             dialect.warn(f'has "{unread[0].as_py():.40}" among the values of column "{name}", so that is text; {way}')

@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,20 @@ import pyarrow.compute as pc
 from streamgpu.formats.json.infer import parse_number
 from streamgpu.formats.json.reasons import NO_TIME
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
-from streamgpu.formats.spellings import DATE_ADVICE, iso_times, needs_order, shown_order
+from streamgpu.formats.spellings import (
+    DATE_ADVICE,
+    DAY_OR_MONTH,
+    counts_as_times,
+    counts_from_zero,
+    iso_times,
+    needs_order,
+    shown_order,
+)
 
 _types = pa.types
 _NUMBER = r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?"
+_STRING_VALUE = r'(")([ !#-\[\]-~]*)(")'
+_NUMBER_VALUE = rf"()({_NUMBER})()"
 _ADVICE = {
     r'^column ".*" is (?:u?int\d+|double|float|halffloat), but the value is a string$': (
         "if numbers are written in quotes, give quoted_numbers=True"
@@ -32,10 +42,16 @@ _log = logging.getLogger("streamgpu")
 
 
 class Respelling:
-    """The rewrites that one file needs before it is decoded: quoted numbers, and dates such as 01/02/2024."""
+    """The rewrites that one file needs before it is decoded: quoted numbers, and times that only it can explain."""
 
-    def __init__(self, schema: pa.Schema, options: TextOptions, sample: bytes) -> None:
-        """Unless the options say so, a key's numbers are unquoted only if all that it has in `sample` are quoted."""
+    def __init__(
+        self, schema: pa.Schema, options: TextOptions, sample: bytes, note: Callable[[str, str, str], None]
+    ) -> None:
+        """Unless the options say so, a key's numbers are unquoted only if all that it has in `sample` are quoted.
+
+        `note` is told a key, the order that the sample shows for its dates, and a date that has another reading.
+        """
+        self._note = note
         text, kinds = _as_array(sample), _kinds(schema)
         self._given_order = options.date_order
         self._numbers: list[str] = []
@@ -50,9 +66,16 @@ class Respelling:
                 _has(text, rf'{_key(name)}"\d\d?[-/.]') and shown_order(_cut(text, name)[1])
             ):
                 self._orders[name] = order
+        self._counts: dict[str, pa.DataType] = {}
+        fields = list(_fields(list(schema)))
+        for field in (field for field in fields if _types.is_timestamp(field.type)):
+            is_one_type = all(other.type == field.type for other in fields if other.name == field.name)
+            has_text = _has(text, f'{_key(field.name)}"')
+            if is_one_type and not has_text and counts_from_zero(_cut(text, field.name, _NUMBER_VALUE)[1], field.type):
+                self._counts[field.name] = field.type
 
     def __bool__(self) -> bool:
-        return bool(self._numbers or self._orders)
+        return bool(self._numbers or self._orders or self._counts)
 
     def apply(self, data: bytes) -> pa.Buffer:
         text = _as_array(data)
@@ -61,9 +84,12 @@ class Respelling:
             text = pc.replace_substring_regex(text, f'({keys})"({_NUMBER})"', r"\1 \2 ")
         for name, order in self._orders.items():
             pieces, values = _cut(text, name)
-            values = iso_times(values, order, short_years=self._given_order is not None).cast(pieces.type)
-            pieces = pc.replace_with_mask(pieces, np.arange(len(pieces)) % 2 == 1, values)
-            text = _as_array(pieces.buffers()[2][: pieces.total_values_length])
+            if not self._given_order and len(doubtful := values.filter(pc.match_substring_regex(values, DAY_OR_MONTH))):
+                self._note(name, order, doubtful[0].as_py())
+            text = _joined(pieces, iso_times(values, order, short_years=self._given_order is not None))
+        for name, type in self._counts.items():
+            pieces, values = _cut(text, name, _NUMBER_VALUE)
+            text = _joined(pieces, counts_as_times(values, type, quote='"'))
         return text[0].as_buffer()
 
 
@@ -125,12 +151,18 @@ def _key(name: str) -> str:
     return rf"[{{,][ \t]*(?:{keys})[ \t]*:[ \t]*"
 
 
-def _cut(text: pa.Array, name: str) -> tuple[pa.Array, pa.Array]:
+def _cut(text: pa.Array, name: str, value: str = _STRING_VALUE) -> tuple[pa.Array, pa.Array]:
     """Return the text in pieces, of which every second is a value of the key, and those values."""
     cut = f"<{secrets.token_hex(8)}>"
-    marked = pc.replace_substring_regex(text, rf'({_key(name)}")([ !#-\[\]-~]*)"', rf'\1{cut}\2{cut}"')
+    marked = pc.replace_substring_regex(text, f"({_key(name)}){value}", rf"\1\2{cut}\3{cut}\4")
     pieces = pc.split_pattern(marked, cut).flatten()
     return pieces, pieces.take(np.arange(1, len(pieces), 2)).cast(pa.string())
+
+
+def _joined(pieces: pa.Array, values: pa.Array) -> pa.Array:
+    """Undo `_cut`, with other values."""
+    pieces = pc.replace_with_mask(pieces, np.arange(len(pieces)) % 2 == 1, values.cast(pieces.type))
+    return _as_array(pieces.buffers()[2][: pieces.total_values_length])
 
 
 def _has(text: pa.Array, pattern: str) -> bool:

@@ -20,7 +20,7 @@ from streamgpu.core.time import BEFORE_ALL_US, format_duration, format_time
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.formats.arrow import decode_arrow_in_parts
 from streamgpu.formats.base import Chunk, Decoded, DecodingSpout
-from streamgpu.operators.event_time import DROPPED, MISSING, ROWS_TO_BELIEVE, ChunkTimes
+from streamgpu.operators.event_time import DROPPED, MISSING, ROWS_TO_BELIEVE, ChunkTimes, is_date_in_digits
 from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA
 from streamgpu.planner.logical import Read
 from streamgpu.planner.plan import Stage
@@ -207,17 +207,21 @@ class TimestampAssigner:
         if self._checked_unit or times is None or (value := time.sample(chunk.decoded.batch, times, stream)) is None:
             return
         unit, is_first = time.likelier_unit(value), not self._rows_in_other_unit
+        least, way = time.as_written(times.smallest_us), f'Did you mean time_unit="{unit}"?'
+        all_agree = unit is not None and time.likelier_unit(least) == unit
+        if are_dates := time.unit_is_assumed and is_date_in_digits(value) and is_date_in_digits(least):
+            format = "%Y%m%d" + "%H%M%S" * (len(str(value)) > len("20240305"))
+            all_agree, way = True, f'If they are dates, give event_time their .cast(str).str.to_datetime("{format}").'
         message = (
             f'{self._stage.head} reads "{time.source}" in the unit "{time.unit}", but it has values such as '
-            f'{value}. Did you mean time_unit="{unit}"?'
+            f"{value}. {way}"
         )
-        all_agree = unit is not None and time.likelier_unit(time.as_written(times.smallest_us)) == unit
         has_read_others = is_first and chunk.prior_us > BEFORE_ALL_US
         self._checked_unit = has_read_others or not (all_agree and time.unit_is_assumed and self._stage.time_is_read)
         self._rows_in_other_unit += chunk.decoded.records
         if not self._checked_unit and self._rows_in_other_unit > 1:
             raise DataError(f'{message} If that unit is right, say so with time_unit="{time.unit}".')
-        if unit is not None and is_first:
+        if (unit is not None or are_dates) and is_first:
             _log.warning("%s", message)
 
     def _lateness(

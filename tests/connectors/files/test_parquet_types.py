@@ -54,3 +54,16 @@ def test_csv_refuses_an_extension_type_at_once(tmp_path):
     _, stream = source({"id": pa.array([b"0" * 16], pa.uuid())})
     with pytest.raises(sg.TopologyError, match='CSV cannot hold column "id"'):
         stream.sink("out", FileSink(tmp_path, format="csv"))
+
+
+def test_text_is_read_by_the_parser_of_every_format(tmp_path):
+    texts = ["2024-07-01 23:30:00", "01/Jul/2024:21:30:00 +0000", None, "soon"]
+    good, bad = read(tmp_path, texts, pa.timestamp("ms", "Europe/Paris"))
+    assert ([time and time.isoformat() for time in good], len(bad)) == (["2024-07-01T23:30:00+02:00"] * 2 + [None], 1)
+    assert read(tmp_path, pa.array(["t", "no"]).dictionary_encode(), pa.bool_()) == ([True, False], [])
+
+
+def test_integers_that_are_all_in_another_unit_are_no_timestamps(tmp_path):
+    with pytest.raises(sg.ConnectorError, match="looks like seconds"):
+        read(tmp_path, [1709674442, 1709674443], pa.timestamp("ms"))
+    assert read(tmp_path, [0, 864_000_000], pa.timestamp("ms")) == ([datetime(1970, 1, 1), datetime(1970, 1, 11)], [])

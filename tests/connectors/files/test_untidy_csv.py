@@ -294,3 +294,19 @@ def test_an_encoding_can_be_added_on_resuming_only_if_it_changes_nothing_read(tm
 def test_mistakes_in_the_options(options):
     with pytest.raises(TopologyError, match=next(iter(options))):
         FileSpout("a.csv", schema=TABLE.schema, **options)
+
+
+@pytest.mark.parametrize("text", ['a,b\n1,"red shoes\n2,hat\n3,27"\n', 'a,b,c\n1,"red shoes,5\r\n2,27",7\r\n'])
+def test_two_stray_quotes_do_not_swallow_numbered_rows(tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(ConnectorError, match="quoting=False"):
+        read(FileSpout(path))
+    assert len(read(FileSpout(path, quoting=False)).rows) == text.count("\n") - 1
+    path.write_text('a,b\n1,"12 High St\nLeeds, UK"\n')
+    assert read(FileSpout(path)).rows == [{"a": 1, "b": "12 High St\nLeeds, UK"}]
+
+
+def test_a_column_of_amounts_is_text_with_a_warning(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text("price,rate,name\n$1234.5,5%,a\n-€7,12.5%,b\n")
+    assert read(FileSpout(path)).table["price"].to_pylist() == ["$1234.5", "-€7"]
+    assert caplog.text.count("has amounts such as") == 2

@@ -158,3 +158,26 @@ def test_records_on_one_line_are_read_once_wherever_a_run_found_the_file_to_end(
     first = read(spout_of(tmp_path, data[:cut], schema))
     rest = read(spout_of(tmp_path, data, schema), position=first.marks[-1][0])
     assert first.rows + rest.rows == [{"n": 1}, {"n": 2}, {"n": 3}]
+
+
+def test_two_files_that_read_one_date_differently_are_both_named(tmp_path):
+    (tmp_path / "a.json").write_text(lines([{"day": "01/02/2024"}, {"day": "13/02/2024"}]))
+    (tmp_path / "b.json").write_text(lines([{"DAY": "01/02/2024"}, {"DAY": "02/13/2024"}]))
+    with pytest.raises(ConnectorError, match=r"a\.json.*day first.*b\.json.*month first.*date_order"):
+        read(FileSpout(tmp_path, schema=pa.schema({"day": pa.date32()})))
+
+
+@pytest.mark.parametrize("format", ["json", "csv"])
+@pytest.mark.parametrize(("unit", "step"), [("ms", 86_400_000), ("ms", 20_240_305 // 5), ("us", 60_000_000)])
+def test_times_that_count_from_zero_are_not_taken_for_another_unit(tmp_path, format, unit, step):
+    def result(numbers):
+        path = tmp_path / f"a.{format}"
+        path.write_text(
+            lines({"t": each} for each in numbers) if format == "json" else "t\n" + "\n".join(map(str, numbers))
+        )
+        return read(FileSpout(path, schema=pa.schema({"t": pa.timestamp(unit, "Europe/Paris")})), 100)
+
+    counts = list(range(0, 60 * step, step))
+    assert result(counts).table["t"].cast(pa.int64()).to_pylist() == counts
+    assert len(result([0, -1, 1709674442, 1709674443, 1709674444]).rejected) == 3
+    assert len(result([19850301, 19850302, 19850303, 20240305]).rejected) == 1
