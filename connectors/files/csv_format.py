@@ -423,6 +423,7 @@ class CsvFileFormat(FileFormat):
         dialect = reader.dialect
         # R and FileSink quote all text, names too, so there a bare NA is no text.
         dialect.keeps_na = self.inferred and self.options.null_values is None and not reader.quotes_names
+        dialect.has_only_text = all(kind_of(type) is Kind.STRING for type in self.schema.types)
         if not file.followed:  # What its start shows would depend on when that was looked at.
             again, header = functools.partial(CsvReader, file, None, *settings), set(dialect.header)
             typed = [field.name for field in self.schema if self.inferred or kind_of(field.type) is not Kind.STRING]

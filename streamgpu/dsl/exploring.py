@@ -53,10 +53,10 @@ class _DiscardingSink(Sink):
         pass
 
 
-def with_sink(graph: Graph, port: Port, sink: Sink) -> Graph:
+def with_sink(graph: Graph, port: Port, sink: Sink, *, is_sample: bool = False) -> Graph:
     """Return a copy of the graph with one more sink."""
     graph = replace(graph, nodes=list(graph.nodes))
-    add_node(graph, automatic_name(graph, "batches"), Write(sink, None), [Edge(port)], {})
+    add_node(graph, automatic_name(graph, "batches"), Write(sink, None, is_sample=is_sample), [Edge(port)], {})
     return graph
 
 

@@ -533,7 +533,8 @@ class Stream:
             raise mistake(f"head() needs a whole number of rows, not {n!r}.")
         timeout_us = checks.optional_duration(timeout, "timeout")
         settles, graph = self._port.is_updating and self._port.time.bounded, self._part("head()")
-        batches = self._run("head()", graph, options, math.inf if timeout_us is None else timeout_us / SECOND_US)
+        seconds = math.inf if timeout_us is None else timeout_us / SECOND_US
+        batches = self._run("head()", graph, options, seconds, is_sample=True)
         rows = exploring.first_rows(batches, self.schema, math.inf if settles else int(n))
         return rows_left(rows).slice(0, n) if settles else rows
 
@@ -592,12 +593,12 @@ class Stream:
         return exploring.leading_to(self._graph, self._port, who)
 
     def _run(
-        self, who: str, graph: Graph, options: Mapping[str, Any], seconds: float = math.inf
+        self, who: str, graph: Graph, options: Mapping[str, Any], seconds: float = math.inf, *, is_sample: bool = False
     ) -> Generator[pa.RecordBatch, None, None]:
         if options.get("checkpoint") is not None:
             raise mistake(f"{who} takes no checkpoint=, since it cannot know what its caller has kept. Use a sink.")
         topology, sink = copy.copy(self._topology), exploring.QueueSink()
-        topology._graph = exploring.with_sink(graph, self._port, sink)
+        topology._graph = exploring.with_sink(graph, self._port, sink, is_sample=is_sample)
         return exploring.iterate(lambda: topology.start(**options), sink, seconds)
 
     def _grouped(self, grouping: Grouping) -> Input:

@@ -46,6 +46,8 @@ class Write:
     """Whether the sink applies an updating stream's changes by their key."""
     why_one_task: str | None = "a sink has one task"
     """None if it can run as several tasks."""
+    is_sample: bool = False
+    """Whether it only shows some rows, so that a column which inference missed is no loss."""
 
 
 @dataclass(frozen=True)

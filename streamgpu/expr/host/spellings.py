@@ -63,7 +63,10 @@ def unit_problem(outcome: int, type: pa.DataType) -> str | None:
         return None
     own = _UNIT_NAMES[type.unit]
     if outcome == spellings.DATE_IN_DIGITS:
-        return f"the number looks like a date in digits, not {own} since the epoch: read it as a date, or as text"
+        return (
+            f"the number looks like a date in digits, not {own} since the epoch: read it as a date or as text, or if "
+            "it is a spreadsheet's count of days, save the column as dates"
+        )
     unit, name = list(_UNIT_NAMES.items())[outcome - spellings.IN_SECONDS]
     return f'the number looks like {name} since the epoch, not {own}: give the type the unit "{unit}"'
 

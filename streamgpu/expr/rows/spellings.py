@@ -44,6 +44,8 @@ RECENT_FROM, RECENT_UNTIL = 631_152_000, 4_102_444_800
 """The years 1990 to 2099, in seconds."""
 LAST_DAY = 2_932_896
 """9999-12-31."""
+_FIRST_SERIAL, _END_SERIAL = 30_000, 60_000
+"""The years 1982 to 2064 as a spreadsheet counts days. A fraction is the time of day."""
 
 _TAB, _SPACE, _PLUS, _COMMA, _MINUS, _DOT, _SLASH, _ZERO, _COLON = b"\t +,-./0:"
 _OPEN_ROUND, _CLOSE_ROUND, _OPEN_SQUARE, _CLOSE_SQUARE, _EQUALS = b"()[]="
@@ -451,6 +453,8 @@ def _read_epoch(text: Bytes, at: int, stop: int, form: int, unit: int, rules: in
                 return 0, IN_SECONDS + index
             scale, index = 1000 * scale, index + 1
         if _digits_as_days(ticks if ticks < 10**8 else ticks // 10**6) != _NO_DATE:
+            return 0, DATE_IN_DIGITS
+        if (outcome == INEXACT) & (_FIRST_SERIAL <= ticks < _END_SERIAL):
             return 0, DATE_IN_DIGITS
     return -ticks if negative else ticks, UNREADABLE * (rules & TICKS_ALLOWED == 0)
 

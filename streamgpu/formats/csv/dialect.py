@@ -41,7 +41,7 @@ NULL_ADVICE = "if it stands for no value, add it to null_values="
 _types = pa.types
 _QUOTED_FRACTION = re.compile(rb',(?<=\d,)\d+"')
 _AMOUNT = r"^\s*(?:[-+(]?\p{Sc} ?-?\d[\d., ]*\)?|[-+]?\d[\d., ]*(?:\p{Sc}|%))\s*$"
-_SERIAL = re.compile(r"[3-5]\d{4}(?:\.\d+)?")
+_SERIAL = re.compile(r"[3-5]\d{4}")
 """The days from 1900 to a date between 1982 and 2064."""
 _FRACTION_OR_THOUSANDS = r"^\s*[-+]?[1-9]\d{{0,2}}{}\d{{3}}\s*$"
 _FEW_FILES = 8

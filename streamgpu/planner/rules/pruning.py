@@ -31,7 +31,7 @@ def prune_nodes(graph: Graph) -> Graph:
     whole: set[Node] = set()
     for node in reversed(graph.nodes):
         passes_all = isinstance(node.step, Where | Union) or (isinstance(node.step, Select) and node.step.keeps_others)
-        if isinstance(node.step, Write) or (passes_all and node in whole):
+        if (isinstance(node.step, Write) and not node.step.is_sample) or (passes_all and node in whole):
             whole.update(edge.source.node for edge in node.inputs if edge.source.name == MAIN)
 
     def marked(node: Node) -> Node:

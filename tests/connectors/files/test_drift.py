@@ -169,6 +169,10 @@ def test_a_column_that_inference_missed_is_an_error_where_a_sink_would_have_writ
     assert caplog.text.count("has 'extra'" + " in 3 records" * (format == "json")) == 1
     with pytest.raises(sg.DataError, match=r"has 'extra'.*a sink would be written without it"):
         run("whole", lambda stream: stream.filter(sg.col("n") > 0).with_columns(k=1))
+    stream = sg.Topology("look").spout("in", spout)
+    assert stream.head(9).num_rows == 4
+    with pytest.raises(sg.DataError, match="has 'extra'"):
+        stream.collect()
 
 
 @pytest.mark.parametrize("format", FORMATS)

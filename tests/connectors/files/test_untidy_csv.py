@@ -310,3 +310,16 @@ def test_a_column_of_amounts_is_text_with_a_warning(tmp_path, caplog):
     (path := tmp_path / "a.csv").write_text("price,rate,name\n$1234.5,5%,a\n-€7,12.5%,b\n")
     assert read(FileSpout(path)).table["price"].to_pylist() == ["$1234.5", "-€7"]
     assert caplog.text.count("has amounts such as") == 2
+
+
+def test_an_empty_row_may_be_padded_or_quoted(tmp_path):
+    (path := tmp_path / "a.csv").write_text('a,b\nx,1\n , \n"",""\n"",\n')
+    assert read(FileSpout(path)).rows == [{"a": "x", "b": 1}, {"a": "", "b": None}]
+    texts = read(FileSpout(path, schema=pa.schema({"a": pa.string(), "b": pa.string()})))
+    assert texts.table["b"].to_pylist() == ["1", "", None]
+
+
+def test_a_spreadsheets_day_and_time_is_not_read_as_1970(tmp_path):
+    (path := tmp_path / "a.csv").write_text("t\n45335.5\n")
+    [reason] = read(FileSpout(path, schema=pa.schema({"t": pa.timestamp("ms")}))).reasons
+    assert "spreadsheet's count of days" in reason
