@@ -11,10 +11,14 @@ from streamgpu.connectors.shell import ShellSpout
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka import KafkaSink, KafkaSpout, SchemaRegistry
+    from streamgpu.connectors.lake import DeltaSink, DeltaSpout, IcebergSink
     from streamgpu.connectors.postgres import PostgresCdcSpout, PostgresSink
 else:
     # These take long to import, so a job pays only for those that it names.
     _ON_DEMAND = {
+        "DeltaSink": "lake",
+        "DeltaSpout": "lake",
+        "IcebergSink": "lake",
         "KafkaSink": "kafka",
         "KafkaSpout": "kafka",
         "SchemaRegistry": "kafka",
@@ -34,8 +38,11 @@ else:
 __all__ = [
     "ArrowSpout",
     "ConsoleSink",
+    "DeltaSink",
+    "DeltaSpout",
     "FileSink",
     "FileSpout",
+    "IcebergSink",
     "KafkaSink",
     "KafkaSpout",
     "MemorySink",

@@ -15,6 +15,8 @@ _EXTRAS = {
     "cluster": ("A cluster", ("ray", "tblib")),
     "protobuf": ("Protobuf", ("protobuf", "grpcio-tools", "googleapis-common-protos")),
     "postgres": ("Postgres", ("psycopg",)),
+    "delta": ("Delta", ("deltalake",)),
+    "iceberg": ("Iceberg", ("pyiceberg",)),
     "onnx": ("An ONNX model", ("onnxruntime",)),
     "plots": ("Plotting", ("matplotlib",)),
 }

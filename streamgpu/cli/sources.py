@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -19,7 +20,7 @@ def _option(help: str) -> Any:
 
 
 def _spout(
-    source: Annotated[str, typer.Argument(help="A file, a folder, a glob, or kafka://HOST:PORT/TOPIC.")],
+    source: Annotated[str, typer.Argument(help="A file, folder, glob or Delta table, or kafka://HOST:PORT/TOPIC.")],
     format: Annotated[str | None, _option("As FileSpout or KafkaSpout takes it, such as csv.")] = None,
     registry: Annotated[str | None, _option("A topic's schema registry, as a URL.")] = None,
     encoding: Annotated[str | None, _option("Such as cp1252.")] = None,
@@ -31,7 +32,7 @@ def _spout(
     quoting: Annotated[bool | None, _option('Whether a " in a CSV file starts a quoted cell.')] = None,
     quoted_numbers: Annotated[bool, typer.Option("--quoted-numbers", help='Read JSON\'s "1" as a number.')] = False,
 ) -> Spout:
-    from streamgpu.connectors import FileSpout, KafkaSpout
+    from streamgpu.connectors import DeltaSpout, FileSpout, KafkaSpout
 
     options: dict[str, Any] = {
         "encoding": encoding,
@@ -46,7 +47,12 @@ def _spout(
     if not source.startswith(_KAFKA):
         if registry is not None:
             raise typer.BadParameter("--registry applies only to a kafka:// source.")
-        return FileSpout(source, **({"format": format} | options))
+        options["format"] = format
+        if not os.path.isdir(os.path.join(source, "_delta_log")):
+            return FileSpout(source, **options)
+        if given := [name for name, value in options.items() if value is not None]:
+            raise typer.BadParameter(f"--{given[0].replace('_', '-')} does not apply to a Delta table.")
+        return DeltaSpout(source)
     servers, _, topic = source.removeprefix(_KAFKA).partition("/")
     if not topic or "@" in servers:
         raise typer.BadParameter("a topic is kafka://HOST:PORT/TOPIC. To sign in, make a KafkaSpout in Python.")

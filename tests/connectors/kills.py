@@ -31,7 +31,8 @@ if sys.argv[2] == "slow":
     sizes = iter([1500] * 40)  # Then a line or two at a time, so that slow commits cannot use up the file.
     FilePartition.poll = lambda self, _: time.sleep(0.01) or poll(self, next(sizes, 60))
     tell(FilePartition, "poll", b".")
-    tell(FileSink, "commit", b"c"), tell(PostgresSink, "commit", b"c")
+    for kind in FileSink, PostgresSink, DeltaSink, IcebergSink:
+        tell(kind, "commit", b"c")
 
 topology = sg.Topology("bids")
 schema = pa.schema({{"line": pa.int64(), "auction": pa.int64(), "ts": pa.int64()}})
@@ -52,10 +53,10 @@ class KillTest:
                 ts = 1_700_000_000_000 + 400 * line - self._rng.randrange(1500)
                 print(json.dumps({"line": line, "auction": self._rng.randrange(30), "ts": ts}), file=file)
 
-    def kill_and_finish(self, progress):
+    def kill_and_finish(self, progress, kills=KILLS):
         """`progress` measures what has been published."""
         seen = set()
-        for kill in range(KILLS):
+        for kill in range(kills):
             with self._launch("slow") as process:
                 sign, count = (b"c", self._rng.randint(1, 3)) if kill % 2 else (b".", self._rng.randint(2, 20))
                 while kill % 4 == 3 and process.stdout.read(1) == b"c":
@@ -66,7 +67,7 @@ class KillTest:
                 process.kill()
                 assert (count, process.wait()) == (0, -signal.SIGKILL), process.stderr.read().decode()
             seen.add(progress())
-        assert len(seen) > 3, "the kills did not land among commits"
+        assert len(seen) > kills // 6, "the kills did not land among commits"
         with self._launch("fast") as process:
             assert (process.communicate()[1].decode(), process.returncode) == ("", 0)
 

@@ -1,0 +1,98 @@
+"""Makes each format's sink, drives it as the runtime does, and reads its table with Polars."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+from deltalake import DeltaTable
+
+import streamgpu as sg
+from streamgpu.connectors import DeltaSink, IcebergSink, MemorySpout
+from streamgpu.connectors.lake.iceberg_folder import FolderCatalog
+
+
+@dataclass
+class Delta:
+    path: Path
+
+    def sink(self, **options):
+        return DeltaSink(self.path, **options)
+
+    def scan(self):
+        return pl.scan_delta(str(self.path))
+
+    def read(self):
+        return self.scan().collect()
+
+    def numbers(self):
+        return sorted(self.read()["n"])
+
+    def commits(self):
+        return DeltaTable(self.path).version()
+
+    def live_files(self):
+        return set(DeltaTable(self.path).file_uris())
+
+    def orphans(self):
+        found = {str(path) for path in self.path.rglob("*.parquet") if "_delta_log" not in path.parts}
+        return [*(found - self.live_files()), *self.path.glob(".pending*")]
+
+    def compact(self):
+        DeltaTable(self.path).optimize.compact()
+
+    def maintain(self):
+        """What other engines do meanwhile: rewrite the files, and forget the history."""
+        self.compact()
+        table = DeltaTable(self.path)
+        table.alter.set_table_properties({"delta.logRetentionDuration": "interval 0 seconds"})
+        table.vacuum(0, dry_run=False, enforce_retention_duration=False, full=True)
+        table.create_checkpoint()
+        table.cleanup_metadata()
+
+
+class Iceberg(Delta):
+    def sink(self, **options):
+        return IcebergSink(self.path, **options)
+
+    def scan(self):
+        return pl.scan_iceberg(str(self.path))
+
+    def table(self):
+        return FolderCatalog(str(self.path)).load_table("")
+
+    def commits(self):
+        return len(self.table().snapshots())
+
+    def live_files(self):
+        return {task.file.file_path for task in self.table().scan().plan_files()}
+
+    def compact(self):
+        (table := self.table()).overwrite(table.scan().to_arrow())
+
+    def maintain(self):
+        self.compact()
+        table = self.table()
+        table.maintenance.expire_snapshots().by_ids([each.snapshot_id for each in table.snapshots()[:-1]]).commit()
+
+
+def numbers(*values):
+    return pa.record_batch({"n": pa.array(values, pa.int64())})
+
+
+def run(sink, rows, parallelism=None, **options):
+    topology = sg.Topology("job")
+    spout = MemorySpout(pa.table(rows), batch_rows=options.pop("batch_rows", None))
+    topology.spout("in", spout).sink("out", sink, parallelism=parallelism)
+    return topology.run(device="cpu", **options)
+
+
+@contextmanager
+def opened(sink, schema=numbers().schema, **context):  # noqa: B008
+    sink.check(schema)
+    sink.open(sg.Context("out", schema, **{"job_id": "job"} | context))
+    try:
+        yield sink
+    finally:
+        sink.close()
