@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from streamgpu.columns.types import underlying
+from streamgpu.connectors.files.sink import IfExists
 from streamgpu.connectors.lake.delta_log import table_folder
-from streamgpu.connectors.lake.sink import IfExists, LakeSink, column_names
+from streamgpu.connectors.lake.sink import LakeSink, column_names
 from streamgpu.connectors.lake.table import LakeTable, require_extra
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration
@@ -44,6 +45,7 @@ class DeltaSink(LakeSink):
         super().__init__(partition_by, if_exists, commit_every, retry_for)
         self._path = table_folder(path)
         self._key = column_names(key, "key")
+        self._checked: pa.Schema | None = None
 
     def __repr__(self) -> str:
         return f"DeltaSink({self._path!r})"
@@ -64,7 +66,8 @@ class DeltaSink(LakeSink):
             raise mistake(f'its key lacks "{missing[0]}", which the stream is updated by. Add that, or give no key=.')
         if not self._key:
             raise mistake("the stream is updating, but has no key. Give key=, a constant column if it has one row.")
-        self.check(self._checked)
+        if self._checked is not None:
+            self.check(self._checked)
         return self._key
 
     def partition_key(self) -> Sequence[str] | None:

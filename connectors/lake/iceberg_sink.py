@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from streamgpu.connectors.files.paths import local_path
-from streamgpu.connectors.lake.sink import IfExists, LakeSink
+from streamgpu.connectors.files.sink import IfExists
+from streamgpu.connectors.lake.sink import LakeSink
 from streamgpu.connectors.lake.table import LakeTable, require_extra
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration

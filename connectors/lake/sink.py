@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +19,7 @@ from streamgpu.columns.batch import INSERT, OP, RETRACT
 from streamgpu.columns.sizes import bounded_arrow
 from streamgpu.connectors.files.output.names import RunStamp, made_from
 from streamgpu.connectors.files.output.pending import pending_prefix
+from streamgpu.connectors.files.sink import IfExists
 from streamgpu.connectors.lake.conversion import RowConverter, lake_schema, misfit
 from streamgpu.connectors.lake.staging import PendingFolder
 from streamgpu.connectors.lake.table import DELETED, MARKER_PREFIX, CommitConflict, LakeTable, StagedFile
@@ -30,8 +31,6 @@ from streamgpu.core.location import mistake
 from streamgpu.core.retry import Backoff
 from streamgpu.core.sink import Sink
 from streamgpu.core.time import SECOND_US, Duration, parse_duration
-
-IfExists = Literal["fail", "append", "replace"]
 
 _T = TypeVar("_T")
 _RUN = re.compile(MARKER_PREFIX + r"([0-9a-f]{8})-([0-9a-f]{8})-([0-9a-f]{8})-[0-9a-f]+")
@@ -94,7 +93,7 @@ class LakeSink(Sink):
     def __init__(
         self, partition_by: str | Sequence[str], if_exists: IfExists, commit_every: Duration, retry_for: Duration
     ) -> None:
-        if if_exists not in ("fail", "append", "replace"):
+        if if_exists not in get_args(IfExists):
             raise mistake(f'if_exists={if_exists!r} must be "fail", "append" or "replace".')
         self._partition_by = column_names(partition_by, "partition_by")
         self._if_exists = if_exists
@@ -145,7 +144,7 @@ class LakeSink(Sink):
         self._bounded = start.bounded
         # An upsert's marker does not count checkpoints, so it must not be taken for one of this job's that does.
         self._stamp = RunStamp.of(None if self._key else start.branch or self._ctx.job_id, start.origins())
-        if start.checkpoint is not None:
+        if start.checkpoint is not None or start.moved:
             last = TableCommit.decode(start.prepared)
             self._replaces &= last is not None and last.replaces and not last.is_due
         if not (self._key or self._replaces or start.moved or self._if_exists == "append"):

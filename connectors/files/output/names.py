@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from streamgpu.core.connector import InputOrigin
 
@@ -37,6 +37,16 @@ class RunStamp(NamedTuple):
         levels = map(set, zip(*(origin.place for origin in origins), strict=False))
         place = tuple(level.pop() for level in itertools.takewhile(lambda level: len(level) == 1, levels))
         return RunStamp(_digest(job_id), _digest(place), _digest(next(_heads(origins), b"")))
+
+
+class _Stamped(Protocol):
+    """Output that may say which run made it."""
+
+    @property
+    def stamp(self) -> RunStamp | None: ...
+
+
+_Output = TypeVar("_Output", bound=_Stamped)
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,7 @@ def is_sink_output(path: str) -> bool:
     return _NAME.fullmatch(os.path.basename(path)) is not None
 
 
-def made_from(files: Sequence[OutputFile], origins: Sequence[InputOrigin]) -> list[OutputFile]:
+def made_from(files: Sequence[_Output], origins: Sequence[InputOrigin]) -> list[_Output]:
     """Return the files that may have been made from this input: their own input had the same place or start."""
     if not (files and origins):
         return []

@@ -2,6 +2,8 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import polars as pl
@@ -11,6 +13,27 @@ from deltalake import DeltaTable
 import streamgpu as sg
 from streamgpu.connectors import DeltaSink, IcebergSink, MemorySpout
 from streamgpu.connectors.lake.iceberg_folder import FolderCatalog
+
+MOMENT = datetime(2024, 2, 29, 1, 2, 3, tzinfo=UTC)
+TYPED = {
+    "i8": (pa.int8(), -128),
+    "u8": (pa.uint8(), 255),
+    "u32": (pa.uint32(), 2**32 - 1),
+    "u64": (pa.uint64(), 2**64 - 1),
+    "half": (pa.float16(), 1.5),
+    "money": (pa.decimal128(9, 2), Decimal("-12.34")),
+    "wide": (pa.decimal256(38, 3), Decimal(f"{10**30}.125")),
+    "large text": (pa.large_string(), "é" * 5000),
+    "view": (pa.string_view(), "v"),
+    "a.b": (pa.dictionary(pa.int32(), pa.string()), "d"),
+    "fixed": (pa.binary(2), b"ab"),
+    "day": (pa.date64(), date(1969, 12, 31)),
+    "seconds": (pa.timestamp("s", "Asia/Tokyo"), MOMENT),
+    "naive": (pa.timestamp("ns"), MOMENT.replace(tzinfo=None)),
+    "pair": (pa.list_(pa.uint16(), 2), [1, 65535]),
+    "items": (pa.large_list(pa.struct({"at": pa.timestamp("ns", "UTC"), "n": pa.uint8()})), [{"at": MOMENT, "n": 200}]),
+    "tags": (pa.map_(pa.large_string(), pa.uint32()), {"k": 7}),
+}
 
 
 @dataclass

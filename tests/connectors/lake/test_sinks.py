@@ -4,7 +4,6 @@ import time
 import uuid
 from datetime import UTC, date, datetime
 from datetime import time as time_of_day
-from decimal import Decimal
 
 import cloudpickle
 import polars as pl
@@ -17,34 +16,12 @@ from pyiceberg.catalog.sql import SqlCatalog
 import streamgpu as sg
 from streamgpu.connectors import IcebergSink, MemorySink, MemorySpout
 from streamgpu.connectors.lake import writers
-from tests.connectors.lake.readers import Delta, Iceberg, numbers, opened, run
+from tests.connectors.lake.readers import MOMENT, TYPED, Delta, Iceberg, numbers, opened, run
 
 
 @pytest.fixture(params=[Delta, Iceberg])
 def lake(request, tmp_path):
     return request.param(tmp_path / "table")
-
-
-MOMENT = datetime(2024, 2, 29, 1, 2, 3, tzinfo=UTC)
-TYPED = {
-    "i8": (pa.int8(), -128),
-    "u8": (pa.uint8(), 255),
-    "u32": (pa.uint32(), 2**32 - 1),
-    "u64": (pa.uint64(), 2**64 - 1),
-    "half": (pa.float16(), 1.5),
-    "money": (pa.decimal128(9, 2), Decimal("-12.34")),
-    "wide": (pa.decimal256(38, 3), Decimal(f"{10**30}.125")),
-    "large text": (pa.large_string(), "é" * 5000),
-    "view": (pa.string_view(), "v"),
-    "a.b": (pa.dictionary(pa.int32(), pa.string()), "d"),
-    "fixed": (pa.binary(2), b"ab"),
-    "day": (pa.date64(), date(1969, 12, 31)),
-    "seconds": (pa.timestamp("s", "Asia/Tokyo"), MOMENT),
-    "naive": (pa.timestamp("ns"), MOMENT.replace(tzinfo=None)),
-    "pair": (pa.list_(pa.uint16(), 2), [1, 65535]),
-    "items": (pa.large_list(pa.struct({"at": pa.timestamp("ns", "UTC"), "n": pa.uint8()})), [{"at": MOMENT, "n": 200}]),
-    "tags": (pa.map_(pa.large_string(), pa.uint32()), {"k": 7}),
-}
 
 
 def test_every_type_that_the_format_holds_is_written(lake):

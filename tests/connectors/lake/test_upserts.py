@@ -1,4 +1,5 @@
 import random
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -6,7 +7,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import streamgpu as sg
 from streamgpu.connectors import MemorySpout
-from tests.connectors.lake.readers import Delta, opened, run
+from tests.connectors.lake.readers import MOMENT, TYPED, Delta, opened, run
 
 ODD = "a`) OR (1=1) --\"'.b"
 
@@ -31,6 +32,24 @@ def test_random_changes_leave_what_a_dict_would(tmp_path, partition_by):
             assert sorted(lake.read().rows(), key=repr) == sorted(filter(None, expected.values()), key=repr)
     assert version > 3, "no checkpoint was too large for one merge"
     assert not list(tmp_path.glob(".pending*"))
+
+
+def test_a_key_of_any_flat_type_finds_its_row(tmp_path):
+    lake = Delta(tmp_path)
+    # A table's statistics hold these only roughly, so a merge that trusted them would skip the file.
+    typed = TYPED | {
+        "fine": (pa.timestamp("us", "UTC"), MOMENT.replace(microsecond=999_999)),
+        "digits": (pa.decimal128(38, 18), Decimal("1234567890123456789.123456789012345678")),
+        "big": (pa.int64(), 2**63 - 1),
+    }
+    columns = {name: pa.array([value], type) for name, (type, value) in typed.items()}
+    key = [name for name, column in columns.items() if not column.type.num_fields]
+    run(lake.sink(), columns | {"n": [0]})
+    before = lake.read()
+    for n in 1, 2:
+        run(lake.sink(key=key), columns | {"n": [n]})
+        assert lake.numbers() == [n]
+    assert lake.read().drop("n").equals(before.drop("n"))
 
 
 def test_a_stale_writer_cannot_undo_later_changes(tmp_path, monkeypatch):
