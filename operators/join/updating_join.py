@@ -25,7 +25,7 @@ from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import INT_MIN, Longs, thread_count, thread_index
 from streamgpu.operators import late
 from streamgpu.operators.buffering import windowing
-from streamgpu.operators.buffering.base import SLACK_ROWS, BufferingOperator, Tables
+from streamgpu.operators.buffering.base import SLACK_ROWS, BufferingOperator, Settings, Tables
 from streamgpu.operators.buffering.columns import BufferedColumns, due_after, with_words
 from streamgpu.operators.buffering.windowing import LAST
 from streamgpu.operators.join.base import SIDES, TwoStreamSpec, makes_pairs, without_nulls
@@ -56,6 +56,7 @@ from streamgpu.state.words import (
 )
 
 _COPIES, _MATCHES = "row copies", "row matches"
+_TIMED_BY = "sides with event time"
 
 
 @kernel
@@ -96,6 +97,14 @@ class ChangelogJoin(TwoStreamSpec):
 
     def gives_time(self, use: Use) -> bool:
         return use.time and all((self.left, self.right)[input].timed for input in self.time_from)
+
+    def settings(self, use: Use) -> Settings:
+        timed_by = [SIDES[input] for input in self.time_from] if self.gives_time(use) else []
+        return {**super().settings(use), _TIMED_BY: timed_by}
+
+    def refusal(self, setting: str, before: Sequence[str], now: Sequence[str]) -> str | None:
+        """A retraction must repeat its row's time only if later steps went by that, and still do."""
+        return None if setting == _TIMED_BY and not (before and now) else super().refusal(setting, before, now)
 
     def buffered(self, use: Use) -> Sequence[BufferedColumns]:
         sides = []

@@ -19,7 +19,9 @@ from streamgpu.formats.checksums import RowChecksums
 from streamgpu.formats.table import TableSpout
 from streamgpu.operators.aggregate.spec import AggregateSpec
 from streamgpu.operators.explode import Explode
+from streamgpu.operators.join.base import SIDES
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
+from streamgpu.operators.join.updating_join import ChangelogJoin
 from streamgpu.operators.ml.nearest import Nearest
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.spec import Use
@@ -137,6 +139,9 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
         formulas = step.spec.formulas() if isinstance(step.spec, AggregateSpec) else {}
         if isinstance(step.spec, Top) and step.spec.rank:
             formulas = {step.spec.rank: "its rank"}
+        if isinstance(step.spec, ChangelogJoin):  # A name passes to the right side's column if the left loses its own.
+            sides = zip(SIDES, (step.spec.left, step.spec.right), strict=True)
+            formulas = {name: f"{side} {each.identity}" for side, rows in sides for name, each in rows.columns.items()}
         columns = {name: digest(stored_name, formulas.get(name, name)) for name in names}
         return _Lineage(frozenset([node.name]), frozenset(), columns)
     given = inputs[0]
