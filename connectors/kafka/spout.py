@@ -108,7 +108,7 @@ class KafkaSpout(DecodingSpout):
         self._key = MessageKey.of(self._settings, key, key_format, registry, None, key_schema)
         # A tombstone has only its key to say what it deletes, so a topic that is read with them is a table by that key.
         self._keeps_tombstones = "tombstone" in self._metadata
-        self.partitioned_by_key = self._keeps_tombstones or self.changelog is not None
+        self.partitioned_by_key = self._keeps_tombstones or bool(self.changelog and self.changelog.key)
         if self.changelog is not None and (self._keeps_tombstones or key_format is not None):
             raise mistake('format="debezium" reads keys and applies tombstones by itself.')
         if self.changelog is not None and self._metadata and not self.changelog.key:

@@ -58,6 +58,8 @@ class Retractions(ChangelogSpec):
 
     bounded: bool
     """Whether the input ends, so that a retraction that still waits at its end is an error."""
+    is_log: bool
+    """Whether each row's changes come in order, so that a retraction that would have to wait is an error at once."""
 
     kind = "retractions"
 
@@ -87,7 +89,7 @@ class _RetractionMatcher(ChangeApplier):
 
     def __init__(self, spec: Retractions, use: Use, stream: DeviceStream) -> None:
         super().__init__(spec, use, stream)
-        self._bounded = spec.bounded
+        self._bounded, self._is_log = spec.bounded, spec.is_log
         self._index = KeyIndex(self._buffered.key_schema(), stream, state_words=_STATE_WORDS)
         self._serial, self._sweep_at_rows = 1, SLACK_ROWS
 
@@ -109,6 +111,8 @@ class _RetractionMatcher(ChangeApplier):
         for settles in 0, 1:
             stream.launch(count_copies, ids.count, settles, *given, index.keys.width, shown.buffer)
         self._serial += batch.rows
+        if self._is_log:
+            self._check_inserted(picked(self._copies, ids, stream))
         if (changed := nonzero(shown, stream)).count:
             yield self._changes(self._rows(picked(ids, changed, stream)), picked(shown, changed, stream))
         if index.count > self._sweep_at_rows:
@@ -136,13 +140,18 @@ class _RetractionMatcher(ChangeApplier):
 
     def _advance(self) -> Iterable[Batch]:
         if self._watermark_us == AFTER_ALL_US:
-            if self._bounded and where(self._copies, self._stream, INT_MIN, -1).count:
-                raise DataError(
-                    f'bolt "{self._bolt}" got a retraction of a row that was never inserted. A retraction must repeat '
-                    "every column of its row. If it gives only a key, use as_changelog(key=...)."
-                )
+            if self._bounded:
+                self._check_inserted(self._copies)
             self._index.clear()
         return ()
+
+    def _check_inserted(self, copies: Words) -> None:
+        if where(copies, self._stream, INT_MIN, -1).count:
+            raise DataError(
+                f'bolt "{self._bolt}" got a retraction of a row that was never inserted. With no key, an update or a '
+                "delete must repeat every column of its row. If it has only the key, give key= to the spout of "
+                "changes, or to as_changelog()."
+            )
 
     def _save(self, table: str, keys: Batch | None) -> Iterator[Batch]:
         stream = self._stream

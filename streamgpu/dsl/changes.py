@@ -69,7 +69,10 @@ def spout_changes(bolt: BoltBuilder, changelog: Changelog) -> Port:
         unchanged, is_moved = map(bolt.scope.expression, (col(UNCHANGED), col(OLD_KEY).is_not_null().cast(pa.int64())))
         places = {name: place for place, name in enumerate(schema.names)}
         partial = PartialRows(unchanged, old_key, is_moved, places, changelog.repeats)
-    return _add(bolt, keys, _read_op(changelog.truncates), truncates=changelog.truncates, partial=partial)
+    is_log = isinstance(read := bolt.source.node.step, Read) and read.spout.partitioned_by_key
+    return _add(
+        bolt, keys, _read_op(changelog.truncates), truncates=changelog.truncates, partial=partial, is_log=is_log
+    )
 
 
 def spout_before(port: Port) -> Port | None:
@@ -86,6 +89,7 @@ def _add(
     by_time: bool = False,
     truncates: bool = False,
     partial: PartialRows | None = None,
+    is_log: bool = False,
 ) -> Port:
     port, markers = bolt.source, (OP, UNCHANGED, OLD_KEY) if partial else (OP,)
     columns = {name: typed for name, typed in columns_of(port.schema).items() if name not in markers}
@@ -98,7 +102,7 @@ def _add(
     timed = port.time.stamped and bool(keys or port.time.columns or isinstance(port.node.step, Read))
     by_offset = bool(keys) and not (truncates or partial) and _needs_offsets(port)
     typed_action = bolt.scope.expression(action.cast(pa.int64()))
-    step = ApplyChanges(columns, tuple(keys), typed_action, timed, by_time, by_offset, truncates, partial)
+    step = ApplyChanges(columns, tuple(keys), typed_action, timed, by_time, by_offset, truncates, partial, is_log)
     return bolt.add(step, with_op(schema_of(columns)))
 
 

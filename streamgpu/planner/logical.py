@@ -240,6 +240,8 @@ class ApplyChanges:
     """What says which of a key's rows is the last: event time, then offsets, and otherwise the order of arrival."""
     truncates: bool = False
     partial: PartialRows | None = None
+    is_log: bool = False
+    """Whether the changes come from a spout that gives each row's changes in order."""
     versions: bool = False
     """Whether it gives an append-only stream of the table's versions, for an as-of join."""
 

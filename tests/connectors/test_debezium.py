@@ -11,7 +11,9 @@ import pytest
 
 import streamgpu as sg
 from streamgpu.connectors import FileSpout, MemorySink
+from streamgpu.testing import Harness
 from tests.harness import collect
+from tests.operators.suite import settled
 
 TOAST = "__debezium_unavailable_value"
 SCHEMA = pa.schema({"id": pa.int64(), "n": pa.int64(), "body": pa.string()})
@@ -67,6 +69,62 @@ def test_events_leave_the_table_that_they_describe(tmp_path, device_name, key):
     schemas = None, {"type": "struct", "fields": []}
     wrapped = [{"schema": schemas[at % 2], "payload": each} if at % 3 == 0 else each for at, each in enumerate(events)]
     assert table_of(spout_of(tmp_path, wrapped, schema=SCHEMA, key=key), device=device_name) == table
+
+
+@pytest.mark.parametrize("key", [[], "id"])
+def test_a_followed_file_leaves_its_table_through_crashes(tmp_path, monkeypatch, key):
+    monkeypatch.setattr(Harness, "_spout", lambda self, name, spout: spout)  # The real file, with its own positions.
+    rng, path = random.Random(3), tmp_path / "events.json"
+    events, table = random_events(rng, whole=not key)
+    path.touch()
+
+    def build():
+        topology = sg.Topology("changes")
+        collect(topology.spout("in", FileSpout(path, format="debezium", schema=SCHEMA, key=key, follow=True)))
+        return topology
+
+    job = Harness(build(), device="cpu")
+    for first in range(0, len(events), 40):
+        with path.open("a") as file:
+            file.writelines(json.dumps(each) + "\n" for each in events[first : first + 40])
+        job.advance("2s")
+        if rng.random() < 0.5:
+            job.checkpoint()
+        if rng.random() < 0.7:
+            job.crash()
+            job.restore(build(), threads=rng.randint(1, 4))
+    job.advance("2s")
+    job.checkpoint()
+    assert sorted(settled(job.output("out", committed=True))) == [tuple(row.values()) for row in table]
+    with pytest.raises(sg.TopologyError, match="not as the bytes of events"):
+        job.push("in", [b"{}"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(event("d", {"id": 1, "n": 0}), "never inserted.*give key="), (event("u", None, {"id": 1}), 'no row "before"')],
+)
+def test_a_change_that_needs_a_key_is_an_error_though_the_sample_had_none(tmp_path, monkeypatch, change, message):
+    monkeypatch.setattr(Harness, "_spout", lambda self, name, spout: spout)
+    topology, events = sg.Topology("changes"), [event("c", None, {"id": 1, "n": 1}), b""]
+    collect(topology.spout("in", spout_of(tmp_path, events, follow=True)))
+    job = Harness(topology, device="cpu")
+    with (tmp_path / "events.json").open("a") as file:
+        print(json.dumps(change), file=file)
+    with pytest.raises(sg.DataError, match=message):
+        job.advance("2s")
+
+
+@pytest.mark.parametrize("odd", [None, b',"more":{}}', b"x}"])
+def test_events_that_share_a_wrapper_are_read_as_any_others(tmp_path, odd):
+    events = [with_schema(decimal_field(1), event("c", None, {"id": id, "x": "BNI="})) for id in range(1000, 1003)]
+    lines = [json.dumps(each, separators=",:").encode() for each in events]
+    lines[1] = lines[1][:-1] + (odd or b"}")
+    lines += [b"null", b'{"schema":null,"payload":null}']
+    spout, bad = spout_of(tmp_path, lines, schema=pa.schema({"id": pa.int32(), "x": MONEY}), key="id"), []
+    ids = [1000, 1002] if odd == b"x}" else [1000, 1001, 1002]
+    assert table_of(spout, rejected=bad) == [{"id": id, "x": Decimal("123.4")} for id in ids]
+    assert [row["payload"] for row in bad] == [lines[1]] * (odd == b"x}")
 
 
 def test_files_are_read_in_order_and_repeats_do_no_harm(tmp_path):

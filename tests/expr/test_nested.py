@@ -105,6 +105,7 @@ def test_a_field_is_all_that_is_read_of_its_struct():
         (sg.col("ints").list.contains("a"), "cannot be compared"),
         (sg.struct("n", "n"), 'two fields are named "n"'),
         (sg.col("key").str.extract_groups("a"), "has no group"),
+        (sg.col("n").cast(pa.timestamp("ms")).str.to_datetime("%Y-%d-%m"), "month before the day"),
     ],
 )
 def test_mistakes_are_found_before_any_row(expr, message):

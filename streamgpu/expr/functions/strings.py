@@ -1,5 +1,6 @@
 """The functions under `.str`. Those that only look at bytes, or narrow a view, run in the kernel."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 
 from streamgpu.columns.sizes import least_values
 from streamgpu.columns.types import plain_schema
+from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.functions import patterns
 from streamgpu.expr.functions.casts import KNOWN_TIME, OUT_OF_YEARS, cast, expect
 from streamgpu.expr.host import json as host_json
@@ -20,6 +22,7 @@ from streamgpu.expr.rows import text
 from streamgpu.expr.terms import Term, call, compute, literal, on_host, present, require, require_result
 from streamgpu.expr.types import BOOL, INT64, Family
 
+_DAY_BEFORE_MONTH = re.compile("%Y.*%[de].*%m")
 _REGEX_SYMBOLS = frozenset(r"\.+*?()|[]{}^$")
 
 
@@ -95,6 +98,11 @@ def to_datetime(term: Term, format: str | None, time_unit: str, time_zone: str |
     if target.tz:
         find_zone(target.tz)
     if term.family is Family.TIMESTAMP:  # A spout that infers its schema has read the text already.
+        if _DAY_BEFORE_MONTH.search(format or ""):
+            raise ExpressionError(
+                "the column has been read as timestamps already, with the month before the day. Make it a string in "
+                "the spout's schema="
+            )
         if target.tz and not term.type.tz:
             place = partial(host_times.from_wall_clock, zone=target.tz)
             term = require_result(on_host(pa.timestamp(term.type.unit, target.tz), place, term), OUT_OF_YEARS, strict)

@@ -2,12 +2,14 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamgpu.columns.column import ArrowColumn, Column
@@ -42,6 +44,8 @@ _NOTHING = (
 )
 _MAX_SCHEMAS = 64
 _EVENT_START = b'{"before"'
+"""How Debezium starts a bare event, which then needs no search for a wrapper."""
+_WRAPPER_START = re.compile(rb'\{"schema":(\{.*?\}),"payload":\{')
 
 
 class ConnectDecoder(MessageDecoder):
@@ -109,11 +113,11 @@ def _fields(struct: pa.Array) -> dict[str, pa.Array]:
     return dict(zip(struct.type.names, struct.flatten(), strict=True))
 
 
-def _starts_as_event(messages: Messages) -> NDArray[np.bool_]:
-    """Return which messages start as Debezium starts a bare event. They need no search for a wrapper."""
-    heads = np.ndarray(messages.size + 1, f"S{len(_EVENT_START)}", messages.data, strides=(1,))
-    fits = messages.lengths >= len(_EVENT_START)
-    return np.asarray(fits & (heads[messages.starts * fits] == _EVENT_START))
+def _starts_with(messages: Messages, start: bytes) -> NDArray[np.bool_]:
+    found = messages.lengths >= len(start)
+    windows = sliding_window_view(np.frombuffer(messages.data, np.uint8), len(start))
+    found[found] = (windows[messages.starts[found]] == np.frombuffer(start, np.uint8)).all(axis=1)
+    return found
 
 
 class ConnectJsonDecoder(MessageDecoder):
@@ -134,15 +138,17 @@ class ConnectJsonDecoder(MessageDecoder):
 
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
         rejects = screen(messages.without_empty())
-        unsure = rejects.good & ~_starts_as_event(messages)
+        unsure = rejects.good & ~_starts_with(messages, _EVENT_START)
         if not unsure.any() and rejects.good.any():
             only = np.flatnonzero(rejects.good), self._bare
             return decode_by_writer(messages, [only], self._wanted, rejects, stream)
+        if unsure.any() and (values := self._decode_alike(messages, rejects.good, stream)) is not None:
+            return values
         schemas, payloads = self._unwrap(replace(messages, lengths=np.where(unsure, messages.lengths, ABSENT)))
         bare = np.flatnonzero(flags(payloads.is_null()) & rejects.good)
         blank = bare[unsure[bare]]
         rejects.skip(blank[flags(pc.match_substring_regex(messages.payloads(blank), _NOTHING))])
-        if len(bare) < rejects.good.sum():
+        if payloads.null_count < len(payloads):
             whole = spread(messages.payloads(bare), bare, len(messages))
             messages = Messages.of_array(pc.coalesce(payloads.cast(pa.binary()), whole))
         distinct = schemas.dictionary_encode()
@@ -157,6 +163,28 @@ class ConnectJsonDecoder(MessageDecoder):
                 else:
                     parts.append((rows, decoder))
         return decode_by_writer(messages, parts, self._wanted, rejects, stream)
+
+    def _decode_alike(self, messages: Messages, good: NDArray[np.bool_], stream: DeviceStream) -> Values | None:
+        """Decode the payloads where they lie, if all have the very wrapper of the longest, and none is bad.
+
+        A wrapper is several times as long as its payload, and this only compares it.
+        """
+        longest = messages.payloads(np.array([np.argmax(messages.lengths * good)]))[0].as_py()
+        if not (start := _WRAPPER_START.match(longest)) or not start[1].isascii():
+            return None
+        alike = good & _starts_with(messages, start[0])
+        alike[alike] = np.frombuffer(messages.data, np.uint8)[(messages.starts + messages.lengths - 1)[alike]] == ord(
+            "}"
+        )
+        others = np.flatnonzero(good & ~alike)
+        if not alike.any() or not flags(pc.match_substring_regex(messages.payloads(others), _NOTHING)).all():
+            return None
+        if isinstance(decoder := self._decoder(start[1].decode()), str):
+            return None
+        lengths = np.where(alike, messages.lengths - start.end(), np.where(good, ABSENT, messages.lengths))
+        payloads = replace(messages, starts=messages.starts + alike * (start.end() - 1), lengths=lengths)
+        values = decoder.decode(payloads.without_empty(), stream)
+        return None if len(values.bad_rows) else values
 
     def _unwrap(self, messages: Messages) -> tuple[pa.Array, pa.Array]:
         """Return the JSON text of each message's schema and payload, or nulls if it has no wrapper or is damaged."""
@@ -178,5 +206,5 @@ class ConnectJsonDecoder(MessageDecoder):
             return ConnectDecoder(wire, self._wanted, self._values, JsonMessageDecoder, self._row)
         except SchemaError as error:
             return str(error)
-        except ValueError:
+        except (ValueError, RecursionError):
             return "is not JSON"

@@ -126,7 +126,10 @@ class ValueReader:
         """JSON has a decimal as base64, as a record of that and a scale, or as digits with or without quotes."""
         if self.decimals == "digits" and (plain := _plain_decimals(text, column)) is not None:
             return plain
-        is_number, is_base64 = _matches(text, NUMBER), _matches(text, BASE64) & types.is_decimal(wire.meaning)
+        is_base64 = _matches(text, BASE64) & types.is_decimal(wire.meaning)
+        if self.decimals == "base64" and is_base64.sum() == len(text) - text.null_count:
+            return from_unscaled(_from_base64(text), wire.meaning.scale, column, path, rejects)
+        is_number = _matches(text, NUMBER)
         is_record = _matches(text, r'(?s)\{.*"scale"\s*:\s*-?\d{1,9}\b.*\}')
         spelling = self.decimals or ("base64" if is_base64.any() and wire.meaning.scale else None)
         if spelling is None:
@@ -235,7 +238,9 @@ def _from_base64(text: pa.Array) -> pa.Array:
 def _times(array: pa.Array, wire: WireType, column: pa.DataType, path: str, rejects: Rejects) -> pa.Array:
     """A time is a count of its unit, or ISO 8601 text. What is finer than its column's unit is floored."""
     counts, text = array, pa.nulls(len(array), pa.string())
-    if types.is_string(array.type):
+    if types.is_string(array.type) and wire.form != "text" and flags(pc.ascii_is_decimal(array.fill_null("0"))).all():
+        counts = _parsed(array, pa.int64(), path, rejects)
+    elif types.is_string(array.type):
         is_count = _matches(array, r"-?\d+") & (wire.form != "text")
         counts, text = pc.if_else(is_count, array, None), pc.if_else(is_count, None, array)
         counts = _parsed(counts, pa.int64(), path, rejects)

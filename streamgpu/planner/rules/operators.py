@@ -45,7 +45,7 @@ def _choose_changelog(step: logical.ApplyChanges, bounded: bool) -> Upserts | Re
     keys = {typed.identity: typed for typed in map(step.columns.__getitem__, step.key or step.columns)}
     rows = OperatorInput(step.columns, list(keys.values()), step.timed)
     if not step.key:
-        return Retractions(rows, step.action, step.truncates, bounded)
+        return Retractions(rows, step.action, step.truncates, bounded, step.is_log)
     return Upserts(rows, step.action, step.truncates, step.by_time, step.by_offset, step.partial, step.versions)
 
 
