@@ -74,7 +74,7 @@ def transactions(root: str) -> dict[str, int]:
     checkpoints = [match for name in names if (match := _CHECKPOINT.fullmatch(name))]
     last = max((int(match[1]) for match in checkpoints), default=-1)
     commits = [name for name in names if (match := _COMMIT.fullmatch(name)) and int(match[1]) > last]
-    found = {}
+    found: dict[str, int] = {}
     for name in [*(match[0] for match in checkpoints if int(match[1]) == last), *commits]:
         if (path := os.path.join(folder, name)).endswith(".json"):
             entries = [action["txn"] for action in read_actions(path) if "txn" in action]

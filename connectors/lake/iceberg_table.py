@@ -129,7 +129,8 @@ class IcebergTable(LakeTable):
         live, nulls, least, greatest = self._table.schema().field_ids, {}, {}, {}
         for field, bounds in column_bounds(footer):
             if (number := int(field.metadata[b"PARQUET:field_id"])) in live:
-                type, nulls[number] = self._table.schema().find_type(number), bounds.nulls
+                type: Any = self._table.schema().find_type(number)
+                nulls[number] = bounds.nulls
                 if bounds.least is not None and bounds.greatest is not None:
                     least[number], greatest[number] = to_bytes(type, bounds.least), to_bytes(type, bounds.greatest)
         return DataFile.from_args(
