@@ -7,8 +7,9 @@ import pyarrow as pa
 
 from streamgpu.columns.types import underlying
 from streamgpu.connectors.files.sink import IfExists
+from streamgpu.connectors.keyed import column_names, table_key
 from streamgpu.connectors.lake.delta_log import table_folder
-from streamgpu.connectors.lake.sink import LakeSink, column_names
+from streamgpu.connectors.lake.sink import LakeSink
 from streamgpu.connectors.lake.table import LakeTable, require_extra
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration
@@ -60,12 +61,7 @@ class DeltaSink(LakeSink):
                 raise mistake(f'its key "{field.name}" is {field.type}, and rows cannot be merged by a nested value.')
 
     def check_update_key(self, key: Sequence[str]) -> Sequence[str]:
-        """Changes are in order only within one key of the stream, so two such keys must not share a table row."""
-        self._key = self._key or list(key)
-        if missing := [name for name in key if name not in self._key]:
-            raise mistake(f'its key lacks "{missing[0]}", which the stream is updated by. Add that, or give no key=.')
-        if not self._key:
-            raise mistake("the stream is updating, but has no key. Give key=, a constant column if it has one row.")
+        self._key = table_key(self._key, key)
         if self._checked is not None:
             self.check(self._checked)
         return self._key

@@ -1,6 +1,7 @@
 """Commits to an Iceberg table, through pyiceberg. Markers are table properties, since snapshots expire."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ _IDENTITY_TYPES = {"int", "long", "boolean", "string", "date"}
 _SINCE_EPOCH = {"year": pc.years_between, "day": pc.days_between, "hour": pc.hours_between}
 _CONFLICTS = exceptions.CommitFailedException, exceptions.TableAlreadyExistsError
 _TRANSIENT = exceptions.CommitStateUnknownException, exceptions.ServerError, exceptions.ServiceUnavailableError
+_OPENING = threading.Lock()
+"""A new SQL catalog makes its own tables as it is opened, and fails if another task is doing the same."""
 
 
 class IcebergTable(LakeTable):
@@ -41,7 +44,8 @@ class IcebergTable(LakeTable):
     ) -> None:
         self.label = f'Iceberg table "{name}"'
         self._keep_snapshots = keep_snapshots if catalog is None else None
-        with self._calling():
+        self._owns_catalog = not isinstance(catalog, Catalog)
+        with _OPENING, self._calling():
             self._table = _load_or_create(_catalog(name, catalog), name, columns, partition_by)
             self._spec, self._spec_schema = self._table.spec(), self._table.schema()
             self._location = self._table.location().rstrip("/")
@@ -112,6 +116,10 @@ class IcebergTable(LakeTable):
                         snapshot.append_data_file(self._data_file(file))
             transaction.set_properties(properties)
         self._expire_snapshots()
+
+    def close(self) -> None:
+        if self._owns_catalog:
+            self._table.catalog.close()
 
     def _transaction(self) -> Transaction:
         """Begin a transaction that fails if the table's head has moved since its markers were read.

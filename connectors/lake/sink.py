@@ -10,23 +10,23 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import NamedTuple, TypeVar, get_args
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from streamgpu.columns.batch import INSERT, OP, RETRACT
+from streamgpu.columns.batch import OP
 from streamgpu.columns.sizes import bounded_arrow
 from streamgpu.connectors.files.output.names import RunStamp, made_from
 from streamgpu.connectors.files.output.pending import pending_prefix
 from streamgpu.connectors.files.sink import IfExists
+from streamgpu.connectors.keyed import column_names, retractions
 from streamgpu.connectors.lake.conversion import RowConverter, lake_schema, misfit
 from streamgpu.connectors.lake.staging import PendingFolder
 from streamgpu.connectors.lake.table import DELETED, MARKER_PREFIX, CommitConflict, LakeTable, StagedFile
 from streamgpu.connectors.lake.writers import HELD_BYTES, ChangeFileWriter, DataFileWriter, StagingWriter
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import RunStart, SchedulingTraits
-from streamgpu.core.errors import ConnectorError, DataError, TopologyError, TransientError, suggest
+from streamgpu.core.errors import ConnectorError, TopologyError, TransientError, suggest
 from streamgpu.core.location import mistake
 from streamgpu.core.retry import Backoff
 from streamgpu.core.sink import Sink
@@ -156,7 +156,7 @@ class LakeSink(Sink):
     def write(self, batch: pa.RecordBatch) -> None:
         writer = self._writer = self._writer or self._retrying(self._fit_table)
         for piece in bounded_arrow(batch, min(HELD_BYTES, self._ctx.buffer_bytes)):  # Dictionaries are undone.
-            deleted = _retractions(piece) if self._key else None
+            deleted = retractions(piece) if self._key else None
             columns, reasons = self._converter.convert(piece, deleted)
             rows = pa.RecordBatch.from_arrays(columns if deleted is None else [*columns, deleted], schema=self._staged)
             if reasons is not None:
@@ -213,6 +213,7 @@ class LakeSink(Sink):
                     self._writer.discard()
                 self._folder.remove_if_empty()
         finally:
+            self._table.close()
             for name in "_ctx", "_table", "_folder", "_earlier", "_writer":  # They cannot be copied.
                 delattr(self, name)
 
@@ -320,20 +321,3 @@ class LakeSink(Sink):
             yield
         except OSError as error:
             raise ConnectorError(f"{self!r} cannot write: {error}") from error
-
-
-def column_names(given: Any, option: str) -> list[str]:
-    names = list(given) if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise mistake(f"{option}={given!r} must be a column's name, or a list of different ones.")
-    return names
-
-
-def _retractions(batch: pa.RecordBatch) -> pa.Array:
-    if OP not in batch.schema.names:
-        return pa.repeat(False, len(batch))
-    places = pc.index_in(batch[OP].cast(pa.string()), pa.array([INSERT, RETRACT]))
-    if places.null_count:
-        odd = batch[OP].filter(places.is_null())[0].as_py()
-        raise DataError(f'column "{OP}" must be "{INSERT}" or "{RETRACT}", not {odd!r}.')
-    return places.cast(pa.bool_())

@@ -101,6 +101,9 @@ class LakeTable(ABC):
         """Commit changes, of which each key has one at most."""
         raise NotImplementedError
 
+    def close(self) -> None:  # noqa: B027
+        """Release its connections."""
+
 
 def require_extra(connector: str, module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:

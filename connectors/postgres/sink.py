@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from streamgpu.connectors.keyed import NEEDS_KEY, column_names, retractions, table_key
 from streamgpu.connectors.postgres.database import Cursor, Database, Receipt, connection_options, gives_receipts
 from streamgpu.connectors.postgres.rejecting import Refusals, RowSpool, refused_rows, rehearse, sift
 from streamgpu.connectors.postgres.tables import TargetTable, check_name, create_table, quote, schema_of, table_name
@@ -27,7 +27,6 @@ _OP = "_op"
 _HELD_BYTES = 4 << 20
 _HELD_BATCHES = 1024
 _TEMPORARY = ("pg_temp", "_streamgpu_rows")
-_NEEDS_KEY = f'the stream has an "{_OP}" column but no key. Give key=, a constant column if there is only one row.'
 _SET_ASIDE = " To set such rows aside and go on, read the sink's .rejected."
 _log = logging.getLogger("streamgpu")
 
@@ -60,9 +59,7 @@ class PostgresSink(Sink):
         self._table = table_name(table)
         if staging_schema is not None:
             check_name(staging_schema, "staging_schema")
-        self._key: list[Any] = list(key) if isinstance(key, list | tuple) else [key]
-        if not all(isinstance(name, str) for name in self._key) or len(set(self._key)) < len(self._key):
-            raise mistake(f"key={key!r} must be a column's name, or a list of different ones.")
+        self._key = column_names(key, "key")
         self._options = connection_options(dsn, "PostgresSink")
         self._rounded: set[str] = set()
         self._create = create
@@ -86,17 +83,12 @@ class PostgresSink(Sink):
         return [name for name in self._key if name not in self._rounded] if self._key else None
 
     def check_update_key(self, key: Sequence[str]) -> Sequence[str]:
-        """Changes are in order only within one key of the stream, so two such keys must not share a table row."""
-        self._key = self._key or list(key)
-        if missing := [name for name in key if name not in self._key]:
-            raise mistake(f'its key lacks "{missing[0]}", which the stream is updated by. Add that, or give no key=.')
-        if not self._key:
-            raise mistake(_NEEDS_KEY)
+        self._key = table_key(self._key, key)
         return self._key
 
     def open(self, ctx: Context) -> None:
         if _OP in ctx.schema.names and not self._key:
-            raise mistake(_NEEDS_KEY)
+            raise mistake(NEEDS_KEY)
         secret_rows = any(map(is_secret, ctx.schema.names))
         action = f"write to Postgres table {quote(*self._table)}"
         self._database = Database(self._options, action, self._retry_us, secret_rows=secret_rows)
@@ -209,7 +201,7 @@ class PostgresSink(Sink):
     def _encode(self, batch: pa.RecordBatch, first: int) -> pa.Buffer:
         columns = [batch[name] for name in self._target.columns]
         if self._target.has_order:
-            columns += [pa.array(np.arange(first, first + len(batch))), _retractions(batch)]
+            columns += [pa.array(np.arange(first, first + len(batch))), retractions(batch)]
         return encode(columns, self._arrays)
 
     def _flush(self) -> None:
@@ -310,13 +302,3 @@ def _column_types(schema: pa.Schema) -> dict[str, str]:
 
 def _may_be_rounded(type: pa.DataType) -> bool:
     return bool(pa.types.is_floating(type) or getattr(type, "unit", None) == "ns")
-
-
-def _retractions(batch: pa.RecordBatch) -> pa.Array:
-    if _OP not in batch.schema.names:
-        return pa.repeat(False, len(batch))
-    places = pc.index_in(batch[_OP].cast(pa.string()), pa.array(["insert", "retract"]))
-    if places.null_count:
-        odd = batch[_OP].filter(places.is_null())[0].as_py()
-        raise DataError(f'column "{_OP}" must be "insert" or "retract", not {odd!r}.')
-    return places.cast(pa.bool_())

@@ -206,11 +206,12 @@ def test_iceberg_refuses_an_updating_stream(tmp_path):
 
 @pytest.mark.slow
 def test_iceberg_in_a_catalog(tmp_path):
-    catalog = SqlCatalog("lake", uri=f"sqlite:///{tmp_path}/catalog.db", warehouse=f"file://{tmp_path}")
+    properties = {"name": "lake", "uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": f"file://{tmp_path}"}
     times = [datetime(1969, 12, 31, 23, 59, tzinfo=UTC), MOMENT]
     units = {name: getattr(transforms, f"{name}Transform")() for name in ("Year", "Month", "Day", "Hour")}
     rows = pa.table({"n": [0, 1]} | dict.fromkeys(units, times))
-    run(IcebergSink("sales.orders", catalog=catalog), rows[:1])
+    run(IcebergSink("sales.orders", catalog=properties), rows[:1], parallelism=3)
+    catalog = SqlCatalog(**properties)
     with catalog.load_table("sales.orders").update_spec() as spec:
         for name, transform in units.items():
             spec.add_field(name, transform)

@@ -69,6 +69,18 @@ def test_a_stale_writer_cannot_undo_later_changes(tmp_path, monkeypatch):
     assert lake.read().rows() == [(1, 2)]
 
 
+def test_a_merge_that_a_compaction_overtakes_is_made_again(tmp_path, monkeypatch):
+    lake, rows = Delta(tmp_path), pa.record_batch({"k": [1, 3], "n": [5, 5]})
+    for k in 1, 2:
+        write_deltalake(tmp_path, pa.table({"k": [k], "n": [0]}), mode="append")
+    with opened(lake.sink(key="k"), rows.schema) as sink:
+        upsert = sink._table.upsert
+        monkeypatch.setattr(sink._table, "upsert", lambda *each: (monkeypatch.undo(), lake.compact(), upsert(*each)))
+        sink.write(rows)
+        sink.commit(sink.prepare(1))
+    assert sorted(lake.read().rows()) == [(1, 5), (2, 0), (3, 5)]
+
+
 def test_deleting_an_absent_key_can_be_repeated(tmp_path):
     lake, rows = Delta(tmp_path), pa.record_batch({"k": [1], "_op": ["retract"]})
     with opened(lake.sink(key="k"), rows.schema) as sink:
