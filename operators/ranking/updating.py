@@ -94,13 +94,13 @@ class _UpdatingTop(BufferingOperator):
 
     def __init__(self, spec: UpdatingTop, use: Use, stream: DeviceStream) -> None:
         super().__init__(spec, use, stream)
-        self._spec, self._schema, self._emits_time = spec, spec.kept_schema(use), use.time and spec.source.timed
+        self._spec, self._emits_time = spec, use.time and spec.source.timed
         self._bolt, (self._buffered,) = use.bolt, spec.buffered(use)
         by = [(typed.identity, not reverse) for typed, reverse in zip(spec.by, spec.reverse, strict=True)]
         ranking = [(LAST, False)] * bool(spec.window) + by
         self._tied = len(ranking) * spec.ties
-        self._order = ranking + [(TIME, not (by or spec.keeps_first))] * spec.source.timed
-        self._rows = OrderedRows(self._schema, self._buffered.key_schema(), self._order, stream)
+        order = ranking + [(TIME, not (by or spec.keeps_first))] * spec.source.timed
+        self._rows = OrderedRows(spec.kept_schema(use), self._buffered.key_schema(), order, stream)
         self._sweep_at_rows, self._sweep_at_us = SLACK_ROWS, BEFORE_ALL_US
 
     @property
@@ -200,11 +200,7 @@ class _UpdatingTop(BufferingOperator):
         return picked(ids, where(lasts, stream, self.output_watermark(self._watermark_us)), stream)
 
     def _sweep(self) -> None:
-        """Build the trees again, once half of their rows have been retracted or have expired."""
-        old, live = self._rows, self._live(None)
-        if 2 * live.count <= old.store.count:
-            self._rows = OrderedRows(self._schema, self._buffered.key_schema(), self._order, self._stream)
-            self._load("rows", old.with_copies(live, _COPIES, borrow=True), live.count)
+        self._rows.keep(live := self._live(None), self._buffered.keys_of)
         self._sweep_at_rows = self._rows.store.count + live.count + SLACK_ROWS
 
     def _save(self, table: str, keys: Batch | None) -> Iterator[Batch]:

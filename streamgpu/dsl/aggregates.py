@@ -8,27 +8,36 @@ import pyarrow as pa
 from streamgpu.columns.batch import OP
 from streamgpu.core.location import mistake
 from streamgpu.dsl import checks
-from streamgpu.dsl.builder import BoltBuilder
+from streamgpu.dsl.builder import BoltBuilder, automatic_name
 from streamgpu.expr.aggregate import AggregateCall, columns_in, split_aggregates
 from streamgpu.expr.api import Expr, col
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.resolve import Typed, columns_of, resolve
+from streamgpu.operators.aggregate.changing_sessions import SESSION_BOUNDS, ChangingSessions
 from streamgpu.operators.aggregate.functions import ROWS, AggregateFunction, WholeRows, function_of
 from streamgpu.operators.aggregate.spec import Trigger
+from streamgpu.operators.buffering.columns import OperatorInput
 from streamgpu.operators.windows import END, START
-from streamgpu.planner.graph import Port, schema_of
-from streamgpu.planner.logical import Aggregate
+from streamgpu.planner.graph import Port, schema_of, with_op
+from streamgpu.planner.logical import Aggregate, Operate
 from streamgpu.state.layout import BOUND
 
 
 def aggregate(bolt: BoltBuilder, keys: Mapping[str, Typed], trigger: Trigger, aggregates: Mapping[str, Expr]) -> Port:
     who, port = bolt.who, bolt.source
+    if port.changelog == "updating" and any((OP,) in key.paths for key in keys.values()):
+        raise mistake(f'{who} is keyed by "{OP}", so a retraction would never meet its row.')
+    if port.time.revised and trigger.window and trigger.window._kind == "session" and not trigger.processing:
+        checks.column_names([START, END, *keys], who)
+        port = _with_sessions(bolt, keys, trigger.window._size_us)
+        sessions = {
+            name: resolve(col(own), port.schema) for name, own in zip((START, END), SESSION_BOUNDS, strict=True)
+        }
+        bolt, keys, trigger = replace(bolt, source=port), {**sessions, **keys}, Trigger(None)
     trigger = _over(port, trigger, who)
     bounds = {} if trigger.window is None else {START: BOUND, END: BOUND}
     _check_aggregates(who, aggregates)
     checks.column_names([*bounds, *keys, *aggregates, *[OP] * trigger.updating], who)
-    if port.changelog == "updating" and any((OP,) in key.paths for key in keys.values()):
-        raise mistake(f'{who} is keyed by "{OP}", so a retraction would never meet its row.')
     with checks.reading(who, port):
         calls, outputs = split_aggregates(aggregates, port.schema)
         if trigger.weighted:
@@ -55,6 +64,17 @@ def whole_windows(bolt: BoltBuilder, keys: Mapping[str, Typed], trigger: Trigger
     results = columns_of(pa.schema({START: BOUND, END: BOUND, ROWS: function.type}))
     step = Aggregate(trigger, keys, [function], _row_count(trigger), results)
     return bolt.add(step, schema_of(results))
+
+
+def _with_sessions(bolt: BoltBuilder, keys: Mapping[str, Typed], gap_us: int) -> Port:
+    """Add the step that gives each row of a table its session's bounds."""
+    rows = bolt.source.row_schema
+    checks.column_names([*rows.names, *SESSION_BOUNDS], bolt.who)
+    source = OperatorInput(columns_of(rows), list({typed.identity: typed for typed in keys.values()}.values()), True)
+    schema = with_op(pa.schema([*rows, *(pa.field(name, BOUND) for name in SESSION_BOUNDS)]))
+    return replace(bolt, name=automatic_name(bolt.graph, "sessions")).add(
+        Operate(ChangingSessions(source, gap_us)), schema
+    )
 
 
 def _row_count(trigger: Trigger) -> AggregateFunction:

@@ -320,7 +320,7 @@ def test_state_is_read_from_a_checkpoint(tmp_path):
         (lambda s: s.aggregate(n=x.approx_n_unique()), r"cannot take a row back. n_unique\(\) can"),
         (lambda s: s.aggregate(n=sg.count().filter(sg.col("_op") == "insert")), 'reads "_op"'),
         (lambda s: s.aggregate(n=sg.count()).aggregate(n=sg.col("n").first()), "in no order for"),
-        (lambda s: s.window(sg.session("1s")).aggregate(n=sg.count()), "could split or shift"),
+        (lambda s: s.window(sg.session("1s")).bolt("whole", Listing()), "could split or shift"),
         (lambda s: s.window(sg.count_window(3)).aggregate(n=sg.count()), "could split or shift"),
         (lambda s: s.window(sg.tumbling("1s"), time="processing").aggregate(n=sg.count()), "another window"),
         (lambda s: s.window(sg.tumbling("1s")).bolt("whole", Listing()), "never close"),
@@ -332,6 +332,21 @@ def test_what_cannot_be_exact_is_refused(build, message):
     _, stream = source({"x": [1], "ts": [0], "_op": ["insert"]}, event_time="ts")
     with pytest.raises(sg.TopologyError, match=message):
         build(stream.as_changelog())
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.not_emulated) for seed in range(1, 5))])
+def test_sessions_of_a_table_split_and_merge(seed, device_name, duck):
+    def query(t):
+        rows = t.orders.key_by((sg.col("customer") % 2).alias("odd"))
+        return rows.window(sg.session("3s")).aggregate(n=sg.count(), total=sg.col("amount").sum())
+
+    sql = """
+        WITH rows AS (SELECT customer % 2 odd, amount, epoch_ms(ts) ms FROM orders),
+        gaps AS (SELECT *, coalesce(ms - lag(ms) OVER (PARTITION BY odd ORDER BY ms) >= 3000, true) starts FROM rows),
+        numbered AS (SELECT *, sum(starts::INT) OVER (PARTITION BY odd ORDER BY ms) n FROM gaps)
+        SELECT min(ms), max(ms) + 3000, odd, count(*), sum(amount)::BIGINT FROM numbered GROUP BY odd, n
+    """
+    check(query, sql, seed=seed, device=device_name, duck=duck, feeds={"orders": TIMED_FEEDS})
 
 
 class Listing(sg.Bolt):

@@ -147,6 +147,8 @@ def random_query(rng, depth, updating, plain, steps=STEPS):
     if depth == 0:
         return rng.choice(updating)
     first, choice = random_query(rng, depth - 1, updating, plain, steps), rng.random()
+    if choice < 0.1 and first.timed and steps is STEPS:
+        return first.then(*SESSIONS).then(lambda s: s, f"SELECT k, v, t, m, {NO_TIME} FROM {{}}")
     if choice < 0.55:
         return first.then(*rng.choice(steps + TIMED_STEPS * 2 * first.timed))
     second = random_query(rng, rng.randrange(min(depth, 2)), updating, plain, steps)

@@ -5,7 +5,7 @@ of that number. Ids differ from device to device, which changes a tree's shape b
 to the next in order, so that a key's first rows are listed without a stack. One thread takes each key.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -21,6 +21,7 @@ from streamgpu.state.arithmetic import float_rank
 from streamgpu.state.hashing import float_key, mix
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.sorting import segments_of
+from streamgpu.state.rows.store import RowStore
 from streamgpu.state.strings import compare_strings
 from streamgpu.state.words import Words, allocated, picked, where
 
@@ -200,13 +201,16 @@ class OrderedRows:
         """`by` has columns, each with whether it descends. Rows that tie in those go by all their columns in turn."""
         self._rows = KeyIndex(schema, stream, state_words=_NODE_WORDS, exact=True)
         self._keys = KeyIndex(keys, stream, state_words=1)
-        self.store = self._rows.keys
-        """A distinct row's id is its row here."""
         self._stream = stream
         order = [*by, *((name, False) for name in schema.names if name not in dict(by))]
         layout = [(name, _form(schema.field(name).type), -1 if descends else 1) for name, descends in order]
         layout += [(name, _SIGNED, 1) for name, form, _ in layout if form == _FLOAT]  # 0.0 and -0.0 are two rows.
         self._layout = [word for name, form, sign in layout for word in (self.store.word_of(name), form, sign)]
+
+    @property
+    def store(self) -> RowStore:
+        """A distinct row's id is its row here."""
+        return self._rows.keys
 
     @property
     def held_bytes(self) -> int:
@@ -230,6 +234,23 @@ class OrderedRows:
 
         Rows that are equal in the first `tied` of `by` share a rank, and all get in. Waits for the stream.
         """
+        return self._listed(key_ids, groups, k, tied, ranked)[0]
+
+    def by_key(self, key_ids: Words) -> tuple[Leaders, Buffer]:
+        """Return all the rows of each key, and the offsets at which each key's start, and the last key's end."""
+        return self._listed(key_ids, None, INT_MAX, 0, False)
+
+    def keep(self, ids: Words, keys_of: Callable[[Batch], Batch]) -> None:
+        """Free all other rows, if they are half of the store or more. The trees are built again, with new ids."""
+        stream, old = self._stream, self.store
+        if 2 * ids.count <= old.count:
+            self._rows = KeyIndex(old.schema, stream, state_words=_NODE_WORDS, exact=True)
+            self._keys.clear()
+            for piece in old.pieces(ids):
+                rows = old.take(piece, borrow=True)
+                self.change(self.key_ids(keys_of(rows)), rows, picked(old.spare(_COPIES), piece, stream))
+
+    def _listed(self, key_ids: Words, groups: Words | None, k: int, tied: int, ranked: bool) -> tuple[Leaders, Buffer]:
         stream, count, counts = self._stream, key_ids.count, allocated(key_ids.count, self._stream)
         given = count, key_ids.buffer, groups.buffer if groups else None, self._forest(), k, tied, int(ranked)
         stream.launch(list_leaders, count, *given, counts.buffer, None, None, None, None)
@@ -238,7 +259,7 @@ class OrderedRows:
         found = Leaders(*(allocated(total, stream) for _ in range(3)))
         outputs = found.ids.buffer, found.ranks.buffer, found.weights.buffer
         stream.launch(list_leaders, count, *given, counts.buffer, offsets, *outputs)
-        return found
+        return found, offsets
 
     def ids(self, keys: Batch | None) -> Words:
         """Return the distinct rows that some keys have, or all keys."""
