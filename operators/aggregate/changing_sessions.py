@@ -120,8 +120,8 @@ class _SessionFinder(BufferingOperator):
         stream, (rows, offsets) = self._stream, self._rows.by_key(key_ids)
         times = picked(self._rows.store.column(TIME), rows.ids, stream)
         bounds = {name: allocated(times.count, stream) for name in SESSION_BOUNDS}
-        given = offsets, times.buffer, self._gap_us, *(words.buffer for words in bounds.values())
-        stream.launch(bound_sessions, key_ids.count, key_ids.count, *given)
+        starts, ends = (words.buffer for words in bounds.values())
+        stream.launch(bound_sessions, key_ids.count, key_ids.count, offsets, times.buffer, self._gap_us, starts, ends)
         return {_ID: rows.ids, **bounds, WEIGHT: scaled(rows.weights, stream, times=sign)}
 
     def _outputs(self, moves: Batch) -> Iterator[Batch]:

@@ -125,8 +125,11 @@ class _RetractionMatcher(ChangeApplier):
 
     def _add(self, batch: Batch) -> Words:
         ids = self._index.add(self._buffered.keys_of(batch))
-        if self._buffered.timed:  # Equal rows have equal times, so it does not matter which is written last.
-            put(self._index.keys.spare(_ROW_TIME), ids, words_of(batch, TIME, self._stream), self._stream)
+        if self._buffered.timed:  # A row keeps the time that it was emitted with, even if an upgrade gives it another.
+            stream = self._stream
+            new = where(picked(self._copies, ids, stream), stream, 0, 0)
+            times = picked(words_of(batch, TIME, stream), new, stream)
+            put(self._index.keys.spare(_ROW_TIME), picked(ids, new, stream), times, stream)
         return ids
 
     def _rows(self, ids: Words, *, borrow: bool = False) -> Batch:
