@@ -262,7 +262,7 @@ class ListFunctions(_Methods):
         return self._call("list.join", separator=check("separator", separator, str), ignore_nulls=bool(ignore_nulls))
 
 
-class MapFunctions:
+class MapFunctions(_Methods):
     """The functions under an expression's `.map`. A string as a key is text, not a column's name."""
 
     def __init__(self, expr: "Expr") -> None:
@@ -285,7 +285,7 @@ class MapFunctions:
         return self._call("map.len")
 
 
-class StructFunctions:
+class StructFunctions(_Methods):
     """The functions under an expression's `.struct`."""
 
     def __init__(self, expr: "Expr") -> None:
