@@ -56,12 +56,14 @@ def log(task: SimpleNamespace) -> int:
 
 def changes(task: SimpleNamespace) -> int:
     topology = sg.Topology("revenue-by-tier", latency="2s")  # As Flink has for its mini-batches.
-    orders, customers = (
-        topology.spout(
-            name, FileSpout(Path(task.source, f"{name}.jsonl"), format="debezium", schema=_schema(columns), key="id")
-        )
-        for name, columns in task.tables.items()
-    )
+
+    def table(name: str) -> sg.Stream:
+        """Event time keeps the files in step, as live changes are. Otherwise customers would change with no orders."""
+        path, schema = Path(task.source, f"{name}.jsonl"), _schema(task.tables[name])
+        events = FileSpout(path, format="debezium", schema=schema, key="id", commit_time="committed")
+        return topology.spout(name, events, event_time="committed", max_delay="1s")
+
+    orders, customers = table("orders"), table("customers")
     by_tier = orders.join(customers, left_on="customer_id", right_on="id").key_by("tier")
     by_tier.aggregate(orders=sg.count(), revenue=sg.col("amount").sum()).sink("out", FileSink(task.out))
     return _run(topology, task)
