@@ -15,7 +15,18 @@ from streamgpu.core.errors import DataError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.resolve import Typed
 from streamgpu.kernels.kernel import Kernel, kernel
-from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, inline, longs_at, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    ON_GPU,
+    Bytes,
+    Longs,
+    address_of,
+    bytes_at,
+    inline,
+    longs_at,
+    prefetch,
+    thread_count,
+    thread_index,
+)
 from streamgpu.operators import late
 from streamgpu.operators.base import ToAllKeys
 from streamgpu.operators.buffering.base import SLACK_ROWS, BufferingOperator, Settings, Tables
@@ -26,7 +37,19 @@ from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.sorting import segments_of
 from streamgpu.state.rows.store import RowStore
 from streamgpu.state.strings import same_string
-from streamgpu.state.words import NO_ROW, Words, allocated, numbered, picked, put, scale_words, scaled, where, words_of
+from streamgpu.state.words import (
+    AHEAD,
+    NO_ROW,
+    Words,
+    allocated,
+    numbered,
+    picked,
+    put,
+    scale_words,
+    scaled,
+    where,
+    words_of,
+)
 
 _UNCHANGED, _MOVED = "row unchanged", "row moved"
 _MOVES = -2
@@ -139,6 +162,10 @@ def list_replacements(
 ) -> None:
     """For each row that is now its key's head: the row to retract, then the row to insert. Either may be `NO_ROW`."""
     for row in range(thread_index(), rows, thread_count()):
+        if not ON_GPU and row + AHEAD < rows:
+            later = address_of(_record(records, width, before[row + AHEAD] - 1))
+            prefetch(later)
+            prefetch(later + WORD_BYTES * (width - 1))
         old, new = _record(records, width, before[row] - 1), _record(records, width, first + row)
         is_head = after[row] == first + row + 1
         goes, comes = is_head and before[row] != 0 and old[action] == INSERTS, is_head and new[action] == INSERTS
@@ -357,7 +384,7 @@ class _Upserter(ChangeApplier):
     def _sweep(self) -> None:
         ids = self._ids(None, removed=bool(self._spec.ranking))
         if 3 * ids.count < 2 * self._store.count:
-            self._store.keep(self._rows_of(ids))
+            self._store.keep(self._rows_of(ids), refills=True)
             if ids.count < self._keys.count:
                 self._keys.keep(ids)
             put(self._heads, None, numbered(1, ids.count, self._stream), self._stream)

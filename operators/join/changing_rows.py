@@ -13,12 +13,23 @@ from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import INT_MIN, Longs, atomic_add, atomic_load, atomic_swap_if, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    INT_MIN,
+    ON_GPU,
+    Longs,
+    address_of,
+    atomic_add,
+    atomic_load,
+    atomic_swap_if,
+    prefetch,
+    thread_count,
+    thread_index,
+)
 from streamgpu.operators.buffering.columns import BufferedColumns
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.lists import ChangingLists
 from streamgpu.state.rows.weights import unknown_retraction
-from streamgpu.state.words import Words, allocated, picked, where
+from streamgpu.state.words import AHEAD, Words, allocated, picked, where
 
 # The words of state that each distinct row has. Only a side that counts its rows' matches has the last.
 _COPIES, _PENDING, _PLACE, _MATCHES = range(4)
@@ -44,6 +55,8 @@ def change_copies(
     """
     for at in range(thread_index(), count, thread_count()):
         record = rows[at] * width
+        if not ON_GPU and at + AHEAD < count:
+            prefetch(address_of(state) + WORD_BYTES * width * rows[at + AHEAD])
         if not settles:
             atomic_add(state, record + _PENDING, weights[at])
             continue
@@ -154,7 +167,7 @@ class ChangingRows:
 
     def keep(self, rows: Words) -> None:
         """Free all other rows, and list these afresh. The caller has cleared the index of join keys."""
-        self._index.keep(rows)
+        self._index.keep(rows, refills=True)
         self.lists.clear()
         for piece in self.store.pieces():
             keys = self.buffered.keys_of(self.store.take(piece, self.buffered.keys, borrow=True))

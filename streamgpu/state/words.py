@@ -10,10 +10,22 @@ from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.columns.select import kept_rows
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, address_of, atomic_max, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    INT_MAX,
+    ON_GPU,
+    Bytes,
+    Longs,
+    address_of,
+    atomic_max,
+    prefetch,
+    thread_count,
+    thread_index,
+)
 
 NO_ROW = -1
 """In place of a row's number or a key's id."""
+AHEAD = 24
+"""How many rows early a CPU asks for a record that is in no cache."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +63,8 @@ def pick_words(count: int, indices: Longs, source: Longs, stride: int, width: in
     else:
         for at in range(thread_index(), count, thread_count()):
             index = indices[at] if address_of(indices) != 0 else at
+            if not ON_GPU and address_of(indices) != 0 and at + AHEAD < count:
+                prefetch(address_of(source) + WORD_BYTES * stride * indices[at + AHEAD])
             for word in range(width):
                 out[at * width + word] = source[index * stride + word] if index >= 0 else NO_ROW
 

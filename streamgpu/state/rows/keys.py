@@ -239,12 +239,12 @@ class KeyIndex:
         known: NDArray[np.bool_] = self._stream.download_array(ids.buffer)[: ids.count] != NO_ROW
         return known
 
-    def keep(self, ids: Words) -> None:
-        """Forget all other keys. These keep their state, and get new ids in this order."""
+    def keep(self, ids: Words, *, refills: bool = False) -> None:
+        """Forget all other keys. These keep their state, and get new ids in this order. See `RowStore.keep`."""
         if ids.count == 0:
             self.clear()
         else:
-            self.keys.keep(ids)
+            self.keys.keep(ids, refills=refills)
             self._slots = Slots(self._stream, ids.count + 1)
             self._probe(_MOVE, self.keys.records, self.count, None, self._stream)
 

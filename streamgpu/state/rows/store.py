@@ -31,14 +31,13 @@ from streamgpu.kernels.lang import (
 )
 from streamgpu.state.hashing import float_key
 from streamgpu.state.strings import StringArena, put_string, view_of
-from streamgpu.state.words import Words, numbered, pick_words
+from streamgpu.state.words import AHEAD, Words, numbered, pick_words
 
 # A table has these words for each column.
 _WORD, _FORM, _VALUES, _VALID, _ENTRY = range(5)
 _PLAIN, _FLOAT_KEY, _STRING = range(3)
 
 _MIN_ROWS = 64
-_ROWS_AHEAD = 8
 _WIDEST_BATCHES = 4
 """However large some rows are, a piece is at most as large as this many micro-batches."""
 
@@ -69,8 +68,8 @@ def pack_rows(rows: int, columns: int, table: Longs, width: int, records: Longs,
 @kernel
 def unpack_rows(count: int, rows: Longs, columns: int, table: Longs, width: int, records: Longs) -> None:
     for at in range(thread_index(), count, thread_count()):
-        if not ON_GPU and at + _ROWS_AHEAD < count:
-            prefetch(address_of(records) + WORD_BYTES * width * rows[at + _ROWS_AHEAD])
+        if not ON_GPU and at + AHEAD < count:
+            prefetch(address_of(records) + WORD_BYTES * width * rows[at + AHEAD])
         row = rows[at]
         for entry in range(0, columns * _ENTRY, _ENTRY):
             word, values = table[entry + _WORD], longs_at(table[entry + _VALUES])
@@ -218,13 +217,18 @@ class RowStore:
             sizes += stream.download_array(texts.values)[1 : 2 * rows.count : 2]
         return sizes
 
-    def keep(self, rows: Words) -> None:
-        """Move these rows to new memory, where they are numbered in this order, and free the rest."""
+    def keep(self, rows: Words, *, refills: bool = False) -> None:
+        """Move these rows to new memory, where they are numbered in this order, and free the rest.
+
+        An owner that `refills` the store calls again once it has a little more than doubled. There is then room for
+        that, or the store would be copied to twice the memory just before each call.
+        """
         if rows.count == 0:
             self.clear()
             return
         old, old_arena = self.records, self._arena
-        self.count, self.records, self._arena = 0, self._stream.allocate(0), StringArena(self._stream)
+        room_bytes = refills * (5 * rows.count // 2) * self.width * WORD_BYTES
+        self.count, self.records, self._arena = 0, self._stream.allocate(room_bytes), StringArena(self._stream)
         self.append_packed(old, rows)
         del old_arena  # Only now have its strings been copied.
 
