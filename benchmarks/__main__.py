@@ -26,6 +26,7 @@ _ROWS = {
     "nexmark": "nexmark",
     **dict.fromkeys(["nested", "log"], "formats"),
     "changes": "changes",
+    "cdc": "postgres",
     "threads": "files",
     "latency": "latency",
     "memory": "files",

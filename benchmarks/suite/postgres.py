@@ -40,15 +40,18 @@ END $$
 
 
 class _Balance(sg.Sink):
-    """Counts the rows that the changes leave."""
+    """Counts the rows that the changes leave, and adds up their ids and amounts."""
 
-    rows = 0
+    rows = ids = amount = 0
 
     def write(self, batch: pa.RecordBatch) -> None:
-        self.rows += 2 * pc.equal(batch["_op"], "insert").true_count - batch.num_rows
+        signs = pc.if_else(pc.equal(batch["_op"], "insert"), 1, -1)
+        self.rows += pc.sum(signs, min_count=0).as_py()
+        self.ids += pc.sum(pc.multiply(batch["id"], signs), min_count=0).as_py()
+        self.amount += pc.sum(pc.multiply(batch["amount"], signs), min_count=0).as_py()
 
 
-def postgres_changes(bench: Bench) -> Iterator[Figure]:
+def cdc(bench: Bench) -> Iterator[Figure]:
     with PostgresServer(wal_level="logical", fsync="off") as server:
         for rows, changes in (1000, _CHANGES), (1, _CHANGES // 4):
             for measure, what, target in (decoded_per_cpu_second, "decoded", _TARGET), (_applied, "in a job", None):
@@ -96,8 +99,8 @@ def _applied(server: PostgresServer, changes: int, rows_per_transaction: int) ->
         run(_SNAPSHOT_ROWS)
         seconds = run(made := _write(server, changes, rows_per_transaction))
     server.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")
-    if [(sink.rows,)] != server.sql("SELECT count(*) FROM orders"):
-        raise AssertionError(f"the changes left {sink.rows} rows, which the table has not")
+    if [(sink.rows, sink.ids, sink.amount)] != server.sql("SELECT count(*), sum(id), sum(amount) FROM orders"):
+        raise AssertionError(f"the changes left {sink.rows} rows, which are not the table's")
     return made / seconds
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -15,6 +16,7 @@ from benchmarks.suite.bids import Bids
 from benchmarks.suite.engines import OURS
 from benchmarks.suite.environments import ROOT
 from benchmarks.suite.figures import Figure
+from benchmarks.suite.formats import AccessLog, Orders
 from benchmarks.suite.processes import Cost
 
 ROWS = {"window_start": [0, 0, 10_000], "auction": [1, 2, 1], "bids": [3, 4, 5]}
@@ -24,11 +26,21 @@ ROWS = {"window_start": [0, 0, 10_000], "auction": [1, 2, 1], "bids": [3, 4, 5]}
 def test_our_side_runs_at_a_tiny_size_and_saves_nothing(tmp_path):
     results = tmp_path / "results.json"
     flags = "--alone", "--scale=0.002", "--rounds=1", "--queries=2", f"--results={results}"
-    words = [sys.executable, "-m", "benchmarks", "file", "nexmark", *flags]
+    words = [sys.executable, "-m", "benchmarks", "file", "nexmark", "changes", *flags]
     done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| Reference job, from a file |" in done.stdout and "| q2 |" in done.stdout
+    assert "| The same with tables ten times as large |" in done.stdout
     assert not results.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("job", "records"), [("nested", Orders(3000)), ("log", AccessLog(3000))])
+def test_a_ready_made_job_is_checked_against_duckdbs_query(tmp_path, job, records):
+    bench = Bench(tmp_path, tmp_path, peers=[], queries=[])
+    case = bench.case(OURS, records, job)
+    assert sum(rows for rows, _ in case.answer.values()) > 10
+    bench.run(case)
 
 
 @pytest.mark.slow
@@ -76,6 +88,11 @@ def test_an_answer_ignores_order_and_types():
 def test_a_changed_lost_or_repeated_row_is_noticed(wrong):
     with pytest.raises(RuntimeError, match="wrong answer"):
         check("peer", answer_of(wrong), answer_of(pa.table(ROWS)))
+
+
+@pytest.mark.parametrize("values", [["gold", "basic"], [Decimal("1.01"), Decimal("1.02")], [0.05, 0.05005]])
+def test_another_text_or_fraction_is_noticed(values):
+    assert answer_of(pa.table({"x": values[:1]})) != answer_of(pa.table({"x": values[1:]}))
 
 
 def test_only_windows_that_no_watermark_closed_may_be_missing():

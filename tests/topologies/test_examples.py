@@ -1,13 +1,17 @@
-"""The jobs on advertisements, sensors and payments, each against DuckDB."""
+"""The jobs on advertisements, sensors, payments, orders and web requests, each against DuckDB."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from streamgpu.topologies import advertising, fraud, sensor_anomalies
+from benchmarks.suite.formats import AccessLog, Orders
+from streamgpu.topologies import advertising, fraud, revenue_by_category, route_latency, sensor_anomalies
 from streamgpu.topologies.generated import Generated
+from tests.harness import bag, rows
 
 
 def printed(capsys):
@@ -31,6 +35,47 @@ def test_views_are_counted_by_campaign(tmp_path, duck, capsys):
     ).fetchall()
     ours = sorted((row["window_start"][11:19], row["campaign_id"], row["views"]) for row in printed(capsys))
     assert ours == expected and len(ours) == 2 * 98
+
+
+def written(folder, *columns):
+    return pq.read_table(folder).select(columns)
+
+
+def test_nested_orders_give_exact_revenue_by_category(tmp_path, duck):
+    lines = next(Orders(500).lines()).to_pylist()
+    item = (
+        '{"price": 9999999999.99, "quantity": 2000000000, "category": null}, {"category": "caf\\u00e9", "price": 0.1}'
+    )
+    lines += [f'{{"items": {items}, "placed": "2023-11-15T00:00:00+01:00"}}\n' for items in ("[]", "null", f"[{item}]")]
+    (source := tmp_path / "orders.jsonl").write_text("".join(lines))
+    revenue_by_category.build(str(source), str(tmp_path / "out")).run(device="cpu")
+    expected = duck.execute(
+        """SELECT epoch_ms(date_trunc('hour', placed)), item.category,
+            sum(item.quantity), sum(item.price::DECIMAL(24, 2) * item.quantity)
+        FROM (SELECT placed, unnest(items) AS item FROM read_json(?, columns = {
+            placed: 'TIMESTAMPTZ', items: 'STRUCT(category VARCHAR, quantity INTEGER, price DECIMAL(12, 2))[]'}))
+        GROUP BY ALL""",
+        [str(source)],
+    ).fetchall()
+    assert bag(written(tmp_path / "out", "window_start", "category", "units", "revenue")) == Counter(expected)
+    assert len(expected) == 14 + 2
+
+
+def test_an_nginx_log_gives_the_exact_p95_by_route(tmp_path, duck, capsys):
+    lines = next(AccessLog(45_000).lines()).to_pylist()[::20]
+    scan = '10.0.0.9 - - [14/Nov/2023:22:13:21 +0100] "\\x16\\x03\\x01" 400 150 "-" "-" 0.001\n'
+    (source := tmp_path / "access.log").write_text("".join([*lines[:9], scan, *lines[9:]]))
+    report = route_latency.build(str(source), str(tmp_path / "out")).run(device="cpu")
+    expected = duck.execute(
+        """SELECT epoch_ms(date_trunc('minute', strptime(column03 || column04, '[%d/%b/%Y:%H:%M:%S%z]'))),
+            split_part(split_part(column05, ' ', 2), '?', 1), count(*), quantile_cont(column10, 0.95)
+        FROM read_csv(?, sep = ' ', quote = '"', header = false) WHERE column05 LIKE '% HTTP/%' GROUP BY ALL""",
+        [str(source)],
+    ).fetchall()
+    found = rows(written(tmp_path / "out", "window_start", "route", "requests", "p95"))
+    assert sorted(found) == [(*row[:3], pytest.approx(row[3], rel=1e-12)) for row in sorted(expected)]
+    assert len({row[0] for row in expected}) == 2
+    assert report.rows_rejected == 1 and printed(capsys)[0]["origin"].endswith("access.log:10")
 
 
 def test_payments_are_scored_on_their_cards_history(tmp_path, duck, capsys):
