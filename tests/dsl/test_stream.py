@@ -143,8 +143,8 @@ def test_any_type_passes_through_a_filter_and_into_a_rejected_payload(column):
     assert rows(bad)[0][0].startswith(b'{"ts":null,"v":')
 
 
-def test_a_decimal_may_round_up_a_digit_and_cast_text_is_utc():
+def test_a_decimal_may_round_up_a_digit_and_cast_text_is_on_the_zones_clock():
     topology, stream = source({"d": pa.array([Decimal("9.9")], pa.decimal128(2, 1)), "t": ["1970-01-01T00:00:01"]})
     out = collect(stream.select(sg.col("d").ceil(), sg.col("t").cast(pa.timestamp("ms", "America/New_York"))))
     topology.run()
-    assert rows(out) == [(Decimal(10), 1000)]
+    assert rows(out) == [(Decimal(10), 5 * 3_600_000 + 1000)]

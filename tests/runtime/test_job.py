@@ -203,7 +203,7 @@ def test_a_slow_sink_stops_the_spout_and_a_stop_delivers_all_that_was_read(threa
 
     assert report.rows_read == report.rows_written == gate.next
     assert job.stop() == report
-    assert json.loads(json.dumps(job.metrics()))["sinks"] == {"out": {"rows_written": gate.next}}
+    assert json.loads(json.dumps(job.metrics()))["sinks"] == {"out": {"rows_written": gate.next, "rows_rejected": 0}}
 
 
 def test_one_partition_is_worked_on_by_every_thread_at_once(monkeypatch):

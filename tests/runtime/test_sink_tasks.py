@@ -51,7 +51,7 @@ def kafka(key):
     [
         (rows, Keyed, "shuffle grouping"),
         (rows, lambda: kafka("v"), "fields grouping on v"),
-        (rows, lambda: Keyed(["l", "k"]), "fields grouping on k"),
+        (rows, lambda: Keyed(["l", "k"]), "fields grouping on l, k"),
         (rows, lambda: postgres(["k", "x"]), "fields grouping on k"),
         (counts, lambda: FileSink("out"), "fields grouping on k, v"),
         (counts, lambda: kafka("v"), "fields grouping on v"),
@@ -72,7 +72,6 @@ def test_rows_whose_order_matters_go_to_one_task(stream, sink, grouping):
         (rows, Keyed, 0, "whole number from 1"),
         (rows, lambda: Keyed(["k"]), 129, "from 1 to 128"),
         (rows, lambda: Keyed(["kk"]), 1, r'partition_key\(\) has "kk"'),
-        (rows, lambda: Keyed(["l"]), 2, "no column of its key"),
         (counts, lambda: kafka("n"), 2, "no column of its key"),
         (lambda topology: rows(topology).aggregate(n=sg.count()), Keyed, 2, "no column of its key"),
         (lambda topology: counts(topology).select("k", "n", "_op"), Keyed, 2, "no known key"),
