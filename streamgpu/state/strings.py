@@ -24,6 +24,7 @@ from streamgpu.kernels.lang import (
     inline,
     load8,
     longs_at,
+    shift_right,
     thread_count,
     thread_index,
 )
@@ -44,20 +45,23 @@ def view_of(views: Longs, row: int) -> int:
 
 
 @inline
-def _ends(cell: int) -> tuple[int, int]:
-    """Two words that, with its length, settle a string of up to 16 bytes. No byte past its end is read.
+def _few_bytes(address: int, count: int) -> int:
+    """1 to 8 bytes, from the aligned words that hold them. Such a word never leaves the page of a byte in it."""
+    low, high, shift = longs_at(address & -8)[0], longs_at(address + count - 1 & -8)[0], 8 * (address & 7)
+    return (shift_right(low, shift) | high << 1 << 63 - shift) << 64 - 8 * count
 
-    Keys differ in length from row to row, so a branch on that would often be mispredicted. Instead, a load that
-    the string is too short for reads the view.
+
+@inline
+def _ends(cell: int) -> tuple[int, int]:
+    """Two words that, with its length, settle a string of up to 16 bytes.
+
+    Keys differ in length from row to row, so a branch on that would often be mispredicted.
     """
     address, length = longs_at(cell)[0], longs_at(cell)[1]
-    is_long, last = -int(length >= 8), max(length - 1, 0)
-    words = bytes_at(cell + (address - cell & is_long))
-    few = bytes_at(cell + (address - cell & -int(length > 0)))
-    short = 0
-    for at in range(7):
-        short = short << 8 | few[min(at, last)]
-    return load8(words, 0) & is_long | short & -int(length > 0) & ~is_long, load8(words, length - 8 & is_long) & is_long
+    if length == 0:
+        return 0, 0
+    count = min(length, 8)
+    return _few_bytes(address, count), _few_bytes(address + length - count, count)
 
 
 @inline
@@ -65,7 +69,7 @@ def hash_string(cell: int, seed: int) -> int:
     if cell == 0:
         return 0
     length, (head, tail) = longs_at(cell)[1], _ends(cell)
-    word = mix(mix(length + seed) ^ head)
+    word = mix(seed ^ head) + length
     for at in range(8, length - 8, 8):
         word = mix(word ^ load8(bytes_at(longs_at(cell)[0]), at))
     return mix(word ^ tail)

@@ -149,7 +149,9 @@ class _Events:
 
     def rows(self) -> tuple[NDArray[np.int64], Mask]:
         """Return the event of each row, and which rows insert. With no key, an update makes two rows."""
-        doubled = self._is["u"] & self.rejects.good & (not self._table.key)
+        if self._table.key:
+            return np.arange(self._count), self._inserts
+        doubled = self._is["u"] & self.rejects.good
         parents = np.repeat(np.arange(self._count), 1 + doubled)
         return parents, self._inserts[parents] & (np.diff(parents, append=self._count) != 0)
 
@@ -159,9 +161,8 @@ class _Events:
             return pa.array([RETRACT, INSERT, TRUNCATE]).take(inserts + 2 * self._is["t"][parents])
         if name in self._new:
             array = self._new[name]
-            if not inserts.all():
-                old = self._old.get(name, pa.nulls(self._count, field.type))
-                array = pa.concat_arrays([array, old]).take(parents + self._count * ~inserts)
+            if name in self._old and not inserts.all():  # Otherwise the table has a key, and a delete needs no more.
+                array = pa.concat_arrays([array, self._old[name]]).take(parents + self._count * ~inserts)
             return array
         if name == UNCHANGED:
             return self._unchanged()
@@ -170,7 +171,8 @@ class _Events:
         return (self._committed if name == table.commit_time else self._columns[name]).take(parents)
 
     def _unchanged(self) -> pa.Array:
-        rows = np.flatnonzero(self._incomplete)
+        if not len(rows := np.flatnonzero(self._incomplete)):
+            return pa.nulls(self._count, pa.binary())
         bits = np.zeros((len(rows), len(self._table.columns)), np.bool_)
         for name, lacking in self._lacking.items():
             bits[:, self._table.columns.get_field_index(name)] = lacking[rows]

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamgpu.columns.column import ArrowColumn, Column
@@ -18,6 +17,7 @@ from streamgpu.devices.cpu import HOST
 from streamgpu.formats.avro import schema as avro
 from streamgpu.formats.avro.decoder import AvroDecoder
 from streamgpu.formats.base import Rows
+from streamgpu.formats.debezium.scan import starts_with
 from streamgpu.formats.debezium.values import ValueReader, flags, struct_of, unavailable
 from streamgpu.formats.debezium.wire import DecimalSpelling, WireType, from_avro, from_connect
 from streamgpu.formats.encoded import JsonMessageDecoder
@@ -79,14 +79,16 @@ class ConnectDecoder(MessageDecoder):
         rejects, decoded = screen(messages), self._decoder.decode(messages, HOST)
         rejects.add(decoded.bad_rows, decoded.reasons)
         kept, batch = decoded.kept_rows(HOST), decoded.batch.to_arrow(HOST)
-        rejects.skip(np.delete(np.arange(len(messages)), kept))
+        if len(kept) < len(messages):
+            rejects.skip(np.delete(np.arange(len(messages)), kept))
         stored, inner = dict(zip(batch.schema.names, batch.columns, strict=True)), Rejects(len(kept))
         arrays = {UNAVAILABLE: self._take_out_placeholders(stored, inner)} if self._is_event and AFTER in stored else {}
         for field in (field for field in self._wanted if field.name in stored):
             path = "" if self._is_event and field.name in (BEFORE, AFTER) else field.name
             wire = self._wire.members[field.name]
             arrays[field.name] = self._values.convert(stored[field.name], wire, field.type, path, inner)
-        rejects.add_elements(inner, np.searchsorted(kept, np.arange(len(messages))))
+        if not inner.good.all():
+            rejects.add_elements(inner, np.searchsorted(kept, np.arange(len(messages))))
         columns: dict[str, Column] = {}
         for field in self._wanted:
             array = arrays[field.name] if field.name in arrays else pa.nulls(len(kept), field.type)
@@ -113,13 +115,6 @@ def _fields(struct: pa.Array) -> dict[str, pa.Array]:
     return dict(zip(struct.type.names, struct.flatten(), strict=True))
 
 
-def _starts_with(messages: Messages, start: bytes) -> NDArray[np.bool_]:
-    found = messages.lengths >= len(start)
-    windows = sliding_window_view(np.frombuffer(messages.data, np.uint8), len(start))
-    found[found] = (windows[messages.starts[found]] == np.frombuffer(start, np.uint8)).all(axis=1)
-    return found
-
-
 class ConnectJsonDecoder(MessageDecoder):
     """The decoder of what Connect's JSON converter writes: a bare payload, or one that is wrapped with its schema."""
 
@@ -138,7 +133,7 @@ class ConnectJsonDecoder(MessageDecoder):
 
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
         rejects = screen(messages.without_empty())
-        unsure = rejects.good & ~_starts_with(messages, _EVENT_START)
+        unsure = rejects.good & ~starts_with(messages, _EVENT_START)
         if not unsure.any() and rejects.good.any():
             only = np.flatnonzero(rejects.good), self._bare
             return decode_by_writer(messages, [only], self._wanted, rejects, stream)
@@ -172,7 +167,7 @@ class ConnectJsonDecoder(MessageDecoder):
         longest = messages.payloads(np.array([np.argmax(messages.lengths * good)]))[0].as_py()
         if not (start := _WRAPPER_START.match(longest)) or not start[1].isascii():
             return None
-        alike = good & _starts_with(messages, start[0])
+        alike = good & starts_with(messages, start[0])
         alike[alike] = np.frombuffer(messages.data, np.uint8)[(messages.starts + messages.lengths - 1)[alike]] == ord(
             "}"
         )

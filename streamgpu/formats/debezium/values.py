@@ -15,7 +15,7 @@ from streamgpu.columns.column import Kind, kind_of
 from streamgpu.columns.types import decoded
 from streamgpu.devices.cpu import HOST
 from streamgpu.expr.host.spellings import read_texts
-from streamgpu.formats.base import value_bytes
+from streamgpu.formats.debezium.scan import plain_decimals
 from streamgpu.formats.debezium.wire import (
     BASE64,
     EPOCH_TYPES,
@@ -26,7 +26,6 @@ from streamgpu.formats.debezium.wire import (
     ticks_per_day,
 )
 from streamgpu.formats.fit import fit, is_list
-from streamgpu.formats.json.decoder import decode_texts
 from streamgpu.formats.json.table import TICKS
 from streamgpu.formats.messages import spread
 from streamgpu.formats.rejects import Rejects, cast_each
@@ -124,7 +123,7 @@ class ValueReader:
 
     def _decimals(self, text: pa.Array, wire: WireType, column: pa.DataType, path: str, rejects: Rejects) -> pa.Array:
         """JSON has a decimal as base64, as a record of that and a scale, or as digits with or without quotes."""
-        if self.decimals == "digits" and (plain := _plain_decimals(text, column)) is not None:
+        if self.decimals == "digits" and (plain := plain_decimals(text, column)) is not None:
             return plain
         is_base64 = _matches(text, BASE64) & types.is_decimal(wire.meaning)
         if self.decimals == "base64" and is_base64.sum() == len(text) - text.null_count:
@@ -170,7 +169,10 @@ def unavailable(array: pa.Array) -> NDArray[np.bool_]:
 
 def flags(array: pa.Array) -> NDArray[np.bool_]:
     """Return booleans as a NumPy array, with false for null."""
-    return np.array((array.fill_null(False) if array.null_count else array).to_numpy(zero_copy_only=False), np.bool_)
+    if array.null_count == len(array):
+        return np.zeros(len(array), np.bool_)
+    bits = np.frombuffer((array := array.fill_null(False) if array.null_count else array).buffers()[1], np.uint8)
+    return np.unpackbits(bits, count=array.offset + len(array), bitorder="little")[array.offset :].view(np.bool_)
 
 
 def _is_text(type: pa.DataType) -> bool:
@@ -196,19 +198,8 @@ def _matching(text: pa.Array, pattern: str, reason: str, rejects: Rejects) -> pa
     return pc.if_else(matches, text, None)
 
 
-def _plain_decimals(text: pa.Array, column: pa.DataType) -> pa.Array | None:
-    """Return the values, if all are numbers in JSON's spelling that a decimal column holds. No pattern is then run."""
-    if not types.is_decimal128(column) or text.null_count == len(text):
-        return None
-    letters = np.frombuffer(value_bytes(text.cast(pa.large_binary())), np.uint8)
-    if not len(letters) or letters.min() <= ord('"'):  # JSON's decoder would read a number in quotes or among spaces.
-        return None
-    values = decode_texts(text, column)
-    return values if values.null_count == text.null_count else None
-
-
 def _parsed(text: pa.Array, column: pa.DataType, path: str, rejects: Rejects) -> pa.Array:
-    if (plain := _plain_decimals(text, column)) is not None:
+    if (plain := plain_decimals(text, column)) is not None:
         return plain
     reason = f'column "{path}" has a value that does not fit {column}'
     if types.is_decimal(column):  # Arrow lets a number of too many digits wrap around.
