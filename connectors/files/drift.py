@@ -187,6 +187,8 @@ class FileLayout:
     """The columns and fields that the file spells in another way."""
     constants: Mapping[str, pa.Scalar] = field(default_factory=dict)
     """The columns that the file lacks, each with its folder's value or else a null."""
+    defaults: Mapping[str, pa.Scalar] = field(default_factory=dict)
+    """The columns that only some of its records have, each with its folder's value for the others."""
 
     def stored(self, wanted: pa.Schema) -> pa.Schema:
         """Return the wanted columns that the file has, as it spells them."""
@@ -195,7 +197,7 @@ class FileLayout:
         return pa.schema(self._fields([each for each in wanted if each.name not in self.constants], ()))
 
     def restore(self, batch: Batch, wanted: pa.Schema, stream: DeviceStream) -> Batch:
-        if not (self.spellings or self.constants):
+        if not (self.spellings or self.constants or self.defaults):
             return batch
         columns: dict[str, Column] = {}
         for name, type in zip(wanted.names, wanted.types, strict=True):
@@ -207,6 +209,10 @@ class FileLayout:
                 columns[name] = column
             else:
                 columns[name] = ArrowColumn(convert.to_arrow(column, batch.rows, stream).view(type))
+            if name in self.defaults:
+                columns[name] = ArrowColumn(
+                    convert.to_arrow(columns[name], batch.rows, stream).fill_null(self.defaults[name])
+                )
         return Batch(batch.rows, columns, batch.keep)
 
     @functools.cached_property

@@ -19,6 +19,7 @@ from streamgpu.connectors.files.remote import look_at_each, open_file
 from streamgpu.core.errors import ConnectorError, suggest
 from streamgpu.formats.base import Chunk, Decoder, Rows, numbered
 from streamgpu.formats.options import TextOptions
+from streamgpu.formats.spellings import converted
 
 SAMPLE_FILES = 1000
 SAMPLE_BYTES = 4 << 20
@@ -108,13 +109,14 @@ class FileFormat(ABC):
         texts, values = folder_values(path) if names else {}, {}
         for name, spelling in pair_names(names, texts).items():
             type = self.schema.field(name).type
-            try:
-                values[name] = pa.array([texts[spelling]], pa.string()).cast(type)[0]
-            except pa.ArrowException:
+            with contextlib.suppress(pa.ArrowException):  # Arrow has no such cast.
+                value, bad = converted(pa.array([texts[spelling]], pa.string()), type)
+                values |= {} if len(bad) else {name: value[0]}
+            if name not in values:
                 raise ConnectorError(
                     f'The folder of "{path}" gives column "{name}" the value "{texts[spelling]}", which does not '
                     f"convert to {type}. Give schema= with a type that holds it."
-                ) from None
+                )
         return values
 
     def _look_for(self, missing: Sequence[Path], path: str, found: pa.Schema) -> None:

@@ -26,12 +26,13 @@ from streamgpu.connectors.files.lines import LineChunk, LineReader, LineText, sh
 from streamgpu.connectors.files.remote import look_at_each
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import DeviceStream
-from streamgpu.formats.base import Decoded, Decoder
+from streamgpu.formats.base import Decoded, Decoder, ListsTooLargeError
 from streamgpu.formats.csv.header import folded
 from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
 from streamgpu.formats.json.infer import infer_schema
 from streamgpu.formats.json.reframe import PROBE_BYTES, Reframer, spans_lines
 from streamgpu.formats.json.respell import Respelling, advised, as_meant, has_only_quoted_numbers
+from streamgpu.formats.messages import list_room
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
 from streamgpu.formats.spellings import Readings
 from streamgpu.kernels.kernel import Kernel
@@ -140,15 +141,35 @@ class _JsonChunkDecoder(Decoder):
         return self._plain.kernels(on_gpu)
 
     def decode(self, chunk: LineChunk, stream: DeviceStream) -> Decoded:
+        return self._decode_first([chunk], stream)
+
+    def _decode_first(self, chunks: list[LineChunk], stream: DeviceStream) -> Decoded:
+        """A chunk is halved while its lists would be too large: each "{}" in one takes a word for every field."""
+        chunk, *later = chunks
+        room: int | None = list_room(stream)
+        while True:
+            data = chunk.stage(stream)
+            try:
+                part = self._decode(chunk, data, stream, room)
+            except ListsTooLargeError:
+                if (halves := chunk.halves(data)) is None:
+                    room = None
+                else:
+                    chunk, later = halves[0], [halves[1], *later]
+            else:
+                part.rest = functools.partial(self._decode_first, later, stream) if later else None
+                return part
+
+    def _decode(self, chunk: LineChunk, data: pa.Buffer, stream: DeviceStream, room: int | None) -> Decoded:
         text, numbers, size = cast(JsonText, chunk.text), chunk.numbers, chunk.size
-        decoder, data = self._decoder(text.layout), chunk.stage(stream)
-        rows = decoder.decode_lines(data, size, stream)
+        decoder = self._decoder(text.layout)
+        rows = decoder.decode_lines(data, size, stream, room)
         payloads = functools.partial(shortened, rows.payloads, self._file_format.max_record_bytes)
         if len(rows.bad_rows) and (respelling := text.respelling):  # So a clean file pays nothing for it.
             respelt = respelling.apply(ctypes.string_at(data.address, size))
             again = stream.staging(respelt.size + PADDING)
             ctypes.memmove(again.address, respelt.address, respelt.size)
-            rows = decoder.decode_lines(again, respelt.size, stream)
+            rows = decoder.decode_lines(again, respelt.size, stream, room)
         reasons, kept = None if rows.reasons is None else advised(rows.reasons), rows.lines
         lines, records = rows.batch.rows + rows.left_out, rows.batch.rows - rows.empty
         numbers.add(lines)
@@ -248,7 +269,7 @@ class JsonFileFormat(FileFormat):
         is_wrapped = b"[" in head and not (self.inferred or self.following)
         if not (any(name in text for name in unseen) or is_wrapped or folder_values(path)):
             return FileLayout()
-        records = list(_records(head if unseen else head.lstrip().partition(b"\n")[0]))
+        records = list(_records(head if unseen or folder_values(path) else head.lstrip().partition(b"\n")[0]))
         try:
             spellings, missing = compare(pa.struct(self.schema), _keys_of(records, pa.struct(self.schema)))
         except UnicodeEncodeError:  # A key has half a surrogate pair.
@@ -260,7 +281,10 @@ class JsonFileFormat(FileFormat):
                     f'"{path}" has its records in an array under the key "{key}". Save that array alone, or '
                     f'give a schema= in which "{key}" is a list of structs.'
                 )
-        return FileLayout(spellings, self.folder_constants(path, lacking if records else self.schema.names))
+        keys = {name: spellings.get((name,), name) for name in self.schema.names if name not in lacking}
+        patchy = [name for name, key in keys.items() if any(key not in record for record in records)]
+        constants = self.folder_constants(path, lacking if records else self.schema.names)
+        return FileLayout(spellings, constants, self.folder_constants(path, patchy))
 
 
 def _records(lines: bytes) -> Iterator[dict[str, Any]]:

@@ -141,6 +141,18 @@ class LineChunk(Chunk):
             text[returns[text[returns + 1] != _LINE_FEED]] = _LINE_FEED
         return data
 
+    def halves(self, staged: pa.Buffer) -> "tuple[LineChunk, LineChunk] | None":
+        """Cut what `stage` returned at a line end near its middle. None if it is one line."""
+        data = ctypes.string_at(staged.address, self.size)
+        cut = data.find(b"\n", self.size // 2, -1) + 1 or data.rfind(b"\n", 0, self.size // 2) + 1
+        if not cut:
+            return None
+        numbers = self.numbers
+        if isinstance(numbers, _KnownLines):
+            numbers = _KnownLines(numbers.file, numbers.first_line + data.count(b"\n", 0, cut))
+        first = LineChunk(self.text, self.numbers, self.offset, cut, data[:cut])
+        return first, LineChunk(self.text, numbers, self.offset + cut, self.size - cut, data[cut:])
+
 
 class LineReader(FileReader):
     """A reader that cuts a file into chunks of lines.

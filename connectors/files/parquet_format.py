@@ -6,35 +6,30 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn, Column
 from streamgpu.columns.sizes import ceiling_bytes
-from streamgpu.columns.types import decoded, leaves, plain_schema
+from streamgpu.columns.types import leaves, plain_schema
 from streamgpu.connectors.files.content import File
 from streamgpu.connectors.files.drift import FileLayout, check_widens
 from streamgpu.connectors.files.file_format import INFERRED, FileFormat, FileReader, origins, union_of_files
 from streamgpu.core.errors import ConnectorError
 from streamgpu.devices.base import DeviceStream
-from streamgpu.expr.host.spellings import parse
-from streamgpu.expr.types import Family, family_of
 from streamgpu.formats.arrow import rows_as_json
-from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
+from streamgpu.formats.base import Chunk, Decoded, Decoder
 from streamgpu.formats.csv.header import distinct
 from streamgpu.formats.options import TextOptions
 from streamgpu.formats.parquet.reader import INT96_UNIT, RowGroups, arrange, fields_mismatch
 from streamgpu.formats.rejects import Rejects, cast_each
-from streamgpu.formats.spellings import unit_advice
+from streamgpu.formats.spellings import converted, unit_advice
 
 _DECODED_VALUE_BYTES = 8
 _OPEN_COLUMN_BYTES = 3 << 19
 """A page of the usual size, with its dictionary and its read buffer."""
 _MAX_BATCH_ROWS = 1 << 17
-_SPELT = (Family.TIMESTAMP, Family.DATE, Family.TIME, Family.BOOL)
 _BYTES_OF_TEXT = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
 
 
@@ -139,7 +134,7 @@ class _ParquetChunkDecoder(Decoder):
                 array = _checked_text(arrange(stored[field.name], field.type), field.name, rejects)
                 if array.type != field.type:
                     problem = f'column "{field.name}": its {array.type} value does not convert to {field.type}'
-                    array, bad = _converted(array, field.type)
+                    array, bad = converted(array, field.type)
                     rejects.add(bad, problem + self._blame)
                 columns[field.name] = ArrowColumn(array)
         keep, bad_rows, reasons = rejects.result(stream)
@@ -210,14 +205,6 @@ def _whole(column: pa.ChunkedArray) -> pa.Array:
         return column.chunk(0)
     # Several row groups' dictionaries together may not fit a narrow index type.
     return column.cast(plain_schema(pa.schema([("", column.type)])).types[0]).combine_chunks()
-
-
-def _converted(array: pa.Array, type: pa.DataType) -> tuple[pa.Array, Rows]:
-    """Text is read as a time or a boolean by the parser of every other format."""
-    if decoded(array.type) in _BYTES_OF_TEXT and family_of(type) in _SPELT:
-        values = parse(array.cast(decoded(array.type)), type)
-        return values, np.flatnonzero(pc.and_not(array.is_valid(), values.is_valid()).to_numpy(zero_copy_only=False))
-    return cast_each(array, type)
 
 
 def _check_units(path: str, metadata: pq.FileMetaData, found: pa.Schema, stored: pa.Schema) -> None:

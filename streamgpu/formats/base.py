@@ -26,6 +26,10 @@ MAX_NESTING = 128
 Rows = NDArray[np.int64]
 
 
+class ListsTooLargeError(Exception):
+    """The error of a decoder whose records' lists would take more than the room it was given. It decoded nothing."""
+
+
 class Chunk:
     """A run of whole records, not yet decoded and perhaps not yet read. Its partition stays open until it is."""
 

@@ -139,5 +139,6 @@ class JsonMessageDecoder(MessageDecoder):
         return self._decoder.kernels(on_gpu)
 
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
-        rows = self._decoder.decode_messages(messages.data, messages.size, messages.starts, messages.lengths, stream)
+        places = messages.starts, messages.lengths
+        rows = self._decoder.decode_messages(messages.data, messages.size, *places, stream, messages.room)
         return Values(rows.batch, rows.empty, rows.bad_rows, rows.reasons)

@@ -21,7 +21,7 @@ from streamgpu.columns.types import leaves
 from streamgpu.core.errors import DataError
 from streamgpu.core.location import mistake
 from streamgpu.devices.base import DeviceStream
-from streamgpu.formats.base import MAX_RECORD_BYTES, Decoded, Rows
+from streamgpu.formats.base import MAX_RECORD_BYTES, Decoded, ListsTooLargeError, Rows
 from streamgpu.formats.json.decoder import PADDING, gather
 from streamgpu.formats.rejects import Rejects, cast_each
 from streamgpu.kernels.kernel import Kernel
@@ -45,10 +45,6 @@ class SchemaError(ValueError):
 
     Its text completes a sentence.
     """
-
-
-class NoRoomError(Exception):
-    """The error of a decoder whose messages' lists would take more than `Messages.room`. It has decoded nothing."""
 
 
 class Authority(Enum):
@@ -152,23 +148,28 @@ class MessageDecoder(ABC):
         """A bad message never raises."""
 
 
+def list_room(stream: DeviceStream) -> int:
+    """Return the bytes that the elements of lists may take in a batch of several records."""
+    return _LIST_CEILINGS * ceiling_bytes(stream)
+
+
 def decode_in_parts(decoder: MessageDecoder, messages: Messages, stream: DeviceStream) -> Values:
     """Decode the messages, halving them while their lists would be too large. An element may take no byte of input."""
-    room = _LIST_CEILINGS * ceiling_bytes(stream)
+    room = list_room(stream)
 
     def decode_first(runs: list[Rows]) -> Values:
         rows, *later = runs
         while True:
             try:
                 values = decoder.decode(replace(messages.take(rows), room=room if len(rows) > 1 else None), stream)
-            except NoRoomError:
+            except ListsTooLargeError:
                 rows, later = rows[: len(rows) // 2], [rows[len(rows) // 2 :], *later]
             else:
                 return replace(values, parents=rows, rest=partial(decode_first, later) if later else None)
 
     try:
         return decoder.decode(replace(messages, room=room if len(messages) > 1 else None), stream)
-    except NoRoomError:
+    except ListsTooLargeError:
         return decode_first(np.array_split(np.arange(len(messages)), 2))
 
 

@@ -9,10 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.columns.types import decoded
 from streamgpu.core.errors import ConnectorError
 from streamgpu.core.time import DAY_SECONDS
-from streamgpu.expr.host.spellings import moments, read_texts, settings_of, unit_problem
+from streamgpu.expr.host.spellings import moments, parse, read_texts, settings_of, unit_problem
 from streamgpu.expr.rows import spellings
+from streamgpu.expr.types import Family, family_of
+from streamgpu.formats.base import Rows
+from streamgpu.formats.rejects import cast_each
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 UNSURE = "?"
@@ -24,6 +28,7 @@ DAY_OR_MONTH = r"^\s*(?:0?[1-9]|1[0-2])[-/.](?:0?[1-9]|1[0-2])[-/.]\d{4}"
 _READINGS = {"dmy": "with the day first", "mdy": "with the month first"}
 _READINGS |= {".": "where a point starts a fraction", ",": "where a comma starts a fraction"}
 _LEAST_COUNTS = 3
+_SPELT = (Family.TIMESTAMP, Family.DATE, Family.TIME, Family.BOOL)
 _GAPS = "'\u2019\u00a0\u202f"
 _MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 _ORDERS = {None: 0, "dmy": spellings.DAY_FIRST, "mdy": spellings.MONTH_FIRST, "ymd": spellings.YEAR_FIRST}
@@ -130,13 +135,21 @@ def infer_time_type(cells: pa.Array) -> pa.DataType | None:
 
     A timestamp has microseconds at least, since later cells may have finer times than these.
     """
-    if not _may_have_times(cells):
+    if not _may_have_times(cells) or pc.starts_with(cells, "+").true_count:  # It is more likely a telephone number.
         return None
     _, nanoseconds, parts = moments(cells)
     seen = int(np.bitwise_or.reduce(parts))
     type = pa.timestamp("ns" if (nanoseconds % 1000).any() else "us", "UTC" if seen & spellings.HAS_OFFSET else None)
     type = type if seen & spellings.HAS_CLOCK else pa.date32()
     return None if read_texts(cells, type, spellings.EXACT)[0].null_count else type
+
+
+def converted(array: pa.Array, type: pa.DataType) -> tuple[pa.Array, Rows]:
+    """As `cast_each`, but text is read as a time or a boolean by the parser of every format."""
+    if family_of(decoded(array.type)) is not Family.TEXT or family_of(type) not in _SPELT:
+        return cast_each(array, type)
+    values = parse(array.cast(decoded(array.type)), type)
+    return values, np.flatnonzero(pc.and_not(array.is_valid(), values.is_valid()).to_numpy(zero_copy_only=False))
 
 
 def counts_from_zero(cells: pa.Array, type: pa.DataType) -> bool:

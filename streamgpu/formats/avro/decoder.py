@@ -23,10 +23,11 @@ from streamgpu.formats.avro.read import decode_avro
 from streamgpu.formats.avro.resolution import Reader, check_shares_field
 from streamgpu.formats.avro.schema import Type
 from streamgpu.formats.avro.table import AvroSlot, AvroTable, ValueForm
+from streamgpu.formats.base import ListsTooLargeError
 from streamgpu.formats.fit import fit
 from streamgpu.formats.json.decoder import PADDING
 from streamgpu.formats.json.nested import MAX_LIST_BYTES
-from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, NoRoomError, Values, screen
+from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, Values, screen
 from streamgpu.formats.rejects import Rejects
 from streamgpu.formats.unscaled import from_unscaled
 from streamgpu.kernels.kernel import Kernel
@@ -107,7 +108,7 @@ class _Filled:
         )
         self._rows[1:] = totals.tolist()
         if room is not None and widths @ totals > room:
-            raise NoRoomError
+            raise ListsTooLargeError
         if widths @ totals <= MAX_LIST_BYTES:
             return True
         elements = np.diff(stream.download_array(self._sums)[: table.levels * rows + 1]).reshape(table.levels, rows)

@@ -97,7 +97,8 @@ def check_schema(schema: pa.Schema) -> None:
 class JsonDecoder:
     """One task's decoder of JSON records.
 
-    `data` is host memory from `stream.staging`, with `PADDING` bytes to spare after `size`.
+    `data` is host memory from `stream.staging`, with `PADDING` bytes to spare after `size`. Given `room`, a call raises
+    ListsTooLargeError if the elements of lists would take more bytes than that.
     """
 
     def __init__(
@@ -134,7 +135,7 @@ class JsonDecoder:
         usual += [split_json_lists] if self._table.lists else []
         return [*usual, mark_newlines, sum_tiles, scan_tiles] if on_gpu else usual
 
-    def decode_lines(self, data: pa.Buffer, size: int, stream: DeviceStream) -> JsonRows:
+    def decode_lines(self, data: pa.Buffer, size: int, stream: DeviceStream, room: int | None = None) -> JsonRows:
         """Return a row for each record of `data[:size]`. If it ends with no newline, one is written in the padding."""
         if size == 0:
             return self.decode_messages(data, size, NO_ROWS, NO_ROWS, stream)
@@ -165,28 +166,30 @@ class JsonDecoder:
             )
             return JsonRows(batch, rows, NO_ROWS, None, payloads, absent=absent)
         if rows * self._table.row_words * WORD_BYTES > max(_SPARSE_BYTES, _SPARSE_GROWTH * size):
-            return self._decode_records(host, spans(np.arange(rows)), stream)
-        decoding = self._decode(host, uploaded, rows, starts, None, stream)
+            return self._decode_records(host, spans(np.arange(rows)), stream, room)
+        decoding = self._decode(host, uploaded, rows, starts, None, stream, room)
         if len(decoding.malformed) and _SEVERAL_RECORDS.search(
             value_bytes(payloads(decoding.malformed).cast(pa.large_binary()))
         ):
-            return self._decode_records(host, spans(np.arange(rows)), stream)
+            return self._decode_records(host, spans(np.arange(rows)), stream, room)
         return self._result(decoding, rows, payloads)
 
     def decode_messages(
-        self, data: pa.Buffer, size: int, starts: Rows, lengths: Rows, stream: DeviceStream
+        self, data: pa.Buffer, size: int, starts: Rows, lengths: Rows, stream: DeviceStream, room: int | None = None
     ) -> JsonRows:
         """Return a row for each message within `data[:size]`. One whose length is 0 or -1 is empty."""
         host = _padded(data, size)
         places = stream.upload(np.concatenate((starts, lengths), dtype=np.int64))
         half = len(starts) * WORD_BYTES
         halves = places.slice(0, half), places.slice(half, half)
-        decoding = self._decode(host, stream.upload(host), len(starts), *halves, stream)
+        decoding = self._decode(host, stream.upload(host), len(starts), *halves, stream, room)
         return self._result(
             decoding, len(starts), lambda rows: gather(host, starts[rows], np.maximum(lengths[rows], 0))
         )
 
-    def _decode_records(self, host: pa.Buffer, spans: tuple[Rows, Rows], stream: DeviceStream) -> JsonRows:
+    def _decode_records(
+        self, host: pa.Buffer, spans: tuple[Rows, Rows], stream: DeviceStream, room: int | None
+    ) -> JsonRows:
         """Return a row for each record on the lines, which have these starts and lengths. Blank lines have none."""
         starts, lengths = spans
         overlong = lengths > self._max_record_bytes  # Perhaps only its start is here.
@@ -201,16 +204,24 @@ class JsonDecoder:
         whole &= np.searchsorted(nuls, firsts + sizes) == np.searchsorted(nuls, ends)
         whole |= overlong[lines]
         firsts, sizes = np.where(whole, starts[lines], firsts), np.where(whole, lengths[lines], sizes)
-        rows = self.decode_messages(host, size, firsts, sizes, stream)
+        rows = self.decode_messages(host, size, firsts, sizes, stream, room)
         rows.lines, rows.left_out = lines, len(starts) - len(lines)
         return rows
 
     def _decode(
-        self, host: pa.Buffer, data: Buffer, rows: int, starts: Buffer, lengths: Buffer | None, stream: DeviceStream
+        self,
+        host: pa.Buffer,
+        data: Buffer,
+        rows: int,
+        starts: Buffer,
+        lengths: Buffer | None,
+        stream: DeviceStream,
+        room: int | None,
     ) -> Decoding:
         """Decode again if a list was not what it seemed, or there is a new key to count."""
         source = JsonInput(host, data, stream, *self._constants, self._element_bytes)
         while True:
+            source.room = room
             decoding = Decoding(self._table, source, rows, starts, lengths, self._max_record_bytes)
             if decoding.misplaced_trust and source.trusting and not stream.device.is_gpu:
                 source.trusting = False

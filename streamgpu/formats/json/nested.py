@@ -21,7 +21,7 @@ from streamgpu.columns.column import (
 from streamgpu.columns.select import take_columns
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.expr.host.spellings import placed
-from streamgpu.formats.base import Rows, numbered
+from streamgpu.formats.base import ListsTooLargeError, Rows, numbered
 from streamgpu.formats.json import passes
 from streamgpu.formats.json.lists import drop_repeated_keys, split_json_lists
 from streamgpu.formats.json.reasons import describe
@@ -63,6 +63,8 @@ class JsonInput:
     words: ConstantText
     element_bytes: dict[str, int] = field(default_factory=dict)
     """By a list's path, the least input that an element is expected to come with. A decoder keeps it between chunks."""
+    room: int | None = None
+    """The bytes that are left for the elements of lists, if the caller can come back with fewer records."""
     trusting: bool = True
     """Whether a list's text may go unchecked until its elements are decoded, which saves a pass over it."""
     unescaped: Buffer | None = None
@@ -218,6 +220,10 @@ class Decoding:
             if count <= room:
                 break
             room, source.element_bytes[node.path] = count, max(1, source.data.size // (2 * count))
+        if source.room is not None:
+            source.room -= count * node.elements.row_words * WORD_BYTES
+            if source.room < 0:
+                raise ListsTooLargeError
         inner = Decoding(node.elements, source, count, starts, lengths, MAX_LENGTH)
         self._lists[node.index] = inner, ranges
         self.misplaced_trust |= bool(inner.misplaced_trust or inner.empty or len(inner.malformed) or any_unfit)

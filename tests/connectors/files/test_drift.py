@@ -196,3 +196,11 @@ def test_a_restore_that_fails_because_new_input_changed_an_inferred_type_says_so
     save(tmp_path / "in" / "2.csv", [{"k": "a", "n": 1.5}])
     with pytest.raises(sg.TopologyError, match='schema of spout "in" is inferred'):
         run()
+
+
+def test_a_folder_spells_times_as_a_file_does_and_gives_way_to_a_key_on_any_line(tmp_path):
+    save(tmp_path / "day=20240305" / "open=t" / "region=eu" / "a.json", [{"n": 1}, {"n": 2, "region": "us"}])
+    schema = pa.schema({"n": pa.int64(), "day": pa.date32(), "open": pa.bool_(), "region": pa.string()})
+    last = {"n": 2, "day": dt.date(2024, 3, 5), "open": True, "region": "us"}
+    assert read(FileSpout(tmp_path, schema=schema)).rows[1] == last
+    assert read(FileSpout(tmp_path, schema=schema.remove(1).remove(1))).table["region"].to_pylist() == ["eu", "us"]

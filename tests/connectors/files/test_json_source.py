@@ -170,3 +170,15 @@ def test_very_short_lines_come_in_small_chunks(tmp_path, name):
     sizes = [len(batch) for batch in read(spout, 100_000).batches]
     assert sum(sizes) == 100_000
     assert max(sizes) * len(WIDE) < 3 * 100_000
+
+
+@pytest.mark.parametrize("room", [1, 500])
+def test_lines_whose_lists_are_large_together_are_decoded_in_parts(tmp_path, monkeypatch, room):
+    lines = [json.dumps({"a": [{"x": n}] + [{}] * n}) if n % 7 else "bad" for n in range(30)]
+    (path := tmp_path / "a.json").write_text("\r\n".join(lines))
+    spout = FileSpout(path, schema=pa.schema({"a": pa.list_(pa.struct({"x": pa.int64()}))}))
+    whole = read(spout)
+    monkeypatch.setattr("streamgpu.connectors.files.json_format.list_room", lambda stream: room)
+    parts = read(spout)
+    assert len(parts.batches) > 7 * len(whole.batches)
+    assert (parts.rows, parts.origins, parts.rejected) == (whole.rows, whole.origins, whole.rejected)
