@@ -42,7 +42,7 @@ from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Chunk, Decoded, Decoder, Rows
 from streamgpu.formats.csv.convert import check_schema
 from streamgpu.formats.csv.decoder import QUOTING_ADVICE, CsvDecoder
-from streamgpu.formats.csv.dialect import Dialect, Readings, infer_column
+from streamgpu.formats.csv.dialect import Dialect, infer_column
 from streamgpu.formats.csv.header import (
     FileStart,
     find_delimiter,
@@ -65,6 +65,7 @@ from streamgpu.formats.csv.scan import (
     Scanner,
 )
 from streamgpu.formats.options import ENCODING_ADVICE, TextOptions
+from streamgpu.formats.spellings import Readings
 
 _PROBE_BYTES = 4 << 10
 _START_BYTES = 64 << 10

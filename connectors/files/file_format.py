@@ -106,7 +106,8 @@ class FileFormat(ABC):
 
     def folder_constants(self, path: str, names: Sequence[str]) -> dict[str, pa.Scalar]:
         """Return the value of each of these columns that the file's `column=value` folders give."""
-        texts, values = folder_values(path) if names else {}, {}
+        texts = folder_values(path) if names else {}
+        values: dict[str, pa.Scalar] = {}
         for name, spelling in pair_names(names, texts).items():
             type = self.schema.field(name).type
             with contextlib.suppress(pa.ArrowException):  # Arrow has no such cast.
