@@ -39,7 +39,7 @@ def test_lines_of_text_are_those_between_line_feeds(fenced_page):
     for raw, data in at_the_fences(fenced_page, [b"\n", b"\r\n", b"\0", b"\xf0\x9f", b"a", b"x" * 31], PADDING):
         rows = decode_text(data, len(raw), pa.binary(), 1000, HOST)
         lines = [line.lstrip(b"\0") for line in raw.splitlines()]
-        assert rows.payloads(slice(None)).to_pylist() == list(filter(None, lines))
+        assert rows.messages.payloads(slice(None)).to_pylist() == list(filter(None, lines))
 
 
 def test_avro_blocks_end_with_the_marker(fenced_page):
