@@ -13,7 +13,7 @@ of objects one member at a time. What the next key or value is cannot be predict
 keys, integers, plain strings, a space at most) are told apart by arithmetic, not by branches.
 """
 
-from streamgpu.formats.json.lists import bracket_end
+from streamgpu.formats.json.lists import likely_array_end
 from streamgpu.formats.json.parse import clear_tokens, find_field, has_fields, parse_value
 from streamgpu.formats.json.scan import next_byte, not_plain, scan_scalar, scan_string, skip_plain
 from streamgpu.formats.json.table import (
@@ -78,7 +78,7 @@ def _scan_any(data: Bytes, at: int, end: int, room: int, node: int, table: Longs
     if byte != OPEN_ARRAY and byte != OPEN_OBJECT:
         return scan_scalar(data, at, end)
     if byte == OPEN_ARRAY and _is_trusted(table, node):
-        stop = bracket_end(data, at, end)
+        stop = likely_array_end(data, at, end)
         return stop, ARRAY if stop >= 0 else TRUNCATED
     if node != NO_NODE and has_fields(table, node):
         return at, TRUNCATED

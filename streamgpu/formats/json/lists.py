@@ -1,7 +1,8 @@
 """Kernels for arrays and objects as lists and maps: where one ends, where its elements are, and which keys repeat.
 
 They follow only strings and brackets, a block of bytes at a time, and check nothing. Each element is then decoded as a
-record is, and an array is well-formed exactly if all the pieces that it was cut into are.
+record is, and an array is well-formed exactly if all the pieces that it was cut into are. So the CPU may first guess
+at the usual cuts with no regard for strings: a wrong guess leaves a piece that is not JSON.
 """
 
 from streamgpu.formats.json.scan import HIGH_BITS, ONES, next_byte
@@ -13,6 +14,7 @@ from streamgpu.formats.json.tokens import (
     OPEN_ARRAY,
     OPEN_OBJECT,
     QUOTE,
+    SPACE,
     span,
 )
 from streamgpu.formats.json.vectors import WIDTH, bytes_between
@@ -106,6 +108,19 @@ def bracket_end(data: Bytes, at: int, end: int) -> int:
 
 
 @inline
+def likely_array_end(data: Bytes, at: int, end: int) -> int:
+    """`bracket_end` for the CPU, but the first closing bracket is taken to be the one, unless another has opened."""
+    place = at + 1
+    while place < end:
+        brackets = _marks(data, place, OPEN_ARRAY) | _marks(data, place, CLOSE_ARRAY)
+        if brackets != 0:
+            place += trailing_zeros(brackets)
+            break
+        place += _block()
+    return place + 1 if place < end and data[place] == CLOSE_ARRAY else bracket_end(data, at, end)
+
+
+@inline
 def _note(data: Bytes, start: int, stop: int, index: int, room: int, starts: Longs, lengths: Longs) -> None:
     if index < room:
         start = next_byte(data, start, stop)[0]  # So that all the elements have one layout.
@@ -139,6 +154,25 @@ def _split(data: Bytes, at: int, end: int, index: int, room: int, starts: Longs,
     return index + 1 - first
 
 
+@inline
+def _split_flat_objects(data: Bytes, at: int, end: int, index: int, room: int, starts: Longs, lengths: Longs) -> int:
+    """`_split` for the CPU, which cuts after each closing brace. Return -1 unless that seems to end an element."""
+    first, start, unusual = index, at, data[at] ^ OPEN_OBJECT
+    while at < end and unusual == 0:
+        within = shift_right(-1, 64 - min(end - at, _block()))
+        braces = _marks(data, at, CLOSE_OBJECT) & within
+        unusual = _marks(data, at, OPEN_ARRAY) & within
+        while braces != 0:
+            stop = at + trailing_zeros(braces) + 1
+            if index < room:
+                starts[index], lengths[index] = start, stop - start
+            start, index = stop + 1 + (data[stop + 1] == SPACE), index + 1
+            unusual |= (data[stop] ^ COMMA | data[start] ^ OPEN_OBJECT) * (stop < end)
+            braces &= braces - 1
+        at += _block()
+    return index - first if unusual == 0 and data[end - 1] == CLOSE_OBJECT else -1
+
+
 @kernel
 def split_json_lists(
     data: Bytes,
@@ -147,6 +181,7 @@ def split_json_lists(
     valid: Bytes,
     least: int,
     most: int,
+    guesses: int,
     ranges: Longs,
     room: int,
     starts: Longs,
@@ -156,13 +191,18 @@ def split_json_lists(
     """Write each row's range of elements, and each element's start and length if there is `room` for all.
 
     A list of fewer than `least` or more than `most` is unfit. It gets no elements, and its range is -1 and its count.
+    A CPU that `guesses` may cut inside a string, which shows when the elements are decoded.
     """
     for row in range(thread_index(), rows, thread_count()):
         first, count = 0 if ON_GPU else control[TOTAL], 0
         if valid[row] != 0:
             start, stop = span(tokens[row])
-            # One thread knows where its elements go. Many must count them first.
-            count = _split(data, start + 1, stop - 1, first, 0 if ON_GPU else room, starts, lengths)
+            count = -1
+            if not ON_GPU:  # noqa: SIM102 (only a test of ON_GPU alone is settled at compile time)
+                if guesses:
+                    count = _split_flat_objects(data, start + 1, stop - 1, first, room, starts, lengths)
+            if count < 0:  # One thread knows where its elements go. Many must count them first.
+                count = _split(data, start + 1, stop - 1, first, 0 if ON_GPU else room, starts, lengths)
             if least <= count <= most:
                 first = atomic_add(control, TOTAL, count)
                 if ON_GPU:

@@ -214,7 +214,7 @@ class Decoding:
         while True:
             starts, lengths = (stream.allocate(room * WORD_BYTES) for _ in range(2))
             control = stream.filled(2 * WORD_BYTES)
-            given = source.data, rows, *self._buffers(node), size or 0, most, ranges
+            given = source.data, rows, *self._buffers(node), size or 0, most, int(source.trusting), ranges
             stream.launch(split_json_lists, rows, *given, room, starts, lengths, control)
             count, any_unfit = stream.read(control)
             if count <= room:

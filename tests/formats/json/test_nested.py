@@ -69,6 +69,19 @@ def test_elements_end_at_every_place_in_a_block(stream):
     assert isinstance(found, ListColumn) and isinstance(found.elements.elements, WordColumn)
 
 
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": "), (" ,", ":")], ids=repr)
+@pytest.mark.parametrize("text", ["plain", "},{", "}, {", "]", "]}", '"}],"n":1}', "}", "[", "x" * 60 + "},{"])
+def test_objects_in_a_list_are_not_cut_inside_a_string(text, separators):
+    plain, odd = {"s": "a", "o": None}, {"s": text, "o": None}
+    lists = [[plain], [plain, odd, plain], [odd], [], [plain, None, odd], [{"s": text, "o": {"n": 1}}, plain], [None]]
+    schema = {"v": pa.list_(pa.struct({"s": pa.string(), "o": pa.struct({"n": pa.int8()})})), "n": pa.int8()}
+    records = [json.dumps({"v": v, "n": 1}, separators=separators).encode() for v in lists]
+    broken = [b'{"v":[{"s":"a"},{"s":"]"},"n":1}', b'{"v":[{"s":"a"},{],"n":1}', b'{"v":[{"s":"a"}{"s":"a"}],"n":1}']
+    for more in [], *([each] for each in broken):
+        rows = decode_lines(records + more, schema, HOST)
+        assert outcomes(rows, HOST) == [{"v": v, "n": 1} for v in lists] + [BAD] * len(more)
+
+
 def test_lists_nest_to_the_limit():
     type, value = pa.int8(), 1
     for _ in range(127):
