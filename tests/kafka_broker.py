@@ -225,6 +225,11 @@ class KafkaBroker:
     def _format(self):
         lines = self._properties() | (self._security() if self._secure else {}) | self._settings
         (self._folder / "server.properties").write_text("".join(f"{name}={value}\n" for name, value in lines.items()))
+        if self._first is not self and not self._secure:  # It needs only this file, which saves starting a JVM.
+            (self._folder / "data").mkdir()
+            identity = f"version=1\ncluster.id={self._cluster_id}\nnode.id={self.node}\n"
+            (self._folder / "data" / "meta.properties").write_text(identity)
+            return
         options = ["--standalone"] if self._first is self else ["--no-initial-controllers"]
         if self._secure:
             options += ["--add-scram", f"SCRAM-SHA-256=[name={USER},password={PASSWORD}]"]

@@ -13,6 +13,9 @@ A coordinator answers a commit first, and writes its marker to each partition af
 that has no leader just then for a deleted one, and writes it none. Those rows stay open, and the id's next abort would
 discard them. So a commit is done only when it has ended with no change of leader. Otherwise an empty transaction on the
 same partitions is committed too, and its markers close the rows.
+
+An abort's marker can be left out in the same way, even while the job is down, and the id's next commit would then
+publish rows that are also written again. So a run aborts an empty transaction on every partition before it uses an id.
 """
 
 import asyncio
@@ -188,6 +191,9 @@ class TransactionManager:
             retry_us = max(self._settings.retry_us, START_SECONDS * SECOND_US)
             self._identities = [io_thread.run(self._claim(name, retry_us)) for name in self._names]
             self._epochs = io_thread.run(self._leader_epochs(self._names[0], ()))
+            for identity in self._identities:
+                if identity.epoch:  # Or the id is new, and has written nothing.
+                    io_thread.run(self._mark_aborted(identity))
         elif self._open is not None or self._owed is not None:
             io_thread.run(self._producer.close())
             io_thread.run(self._tidy(abort_owed=True))
@@ -253,15 +259,24 @@ class TransactionManager:
         """Return once every partition has its marker. What an earlier run prepared always gets a second one."""
         who = ProducerIdentity(prepared.producer_id, prepared.epoch, prepared.transactional_id)
         written = [number for number, _, _ in prepared.offsets if prepared.topic == self._settings.topic]
-        before = self._epochs
+        epochs = await self._end(who, written, commits=True)
+        self._epochs = epochs if self._identities else {}
+
+    async def _mark_aborted(self, identity: ProducerIdentity) -> None:
+        every = list(self._producer.cluster.leaders)
+        await self._add(identity, every)
+        self._epochs = await self._end(identity, every, commits=False)
+
+    async def _end(self, identity: ProducerIdentity, partitions: Collection[int], *, commits: bool) -> dict[int, int]:
+        """End a transaction, and then empty ones, until no leader has changed meanwhile. Return the leader epochs."""
+        who, before = (identity.transactional_id, identity.producer_id, identity.epoch), self._epochs
         while True:
-            await self._end(who)
-            await self._end(who)  # A repeat is answered only once the markers are out.
-            after = await self._leader_epochs(who.transactional_id, written)
-            if not (in_doubt := [number for number in written if before.get(number) != after.get(number)]):
-                self._epochs = after if self._identities else {}
-                return
-            await self._add(who, in_doubt)
+            for _ in range(2):  # A repeat is answered only once the markers are out.
+                await self._ask(who[0], lambda connection: connection.end_transaction(*who, commits))
+            after = await self._leader_epochs(who[0], partitions)
+            if not (in_doubt := [number for number in partitions if before.get(number) != after.get(number)]):
+                return after
+            await self._add(identity, in_doubt)
             before = after
 
     async def _leader_epochs(self, name: str, awaited: Collection[int]) -> dict[int, int]:
@@ -273,14 +288,10 @@ class TransactionManager:
                 raise failure(found.error, f'describe topic "{self._settings.topic}"')
             leaderless = {number for number, leader in found.leaders.items() if leader is None}
             if missing := leaderless.intersection(awaited):
-                raise RetriableError(f"partition {min(missing)} has no leader to mark the commit")
+                raise RetriableError(f"partition {min(missing)} has no leader to mark the transaction's end")
             return {number: epoch for number, epoch in found.epochs.items() if number not in leaderless}
 
         return await self._coordinator(name).ask(ask, self._settings.retry_us)
-
-    async def _end(self, identity: ProducerIdentity) -> None:
-        who = identity.transactional_id, identity.producer_id, identity.epoch
-        await self._ask(who[0], lambda connection: connection.commit_transaction(*who))
 
     async def _ask(self, name: str, request: Callable[[BrokerConnection], Awaitable[None]]) -> None:
         await self._coordinator(name).ask(request, self._settings.retry_us)

@@ -173,10 +173,11 @@ class BrokerConnection:
             cause = min(codes, key=lambda code: code == NOT_ATTEMPTED)
             raise failure(cause, f'write to topic "{self._topic}" in a transaction')
 
-    async def commit_transaction(self, name: str, producer_id: int, epoch: int) -> None:
-        code = (await self._ask(EndTxnRequest(name, producer_id, epoch, True))).error_code
+    async def end_transaction(self, name: str, producer_id: int, epoch: int, commits: bool) -> None:
+        code = (await self._ask(EndTxnRequest(name, producer_id, epoch, commits))).error_code
         if code:
-            raise (fenced if code == UNKNOWN_TRANSACTION else failure)(code, f'commit transaction "{name}"')
+            what = f'{"commit" if commits else "abort"} transaction "{name}"'
+            raise (fenced if code == UNKNOWN_TRANSACTION else failure)(code, what)
 
     async def fetch(self, request: FetchCall) -> list[FetchedPartition]:
         throttle_ms, code, found = await self._exchange(request, lambda reader, _, end: request.read_reply(reader, end))

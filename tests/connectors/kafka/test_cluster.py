@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -68,19 +69,23 @@ def commits_with_no_leader(first, doomed):
     """Yield a function that commits to topics of `doomed` alone while it is down, which it must not be on leaving.
 
     Kafka 4.4 answers such a commit, and never marks it in the partition. One sink waits, and one leaves it to a replay.
+    A third aborts, which is not marked either.
     """
-    live, replayed = (doomed.create_topic() for _ in range(2))
+    live, replayed, aborted = (doomed.create_topic() for _ in range(3))
     with (
         running(KafkaSink(live, servers=first.servers, retry_for="3m"), live) as patient,
         running(KafkaSink(replayed, servers=first.servers, retry_for="2s"), replayed) as impatient,
+        running(KafkaSink(aborted, servers=first.servers), aborted) as failing,
         ThreadPoolExecutor() as pool,
     ):
-        for sink in patient, impatient:
+        for sink in patient, impatient, failing:
             sink.write(numbered([1]))
+        failing.prepare(1)
         awaited, owed, waiting = patient.prepare(1), impatient.prepare(1), []
 
         def commit():
             waiting.append(pool.submit(patient.commit, awaited))
+            failing.abort()
             with pytest.raises(sg.TransientError):
                 impatient.commit(owed)
 
@@ -88,6 +93,11 @@ def commits_with_no_leader(first, doomed):
         waiting[0].result()
     with running(KafkaSink(replayed, servers=first.servers), replayed, owed):
         eventually(lambda: numbers_in(first, live) == numbers_in(first, replayed) == [1])
+    with running(KafkaSink(aborted, servers=first.servers), aborted) as sink:
+        sink.write(numbered([2]))
+        sink.commit(sink.prepare(1))
+    eventually(lambda: numbers_in(first, aborted))
+    assert numbers_in(first, aborted) == [2]
 
 
 def test_each_row_is_written_once_while_leaders_stall_move_and_die(kafka, monkeypatch, tmp_path):
@@ -110,9 +120,10 @@ def test_each_row_is_written_once_while_leaders_stall_move_and_die(kafka, monkey
         ]
 
         def partitions():
+            time.sleep(0.2)
             for _ in patiently():
-                with suppress(confluent.KafkaException):  # The stalled broker may be the one that is asked.
-                    found = first.admin.list_topics(timeout=0.5).topics
+                with suppress(confluent.KafkaException):  # An old client may keep asking the stalled broker.
+                    found = producer(first).list_topics(timeout=2).topics
                     break
             return [each for topic in topics for each in found[topic].partitions.values()]
 

@@ -252,7 +252,7 @@ def test_every_reply_may_be_lost_once(out, monkeypatch):
 
         monkeypatch.setattr(BrokerConnection, name, lossy)
 
-    for name in "coordinator", "new_producer", "add_to_transaction", "produce", "commit_transaction":
+    for name in "coordinator", "new_producer", "add_to_transaction", "produce", "end_transaction":
         lose_every_other(name)
     with out.run() as sink:
         for number in range(4):
