@@ -10,6 +10,7 @@ from streamgpu.columns.column import ArrowColumn, Kind, kind_of
 from streamgpu.connectors.kafka.formats.base import MessageFormat
 from streamgpu.connectors.kafka.formats.builtin import JsonFormat, make_format
 from streamgpu.connectors.kafka.settings import ClientSettings
+from streamgpu.connectors.keyed import column_names
 from streamgpu.core.errors import suggest
 from streamgpu.core.location import mistake
 from streamgpu.devices.base import DeviceStream
@@ -32,9 +33,7 @@ class MessageKey:
         settings: ClientSettings, key: Any, format: KeyFormat | None, registry: Any, subject: str | None, given: Any
     ) -> "MessageKey":
         """Check a connector's `key`, `key_format`, `registry`, `key_subject` and `key_schema`."""
-        columns = tuple(key) if isinstance(key, list | tuple) else () if key is None else (key,)
-        if not all(isinstance(name, str) for name in columns) or len(set(columns)) < len(columns):
-            raise mistake(f"key={key!r} must be a column's name, or a list of different ones.")
+        columns = () if key is None else tuple(column_names(key, "key"))
         if format is None:
             if subject is not None or given is not None:
                 raise mistake("key_subject= and key_schema= need key_format=.")

@@ -119,7 +119,9 @@ class MessageEncoder:
     def keys(self, rows: pa.RecordBatch) -> pa.Array | None:
         return None if self._encode_keys is None else self._encode_keys(rows)
 
-    def encode(self, rows: pa.RecordBatch, keys: pa.Array | None, *, tombstones: bool = False) -> EncodedRows:
+    def encode(
+        self, rows: pa.RecordBatch, keys: pa.Array | None, *, tombstones: bool = False, with_headers: bool = True
+    ) -> EncodedRows:
         layout, now_ms = self._layout, time.time_ns() // 1_000_000
         if tombstones:
             values = pa.nulls(rows.num_rows, pa.large_binary())
@@ -131,7 +133,7 @@ class MessageEncoder:
             nullable_views(values),
             now_ms,
             None if layout.timestamp is None else _milliseconds(rows[layout.timestamp], now_ms),
-            _headers(rows, layout.headers) if layout.headers else None,
+            _headers(rows, layout.headers) if layout.headers and with_headers else None,
         )
         return EncodedRows(rows, values, messages)
 
@@ -161,7 +163,7 @@ def _headers(rows: pa.RecordBatch, headers: Mapping[str, str] | str) -> WordColu
             lists = lists.cast(pa.list_(pa.struct([lists.type.key_field, lists.type.item_field])))
         names, values = map(as_bytes, lists.flatten().flatten())
         if names.null_count:
-            raise DataError(f'column "{headers}" has a header with no name. Filter such rows out.')
+            raise DataError(f'column "{headers}" has a header with no name.')
         counts = pc.list_value_length(lists).fill_null(0).to_numpy()
         return header_sections(np.concatenate([[0], np.cumsum(counts, dtype=np.int64)]), names, values)
     columns = {headers: headers} if isinstance(headers, str) else headers

@@ -20,7 +20,7 @@ from streamgpu.connectors.kafka.settings import FormatName, check_settings
 from streamgpu.connectors.kafka.upserts import UpsertBuffer
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import SchedulingTraits
-from streamgpu.core.errors import GO_BACK, ConnectorError, TopologyError
+from streamgpu.core.errors import GO_BACK, ConnectorError, DataError, TopologyError
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.time import MILLISECOND_US, Duration, parse_duration
@@ -59,7 +59,7 @@ class KafkaSink(Sink):
     `registry`; `key_subject` and `key_schema` are then what `subject` and `message_schema` are for the value.
     `timestamp` names the column of the messages' times. `headers` lists the columns that go in headers and not in the
     value, or maps headers' names to them, or names one column that holds a map or a list of each row's headers.
-    A row that the broker will never take goes to the sink's `.rejected`.
+    A row that the format cannot hold, or that the broker will never take, goes to the sink's `.rejected`.
     `transactional_id_prefix` starts the ids that the broker's ACLs must allow.
     `transaction_timeout` is how long rows wait for their commit. A job that has crashed must be back within it.
     `accept_loss` is the number of a checkpoint whose transaction has expired, to go on without its rows.
@@ -178,11 +178,7 @@ class KafkaSink(Sink):
 
     def write(self, batch: pa.RecordBatch) -> None:
         self._reject_refused()
-        keys = self._encoder.keys(batch)
-        if self._changes is not None:
-            batch, keys = self._changes.add(batch, keys, time.monotonic())
-        if batch.num_rows:
-            self._send(self._encoder.encode(batch, keys))
+        self._write(batch)
         self._send_tombstones(-math.inf)
 
     def on_tick(self) -> None:
@@ -232,7 +228,35 @@ class KafkaSink(Sink):
         if transactions is not None:
             transactions.close()
 
-    def _send(self, encoded: EncodedRows) -> None:
+    def _write(self, rows: pa.RecordBatch) -> None:
+        """An encoder fails for a whole batch, so that is halved until the row at fault is alone."""
+        try:
+            keys = self._encoder.keys(rows)
+        except DataError as error:
+            if rows.num_rows == 1:
+                self._ctx.reject(rows, str(error))
+            for half in _halves(rows.num_rows):
+                self._write(rows[half])
+            return
+        if self._changes is not None:
+            rows, keys = self._changes.add(rows, keys, time.monotonic())
+        if rows.num_rows:
+            self._send(rows, keys)
+
+    def _send(self, rows: pa.RecordBatch, keys: pa.Array | None, *, tombstones: bool = False) -> None:
+        try:
+            encoded = self._encoder.encode(rows, keys, tombstones=tombstones)
+        except DataError as error:
+            if rows.num_rows == 1 and not tombstones:
+                self._ctx.reject(rows, str(error))
+            if rows.num_rows == 1 and self._layout.upserts:  # Or the topic would keep the key's old row.
+                self._produce(self._encoder.encode(rows, keys, tombstones=True, with_headers=False))
+            for half in _halves(rows.num_rows):
+                self._send(rows[half], None if keys is None else keys[half], tombstones=tombstones)
+        else:
+            self._produce(encoded)
+
+    def _produce(self, encoded: EncodedRows) -> None:
         assert self._producer is not None
         if self._exactly_once:
             self._use_transactions().write(encoded)
@@ -241,7 +265,7 @@ class KafkaSink(Sink):
 
     def _send_tombstones(self, came_by: float) -> None:
         if self._changes is not None and (deletes := self._changes.take_deletes(came_by)) is not None:
-            self._send(self._encoder.encode(*deletes, tombstones=True))
+            self._send(*deletes, tombstones=True)
 
     def _reject_refused(self) -> None:
         assert self._producer is not None
@@ -255,3 +279,7 @@ class KafkaSink(Sink):
             assert self._producer is not None and self._ctx.job_id is not None
             self._transactions = TransactionManager(self._producer, self._ctx, self._timeout_us, self._prefix)
         return self._transactions
+
+
+def _halves(count: int) -> list[slice]:
+    return [slice(count // 2), slice(count // 2, count)] if count > 1 else []

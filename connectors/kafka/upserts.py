@@ -9,11 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from streamgpu.columns.batch import INSERT, OP, RETRACT
-from streamgpu.core.errors import DataError
+from streamgpu.connectors.keyed import retractions
 
 HELD_BYTES = 32 << 20
 _ENTRY_BYTES = 2 << 10  # What a batch's changes cost to keep, beyond their data.
@@ -50,7 +48,7 @@ class UpsertBuffer:
 
     def add(self, batch: pa.RecordBatch, keys: pa.Array, now: float) -> KeyedRows:
         """Hold a batch's retractions, and return the rows to write now: each key's last, if that is an insertion."""
-        retracts = _retractions(batch)
+        retracts = retractions(batch).to_numpy(zero_copy_only=False)
         if retracts.any():
             last = _is_last_of_key(keys)
             written, deleted = last & ~retracts, last & retracts
@@ -91,14 +89,4 @@ def _is_last_of_key(keys: pa.Array) -> Flags:
     np.maximum.at(lasts, distinct.indices.to_numpy(), np.arange(len(keys)))
     flags = np.zeros(len(keys), np.bool_)
     flags[lasts] = True
-    return flags
-
-
-def _retractions(batch: pa.RecordBatch) -> Flags:
-    ops = batch[OP].cast(pa.string())
-    places = pc.index_in(ops, pa.array([INSERT, RETRACT]))
-    if places.null_count:
-        odd = ops.filter(places.is_null())[0].as_py()
-        raise DataError(f'column "{OP}" must be "{INSERT}" or "{RETRACT}", not {odd!r}.')
-    flags: Flags = places.to_numpy() == 1
     return flags

@@ -168,7 +168,8 @@ def writing(sink, schema, rejected=None):
     """`rejected` takes each row that the sink rejects, with its reason."""
 
     def reject(rows, reasons):
-        rejected.extend(zip(rows.to_pylist(), reasons.to_pylist(), strict=True))
+        each = [reasons] * rows.num_rows if isinstance(reasons, str) else reasons.to_pylist()
+        rejected.extend(zip(rows.to_pylist(), each, strict=True))
 
     sink.check(schema)
     with closing(sink):

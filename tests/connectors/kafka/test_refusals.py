@@ -67,6 +67,19 @@ def test_a_refused_update_deletes_the_row_that_it_replaces(kafka):
     assert found == [(b"a", False), (b"a", True), (b"b", True), (b"b", False)]
 
 
+def test_a_row_that_its_format_cannot_hold_is_set_aside_too(kafka):
+    topic, key = kafka.create_topic(), {"type": "record", "name": "Key", "fields": [{"name": "k", "type": "int"}]}
+    options = {"format": "text", "key": "k", "key_format": "avro", "key_schema": key, "headers": "h"}
+    good, bad = [{"key": "a", "value": "b"}], [{"key": None, "value": "b"}]
+    rows = [(1, "a", good), (1 << 40, "b", good), (1, None, good), (2, "c", bad), (2, "d", good), (None, "e", good)]
+    batch = pa.RecordBatch.from_pylist([{"k": k, "text": text, "h": h} for k, text, h in rows])
+    rejected = write(KafkaSink(topic, servers=kafka.servers, mode="upsert", **options), batch)
+    assert [tuple(row.values()) for row, _ in rejected] == [rows[n] for n in (1, 2, 3, 5)]
+    assert [re.search(r'column "(\w+)"', reason)[1] for _, reason in rejected] == ["k", "text", "h", "k"]
+    found = [(message.key(), message.value()) for message in consume(kafka, topic)]
+    assert found == [(b"\2", b"a"), (b"\2", None), (b"\4", None), (b"\4", b"d")]
+
+
 def test_an_arrow_message_that_is_too_large_gives_back_its_rows(kafka):
     topic, texts = kafka.create_topic(), ["a", "b", "c" * (2 << 20), "d"]
     rejected = write(KafkaSink(topic, servers=kafka.servers, format="arrow"), pa.record_batch({"text": texts}))
