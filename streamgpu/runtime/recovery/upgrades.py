@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from streamgpu.checkpoints.reader import Checkpoint
 from streamgpu.operators.aggregate.spec import AggregateSpec
 from streamgpu.planner.graph import Node
-from streamgpu.planner.logical import Operate, Write
+from streamgpu.planner.logical import Operate, Read, Write
 from streamgpu.runtime.recovery.edits import StateEdits, role_of
 from streamgpu.runtime.recovery.fingerprints import Steps
 
@@ -174,9 +174,18 @@ def check_dropped(nodes: Mapping[str, Node], steps: Steps, before: Checkpoint, e
     """A dropped bolt never retracts what it had emitted, and inserts its keys again.
 
     So a bolt that keeps those rows must go with it. A sink need not: what it has written is output, and not state.
+    And an updating spout must go with the table that it has filled, or its later changes would meet no rows.
     """
     for name, node in nodes.items():
         old = edits.old_names.get(name, name)
+        spout = _updating_spout_before(node) if old in edits.dropped and _has_rows(before, old) else None
+        if spout and (stored := edits.old_names.get(spout.name, spout.name)) not in edits.dropped:
+            yield Refusal(
+                name,
+                "bolt",
+                f"{node} is in drop_state, and has the rows that {spout} has read. The spout would go on with changes "
+                f'to rows that are gone. Add "{stored}" to drop_state, so that it reads them again.',
+            )
         if old in edits.dropped or (name in edits.renamed and name not in edits.old_names):
             continue
         if _has_rows(before, old):
@@ -187,6 +196,11 @@ def check_dropped(nodes: Mapping[str, Node], steps: Steps, before: Checkpoint, e
                     f'{node} has rows from the updating stream of bolt "{source}", which is in drop_state. They would '
                     f'never be retracted, and their keys would count twice. Add "{old}" to drop_state.',
                 )
+
+
+def _updating_spout_before(node: Node) -> Node | None:
+    sources = (edge.source.node for edge in node.inputs if not edge.source.is_set_aside)
+    return next((each for each in sources if isinstance(each.step, Read) and each.step.spout.changelog), None)
 
 
 def dropped_sources(before: Checkpoint, reader: str, step: Mapping[str, Any], edits: StateEdits) -> list[str]:
