@@ -7,8 +7,9 @@ import selectors
 import struct
 import threading
 import time
+import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,9 @@ WHERE pubname ~ '^{_TEMPORARY}_[0-9]+_[0-9a-f]+$' AND pg_has_role(pubowner, 'USA
 _SLOT = """
 SELECT confirmed_flush_lsn - '0/0', restart_lsn IS NULL OR to_jsonb(s) ->> 'wal_status' = 'lost'
 FROM pg_replication_slots s WHERE slot_name = %s AND database = current_database()
+"""
+_SLOT_NAMES = """
+SELECT slot_name FROM pg_replication_slots WHERE database = current_database() UNION SELECT pubname FROM pg_publication
 """
 _DROP_SLOT = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = %s"
 _ADVICE = {
@@ -92,9 +96,29 @@ class _ClosedError(Exception):
     """Unwinds the thread of a session that has been closed."""
 
 
-def slot_name(topology: str, spout: str) -> str:
-    """Return a name that no other slot has had, and that tells an administrator whose it is."""
-    return f"streamgpu_{re.sub('[^a-z0-9]+', '_', f'{topology}_{spout}'.lower())[:40]}_{secrets.token_hex(6)}"
+def slot_name(topology: str, spout: str, table: SourceTable) -> str:
+    """Return a name that no other slot has had, and that tells an administrator whose it is.
+
+    It also has the number of the last column that is read, since a job needs its columns before it has its checkpoint.
+    """
+    last = max(column.number for column in table.columns.values())
+    return f"{_slot_prefix(topology, spout, table)}{last}_{secrets.token_hex(4)}"
+
+
+def slot_names(cursor: Any) -> list[str]:
+    """Return this database's slots. A failover loses a slot, but not the publication that has its name."""
+    return [name for (name,) in cursor.execute(_SLOT_NAMES).fetchall()]
+
+
+def last_column_read(slots: Iterable[str], topology: str, spout: str, table: SourceTable) -> tuple[int, str] | None:
+    """Return the number of the last column that an earlier run of a spout has read, and that run's slot."""
+    found = (re.fullmatch(rf"{_slot_prefix(topology, spout, table)}(\d+)_\w+", slot) for slot in slots)
+    return max(((int(match[1]), match[0]) for match in found if match), default=None)
+
+
+def _slot_prefix(topology: str, spout: str, table: SourceTable) -> str:
+    whose = re.sub("[^a-z0-9]+", "_", f"{topology}_{spout}".lower())[:30]
+    return f"streamgpu_{whose}_{zlib.crc32(ascii((topology, spout, table.oid)).encode()):08x}_"
 
 
 def drop_slot(subscription: Subscription) -> None:

@@ -135,6 +135,10 @@ class Spout(ABC):
         Earlier rows are asked for again only if that checkpoint is found damaged. If they are gone, `open` must raise.
         """
 
+    def for_topology(self, topology: str, name: str) -> "Spout":
+        """Return the spout to add to a topology under `name`: itself, or a copy whose schema depends on those names."""
+        return self
+
     def set_topology_context(self, context: TopologyContext) -> None:  # noqa: B027
         """Learn the spout's place in the job, on each worker, before a task there opens a partition.
 

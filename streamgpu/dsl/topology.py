@@ -116,6 +116,7 @@ class Topology:
         """
         who = f'spout "{free_name(self._graph, name)}"'
         checks.instance(spout, Spout, who)
+        spout = spout.for_topology(self.name, name)
         schema = checks.schema(getattr(spout, "schema", None), f"the schema of {who}")
         if late not in ("stop", "drop"):
             raise mistake(f'late={late!r} must be "stop" or "drop". To keep late rows, read a stream\'s .late.')

@@ -1,6 +1,6 @@
 """Makes the batches of an updating spout from a table's copied rows and changes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from streamgpu.formats.base import Chunk, Decoded, Decoder
 from streamgpu.formats.pgoutput import cells as layout
 from streamgpu.formats.pgoutput.cells import gather_cells, index_changes, index_copied_rows, text_of
 from streamgpu.formats.pgoutput.log import COMMITTED_US, CopyMessages, damaged, list_changes
-from streamgpu.formats.pgoutput.values import converted, first_unfit
+from streamgpu.formats.pgoutput.values import approximated, converted, first_unfit
 
 HOST_KERNELS = list_changes, index_changes, index_copied_rows, gather_cells
 COMMIT_TIME = pa.timestamp("us", "UTC")
@@ -65,8 +65,10 @@ class PgoutputDecoder(Decoder):
     name = "decode pgoutput"
     on_device = False
 
-    def __init__(self, table: str, columns: pa.Schema, key: Sequence[str], wanted: pa.Schema) -> None:
-        self._table, self._columns, self._key, self._wanted = table, columns, key, wanted
+    def __init__(
+        self, table: str, columns: pa.Schema, key: Sequence[str], wanted: pa.Schema, lossy: Collection[str] = ()
+    ) -> None:
+        self._table, self._columns, self._key, self._wanted, self._lossy = table, columns, key, wanted, lossy
         names = dict.fromkeys([*key, *(name for name in wanted.names if name in columns.names)])
         self._slots = {name: slot for slot, name in enumerate(names)}
         self._width = max(len(names) + len(key), 1)
@@ -123,12 +125,17 @@ class PgoutputDecoder(Decoder):
         try:
             return converted(text, field.type)
         except ValueError:
+            if field.name in self._lossy:
+                return approximated(text, field.type)
             value = first_unfit(text, field.type).decode(errors="backslashreplace")
         shown = value[:_SHOWN_CHARACTERS] + "..." * (len(value) > _SHOWN_CHARACTERS)
+        way_on = f' To go on with the job\'s state, lossy=["{field.name}"] rounds such values or makes them null.'
         raise DataError(
             f'Column "{field.name}" of Postgres table {self._table} has the value '
             f"{MASK if is_secret(field.name) else repr(shown)}, which {field.type} cannot hold. Give it a type that "
             f'can, such as types={{"{field.name}": pa.string()}}, or leave it out with columns=.'
+            + way_on
+            * (field.name not in self._key)
         )
 
     def _unchanged(self, cells: NDArray[np.int64], actions: NDArray[np.uint8]) -> pa.Array:

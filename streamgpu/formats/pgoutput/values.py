@@ -1,9 +1,10 @@
-"""Converts Postgres's text for a value to an Arrow type, exactly or not at all.
+"""Converts Postgres's text for a value to an Arrow type, exactly or not at all, unless it is `approximated`.
 
 The text is that of a session with `TEXT_SETTINGS`.
 """
 
 import binascii
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ TEXT_SETTINGS = (
     "SET bytea_output = 'hex'"
 )
 _OPEN, _CLOSE, _COMMA, _QUOTE, _BACKSLASH, _N, _U, _L = b'{},"\\NUL'
+_MOST_DIGITS = 76
 _types = pa.types
 
 
@@ -82,6 +84,27 @@ def converted(text: pa.LargeBinaryArray, type: pa.DataType) -> pa.Array:
     return values
 
 
+def approximated(text: pa.LargeBinaryArray, type: pa.DataType) -> pa.Array:
+    """Like `converted`, but spare decimal places are rounded as Postgres would, and any other unfit value is null."""
+    if _types.is_decimal(type) and type.precision < _MOST_DIGITS - 1 and 0 <= type.scale <= type.precision:
+        strings, whole = text.cast(pa.string()), max(type.precision - type.scale, 1)
+        # One more place than is kept decides the rounding, and one more digit has room for its carry.
+        digits = pc.extract_regex(strings, rf"^(?P<kept>-?\d{{1,{whole}}}(?:\.\d{{1,{type.scale + 1}}}|$))\d*$")
+        wide = pc.struct_field(digits, 0).cast(pa.decimal256(_MOST_DIGITS, type.scale + 1))
+        rounded, most = pc.round(wide, type.scale, "half_towards_infinity"), 10 ** (type.precision - type.scale)
+        return pc.if_else(pc.less(pc.abs(rounded), pa.scalar(Decimal(most), wide.type)), rounded, None).cast(type)
+    distinct = text.dictionary_encode()
+    return _or_null(distinct.dictionary, type).take(distinct.indices)
+
+
+def _or_null(text: pa.LargeBinaryArray, type: pa.DataType) -> pa.Array:
+    try:
+        return converted(text, type)
+    except ValueError:
+        half = len(text) // 2
+    return pa.concat_arrays([_or_null(text[:half], type), _or_null(text[half:], type)]) if half else pa.nulls(1, type)
+
+
 def first_unfit(text: pa.LargeBinaryArray, type: pa.DataType) -> bytes:
     """Return the first of the values for which `converted` has failed."""
     while len(text) > 1:
@@ -102,7 +125,7 @@ def _checked(values: pa.Array, text: pa.Array) -> pa.Array:
 
 def _decimals(strings: pa.Array, type: pa.DataType) -> pa.Array:
     """Arrow wraps a number that has far too many digits, so long ones are counted first."""
-    if pc.max(pc.binary_length(strings)).as_py() + max(type.scale, 0) > (76 if type.bit_width == 256 else 38):
+    if pc.max(pc.binary_length(strings)).as_py() + max(type.scale, 0) > (_MOST_DIGITS if type.bit_width == 256 else 38):
         strings = pc.replace_substring_regex(strings, r"(\.\d*?\d)0+$", r"\1")
         whole, fraction = max(type.precision - type.scale, 1), max(type.scale, 1)
         if pc.match_substring_regex(strings, rf"^-?\d{{1,{whole}}}(\.0|\.\d{{1,{fraction}}})?$").false_count:

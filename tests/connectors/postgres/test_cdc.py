@@ -15,6 +15,7 @@ import streamgpu as sg
 from streamgpu.connectors import PostgresCdcSpout
 from streamgpu.connectors.postgres import replication
 from streamgpu.core.errors import ConnectorError, DataError, TopologyError
+from streamgpu.formats.pgoutput.values import approximated
 from tests.harness import collect, wait_until
 from tests.postgres_server import PASSWORD, PostgresServer
 
@@ -296,6 +297,42 @@ def test_a_value_that_its_type_cannot_hold_names_the_way_on_and_leaves_no_slot(p
         wait_until(lambda: {"id": 1, "n": Decimal("0." + "3" * 20), "until": "infinity"} in follower.current())
 
 
+@pytest.mark.parametrize("key", ["PRIMARY KEY", ""])
+def test_a_job_keeps_its_state_through_an_added_column_and_values_that_do_not_fit(pg, tmp_path, key):
+    pg.sql(f"CREATE TABLE t (id int {key}, n numeric, until timestamp); ALTER TABLE t REPLICA IDENTITY FULL")
+    pg.sql("INSERT INTO t VALUES (0, 0, NULL), (1, 1, NULL)")
+    with following(pg, checkpoint=tmp_path) as follower:
+        wait_until(follower.current)
+    pg.sql("ALTER TABLE t ADD more int DEFAULT 3; UPDATE t SET n = 2 / 3.0, until = 'infinity' WHERE id = 1")
+    pg.sql("UPDATE t SET n = 'NaN' WHERE id = 0; UPDATE t SET until = NULL, n = 5 WHERE id = 0")
+    fails(pg, DataError, r'lossy=\["n"\]', checkpoint=tmp_path)
+    with following(pg, checkpoint=tmp_path, lossy=["n", "until"]) as follower:
+        wait_until(lambda: 5 in follower.sink.table()["n"].to_pylist())
+    net = Counter()
+    for *row, op in map(dict.values, follower.sink.table().to_pylist()):
+        net[*row] += 1 if op == "insert" else -1
+    assert +net == Counter(pg.sql("SELECT id, round(n, 18), NULL FROM t"))
+    assert -net == Counter([(0, 0, None), (1, 1, None)])
+    fails(pg, ConnectorError, 'gained "more".*drop the replication slot', checkpoint=tmp_path / "another")
+    assert "more" in sg.Topology("other").spout("in", PostgresCdcSpout(pg.dsn, "t")).schema.names
+    options = {"columns": ["id", "n", "until", "more"], "lossy": ["n", "until"], "checkpoint": tmp_path}
+    fails(pg, TopologyError, 'Add "in" to drop_state', run={"drop_state": ["in-table"]}, **options)
+    with following(pg, run={"drop_state": ["in", "in-table"]}, **options) as follower:
+        wait_until(lambda: follower.sink.table()["more"].to_pylist().count(3) == 2)
+
+
+@pytest.mark.parametrize(("precision", "scale"), [(38, 18), (3, 0), (2, 2), (60, 30)])
+def test_a_lossy_decimal_is_what_postgres_would_round_it_to(pg, precision, scale):
+    texts = ["NaN", "-Infinity", None, "0", "-0.005", "0.994", "0.995", "999.49", "-999.5", "1" + "0" * 90, "1234"]
+    texts += ["0." + "0" * 18 + "5", "-0." + "6" * 80, "9" * 20 + "." + "9" * 19, "9" * 20]
+    rounded = f"round(n::numeric, {scale})"
+    query = f"SELECT CASE WHEN abs({rounded}) < 1e{precision - scale} THEN {rounded} END FROM unnest(%s::text[]) n"
+    with psycopg.connect(pg.dsn) as connection:
+        expected = [value for (value,) in connection.execute(query, [texts])]
+    type = (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale)
+    assert approximated(pa.array(texts, pa.large_binary()), type).equals(pa.array(expected, type))
+
+
 def test_what_cannot_be_followed_is_refused_before_anything_is_published(pg):
     tables = {
         "TABLE t (n int)": "REPLICA IDENTITY FULL",
@@ -310,6 +347,7 @@ def test_what_cannot_be_followed_is_refused_before_anything_is_published(pg):
         with pytest.raises(ConnectorError, match=message):
             PostgresCdcSpout(pg.dsn, "t")
     mistakes = {"columns": (["m"], "no column"), "types": ({"n": pa.null()}, "It takes"), "commit_time": ("n", "new")}
+    mistakes["lossy"] = ["n"], "in the key"
     for option, (value, message) in mistakes.items():
         with pytest.raises(TopologyError, match=message):
             PostgresCdcSpout(pg.dsn, "T", **{option: value})
