@@ -11,6 +11,7 @@ from streamgpu.connectors.keyed import column_names, table_key
 from streamgpu.connectors.lake.delta_log import table_folder
 from streamgpu.connectors.lake.sink import LakeSink
 from streamgpu.connectors.lake.table import LakeTable, require_extra
+from streamgpu.core.errors import TopologyError
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration
 
@@ -19,7 +20,8 @@ class DeltaSink(LakeSink):
     """A sink that writes the Delta table in the local folder `path`, which is made if it is missing.
 
     Rows are appended, or with `key` each replaces the one that has its key, and a retraction deletes that. An updating
-    stream brings its own key. A new table is partitioned by the columns `partition_by`.
+    stream brings its own key, and needs none if it has only one row. A new table is partitioned by the columns
+    `partition_by`.
 
     With checkpoints, each is a commit and each row is written once. Without, an input that ends is committed at its
     end, and any other every `commit_every`. A commit that other writers keep beating is retried for `retry_for`.
@@ -45,7 +47,7 @@ class DeltaSink(LakeSink):
         require_extra("DeltaSink", "deltalake", "delta")
         super().__init__(partition_by, if_exists, commit_every, retry_for)
         self._path = table_folder(path)
-        self._key = column_names(key, "key")
+        self._key = column_names(key, "key") or None
         self._checked: pa.Schema | None = None
 
     def __repr__(self) -> str:
@@ -56,20 +58,26 @@ class DeltaSink(LakeSink):
         self._checked = schema
         if len(self._partition_by) == len(self._columns(schema)):
             raise mistake("a table of Delta needs a column that it is not partitioned by.")
-        for field in map(schema.field, self._key):
+        for field in map(schema.field, self._key or ()):
             if underlying(field.type).num_fields:
                 raise mistake(f'its key "{field.name}" is {field.type}, and rows cannot be merged by a nested value.')
 
     def check_update_key(self, key: Sequence[str]) -> Sequence[str]:
-        self._key = table_key(self._key, key)
+        self._key = table_key(self._key or (), key) if self._key or key else []
         if self._checked is not None:
             self.check(self._checked)
         return self._key
 
     def partition_key(self) -> Sequence[str] | None:
-        return self._key or None
+        return self._key
 
     def _open_table(self, columns: pa.Schema) -> LakeTable:
         from streamgpu.connectors.lake.delta_table import DeltaLakeTable
 
-        return DeltaLakeTable(self._path, columns, self._partition_by)
+        table = DeltaLakeTable(self._path, columns, self._partition_by)
+        if self._key == [] and self._if_exists != "replace" and table.has_several_rows():
+            raise TopologyError(
+                f"{table.label} has several rows, and the stream has one, with no key to say which it replaces. "
+                'Give the sink key= or if_exists="replace", or choose another table.'
+            )
+        return table

@@ -88,6 +88,11 @@ class DeltaLakeTable(LakeTable):
     def is_empty(self) -> bool:
         return not self._table.get_add_actions().num_rows
 
+    def has_several_rows(self) -> bool:
+        """A file whose rows were not counted may have several."""
+        counts = pa.table(self._table.get_add_actions())["num_records"]
+        return bool(counts.null_count or pc.sum(counts, min_count=0).as_py() > 1)
+
     def marker(self, run: str) -> int | None:
         with delta_log.delta_errors(self._failure):
             return self._table.transaction_version(run)
@@ -142,9 +147,9 @@ class DeltaLakeTable(LakeTable):
             is_plain = not (changes[name].null_count or _types.is_floating(changes[name].type))
             conditions.append(f"(t.{_quoted(name)} {'=' if is_plain else 'IS NOT DISTINCT FROM'} s.{_quoted(name)})")
         values = {_quoted(name): f"s.{_quoted(name)}" for name in changes.schema.names if name != DELETED}
-        deleted = f"s.{_quoted(DELETED)}"
+        matches, deleted = " AND ".join(conditions) or "true", f"s.{_quoted(DELETED)}"
         with self._committing():
-            merge = self._table.merge(changes, " AND ".join(conditions), "s", "t", commit_properties=_setting(markers))
+            merge = self._table.merge(changes, matches, "s", "t", commit_properties=_setting(markers))
             merge = merge.when_matched_delete(deleted).when_matched_update(values)
             merge.when_not_matched_insert(values, f"NOT {deleted}").execute()
 

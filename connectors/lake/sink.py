@@ -48,8 +48,8 @@ class TableCommit:
     """The marker's value once it is committed. Each file of changes is a commit, and they count up to this."""
     pending: str
     files: list[StagedFile]
-    key: list[str]
-    """Empty unless the files are of changes."""
+    key: list[str] | None
+    """None unless the files are of changes."""
     replaces: bool
     """Whether the table's earlier rows have yet to be removed."""
     complete: bool
@@ -100,9 +100,14 @@ class LakeSink(Sink):
         self._commit_seconds = parse_duration(commit_every, "commit_every") / SECOND_US
         self.tick_every = timedelta(seconds=min(max(self._commit_seconds / 10, 0.001), 1))
         self._retry_us = parse_duration(retry_for, "retry_for")
-        self._key: list[str] = []
+        self._key: list[str] | None = None
+        """None if it appends. Empty if it keeps the table's only row up to date."""
         if if_exists == "replace":
             self.parallel = False  # Another task's first rows could be committed sooner, and be removed with the old.
+
+    @property
+    def _upserts(self) -> bool:
+        return self._key is not None
 
     @abstractmethod
     def _open_table(self, columns: pa.Schema) -> LakeTable:
@@ -110,7 +115,7 @@ class LakeSink(Sink):
 
     def check(self, schema: pa.Schema) -> None:
         columns = self._columns(schema)
-        for option, names in ("key", self._key), ("partition_by", self._partition_by):
+        for option, names in ("key", self._key or ()), ("partition_by", self._partition_by):
             for name in names:
                 if name not in columns.names:
                     known = f"{suggest(name, columns.names)}They are {', '.join(columns.names)}."
@@ -124,7 +129,7 @@ class LakeSink(Sink):
 
     def open(self, ctx: Context) -> None:
         self._ctx, self._token = ctx, secrets.token_hex(_TOKEN_BYTES)
-        self._stamp, self._number = RunStamp.of(None if self._key else ctx.job_id, ()), 0
+        self._stamp, self._number = RunStamp.of(None if self._upserts else ctx.job_id, ()), 0
         self._replaces = self._if_exists == "replace"
         self._bounded = self._complete = False
         self._writer: StagingWriter | None = None
@@ -143,11 +148,11 @@ class LakeSink(Sink):
             return
         self._bounded = start.bounded
         # An upsert's marker does not count checkpoints, so it must not be taken for one of this job's that does.
-        self._stamp = RunStamp.of(None if self._key else start.branch or self._ctx.job_id, start.origins())
+        self._stamp = RunStamp.of(None if self._upserts else start.branch or self._ctx.job_id, start.origins())
         if start.checkpoint is not None or start.moved:
             last = TableCommit.decode(start.prepared)
             self._replaces &= last is not None and last.replaces and not last.is_due
-        if not (self._key or self._replaces or start.moved or self._if_exists == "append"):
+        if not (self._upserts or self._replaces or start.moved or self._if_exists == "append"):
             with self._writing():
                 self._table.refresh()
                 self._refuse_repeats(start)
@@ -156,7 +161,7 @@ class LakeSink(Sink):
     def write(self, batch: pa.RecordBatch) -> None:
         writer = self._writer = self._writer or self._retrying(self._fit_table)
         for piece in bounded_arrow(batch, min(HELD_BYTES, self._ctx.buffer_bytes)):  # Dictionaries are undone.
-            deleted = retractions(piece) if self._key else None
+            deleted = retractions(piece) if self._upserts else None
             columns, reasons = self._converter.convert(piece, deleted)
             rows = pa.RecordBatch.from_arrays(columns if deleted is None else [*columns, deleted], schema=self._staged)
             if reasons is not None:
@@ -183,7 +188,8 @@ class LakeSink(Sink):
         with self._writing():
             self._prepared = self._writer.finish() if self._writer else []
         self._due, checkpointed = None, self._ctx.job_id is not None
-        self._number = checkpoint if checkpointed and not self._key else self._number + max(len(self._prepared), 1)
+        counted = self._number + max(len(self._prepared), 1)
+        self._number = checkpoint if checkpointed and not self._upserts else counted
         run = MARKER_PREFIX + "-".join([*self._stamp, self._token])
         facts = self._key, self._replaces, self._complete, self._ctx.tasks == 1 or not checkpointed
         return TableCommit(run, self._number, self._folder.name, self._prepared, *facts).encode()
@@ -218,7 +224,9 @@ class LakeSink(Sink):
                 delattr(self, name)
 
     def _columns(self, stream: pa.Schema) -> pa.Schema:
-        return lake_schema(pa.schema(field for field in stream if not (self._key and field.name == OP)), self.format)
+        return lake_schema(
+            pa.schema(field for field in stream if not (self._upserts and field.name == OP)), self.format
+        )
 
     def _refuse_repeats(self, start: RunStart) -> None:
         """Raise if the table may have rows that this run would append again."""
@@ -251,7 +259,7 @@ class LakeSink(Sink):
         """Check the table against the stream, add the columns that it lacks, and return a writer for it."""
         table, ctx, columns = self._table, self._ctx, self._columns(self._ctx.schema)
         table.refresh()
-        problem = table.unwritable(bool(self._key) or self._replaces) or misfit(list(columns), list(table.schema()))
+        problem = table.unwritable(self._upserts or self._replaces) or misfit(list(columns), list(table.schema()))
         if self._partition_by not in ([], partitioned_by := table.partition_columns()):
             problem = f"is partitioned by {partitioned_by or 'nothing'}, and not by {self._partition_by}"
         elif lacking := [name for name in partitioned_by if name not in columns.names]:
@@ -261,23 +269,24 @@ class LakeSink(Sink):
         if new := [field for field in columns if field.name not in table.schema().names]:
             table.add_columns(pa.schema(new))
         self._staged = table.schema()
-        if self._key:  # A merge leaves the table's other columns as they are.
+        if self._upserts:  # A merge leaves the table's other columns as they are.
             self._staged = pa.schema(field for field in self._staged if field.name in columns.names)
         in_log = [] if table.stores_partition_columns else map(self._staged.field, partitioned_by)
         never_empty = [field.name for field in in_log if field.type == pa.string()]
-        self._converter = RowConverter(ctx.schema, self._staged, self._key, never_empty)
-        if not self._key:
+        self._converter = RowConverter(ctx.schema, self._staged, self._key or (), never_empty)
+        if self._key is None:
             return DataFileWriter(self._folder, self._token, ctx.buffer_bytes, table)
         self._staged = pa.schema([*((field.name, field.type) for field in self._staged), (DELETED, pa.bool_())])
         return ChangeFileWriter(self._folder, self._token, ctx.buffer_bytes, self._key)
 
     def _commit(self, commits: Sequence[TableCommit]) -> None:
         commits = [commit for commit in commits if commit.is_due]
-        if appends := [commit for commit in commits if not (commit.key and commit.files)]:
+        if appends := [commit for commit in commits if commit.key is None or not commit.files]:
             self._retrying(lambda: self._append(appends))
         for commit in commits:
-            for place in range(len(commit.files)) if commit.key else ():
-                self._retrying(functools.partial(self._upsert, commit, place))
+            if commit.key is not None:
+                for place in range(len(commit.files)):
+                    self._retrying(functools.partial(self._upsert, commit, commit.key, place))
             if commit.pending == self._folder.name:
                 self._replaces = False
 
@@ -290,12 +299,12 @@ class LakeSink(Sink):
                 PendingFolder(self._table, commit.pending).publish(commit.files)
             self._table.append(files, {commit.run: commit.number for commit in owed}, owed[0].replaces)
 
-    def _upsert(self, commit: TableCommit, place: int) -> None:
+    def _upsert(self, commit: TableCommit, key: Sequence[str], place: int) -> None:
         folder, file = PendingFolder(self._table, commit.pending), commit.files[place]
         number = commit.number - (len(commit.files) - 1 - place)
         self._table.refresh()
         if not self._is_committed(commit.run, number):
-            self._table.upsert(folder.read(file), commit.key, {commit.run: number}, commit.replaces and not place)
+            self._table.upsert(folder.read(file), key, {commit.run: number}, commit.replaces and not place)
         folder.delete([file.name])
 
     def _is_committed(self, run: str, number: int) -> bool:

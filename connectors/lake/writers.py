@@ -147,6 +147,8 @@ def _split(rows: pa.Table, keys: Sequence[pa.ChunkedArray]) -> Iterator[tuple[Pa
 
 
 def _last_of_each_key(rows: pa.Table, key: Sequence[str]) -> pa.Table:
+    if not key:
+        return rows.slice(len(rows) - 1)
     for name in key:
         if pa.types.is_floating(type := rows[name].type):  # Both zeros are one key, and so is every NaN.
             column = pc.add(rows[name], pa.scalar(0, type))

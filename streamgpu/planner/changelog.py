@@ -187,7 +187,9 @@ def give_key(sink: Sink, port: Port) -> Sequence[str]:
         try:
             own = sink.check_update_key(())  # It is offered no key, so it must have been given its own.
         except TopologyError:
-            raise mistake(f"{source} {doubt} Give the sink key=, with the columns that tell rows apart.") from None
+            own = ()
+        if not own:
+            raise mistake(f"{source} {doubt} Give the sink key=, with the columns that tell rows apart.")
     return sink.check_update_key(port.update_key or ()) if key or not doubt else own
 
 

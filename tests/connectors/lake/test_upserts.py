@@ -114,6 +114,28 @@ def test_an_updating_stream_brings_its_key(tmp_path):
     assert lake.read().sort("id").rows() == [(1, "s", 6), (3, None, 1)]
 
 
+@pytest.mark.slow
+def test_an_aggregate_with_no_key_keeps_one_row(tmp_path):
+    lake = Delta(tmp_path / "table")
+
+    def total(log, store, **options):
+        topology, spout = sg.Topology("total"), MemorySpout(pa.table(log), batch_rows=1)
+        orders = topology.spout("log", spout).as_changelog(key="id", deleted=sg.col("price").is_null())
+        orders.aggregate(revenue=sg.col("price").sum()).sink("out", lake.sink(**options))
+        with pytest.raises(sg.TopologyError, match="Give the sink key="):  # It has no key, but many rows.
+            orders.union(orders).sink("other", lake.sink())
+        topology.run(device="cpu", checkpoint=tmp_path / store, at_end="suspend")
+        return lake.read().rows()
+
+    log = {"id": [1, 2, 1, 1, 2, 3], "price": [5, 7, 6, None, None, 4]}
+    for count, expected in (2, [(12,)]), (3, [(13,)]), (5, []), (6, [(4,)]):
+        assert total({name: values[:count] for name, values in log.items()}, "store") == expected
+    write_deltalake(lake.path, pa.table({"revenue": [1]}), mode="append")
+    with pytest.raises(sg.TopologyError, match="several rows"):
+        total(log, "second")
+    assert total(log, "third", if_exists="replace") == [(4,)]
+
+
 def test_mistakes(tmp_path):
     DeltaTable.create(tmp_path, pa.schema({"k": pa.int64()}), configuration={"delta.appendOnly": "true"})
     for key, rows, message in (
