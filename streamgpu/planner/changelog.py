@@ -4,7 +4,7 @@ An updating stream inserts and retracts rows, as its `_op` column says. Its key 
 stream that has no such columns has them all in that place, and its rows may repeat: `known_key` tells the two apart.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from streamgpu.columns.batch import OP
 from streamgpu.core.errors import TopologyError
@@ -170,8 +170,21 @@ def keeps_keys_in_order(port: Port) -> bool:
 
 
 def _passes_in_order(edge: Edge, reader: Node) -> bool:
-    shared_by = edge.grouping.keys if edge.grouping and (reader.parallelism or 1) > 1 else ()
-    return keeps_keys_in_order(edge.source) and {path[0] for path in shared_by} <= {*(known_key(edge.source) or ())}
+    return keeps_keys_in_order(edge.source) and ((reader.parallelism or 1) == 1 or _is_grouped_within_key(edge))
+
+
+def _is_grouped_within_key(edge: Edge) -> bool:
+    return not edge.grouping or {path[0] for path in edge.grouping.keys} <= {*(known_key(edge.source) or ())}
+
+
+def in_order_by_one_task(port: Port) -> Iterator[Node]:
+    """Yield the users' bolts that `keeps_keys_in_order` trusts only because each has one task."""
+    source = _key_source(port)[0]
+    for edge in source.inputs if isinstance(source.step, Process | BatchFunction) else ():
+        if edge.source.is_updating:
+            if not _is_grouped_within_key(edge):
+                yield source
+            yield from in_order_by_one_task(edge.source)
 
 
 def _follows_a_table(node: Node) -> bool:

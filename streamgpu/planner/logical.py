@@ -56,6 +56,8 @@ class Process:
 
     bolt: Bolt
     tick_us: int | None
+    needs_one_task: bool = False
+    """Set by `protect_sink_keys` if more tasks would put the changes to an upsert sink's key out of order."""
 
     @property
     def on_device(self) -> bool:

@@ -70,6 +70,8 @@ def why_fixed(plan: Plan, stage: Stage) -> str | None:
     step, kinds = stage.head.step, groupings_into(plan, stage)
     if isinstance(step, Write):
         return step.why_one_task
+    if isinstance(step, Process) and step.needs_one_task:
+        return "its grouping would put an upsert sink's changes out of order. Group it by the stream's key"
     if "direct" in kinds:
         return "the bolts that feed it by direct_grouping() choose its tasks by number"
     if "all" in kinds:

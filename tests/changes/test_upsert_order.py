@@ -72,6 +72,17 @@ def test_a_row_that_moves_is_not_lost(name):
         assert written == groups
 
 
+def test_a_bolt_gains_tasks_only_if_each_key_stays_in_one():
+    topology = sg.Topology("test")
+    latest = log_in(topology).drop("_op").key_by("id").aggregate(group=group.last())
+    for by in "id", "group":
+        topology.bolt(by, Passing(), latest.fields_grouping(by)).sink(f"{by}-out", Upserts("id"))
+    harness = Harness(topology)
+    harness.rebalance({"id": 3})
+    with pytest.raises(sg.TopologyError, match="out of order"):
+        harness.rebalance({"group": 3})
+
+
 def test_a_key_outlasts_a_change_of_device():
     topology, sink = sg.Topology("test"), Upserts()
     log_in(topology).as_changelog("id").nearest("group", np.zeros((1, 1)), device="cpu").sink("out", sink)

@@ -1,4 +1,4 @@
-"""Tells each `map_batches` what later steps rely on, so that it can check the user's function as it runs."""
+"""Tells each step of users' code what later steps rely on, so that this is checked as the job runs."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -6,23 +6,30 @@ from dataclasses import replace
 from streamgpu.columns.batch import OP
 from streamgpu.operators.spec import Use
 from streamgpu.operators.stateless import BatchFunction
-from streamgpu.planner.changelog import trace_key
+from streamgpu.planner.changelog import in_order_by_one_task, trace_key
 from streamgpu.planner.graph import Graph, Node, Port
 from streamgpu.planner.logical import Operate, Process, Write
 
 
 def protect_sink_keys(graph: Graph) -> Graph:
-    """A function on the way to an upsert sink must not change `_op` or the key's columns."""
+    """A function on the way to an upsert sink must not change `_op` or the key's columns.
+
+    Nor may a bolt gain tasks that would share out one key's changes.
+    """
     kept: dict[Node, set[str]] = defaultdict(lambda: {OP})
+    single: set[Node] = set()
     for sink in graph.nodes:
         if isinstance(sink.step, Write) and sink.step.upserts:
             *_, on_the_way = trace_key(sink.inputs[0].source)
             for node, columns in on_the_way.items():
                 kept[node] |= columns
+            single.update(in_order_by_one_task(sink.inputs[0].source))
 
     def protect(node: Node) -> Node:
         if isinstance(node.step, BatchFunction) and node in kept:
             return replace(node, step=replace(node.step, keeps=tuple(sorted(kept[node]))))
+        if isinstance(node.step, Process) and node in single:
+            return replace(node, step=replace(node.step, needs_one_task=True))
         return node
 
     return graph.map_nodes(protect)
