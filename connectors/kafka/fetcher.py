@@ -44,6 +44,8 @@ class FetchBuffer(RequestRoute):
         super().__init__(number)
         self.offset, self.epoch = start
         """Where the reader stands."""
+        self.taken_from = self.offset
+        """Where the batches that it took last begin for it. The first may also hold earlier records."""
         self.next_offset, self.next_epoch = start
         """Where the next fetch starts."""
         self.stop = stop
@@ -66,9 +68,9 @@ class FetchBuffer(RequestRoute):
         self.arrived: Callable[[], None] = lambda: None
         """Called for the first fetch after its reader has found it empty."""
         self._awaited = False
-        self._skipped_to = 0
         self._lock = threading.Lock()
-        self._fetched: deque[tuple[Batches, int]] = deque()
+        self._fetched: deque[tuple[Batches, int] | int] = deque()
+        """Fetches with their bytes, and between them the offsets to skip to."""
         self._put_bytes = self._taken_bytes = 0
 
     @property
@@ -89,26 +91,28 @@ class FetchBuffer(RequestRoute):
 
     def skip_to(self, offset: int) -> None:
         """Pass over deleted records. The reader follows once it has taken all that was fetched before them."""
-        self.next_offset, self.next_epoch, self._skipped_to = offset, None, offset
+        self.next_offset, self.next_epoch = offset, None
+        self._fetched.append(offset)
         self._announce()
 
     def take(self, max_bytes: int) -> list[Batches]:
         with self._lock:
             self.asked_bytes, self.polled_at, self.parked = max_bytes, time.monotonic(), False
             self._awaited = True  # Before looking, so that a fetch which comes now is either seen or reported.
-            skipped_to = min(self._skipped_to, self.stop)  # Before looking too, so that no earlier fetch is missed.
+            while self._fetched and isinstance(skip := self._fetched[0], int):
+                self.offset, self.epoch = min(skip, self.stop), None
+                self._fetched.popleft()
+            self.taken_from = self.offset
             if taken := self._take(max_bytes):
                 self._awaited = False
                 self.offset, self.epoch = min(taken[-1].next_offset, self.stop), taken[-1].leader_epoch(-1)
-            elif skipped_to > self.offset:
-                self.offset, self.epoch = skipped_to, None
             return taken
 
     def park(self) -> None:
         """Forget what was fetched. No fetch for it may be under way."""
         with self._lock:
             self._fetched.clear()
-            self._taken_bytes, self._skipped_to, self.parked = self._put_bytes, 0, True
+            self._taken_bytes, self.parked = self._put_bytes, True
             self.next_offset, self.next_epoch = self.offset, self.epoch
 
     def _announce(self) -> None:
@@ -120,8 +124,8 @@ class FetchBuffer(RequestRoute):
         """Return whole fetches while they fit, or else the start of the first. A whole one is decoded with no copy."""
         taken: list[Batches] = []
         weight = bound = 0
-        while self._fetched:
-            batches, nbytes = self._fetched[0]
+        while self._fetched and not isinstance(fetch := self._fetched[0], int):
+            batches, nbytes = fetch
             totals = batches.totals
             weight, bound = weight + totals[WEIGHT], bound + totals[BOUND]
             if weight > max_bytes or bound > MAX_PLAIN_BYTES:

@@ -259,12 +259,12 @@ class PartitionReader(Partition):
         """A chunk is smaller if the last one decompressed to more than was expected of it."""
         max_bytes = round(max_bytes * USUAL_EXPANSION / self._expansion)
         error = self._fetcher.error  # Seen first, so that all that was fetched before it is returned first.
-        first, runs = self._buffer.offset, self._fetcher.take(self._buffer, max_bytes)
+        runs = self._fetcher.take(self._buffer, max_bytes)
         if not runs:
             if error is not None and not self.finished():
                 raise error
             return None
-        return KafkaChunk(self._buffer.number, first, self._buffer.offset, runs, self._note_expansion)
+        return KafkaChunk(self._buffer.number, self._buffer.taken_from, self._buffer.offset, runs, self._note_expansion)
 
     def position(self) -> Position:
         return self._topic.position(self._buffer.offset, self._buffer.epoch)

@@ -27,7 +27,7 @@ from tests.connectors.kafka.clients import (
     producer,
     value,
 )
-from tests.harness import Endless, collect, rows
+from tests.harness import Endless, collect, rows, wait_until
 from tests.kafka_broker import needs_broker
 
 pytestmark = needs_broker
@@ -244,6 +244,7 @@ def test_earliest_is_wherever_the_log_starts_at_the_first_fetch(kafka, stop, cap
     spout.partitions()
     delete_before(kafka, topic, 3)
     with closing(spout.open("0", None)) as partition:
+        wait_until(lambda: partition._buffer.nbytes)  # The broker's batch still holds the deleted records.
         assert (Read().until(spout, [partition], 2).numbers, caplog.messages) == ([3, 4], [])
 
 
