@@ -191,10 +191,10 @@ class _JsonChunkDecoder(Decoder):
         )
 
     def _decoder(self, layout: FileLayout) -> JsonDecoder:
-        """To count keys costs time, so under a given schema that stops once every field has been seen."""
+        """An inferred schema may lack keys of the records, and a given one may have fields that they lack."""
         given = self._file_format
-        counts_keys = given.inferred or given.census.awaits_fields
-        key = (counts_keys, *layout.spellings.items(), *layout.constants)
+        notes_absent = not given.inferred and given.census.awaits_fields
+        key = (notes_absent, *layout.spellings.items(), *layout.constants)
         if key not in self._decoders:
             if len(self._decoders) >= _MOST_DECODERS:
                 self._decoders.clear()
@@ -202,7 +202,8 @@ class _JsonChunkDecoder(Decoder):
                 layout.stored(self._wanted),
                 max_record_bytes=given.max_record_bytes,
                 inferred=given.inferred,
-                known=FileLayout(layout.spellings).stored(given.schema) if counts_keys else None,
+                known=FileLayout(layout.spellings).stored(given.schema) if given.inferred else None,
+                notes_absent=notes_absent,
             )
         return self._decoders[key]
 

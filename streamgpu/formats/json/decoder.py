@@ -86,7 +86,7 @@ class JsonRows:
     Once 32 keys have been met, the others of an object are together under the name "*".
     """
     absent: frozenset[str] = frozenset()
-    """The paths of the wanted fields that no row has, not even as null. It is empty with no `known` schema."""
+    """The paths of the wanted fields that no row has, not even as null. Only with `notes_absent`."""
 
 
 def check_schema(schema: pa.Schema) -> None:
@@ -108,6 +108,7 @@ class JsonDecoder:
         max_record_bytes: int = MAX_RECORD_BYTES,
         inferred: bool = False,
         known: pa.Schema | None = None,
+        notes_absent: bool = False,
     ) -> None:
         """Nobody chose an `inferred` schema's types, so they refuse a value that they would alter.
 
@@ -116,7 +117,7 @@ class JsonDecoder:
         if not 0 < max_record_bytes <= MAX_LENGTH:
             raise mistake(f"max_record_bytes={max_record_bytes} must be more than 0 and less than 512 MiB.")
         self._probed: dict[str, list[str]] = {}
-        self._watches = known is not None
+        self._watches, self._notes_absent = known is not None, notes_absent
         self._make_table = functools.partial(
             JsonTable,
             pa.struct(schema),
@@ -162,7 +163,7 @@ class JsonDecoder:
             columns = {name: _nulls(node, rows, zeros) for name, node in self._table.root.fields.items()}
             batch, absent = (
                 Batch(rows, columns, zeros.slice(0, rows)),
-                frozenset(_paths(self._table) if self._watches else ()),
+                frozenset(_paths(self._table) if self._notes_absent else ()),
             )
             return JsonRows(batch, rows, NO_ROWS, None, payloads, absent=absent)
         if rows * self._table.row_words * WORD_BYTES > max(_SPARSE_BYTES, _SPARSE_GROWTH * size):
@@ -242,7 +243,7 @@ class JsonDecoder:
 
     def _result(self, decoding: Decoding, rows: int, payloads: Callable[[Rows], pa.Array]) -> JsonRows:
         unknown = {path: found for path, found in decoding.probed() if len(found)} if self._watches else {}
-        absent = frozenset(decoding.absent() if self._watches else ())
+        absent = frozenset(decoding.absent() if self._notes_absent else ())
         columns = {name: decoding.column(node) for name, node in self._table.root.fields.items()}
         batch = Batch(rows, columns, decoding.keep)
         return JsonRows(batch, decoding.empty, decoding.bad_rows, decoding.reasons, payloads, None, 0, unknown, absent)

@@ -100,7 +100,7 @@ def test_a_list_that_would_take_too_much_memory_is_rejected(stream, monkeypatch)
 def test_unknown_keys_and_absent_fields_are_counted(stream):
     item = pa.struct({"qty": pa.int8(), "sku": pa.string(), "gone": pa.int8()})
     known = pa.schema({"id": pa.int8(), "note": pa.string(), "never": pa.int8(), "items": pa.list_(item)})
-    decoder = JsonDecoder(known.remove(1), known=known)
+    decoder = JsonDecoder(known.remove(1), known=known, notes_absent=True)
     records = [{"id": 1, "note": "x", "items": [{"qty": 1, "sku": None}]}] * 300
     records[280:] = [{"id": 2, 'n"ew': {"a": n % 2}, "nil": None, "also": [n]} for n in range(20)]
     records[7] = {"items": [{"colour": "red"}, {}, {"colour": "blue"}]}
