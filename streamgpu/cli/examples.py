@@ -8,6 +8,7 @@ _EXAMPLES = {
     "demo": ["", "--events 10000000 --no-ui"],
     "doctor": [""],
     "schema": ["events.jsonl", "kafka://localhost:9092/bids"],
+    "peek": ["events.csv", "kafka://localhost:9092/bids -n 3"],
     "ui": ["--cluster head:6379"],
     "submit": ["job.py --cluster head:6379 --checkpoint s3://bucket/state"],
     "list": ["--cluster head:6379", "--workers --json"],

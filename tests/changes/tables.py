@@ -139,8 +139,9 @@ def check(query, sql, *, seed, device, duck, feeds=None, rounds=8, without=(), m
         return rows(duck.sql(sql).to_arrow_table())
 
     given, has_had_rows = (query, seed, feeds or dict.fromkeys(TABLES, FEEDS[:-1]), rounds, without), may_be_empty
-    on_cpu, outcomes = (itertools.islice(checkpoints(each, *given), rounds * waits, None) for each in ("cpu", device))
-    for found, tables in outcomes:
+    # One run at a time, since each patches the engine until it ends.
+    on_cpu = iter(() if duck else list(checkpoints("cpu", *given))[rounds * waits :])
+    for found, tables in list(checkpoints(device, *given))[rounds * waits :]:
         if expected := oracle(tables) if duck else next(on_cpu)[0]:
             suite.assert_same(found, expected)
             has_had_rows = True
