@@ -11,7 +11,10 @@ _WHOLE_BID = "auction, bidder, price, channel, url, t, extra"
 _WINDOW = "window_start, window_end"
 _TEN_SECONDS = "TUMBLE(TABLE {}, DESCRIPTOR(t), INTERVAL '10' SECOND)"
 _DAYS = "TUMBLE(TABLE bid, DESCRIPTOR(t), INTERVAL '1' DAY)"
-_IN_TIME = "auction a JOIN bid b ON a.id = b.auction AND b.`time` BETWEEN a.`time` AND a.expires"
+_LONGEST_AUCTION = "INTERVAL '10' SECOND"
+"""It bounds the joins of bids to auctions, as in our queries, so that Flink too can forget old rows."""
+_IN_TIME = f"""auction a JOIN bid b ON a.id = b.auction
+    AND b.t BETWEEN a.t AND a.t + {_LONGEST_AUCTION} AND b.`time` <= a.expires"""
 _HOPS = f"""SELECT {_WINDOW}, auction, COUNT(*) AS bids
     FROM HOP(TABLE bid, DESCRIPTOR(t), INTERVAL '2' SECOND, INTERVAL '10' SECOND) GROUP BY {_WINDOW}, auction"""
 
@@ -58,9 +61,10 @@ QUERIES = {
     19: f"""SELECT {_WHOLE_BID}, place
         FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY auction ORDER BY price DESC) AS place FROM bid)
         WHERE place <= 10""",
-    20: """SELECT auction, bidder, price, channel, url, TO_TIMESTAMP_LTZ(b.`time`, 3) AS t, b.extra, item, description,
+    20: f"""SELECT auction, bidder, price, channel, url, TO_TIMESTAMP_LTZ(b.`time`, 3) AS t, b.extra, item, description,
         initial_bid, reserve, TO_TIMESTAMP_LTZ(a.`time`, 3) AS opened, TO_TIMESTAMP_LTZ(expires, 3) AS expires,
-        seller, category, a.extra AS more FROM bid b JOIN auction a ON auction = id WHERE category = 10""",
+        seller, category, a.extra AS more FROM bid b JOIN auction a
+        ON auction = id AND b.t BETWEEN a.t - {_LONGEST_AUCTION} AND a.t + {_LONGEST_AUCTION} WHERE category = 10""",
     21: """SELECT * FROM (SELECT auction, bidder, price, channel, CASE LOWER(channel) WHEN 'apple' THEN '0'
         WHEN 'google' THEN '1' WHEN 'facebook' THEN '2' WHEN 'baidu' THEN '3'
         ELSE REGEXP_EXTRACT(url, '(&|^)channel_id=([^&]*)', 2) END AS id FROM bid) WHERE id IS NOT NULL""",
