@@ -11,7 +11,8 @@ from streamgpu.core.blame import Blame
 from streamgpu.core.spout import Partition
 from streamgpu.planner.logical import Read
 from streamgpu.runtime.source.partitions import Partitions
-from streamgpu.runtime.source.poller import BatchSizer, PartitionPoller
+from streamgpu.runtime.source.poller import PartitionPoller
+from streamgpu.runtime.source.sizer import BatchSizer
 from streamgpu.runtime.source.watermarks import WatermarkAlignment, WatermarkTracker
 from tests.harness import Pushed
 

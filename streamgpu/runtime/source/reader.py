@@ -23,8 +23,9 @@ from streamgpu.runtime.metrics.counters import SlowestPartition, SourceStatus, S
 from streamgpu.runtime.source.boundaries import BoundaryAlignment
 from streamgpu.runtime.source.decoder import TimestampAssigner
 from streamgpu.runtime.source.partitions import Partitions
-from streamgpu.runtime.source.poller import BatchSizer, PartitionPoller
+from streamgpu.runtime.source.poller import PartitionPoller
 from streamgpu.runtime.source.reorder_buffer import BarrierPositions, Entry, ReorderBuffer, RowOffsets
+from streamgpu.runtime.source.sizer import BatchSizer
 from streamgpu.runtime.source.watermarks import (
     PartitionEvent,
     RemoteWatermark,
