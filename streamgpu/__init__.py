@@ -24,12 +24,12 @@ from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Changelog, Partition, Spout
 from streamgpu.core.state import KeyedState, ListState, State
 from streamgpu.dsl.stream import Stream
-from streamgpu.dsl.topology import Topology
 from streamgpu.expr.api import Expr, coalesce, col, count, lit, struct, when
 from streamgpu.expr.udf.api import udf
 from streamgpu.formats.encoded import EncodedRecords, EncodedSpout
 from streamgpu.operators.python.device_bolt import DeviceBatch, DeviceBolt, DeviceColumn
 from streamgpu.operators.windows import count_window, hopping, session, tumbling
+from streamgpu.topology import Topology
 
 if TYPE_CHECKING:
     from streamgpu.checkpoints.savepoints import Savepoint

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from streamgpu.core.errors import StreamError, TopologyError, suggest
-from streamgpu.dsl.topology import BEING_LOADED, Topology
+from streamgpu.topology import BEING_LOADED, Topology
 
 _MODULE = "streamgpu_job"
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -27,11 +27,11 @@ from streamgpu.cli.logs import as_json, message, say, show
 from streamgpu.core.errors import StreamError, TopologyError
 from streamgpu.core.options import RunOptions
 from streamgpu.core.time import MILLISECOND_US, format_time
-from streamgpu.dsl.topology import Topology
 from streamgpu.planner.logical import Write
 from streamgpu.runtime.control.job import Job
 from streamgpu.runtime.control.report import Report
 from streamgpu.runtime.control.signals import CutShort, run_all, run_to_end
+from streamgpu.topology import Topology
 
 Outcomes = dict[str, Report | StreamError]
 """By topology."""

@@ -87,7 +87,7 @@ def peek(spout: Spout, rows: Annotated[int, typer.Option("--rows", "-n", min=1, 
     """Print a source's first rows as they are read, each as a line of JSON."""
     from streamgpu.connectors import ConsoleSink
     from streamgpu.core.bolt import Context
-    from streamgpu.dsl.topology import Topology
+    from streamgpu.topology import Topology
 
     table = Topology("peek").spout("source", spout).head(rows, threads=1, device="cpu")
     (console := ConsoleSink()).open(Context("peek", table.schema))

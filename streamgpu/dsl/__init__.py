@@ -1,4 +1,4 @@
-"""`Topology` and `Stream`, with which users build a logical plan. The planner chooses how it runs."""
+"""`Stream` and its calls, with which users build a logical plan. The planner chooses how it runs."""
 
 import pyarrow as pa
 

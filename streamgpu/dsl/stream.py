@@ -50,7 +50,7 @@ from streamgpu.state.rows.weights import rows_left
 _ON = "on", "left_on", "right_on"
 
 
-class _Owner(Protocol):
+class StreamOwner(Protocol):
     """What a stream needs of its `Topology`."""
 
     _graph: Graph
@@ -84,7 +84,7 @@ class Output:
 class Stream:
     """Rows of one schema, on their way from a spout or a bolt. Any number of bolts and sinks may read it."""
 
-    def __init__(self, topology: _Owner, port: Port) -> None:
+    def __init__(self, topology: StreamOwner, port: Port) -> None:
         self._topology = topology
         self._graph = topology._graph
         self._port = port

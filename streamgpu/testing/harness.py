@@ -19,7 +19,6 @@ from streamgpu.core.spout import Spout
 from streamgpu.core.time import MILLISECOND_US, SECOND_US, Duration, from_datetime, parse_duration
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
-from streamgpu.dsl.topology import Topology
 from streamgpu.formats.base import DecodingSpout
 from streamgpu.planner.graph import Graph, Node
 from streamgpu.planner.logical import Read, Write
@@ -31,6 +30,7 @@ from streamgpu.runtime.control.rescaling import checked_request
 from streamgpu.runtime.steppable import Clocks
 from streamgpu.testing.connectors import DecodingLogSpout, Destination, Log, LogSpout, TransactionalSink, as_records
 from streamgpu.testing.stepper import SteppedRun
+from streamgpu.topology import Topology
 
 _T = TypeVar("_T")
 # The clock runs a billionth fast. Or a third tick of 0.1 s, due at 0.30000000000000004, would not have come by 0.3 s.

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from streamgpu.cli.schema import as_python
 from streamgpu.cli.sources import peek, schema
 from streamgpu.connectors import KafkaSink, MemorySpout
-from streamgpu.dsl.topology import Topology
+from streamgpu.topology import Topology
 
 app = typer.Typer()
 app.command()(schema)

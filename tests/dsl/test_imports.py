@@ -22,7 +22,7 @@ LAUNCHERS = "streamgpu.runtime.control", "streamgpu.runtime.worker", "streamgpu.
 
 def test_building_a_topology_does_not_import_what_launches_it():
     modules = subprocess.run([sys.executable, "-c", BUILD], capture_output=True, text=True, check=True).stdout.split()
-    assert "streamgpu.dsl.topology" in modules
+    assert "streamgpu.topology" in modules
     assert [name for name in modules if name.startswith(LAUNCHERS)] == []
 
 

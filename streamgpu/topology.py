@@ -1,13 +1,14 @@
 """A job: spouts, bolts and sinks, and the calls that run it.
 
-The runtime, the dashboard and the cluster are imported only by the calls that need them, so building a job loads none.
+The runtime, SQL, the dashboard and the cluster are imported only by the calls that need them, to keep start-up short.
 """
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.location import mistake
@@ -151,6 +152,26 @@ class Topology:
         tasks = checks.count(parallelism, "parallelism", most)
         step = Process(bolt, checks.optional_duration(bolt.tick_every, "tick_every"))
         return Stream(self, add_node(self._graph, name, step, edges, schemas, tasks, device))
+
+    def sql(
+        self,
+        query: str,
+        parameters: Sequence[Any] | Mapping[str, Any] = (),
+        *,
+        name: str | None = None,
+        functions: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> Stream:
+        """Add a query in Flink's SQL, whose tables are this topology's spouts and named streams.
+
+        `parameters` are the values of its `?`s in order, or of its `:name`s. `functions` are the `@sg.udf`s that it
+        may call, by name. With a `name`, later queries can read the result, and the query's steps are named after it,
+        so that their state outlives edits to other queries.
+        """
+        from streamgpu.sql.query import stream_of
+        from streamgpu.sql.scope import Bindings
+
+        checks.instance(query, str, "a query")
+        return stream_of(self, query, name, Bindings(parameters, functions or {}))
 
     @keywords_of(RunOptions)
     def run(self, options: RunOptions) -> Report:

@@ -1,0 +1,188 @@
+"""Flink's dialect, for sqlglot's parser."""
+
+import re
+from typing import Any, ClassVar, TypeVar
+
+from sqlglot import exp, parser, tokens
+from sqlglot.dialects.dialect import Dialect, NormalizationStrategy
+from sqlglot.errors import ParseError, TokenError
+from sqlglot.tokens import Token, TokenType
+
+from streamgpu.sql.errors import SqlText
+
+_Node = TypeVar("_Node", bound=exp.Expr)
+_WINDOW_ARGUMENTS = {
+    "TUMBLE": ("SIZE", "OFFSET"),
+    "HOP": ("SLIDE", "SIZE", "OFFSET"),
+    "CUMULATE": ("STEP", "SIZE", "OFFSET"),
+    "SESSION": ("GAP",),
+}
+_OWN_SYNTAX = "CAST", "TRY_CAST", "CEIL", "FLOOR", "EXTRACT", "OVERLAY", "POSITION", "SUBSTRING", "TRIM"
+_TOKEN = re.compile(r"<Token token_type: [\w.]+, text: (.*?), line: .*>")
+
+
+class WindowTable(exp.Expression):
+    """A window table function. `kind` is its name, `this` its table, and `expressions` its intervals, in order."""
+
+    arg_types: ClassVar = {
+        **dict.fromkeys(("kind", "this", "time"), True),
+        **dict.fromkeys(("expressions", "partition_by", "alias", "joins"), False),
+    }
+
+
+class FlinkTokenizer(tokens.Tokenizer):
+    IDENTIFIERS: ClassVar = ["`"]
+    KEYWORDS: ClassVar = {
+        **{word: token for word, token in tokens.Tokenizer.KEYWORDS.items() if word != "SESSION"},
+        "MATCH_RECOGNIZE": TokenType.MATCH_RECOGNIZE,
+    }
+
+
+class FlinkParser(parser.Parser):
+    # sqlglot knows the functions of many databases, and merges their names and orders of arguments. With none known,
+    # each call is an `Anonymous` node, just as it was written. Only those with a syntax of their own are parsed apart.
+    FUNCTIONS: ClassVar = {}
+    FUNCTION_PARSERS: ClassVar = {name: parser.Parser.FUNCTION_PARSERS[name] for name in _OWN_SYNTAX}
+    SCHEMA_UNNAMED_CONSTRAINTS: ClassVar = {*parser.Parser.SCHEMA_UNNAMED_CONSTRAINTS, "WATERMARK"}
+    CONSTRAINT_PARSERS: ClassVar = {
+        **parser.Parser.CONSTRAINT_PARSERS,
+        "WATERMARK": lambda self: self._parse_watermark(),
+        "METADATA": lambda self: self._parse_metadata(),
+    }
+    _within: exp.Expr | None = None
+
+    def expression(self, instance: _Node, token: Token | None = None, comments: list[str] | None = None) -> _Node:
+        """sqlglot gives a place only to names, literals and calls. Other nodes get that of their last token."""
+        node = super().expression(instance, token, comments)
+        if "start" not in node.meta and self._prev:
+            node.update_positions(self._prev).meta["guessed"] = True
+        return node
+
+    def _parse_function_call(self, *arguments: Any, **options: Any) -> exp.Expr | None:
+        name, call = self._curr, super()._parse_function_call(*arguments, **options)
+        inner = call
+        while isinstance(inner, exp.Window | exp.Filter):
+            inner = inner.this
+        if inner is not None:
+            inner.update_positions(name).meta["guessed"] = False
+        return call
+
+    def _warn_unsupported(self) -> None:
+        """sqlglot would log a warning, and keep the statement as text."""
+        self.raise_error("This statement is not supported", self._tokens[0])
+
+    # Tables
+
+    def _parse_table(self, schema: bool = False, joins: bool = False, *arguments: Any, **options: Any) -> Any:
+        start = self._index
+        wrapped = self._match_pair(TokenType.TABLE, TokenType.L_PAREN)
+        if schema or self._curr.text.upper() not in _WINDOW_ARGUMENTS or self._next.token_type != TokenType.L_PAREN:
+            self._retreat(start)
+            return super()._parse_table(schema, joins, *arguments, **options)
+        table = self._parse_window_table()
+        if wrapped:
+            self._match_r_paren()
+        table.set("alias", self._parse_table_alias())
+        return self._parse_table_joins(table) if joins else table
+
+    def _parse_window_table(self) -> WindowTable:
+        name, kind = self._curr, self._curr.text.upper()
+        self._advance(2)
+        self._match_argument_name("DATA")
+        self._match(TokenType.TABLE)
+        is_query = self._match(TokenType.L_PAREN, advance=False)
+        table = self._parse_select(table=True) if is_query else self._parse_table_parts()
+        keys: list[Any] = []
+        if self._match(TokenType.PARTITION_BY):
+            several = self._match(TokenType.L_PAREN, advance=False)
+            keys = self._parse_wrapped_csv(self._parse_column) if several else [self._parse_column()]
+        has_comma = self._match(TokenType.COMMA)
+        self._match_argument_name("TIMECOL")
+        if not (has_comma and self._match_text_seq("DESCRIPTOR")):
+            self.raise_error(f"{kind} takes a table, and then DESCRIPTOR with its time column")
+        time, sizes = self._parse_wrapped(self._parse_column), []
+        for argument in _WINDOW_ARGUMENTS[kind]:
+            if self._match(TokenType.COMMA):
+                self._match_argument_name(argument)
+                sizes.append(self._parse_bitwise())
+        self._match_r_paren()
+        return self.expression(
+            WindowTable(kind=kind, this=table, time=time, expressions=sizes, partition_by=keys), name
+        )
+
+    def _match_argument_name(self, expected: str) -> None:
+        if self._next.token_type == TokenType.FARROW:
+            if self._curr.text.upper() != expected:
+                self.raise_error(f"Give the arguments in their order: {expected} comes here")
+            self._advance(2)
+
+    # MATCH_RECOGNIZE
+
+    def _parse_match_recognize(self, this: exp.Expr) -> exp.Expr:
+        self._within = None
+        node = super()._parse_match_recognize(this)
+        if self._within:
+            node.set("within", self._within)
+        return node
+
+    def _match_text_seq(self, *texts: str, advance: bool = True) -> bool:
+        """WITHIN comes just after PATTERN, which is where sqlglot looks for SUBSET."""
+        if texts == ("SUBSET",) and super()._match_text_seq("WITHIN"):
+            self._within = self._parse_interval()
+        return bool(super()._match_text_seq(*texts, advance=advance))
+
+    # CREATE TABLE
+
+    def _parse_watermark(self) -> exp.Expr:
+        self._match(TokenType.FOR)
+        column = self._parse_id_var()
+        self._match(TokenType.ALIAS)
+        return self.expression(exp.WatermarkColumnConstraint(this=column, expression=self._parse_disjunction()))
+
+    def _parse_metadata(self) -> exp.Expr:
+        key = self._parse_string() if self._match(TokenType.FROM) else None
+        self._match_text_seq("VIRTUAL")
+        return self.expression(exp.Anonymous(this="METADATA", expressions=[key] if key else []))
+
+    def _parse_types(self, *arguments: Any, **options: Any) -> exp.Expr | None:
+        if self._curr.text.upper() == "ROW" and self._next.token_type == TokenType.LT:
+            self._curr.token_type = TokenType.STRUCT
+        return super()._parse_types(*arguments, **options)
+
+
+class Flink(Dialect):
+    NORMALIZATION_STRATEGY = NormalizationStrategy.CASE_SENSITIVE
+    Tokenizer = FlinkTokenizer
+    Parser = FlinkParser
+
+
+def parse(text: SqlText) -> list[exp.Expr]:
+    """Return the statements of a text. Each of their nodes can then be given to `errors.error`."""
+    tokenizer = Flink().tokenizer()
+    try:
+        parsed = Flink().parser().parse(tokenizer.tokenize(text.text), text.text)
+    except TokenError:
+        read = tokenizer.tokens[-1].end + 1 if tokenizer.tokens else 0
+        start = len(text.text) - len(text.text[read:].lstrip())
+        raise text.error("This quote or comment is never closed, or its text is malformed.", start) from None
+    except ParseError as problem:
+        found = problem.errors[0] if problem.errors else {}
+        before = text.text.split("\n")[: (found.get("line") or 1) - 1]
+        end = sum(len(line) + 1 for line in before) + (found.get("col") or 1) - 1
+        start = max(0, end - len(found.get("highlight") or " ") + 1)
+        raise text.error(_syntax_error(found.get("description") or str(problem)), start, end) from None
+    except RecursionError:
+        raise text.error("This SQL is nested too deeply.", 0) from None
+    statements = [each for each in parsed if each is not None and not isinstance(each, exp.Semicolon)]
+    for statement in statements:
+        for node in statement.walk():
+            node.meta["text"] = text
+    return statements
+
+
+def _syntax_error(description: str) -> str:
+    """sqlglot's own words may name its classes and tokens."""
+    if description.startswith("Required keyword"):
+        return "Syntax error: something is missing here."
+    said = _TOKEN.sub(r'"\1"', description).replace("Invalid expression / Unexpected token", "This was not expected")
+    return f"Syntax error. {said.rstrip('.')}."
