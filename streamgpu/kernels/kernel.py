@@ -14,7 +14,7 @@ from typing import Any
 from streamgpu.core.errors import EngineError
 from streamgpu.kernels import lang
 
-PARAMETER_TYPES = ("int", "float", "Bytes", "Int32s", "Longs", "Floats")
+PARAMETER_TYPES = ("int", "float", "Bytes", "UInt16s", "Int32s", "Longs", "Floats", "Float32s")
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,8 @@ def _parameter_types(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def _type_name(annotation: Any) -> str:
-    return "Pointer" if annotation == lang.Pointer else getattr(annotation, "__name__", str(annotation))
+    aliases = {lang.Pointer: "Pointer", lang.Constant: "Constant"}
+    return aliases.get(annotation) or str(getattr(annotation, "__name__", annotation))
 
 
 def _hash(*parts: Any) -> str:

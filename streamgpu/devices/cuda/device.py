@@ -21,8 +21,8 @@ from streamgpu.devices.cuda.driver import Driver, DriverStream, Event, Function
 from streamgpu.devices.cuda.pinned import PinnedPool
 from streamgpu.devices.cuda.quotas import CudaQuota, CudaQuotas, StreamCheck
 from streamgpu.kernels.kernel import Kernel
+from streamgpu.kernels.lang import BLOCK_THREADS
 
-_BLOCK_THREADS = 128
 _PINNED_LIMIT_BYTES = 1 << 30
 _MAX_HELD = 32
 
@@ -154,7 +154,7 @@ class CudaStream(DeviceStream):
         self._unwaited: list[pa.Buffer] = []
         """The host's end of each copy on the compute stream. They are small, or soon waited for."""
         priority, groups, part = (quota.priority, quota.groups, quota.part) if quota else (0, (), 1.0)
-        self._max_blocks = max(1, round(part * device.driver.card.resident_threads) // _BLOCK_THREADS)
+        self._max_blocks = max(1, round(part * device.driver.card.resident_threads) // BLOCK_THREADS)
         self._compute = device.driver.stream(priority, groups)
         self._copy = device.driver.stream()  # Copies heed neither priorities nor partitions.
         self._launched: dict[str, _Loaded] = {}
@@ -233,7 +233,7 @@ class CudaStream(DeviceStream):
             raise EngineError(
                 f"kernel {kernel.name} takes ({', '.join(kernel.parameters)}) on {self.device.name}, not ({given})"
             ) from error
-        self._compute.launch(function, min(-(-threads // _BLOCK_THREADS), self._max_blocks), _BLOCK_THREADS, parameters)
+        self._compute.launch(function, min(-(-threads // BLOCK_THREADS), self._max_blocks), BLOCK_THREADS, parameters)
         self.device.count(launches=1)
 
     def wait(self) -> None:

@@ -77,6 +77,8 @@ _INTEGER = {
     "madc.hi.cc": ("TTTT", f"add_carry(t, {_HIGH}, {{2}}, t->carry, {{bits}})"),
     # Each space has addresses of its own here, so a generic address is the same number.
     **{f"cvta{way}.{space}": ("TT", "{0}") for way in ("", ".to") for space in ("global", "local", "const")},
+    "cvta.shared": ("TT", "SHARED_WINDOW + {0}"),
+    "cvta.to.shared": ("TT", "{0} - SHARED_WINDOW"),
 }
 
 _PREDICATE = {name: _INTEGER[name] for name in ("mov", "and", "or", "xor")} | {"not": ("TT", "!{0}")}

@@ -20,6 +20,12 @@ HELPER s128 divisor(Thread *t, s128 value, int line) {
     return value;
 }
 
+/* The lane that a shuffle reads. `clamp` could split the warp into segments, which no kernel does. */
+HELPER u32 whole_warp_lane(Thread *t, u32 lane, u32 clamp, int line) {
+    if (clamp != 31) t->fail(t, "the emulated device shuffles only within whole warps", line);
+    return lane & 31;
+}
+
 HELPER u64 add_carry(Thread *t, u64 a, u64 b, u32 carry, int bits) {
     u128 sum = (u128)(a & low_bits(bits)) + (b & low_bits(bits)) + carry;
     t->carry = sum >> bits;

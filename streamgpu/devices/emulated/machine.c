@@ -1,4 +1,5 @@
 /* The emulated GPU: its memory, the checks on every access, and the scheduler of a launch's threads.
+ * Launches whose threads cooperate are in cooperation.c, and the counting of sectors is in sectors.c.
  * The caller makes one call at a time. A call that fails returns its reason, and otherwise NULL. */
 
 #include <fenv.h>
@@ -27,16 +28,23 @@ typedef struct {
     u32 *marks;
     u64 size, last_launch;
     u32 state, generation, epoch;
+    struct History *history;
 } Block;
+
+typedef struct { u64 *keys, room, count; } KeySet;
 
 typedef struct {
     Block blocks[SLOTS];
     u32 next_slot;
     u64 launches, random;
     const Program *program;
-    int line;
+    int line, counting;
     jmp_buf on_fault;
     char reason[300];
+    KeySet sectors;
+    struct Grid *grid;
+    Register *spare_registers;
+    u64 spare_register_count;
 } Machine;
 
 typedef struct {
@@ -45,12 +53,24 @@ typedef struct {
     u32 id;
 } Running;
 
+static void count_access(Running *self, u64 address, int kind);
+static void check_order(Running *self, Block *block, u64 address, u64 size, int kind);
+static void *shared_access(Running *self, u64 address, int size, int kind);
+static void run_blocks(Machine *m, u32 blocks, u32 block_threads, const u64 *parameters, s64 fuel);
+static void free_grid(Machine *m);
+
 static _Noreturn void fault(Machine *m, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(m->reason, sizeof m->reason, format, arguments);
     va_end(arguments);
     longjmp(m->on_fault, 1);
+}
+
+static void *zeroed(Machine *m, u64 count, u64 size) {
+    void *memory = calloc(count ? count : 1, size);
+    if (!memory) fault(m, "the host is out of memory");
+    return memory;
 }
 
 static u64 index_of(u64 address) { return address >> INDEX_SHIFT & ((1u << (SPACE_SHIFT - INDEX_SHIFT)) - 1); }
@@ -124,13 +144,16 @@ static void *checked_access(Thread *thread, u64 address, int size, int kind, int
         check_bounds(m, offset, size, table->size, "constant");
         return (u8 *)table->bytes + offset;
     }
+    if (space == SHARED && spaces & SHARED && m->grid) return shared_access(self, address, size, kind);
     if (!(spaces & GLOBAL)) fault(m, "illegal address: %#llx is not in the instruction's space", address);
     Block *block = live_block(m, address);
     /* load8 reads the whole aligned word that holds a buffer's last bytes. A GPU's allocations have that slack. */
     if (kind == READ && size == 8 && offset >= 0 && (u64)offset < block->size && block->size - offset < 8)
         size = block->size - offset;
     check_bounds(m, offset, size, block->size, "device");
-    check_race(self, block, offset, size, kind);
+    if (m->grid) check_order(self, block, address, size, kind);
+    else check_race(self, block, offset, size, kind);
+    if (m->counting) count_access(self, address, kind);
     return block->bytes + offset;
 }
 
@@ -152,6 +175,26 @@ static u32 random_below(Machine *m, u32 limit) {
     return (m->random >> 32) * limit >> 32;
 }
 
+static Running start_thread(Machine *m, Register *registers, u32 id, u32 blocks, u32 block_threads,
+                            const u64 *parameters) {
+    memset(registers, 0, m->program->functions * sizeof(Register));
+    memcpy(registers + m->program->functions, parameters, m->program->parameters * sizeof(Register));
+    Thread thread = {
+        .registers = registers, .tid = id % block_threads, .ntid = block_threads, .ctaid = id / block_threads,
+        .nctaid = blocks, .access = checked_access, .fail = fail, .set_rounding = set_rounding,
+    };
+    return (Running){thread, m, id};
+}
+
+/* Runs a thread until it pauses or returns. */
+static inline int resume(Machine *m, Thread *thread, s64 *fuel) {
+    thread->fuel = *fuel;
+    int status = m->program->run(thread);
+    *fuel = thread->fuel;
+    if (status == RETURNED && m->counting) m->program->costs->instructions += thread->instructions;
+    return status;
+}
+
 /* Threads start in a random order, and a random one goes on at each atomic. Between atomics a race-free thread
  * cannot tell whether others run, so more switching would find nothing more. */
 static void run_threads(Machine *m, Running *running, u32 blocks, u32 block_threads, const u64 *parameters, s64 fuel) {
@@ -168,21 +211,12 @@ static void run_threads(Machine *m, Running *running, u32 blocks, u32 block_thre
                 if (!(registers = malloc(program->registers * sizeof(Register)))) fault(m, "the host is out of memory");
                 memset(registers, POISON, program->registers * sizeof(Register));
             }
-            memset(registers, 0, program->functions * sizeof(Register));
-            memcpy(registers + program->functions, parameters, program->parameters * sizeof(Register));
             u32 pick = random_below(m, waiting), id = unstarted[pick];
             unstarted[pick] = unstarted[--waiting];
-            Thread thread = {
-                .registers = registers, .tid = id % block_threads, .ntid = block_threads, .ctaid = id / block_threads,
-                .nctaid = blocks, .access = checked_access, .fail = fail, .set_rounding = set_rounding,
-            };
-            *self = (Running){thread, m, id};
+            *self = start_thread(m, registers, id, blocks, block_threads, parameters);
             active++;
         }
-        self->thread.fuel = fuel;
-        int status = program->run(&self->thread);
-        fuel = self->thread.fuel;
-        if (status == RETURNED) {
+        if (resume(m, &self->thread, &fuel) == RETURNED) {
             Running finished = *self;
             *self = running[--active];
             running[active] = finished;
@@ -197,11 +231,16 @@ const char *machine_launch(Machine *m, const Program *program, u64 blocks, u64 b
     Running *running = calloc(RUNNING_THREADS, sizeof(Running));
     if (!running) return "the host is out of memory";
     m->program = program, m->random = seed, m->launches++;
+    program->costs->launches += m->counting = program->costs->counting;
     const char *volatile reason = m->reason;
     if (!setjmp(m->on_fault)) {
-        run_threads(m, running, blocks, block_threads, parameters, fuel);
+        if (program->cooperative) run_blocks(m, blocks, block_threads, parameters, fuel);
+        else run_threads(m, running, blocks, block_threads, parameters, fuel);
         reason = NULL;
     }
+    free_grid(m);
+    free(m->sectors.keys);
+    m->sectors = (KeySet){0};
     for (int at = 0; at < RUNNING_THREADS; at++) free(running[at].thread.registers);
     free(running);
     return reason;

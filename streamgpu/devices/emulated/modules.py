@@ -12,7 +12,7 @@ import struct
 
 from streamgpu.core.errors import StreamError
 from streamgpu.devices.cuda import code
-from streamgpu.devices.emulated import toolchain
+from streamgpu.devices.emulated import costs, toolchain
 
 _INVALID_IMAGE, _NO_BINARY_FOR_GPU, _INVALID_PTX, _UNSUPPORTED_PTX_VERSION = 200, 209, 218, 222
 _ELF_MAGIC, _EM_CUDA = b"\x7fELF", 190
@@ -31,7 +31,7 @@ def load(address: int, sm: int, driver_version: int) -> tuple[int, int, str, str
         if os.environ.get("STREAMGPU_ASSEMBLE") == "1":
             for other in code.CHECKED_SMS:
                 code.assemble(image.ptx, other, image.name)
-        program = _program(toolchain.kernel_library(image.name, image.ptx))
+        program = _program(image.name, toolchain.kernel_library(image.name, image.ptx))
     except _Refusal as refusal:
         return refusal.args[0], 0, "", "", refusal.args[1]
     except (StreamError, OSError) as error:
@@ -59,5 +59,7 @@ def _checked(address: int, sm: int, driver_version: int) -> code.Image:
 
 
 @functools.cache
-def _program(library: bytes) -> int:
-    return ctypes.addressof(ctypes.c_char.in_dll(toolchain.load(library), "program"))
+def _program(name: str, code: bytes) -> int:
+    library = toolchain.load(code)
+    costs.register(name, library)
+    return ctypes.addressof(ctypes.c_char.in_dll(library, "program"))

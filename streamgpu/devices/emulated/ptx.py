@@ -14,6 +14,7 @@ _FUNCTION = re.compile(
     rf"(?:\.(?:visible|weak)\s+)?\.(entry|func)\s*(?:{_PARAMETERS})?\s*({_NAME})\s*(?:{_PARAMETERS})?\s*([{{;])"
 )
 _TABLE = re.compile(r"(?:\.(?:visible|weak|common)\s+)?(\.(?:global|const)\b[^=;]*)(?:=\s*\{?([^};]*)\}?\s*)?;")
+_SHARED = re.compile(r"(\.shared\b[^;]*);")
 _VARIABLE = re.compile(rf"\.(\w+)\s+(?:\.align\s+\d+\s+)?\.([bsuf](\d+))\s+({_NAME})(?:\[(\d+)\])?")
 _STATEMENT = re.compile(rf"([{{}}])|({_NAME})\s*:(?:\s*\.branchtargets([^;]*);)?|([^;]*);")
 _INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([a-z][\w.:]*)\s*(.*)", re.S)
@@ -23,7 +24,7 @@ _TYPE = re.compile(r"[bsu](?:8|16|32|64)|f32|f64|pred")
 
 @dataclass(frozen=True)
 class Variable:
-    """A parameter, an array in local memory, or a table."""
+    """A parameter, an array in local or shared memory, or a table."""
 
     space: str
     type: str
@@ -82,6 +83,8 @@ class PtxModule:
     functions: dict[str, PtxFunction] = field(default_factory=dict)
     tables: dict[Variable, list[str]] = field(default_factory=dict)
     """Each table's first values; the rest are 0."""
+    shared: list[Variable] = field(default_factory=list)
+    """The arrays in shared memory that are declared outside every function."""
 
 
 class UnsupportedPtx(EngineError):
@@ -116,6 +119,8 @@ class _Parser:
                     module.functions[name] = PtxFunction(name, kind == "entry", *signature, self._body())
             elif match := self._take(_TABLE):
                 module.tables[self._variable(match[1])] = items(match[2] or "")
+            elif match := self._take(_SHARED):
+                module.shared.append(self._variable(match[1]))
             elif not self._take(_HEADER):
                 raise self._unknown(self._text[self._at :].partition("\n")[0])
         return module
@@ -134,7 +139,7 @@ class _Parser:
                 body.append(Label(label, tuple(items(targets or ""))))
             elif text.startswith(".reg"):
                 body.append(Registers(tuple(re.sub(r"<\d+>", "<>", name) for name in items(text)[2:])))
-            elif text.startswith((".param", ".local")):
+            elif text.startswith((".param", ".local", ".shared")):
                 body.append(self._variable(text))
             elif text and not text.startswith(".pragma"):
                 body.append(self._instruction(text))

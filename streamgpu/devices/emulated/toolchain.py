@@ -27,7 +27,7 @@ def compiler() -> str:
 
 def driver_library() -> bytes:
     """Return the stand-in for libcuda.so.1."""
-    source = _read("machine.h", "machine.c", "settings.h", "streams.c", "libcuda.c")
+    source = _read("machine.h", "machine.c", "sectors.c", "cooperation.c", "settings.h", "streams.c", "libcuda.c")
     # Its calls must reach its own functions, even in a process that has also loaded NVIDIA's of the same names.
     return _compile("libcuda", source, ("-O2", "-pthread", "-Wl,-Bsymbolic"), lambda: source)
 
@@ -61,7 +61,7 @@ def _read(*names: str) -> str:
 
 @functools.cache
 def _version() -> tuple[object, ...]:
-    sources = _read("machine.h", "instructions.h", "ptx.py", "arithmetic.py", "translate.py")
+    sources = _read("machine.h", "instructions.h", "ptx.py", "arithmetic.py", "flow.py", "translate.py")
     return hashlib.sha256(sources.encode()).hexdigest(), _FLAGS, platform.machine(), platform.libc_ver()
 
 

@@ -5,17 +5,20 @@ resumes when its functions are called again and each jumps to its note.
 """
 
 import re
-from collections import ChainMap
-from collections.abc import Callable
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator
 
-from streamgpu.devices.emulated import ptx
+from streamgpu.devices.emulated import flow, ptx
 from streamgpu.devices.emulated.arithmetic import bits_of, formula
 from streamgpu.devices.emulated.ptx import Instruction, Label, PtxFunction, Registers, UnsupportedPtx, Variable, items
 
 _SPECIAL = {f"%{name}.x": f"t->{name}" for name in ("tid", "ntid", "ctaid", "nctaid")}
-_SPACES = {None: "ANY_SPACE", "global": "GLOBAL | TABLE", "const": "TABLE", "local": "LOCAL"}
-_MEMORY = re.compile(r"(?:ld|st)(\.volatile)?(?:\.(global|const|local|param))?(?:\.nc)?(?:\.v[24])?")
-_ATOMIC = re.compile(r"(atom|red)(?:\.(global))?\.(\w+)")
+_SPACES = {None: "ANY_SPACE", "global": "GLOBAL | TABLE", "const": "TABLE", "local": "LOCAL", "shared": "SHARED"}
+_MEMORY = re.compile(
+    r"(?:ld|st)(\.volatile|\.relaxed\.gpu)?(?:\.(global|const|local|shared|param))?(?:\.nc)?(?:\.v[24])?"
+)
+_ATOMIC = re.compile(r"(atom|red)(?:\.(global|shared))?\.(\w+)")
+_MOST_SHARED_BYTES = 48 << 10
 _UPDATES = {
     "add": "old + {0}",
     "min": "old < {0} ? old : {0}",
@@ -41,14 +44,23 @@ def translate(text: str) -> str:
     ]
     table_list = "".join(f"{{table{at}, {table.size}}}, " for at, table in enumerate(module.tables))
     local_list = "".join(f"{{{first}, {size}}}, " for first, size in layout.locals)
+    shared_list = "".join(f"{{{offset}, {size}}}, " for offset, size in layout.shared)
+    loop_list = "".join(f"{{{turns}, {parent}}}, " for turns, parent in layout.loops)
+    line_list = "".join(f"[{line}] = {loop}, " for line, loop in layout.loop_of_line.items())
     return "\n".join([
         *tables,
         *(f"static int function{number}(Thread *t);" for number in layout.numbers.values()),
         *functions,
         f"static const Table tables[] = {{{table_list}{{0}}}};",
         f"static const Local locals[] = {{{local_list}{{0}}}};",
+        f"static const SharedArray shared[] = {{{shared_list}{{0}}}};",
+        f"static const Loop loops[] = {{{loop_list}}};",
+        f"static const u16 loop_of_line[{len(text.splitlines()) + 1}] = {{0, {line_list}}};",
+        "Costs streamgpu_costs;",
         f"const Program program = {{function{layout.numbers[entry.name]}, {len(layout.numbers)},",
-        f"    {len(entry.parameters)}, {layout.registers}, locals, tables, {len(layout.locals)}, {len(tables)}}};",
+        f"    {len(entry.parameters)}, {layout.registers}, locals, tables, {len(layout.locals)}, {len(tables)},",
+        f"    {int(layout.cooperative)}, shared, {len(layout.shared)}, {layout.shared_bytes}, loops, loop_of_line,",
+        "    &streamgpu_costs};",
     ])  # fmt: skip
 
 
@@ -78,7 +90,13 @@ class _Layout:
         self.numbers = {name: number for number, name in enumerate(module.functions)}
         self.registers = len(self.numbers)
         self.locals: list[tuple[int, int]] = []
-        self.tables = {table.name: f"ADDRESS(TABLE, {at})" for at, table in enumerate(module.tables)}
+        self.cooperative = False
+        self.shared: list[tuple[int, int]] = []
+        self.shared_bytes = 0
+        self.loops = [(0, 0)]
+        self.loop_of_line: dict[int, int] = {}
+        self.addresses = {table.name: f"ADDRESS(TABLE, {at})" for at, table in enumerate(module.tables)}
+        self.addresses |= {array.name: self.share(array.size) for array in module.shared}
         self.parameters = {
             (function.name, variable.name): self.reserve(variable.size)
             for function in sorted(module.functions.values(), key=lambda function: function is not entry)
@@ -90,6 +108,15 @@ class _Layout:
         self.registers += -(-nbytes // 8)
         return first
 
+    def share(self, nbytes: int) -> str:
+        """Add an array to a block's shared memory, and return its address there."""
+        self.shared.append((self.shared_bytes, nbytes))
+        self.shared_bytes += nbytes + -nbytes % 16
+        self.cooperative = True
+        if self.shared_bytes > _MOST_SHARED_BYTES:
+            raise UnsupportedPtx(f"a kernel has more than the {_MOST_SHARED_BYTES} bytes of shared memory that it may")
+        return f"SHARED_ADDRESS({len(self.shared) - 1})"
+
 
 class _FunctionWriter:
     """A writer of the C for one PTX function."""
@@ -99,7 +126,7 @@ class _FunctionWriter:
         self._note = f"r[{layout.numbers[function.name]}].u64"
         self._pauses = 0
         self._labels: dict[str, Label] = {}
-        self._addresses = dict(layout.tables)
+        self._addresses = dict(layout.addresses)
         self._numbered: dict[str, int] = {}
         own = (*function.parameters, *function.results)
         self._scope = ChainMap({variable.name: layout.parameters[function.name, variable.name] for variable in own})
@@ -110,10 +137,11 @@ class _FunctionWriter:
             "red": self._atomic,
             "call": self._call,
             **dict.fromkeys(("bra", "brx", "ret", "trap"), self._jump),
+            **dict.fromkeys(("bar", "fence", "vote", "shfl", "match"), self._cooperate),
         }
 
     def write(self) -> str:
-        body = [self._statement(statement) for statement in self._function.body]
+        body = list(self._body())
         resume = "".join(f"case {pause}: goto resume{pause}; " for pause in range(1, self._pauses + 1))
         return "\n".join([
             f"static int function{self._layout.numbers[self._function.name]}(Thread *t) {{",
@@ -122,6 +150,26 @@ class _FunctionWriter:
             *filter(None, body),
             "return RETURNED; }",
         ])  # fmt: skip
+
+    def _body(self) -> Iterator[str]:
+        """Each block counts its instructions. A loop's header counts a turn, and restarts the loops within it."""
+        layout, (blocks, loops) = self._layout, flow.analyse(self._function.body)
+        numbers: dict[flow.Loop | None, int] = {None: 0}
+        restarts: dict[flow.Loop | None, str] = defaultdict(str)
+        for loop in loops:
+            numbers[loop] = len(layout.loops)
+            layout.loops.append((turns := layout.reserve(8), numbers[loop.parent]))
+            restarts[loop.parent] += f"r[{turns}].u64 = 0; "
+        yield restarts[None]
+        for at, block in enumerate(blocks):
+            counting = f"t->instructions += {len(block.instructions)};" if block.instructions else ""
+            if block.loop is not None:
+                layout.loop_of_line |= {each.line: numbers[block.loop] for each in block.instructions}
+                if block.loop.header == at:
+                    counting += f" r[{layout.loops[numbers[block.loop]][0]}].u64++; {restarts[block.loop]}"
+            code = list(map(self._statement, block.statements))
+            code.insert(bool(code) and isinstance(block.statements[0], Label), counting)
+            yield from code
 
     def _statement(self, statement: ptx.Statement) -> str:
         if isinstance(statement, Instruction):
@@ -138,6 +186,9 @@ class _FunctionWriter:
         return ""
 
     def _declare(self, variable: Variable) -> str:
+        if variable.space == "shared":
+            self._addresses[variable.name] = self._layout.share(variable.size)
+            return ""
         first = self._layout.reserve(variable.size)
         if variable.space == "param":
             self._scope[variable.name] = first
@@ -158,12 +209,11 @@ class _FunctionWriter:
 
     def _register(self, name: str) -> int:
         """Of the numbered registers, only those that are used take room."""
-        if name in self._numbered:
-            return self._numbered[name]
-        if name.rstrip("0123456789") + "<>" in self._scope and name not in self._scope:
+        if name in self._scope or name.rstrip("0123456789") + "<>" not in self._scope:
+            return self._scope[name]
+        if name not in self._numbered:
             self._numbered[name] = self._layout.reserve(8)
-            return self._numbered[name]
-        return self._scope[name]
+        return self._numbered[name]
 
     def _read(self, operand: str, type: str) -> str:
         if operand[0] == "!":
@@ -204,16 +254,18 @@ class _FunctionWriter:
         if space == "param":
             return f"at = (Register *)((u8 *)(r + {self._scope[base]}) + {int(offset or 0)});"
         where = self._read(base, "u64") + (f" + {int(offset, 0)}ll" if offset else "")
+        where = f"SHARED_WINDOW + (u32)({where})" if space == "shared" else where
         return f"at = t->access(t, {where}, {size}, {kind}, {_SPACES[space]}, {instruction.line});"
 
     def _load_or_store(self, instruction: Instruction) -> str:
-        volatile, space = _groups(_MEMORY, instruction.name)
+        strength, space = _groups(_MEMORY, instruction.name)
         (type,), loads = instruction.types, instruction.name.startswith("ld")
         registers, address = instruction.operands if loads else reversed(instruction.operands)
         values = items(registers)
         # A volatile store is not an atomic, and races like any other.
-        kind = "WRITE" if not loads else "ATOMIC_READ" if volatile else "READ"
-        code = [self._pause()] if volatile else []
+        is_atomic = bool(strength) and (loads or strength != ".volatile")
+        kind = "ATOMIC_" * is_atomic + ("READ" if loads else "WRITE")
+        code = [self._pause()] if strength else []
         code.append(self._access(instruction, address, len(values) * bits_of(type) // 8, kind, space))
         for index, value in enumerate(values):
             element = f"(({_c_type(type)} *)at)[{index}]"
@@ -231,6 +283,37 @@ class _FunctionWriter:
         new, c_type = _UPDATES[operation].format(*(self._read(source, type) for source in sources)), _c_type(type)
         update = f"{c_type} old = at->{c_type}; at->{c_type} = {new}; {self._write(target, type, 'old')}"
         return f"{self._pause()} {access} {{ {update} }}"
+
+    def _cooperate(self, instruction: Instruction) -> str:
+        """Pause with a `Request`, and take its answer."""
+        target, lanes, value, source = "_", "0", "0", "0"
+        match instruction.name, instruction.operands:
+            case "fence.acq_rel.gpu", ():
+                kind = "FENCE"
+            case "bar.sync", ("0",):
+                kind = "BARRIER"
+            case "bar.red.popc", (target, "0", flag):
+                kind, value = "BARRIER", self._read(flag, "pred")
+            case "bar.warp.sync", (lanes,):
+                kind = "WARP_BARRIER"
+            case "vote.sync.ballot", (target, flag, lanes):
+                kind, value = "BALLOT", self._read(flag, "pred")
+            case "match.any.sync", (target, given, lanes):
+                kind, value = "MATCH", self._read(given, instruction.types[0])
+            case "shfl.sync.idx", (target, given, lane, clamp, lanes):
+                kind, value = "SHUFFLE", self._read(given, "u32")
+                source = (
+                    f"whole_warp_lane(t, {self._read(lane, 'u32')}, {self._read(clamp, 'u32')}, {instruction.line})"
+                )
+            case _:
+                raise LookupError(instruction.name)
+        self._layout.cooperative = True
+        target, _, in_range = target.partition("|")
+        request = (
+            f"t->request = (Request){{{kind}, {instruction.line}, {self._read(lanes, 'u32')}, {source}, {value}}};"
+        )
+        answer = self._write(target, "u64", "t->request.value") + self._write(in_range or "_", "pred", "1")
+        return f"{request} {self._pause()} {answer}"
 
     def _pause(self) -> str:
         self._pauses += 1

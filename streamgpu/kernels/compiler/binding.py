@@ -11,10 +11,10 @@ from typing import Any
 
 from numba import types
 
-from streamgpu.kernels.compiler.intrinsics import F64, I8, I32, I64, element
+from streamgpu.kernels.compiler.intrinsics import F32, F64, I8, I16, I32, I64, element
 from streamgpu.kernels.kernel import Intrinsic, KernelFunction
 
-_ELEMENTS = {"Bytes": I8, "Int32s": I32, "Longs": I64, "Floats": F64}
+_ELEMENTS = {"Bytes": I8, "UInt16s": I16, "Int32s": I32, "Longs": I64, "Floats": F64, "Float32s": F32}
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -22,11 +22,18 @@ class PointerType(types.Type):  # type: ignore[misc]
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.value_type = types.float64 if name == "Floats" else types.int64
+        self.value_type = types.float64 if name.startswith("Float") else types.int64
 
 
-TYPES = {"int": types.int64, "float": types.float64, "bool": types.boolean, "None": types.none} | {
-    name: PointerType(name) for name in _ELEMENTS
+TYPES = {
+    "int": types.int64,
+    "float": types.float64,
+    "bool": types.boolean,
+    "None": types.none,
+    "Single": types.float32,
+    "FourSingles": types.UniTuple(types.float32, 4),
+    "TwoWords": types.UniTuple(types.int64, 2),
+    **{name: PointerType(name) for name in _ELEMENTS},
 }
 
 
@@ -62,7 +69,9 @@ class Binder:
             lower = getattr(importlib.import_module(declared.module), declared.name)
 
             def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-                value = lower(builder, self._on_gpu, *arguments)
+                given = zip(declared.parameters, signature.args, arguments, strict=True)
+                values = (type.literal_value if name == "Constant" else value for name, type, value in given)
+                value = lower(builder, self._on_gpu, *values)
                 return context.get_dummy_value() if value is None else value
 
             def typed(*given: Any) -> Any:
@@ -94,6 +103,12 @@ def _accepts(name: str, given: Any) -> bool:
     """Numba would convert a float to an int without a word, so only exact kinds pass."""
     if name == "int":
         return isinstance(given, types.Integer | types.Boolean)
+    if name == "bool":
+        return isinstance(given, types.Boolean)
+    if name == "float":
+        return isinstance(given, types.Float)
+    if name == "Constant":
+        return isinstance(given, types.IntegerLiteral)
     return isinstance(given, PointerType) if name == "Pointer" else bool(given == TYPES[name])
 
 
@@ -119,7 +134,7 @@ def _register_pointers(extending: Any) -> None:
         def typer(pointer: Any, index: Any, value: Any) -> Any:
             if not isinstance(pointer, PointerType) or not isinstance(index, types.Integer):
                 return None
-            if not _accepts("float" if pointer.name == "Floats" else "int", value):
+            if not _accepts("float" if pointer.value_type == types.float64 else "int", value):
                 return None
             return types.none(pointer, types.int64, pointer.value_type)
 
@@ -130,15 +145,17 @@ def _register_pointers(extending: Any) -> None:
         stored = _ELEMENTS[signature.args[0].name]
         address, index = arguments
         value = builder.load(element(builder, address, index, stored))
-        return builder.zext(value, I64) if stored == I8 else builder.sext(value, I64) if stored == I32 else value
+        if stored == F32:
+            return builder.fpext(value, F64)
+        return builder.zext(value, I64) if stored in (I8, I16) else builder.sext(value, I64) if stored == I32 else value
 
     @extending.lower_builtin(operator.setitem, PointerType, types.Integer, types.Number)  # type: ignore[untyped-decorator]
     def store(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, index, value = arguments
         stored = _ELEMENTS[signature.args[0].name]
-        builder.store(
-            builder.trunc(value, stored) if stored in (I8, I32) else value, element(builder, address, index, stored)
-        )
+        if stored != value.type:
+            value = builder.fptrunc(value, F32) if stored == F32 else builder.trunc(value, stored)
+        builder.store(value, element(builder, address, index, stored))
         return context.get_dummy_value()
 
 

@@ -13,8 +13,9 @@ vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))
 from llvmlite import ir
 from numba import cuda, types
 from numba.core.typing import Signature
-from numba.cuda import codegen, dispatcher, extending
-from numba.cuda.cpython import numbers
+from numba.cuda import cgutils, codegen, dispatcher, extending
+from numba.cuda.core.imputils import RefType, iternext_impl
+from numba.cuda.cpython import numbers, rangeobj
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.typing import templates
 
@@ -66,6 +67,33 @@ def _linked_modules(library: Any) -> list[Any]:
     return list(reversed(callees_first.values()))
 
 
+def _start_range(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+    given = context.make_helper(b, signature.args[0], arguments[0])
+    loop = context.make_helper(b, signature.return_type)
+    loop.iter, loop.step = cgutils.alloca_once_value(b, given.start), given.step
+    loop.stop = b.select(b.icmp_signed("==", given.step, I64(0)), given.start, given.stop)
+    return loop._getvalue()
+
+
+def _step_range(context: Any, b: Any, signature: Any, arguments: Any, result: Any) -> None:
+    loop = context.make_helper(b, signature.args[0], arguments[0])
+    value, falls = b.load(loop.iter), b.icmp_signed("<", loop.step, I64(0))
+    result.set_valid(b.select(falls, b.icmp_signed(">", value, loop.stop), b.icmp_signed("<", value, loop.stop)))
+    result.yield_(value)
+    b.store(b.add(value, loop.step), loop.iter)
+
+
+def _lower_ranges_as_c_does() -> None:
+    """Numba counts a range's steps first, by a 64-bit division, and NVVM cannot simplify its way of taking them."""
+    ours = {
+        ("getiter", (types.range_state64_type,)): _start_range,
+        ("iternext", (types.range_iter64_type,)): iternext_impl(RefType.BORROWED)(_step_range),
+    }
+    lowerings = rangeobj.registry.functions
+    lowerings[:] = [(ours.get((name, given), lower), name, given) for lower, name, given in lowerings]
+
+
+_lower_ranges_as_c_does()
 # NVVM's own remainder is x - y * trunc(x / y), which is not exact, and `%` and `//` on floats are built on it.
 ir.IRBuilder.frem = lambda builder, left, right: call(builder, "__nv_fmod", F64, left, right)
 # Types make Numba's class of signature, where `type_callable` here accepts only numba-cuda's copy of it.

@@ -6,7 +6,8 @@ from llvmlite import ir
 
 from streamgpu.kernels.lang import SCRATCH_BYTES
 
-I1, I8, I32, I64, F64 = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
+I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
 Builder = Any
 Value = Any
 
@@ -23,23 +24,27 @@ def element(b: Builder, address: Value, index: Value, type: Any) -> Value:
     return b.gep(b.inttoptr(address, type.as_pointer()), [index])
 
 
-def _register(b: Builder, name: str) -> Value:
+def register(b: Builder, name: str) -> Value:
     return b.zext(call(b, f"llvm.nvvm.read.ptx.sreg.{name}.x", I32), I64)
 
 
 def thread_index(b: Builder, on_gpu: bool) -> Value:
-    return b.add(b.mul(_register(b, "ctaid"), _register(b, "ntid")), _register(b, "tid")) if on_gpu else I64(0)
+    return b.add(b.mul(register(b, "ctaid"), register(b, "ntid")), register(b, "tid")) if on_gpu else I64(0)
 
 
 def thread_count(b: Builder, on_gpu: bool) -> Value:
-    return b.mul(_register(b, "nctaid"), _register(b, "ntid")) if on_gpu else I64(1)
+    return b.mul(register(b, "nctaid"), register(b, "ntid")) if on_gpu else I64(1)
 
 
 def address_of(b: Builder, on_gpu: bool, address: Value) -> Value:
     return address
 
 
-bytes_at = longs_at = floats_at = address_of
+bytes_at = uint16s_at = int32s_at = longs_at = floats_at = float32s_at = address_of
+
+
+def address_after(b: Builder, on_gpu: bool, address: Value, nbytes: Value) -> Value:
+    return b.ptrtoint(element(b, address, nbytes, I8), I64)
 
 
 def scratch(b: Builder, on_gpu: bool) -> Value:
@@ -52,17 +57,49 @@ def load8(b: Builder, on_gpu: bool, data: Value, at: Value) -> Value:
     if not on_gpu:
         return b.load(b.bitcast(element(b, data, at, I8), I64.as_pointer()), align=1)
     # CUDA faults on an unaligned load, so join the aligned words that hold the first byte and the last.
-    address = b.add(data, at)
-    low, high = (
-        b.load(b.inttoptr(b.and_(byte, I64(-8)), I64.as_pointer()), align=8)
-        for byte in (address, b.add(address, I64(7)))
-    )
-    bits = b.shl(b.and_(address, I64(7)), I64(3))
-    return b.or_(b.lshr(low, bits), b.shl(b.shl(high, I64(1)), b.sub(I64(63), bits)))
+    # Both are offsets from `data`, or the compiler would forget that it points to shared memory.
+    past = b.and_(b.add(data, at), I64(7))
+    first = element(b, data, b.sub(at, past), I8)
+    last = b.gep(first, [b.and_(b.add(past, I64(7)), I64(8))])
+    low, high = (b.load(b.bitcast(word, I64.as_pointer()), align=8) for word in (first, last))
+    bits = b.shl(b.trunc(past, I32), I32(3))
+    # Unlike LLVM's shift, that of PTX gives 0 for a count of 64.
+    shift = ir.FunctionType(I64, [I64, I32]), "shl.b64 $0, $1, $2;", "=l,l,r"
+    return b.or_(b.lshr(low, b.zext(bits, I64)), b.asm(*shift, [high, b.sub(I32(64), bits)], False))
 
 
 def store8(b: Builder, on_gpu: bool, data: Value, at: Value, word: Value) -> None:
     b.store(word, b.bitcast(element(b, data, at, I8), I64.as_pointer()), align=1)
+
+
+def _load_vector(b: Builder, first: Value, type: Any, count: int) -> Value:
+    vector = b.load(b.bitcast(first, ir.VectorType(type, count).as_pointer()), align=16)
+    values = ir.ArrayType(type, count)(ir.Undefined)
+    for index in range(count):
+        values = b.insert_value(values, b.extract_element(vector, I32(index)), index)
+    return values
+
+
+def load16(b: Builder, on_gpu: bool, data: Value, at: Value) -> Value:
+    return _load_vector(b, element(b, data, at, I8), I64, 2)
+
+
+def store16(b: Builder, on_gpu: bool, data: Value, at: Value, low: Value, high: Value) -> None:
+    pair = ir.VectorType(I64, 2)
+    vector = b.insert_element(b.insert_element(pair(ir.Undefined), low, I32(0)), high, I32(1))
+    b.store(vector, b.bitcast(element(b, data, at, I8), pair.as_pointer()), align=16)
+
+
+def load_singles(b: Builder, on_gpu: bool, values: Value, index: Value) -> Value:
+    return _load_vector(b, element(b, values, index, F32), F32, 4)
+
+
+def single(b: Builder, on_gpu: bool, value: Value) -> Value:
+    return b.fptrunc(value, F32)
+
+
+def multiply_add(b: Builder, on_gpu: bool, left: Value, right: Value, addend: Value) -> Value:
+    return call(b, "llvm.nvvm.fma.rn.f" if on_gpu else "llvm.fma.f32", F32, left, right, addend)
 
 
 def copy_bytes(b: Builder, on_gpu: bool, target: Value, to: Value, source: Value, at: Value, count: Value) -> None:
@@ -158,3 +195,11 @@ def atomic_load(b: Builder, on_gpu: bool, words: Value, index: Value) -> Value:
     # NVVM has no atomic load, and llvmlite no volatile one.
     address = b.add(words, b.shl(index, I64(3)))
     return b.asm(ir.FunctionType(I64, [I64]), "ld.volatile.u64 $0, [$1];", "=l,l,~{memory}", [address], True)
+
+
+def atomic_store(b: Builder, on_gpu: bool, words: Value, index: Value, value: Value) -> None:
+    if not on_gpu:
+        b.store(value, element(b, words, index, I64))
+        return
+    signature, address = ir.FunctionType(ir.VoidType(), [I64, I64]), b.add(words, b.shl(index, I64(3)))
+    b.asm(signature, "st.relaxed.gpu.u64 [$0], $1;", "l,l,~{memory}", [address, value], True)

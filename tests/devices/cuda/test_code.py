@@ -47,11 +47,11 @@ def asks_for_floats(kernel):
         return (
             any(name in ("float", "math") for name in body.co_names)
             or any(isinstance(value, float) for value in values)
-            or any(getattr(value, "returns", None) in ("float", "Floats") for value in values)
+            or any(getattr(value, "returns", None) in ("float", "Floats", "Float32s", "Single") for value in values)
             or any(names_a_float(value) for value in values if isinstance(value, KernelFunction))
         )
 
-    return bool({"float", "Floats"} & set(kernel.parameters)) or names_a_float(kernel.entry)
+    return bool({"float", "Floats", "Float32s"} & set(kernel.parameters)) or names_a_float(kernel.entry)
 
 
 @pytest.mark.slow
