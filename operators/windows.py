@@ -1,4 +1,4 @@
-"""Window assigners: tumbling, hopping, session and count windows, and those of a calendar."""
+"""Window assigners: tumbling, hopping, cumulating, session and count windows, and those of a calendar."""
 
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -30,22 +30,27 @@ _FIRST_MONDAY_US, _WEEK_US, _SHORTEST_MONTH_US, _LONGEST_MONTH_US = (days * _DAY
 
 @dataclass(frozen=True, repr=False)
 class Window:
-    """A description of how rows are assigned to windows, made by `tumbling`, `hopping`, `session` or `count_window`."""
+    """A description of how rows are assigned to windows, made by `tumbling`, `hopping`, `session` or the like."""
 
     _size_us: int
-    """A session's gap."""
+    """A session's gap, or the step of cumulating windows."""
     _every_us: int
-    _kind: Literal["fixed", "session", "count"] = "fixed"
+    _kind: Literal["fixed", "cumulating", "session", "count"] = "fixed"
     _timezone: str | None = None
     """Set for windows that follow a calendar. Their `_size_us` is only nominal."""
     _rows: int = 0
     _offset_us: int = 0
     """How long after the multiples of `_every_us`, or after the start of a month, its windows start."""
     _months: int = 0
+    _period_us: int = 0
+    """The size that cumulating windows grow to. Their `_offset_us` is from its multiples."""
 
     def __repr__(self) -> str:
         """Checkpoints know a window by this text."""
         size, every, offset_us = format_duration(self._size_us), format_duration(self._every_us), self._offset_us
+        if self._kind == "cumulating":
+            offset = f', offset="{format_duration(offset_us)}"' if offset_us else ""
+            return f'cumulating("{format_duration(self._period_us)}", every="{every}"{offset})'
         if self._kind != "fixed":
             return f'session("{size}")' if self._kind == "session" else f"count_window({self._rows})"
         if self._months:
@@ -146,6 +151,22 @@ def hopping(size: Duration, *, every: Duration, offset: Duration | None = None) 
     size_us, every_us = whole_milliseconds(size, "size"), whole_milliseconds(every, "every")
     in_weeks = isinstance(every, str) and every.strip().endswith("w") and every_us % _WEEK_US == 0
     return Window(size_us, every_us, _offset_us=(_FIRST_MONDAY_US * in_weeks + _offset_us(offset)) % every_us)
+
+
+def cumulating(size: Duration, *, every: Duration, offset: Duration | None = None) -> Window:
+    """Windows that start where those of `tumbling(size)` do, and end after each `every`: the day so far, each hour.
+
+    >>> cumulating("1d", every="1h")
+    cumulating("1d", every="1h")
+    """
+    if _months_in(size) or _months_in(every):
+        raise mistake('cumulating windows cannot be in months, which differ in length. Use days, as in "30d".')
+    periods, every_us = tumbling(size, offset=offset), whole_milliseconds(every, "every")
+    if periods._size_us % every_us:
+        raise mistake(f"size={size!r} must be a whole multiple of every={every!r} in cumulating windows.")
+    if periods._size_us == every_us:
+        return periods
+    return Window(every_us, every_us, "cumulating", _offset_us=periods._offset_us, _period_us=periods._size_us)
 
 
 def session(gap: Duration) -> Window:

@@ -28,7 +28,7 @@ from streamgpu.expr.api import Expr, coalesce, col, count, lit, struct, when
 from streamgpu.expr.udf.api import udf
 from streamgpu.formats.encoded import EncodedRecords, EncodedSpout
 from streamgpu.operators.python.device_bolt import DeviceBatch, DeviceBolt, DeviceColumn
-from streamgpu.operators.windows import count_window, hopping, session, tumbling
+from streamgpu.operators.windows import count_window, cumulating, hopping, session, tumbling
 from streamgpu.topology import Topology
 
 if TYPE_CHECKING:
@@ -97,6 +97,7 @@ __all__ = [
     "col",
     "count",
     "count_window",
+    "cumulating",
     "hopping",
     "lit",
     "read_state",

@@ -18,6 +18,7 @@ from streamgpu.kernels.kernel import Kernel
 from streamgpu.operators.aggregate import changelog, count_windows, fixed_windows, running, sessions, sliding
 from streamgpu.operators.aggregate.base import AggregatorConfig, bound_spans
 from streamgpu.operators.aggregate.corrected_sessions import CorrectedSessionAggregator, plan_sessions
+from streamgpu.operators.aggregate.cumulating_windows import CumulatingWindowAggregator
 from streamgpu.operators.aggregate.functions import ROWS, AggregateFunction, WholeRows
 from streamgpu.operators.aggregate.layout import EARLIEST, GROUPS, LATEST, OUTPUTS, GroupLayout, mark_of
 from streamgpu.operators.aggregate.partial import PartialAggregator
@@ -87,6 +88,7 @@ class AggregateSpec(StatefulSpec):
         self.definition = trigger, keys, functions, row_count, results
         window = trigger.window
         self._shape = window._kind if window else "running" if trigger.ttl_us is None else "expiring"
+        self._shape = "fixed" if self._shape == "cumulating" else self._shape
         self._is_final = self._shape == "fixed" and not trigger.updating and not trigger.processing
         # Windows that are emitted once need no count of their rows, unless their records would have nothing else.
         counts = not self._is_final or trigger.weighted or not any(function.measures for function in functions)
@@ -150,6 +152,8 @@ class AggregateSpec(StatefulSpec):
             return sessions.SessionAggregator(config, window._size_us, self.needs_time, stream)
         if self._shape == "count":
             return count_windows.CountWindowAggregator(config, window._rows, use.time, stream)
+        if window._kind == "cumulating":
+            return CumulatingWindowAggregator(config, window, stream)
         if trigger.revised:
             return RevisedWindowAggregator(config, window, trigger.emit_us is None, stream)
         if trigger.lateness_us is not None:
@@ -173,8 +177,9 @@ class AggregateSpec(StatefulSpec):
         }.get(self._shape, [])
         own += [plan_sessions] if self._shape == "session" and self._trigger.updating else []
         own += [changelog.mark_differences, changelog.choose_changes] if self._trigger.updating else []
+        moves = bool(own) or (window is not None and window._kind == "cumulating")
         kernels = layout.kernels(
-            on_gpu, adds=True, merges=bool(own) or use.merges, reads=bool(own or layout.member_tables)
+            on_gpu, adds=True, merges=moves or use.merges, reads=moves or bool(layout.member_tables)
         )
         kernels += [find_kernel(layout.layouts[GROUPS])] if own and not self._is_final else []
         return [

@@ -88,7 +88,9 @@ def _over(port: Port, trigger: Trigger, who: str) -> Trigger:
     window = trigger.window
     if trigger.processing:
         problem = 'with time="processing" a retraction could fall in another window than its row. Go by event time'
-    elif window is not None and window._kind != "fixed":
+    elif window is not None and window._kind == "cumulating" and port.time.revised:
+        problem = f"any of its rows may change, so {window} would never close. Use tumbling or hopping windows"
+    elif window is not None and window._kind in ("session", "count"):
         problem = f"a retraction could split or shift the windows of {window}. Use tumbling or hopping windows"
     else:
         return replace(trigger, weighted=True, revised=window is not None and port.time.revised)

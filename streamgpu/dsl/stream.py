@@ -686,6 +686,8 @@ class KeyedStream:
         trigger = Trigger(window, time == "processing", keyed._emit_us or self._emit_us, lateness_us=lateness_us)
         if lateness_us is not None and trigger.processing:
             raise mistake('allowed_lateness= is for event time. With time="processing", no row is ever late.')
+        if window._kind == "cumulating" and trigger != Trigger(window):
+            raise mistake(f"{window} goes by event time, and takes neither emit= nor allowed_lateness=.")
         if lateness_us is not None and window._kind == "count":
             raise mistake(
                 f"allowed_lateness= cannot correct {window}, since a late row would shift every later window of its "
