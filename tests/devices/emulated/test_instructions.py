@@ -288,8 +288,8 @@ def test_float_instructions_at_the_edges():
 
 
 @pytest.mark.parametrize(
-    "text", ["bar.sync 0", "ld.shared.u32 %w4, [%d0]", "add.sat.s32 %w4, %w0, %w1", "mul.f64 %f4, %f0, %f1",
-             "mov.u32 %w4, %laneid", "add.u32 %w4, %w0", "atom.inc.u32 %w4, [%d0], 1", ".shared .b8 tile[8]"],
+    "text", ["bar.sync 1", "ld.acquire.gpu.u32 %w4, [%d0]", "add.sat.s32 %w4, %w0, %w1", "mul.f64 %f4, %f0, %f1",
+             "mov.u32 %w4, %laneid", "add.u32 %w4, %w0", "atom.inc.u32 %w4, [%d0], 1", ".shared .b8 tile[]"],
 )  # fmt: skip
 def test_what_it_does_not_know_is_an_error(text):
     with pytest.raises(EngineError, match=r"does not know line \d+ of the PTX") as raised:
