@@ -16,8 +16,7 @@ from streamgpu.columns.batch import ORDER, TIME, Batch
 from streamgpu.columns.column import Column, Kind, ListColumn, StructColumn, WordColumn, kind_of, word_kind
 from streamgpu.columns.convert import copy_strings, on_device
 from streamgpu.columns.lists import ranges_of
-from streamgpu.columns.scan import prefix_sums, read_total
-from streamgpu.columns.select import kept_rows, take_columns
+from streamgpu.columns.select import take_columns
 from streamgpu.columns.types import decoded
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import Buffer, DeviceStream
@@ -30,6 +29,8 @@ from streamgpu.kernels.lang import Longs, thread_count, thread_index
 from streamgpu.operators.aggregate import decimals, exact_sums, packing, ranks, sketches
 from streamgpu.operators.aggregate.members import GroupMembers
 from streamgpu.operators.aggregate.ranks import Ranking
+from streamgpu.primitives.compact import kept_rows
+from streamgpu.primitives.scan import prefix_sums, read_total
 from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.rows.sorting import SortKey, changes_in, sort_rows
 from streamgpu.state.words import Words, allocated, picked, put

@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import WORD_BYTES, WordColumn
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import INT_MAX, Longs, address_of, atomic_load, atomic_swap_if, thread_count, thread_index
 from streamgpu.operators.aggregate.ranks import RankIndex, Ranking
+from streamgpu.primitives.scan import prefix_sums, read_total
 from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.codegen import find_kernel, partial_kernel
 from streamgpu.state.layout import RecordLayout

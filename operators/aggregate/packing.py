@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, is_set, word_kind
 from streamgpu.columns.convert import view_strings
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
@@ -26,6 +25,7 @@ from streamgpu.kernels.lang import (
     thread_count,
     thread_index,
 )
+from streamgpu.primitives.scan import prefix_sums, read_total
 from streamgpu.state.arithmetic import float_rank
 from streamgpu.state.hashing import float_key
 from streamgpu.state.words import Words, joined, numbered, zeros

@@ -16,7 +16,6 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, is_set, word_kind
-from streamgpu.columns.scan import prefix_sums
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
@@ -31,6 +30,7 @@ from streamgpu.kernels.lang import (
     thread_index,
 )
 from streamgpu.operators.aggregate.members import GroupMembers
+from streamgpu.primitives.scan import prefix_sums
 from streamgpu.state.hashing import float_key
 from streamgpu.state.partition import hash_values
 from streamgpu.state.rows.sorting import SortKey, sort_rows

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import ORDER, TIME
-from streamgpu.columns.select import count_kept, list_kept
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MILLISECOND_US, SECOND_US, format_duration, format_time
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.identity import identity, identity_over
@@ -30,7 +29,8 @@ from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.late import late_schema
 from streamgpu.operators.spec import InputSpec, OperatorContext, PartialSpec, StatefulSpec, Use
 from streamgpu.operators.windows import END, START, Window
-from streamgpu.state.buckets import sort_kernels
+from streamgpu.primitives.compact import list_kept
+from streamgpu.primitives.sort import SORT_KERNELS
 from streamgpu.state.codegen import find_kernel, result_kernel
 from streamgpu.state.panes import Panes
 from streamgpu.state.partition import LEAVING_KERNELS
@@ -173,7 +173,7 @@ class AggregateSpec(StatefulSpec):
             "session": [sessions.link_records, sessions.shorten_links, bound_spans],
             "count": [count_windows.count_off, bound_spans],
             "expiring": [running.find_silences],
-            "fixed": [sliding.list_pairs, flag_between, count_kept, list_kept, pick_words] * overlaps,
+            "fixed": [sliding.list_pairs, flag_between, list_kept, pick_words] * overlaps,
         }.get(self._shape, [])
         own += [plan_sessions] if self._shape == "session" and self._trigger.updating else []
         own += [changelog.mark_differences, changelog.choose_changes] if self._trigger.updating else []
@@ -185,7 +185,7 @@ class AggregateSpec(StatefulSpec):
         return [
             *kernels,
             result_kernel(layout.layouts[GROUPS]),
-            *sort_kernels(on_gpu),
+            *SORT_KERNELS,
             *own,
             *self._program(use).kernels(),
         ]

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
-from streamgpu.columns import convert, scan, select
+from streamgpu.columns import convert, select
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import Kind, word_kind
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
@@ -28,7 +28,9 @@ from streamgpu.operators.buffering.columns import (
 )
 from streamgpu.operators.late import LateRowBuffer
 from streamgpu.operators.spec import InputSpec, StatefulSpec, Use
-from streamgpu.state import buckets, strings, words
+from streamgpu.primitives.compact import list_kept
+from streamgpu.primitives.sort import SORT_KERNELS
+from streamgpu.state import strings, words
 from streamgpu.state.rows import keys, runs, sorting, spans, store
 from streamgpu.state.rows.waiting import WaitingRows, with_keys
 from streamgpu.state.slots import rehash_slots
@@ -43,8 +45,8 @@ Tables = Mapping[str, TableSpec]
 
 def common_kernels(buffered: Iterable[BufferedColumns], on_gpu: bool) -> list[Kernel]:
     kernels = [words.pick_words, words.put_words, words.flag_between, store.pack_rows, store.unpack_rows]
-    kernels += [keys.probe_slots, keys.settle_slots, rehash_slots, sorting.rank_rows, *buckets.sort_kernels(on_gpu)]
-    kernels += [select.count_kept, select.list_kept, select.gather, scan.scan_tiles, spans.expand_spans]
+    kernels += [keys.probe_slots, keys.settle_slots, rehash_slots, sorting.rank_rows, *SORT_KERNELS]
+    kernels += [list_kept, select.gather, spans.expand_spans]
     if any(word_kind(type) is Kind.STRING for each in buffered for type in each.schema.types):
         kernels += [strings.list_cells, strings.copy_loans]
         kernels += [convert.view_strings, convert.measure_strings, convert.pack_strings]

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from streamgpu.columns.batch import ORDER, TIME, WEIGHT, Batch
 from streamgpu.columns.column import WORD_BYTES, ArrowColumn, is_set
-from streamgpu.columns.select import kept_rows
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.resolve import Typed
@@ -33,6 +32,7 @@ from streamgpu.operators.buffering.base import SLACK_ROWS, BufferingOperator, Se
 from streamgpu.operators.buffering.columns import BufferedColumns, listed, stable_names, with_words
 from streamgpu.operators.changes.base import ACTION, INSERTS, RETRACTS, ChangeApplier, ChangelogSpec
 from streamgpu.operators.spec import InputSpec, OperatorContext, Use
+from streamgpu.primitives.compact import kept_rows
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.sorting import segments_of
 from streamgpu.state.rows.store import RowStore

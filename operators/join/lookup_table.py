@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.select import kept_rows
 from streamgpu.devices.base import DeviceStream
 from streamgpu.operators.buffering.base import SLACK_ROWS
 from streamgpu.operators.buffering.columns import BufferedColumns
+from streamgpu.primitives.compact import kept_rows
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.lists import KeyLists
 from streamgpu.state.rows.sorting import SortKey, segments_of

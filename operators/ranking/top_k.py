@@ -10,7 +10,6 @@ import pyarrow as pa
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import ARRIVAL, TIME, WEIGHT, Batch
 from streamgpu.columns.column import Column
-from streamgpu.columns.select import kept_rows
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.resolve import Typed
@@ -32,6 +31,7 @@ from streamgpu.operators.buffering.columns import (
 from streamgpu.operators.buffering.windowing import FIRST, LAST
 from streamgpu.operators.spec import OperatorContext, Use
 from streamgpu.operators.windows import Window
+from streamgpu.primitives.compact import kept_rows
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.lists import KeyLists, find_lists, set_lists
 from streamgpu.state.rows.runs import SortedRun, SortedRuns

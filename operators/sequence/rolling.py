@@ -13,7 +13,6 @@ import pyarrow as pa
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import ARRIVAL, TIME, Batch
 from streamgpu.columns.column import Column, Kind, WideColumn, WordColumn, is_wide, kind_of
-from streamgpu.columns.select import kept_rows
 from streamgpu.columns.sizes import ceiling_bytes
 from streamgpu.core.errors import DataError
 from streamgpu.core.time import AFTER_ALL_US, format_duration
@@ -36,6 +35,7 @@ from streamgpu.operators.buffering.columns import (
     with_words,
 )
 from streamgpu.operators.spec import OperatorContext, Use
+from streamgpu.primitives.compact import kept_rows
 from streamgpu.state.rows import moving
 from streamgpu.state.rows.keys import KeyIndex, by_position
 from streamgpu.state.rows.sorting import segments_of

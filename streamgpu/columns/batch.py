@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from streamgpu.columns import convert
 from streamgpu.columns.column import ArrowColumn, Column, ListColumn, StructColumn, WideColumn, WordColumn
-from streamgpu.columns.select import kept_rows, slice_column, take_columns
+from streamgpu.columns.select import slice_column, take_columns
 from streamgpu.devices.base import Buffer, DeviceStream
+from streamgpu.primitives.compact import kept_rows
 
 HIDDEN = "\0"
 """Starts the name of a column that the engine carries and users never see."""

@@ -23,12 +23,12 @@ from streamgpu.columns.column import (
     word_kind,
 )
 from streamgpu.columns.lists import flatten
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.columns.types import fields_of, underlying
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, copy_bytes, thread_count, thread_index
+from streamgpu.primitives.scan import prefix_sums, read_total
 
 
 @kernel

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from streamgpu.columns.column import WORD_BYTES, Column, ListColumn, is_set
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.columns.select import slice_column, take_columns
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, atomic_max, thread_count, thread_index
+from streamgpu.primitives.scan import prefix_sums, read_total
 
 
 @kernel

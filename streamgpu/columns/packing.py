@@ -26,7 +26,6 @@ from streamgpu.columns.column import (
     word_kind,
 )
 from streamgpu.columns.lists import ranges_of
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.columns.types import element_type, fields_of
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
@@ -45,6 +44,7 @@ from streamgpu.kernels.lang import (
     thread_count,
     thread_index,
 )
+from streamgpu.primitives.scan import prefix_sums, read_total
 
 NAN_BITS = 0x7FF8000000000000
 _INFINITY_BITS = 0x7FF0000000000000

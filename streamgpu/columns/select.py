@@ -16,32 +16,9 @@ from streamgpu.columns.column import (
     is_set,
     word_kind,
 )
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, thread_count, thread_index
-
-_GPU_TILE = 32
-
-
-@kernel
-def count_kept(rows: int, tile: int, keep: Bytes, counts: Longs) -> None:
-    for first in range(thread_index() * tile, rows, thread_count() * tile):
-        count = 0
-        for row in range(first, min(first + tile, rows)):
-            count += keep[row]
-        counts[first // tile] = count
-
-
-@kernel
-def list_kept(rows: int, tile: int, keep: Bytes, starts: Longs, indices: Longs) -> None:
-    for first in range(thread_index() * tile, rows, thread_count() * tile):
-        at, end, row = starts[first // tile], starts[first // tile + 1], first
-        # Every row is written and only a kept one moves on, since a branch on `keep` would be mispredicted.
-        while at < end:
-            indices[at] = row
-            at += keep[row]
-            row += 1
 
 
 @kernel
@@ -68,21 +45,6 @@ def gather_or_null(
         out_valid[at] = there
         for word in range(words):
             out[words * at + word] = values[words * indices[at] + word] if there else 0
-
-
-def kept_rows(keep: Buffer, rows: int, stream: DeviceStream) -> tuple[Buffer, int]:
-    """Return the int64 indices of the rows whose byte is 1, and their count. Waits for the stream."""
-    if rows == 0:
-        return stream.allocate(0), 0
-    tile = _GPU_TILE if stream.device.is_gpu else rows
-    tiles = -(-rows // tile)
-    counts = stream.allocate(tiles * WORD_BYTES)
-    stream.launch(count_kept, tiles, rows, tile, keep, counts)
-    starts = prefix_sums(counts, tiles, stream)
-    count = read_total(starts, tiles, stream)
-    indices = stream.allocate(count * WORD_BYTES)
-    stream.launch(list_kept, tiles if count else 0, rows, tile, keep, starts, indices)
-    return indices, count
 
 
 def take_columns(columns: Mapping[str, Column], indices: Buffer, count: int, stream: DeviceStream) -> dict[str, Column]:

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from streamgpu.columns.batch import Batch, Path
 from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, flag_at, is_set, word_kind
-from streamgpu.columns.select import count_kept, gather, kept_rows, list_kept
+from streamgpu.columns.select import gather
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, multiply_high, thread_count, thread_index
-from streamgpu.state.buckets import group_rows, last_cursors, sort_kernels
+from streamgpu.primitives.compact import kept_rows, list_kept
+from streamgpu.primitives.partition import group_rows, partition_kernels
 from streamgpu.state.hashing import GOLDEN, NULL_WORD, float_key, hash_bytes, mix
 from streamgpu.state.words import Words
 
@@ -62,9 +63,9 @@ class KeyPartitioner:
         self._key_groups = key_groups
 
     def kernels(self, on_gpu: bool = False) -> list[Kernel]:
-        """A GPU needs two small kernels more, which are otherwise compiled when they are first launched."""
+        """A GPU needs a small kernel more, which is otherwise compiled when it is first launched."""
         hashers = dict.fromkeys(hash_strings if kind is Kind.STRING else hash_numbers for kind in self._kinds)
-        return [*hashers, choose_tasks, gather, *sort_kernels(on_gpu), *([last_cursors] if on_gpu else [])]
+        return [*hashers, choose_tasks, gather, *partition_kernels(on_gpu)]
 
     def split(self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream) -> list[Batch | None]:
         """Return each task's kept rows in their order, or None if it has none. Waits for the stream."""
@@ -133,7 +134,7 @@ def flag_leaving(rows: int, key_groups: int, leaving: Bytes, hashes: Longs, flag
         flags[row] = leaving[multiply_high(hashes[row], key_groups)]
 
 
-LEAVING_KERNELS = *HASH_KERNELS, flag_leaving, count_kept, list_kept
+LEAVING_KERNELS = *HASH_KERNELS, flag_leaving, list_kept
 """The kernels that `leaving_rows` launches."""
 
 

@@ -17,8 +17,9 @@ from streamgpu.core.errors import EngineError
 from streamgpu.devices.base import Argument, Buffer, DeviceStream
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
+from streamgpu.primitives.scan import scan_words
+from streamgpu.primitives.sort import sort_items
 from streamgpu.state import records, strings
-from streamgpu.state.buckets import scan_kernels, sort_items
 from streamgpu.state.codegen import find_kernel, insert_kernels
 from streamgpu.state.layout import OutputColumn, RecordLayout
 from streamgpu.state.panes import Panes
@@ -109,7 +110,7 @@ class AccumulatorTable:
         kernels = [*insert_kernels(layout, merging, on_gpu), records.move_records, records.find_records]
         kernels += [rehash_slots, pick_words, put_words]
         if layout.string_cells:
-            kernels += [strings.copy_loans, strings.list_cells, *scan_kernels(on_gpu)]
+            kernels += [strings.copy_loans, strings.list_cells, scan_words]
             kernels += [convert.measure_strings, convert.pack_strings, convert.view_strings]
         return kernels
 

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import WORD_BYTES, WordColumn
-from streamgpu.columns.select import kept_rows
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
@@ -21,6 +20,7 @@ from streamgpu.kernels.lang import (
     thread_count,
     thread_index,
 )
+from streamgpu.primitives.compact import kept_rows
 
 NO_ROW = -1
 """In place of a row's number or a key's id."""

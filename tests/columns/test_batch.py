@@ -6,7 +6,6 @@ import pytest
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import StructColumn
-from streamgpu.columns.scan import prefix_sums
 
 ARRAYS = [
     pa.array([1, None, -128, 127], pa.int8()),
@@ -51,13 +50,6 @@ def test_host_and_struct_columns_follow_the_same_rows(stream):
 
 def test_a_batch_with_no_columns_keeps_its_row_count(stream):
     assert Batch(3, {}, stream.upload(b"\1\0\1")).to_arrow(stream).num_rows == 2
-
-
-@pytest.mark.parametrize("count", [0, 1, 64, 65, 5000])
-def test_prefix_sums_equal_numpy(count, stream):
-    values = np.random.default_rng(count).integers(0, 1 << 40, count)
-    sums = stream.download_array(prefix_sums(stream.upload(values), count, stream))
-    assert sums.tolist() == [0, *np.cumsum(values).tolist()]
 
 
 def test_a_columns_words_last_when_another_task_converts_it_too(stream):

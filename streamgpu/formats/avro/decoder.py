@@ -17,7 +17,6 @@ from streamgpu.columns.column import (
     WordColumn,
     is_wide,
 )
-from streamgpu.columns.scan import prefix_sums, read_total, scan_tiles, sum_tiles
 from streamgpu.devices.base import Argument, Buffer, DeviceStream
 from streamgpu.formats.avro.read import decode_avro
 from streamgpu.formats.avro.resolution import Reader, check_shares_field
@@ -31,6 +30,7 @@ from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, Values,
 from streamgpu.formats.rejects import Rejects
 from streamgpu.formats.unscaled import from_unscaled
 from streamgpu.kernels.kernel import Kernel
+from streamgpu.primitives.scan import prefix_sums, read_total, scan_words
 
 
 class AvroDecoder(MessageDecoder):
@@ -58,7 +58,7 @@ class AvroDecoder(MessageDecoder):
         self._skip_empty = skip_empty
 
     def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
-        return [decode_avro, *([scan_tiles, *[sum_tiles] * on_gpu] if self._table.levels else [])]
+        return [decode_avro, *([scan_words] if self._table.levels else [])]
 
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
         messages = messages.without_empty() if self._skip_empty else messages

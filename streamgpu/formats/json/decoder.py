@@ -22,7 +22,6 @@ from streamgpu.columns.column import (
     WordColumn,
     is_wide,
 )
-from streamgpu.columns.scan import scan_tiles, sum_tiles
 from streamgpu.core.errors import DataError
 from streamgpu.core.location import mistake
 from streamgpu.devices.base import Buffer, DeviceStream
@@ -47,6 +46,7 @@ from streamgpu.formats.json.table import (
 )
 from streamgpu.formats.json.tokens import MAX_LENGTH, MAX_START, NEWLINE, RETURN
 from streamgpu.kernels.kernel import Kernel
+from streamgpu.primitives.scan import scan_words
 
 PADDING = 128
 """How many bytes must follow the input in its buffer, since kernels read many at a time."""
@@ -133,7 +133,7 @@ class JsonDecoder:
         """Those that ordinary input launches on the stream. The rest are compiled if they are ever needed."""
         usual = [decode_json, find_lines, *(_USUAL_PASSES[action] for action in sorted(self._table.passes))]
         usual += [split_json_lists] if self._table.lists else []
-        return [*usual, mark_newlines, sum_tiles, scan_tiles] if on_gpu else usual
+        return [*usual, mark_newlines, scan_words] if on_gpu else usual
 
     def decode_lines(self, data: pa.Buffer, size: int, stream: DeviceStream, room: int | None = None) -> JsonRows:
         """Return a row for each record of `data[:size]`. If it ends with no newline, one is written in the padding."""

@@ -1,7 +1,6 @@
 """Finds the lines of a chunk, on the device."""
 
 from streamgpu.columns.column import WORD_BYTES
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.formats.json.lists import equal_bytes
 from streamgpu.formats.json.tokens import NEWLINE
@@ -19,6 +18,7 @@ from streamgpu.kernels.lang import (
     thread_index,
     trailing_zeros,
 )
+from streamgpu.primitives.scan import prefix_sums, read_total
 
 _BLOCK = 64
 _SHORT_LINE = 32

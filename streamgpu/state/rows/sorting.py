@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from streamgpu.columns.column import Kind, WordColumn, is_set, word_kind
-from streamgpu.columns.select import kept_rows
 from streamgpu.columns.types import decoded
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
@@ -27,8 +26,9 @@ from streamgpu.kernels.lang import (
     thread_count,
     thread_index,
 )
+from streamgpu.primitives.compact import kept_rows
+from streamgpu.primitives.sort import sort_items
 from streamgpu.state.arithmetic import float_rank
-from streamgpu.state.buckets import sort_items
 from streamgpu.state.hashing import GOLDEN, float_key
 from streamgpu.state.words import Words, allocated, numbered, picked
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Longs, address_of, longs_at, thread_count, thread_index
+from streamgpu.primitives.scan import prefix_sums, read_total
 from streamgpu.state.words import NO_ROW, Words, allocated
 
 _GPU_TILE = 16

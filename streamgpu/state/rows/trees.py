@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import WORD_BYTES, Kind, word_kind
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.columns.types import decoded
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN, Longs, address_of, inline, longs_at, thread_count, thread_index
+from streamgpu.primitives.scan import prefix_sums, read_total
 from streamgpu.state.arithmetic import float_rank
 from streamgpu.state.hashing import float_key, mix
 from streamgpu.state.rows.keys import KeyIndex
