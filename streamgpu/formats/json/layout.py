@@ -1,21 +1,18 @@
-"""The CPU's two short cuts. The first uses that most records differ from their neighbours in their values alone.
+"""The CPU's short cut for records that differ from their neighbours in their values alone, as most do.
 
 The model is a record that the complete parser has accepted. Its layout is the texts between its values: keys, braces
 and spaces. A record that has the same texts, with any well-formed values between them, is well-formed too and means
 the same. A tile of records is taken through the layout together, a value at a time. Within one record each step must
 wait for the last, but in a tile the steps of different records overlap, and what the model says is read only once.
 
-A tile's `places` are four arrays of `TILE` words: an order of its rows; then by row, the record's start, its end, and
-a cursor. Its `tokens` have a word for each node of each row.
-
-The second short cut is for records that share no layout: keys in any order, and any of them missing. It takes a tile
-of objects one member at a time. What the next key or value is cannot be predicted there, so the usual cases (plain
-keys, integers, plain strings, a space at most) are told apart by arithmetic, not by branches.
+A tile's `places` are arrays with a word for each row: an order of the rows; by row, the record's start and its end;
+and by place in that order, a cursor. Its `tokens` have a word for each node of each row. A
+cursor may run on into the next record, but then it cannot stop at its own record's end, and so the row fails.
 """
 
 from streamgpu.formats.json.lists import likely_array_end
-from streamgpu.formats.json.parse import clear_tokens, find_field, has_fields, parse_value
-from streamgpu.formats.json.scan import next_byte, not_plain, scan_scalar, scan_string, skip_plain
+from streamgpu.formats.json.parse import has_fields, parse_value
+from streamgpu.formats.json.scan import next_byte, scan_scalar, scan_string
 from streamgpu.formats.json.table import (
     FIRST_COLUMN,
     FORM,
@@ -30,17 +27,15 @@ from streamgpu.formats.json.tokens import (
     ARRAY,
     CLOSE_OBJECT,
     COLON,
-    COMMA,
     DOT,
+    ESCAPED,
     INTEGER,
-    MINUS,
     NINE,
     NUMBER,
     OBJECT,
     OPEN_ARRAY,
     OPEN_OBJECT,
     QUOTE,
-    SPACE,
     STRING,
     TAG_MASK,
     TRUNCATED,
@@ -48,20 +43,42 @@ from streamgpu.formats.json.tokens import (
     make_token,
     span,
 )
-from streamgpu.formats.json.vectors import WIDTH, bytes_between, bytes_differing
-from streamgpu.kernels.lang import Bytes, Longs, address_of, inline, load8, longs_at, outline, trailing_zeros
+from streamgpu.formats.json.vectors import (
+    BLOCK,
+    WIDTH,
+    block_not_plain,
+    bytes_between,
+    bytes_differing,
+    fetch_ahead,
+    match_text_then_digits,
+    match_text_then_plain,
+)
+from streamgpu.kernels.lang import (
+    INT_MIN,
+    Bytes,
+    Longs,
+    address_of,
+    bytes_at,
+    inline,
+    longs_at,
+    outline,
+    trailing_zeros,
+)
 
 TILE = 256
-ORDER, STARTS, ENDS, CURSORS, PLACE_WORDS = range(0, 5 * TILE, TILE)
+ARRAY_WORDS = TILE + 8  # So that the same row of two arrays is never 4 KB apart, which would stall its loads.
+ORDER, STARTS, ENDS, CURSORS = range(0, 4 * ARRAY_WORDS, ARRAY_WORDS)
 
 # What a step expects after its text, if not a tag. _END is the end of the record.
-_NOTHING, _END = -1, -2
+_NOTHING, _END, _LONG_STRING = -1, -2, OBJECT + 1
+_SHORT_STRING = BLOCK - 8
+"""If the model's string and its text are longer than this, others may well need a second block."""
+_SPARE_DIGITS = 3
 
 _Step = tuple[int, int, int, int, int]
 """Where the model has the text; its length, `WIDTH` at most; the byte after the value; its node; its room to nest."""
-
-
-_KEY_END = QUOTE | COLON << 8
+_Tile = tuple[Longs, int, int, int]
+"""Its tokens; how many each row has; a place that no record goes beyond; about how far on the next tile is."""
 
 
 @inline
@@ -87,83 +104,114 @@ def _scan_any(data: Bytes, at: int, end: int, room: int, node: int, table: Longs
 
 
 @inline
-def _quick_end(data: Bytes, at: int, end: int, expected: int, follower: int) -> int:
-    """The end of the value, if it is a plain string as expected, or a short number before `follower`. Otherwise -1."""
-    if expected == STRING:
-        stop = skip_plain(data, at + 1, end)
-        return stop + 1 if data[at] == QUOTE and data[stop] == QUOTE else -1
-    if expected != INTEGER and expected != NUMBER:
-        return -1
-    first = at + (data[at] == MINUS)
-    others = ~bytes_between(data, first, ZERO, NINE)
-    run = trailing_zeros(others)
-    if run == 0 or (data[first] == ZERO and run > 1):
-        return -1
-    if expected == NUMBER:
-        point, run = run, trailing_zeros(others & others - 1)
-        if data[first + point] != DOT or run == point + 1:
-            return -1
-    return first + run if data[first + run] == follower else -1
-
-
-@inline
-def _step(
-    data: Bytes, step: _Step, expected: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int
-) -> int:
-    text, length, follower, node, room = step
-    nodes, compared = table[NODE_COUNT], (1 << length) - 1
+def _pass_usual(data: Bytes, step: _Step, expected: int, tile: _Tile, places: Longs, first: int, live: int) -> int:
+    """These are the decoder's hottest loops, so each check leaves at once, for `_take_step` to look closer."""
+    text, length, follower, node, _ = step
+    tokens, nodes, limit, ahead = tile
+    is_string = (expected == STRING) | (expected == _LONG_STRING)
+    # Tokens are linear in their places, so most of one is the same for every row.
+    token = make_token(length, length, STRING if is_string else expected) - make_token(0, length, 0)
+    column, next_tile = longs_at(address_of(tokens) + 8 * node), bytes_at(address_of(data) + ahead)
     while first < live:
-        row = places[ORDER + first]
-        at, end = places[CURSORS + row], places[ENDS + row]
-        start, stop, tag = at + length, -1, expected
-        if start <= end and bytes_differing(data, at, text) & compared == 0:
-            if expected < 0:
-                stop = start if expected == _NOTHING or start == end else -1
-            else:
-                stop = _quick_end(data, start, end, expected, follower)
-                if stop < 0:
-                    stop, tag = _scan_any(data, start, end, room, node, table)
-                    stop = stop if tag <= OBJECT else -1
-        if stop >= 0:
-            places[CURSORS + row] = stop
-            if node != NO_NODE:
-                tokens[row * nodes + node] = make_token(start, stop, tag)
-            first += 1
+        at = places[CURSORS + first]
+        fetch_ahead(next_tile, at)
+        if expected < 0:
+            run = length
+            if bytes_differing(data, at, text) & (1 << length) - 1 != 0:
+                break
+            if expected == _END and at + run != places[ENDS + places[ORDER + first]]:
+                break
+        elif is_string:
+            run = match_text_then_plain(data, at, text, length + 1)
+            if expected == _LONG_STRING:
+                run += trailing_zeros(block_not_plain(data, at + BLOCK) | INT_MIN) & -(run >> 6)
+            if run <= length or data[at + run] != QUOTE:
+                break
+            run += 1
         else:
-            live -= 1
-            places[ORDER + first], places[ORDER + live] = places[ORDER + live], row
-    return live
+            run = match_text_then_digits(data, at, text, length)
+            if run <= length:
+                if run < length or data[at + run] != ZERO:
+                    break
+                run += 1
+            if expected == NUMBER:
+                decimals = trailing_zeros(~bytes_between(data, at + run + 1, ZERO, NINE))
+                if data[at + run] != DOT or decimals == 0:
+                    break
+                run += 1 + decimals
+            if data[at + run] != follower:
+                break
+        if at + run > limit:
+            break
+        places[CURSORS + first] = at + run
+        if expected >= 0 and node != NO_NODE:
+            column[places[ORDER + first] * nodes] = token + (at << 32) + make_token(0, run, 0)
+        first += 1
+    return first
+
+
+@outline
+def _pass_usual_rows(data: Bytes, step: _Step, expected: int, tile: _Tile, places: Longs, first: int, live: int) -> int:
+    """Take rows past a text and a usual value, and return the first that has not. Each kind gets its own loop."""
+    if expected == INTEGER:
+        return _pass_usual(data, step, INTEGER, tile, places, first, live)
+    if expected == STRING:
+        return _pass_usual(data, step, STRING, tile, places, first, live)
+    if expected == _LONG_STRING:
+        return _pass_usual(data, step, _LONG_STRING, tile, places, first, live)
+    if expected == NUMBER:
+        return _pass_usual(data, step, NUMBER, tile, places, first, live)
+    if expected == _END:
+        return _pass_usual(data, step, _END, tile, places, first, live)
+    return _pass_usual(data, step, _NOTHING, tile, places, first, live)
 
 
 @outline
 def _take_step(
-    data: Bytes, step: _Step, expected: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int
+    data: Bytes, step: _Step, expected: int, tile: _Tile, table: Longs, places: Longs, first: int, live: int
 ) -> int:
     """Take the rows from `first` to `live` in the order past a text, and the value after it.
 
-    Those that fail move behind the rest. Return the new `live`. The common cases get loops of their own.
+    Those that fail move behind the rest. Return the new `live`.
     """
-    if expected == INTEGER:
-        return _step(data, step, INTEGER, table, places, tokens, first, live)
-    if expected == STRING:
-        return _step(data, step, STRING, table, places, tokens, first, live)
-    if expected == NUMBER:
-        return _step(data, step, NUMBER, table, places, tokens, first, live)
-    if expected == _END:
-        return _step(data, step, _END, table, places, tokens, first, live)
-    return _step(data, step, expected, table, places, tokens, first, live)
+    text, length, _, node, room = step
+    tokens, nodes, _, _ = tile
+    has_loop = (expected < 0) | (INTEGER <= expected <= STRING) | (expected == _LONG_STRING)
+    while first < live:
+        if has_loop:
+            first = _pass_usual_rows(data, step, expected, tile, places, first, live)
+            if first == live:
+                break
+        row, at = places[ORDER + first], places[CURSORS + first]
+        start, stop, end, tag = at + length, at, places[ENDS + row], TRUNCATED
+        if expected >= 0 and start <= end and bytes_differing(data, at, text) & (1 << length) - 1 == 0:
+            stop, tag = _scan_any(data, start, end, room, node, table)
+        if tag > OBJECT:
+            live -= 1
+            places[ORDER + first], places[ORDER + live] = places[ORDER + live], row
+            places[CURSORS + first] = places[CURSORS + live]
+            continue
+        places[CURSORS + first] = stop
+        if node != NO_NODE:
+            tokens[row * nodes + node] = make_token(start, stop, tag)
+        first += 1
+    return live
 
 
 @outline
-def follow_layout(data: Bytes, model: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int) -> int:
+def follow_layout(
+    data: Bytes, model: int, limit: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int
+) -> int:
     """Of the rows from `first` to `live` in the order, fill the tokens of those that are laid out as the row `model`.
 
-    They move to the front. Return where they end. The others are for the complete parser to judge.
+    They move to the front. Return where they end. The others are for the complete parser to judge. No record of the
+    tile goes beyond `limit`.
     """
     nodes, index = table[NODE_COUNT], first
     while index < live:
-        places[CURSORS + places[ORDER + index]] = places[STARTS + places[ORDER + index]]
+        places[CURSORS + index] = places[STARTS + places[ORDER + index]]
         index += 1
+    tile = tokens, nodes, limit, limit - places[STARTS]
     at, end, room = places[STARTS + model], places[ENDS + model], table[ROOM]
     text = at
     while text < end and first < live:
@@ -180,10 +228,15 @@ def follow_layout(data: Bytes, model: int, table: Longs, places: Longs, tokens: 
             if byte == OPEN_OBJECT and (node == NO_NODE or has_fields(table, node)):
                 continue
             stop, expected = _scan_any(data, at, end, room, NO_NODE, table)
-        while at - text > WIDTH:
-            live = _take_step(data, (text, WIDTH, 0, NO_NODE, 0), _NOTHING, table, places, tokens, first, live)
-            text += WIDTH
-        live = _take_step(data, (text, at - text, data[stop], node, room), expected, table, places, tokens, first, live)
+        # A number must be in one vector with its text, though it may be a little longer than the model's.
+        most = max(WIDTH - _SPARE_DIGITS - (stop - at), 0) if INTEGER <= expected <= NUMBER else WIDTH
+        while at - text > most:
+            length = min(at - text, WIDTH)
+            live = _take_step(data, (text, length, 0, NO_NODE, 0), _NOTHING, tile, table, places, first, live)
+            text += length
+        if STRING <= expected <= ESCAPED:
+            expected = STRING if stop - text <= _SHORT_STRING else _LONG_STRING
+        live = _take_step(data, (text, at - text, data[stop], node, room), expected, tile, table, places, first, live)
         text = at = stop
 
     # Structs and missing fields have no step, and are as in the model.
@@ -195,62 +248,3 @@ def follow_layout(data: Bytes, model: int, table: Longs, places: Longs, tokens: 
             index += 1
         node += 1
     return live
-
-
-@inline
-def _take_member(data: Bytes, at: int, end: int, table: Longs, found: Longs) -> int:
-    """`at` follows a brace or a comma. Return where the value ends, or `end` if the member is not a usual one.
-
-    The root's token is overwritten, by values that are no node's.
-    """
-    key = at + 1 + (data[at] == SPACE)
-    at = key + trailing_zeros(not_plain(data, key) | 1 << WIDTH)
-    start = at + 2 + (data[at + 2] == SPACE)
-    if start >= end or data[key - 1] != QUOTE or load8(data, at) & 0xFFFF != _KEY_END:
-        return end
-    node = find_field(table, 0, data, key, at)
-
-    lead = data[start]
-    quoted, negative = int(lead == QUOTE), int(lead == MINUS)
-    in_string = not_plain(data, start) & ~1 | not_plain(data, start + WIDTH) << WIDTH
-    in_number = ~(bytes_between(data, start, ZERO, NINE) | negative)
-    last = start + trailing_zeros(in_string & -quoted | in_number & quoted - 1)
-    digits = last - start - negative
-    # Each of these is 0 for a good value of its kind.
-    bad_string, bad_number = data[last] ^ QUOTE, (digits == 0) + (data[start + negative] == ZERO) * (digits - 1)
-    stop = last + quoted
-    if bad_string & -quoted | bad_number & quoted - 1 == 0 and (data[stop] == COMMA or stop + 1 == end):
-        found[node] = make_token(start, stop, INTEGER + (STRING - INTEGER) * quoted)
-        return stop
-    stop, cause = parse_value(data, start, end, table[ROOM] - 1, node - (node == 0), table, found)
-    return stop if cause == 0 else end
-
-
-@outline
-def follow_members(data: Bytes, table: Longs, places: Longs, tokens: Longs, first: int, live: int) -> int:
-    """Of the rows from `first` to `live` in the order, fill the tokens of those that are usual objects.
-
-    They move to the front. Return where they end. The others are for the complete parser to judge.
-    """
-    nodes, before = table[NODE_COUNT], OPEN_OBJECT
-    while first < live:
-        index = first
-        while index < live:
-            row = places[ORDER + index]
-            found, end = longs_at(address_of(tokens) + 8 * nodes * row), places[ENDS + row]
-            at = places[(STARTS if before == OPEN_OBJECT else CURSORS) + row]
-            if before == OPEN_OBJECT:
-                clear_tokens(found, nodes)
-            at = _take_member(data, at + 1, end, table, found) if data[at] == before else end
-            if at >= end:
-                live -= 1
-                places[ORDER + index], places[ORDER + live] = places[ORDER + live], row
-                continue
-            places[CURSORS + row] = at
-            if at + 1 == end and data[at] == CLOSE_OBJECT:
-                found[0] = OBJECT
-                places[ORDER + index], places[ORDER + first] = places[ORDER + first], row
-                first += 1
-            index += 1
-        before = COMMA
-    return first

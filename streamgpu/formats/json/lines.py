@@ -4,7 +4,7 @@ from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.formats.json.lists import equal_bytes
 from streamgpu.formats.json.tokens import NEWLINE
-from streamgpu.formats.json.vectors import WIDTH, bytes_between
+from streamgpu.formats.json.vectors import block_between
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
     ON_GPU,
@@ -37,10 +37,7 @@ def mark_newlines(words: int, data: Longs, marks: Bytes) -> None:
 @inline
 def _newlines(data: Bytes, at: int, stop: int) -> int:
     """A bit for each newline in the block at `at` that is before `stop`."""
-    if ON_GPU:
-        bits = longs_at(address_of(data))[at >> 6]
-    else:
-        bits = bytes_between(data, at, NEWLINE, NEWLINE) | bytes_between(data, at + WIDTH, NEWLINE, NEWLINE) << WIDTH
+    bits = longs_at(address_of(data))[at >> 6] if ON_GPU else block_between(data, at, NEWLINE, NEWLINE)
     return bits if at + _BLOCK <= stop else bits & (1 << stop - at) - 1
 
 

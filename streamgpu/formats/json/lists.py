@@ -17,7 +17,7 @@ from streamgpu.formats.json.tokens import (
     SPACE,
     span,
 )
-from streamgpu.formats.json.vectors import WIDTH, bytes_between
+from streamgpu.formats.json.vectors import BLOCK, block_between
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
     ON_GPU,
@@ -54,7 +54,7 @@ def equal_bytes(word: int, byte: int) -> int:
 
 @inline
 def _block() -> int:
-    return 8 if ON_GPU else 2 * WIDTH
+    return 8 if ON_GPU else BLOCK
 
 
 @inline
@@ -62,7 +62,7 @@ def _marks(data: Bytes, at: int, byte: int) -> int:
     """A bit for each `byte` in the block at `at`."""
     if ON_GPU:
         return equal_bytes(load8(data, at), byte)
-    return bytes_between(data, at, byte, byte) | bytes_between(data, at + WIDTH, byte, byte) << WIDTH
+    return block_between(data, at, byte, byte)
 
 
 @inline

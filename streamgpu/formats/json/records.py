@@ -1,7 +1,8 @@
 """The decoder's main kernel: it checks each record, and fills the columns.
 
-Integers, short decimals, booleans and plain strings are finished here. Any other value leaves its token in its word and
-its action in its byte of validity, for a pass of `passes`: so a job compiles only what its input needs.
+Integers, short decimals, booleans and plain strings are finished here, and on the CPU short floats too. Any other value
+leaves its token in its word and its action in its byte of validity, for a pass of `passes`: so a job compiles only what
+its input needs.
 
 - `values`: a node's column starts at word PLACE * `stride`. `valid`: its bytes start at node * `stride`.
 - `control`: the count of bad rows; of empty rows; a flag for each later pass that has work, at its action; and from
@@ -11,7 +12,8 @@ its action in its byte of validity, for a pass of `passes`: so a job compiles on
 """
 
 from streamgpu.expr.rows.spellings import TIMESTAMP, plain_ticks
-from streamgpu.formats.json.layout import ENDS, ORDER, PLACE_WORDS, STARTS, TILE, follow_layout, follow_members
+from streamgpu.formats.json.layout import ENDS, ORDER, STARTS, TILE, follow_layout
+from streamgpu.formats.json.members import PLACE_WORDS, follow_members
 from streamgpu.formats.json.parse import clear_tokens, has_fields, parse_value
 from streamgpu.formats.json.scan import ONES, next_byte, scan_string
 from streamgpu.formats.json.table import (
@@ -29,6 +31,7 @@ from streamgpu.formats.json.table import (
     PLACE,
     READ_ESCAPED,
     READ_EXACT,
+    READ_FLOAT,
     READ_SPELLING,
     ROOM,
     SET_BOOLEAN,
@@ -40,6 +43,7 @@ from streamgpu.formats.json.table import (
     SET_VIEW,
     UNIT,
 )
+from streamgpu.formats.json.tile_values import store_decimals, store_floats, store_integers, store_views
 from streamgpu.formats.json.tokens import (
     CAUSE_BITS,
     COLON,
@@ -47,10 +51,12 @@ from streamgpu.formats.json.tokens import (
     MINUS,
     MISSING,
     NOT_OBJECT,
+    NUMBER,
     OBJECT,
     OUT_OF_RANGE,
     QUOTE,
     RETURN,
+    STRING,
     TAG_MASK,
     TOO_LARGE,
     TRAILING,
@@ -89,7 +95,10 @@ _WORTHWHILE = 8
 """A model is poor if it serves fewer than one in so many of the rows that are tried against it."""
 _POOR_MODELS = 2
 """After so many, no more layouts are tried on a tile."""
+_UNLIKE_TILES = 16
+"""After a tile whose records hardly share a layout, only one tile in so many starts by looking for one."""
 _EMPTY = -1
+_FLOAT64_BITS = 53
 _BYTE_ORDER_MARK = 0xBFBBEF
 
 
@@ -140,28 +149,6 @@ def reject(row: int, fault: int, keep: Bytes, control: Longs, faults: Longs) -> 
 
 
 @outline
-def _store_integers(
-    data: Bytes, tokens: Longs, nodes: int, least: int, most: int, words: Longs, states: Bytes, row: int, stop_row: int
-) -> int:
-    """Store a run of integers from `least`, which is not negative, to `most`, and return the row that ends it.
-
-    This is the commonest work of all, and a loop of its own keeps it in registers.
-    """
-    index = 0
-    while row < stop_row:
-        start, stop = span(tokens[index])
-        if tokens[index] & TAG_MASK != INTEGER or stop - start > 16 or data[start] == MINUS:
-            break
-        value = read_digits(data, start, stop)
-        if below(most - least, value - least):
-            break
-        words[row], states[row] = value, SET_VALID
-        row += 1
-        index += nodes
-    return row
-
-
-@outline
 def _store_column(
     data: Bytes,
     node: int,
@@ -175,6 +162,7 @@ def _store_column(
     keep: Bytes,
     control: Longs,
     faults: Longs,
+    work: Longs,
 ) -> None:
     """Store one node's values for a tile of rows."""
     entry, nodes = HEADER_WORDS + node * NODE_WORDS, table[NODE_COUNT]
@@ -184,16 +172,29 @@ def _store_column(
     integer = INTEGER if actions >> 4 * INTEGER & 15 == SET_INTEGER else -1
     least, most, wide, index, seen = 0, table[entry + MOST], table[entry + IS_WIDE], node, 0
     spelt = table[entry + PASSES] >> READ_SPELLING & 1
-    if integer == INTEGER:
-        if spelt and table[entry + FORM] == TIMESTAMP:
-            # Times near the first need no closer look, unless it does.
-            start, stop = span(tokens[node])
-            plain = tokens[node] & TAG_MASK == INTEGER and stop - start <= SAFE_DIGITS
-            least, most = plain_ticks(read_digits(data, start, stop) if plain else -1, table[entry + UNIT])
-        column, first = longs_at(address_of(tokens) + 8 * node), row
-        row = _store_integers(data, column, nodes, least, most, words, states, row, stop_row)
-        index, seen = index + (row - first) * nodes, row - first
+    if integer == INTEGER and spelt and table[entry + FORM] == TIMESTAMP:
+        # Times near the first need no closer look, unless it does.
+        start, stop = span(tokens[node])
+        plain = tokens[node] & TAG_MASK == INTEGER and stop - start <= SAFE_DIGITS
+        least, most = plain_ticks(read_digits(data, start, stop) if plain else -1, table[entry + UNIT])
+    filled = 0
+    if not ON_GPU:
+        column, count = longs_at(address_of(tokens) + 8 * node), stop_row - row
+        out, flags = longs_at(address_of(words) + 8 * (row << wide)), bytes_at(address_of(states) + row)
+        if integer == INTEGER:
+            limits = least, most, table[entry + MOST_NEGATIVE]
+            filled = store_integers(data, column, nodes, count, work, out, flags, limits)
+        elif actions >> 4 * STRING & 15 == SET_VIEW:
+            filled = store_views(data, column, nodes, count, out, flags)
+        elif actions >> 4 * NUMBER & 15 == READ_FLOAT and table[entry + UNIT] == _FLOAT64_BITS:
+            filled = store_floats(data, column, nodes, count, work, out, flags)
+        elif actions >> 4 * NUMBER & 15 == SET_DECIMAL and not wide:
+            filled = store_decimals(data, column, nodes, count, work, out, flags, table[entry + UNIT], most)
+        row, seen = stop_row if filled == count else row, filled
     while row < stop_row:
+        if filled != 0 and states[row] == SET_VALID:
+            row, index = row + 1, index + nodes
+            continue
         token = tokens[index]
         start, stop = span(token)
         state, cause = SET_VALID, 0
@@ -278,6 +279,20 @@ def _bounds(data: Bytes, row: int, starts: Longs, lengths: Longs, max_bytes: int
     return start, end if end - start <= max_bytes else -1
 
 
+@outline
+def _place_tile(
+    data: Bytes, first: int, count: int, starts: Longs, lengths: Longs, max_bytes: int, places: Longs, keep: Bytes
+) -> int:
+    """Note the bounds of a tile's records, and return the last place where one starts or ends."""
+    limit = 0
+    for row in range(count):
+        places[STARTS + row], places[ENDS + row] = _bounds(data, first + row, starts, lengths, max_bytes)
+    for row in range(count):
+        places[ORDER + row], keep[first + row] = row, 1
+        limit = max(limit, max(places[STARTS + row], places[ENDS + row]))
+    return limit
+
+
 @kernel
 def decode_json(
     data: Bytes,
@@ -297,17 +312,15 @@ def decode_json(
     """`lengths` is None for lines, each of which ends just before the next one starts. `work` has `work_words`."""
     nodes, tile = table[NODE_COUNT], 1 if ON_GPU else TILE
     of_structs = (table[FIRST_COLUMN] != 0) | has_fields(table, 0) & (table[IS_MAP] == 0)
-    first = thread_index() * tile
+    first, unlike_tiles = thread_index() * tile, 0
     while first < rows:
         count = min(tile, rows - first)
         tokens = longs_at(address_of(work) + 8 * (nodes * first if ON_GPU else PLACE_WORDS))
+        done, chances, limit = 0, _POOR_MODELS * of_structs, 0
         if not ON_GPU:
-            row = 0
-            while row < count:
-                work[ORDER + row], keep[first + row] = row, 1
-                work[STARTS + row], work[ENDS + row] = _bounds(data, first + row, starts, lengths, max_bytes)
-                row += 1
-        done, chances = 0, _POOR_MODELS * of_structs
+            limit = _place_tile(data, first, count, starts, lengths, max_bytes, work, keep)
+            if unlike_tiles % _UNLIKE_TILES != 0:
+                done, unlike_tiles = follow_members(data, limit, table, work, tokens, 0, count), unlike_tiles + 1
         while done < count:
             row = 0 if ON_GPU else work[ORDER + done]
             done += 1
@@ -323,13 +336,15 @@ def decode_json(
                     reject(first + row, fault, keep, control, faults)
             elif not ON_GPU:  # noqa: SIM102 (only a test of ON_GPU alone is settled at compile time)
                 if chances > 0 and found[0] & TAG_MASK == OBJECT:
-                    before, done = done, follow_layout(data, row, table, work, tokens, done, count)
+                    before, done = done, follow_layout(data, row, limit, table, work, tokens, done, count)
                     chances -= (done - before) * _WORTHWHILE <= count - before
                     if chances == 0:
-                        done = follow_members(data, table, work, tokens, done, count)
+                        unlike_tiles += (done * _WORTHWHILE < count) & (unlike_tiles % _UNLIKE_TILES == 0)
+                        done = follow_members(data, limit, table, work, tokens, done, count)
         node = table[FIRST_COLUMN]
         while node < nodes:
-            _store_column(data, node, table, tokens, first, first + count, stride, values, valid, keep, control, faults)
+            stop = first + count
+            _store_column(data, node, table, tokens, first, stop, stride, values, valid, keep, control, faults, work)
             node += 1
         first += thread_count() * tile
 

@@ -36,7 +36,7 @@ from streamgpu.formats.json.tokens import (
     TRUNCATED,
     ZERO,
 )
-from streamgpu.formats.json.vectors import WIDTH, bytes_between
+from streamgpu.formats.json.vectors import BLOCK, WIDTH, block_not_plain, bytes_between
 from streamgpu.kernels.lang import ON_GPU, Bytes, below, inline, load8, outline, signed, trailing_zeros
 
 ONES = 0x0101010101010101
@@ -73,13 +73,6 @@ def skip_digits(data: Bytes, at: int, end: int) -> int:
 
 
 @inline
-def not_plain(data: Bytes, at: int) -> int:
-    """On the CPU: a bit for each quote, backslash, control character and byte beyond ASCII."""
-    ends = bytes_between(data, at, QUOTE, QUOTE) | bytes_between(data, at, BACKSLASH, BACKSLASH)
-    return ends | bytes_between(data, at, LAST_ASCII + 1, SPACE - 1)
-
-
-@inline
 def skip_plain(data: Bytes, at: int, end: int) -> int:
     """Pass over ASCII that a string holds as it is. The result may be beyond `end`."""
     while at < end:
@@ -92,10 +85,10 @@ def skip_plain(data: Bytes, at: int, end: int) -> int:
                 return at + (trailing_zeros(others) >> 3)
             at += 8
         else:
-            others = not_plain(data, at)
+            others = block_not_plain(data, at)
             if others != 0:
                 return at + trailing_zeros(others)
-            at += WIDTH
+            at += BLOCK
     return at
 
 
