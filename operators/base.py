@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import Batch
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.state.store.tables import TableSpec
 
 
@@ -53,6 +54,11 @@ class Operator(ABC):
     def advance(self, watermark_us: int) -> Iterable[Batch]:
         """Emit what the watermark completes, before it is passed on. `AFTER_ALL_US` ends the stream."""
         return ()
+
+    @property
+    def due_us(self) -> int:
+        """The least watermark for which `advance` has anything to do. Its task may sleep through earlier ones."""
+        return AFTER_ALL_US if type(self).advance is Operator.advance else BEFORE_ALL_US
 
     def flush(self) -> Iterable[Batch]:
         """Emit what is buffered but is not state, ahead of a barrier."""

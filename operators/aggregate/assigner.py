@@ -40,3 +40,17 @@ class PaneAssigner:
         if self.days is None:
             return self.panes.pane_at(closing_time(watermark_us) - self.offset_us)
         return 2 * self.first_open_window(watermark_us)
+
+    def window_end_us(self, window: int) -> int:
+        """Return the least watermark that closes a window."""
+        if self.days is None:
+            return min(window * self.panes.every_us + self.panes.size_us + self.offset_us, AFTER_ALL_US)
+        if not self.first_open_window(BEFORE_ALL_US) < window < self.first_open_window(AFTER_ALL_US):
+            return BEFORE_ALL_US  # It is in no calendar.
+        return int(self.days.starts_us(np.array([window + 1]))[0])
+
+    def pane_end_us(self, pane: int) -> int:
+        """Return the least watermark that closes a pane."""
+        if self.days is None:
+            return min(self.panes.end_us(pane) + self.offset_us, AFTER_ALL_US)
+        return self.window_end_us(pane // 2)

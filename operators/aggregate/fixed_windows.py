@@ -68,6 +68,12 @@ class FixedWindowAggregator(Aggregator):
     def state_bytes(self) -> int:
         return sum(each.held_bytes for each in {self._totals, self._windows, self._sliding} if each)
 
+    @property
+    def due_us(self) -> int:
+        if not self._is_final or self._may_be_due:
+            return BEFORE_ALL_US
+        return self._assigner.window_end_us(self._first_open)
+
     def reads(self, input: int) -> Iterable[str]:
         return () if self.independent_rows else self.tables
 

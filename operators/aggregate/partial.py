@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from streamgpu.columns.batch import ARRIVAL, LATENESS, SERIAL, Batch
+from streamgpu.core.time import AFTER_ALL_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 from streamgpu.operators import late
@@ -39,6 +40,10 @@ class PartialAggregator(Operator):
     @property
     def state_bytes(self) -> int:
         return self._state.held_bytes
+
+    @property
+    def due_us(self) -> int:
+        return AFTER_ALL_US if self._state.groups.is_empty else self._assigner.pane_end_us(self._first_open)
 
     def process(self, batch: Batch) -> Iterable[Batch]:
         """Late rows go on as they are, to be judged behind the shuffle."""

@@ -35,6 +35,8 @@ class Steppable(ABC):
     busy_seconds = cpu_seconds = longest_step_seconds = 0.0
     step_began: float | None = None
     """By the monotonic clock, while it is in a step."""
+    step_began_cpu: float | None = None
+    """By its thread's CPU clock, if its host has threads."""
 
     @property
     def state_bytes(self) -> int:
@@ -80,6 +82,12 @@ class TaskHost(Protocol):
 
     def wake(self, member: Steppable) -> None:
         """Harmless before `add`, and after the member's end."""
+
+    def wake_soon(self, member: Steppable, lingers: bool) -> None:
+        """Wake a member for a little work, once the caller's step is over.
+
+        If it `lingers` it may wait for more to come: a small part of the latency target, and only while others work.
+        """
 
     def stream(self, device_name: str) -> DeviceStream: ...
 

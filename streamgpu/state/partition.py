@@ -67,23 +67,22 @@ class KeyPartitioner:
         hashers = dict.fromkeys(hash_strings if kind is Kind.STRING else hash_numbers for kind in self._kinds)
         return [*hashers, choose_tasks, gather, *partition_kernels(on_gpu)]
 
-    def split(self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream) -> list[Batch | None]:
-        """Return each task's kept rows in their order, or None if it has none. Waits for the stream."""
-        if batch.rows == 0:
-            return [None] * tasks
-        if tasks == 1:
+    def group(self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream) -> tuple[Batch, list[int]]:
+        """Return the kept rows by task and then in order, and where each task's rows end. Waits for the stream."""
+        if batch.rows == 0 or tasks == 1:
             kept = batch.compact(stream)
-            return [kept if kept.rows else None]
+            return kept, [kept.rows] * tasks
         if self._owners is not None and stream not in self._uploaded:
             self._uploaded[stream] = stream.upload(np.array(self._owners, np.int64))
         chosen = self._tasks(batch, keys, batch.rows, tasks, self._uploaded.get(stream), None, stream)
         order, ends = group_rows(chosen, batch.rows, tasks + 1, stream)
         ends.pop()  # The last bucket has the dropped rows.
-        if ends[-1] == 0:
-            return [None] * tasks
-        # One gather and then views, so that the launches do not multiply with the tasks.
-        taken = batch.take(order, ends[-1], stream)
-        return [taken.slice(start, end - start) if end > start else None for start, end in pairwise([0, *ends])]
+        return batch.take(order, ends[-1], stream), ends
+
+    def split(self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream) -> list[Batch | None]:
+        """Return a view of each task's kept rows, or None if it has none. Waits for the stream."""
+        grouped, ends = self.group(batch, keys, tasks, stream)
+        return [grouped.slice(start, end - start) if end > start else None for start, end in pairwise([0, *ends])]
 
     def choices(
         self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream

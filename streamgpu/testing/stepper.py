@@ -61,6 +61,9 @@ class _SteppedHost:
     def wake(self, member: Steppable) -> None:
         self._run.wake(member)
 
+    def wake_soon(self, member: Steppable, lingers: bool) -> None:
+        self._run.wake(member)  # Members are stepped in any order, so it may linger as it is.
+
     def stream(self, device_name: str) -> DeviceStream:
         return get_device(device_name).stream()
 

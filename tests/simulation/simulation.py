@@ -14,6 +14,7 @@ from streamgpu.checkpoints.storage import MemoryStorage
 from streamgpu.formats.base import DecodingSpout
 from streamgpu.runtime import memory
 from streamgpu.runtime.control.rescaling import checked_request
+from streamgpu.runtime.exchange.channel import Watermark
 from streamgpu.runtime.source.spout_task import SpoutTask
 from streamgpu.runtime.stage_traits import why_fixed
 from streamgpu.runtime.tasks import input_task
@@ -308,11 +309,13 @@ class Simulation(Harness):
         """Nobody is ready. A later timer might cover up a lost wake-up, so look for one now."""
         run = self._run
         for task in self._receivers:
-            assert not any(channel.messages for channel in task.input_gate._channels), (
+            waiting = (message for channel in task.input_gate._channels for message in channel.messages)
+            assert all(isinstance(each, Watermark) and each.time_us < task._due_us() for each in waiting), (
                 f"{task.name} sleeps on a message"
             )
         for task in self._readers:
             assert not any(task.source.reorder_buffer.queues), f"{task.name} sleeps on a chunk"
+            assert not task.source.reorder_buffer.is_held_by(task._local_index), f"{task.name} sleeps on a watermark"
             if task._local_index == 0 and not task.source.exhausted:
                 assert run.due_at[task] < math.inf, f"{task.name} will never poll again"
         job_master = run.job_master

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pytest
 
 from streamgpu.checkpoints.store import CheckpointStore
-from streamgpu.runtime.exchange.channel import Data, InputGate
+from streamgpu.runtime.exchange.channel import InputGate, Room
 from streamgpu.runtime.tasks.migration import MigrationPlan
 from streamgpu.runtime.tasks.sink_task import SinkTask
 from tests.harness import bag
@@ -164,7 +164,7 @@ def test_it_catches_rows_that_overtake_a_barrier_being_aligned(plant):
 
     def unaligned(self):
         for channel in self._channels:
-            if channel.at_barrier and channel.messages and isinstance(channel.messages[0], Data):
+            if channel.at_barrier and channel.messages and isinstance(channel.messages[0], tuple):
                 return channel.messages.popleft(), channel
         return aligned(self)
 
@@ -207,6 +207,5 @@ def test_it_catches_state_that_is_left_behind_in_a_move(plant):
 
 
 def test_it_catches_a_sender_that_is_not_woken_when_there_is_room(plant):
-    connect = InputGate.connect
-    plant(InputGate, "connect", lambda self, input, wake_senders: connect(self, input, []))
+    plant(Room, "wake_senders", lambda self: None)
     assert_caught("joined", "sleeps on|will never")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -21,14 +22,15 @@ from streamgpu.operators.spec import OperatorContext
 from streamgpu.planner.logical import Write
 from streamgpu.planner.plan import Exchange
 from streamgpu.runtime.assignment import SAME_NODE, SAME_WORKER, StageAssignment
-from streamgpu.runtime.exchange.channel import Barrier, Data, OutputChannel, Watermark
+from streamgpu.runtime.exchange.channel import Barrier, Data, OutputChannel, TaskRanges, Watermark
+from streamgpu.runtime.exchange.outlet import Outlet
 from streamgpu.runtime.metrics.counters import TaskCounters
 from streamgpu.state.partition import KeyPartitioner
 
-Parts = Iterable[tuple[int, pa.RecordBatch | Batch]]
-"""The parts of a batch, each with the task that gets it."""
-PendingOutput = list[tuple[OutputChannel, Data]]
-"""Batches for ordered exchanges, each with its channel, that wait for their turn to be sent."""
+Parts = Iterable[tuple[pa.RecordBatch | Batch, TaskRanges]]
+"""Batches, each with the ranges of it that tasks get."""
+PendingOutput = list[tuple[Outlet, Data, TaskRanges]]
+"""Batches for ordered exchanges that wait for their turn to be sent."""
 
 _SAMPLE_EVERY = 8
 _SAMPLE_ROWS = 1 << 12
@@ -48,13 +50,19 @@ def choose_lighter(rows: int, first: Longs, second: Longs, loads: Longs, chosen:
 
 @dataclass(frozen=True)
 class Route:
-    """The channels from one task to the receivers of an exchange, for one epoch."""
+    """The way from one task to the receivers of an exchange, for one epoch."""
 
     stage_assignment: StageAssignment
-    channels: Sequence[OutputChannel]
+    outlet: Outlet
+    sender: int
+    """The task's number among the outlet's senders."""
     distances: Sequence[int]
     resident: Sequence[bool]
     """Whether each receiver can take columns where they lie: it is built in, and on the same worker and device."""
+
+    @property
+    def channels(self) -> Sequence[OutputChannel]:
+        return self.outlet.channels
 
 
 def carries(exchange: Exchange, signal: Watermark | Barrier) -> bool:
@@ -91,6 +99,8 @@ class Partitioner:
             or (self._grouping.kind not in ("fields", "global") and len(route.channels) > 1)
             or (context.stream.device.is_gpu and not any(route.resident))
         )
+        self._stays = not self._on_host and all(route.resident)
+        self._leaves_node = max(route.distances) > SAME_NODE
         self._blame = Blame(f"the custom grouping into {exchange.to.head}")
 
     def push(self, batch: Batch) -> Iterator[None]:
@@ -100,66 +110,81 @@ class Partitioner:
         """
         if (columns := self._exchange.columns) is not None:
             batch = batch.select(name for name in columns if name in batch.columns)
-        stays = not self._on_host and all(self._route.resident)
-        for piece in [batch] if stays else bounded(batch, self._stream):
+        for piece in [batch] if self._stays else bounded(batch, self._stream):
             self._send(self.partition(piece))
             yield
 
     def _send(self, parts: Parts) -> None:
         route, sent = self._route, self._sent
-        for task, part in parts:
-            data = Data.of(part, self._counters.read_at)
-            sent["rows"] += data.rows
-            sent["bytes"] += data.nbytes
-            sent["bytes_between_nodes"] += data.nbytes if route.distances[task] > SAME_NODE else 0
+        for batch, ranges in parts:
+            data = Data.of(batch, self._counters.read_at)
+            rows, row_bytes = sum([count for _, _, count in ranges]), data.nbytes / data.rows
+            far = sum(n for task, _, n in ranges if route.distances[task] > SAME_NODE) if self._leaves_node else 0
+            sent["rows"] += rows
+            sent["bytes"] += round(rows * row_bytes)
+            sent["bytes_between_nodes"] += round(far * row_bytes)
             if self._exchange.ordered:
-                self._pending.append((route.channels[task], data))
+                self._pending.append((route.outlet, data, ranges))
             else:
-                route.channels[task].put(data)
+                route.outlet.put(route.sender, (data, ranges))
 
     def signal(self, message: Watermark | Barrier) -> Iterator[None]:
         if not self._exchange.ordered and carries(self._exchange, message):
             if isinstance(message, Watermark) and not message.read_at:
                 message = Watermark(message.time_us, message.latest_us, self._counters.read_at)
-            for channel in self._route.channels:
-                channel.put(message)
+            self._route.outlet.put(self._route.sender, message)
         yield from ()
 
     def partition(self, batch: Batch) -> Parts:
-        resident = self._route.resident
+        resident, stream = self._route.resident, self._stream
         if self._on_host:
-            host = batch.to_arrow(self._stream)
+            host = batch.to_arrow(stream)
             return self._partition_arrow(host) if host.num_rows else ()
-        parts = self._by_key(batch, self._stream) if self._grouping.keys and len(resident) > 1 else [(0, batch)]
-        converted = [(task, part if resident[task] else part.to_arrow(self._stream)) for task, part in parts]
-        self._stream.wait()  # Another stream is about to read these buffers.
-        return [(task, part) for task, part in converted if isinstance(part, Batch) or part.num_rows]
+        parts: Parts
+        if self._grouping.keys and len(resident) > 1:
+            parts = self._by_key(batch, stream)
+        else:
+            parts = [(batch, [(0, 0, batch.rows)])] if batch.rows else []
+        if not self._stays:
+            parts = [each for part in parts for each in self._convert_for_others(*part)]
+        stream.wait()  # Another stream is about to read these buffers.
+        return parts
+
+    def _convert_for_others(self, batch: Batch, ranges: TaskRanges) -> Parts:
+        """Give each task that cannot take the columns where they lie its own Arrow batch."""
+        resident = self._route.resident
+        if staying := [each for each in ranges if resident[each[0]]]:
+            yield batch, staying
+        for task, first, rows in ranges:
+            if not resident[task] and (host := batch.slice(first, rows).to_arrow(self._stream)).num_rows:
+                yield _whole(host, task)
 
     def _partition_arrow(self, batch: pa.RecordBatch) -> Parts:
         kind = self._grouping.kind
         if kind == "direct":
-            return [(batch[RECEIVER][0].as_py(), batch.drop_columns(RECEIVER))]
+            return [_whole(batch.drop_columns(RECEIVER), batch[RECEIVER][0].as_py())]
         if kind == "custom":
             return _by_task(batch, self._choose_custom(batch))
         if kind == "global" or len(self._route.channels) == 1:
-            return [(0, batch)]
+            return [_whole(batch, 0)]
         if kind == "all":
-            return [(task, batch) for task in range(self._tasks)]
+            return [(batch, [(task, 0, batch.num_rows) for task in range(self._tasks)])]
         if kind == "fields":
-            return [(task, part.to_arrow(HOST)) for task, part in self._by_key(Batch.from_arrow(batch), HOST)]
+            return [(rows.to_arrow(HOST), ranges) for rows, ranges in self._by_key(Batch.from_arrow(batch), HOST)]
         if kind == "partial_key":
             return _by_task(batch, self._lighter_of_two(batch))
         if self._route.stage_assignment.keeps_order:
-            return [((self._counters.partition_rank if self._exchange.ordered else self._sender) % self._tasks, batch)]
+            rank = self._counters.partition_rank if self._exchange.ordered else self._sender
+            return [_whole(batch, rank % self._tasks)]
         local = self._within(SAME_WORKER) if kind == "local_or_shuffle" else []
         return self._evenly(batch, self._lightly_loaded(local or self._near_enough()))
 
-    def _by_key(self, batch: Batch, stream: DeviceStream) -> list[tuple[int, Batch]]:
+    def _by_key(self, batch: Batch, stream: DeviceStream) -> list[tuple[Batch, TaskRanges]]:
         self._batches += 1
         if self._batches % _SAMPLE_EVERY == 1 and batch.rows:
             self._sample(batch, stream)
-        parts = self._keys.split(batch, self._grouping.keys, len(self._route.channels), stream)
-        return [(task, part) for task, part in enumerate(parts) if part is not None]
+        grouped, ends = self._keys.group(batch, self._grouping.keys, len(self._route.channels), stream)
+        return [(grouped, _ranges(ends))] if grouped.rows else []
 
     def _sample(self, batch: Batch, stream: DeviceStream) -> None:
         """Count rows by key group, so that the autoscaler can tell a hot key group from the others."""
@@ -189,18 +214,19 @@ class Partitioner:
     def _lightly_loaded(self, tasks: list[int]) -> list[int]:
         """Leave out the tasks whose queues are much longer than the shortest."""
         loads = [self._route.channels[task].nbytes / self._route.channels[task].limit_bytes for task in tasks]
-        return [task for task, load in zip(tasks, loads, strict=True) if load <= min(loads) + 0.5]
+        most = min(loads) + 0.5
+        return [task for task, load in zip(tasks, loads, strict=True) if load <= most]
 
     def _evenly(self, batch: pa.RecordBatch, tasks: Sequence[int]) -> Parts:
-        """Cut slices, which copy nothing. The odd rows go round, so no task gets more than one row ahead of another."""
+        """Cut ranges, which copy nothing. The odd rows go round, so no task gets more than one row ahead of another."""
         share, odd = divmod(batch.num_rows, len(tasks))
-        parts, start = [], 0
+        ranges, start = [], 0
         for turn in range(len(tasks) if share else odd):
             rows = share + (turn < odd)
-            parts.append((tasks[(self._next + turn) % len(tasks)], batch.slice(start, rows)))
+            ranges.append((tasks[(self._next + turn) % len(tasks)], start, rows))
             start += rows
         self._next += odd
-        return parts
+        return [(batch, ranges)]
 
     def _lighter_of_two(self, batch: pa.RecordBatch) -> NDArray[np.int64]:
         choices = self._keys.choices(Batch.from_arrow(batch), self._grouping.keys, self._tasks, HOST)
@@ -224,5 +250,12 @@ class Partitioner:
 def _by_task(batch: pa.RecordBatch, tasks: NDArray[np.int64]) -> Parts:
     order, counts = np.argsort(tasks, kind="stable"), np.bincount(tasks)
     sorted_batch = Batch.from_arrow(batch).take(pa.py_buffer(order), len(order), HOST).to_arrow(HOST)
-    starts = np.cumsum(counts) - counts
-    return [(int(task), sorted_batch.slice(starts[task], counts[task])) for task in np.flatnonzero(counts)]
+    return [(sorted_batch, _ranges(np.cumsum(counts).tolist()))]
+
+
+def _ranges(ends: Sequence[int]) -> TaskRanges:
+    return [(task, start, end - start) for task, (start, end) in enumerate(pairwise([0, *ends])) if end > start]
+
+
+def _whole(batch: pa.RecordBatch, task: int) -> tuple[pa.RecordBatch, TaskRanges]:
+    return batch, [(task, 0, batch.num_rows)]

@@ -1,13 +1,25 @@
 """Makes one epoch's channels on one worker. Every epoch has new channels, so a watermark may start lower in it."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from streamgpu.core.time import AFTER_ALL_US
+from streamgpu.planner.logical import Read
 from streamgpu.planner.plan import Exchange, Plan, Stage
 from streamgpu.runtime.assignment import Assignment, Subtask
-from streamgpu.runtime.exchange.channel import Channel, ChannelId, Credit, InputGate, RemoteChannel, SendRemote, Wake
+from streamgpu.runtime.exchange.channel import Channel, ChannelId, Credit, InputGate, RemoteChannel, Room, SendRemote
+from streamgpu.runtime.exchange.outlet import Outlet
 from streamgpu.runtime.exchange.partitioner import Route
+
+
+class Wakeable(Protocol):
+    """A task, as its channels see it."""
+
+    def wake(self) -> None: ...
+
+    def wake_soon(self, lingers: bool) -> None: ...
 
 
 @dataclass
@@ -23,14 +35,18 @@ class Wiring:
     """The ends of one epoch's channels that are on one worker."""
 
     def __init__(
-        self, plan: Plan, assignment: Assignment, worker: str, wakers: Mapping[int, Wake], send: SendRemote
+        self, plan: Plan, assignment: Assignment, worker: str, tasks: Mapping[int, Wakeable], send: SendRemote
     ) -> None:
-        """`wakers` has a function that wakes each subtask on this worker."""
+        """`tasks` are those on this worker, by subtask."""
         self._assignment = assignment
         self._worker = worker
-        self._wakers = wakers
+        self._tasks = tasks
         self._send = send
-        self.tasks = {subtask: TaskChannels(assignment, InputGate(wake)) for subtask, wake in wakers.items()}
+        self._lock = lock = threading.Lock()
+        """One for all the channels, so that a sender takes it once for a batch, and not once for each receiver."""
+        self.tasks = {
+            id: TaskChannels(assignment, InputGate(task.wake, task.wake_soon, lock)) for id, task in tasks.items()
+        }
         self.incoming: dict[ChannelId, Channel] = {}
         """The channels from other workers."""
         self.outgoing: dict[ChannelId, RemoteChannel] = {}
@@ -40,38 +56,39 @@ class Wiring:
 
     def _connect(self, number: int, stage: Stage, exchange: Exchange) -> None:
         assignment, to = self._assignment, self._assignment.stages[exchange.to.name]
-        # A spout's tasks on one worker share an ordered exchange's channels, since they put their output in one order.
-        senders: dict[int | str, list[Subtask]] = {}
-        for subtask in assignment.stages[stage.name].subtasks:
-            senders.setdefault(subtask.slot.worker if exchange.ordered else subtask.id, []).append(subtask)
-        for key, subtasks in senders.items():
+        every, is_spout = assignment.stages[stage.name], isinstance(stage.head.step, Read)
+        fragmented = len(to.subtasks) > 1 or (len(every.subtasks) > 1 and not exchange.ordered)
+        for worker in every.workers:
+            here = [each for each in every.subtasks if each.slot.worker == worker == self._worker]
+            room = Room([self._tasks[each.id].wake for each in here])
             ends = [
-                self._channel((assignment.epoch, number, key, each.id), exchange, subtasks, each)
+                self._channel((assignment.epoch, number, worker, each.id), exchange, each, room, fragmented)
                 for each in to.subtasks
             ]
-            if subtasks[0].slot.worker != self._worker:
+            if not here:
                 continue
-            channels = [end for end in ends if end is not None]
-            distances = [assignment.distance(self._worker, each.slot.worker) for each in to.subtasks]
-            for subtask in subtasks:
+            # A spout's `ReorderBuffer` is a sender too. On an ordered exchange it is the only one.
+            channels, senders = [end for end in ends if end is not None], len(here) * (not exchange.ordered) + is_spout
+            outlet = Outlet(channels, room, senders, self._lock, leads=is_spout)
+            distances = [assignment.distance(worker, each.slot.worker) for each in to.subtasks]
+            for sender, subtask in enumerate(here):
                 resident = [each.slot == subtask.slot and not exchange.to.takes_arrow for each in to.subtasks]
-                self.tasks[subtask.id].routes[exchange] = Route(to, channels, distances, resident)
+                self.tasks[subtask.id].routes[exchange] = Route(to, outlet, sender, distances, resident)
 
     def _channel(
-        self, id: ChannelId, exchange: Exchange, senders: Sequence[Subtask], to: Subtask
+        self, id: ChannelId, exchange: Exchange, to: Subtask, room: Room, fragmented: bool
     ) -> Channel | RemoteChannel | None:
         """Make the ends of a channel that are on this worker. Return the sending end, if that is here."""
-        source = senders[0].slot.worker
-        wakers = [self._wakers[subtask.id] for subtask in senders] if source == self._worker else []
+        source = id[2]
         if to.slot.worker == self._worker:
-            channel = self.tasks[to.id].input_gate.connect(exchange.input, wakers)
+            channel = self.tasks[to.id].input_gate.connect(exchange.input, room, fragmented)
             if exchange.is_timeless:
                 channel.watermark_us = AFTER_ALL_US
-            if wakers:
+            if source == self._worker:
                 return channel
             channel.credit = lambda nbytes, limit_bytes: self._send(source, Credit(id, nbytes, limit_bytes))
             self.incoming[id] = channel
-        elif wakers:
-            self.outgoing[id] = RemoteChannel(id, to.slot.worker, self._send, wakers)
+        elif source == self._worker:
+            self.outgoing[id] = RemoteChannel(id, to.slot.worker, self._send, room, self._lock)
             return self.outgoing[id]
         return None

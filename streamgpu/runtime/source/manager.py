@@ -64,9 +64,9 @@ class SourceManager:
                 reader.prepare(None, receivers)
                 continue
             routes = wiring.tasks[tasks[0].subtask.id].routes
-            ordered = {exchange: route.channels for exchange, route in routes.items() if exchange.ordered}
+            outlets = {exchange: route.outlet for exchange, route in routes.items()}
             devices, wakers = list(dict.fromkeys(task.device for task in tasks)), [task.wake for task in tasks]
-            reader.prepare(SourceEpoch(assignment, senders, devices, wakers, ordered), receivers)
+            reader.prepare(SourceEpoch(assignment, senders, devices, wakers, outlets), receivers)
             if before is None:
                 restored = self._context.restored
                 state = restore.spout_state(self._plan, stage.head, restored) if restored else None

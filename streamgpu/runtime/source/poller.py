@@ -89,6 +89,11 @@ class PartitionPoller:
         return self._bounded and not (self._partitions.unopened or self._live)
 
     @property
+    def has_due(self) -> bool:
+        """Whether another poll may find a chunk at once."""
+        return bool(self._due or self._arrived or self._partitions.unopened)
+
+    @property
     def next_poll_at(self) -> float:
         return min(self._discover_at, self._recheck_at, self._resting[0][0] if self._resting else math.inf)
 

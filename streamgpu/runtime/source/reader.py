@@ -17,7 +17,8 @@ from streamgpu.planner.graph import Graph, Port
 from streamgpu.planner.logical import Read
 from streamgpu.planner.plan import Exchange, Stage
 from streamgpu.runtime.assignment import Assignment
-from streamgpu.runtime.exchange.channel import Barrier, OutputChannel, Wake, Watermark
+from streamgpu.runtime.exchange.channel import Barrier, Wake, Watermark
+from streamgpu.runtime.exchange.outlet import Outlet
 from streamgpu.runtime.messages import BoundaryReport, InjectBarrier, PositionTransfer, SourceExhausted, SourceProgress
 from streamgpu.runtime.metrics.counters import SlowestPartition, SourceStatus, Stopwatch
 from streamgpu.runtime.source.boundaries import BoundaryAlignment
@@ -50,7 +51,7 @@ class SourceEpoch:
     devices: Sequence[str]
     wakers: Sequence[Wake]
     """One for each task."""
-    ordered: Mapping[Exchange, Sequence[OutputChannel]]
+    outlets: Mapping[Exchange, Outlet]
 
 
 def merged(states: Sequence[SpoutState]) -> SpoutState:
@@ -113,6 +114,10 @@ class SourceReader:
         self._peers: dict[str, SourceProgress | None] = {}
         """The latest progress of the same spout on each other worker."""
         self._tasks_past_barrier = self._chunks = 0
+        self._idle: set[int] = set()
+        """The tasks whose last poll found nothing."""
+        self._watched_until = AGAIN
+        """When the first task will poll again unless it is woken. It watches the clock for all."""
         self._epoch_is_ending = self._reported_exhausted = self._has_unread_input = self._has_polled = False
         self._total_bytes: int | None = None
         self.epoch: SourceEpoch | None = None
@@ -233,36 +238,54 @@ class SourceReader:
             self._wake_all(self.epoch)
             return True
 
-    def poll(self) -> tuple[int, str, Chunk | pa.RecordBatch] | float:
-        """Return a chunk's number in the sequence, its partition and the chunk, or else the time to ask again."""
+    def poll(self, task: int) -> tuple[int, str, Chunk | pa.RecordBatch] | float:
+        """Return a chunk's number in the sequence, its partition and the chunk, or else the time to ask again.
+
+        A task that gets a chunk wakes one more task if there is more to read. So a trickle occupies one task.
+        """
         with self._lock:
-            self._release_barrier()
-            while self._signals and not self._epoch_is_ending:
-                self._put_signal(self._signals.popleft())
-            if self._epoch_is_ending:
+            polled, wakers = self._poll(), self.epoch.wakers if self.epoch else ()
+            if task == 0:
+                self._watched_until = polled if isinstance(polled, float) else AGAIN
+            if not isinstance(polled, float):
+                self._idle.discard(task)
+                if self._idle and self._poller.has_due:
+                    self._idle.remove(helper := min(self._idle))
+                    wakers[helper]()
+                return polled
+            self._idle.add(task)
+            if task and polled < self._watched_until:
+                wakers[0]()
+            return WHEN_WOKEN if task else polled
+
+    def _poll(self) -> tuple[int, str, Chunk | pa.RecordBatch] | float:
+        self._release_barrier()
+        while self._signals and not self._epoch_is_ending:
+            self._put_signal(self._signals.popleft())
+        if self._epoch_is_ending:
+            return WHEN_WOKEN
+        if not (self.exhausted or self.ended):
+            buffer, holds_barrier = self.reorder_buffer, self._boundary.order is not None
+            reads = self._boundary.must_read if holds_barrier else self._context.progress.reading
+            is_backpressured = self.backpressure.run_if(buffer.is_backpressured)
+            if is_backpressured or not buffer.has_room or not reads:
                 return WHEN_WOKEN
-            if not (self.exhausted or self.ended):
-                buffer, holds_barrier = self.reorder_buffer, self._boundary.order is not None
-                reads = self._boundary.must_read if holds_barrier else self._context.progress.reading
-                is_backpressured = self.backpressure.run_if(buffer.is_backpressured)
-                if is_backpressured or not buffer.has_room or not reads:
-                    return WHEN_WOKEN
-                self._has_polled = True
-                if (polled := self._poller.poll(self._context.clocks.monotonic, not holds_barrier)) is not None:
-                    self._chunks += 1
-                    return buffer.issue(), *polled
-                if self._release_barrier():  # A partition can reach a boundary with no row to show for it.
-                    self._wake_all(self.epoch)
-                    return AGAIN
-                if not self._poller.exhausted:
-                    return self._poller.next_poll_at
-                self._watermarks.align(backlogged=())
-                if not self._suspends:
-                    self._put_signal(_END)
-                self.exhausted = True
-            if self.exhausted and not self._reported_exhausted and self.epoch is not None:
-                self._reported_exhausted, epoch = True, self.epoch.assignment.epoch
-                self._context.tell(SourceExhausted(self._stage.name, self._context.worker, epoch, self.ended))
+            self._has_polled = True
+            if (polled := self._poller.poll(self._context.clocks.monotonic, not holds_barrier)) is not None:
+                self._chunks += 1
+                return buffer.issue(), *polled
+            if self._release_barrier():  # A partition can reach a boundary with no row to show for it.
+                self._wake_all(self.epoch)
+                return AGAIN
+            if not self._poller.exhausted:
+                return self._poller.next_poll_at
+            self._watermarks.align(backlogged=())
+            if not self._suspends:
+                self._put_signal(_END)
+            self.exhausted = True
+        if self.exhausted and not self._reported_exhausted and self.epoch is not None:
+            self._reported_exhausted, epoch = True, self.epoch.assignment.epoch
+            self._context.tell(SourceExhausted(self._stage.name, self._context.worker, epoch, self.ended))
         return WHEN_WOKEN
 
     def close_partition(self, name: str) -> None:
@@ -293,13 +316,14 @@ class SourceReader:
         assert epoch is not None
         workers = epoch.assignment.stages[self._stage.name].workers
         self.reorder_buffer = ReorderBuffer(
-            self.read.time, self._watermarks, self._offsets, epoch.wakers, epoch.ordered
+            self.read.time, self._watermarks, self._offsets, epoch.wakers, epoch.outlets
         )
         self._poller.discovers = workers[0] == here
         self._peers = dict.fromkeys(worker for worker in workers if worker != here)
         self.epoch, self._next_epoch, self._tasks_past_barrier = epoch, None, 0
         self.ended = self.exhausted = self.watermark_us == AFTER_ALL_US
         self._reported_exhausted = self._epoch_is_ending = False
+        self._idle, self._watched_until = set(), AGAIN
         if self.watermark_us > BEFORE_ALL_US:
             self._signals.appendleft(Watermark(self.watermark_us))  # The new channels have had no watermark yet.
         if is_first and not self.ended:

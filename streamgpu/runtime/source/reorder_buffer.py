@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from streamgpu.checkpoints.model import PartitionState, SpoutState
 from streamgpu.core.spout import Standing
-from streamgpu.core.time import AFTER_ALL_US
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.operators.event_time import EventTime
 from streamgpu.planner.plan import Exchange
-from streamgpu.runtime.exchange.channel import Barrier, OutputChannel, Wake, Watermark
+from streamgpu.runtime.exchange.channel import Barrier, Wake, Watermark
+from streamgpu.runtime.exchange.outlet import Outlet
 from streamgpu.runtime.exchange.partitioner import PendingOutput, carries
 from streamgpu.runtime.source.decoder import DecodedChunk
 from streamgpu.runtime.source.watermarks import PartitionEvent, TimeEvent, WatermarkTracker
@@ -33,7 +34,7 @@ class BarrierPositions:
 
 
 Entry = DecodedChunk | TimeEvent | BarrierPositions
-Queued = DecodedChunk | LeapCheck | PartitionEvent | Watermark | Barrier
+Queued = DecodedChunk | LeapCheck | PartitionEvent | Barrier
 """What a task is given to do. A `PartitionEvent` names a finished partition, for the task to close."""
 
 
@@ -81,8 +82,11 @@ class ReorderBuffer:
     """The sequence of one spout's chunks, events and barriers on one worker, for one epoch.
 
     An entry gets its number when it is read, and the buffer restores that order twice. After decoding, it passes the
-    entries to the `WatermarkTracker`, and queues each chunk for its task and each watermark and barrier for every task.
-    After the stage's bolts, it sends their output on the ordered exchanges.
+    entries to the `WatermarkTracker`, and queues each chunk for its task and each barrier for every task. After the
+    stage's bolts, it sends their output on the ordered exchanges, and the watermark on all exchanges.
+
+    A task that keeps rows in a partial aggregate puts a hold on the watermark, at the end of their first pane. Only
+    such a task is given a watermark, and only once that has passed its hold. So the other tasks cost a chunk nothing.
 
     A chunk that is decoded in parts holds the sequence until its last part. A chunk with too much output to keep waits
     until it is the earliest, and then sends that output as it is made.
@@ -94,13 +98,17 @@ class ReorderBuffer:
         watermarks: WatermarkTracker,
         offsets: RowOffsets,
         wakers: Sequence[Wake],
-        ordered: Mapping[Exchange, Sequence[OutputChannel]],
+        outlets: Mapping[Exchange, Outlet],
     ) -> None:
         self._time = time
         self._watermarks = watermarks
         self._offsets = offsets
         self._wakers = wakers
-        self._ordered = ordered
+        self._outlets = outlets
+        self._ordered = [outlet for exchange, outlet in outlets.items() if exchange.ordered]
+        self._holds_us = [BEFORE_ALL_US] * len(wakers)
+        self.watermark = Watermark(BEFORE_ALL_US)
+        """The watermark after the chunks that have been sent. No task has an earlier row still to process."""
         self._lock = threading.Lock()
         self._arrived: dict[int, Entry] = {}
         self._unsent: dict[int, tuple[PendingOutput, Watermark | Barrier | None]] = {}
@@ -111,6 +119,8 @@ class ReorderBuffer:
         """Whether a task waits for earlier chunks to be sent."""
         self.queues: list[deque[Queued]] = [deque() for _ in wakers]
         """One for each task."""
+        self._given: set[int] = set()
+        """The tasks that have been given something, and have yet to be woken."""
         self.state_at_barrier: SpoutState
 
     @property
@@ -120,7 +130,7 @@ class ReorderBuffer:
 
     @property
     def is_backpressured(self) -> bool:
-        return any(channel.full for channels in self._ordered.values() for channel in channels)
+        return any(outlet.full for outlet in self._ordered)
 
     def issue(self) -> int:
         """Return the next number in the sequence. The caller holds the lock under which partitions are polled."""
@@ -131,22 +141,30 @@ class ReorderBuffer:
         with self._lock:
             self._arrived[number] = entry
             self._advance()
-        self._wake_all()
+            self._wake_given(entry.task if isinstance(entry, DecodedChunk) else None)
 
     def resume(self) -> None:
         """Go on after a `LeapCheck`."""
         with self._lock:
             self._blocked = False
             self._advance()
-        self._wake_all()
+            self._wake_given(None)
+
+    def hold(self, task: int, time_us: int) -> None:
+        """Keep the watermark at or before this time for a task, and wake the task when the watermark would pass it."""
+        if time_us != self._holds_us[task]:
+            self._holds_us[task], hold = time_us, Watermark(time_us)
+            for exchange, outlet in self._outlets.items():
+                if not exchange.ordered and carries(exchange, hold):
+                    outlet.put(task, hold)
+
+    def is_held_by(self, task: int) -> bool:
+        return self.watermark.time_us > self._holds_us[task]
 
     def release(self, chunk: DecodedChunk, output: PendingOutput) -> None:
         """Send a chunk's output on the ordered exchanges, once the output of every earlier chunk has been sent."""
         with self._lock:
-            wakes, self._awaits_turn = self._awaits_turn or not self.has_room, False
             self._send(chunk.number, output, chunk.watermark)
-        if wakes:
-            self._wake_all()
 
     def send_early(self, chunk: DecodedChunk, output: PendingOutput, watermark: Watermark | None = None) -> bool:
         """Send some of a chunk's output if it is that chunk's turn and the channels have room. Return whether it did.
@@ -159,25 +177,23 @@ class ReorderBuffer:
                 return False
             if self.is_backpressured:
                 return False
-            self._put_in_channels(output, watermark)
+            self._put_in_channels(output, watermark if self._sent == chunk.number else None)
             return True
 
     def _advance(self) -> None:
         while self._sequenced in self._arrived and not self._blocked:
             entry = self._arrived[self._sequenced]
-            signal: Watermark | Barrier | None
             if not isinstance(entry, DecodedChunk):
                 signal = self._pass_barrier(entry) if isinstance(entry, BarrierPositions) else self._pass_event(entry)
                 self._send(self._sequenced, [], signal)
+                for task in range(len(self.queues)) if isinstance(signal, Barrier) else ():
+                    self._give(task, signal)
             elif self._needs_leap_check(entry):
                 self._blocked = True
-                self.queues[entry.task].append(LeapCheck(entry))
+                self._give(entry.task, LeapCheck(entry))
                 return
             else:
-                signal = self._pass_chunk(entry)
-            if signal is not None:
-                for queue in self.queues:
-                    queue.append(signal)
+                self._pass_chunk(entry)
             del self._arrived[self._sequenced]
             self._sequenced += not (isinstance(entry, DecodedChunk) and entry.decoded.rest)
 
@@ -192,20 +208,19 @@ class ReorderBuffer:
         chunk.leaps = watermarks.leaps(name)
         return True
 
-    def _pass_chunk(self, chunk: DecodedChunk) -> Watermark | None:
+    def _pass_chunk(self, chunk: DecodedChunk) -> None:
         self._offsets.count(chunk)
         if chunk.times is not None and chunk.times.smallest_us < AFTER_ALL_US:
             self._watermarks.on_rows(chunk.partition, chunk.times.largest_us, chunk.leaps)
         self._blocked = chunk.fatal
         chunk.watermark = None if chunk.fatal else self._watermarks.advance(chunk.read_at)
-        self.queues[chunk.task].append(chunk)
-        return chunk.watermark
+        self._give(chunk.task, chunk)
 
     def _pass_event(self, event: TimeEvent) -> Watermark | None:
         if isinstance(event, PartitionEvent):
             (self._offsets.forget if event.kind == "gone" else self._offsets.rank)(event.name)
             if event.kind == "finished":
-                self.queues[0].append(event)
+                self._give(0, event)
         return self._watermarks.on_event(event)
 
     def _pass_barrier(self, entry: BarrierPositions) -> Barrier:
@@ -218,20 +233,34 @@ class ReorderBuffer:
         self.state_at_barrier = SpoutState(watermarks.watermark_us, partitions)
         return entry.barrier
 
+    def _give(self, task: int, queued: Queued) -> None:
+        self.queues[task].append(queued)
+        self._given.add(task)
+
+    def _wake_given(self, caller: int | None) -> None:
+        while self._given:
+            if (task := self._given.pop()) != caller:
+                self._wakers[task]()
+
     def _send(self, number: int, output: PendingOutput, signal: Watermark | Barrier | None) -> None:
-        self._unsent[number] = output, signal
+        self._unsent[number], had_room, first = (output, signal), self.has_room, self._sent
         while self._sent in self._unsent:
             self._put_in_channels(*self._unsent.pop(self._sent))
             self._sent += 1
+        if self._sent > first and (self._awaits_turn or not had_room):
+            self._awaits_turn = False
+            for wake in self._wakers:
+                wake()
 
     def _put_in_channels(self, output: PendingOutput, signal: Watermark | Barrier | None) -> None:
-        for channel, data in output:
-            channel.put(data)
-        if signal is not None:
-            for exchange, channels in self._ordered.items():
-                for channel in channels if carries(exchange, signal) else ():
-                    channel.put(signal)
-
-    def _wake_all(self) -> None:
-        for wake in self._wakers:
-            wake()
+        for outlet, data, ranges in output:
+            outlet.put(0, (data, ranges))
+        if signal is None:
+            return
+        for exchange, outlet in self._outlets.items():
+            if carries(exchange, signal):
+                outlet.put(outlet.senders - 1, signal)
+        if isinstance(signal, Watermark):
+            self.watermark = signal
+            for task in [task for task, hold_us in enumerate(self._holds_us) if hold_us < signal.time_us]:
+                self._wakers[task]()

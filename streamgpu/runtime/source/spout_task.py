@@ -5,14 +5,14 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from streamgpu.core.time import SECOND_US
+from streamgpu.core.time import BEFORE_ALL_US, SECOND_US
 from streamgpu.formats.base import Decoded
 from streamgpu.operators.order import numbered
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.planner.graph import LATE, REJECTED
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime.assignment import Assignment, Subtask
-from streamgpu.runtime.exchange.channel import Barrier, Watermark
+from streamgpu.runtime.exchange.channel import Barrier
 from streamgpu.runtime.exchange.partitioner import PendingOutput
 from streamgpu.runtime.messages import TaskMigrated, TaskOpened
 from streamgpu.runtime.metrics import losses
@@ -46,6 +46,8 @@ class SpoutTask(Task):
         self._decoder = ChunkDecoder(stage, source.read, self.stream, self.counters)
         self._local_index = 0
         """Its place among the spout's tasks on this worker."""
+        self._watermark_us = BEFORE_ALL_US
+        """The last that its operators were given."""
         self._backpressure_seen = source.backpressure.seconds
         self._chunk: DecodedChunk | None = None
         """The chunk that it is processing."""
@@ -76,8 +78,15 @@ class SpoutTask(Task):
         self._local_index = [each for each in assigned.subtasks if each.slot.worker == worker].index(self.subtask)
         first_serial = losses.first_serial(self.stage.spout_rank, assigned.workers.index(worker))
         queue = self.source.reorder_buffer.queues[self._local_index]
+        buffer, self._watermark_us = self.source.reorder_buffer, BEFORE_ALL_US
+        self._hold_watermark()
         while True:
             yield from self._serve_reads()
+            while buffer.is_held_by(self._local_index):
+                watermark = buffer.watermark
+                self.counters.read_at, self._watermark_us = watermark.read_at, watermark.time_us
+                yield from self._drive(self.chain.signal(watermark))
+                self._hold_watermark()
             next_step = self._decode_next()
             while queue:
                 entry = queue.popleft()
@@ -90,22 +99,24 @@ class SpoutTask(Task):
                     self._follow_leaps(entry.chunk)
                 elif isinstance(entry, PartitionEvent):
                     self.source.close_partition(entry.name)
-                elif isinstance(entry, Barrier):
+                else:
                     yield from self._drive(self.chain.signal(entry))
                     self.context.tell(replace(self._acknowledge(entry), spout=self.source.pass_barrier(entry)))
                     if entry.last or entry.moves:
                         return entry
-                elif not (queue and isinstance(queue[0], Watermark)):
-                    yield from self._drive(self.chain.signal(entry))
                 del entry  # Or an idle task would keep its last chunk alive.
                 next_step = AGAIN  # A pause for a full channel may have used up a wake that was meant for the poll.
             yield next_step
 
+    def _hold_watermark(self) -> None:
+        """Keep the watermark short of the time at which the operators have something to emit."""
+        self.source.reorder_buffer.hold(self._local_index, max(self._watermark_us, self.chain.due_us - 1))
+
     def _decode_next(self) -> float:
         """Decode a chunk and hand it to the reorder buffer, if there is a chunk. Return when to try again."""
-        polled = self.source.poll()
+        polled = self.source.poll(self._local_index)
         if isinstance(polled, float):
-            return polled if self._local_index == 0 else WHEN_WOKEN  # One task watches the clock; a chunk wakes all.
+            return polled
         number, partition, raw = polled
         self._decode(number, partition, raw.nbytes, lambda: self._decoder.decode(raw, partition))
         return AGAIN
@@ -120,7 +131,7 @@ class SpoutTask(Task):
         self._decode(part.number, part.partition, 0, lambda: self._decoder.decode_rest(part.decoded))
 
     def _decode(self, number: int, partition: str, nbytes: int, decode: Callable[[], Decoded]) -> None:
-        clock, wall = self.context.clocks.monotonic, self.context.clocks.wall
+        clock, wall = self._work_seconds, self.context.clocks.wall
         started, read_at = clock(), wall()
         decoded = decode()
         now_us = round(wall() * SECOND_US)
@@ -139,10 +150,9 @@ class SpoutTask(Task):
         """Also pause for the chunk's turn, if the bolts have made much more of the chunk than it was."""
         unsent, chunk = self._unsent, self._chunk
         unsent += self.chain.take_pending()
-        comes_in_pieces = len({channel for channel, _ in unsent}) < len(unsent)
-        if chunk is not None and comes_in_pieces:
+        if chunk is not None and len(unsent) > 1 and _comes_in_pieces(unsent):
             most_bytes = max(self.stream.batch_bytes, _HELD_GROWTH * chunk.decoded.batch.nbytes)
-            if sum(data.nbytes for _, data in unsent) > most_bytes:
+            if sum(data.nbytes for _, data, _ in unsent) > most_bytes:
                 if not self.source.reorder_buffer.send_early(chunk, unsent):
                     return True
                 unsent.clear()
@@ -156,9 +166,9 @@ class SpoutTask(Task):
         self.source.reorder_buffer.resume()
 
     def _process(self, chunk: DecodedChunk, first_serial: int) -> Work:
-        clock, source, totals = self.context.clocks.monotonic, self.source, self.counters.totals
+        clock, source, totals = self._work_seconds, self.source, self.counters.totals
         batch, timestamps, self._chunk = chunk.decoded.batch, source.timestamps, chunk
-        started, self.counters.partition_rank = clock() - self.backpressure.seconds, chunk.place[0]
+        started, self.counters.partition_rank = clock(), chunk.place[0]
         totals["rows_read"] += chunk.decoded.records
         totals["rows_in"] += chunk.decoded.records
         totals["rows_skipped"] += chunk.decoded.skipped
@@ -176,10 +186,11 @@ class SpoutTask(Task):
         if batch.rows:
             yield from self.chain.push(MAIN, batch)
         self._chunk = None
+        self._hold_watermark()
         if chunk.decoded.rest is None:
             output, self._unsent = self._unsent + self.chain.take_pending(), []
             source.reorder_buffer.release(chunk, output)
-        seconds = chunk.decode_seconds + clock() - self.backpressure.seconds - started
+        seconds = chunk.decode_seconds + clock() - started
         before, self._backpressure_seen = (
             self._backpressure_seen,
             self.backpressure.seconds + source.backpressure.seconds,
@@ -187,3 +198,9 @@ class SpoutTask(Task):
         # Each of the spout's tasks sees the same wait, so each reports only its share.
         waited = (self._backpressure_seen - before) / len(source.reorder_buffer.queues)
         source.sizer.observe(seconds, chunk.decoded.batch.rows, chunk.nbytes, waited)
+
+
+def _comes_in_pieces(output: PendingOutput) -> bool:
+    """Return whether some task is to get more than one batch of it."""
+    receivers = [(outlet, task) for outlet, _, ranges in output for task, _, _ in ranges]
+    return len(set(receivers)) < len(receivers)

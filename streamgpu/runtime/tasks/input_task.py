@@ -94,6 +94,7 @@ class InputTask(Task):
     def _enter(self, channels: TaskChannels) -> None:
         super()._enter(channels)
         self.input_gate = channels.input_gate
+        self.input_gate.stream = self.stream
         self.input_gate.limit(self._bytes_per_second * _QUEUED_SECONDS)
 
     def _fit_input_gate(self, nbytes: int, seconds: float) -> None:
@@ -118,6 +119,7 @@ class InputTask(Task):
             if self._is_asked_to_spill:
                 self._is_asked_to_spill = False
                 yield from self._drive(self._spill_if_over())
+            self.input_gate.due_us = self._due_us()
             taken = self.input_gate.take()
             if taken is None:
                 yield tick_at
@@ -148,6 +150,10 @@ class InputTask(Task):
 
     def _take_batch(self, data: Data, input: int) -> Iterator[float]:
         return self._drive(self._on_batch(data.batch, input))
+
+    def _due_us(self) -> int:
+        """Return the least watermark that is worth waking for."""
+        return BEFORE_ALL_US
 
     def _expects_lookups(self) -> bool:
         return self.context.clocks.monotonic() < self._looked_up_at + _EXPECTING_SECONDS
@@ -324,6 +330,9 @@ class OperatorTask(InputTask):
                 self._slice_rows = max(int(rows * _SLICE_SECONDS / max(seconds, allowed / 2)), _LEAST_SLICE_ROWS)
             self._reads.answer_within_batch()
             first += rows
+
+    def _due_us(self) -> int:
+        return BEFORE_ALL_US if self.chain.passes_watermarks else self.chain.due_us
 
     def _on_tick(self) -> Work:
         return self.chain.tick()

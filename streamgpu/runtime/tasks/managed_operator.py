@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from streamgpu.checkpoints.model import Part, TaskState
 from streamgpu.checkpoints.reader import Checkpoint
 from streamgpu.columns.batch import Batch
+from streamgpu.core.time import BEFORE_ALL_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.operators.base import Operator, StatefulOperator, ToAllKeys
 from streamgpu.runtime.memory import StateAccount, StateBudget
@@ -56,6 +57,10 @@ class ManagedOperator(Operator):
     @property
     def state_bytes(self) -> int:
         return self.operator.state_bytes + self.store.held_bytes
+
+    @property
+    def due_us(self) -> int:
+        return BEFORE_ALL_US if self.store.spilled_bytes else self.operator.due_us
 
     def process(self, batch: Batch) -> Iterator[Batch]:
         return self.receive(batch, 0)

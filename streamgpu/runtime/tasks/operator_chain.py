@@ -20,7 +20,7 @@ from streamgpu.planner.logical import Operate
 from streamgpu.planner.plan import Exchange, Link, SpecExec, Stage, Target
 from streamgpu.runtime.assignment import SAME_WORKER
 from streamgpu.runtime.exchange.channel import Barrier, Watermark
-from streamgpu.runtime.exchange.partitioner import Partitioner, PendingOutput, Route
+from streamgpu.runtime.exchange.partitioner import Partitioner, PendingOutput, Route, carries
 from streamgpu.runtime.memory import StateAccount, StateBudget
 from streamgpu.runtime.metrics import losses
 from streamgpu.runtime.metrics.counters import TaskCounters
@@ -127,17 +127,23 @@ class OperatorChain:
 
     @property
     def full(self) -> bool:
-        return any(channel.full for channel in self._own_channels)
+        return any(route.outlet.blocks(route.sender) for route in self._own_routes)
 
     @property
     def overrun_bytes(self) -> int:
         """How far its channels are past their limits."""
-        return sum(max(channel.nbytes - channel.limit_bytes, 0) for channel in self._own_channels)
+        return sum(route.outlet.overrun_bytes(route.sender) for route in self._own_routes)
+
+    @property
+    def due_us(self) -> int:
+        """The least watermark that could make one of its operators do anything."""
+        return min([operator.due_us for operator in self._operators.values()], default=AFTER_ALL_US)
 
     def connect(self, routes: Mapping[Exchange, Route], context: OperatorContext, alone: bool) -> None:
         """Attach an epoch's channels. `alone` is whether the stage has no other task."""
         self._routes, self._context, self._alone = routes, context, alone
-        self._own_channels = [each for exchange in routes if not exchange.ordered for each in routes[exchange].channels]
+        self._own_routes = [route for exchange, route in routes.items() if not exchange.ordered]
+        self.passes_watermarks = any(carries(exchange, Watermark(BEFORE_ALL_US)) for exchange in routes)
         # A partial aggregate is empty after a barrier, and must forget a watermark that may now start lower.
         for link in [link for link in self._operators if link.is_partial]:
             self._operators.pop(link).close()

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -113,6 +114,9 @@ class Task(Steppable):
     def wake(self) -> None:
         self.context.host.wake(self)
 
+    def wake_soon(self, lingers: bool) -> None:
+        self.context.host.wake_soon(self, lingers)
+
     def ask_to_spill(self) -> None:
         """Any thread may call it, so that a task with no input gives up its memory too."""
         self._is_asked_to_spill = True
@@ -153,6 +157,15 @@ class Task(Steppable):
         wall, assigned = self.context.clocks.wall, self.stage_assignment
         context = OperatorContext(self.stream, lambda: round(wall() * SECOND_US), self.index, assigned.tasks)
         self.chain.connect(channels.routes, context, alone=len(assigned.subtasks) == 1)
+
+    def _work_seconds(self) -> float:
+        """Return a clock that runs while the task works. For built-in work on the CPU, that is its CPU time.
+
+        Time spent waiting for a core or for the GIL is no reason for smaller batches, which would only add to it.
+        """
+        if self.step_began_cpu is None or self.python or self.device != CPU:
+            return self.context.clocks.monotonic() - self.backpressure.seconds
+        return self.cpu_seconds + time.thread_time() - self.step_began_cpu
 
     def _must_pause(self) -> bool:
         """State is whole only between two pieces of work. So for a read, a task finishes first and pauses after."""

@@ -7,8 +7,9 @@ loses its slot, so a tenant that is stuck, or waits for the compiler, blocks onl
 import math
 import threading
 import time
+from _thread import LockType
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from streamgpu.runtime.steppable import AGAIN, WHEN_WOKEN, Steppable, Steps
@@ -64,15 +65,17 @@ class Dispatcher:
         queues = self._queues.values()
         for queue in queues:
             queue.rouse(now)
-        asks = len(queues) > 1 or self._policy.ranks_bolts
+        if len(queues) == 1 and not self._policy.ranks_bolts:
+            for queue in queues:
+                while queue.can_run:
+                    turn = _Turn(queue.first_ready, now + queue.patience_seconds)
+                    queue.give(turn, now, notify=queue is not taker or bool(queue.granted))
+            return
         while able := [queue for queue in queues if queue.can_run]:
-            if not asks:
-                queue, turn = able[0], _Turn(able[0].first_ready, now + able[0].patience_seconds)
-            elif sum(turn.overdue_at > now for queue in queues for turn in queue.running.values()) < self._slots:
-                queue, turn = self._pick(able, now)
-            else:
+            if sum(turn.overdue_at > now for queue in queues for turn in queue.running.values()) >= self._slots:
                 return
-            queue.give(turn, notify=queue is not taker or bool(queue.granted))
+            queue, turn = self._pick(able, now)
+            queue.give(turn, now, notify=queue is not taker or bool(queue.granted))
 
     def next_overdue_at(self, now: float) -> float:
         times = (turn.overdue_at for queue in self._queues.values() for turn in queue.running.values())
@@ -121,13 +124,20 @@ class RunQueue:
         self._dispatcher = dispatcher
         self._name = name
         self._ended = ended
-        self._changed = threading.Condition(dispatcher.lock)
+        self._lock = dispatcher.lock
+        self._serving: set[int] = set()
+        """The ids of its threads."""
+        self._sleepers: dict[LockType, float] = {}
+        """The lock on which each idle thread waits, and until when. The last has the warmest cache, and goes first."""
         self._lives: dict[Steppable, Steps] = {}
         self._parked: dict[Steppable, float] = {}
         """The members that sleep, each with the time at which it is due."""
         self._soonest = WHEN_WOKEN
         """No parked member is due before this."""
-        self._woken: set[Steppable] = set()
+        self._lingering: set[Steppable] = set()
+        """The parked members that have a little work, and wait for more."""
+        self._woken: dict[Steppable, float] = {}
+        """The running members that have been woken, each with the time at which it is to run again."""
         self._started = 0
         self._cancelled = False
 
@@ -137,14 +147,17 @@ class RunQueue:
 
     @property
     def first_ready(self) -> Steppable:
-        return next((member for member in self.ready if member.drains), None) or next(iter(self.ready))
+        for member in self.ready:
+            if member.drains:
+                return member
+        return next(iter(self.ready))
 
     def expect(self, batch_seconds: float) -> None:
         """Say how long its steps should take."""
         self.patience_seconds = min(_OVERDUE_SECONDS, _OVERDUE_SLICES * batch_seconds)
 
     def add(self, member: Steppable, life: Steps) -> None:
-        with self._changed:
+        with self._lock:
             if self._started < min(self.threads, len(self._lives) + 1):
                 # Daemons, so that a bolt that never returns cannot keep the process alive.
                 name = f"streamgpu-{self._name}-{self._started}"
@@ -153,96 +166,149 @@ class RunQueue:
             if not self._lives:
                 self._dispatcher.join(self)
             self._lives[member] = life
-            self._make_ready(member)
+            self.ready[member] = now = time.monotonic()
+            self._offer(now)
 
     def wake(self, member: Steppable) -> None:
-        with self._changed:
-            if self._parked.pop(member, None) is not None:
-                self._make_ready(member)
+        with self._lock:
+            if member in self._parked:
+                self._unpark([member], now := time.monotonic())
+                self._offer(now)
             elif member in self.running:
-                self._woken.add(member)  # It may be past the point where it would have seen the news.
+                self._woken[member] = AGAIN  # It may be past the point where it would have seen the news.
+
+    def wake_soon(self, member: Steppable, seconds: float) -> None:
+        """Wake a member after `seconds`, or sooner if there is nothing else to do.
+
+        If the caller is one of the queue's threads, it sees to that when its step ends. So a small batch usually goes
+        from task to task on one thread, where a hand-over would cost more than the batch.
+        """
+        with self._lock:
+            now = time.monotonic()
+            if member in self._parked:
+                self._park(member, min(self._parked[member], now + seconds))
+                self._lingering.add(member)
+                if threading.get_ident() not in self._serving:
+                    self._offer(now)
+            elif member in self.running:
+                self._woken[member] = min(self._woken.get(member, WHEN_WOKEN), now + seconds)
 
     def cancel(self) -> None:
         """End every member at its next step."""
-        with self._changed:
+        with self._lock:
             self._cancelled = True
-            while self._parked:
-                self._make_ready(self._parked.popitem()[0])
+            self._unpark(list(self._parked), now := time.monotonic())
+            self._offer(now)
 
     def rouse(self, now: float) -> None:
         if self._soonest <= now:
-            for member in [member for member, until in self._parked.items() if until <= now]:
-                self.ready[member] = self._parked.pop(member)
-            self._soonest = min(self._parked.values(), default=WHEN_WOKEN)
+            self._unpark([member for member, until in self._parked.items() if until <= now], now)
+        if self._lingering and not (self.ready or self.running):
+            self._unpark(list(self._lingering), now)
 
-    def give(self, turn: _Turn, notify: bool) -> None:
-        self.waited_seconds += time.monotonic() - self.ready.pop(turn.member)
+    def give(self, turn: _Turn, now: float, notify: bool) -> None:
+        self.waited_seconds += now - self.ready.pop(turn.member)
         self.running[turn.member] = turn
         self.granted.append(turn)
         if notify:
-            self._changed.notify()
+            self._notify()
 
-    def _make_ready(self, member: Steppable) -> None:
-        self.ready[member] = now = time.monotonic()
+    def _park(self, member: Steppable, until: float) -> None:
+        self._parked[member] = until
+        self._soonest = min(self._soonest, until)
+
+    def _unpark(self, members: Iterable[Steppable], now: float) -> None:
+        for member in members:
+            self.ready[member] = min(self._parked.pop(member), now)
+            self._lingering.discard(member)
+        self._soonest = min(self._parked.values(), default=WHEN_WOKEN)
+
+    def _offer(self, now: float) -> None:
         self._dispatcher.grant(now)
-        if self.can_run:
-            self._changed.notify()  # No slot is free, so a thread must watch for a step to be overdue.
+        self._keep_watch(now)
+
+    def _needs_watch_at(self, now: float) -> float:
+        """Return when a member is due or, if one waits for a slot, when a step will be overdue."""
+        return min(self._soonest, self._dispatcher.next_overdue_at(now)) if self.can_run else self._soonest
+
+    def _keep_watch(self, now: float) -> None:
+        """Steps may be long, so an idle thread must watch the clock. Wake one, unless one will wake in time."""
+        if self._sleepers and self._needs_watch_at(now) < min(self._sleepers.values()):
+            self._notify()
+
+    def _notify(self) -> None:
+        if self._sleepers:
+            self._sleepers.popitem()[0].release()
 
     def _serve(self) -> None:
-        with self._changed:
-            turn = self._next()
+        bell = threading.Lock()
+        bell.acquire()
+        with self._lock:
+            self._serving.add(threading.get_ident())
+            turn = self._next(bell, time.monotonic())
         while turn is not None:
             member, error = turn.member, None
-            started, cpu_started = time.perf_counter(), time.thread_time() if member.own_thread else 0.0
-            member.step_began = time.monotonic()
+            member.step_began = started = time.monotonic()
+            member.step_began_cpu = cpu_started = time.thread_time()
             try:
                 if self._cancelled:
                     self._lives[member].close()
                 until = next(self._lives[member], None)
             except BaseException as raised:
                 until, error = None, raised
-            seconds = time.perf_counter() - started
+            seconds = time.monotonic() - started
             member.step_began, member.longest_step_seconds = None, max(member.longest_step_seconds, seconds)
             member.busy_seconds += seconds
-            if member.own_thread:
-                member.cpu_seconds += time.thread_time() - cpu_started
+            member.cpu_seconds += time.thread_time() - cpu_started
             if until is None:
                 self._ended(member, error)
             del member, error  # An idle thread must not keep a task, or its failure's frames, alive.
-            with self._changed:
-                self._settle(turn, seconds, until)
+            with self._lock:
+                self._settle(turn, seconds, until, now := time.monotonic())
                 turn = None
-                turn = self._next()
+                turn = self._next(bell, now)
 
-    def _settle(self, turn: _Turn, seconds: float, until: float | None) -> None:
-        member, now = turn.member, time.monotonic()
+    def _settle(self, turn: _Turn, seconds: float, until: float | None, now: float) -> None:
+        member = turn.member
         del self.running[member]
         self.steps += 1
         self.busy_seconds += seconds
-        self._dispatcher.report(turn, seconds, now)
+        if turn.step is not None:
+            self._dispatcher.report(turn, seconds, now)
+        woken_at = self._woken.pop(member, WHEN_WOKEN)
         if until is None:
             del self._lives[member]
             if not self._lives:
                 self._dispatcher.leave(self)
-                self._changed.notify_all()
-        elif until == AGAIN or until <= now or member in self._woken or self._cancelled:
+                while self._sleepers:
+                    self._notify()
+        elif until <= now or woken_at <= now or self._cancelled:
             self.ready[member] = now
         else:
-            self._parked[member] = until
-            self._soonest = min(self._soonest, until)
-        self._woken.discard(member)
+            self._park(member, min(until, woken_at))
+            if woken_at != WHEN_WOKEN:
+                self._lingering.add(member)
 
-    def _next(self) -> _Turn | None:
+    def _next(self, bell: LockType, now: float) -> _Turn | None:
         while True:
-            now = time.monotonic()
             self._dispatcher.grant(now, self)
             if self.granted:
                 turn = self.granted.popleft()
-                if self.can_run or self._soonest != WHEN_WOKEN:
-                    self._changed.notify()  # This step may be long, so another thread takes over the watch.
+                self._keep_watch(now)
                 return turn
             if not self._lives:
                 self._started -= 1
+                self._serving.remove(threading.get_ident())
                 return None
-            until = min(self._soonest, self._dispatcher.next_overdue_at(now) if self.can_run else math.inf)
-            self._changed.wait(None if until == math.inf else min(until - now, threading.TIMEOUT_MAX))
+            until = self._needs_watch_at(now)
+            self._sleep(bell, until if until < min(self._sleepers.values(), default=math.inf) else math.inf, now)
+            now = time.monotonic()
+
+    def _sleep(self, bell: LockType, until: float, now: float) -> None:
+        """Wait to be notified, or for a time. The caller holds the lock, which is released meanwhile."""
+        self._sleepers[bell] = until
+        self._lock.release()
+        was_rung = bell.acquire(timeout=-1 if until == math.inf else min(max(until - now, 0), threading.TIMEOUT_MAX))
+        self._lock.acquire()
+        if not was_rung and self._sleepers.pop(bell, None) is None:
+            bell.acquire()  # It was rung just after the time ran out.

@@ -191,9 +191,7 @@ class TaskExecutor(Steppable):
         old = [self.tasks.get(subtask.id) for subtask in before.subtasks()] if before else []
         tasks = {task.subtask.id: task for task in (*old, *new) if task is not None}
         assigned = {subtask.id: tasks[subtask.id] for subtask in assignment.subtasks() if subtask.id in tasks}
-        wiring = Wiring(
-            self.plan, assignment, self.context.worker, {id: t.wake for id, t in assigned.items()}, self._send
-        )
+        wiring = Wiring(self.plan, assignment, self.context.worker, assigned, self._send)
         self._wirings = {epoch: each for epoch, each in self._wirings.items() if epoch == assignment.epoch - 1}
         self._wirings[assignment.epoch] = wiring
         self.sources.deploy(assignment, before, list(assigned.values()), wiring)

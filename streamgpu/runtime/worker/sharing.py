@@ -31,6 +31,8 @@ _DOUBLING_SECONDS = 0.1
 """Sizes grow by the clock and not by the step, since a channel may still be full of batches of an earlier size."""
 _MOST_DOUBLINGS = 8
 _SWITCH_SECONDS = 0.0002
+_LINGER_SHARE, _MOST_LINGER_SECONDS = 1 / 4, 0.25
+"""How long fragments may wait for others at an exchange, as a share of the latency target."""
 _ROUNDING = 1e-9
 _log = logging.getLogger("streamgpu")
 
@@ -220,6 +222,7 @@ class Tenant:
         self._pressures: dict[str, MemoryPressure] = {}
         self._opening = threading.Lock()
         self._batch_seconds = math.inf
+        self._linger_seconds = min(self.claim.latency_seconds * _LINGER_SHARE, _MOST_LINGER_SECONDS)
         self._cancelled = self._closed = False
         check_limit(config.name, config.memory_limit_bytes)
         worker.admit(self)
@@ -255,6 +258,10 @@ class Tenant:
         """Harmless before `add`, and after the member's end."""
         if (queue := self._queues.get(member)) is not None:
             queue.wake(member)
+
+    def wake_soon(self, member: Steppable, lingers: bool) -> None:
+        if (queue := self._queues.get(member)) is not None:
+            queue.wake_soon(member, self._linger_seconds * lingers)
 
     def cancel(self) -> None:
         """End every member at its next step, and those that are added later."""

@@ -75,7 +75,7 @@ def test_a_member_runs_when_it_is_woken_or_its_time_comes(join, own_thread):
     assert errors(tenant) == [None]
     tenant.wake(member)
     assert member.busy_seconds > 0
-    assert (member.cpu_seconds > 0) == own_thread
+    assert member.cpu_seconds > 0
 
 
 def test_a_wake_during_a_step_is_not_lost(join):
