@@ -1,6 +1,7 @@
 """`Stream` and its calls, with which users build a logical plan. The planner chooses how it runs."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamgpu.expr.host import json
 
@@ -13,4 +14,12 @@ def _decode_json(texts: pa.Array, type: pa.DataType) -> pa.Array:
     return decode_texts(texts, type)
 
 
-json.decoder = _decode_json
+def _encode_json(values: pa.Array) -> pa.Array:
+    from streamgpu.formats.json.encoder import JsonEncoder
+
+    batch = pa.record_batch({"": values})
+    objects = JsonEncoder(batch.schema).encode(batch, newline=False)
+    return pc.binary_slice(objects, len('{"":'), -1).view(pa.large_string())
+
+
+json.decoder, json.encoder = _decode_json, _encode_json

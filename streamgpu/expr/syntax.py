@@ -20,6 +20,8 @@ CALENDAR_PERIOD = re.compile(r"([1-9][0-9]{0,5})(mo|q|y)")
 MONTHS = {"mo": 1, "q": 3, "y": 12}
 MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 """Each comparison, and the one that means the same with its operands swapped."""
+SQL = "sql."
+"""Starts the name of an operation that only SQL has, or that has another meaning there."""
 _INFIX = {"+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "&", "|", "^"}
 _PREFIX = {"negate": "-", "invert": "~"}
 _MAX_TEXT = 600
@@ -72,7 +74,7 @@ def describe(root: SyntaxNode) -> str:
 
 
 def _text(node: SyntaxNode, args: list[str]) -> str:
-    op, options = node.op, node.options
+    op, options = node.op.removeprefix(SQL), node.options
     if "text" in options:  # An aggregate's result is shown as its call.
         return str(options["text"])
     if op == "col":
@@ -87,10 +89,12 @@ def _text(node: SyntaxNode, args: list[str]) -> str:
         return f"{'.'.join(branches)}.otherwise({args[-1]})"
     if op == "udf":
         return f"{options['function'].name}({', '.join(args)})"
+    if op != node.op and op not in _INFIX:
+        return f"{op.upper()}({', '.join([*args, *map(_show, options.values())])})"
     if op in ("coalesce", "struct") or not args:
         return f"{op}({', '.join(args)})"
     operands = [
-        f"({text})" if without_alias(arg).op in _INFIX or text.startswith(("-", "~")) else text
+        f"({text})" if without_alias(arg).op.removeprefix(SQL) in _INFIX or text.startswith(("-", "~")) else text
         for arg, text in zip(node.args, args, strict=True)
     ]
     if op in _INFIX:

@@ -3,12 +3,13 @@
 import re
 from typing import Any, ClassVar, TypeVar
 
-from sqlglot import exp, parser, tokens
+from sqlglot import exp, tokens
 from sqlglot.dialects.dialect import Dialect, NormalizationStrategy
 from sqlglot.errors import ParseError, TokenError
 from sqlglot.tokens import Token, TokenType
 
 from streamgpu.sql.errors import SqlText
+from streamgpu.sql.grammar import ScalarParser
 
 _Node = TypeVar("_Node", bound=exp.Expr)
 _WINDOW_ARGUMENTS = {
@@ -17,7 +18,6 @@ _WINDOW_ARGUMENTS = {
     "CUMULATE": ("STEP", "SIZE", "OFFSET"),
     "SESSION": ("GAP",),
 }
-_OWN_SYNTAX = "CAST", "TRY_CAST", "CEIL", "FLOOR", "EXTRACT", "OVERLAY", "POSITION", "SUBSTRING", "TRIM"
 _TOKEN = re.compile(r"<Token token_type: [\w.]+, text: (.*?), line: .*>")
 
 
@@ -32,23 +32,15 @@ class WindowTable(exp.Expression):
 
 class FlinkTokenizer(tokens.Tokenizer):
     IDENTIFIERS: ClassVar = ["`"]
+    HEX_STRINGS: ClassVar = [("x'", "'"), ("X'", "'")]
+    COMMANDS: ClassVar = set()  # sqlglot would take all that follows SHOW or EXECUTE as one string.
     KEYWORDS: ClassVar = {
         **{word: token for word, token in tokens.Tokenizer.KEYWORDS.items() if word != "SESSION"},
         "MATCH_RECOGNIZE": TokenType.MATCH_RECOGNIZE,
     }
 
 
-class FlinkParser(parser.Parser):
-    # sqlglot knows the functions of many databases, and merges their names and orders of arguments. With none known,
-    # each call is an `Anonymous` node, just as it was written. Only those with a syntax of their own are parsed apart.
-    FUNCTIONS: ClassVar = {}
-    FUNCTION_PARSERS: ClassVar = {name: parser.Parser.FUNCTION_PARSERS[name] for name in _OWN_SYNTAX}
-    SCHEMA_UNNAMED_CONSTRAINTS: ClassVar = {*parser.Parser.SCHEMA_UNNAMED_CONSTRAINTS, "WATERMARK"}
-    CONSTRAINT_PARSERS: ClassVar = {
-        **parser.Parser.CONSTRAINT_PARSERS,
-        "WATERMARK": lambda self: self._parse_watermark(),
-        "METADATA": lambda self: self._parse_metadata(),
-    }
+class FlinkParser(ScalarParser):
     _within: exp.Expr | None = None
 
     def expression(self, instance: _Node, token: Token | None = None, comments: list[str] | None = None) -> _Node:
@@ -131,24 +123,6 @@ class FlinkParser(parser.Parser):
             self._within = self._parse_interval()
         return bool(super()._match_text_seq(*texts, advance=advance))
 
-    # CREATE TABLE
-
-    def _parse_watermark(self) -> exp.Expr:
-        self._match(TokenType.FOR)
-        column = self._parse_id_var()
-        self._match(TokenType.ALIAS)
-        return self.expression(exp.WatermarkColumnConstraint(this=column, expression=self._parse_disjunction()))
-
-    def _parse_metadata(self) -> exp.Expr:
-        key = self._parse_string() if self._match(TokenType.FROM) else None
-        self._match_text_seq("VIRTUAL")
-        return self.expression(exp.Anonymous(this="METADATA", expressions=[key] if key else []))
-
-    def _parse_types(self, *arguments: Any, **options: Any) -> exp.Expr | None:
-        if self._curr.text.upper() == "ROW" and self._next.token_type == TokenType.LT:
-            self._curr.token_type = TokenType.STRUCT
-        return super()._parse_types(*arguments, **options)
-
 
 class Flink(Dialect):
     NORMALIZATION_STRATEGY = NormalizationStrategy.CASE_SENSITIVE
@@ -156,11 +130,11 @@ class Flink(Dialect):
     Parser = FlinkParser
 
 
-def parse(text: SqlText) -> list[exp.Expr]:
+def parse(text: SqlText, parser: type[FlinkParser] = FlinkParser) -> list[exp.Expr]:
     """Return the statements of a text. Each of their nodes can then be given to `errors.error`."""
     tokenizer = Flink().tokenizer()
     try:
-        parsed = Flink().parser().parse(tokenizer.tokenize(text.text), text.text)
+        parsed = parser(dialect=Flink()).parse(tokenizer.tokenize(text.text), text.text)
     except TokenError:
         read = tokenizer.tokens[-1].end + 1 if tokenizer.tokens else 0
         start = len(text.text) - len(text.text[read:].lstrip())

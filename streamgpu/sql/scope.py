@@ -42,6 +42,8 @@ class Bindings:
     """The values of `?`, or of `:name`."""
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Users' functions, by name."""
+    time_zone: str = "UTC"
+    """The zone of each TIMESTAMP_LTZ that an expression makes."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks.jobs.flink.nexmark import QUERIES
 from benchmarks.suite.task import Task
 
-_SETTINGS = {
+SETTINGS = {
     "pipeline.object-reuse": "true",
     "table.optimizer.agg-phase-strategy": "TWO_PHASE",
     "table.local-time-zone": "UTC",
@@ -27,7 +27,7 @@ _EVENT_TIME = "t AS TO_TIMESTAMP_LTZ({}, 3), WATERMARK FOR t AS t - INTERVAL '{}
 
 
 def script(task: Task) -> str:
-    settings = _SETTINGS | {"parallelism.default": task.threads, "io.tmp.dirs": task.out}
+    settings = SETTINGS | {"parallelism.default": task.threads, "io.tmp.dirs": task.out}
     if task.checkpoints:
         store = Path(task.out, "state").as_uri()
         settings |= {"execution.checkpointing.interval": "1s", "execution.checkpointing.dir": store}

@@ -6,7 +6,19 @@ A rule gets the terms of a node's arguments, with dictionaries decoded, and its 
 
 from collections.abc import Callable
 
-from streamgpu.expr.functions import arithmetic, casts, comparison, lists, logic, maths, strings, structs, times, udfs
+from streamgpu.expr.functions import (
+    arithmetic,
+    casts,
+    comparison,
+    lists,
+    logic,
+    maths,
+    sql,
+    strings,
+    structs,
+    times,
+    udfs,
+)
 from streamgpu.expr.terms import Term
 
 FUNCTIONS: dict[str, Callable[..., Term]] = {
@@ -17,6 +29,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     **lists.FUNCTIONS,
     **logic.FUNCTIONS,
     **maths.FUNCTIONS,
+    **sql.FUNCTIONS,
     **strings.FUNCTIONS,
     **structs.FUNCTIONS,
     **times.FUNCTIONS,

@@ -81,6 +81,36 @@ def arithmetic(op: str, left: Term, right: Term) -> Term:
     return _fitted(total, digits, target)
 
 
+def product(left: Term, right: Term, target: pa.DataType) -> Term:
+    """Rounded to the scale of `target`, which is no more than the two scales together."""
+    excess = digits_of(left.type)[1] + digits_of(right.type)[1] - target.scale
+    if not excess:
+        return to_decimal(arithmetic("*", left, right), target, strict=True)
+    return _scaled(_pair(left), _pair(right), _checked_power(excess), target)
+
+
+def quotient(left: Term, right: Term, target: pa.DataType) -> Term:
+    """Rounded to the scale of `target`. It means nothing where `right` is 0."""
+    factor = _checked_power(target.scale - digits_of(left.type)[1] + digits_of(right.type)[1])
+    return _scaled(_pair(left), factor, _pair(right), target)
+
+
+def remainder(left: Term, right: Term, target: pa.DataType) -> Term:
+    """`target` has the larger of the two scales. It means nothing where `right` is 0."""
+    a, b = (_rescaled(side, target.scale, target, wide.TOWARDS_ZERO) for side in (left, right))
+    return _as(call(PAIR, wide.wide_remainder, a, b, costly=True), target)
+
+
+def _checked_power(exponent: int) -> Term:
+    if not 0 <= exponent <= WIDE_DIGITS:
+        raise ExpressionError("these decimals have too many places. Cast one to a smaller scale")
+    return _power(exponent)
+
+
+def _scaled(left: Term, right: Term, divisor: Term, target: pa.DataType) -> Term:
+    return _fitted(call(PAIR, wide.scaled_quotient, left, right, divisor, costly=True), WIDE_DIGITS + 1, target)
+
+
 def checked(term: Term) -> Term:
     """Return a decimal of 38 digits, with a fault where its two words hold more."""
     return _fitted(term, WIDE_DIGITS + 1, term.type)
@@ -111,6 +141,17 @@ def rounded(term: Term, places: int, mode: int, target: pa.DataType) -> Term:
         return _as(_pair(term), target)
     units = call(PAIR, wide.wide_product, _rescaled(term, places, target, mode), _power(scale - places))
     return _fitted(units, whole + 1 + scale, target)
+
+
+def shortened(term: Term, places: int, mode: int, target: pa.DataType) -> Term:
+    """Round to fewer places, which may be negative. `target` has that scale, or else 0."""
+    whole, scale = digits_of(term.type)
+    if scale - places > WIDE_DIGITS:
+        return _as(compute(PAIR, "({0}[0] & 0, 0)", _pair(term)), target)
+    units = _rescaled(term, places, target, mode)
+    if places < 0:
+        units = _product(units, _power(-places), whole + 1, target)
+    return _fitted(units, whole + 1 + target.scale, target)
 
 
 def to_decimal(term: Term, target: pa.DataType, strict: bool) -> Term:

@@ -48,7 +48,7 @@ def truncate(term: Term, every: str) -> Term:
     if period := CALENDAR_PERIOD.fullmatch(every):
         months = literal(int(period[1]) * MONTHS[period[2]], INT64)
         first = call(INT64, calendar.truncate_to_months, days_of(wall), months)
-        return _in_zone(rescale(first, DAY_NS, tick, wall.type), term.type)
+        return in_zone(rescale(first, DAY_NS, tick, wall.type), term.type)
     every_ns = parse_duration(every, "every") * UNIT_NS["us"]
     if tick % every_ns == 0:
         return term
@@ -59,14 +59,14 @@ def truncate(term: Term, every: str) -> Term:
     excess = compute(INT64, "({0} % {1} - {2}) % {1}", wall, step, origin)
     floored = rescale(checked("-", wall, excess), tick, tick, wall.type)
     if wall is term or every_ns >= DAY_NS:
-        return _in_zone(floored, term.type)
+        return in_zone(floored, term.type)
     # In the hour that a clock change repeats, stay on the row's own side of the change.
     same_offset = checked("-", term, excess, term.type)
     agrees = holds(compute(BOOL, "{0} == {1}", wall_clock(same_offset), floored))
-    return choose(agrees, same_offset, _in_zone(floored, term.type))
+    return choose(agrees, same_offset, in_zone(floored, term.type))
 
 
-def _in_zone(wall: Term, target: pa.DataType) -> Term:
+def in_zone(wall: Term, target: pa.DataType) -> Term:
     if zone_of(target) is None:
         return relabel(wall, target)
     return require_result(on_host(target, partial(host_times.from_wall_clock, zone=target.tz), wall), OUT_OF_YEARS)
@@ -82,7 +82,7 @@ def replace_time_zone(term: Term, time_zone: str | None) -> Term:
     term = _instant(term, (Family.TIMESTAMP,))
     if time_zone is not None:
         find_zone(time_zone)
-    return _in_zone(wall_clock(term), pa.timestamp(term.type.unit, time_zone))
+    return in_zone(wall_clock(term), pa.timestamp(term.type.unit, time_zone))
 
 
 def combine(date: Term, time: Term, strict: bool = True) -> Term:
@@ -93,7 +93,7 @@ def combine(date: Term, time: Term, strict: bool = True) -> Term:
     wall = pa.timestamp("us")
     midnight = rescale(days_of(date), DAY_NS, tick_ns(wall), wall)
     moment = checked("+", midnight, rescale(time, tick_ns(time.type), tick_ns(wall), INT64), wall)
-    return _in_zone(moment, pa.timestamp("us", date.type.tz if date.family is Family.TIMESTAMP else None))
+    return in_zone(moment, pa.timestamp("us", date.type.tz if date.family is Family.TIMESTAMP else None))
 
 
 def strftime(term: Term, format: str) -> Term:

@@ -66,3 +66,41 @@ def join(lists: pa.Array, separator: str, ignore_nulls: bool) -> pa.Array:
     texts = elements.cast(pa.large_string())
     places = np.flatnonzero(np.asarray(texts.is_valid())) if ignore_nulls else np.arange(len(rows))
     return pc.binary_join(_closed(lists, texts, rows, places), pa.scalar(separator, pa.large_string()))
+
+
+def of_values(*columns: pa.Array) -> pa.Array:
+    """Return a list of each row's values."""
+    rows, count = len(columns[0]), len(columns)
+    elements = pa.concat_arrays(columns).take(np.arange(rows * count).reshape(count, rows).T.ravel())
+    return pa.LargeListArray.from_arrays(np.arange(rows + 1) * count, elements)
+
+
+def of_entries(*columns: pa.Array) -> pa.Array:
+    """Return a map of each row's values, which are keys and items by turns. A null key makes the map null."""
+    keys, items = of_values(*columns[::2]), of_values(*columns[1::2])
+    whole = np.asarray(keys.values.is_valid()).reshape(len(keys), len(columns) // 2).all(axis=1)
+    maps = pa.MapArray.from_arrays(
+        np.arange(whole.sum() + 1, dtype=np.int32) * (len(columns) // 2),
+        *(part.filter(whole).flatten() for part in (keys, items)),
+    )
+    return maps.take(pa.array(np.cumsum(whole) - 1, mask=~whole))
+
+
+def concatenate(*columns: pa.Array) -> pa.Array:
+    """It is null where any of the lists is."""
+    opened = [_opened(lists) for lists in columns]
+    rows = np.concatenate([rows for _, rows in opened])
+    elements = pa.concat_arrays([elements for elements, _ in opened])
+    joined = _closed(columns[0], elements, rows, np.argsort(rows, kind="stable"))
+    whole = np.all([np.asarray(lists.is_valid()) for lists in columns], axis=0)
+    return joined.take(pa.array(np.arange(len(joined)), mask=~whole))
+
+
+def position(lists: pa.Array, items: pa.Array) -> pa.Array:
+    """Return where each list first has its item, from 1, or 0."""
+    elements, rows = _opened(lists)
+    places = np.flatnonzero(np.asarray(pc.equal(elements, items.take(rows)).fill_null(False)))
+    having, first = np.unique(rows[places], return_index=True)
+    positions = np.zeros(len(lists), np.int64)
+    positions[having] = places[first] - np.searchsorted(rows, having) + 1
+    return pa.array(positions, mask=np.asarray(pc.or_(lists.is_null(), items.is_null())))

@@ -65,3 +65,25 @@ def truncate_to_months(days: int, every: int) -> int:
     months = 12 * (year - EPOCH_YEAR) + month - 1
     # From year 0, so that "10y" gives decades and "100y" centuries.
     return first_day(months - (months + 12 * EPOCH_YEAR) % every)
+
+
+def add_months(days: int, months: int) -> int:
+    """A day that the month lacks becomes its last."""
+    year, month, day = civil(days)
+    months += 12 * (year - EPOCH_YEAR) + month - 1
+    return min(first_day(months) + day, first_day(months + 1)) - 1
+
+
+def months_between(start: int, end: int, per_day: int) -> int:
+    """The most months that can be added to the earlier of two times without passing the later, signed."""
+    early, late = min(start, end), max(start, end)
+    first, last = civil(early // per_day), civil(late // per_day)
+    months = 12 * (last[0] - first[0]) + last[1] - first[1]
+    months -= choose(add_months(early // per_day, months) * per_day + early % per_day > late, 1, 0)
+    return choose(start <= end, months, -months)
+
+
+@inline
+def thursday_of(days: int) -> int:
+    """The day that decides which year and which of its weeks an ISO week is."""
+    return days - weekday_of(days) + 4

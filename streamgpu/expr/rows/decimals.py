@@ -2,7 +2,16 @@
 
 from streamgpu.expr.rows.intrinsics import choose
 from streamgpu.expr.rows.numbers import compare_ints, compare_unsigned
-from streamgpu.kernels.lang import below, float_from_bits, inline, leading_zeros, multiply_high, shift_right
+from streamgpu.kernels.lang import (
+    INT_MAX,
+    below,
+    float_from_bits,
+    inline,
+    leading_zeros,
+    multiply_high,
+    outline,
+    shift_right,
+)
 
 Wide = tuple[int, int]
 
@@ -108,6 +117,56 @@ def rounded_quotient(value: Wide, divisor: Wide, mode: int) -> Wide:
     else:
         up = (rest_low | rest_high != 0) & (mode == choose(negative, FLOOR, CEIL))
     return negated_if(negative, wide_sum((low, high), (choose(up, 1, 0), 0)))
+
+
+@inline
+def _full_product(left: int, right: int) -> Wide:
+    return left * right, multiply_high(left, right)
+
+
+@outline
+def _divide_product(left: Wide, right: Wide, divisor: Wide) -> tuple[int, int, int, int]:
+    """Like `_divide`, for a product of up to 256 bits. The quotient is negative if it does not fit."""
+    if not wide_product_overflows(left, right):
+        return _divide(wide_product(left, right), divisor)
+    low = _full_product(left[0], right[0])
+    cross = wide_sum(_full_product(left[0], right[1]), _full_product(left[1], right[0]))
+    middle = wide_sum(cross, (low[1], 0))
+    rest, quotient = wide_sum(_full_product(left[1], right[1]), (middle[1], 0)), widen(0)
+    if not _is_below(rest, divisor):
+        return -1, -1, 0, 0
+    for bit in range(127, -1, -1):
+        rest = _doubled(rest, choose(bit < 64, low[0], middle[0]) >> (bit & 63) & 1)
+        goes = not _is_below(rest, divisor)
+        if goes:
+            rest = wide_sum(rest, negated_if(True, divisor))
+        quotient = _doubled(quotient, choose(goes, 1, 0))
+    return quotient[0], quotient[1], rest[0], rest[1]
+
+
+@inline
+def _divisor(value: Wide) -> Wide:
+    """Its magnitude, or 1 in place of one that no decimal has, or of 0."""
+    size = magnitude(value)
+    unfit = (size[0] | size[1] == 0) | (size[1] < 0)
+    return choose(unfit, 1, size[0]), choose(unfit, 0, size[1])
+
+
+@outline
+def scaled_quotient(left: Wide, right: Wide, divisor: Wide) -> Wide:
+    """`left * right / divisor`, rounded half away from zero. One that does not fit has over 38 digits."""
+    size = _divisor(divisor)
+    low, high, rest_low, rest_high = _divide_product(magnitude(left), magnitude(right), size)
+    if high < 0:
+        return 0, INT_MAX
+    up = not _is_below(_doubled((rest_low, rest_high), 0), size)
+    return negated_if((left[1] ^ right[1] ^ divisor[1]) < 0, wide_sum((low, high), (choose(up, 1, 0), 0)))
+
+
+def wide_remainder(value: Wide, divisor: Wide) -> Wide:
+    """With the sign of `value`."""
+    _, _, low, high = _divide(magnitude(value), _divisor(divisor))
+    return negated_if(value[1] < 0, (low, high))
 
 
 def nearest_float(value: Wide, divisor: Wide) -> float:

@@ -172,3 +172,28 @@ def compare_unsigned_float(left: int, right: float) -> int:
 def float_key(value: float) -> int:
     """An int that is the same for floats that are equal: both zeros, and all NaNs."""
     return choose(value != value, NAN_KEY, choose(value == 0.0, 0, float_bits(value)))
+
+
+@inline
+def quotient(left: int, right: int) -> int:
+    """Rounded towards zero, as in SQL."""
+    return floor_divide(left, right) + choose(((left ^ right) < 0) & (modulo(left, right) != 0), 1, 0)
+
+
+@inline
+def remainder(left: int, right: int) -> int:
+    """With the sign of `left`, as in SQL."""
+    rest = modulo(left, right)
+    return rest - choose(((left ^ right) < 0) & (rest != 0), right, 0)
+
+
+def round_as_written(value: float, up: float, down: float, half: float) -> float:
+    """Round to a multiple of `down / up`, away from zero if `half` is 0.5 and towards it if that is 1.
+
+    It goes by the float's shortest digits, so 2.675 is a tie, though the float is a little less.
+    """
+    size = abs(value)
+    whole = floor(size * up / down)
+    whole -= choose_float(whole * down / up > size, 1.0, 0.0)
+    whole += choose_float((whole + half) * down / up <= size, 1.0, 0.0)
+    return choose_float(whole < TWO_TO_52, math.copysign(whole * down / up, value) + 0.0, value)
