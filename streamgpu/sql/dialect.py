@@ -31,6 +31,8 @@ class WindowTable(exp.Expression):
 
 
 class FlinkTokenizer(tokens.Tokenizer):
+    """The tokenizer of Flink's dialect, in which backticks quote a name."""
+
     IDENTIFIERS: ClassVar = ["`"]
     HEX_STRINGS: ClassVar = [("x'", "'"), ("X'", "'")]
     COMMANDS: ClassVar = set()  # sqlglot would take all that follows SHOW or EXECUTE as one string.
@@ -41,6 +43,8 @@ class FlinkTokenizer(tokens.Tokenizer):
 
 
 class FlinkParser(ScalarParser):
+    """The parser of Flink's queries."""
+
     _within: exp.Expr | None = None
 
     def expression(self, instance: _Node, token: Token | None = None, comments: list[str] | None = None) -> _Node:
@@ -125,6 +129,8 @@ class FlinkParser(ScalarParser):
 
 
 class Flink(Dialect):
+    """The dialect, which minds the letter case of names."""
+
     NORMALIZATION_STRATEGY = NormalizationStrategy.CASE_SENSITIVE
     Tokenizer = FlinkTokenizer
     Parser = FlinkParser

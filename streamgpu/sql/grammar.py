@@ -35,6 +35,8 @@ class AnyOf(exp.Expression):
 
 
 class ScalarParser(parser.Parser):
+    """The part of the parser that reads types, literals and calls."""
+
     # sqlglot knows the functions of many databases, and merges their names and orders of arguments. With none known,
     # each call is an `Anonymous` node, just as it was written.
     FUNCTIONS: ClassVar = {}
