@@ -6,9 +6,9 @@ from sqlglot import exp
 
 from streamgpu.sql.errors import unknown, unsupported
 from streamgpu.sql.functions import collections, conditions, json, maths, text, times
-from streamgpu.sql.functions.signatures import Function
+from streamgpu.sql.functions.signatures import SqlFunction
 
-FUNCTIONS: dict[str, Function] = {
+FUNCTIONS: dict[str, SqlFunction] = {
     name: function
     for group in (collections, conditions, json, maths, text, times)
     for name, function in group.FUNCTIONS.items()
@@ -22,7 +22,7 @@ SHA2 SHA224 SHA256 SHA384 SHA512 STR_TO_MAP TO_BASE64 TRANSLATE TYPEOF UNHEX URL
 """Flink's functions that we lack, which must not pass for misspellings."""
 
 
-def find(call: exp.Expr, others: Iterable[str]) -> Function:
+def find(call: exp.Expr, others: Iterable[str]) -> SqlFunction:
     """`others` are more names from which to suggest one."""
     name = call.name.upper()
     if name in FUNCTIONS:

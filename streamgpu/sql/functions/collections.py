@@ -6,7 +6,7 @@ from streamgpu.columns.types import element_type
 from streamgpu.expr.api import Expr, lit, struct
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.types import Family, family_of
-from streamgpu.sql.functions.signatures import ANY, ARRAY, FIXED_BOOLEAN, FIXED_TEXT, INTEGER, MAP, Function
+from streamgpu.sql.functions.signatures import ANY, ARRAY, FIXED_BOOLEAN, FIXED_TEXT, INTEGER, MAP, SqlFunction
 from streamgpu.sql.operands import Operand, choice, null_unless, operation, unified
 from streamgpu.sql.types import common_type, is_array
 
@@ -92,26 +92,26 @@ def _slice(array: Operand, start: Expr, end: Expr | None = None) -> Expr:
 
 
 FUNCTIONS = {
-    "ARRAY": Function(lambda *values: operation("array", *_typed(values, "The elements")), ANY, variadic=True),
-    "MAP": Function(_map, ANY, ANY, variadic=True),
-    "ROW": Function(
+    "ARRAY": SqlFunction(lambda *values: operation("array", *_typed(values, "The elements")), ANY, variadic=True),
+    "MAP": SqlFunction(_map, ANY, ANY, variadic=True),
+    "ROW": SqlFunction(
         lambda *values: struct(*(v.expr.alias(f"EXPR${at}") for at, v in enumerate(values))), ANY, variadic=True
     ),
-    "CARDINALITY": Function(_cardinality, ANY),
-    "ELEMENT": Function(_only_element, ARRAY),
-    "ARRAY_CONTAINS": Function(lambda array, item: array.expr.list.contains(item.expr), ARRAY, ANY),
-    "ARRAY_POSITION": Function(_position, ARRAY, ANY),
-    "ARRAY_DISTINCT": Function(lambda array: array.expr.list.unique(), ARRAY),
-    "ARRAY_REVERSE": Function(lambda array: array.expr.list.reverse(), ARRAY),
-    "ARRAY_SORT": Function(_sort, ARRAY, FIXED_BOOLEAN, FIXED_BOOLEAN, optional=2),
-    "ARRAY_MIN": Function(lambda array: array.expr.list.min(), ARRAY),
-    "ARRAY_MAX": Function(lambda array: array.expr.list.max(), ARRAY),
-    "ARRAY_JOIN": Function(lambda array, separator: array.expr.list.join(separator), ARRAY, FIXED_TEXT),
-    "ARRAY_SLICE": Function(_slice, ARRAY, INTEGER, INTEGER, optional=1),
-    "ARRAY_CONCAT": Function(_concat, ARRAY, variadic=True),
-    "ARRAY_APPEND": Function(lambda array, item: _extended(array, item, at_end=True), ARRAY, ANY),
-    "ARRAY_PREPEND": Function(lambda array, item: _extended(array, item, at_end=False), ARRAY, ANY),
-    "ARRAY_UNION": Function(lambda *arrays: _concat(*arrays).list.unique(), ARRAY, ARRAY),
-    "MAP_KEYS": Function(lambda entries: entries.expr.map.keys(), MAP),
-    "MAP_VALUES": Function(lambda entries: entries.expr.map.values(), MAP),
+    "CARDINALITY": SqlFunction(_cardinality, ANY),
+    "ELEMENT": SqlFunction(_only_element, ARRAY),
+    "ARRAY_CONTAINS": SqlFunction(lambda array, item: array.expr.list.contains(item.expr), ARRAY, ANY),
+    "ARRAY_POSITION": SqlFunction(_position, ARRAY, ANY),
+    "ARRAY_DISTINCT": SqlFunction(lambda array: array.expr.list.unique(), ARRAY),
+    "ARRAY_REVERSE": SqlFunction(lambda array: array.expr.list.reverse(), ARRAY),
+    "ARRAY_SORT": SqlFunction(_sort, ARRAY, FIXED_BOOLEAN, FIXED_BOOLEAN, optional=2),
+    "ARRAY_MIN": SqlFunction(lambda array: array.expr.list.min(), ARRAY),
+    "ARRAY_MAX": SqlFunction(lambda array: array.expr.list.max(), ARRAY),
+    "ARRAY_JOIN": SqlFunction(lambda array, separator: array.expr.list.join(separator), ARRAY, FIXED_TEXT),
+    "ARRAY_SLICE": SqlFunction(_slice, ARRAY, INTEGER, INTEGER, optional=1),
+    "ARRAY_CONCAT": SqlFunction(_concat, ARRAY, variadic=True),
+    "ARRAY_APPEND": SqlFunction(lambda array, item: _extended(array, item, at_end=True), ARRAY, ANY),
+    "ARRAY_PREPEND": SqlFunction(lambda array, item: _extended(array, item, at_end=False), ARRAY, ANY),
+    "ARRAY_UNION": SqlFunction(lambda *arrays: _concat(*arrays).list.unique(), ARRAY, ARRAY),
+    "MAP_KEYS": SqlFunction(lambda entries: entries.expr.map.keys(), MAP),
+    "MAP_VALUES": SqlFunction(lambda entries: entries.expr.map.values(), MAP),
 }

@@ -3,7 +3,7 @@
 from functools import partial
 
 from streamgpu.expr.api import Expr, coalesce, lit
-from streamgpu.sql.functions.signatures import ANY, BOOLEAN, Function
+from streamgpu.sql.functions.signatures import ANY, BOOLEAN, SqlFunction
 from streamgpu.sql.operands import Operand, choice, null_unless, unified
 from streamgpu.sql.operators import all_of, compare
 
@@ -23,10 +23,12 @@ def _extreme(op: str, *values: Operand) -> Expr:
 
 
 FUNCTIONS = {
-    "COALESCE": Function(_first_present, ANY, variadic=True),
-    "IFNULL": Function(_first_present, ANY, ANY),
-    "NULLIF": Function(lambda value, other: choice([compare("==", value, other)], [lit(None), value.expr]), ANY, ANY),
-    "IF": Function(lambda test, *values: choice([test], unified(values, "The two values")), BOOLEAN, ANY, ANY),
-    "GREATEST": Function(partial(_extreme, ">"), ANY, variadic=True),
-    "LEAST": Function(partial(_extreme, "<"), ANY, variadic=True),
+    "COALESCE": SqlFunction(_first_present, ANY, variadic=True),
+    "IFNULL": SqlFunction(_first_present, ANY, ANY),
+    "NULLIF": SqlFunction(
+        lambda value, other: choice([compare("==", value, other)], [lit(None), value.expr]), ANY, ANY
+    ),
+    "IF": SqlFunction(lambda test, *values: choice([test], unified(values, "The two values")), BOOLEAN, ANY, ANY),
+    "GREATEST": SqlFunction(partial(_extreme, ">"), ANY, variadic=True),
+    "LEAST": SqlFunction(partial(_extreme, "<"), ANY, variadic=True),
 }

@@ -10,7 +10,7 @@ from streamgpu.expr.api import Expr, coalesce, lit
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.syntax import SQL
 from streamgpu.expr.types import Family
-from streamgpu.sql.functions.signatures import ANY, FIXED_BOOLEAN, FIXED_TEXT, TEXT, Function
+from streamgpu.sql.functions.signatures import ANY, FIXED_BOOLEAN, FIXED_TEXT, TEXT, SqlFunction
 from streamgpu.sql.operands import Operand, choice, null, null_unless, operation
 from streamgpu.sql.types import STRING
 
@@ -103,12 +103,12 @@ def _object(keeps_nulls: bool, *given: Operand) -> Expr:
 
 
 FUNCTIONS = {
-    "JSON_VALUE": Function(_value, TEXT, FIXED_TEXT, ANY, FIXED_BOOLEAN, ANY, FIXED_BOOLEAN, ANY),
-    "JSON_QUERY": Function(_query, TEXT, FIXED_TEXT),
-    "JSON_EXISTS": Function(_exists, TEXT, FIXED_TEXT),
-    "JSON_STRING": Function(_written, ANY),
-    "JSON_OBJECT": Function(_object, FIXED_BOOLEAN, ANY, optional=1, variadic=True),
-    "JSON_ARRAY": Function(
+    "JSON_VALUE": SqlFunction(_value, TEXT, FIXED_TEXT, ANY, FIXED_BOOLEAN, ANY, FIXED_BOOLEAN, ANY),
+    "JSON_QUERY": SqlFunction(_query, TEXT, FIXED_TEXT),
+    "JSON_EXISTS": SqlFunction(_exists, TEXT, FIXED_TEXT),
+    "JSON_STRING": SqlFunction(_written, ANY),
+    "JSON_OBJECT": SqlFunction(_object, FIXED_BOOLEAN, ANY, optional=1, variadic=True),
+    "JSON_ARRAY": SqlFunction(
         lambda keeps_nulls, *values: _container("[]", keeps_nulls, [("", value) for value in values]),
         FIXED_BOOLEAN,
         ANY,

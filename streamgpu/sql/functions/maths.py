@@ -9,7 +9,7 @@ from streamgpu.expr.api import Expr, lit
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.types import INT64, MAX_DECIMAL_DIGITS, NUMBERS, Family, digits_of
 from streamgpu.sql.functions import times
-from streamgpu.sql.functions.signatures import ANY, DOUBLE, FIXED_INTEGER, FIXED_TEXT, NUMBER, Function
+from streamgpu.sql.functions.signatures import ANY, DOUBLE, FIXED_INTEGER, FIXED_TEXT, NUMBER, SqlFunction
 from streamgpu.sql.operands import Operand, operation
 from streamgpu.sql.operators import arithmetic
 
@@ -48,26 +48,28 @@ def _sign(number: Operand) -> Expr:
 
 
 FUNCTIONS = {
-    "ABS": Function(lambda number: _in_own_type(number, number.expr.abs()), NUMBER),
-    "SIGN": Function(_sign, NUMBER),
-    "MOD": Function(partial(arithmetic, "%"), NUMBER, NUMBER),
-    "FLOOR": Function(partial(_whole, "floor"), ANY, FIXED_TEXT, optional=1),
-    **dict.fromkeys(("CEIL", "CEILING"), Function(partial(_whole, "ceil"), ANY, FIXED_TEXT, optional=1)),
-    "ROUND": Function(partial(_to_places, "round"), NUMBER, FIXED_INTEGER, optional=1),
-    "TRUNCATE": Function(partial(_to_places, "truncate"), NUMBER, FIXED_INTEGER, optional=1),
-    "POWER": Function(Expr.pow, DOUBLE, DOUBLE),
-    **{name.upper(): Function(getattr(Expr, name), DOUBLE) for name in ("sqrt", "exp", "log10", "sin", "cos", "tan")},
-    "LN": Function(Expr.log, DOUBLE),
-    "LOG": Function(lambda *given: given[-1].log(*given[:-1]), DOUBLE, DOUBLE, optional=1),
-    "LOG2": Function(lambda number: number.log(2.0), DOUBLE),
-    "COT": Function(lambda angle: 1.0 / angle.tan(), DOUBLE),
+    "ABS": SqlFunction(lambda number: _in_own_type(number, number.expr.abs()), NUMBER),
+    "SIGN": SqlFunction(_sign, NUMBER),
+    "MOD": SqlFunction(partial(arithmetic, "%"), NUMBER, NUMBER),
+    "FLOOR": SqlFunction(partial(_whole, "floor"), ANY, FIXED_TEXT, optional=1),
+    **dict.fromkeys(("CEIL", "CEILING"), SqlFunction(partial(_whole, "ceil"), ANY, FIXED_TEXT, optional=1)),
+    "ROUND": SqlFunction(partial(_to_places, "round"), NUMBER, FIXED_INTEGER, optional=1),
+    "TRUNCATE": SqlFunction(partial(_to_places, "truncate"), NUMBER, FIXED_INTEGER, optional=1),
+    "POWER": SqlFunction(Expr.pow, DOUBLE, DOUBLE),
     **{
-        name.upper(): Function(partial(operation, name), DOUBLE)
+        name.upper(): SqlFunction(getattr(Expr, name), DOUBLE) for name in ("sqrt", "exp", "log10", "sin", "cos", "tan")
+    },
+    "LN": SqlFunction(Expr.log, DOUBLE),
+    "LOG": SqlFunction(lambda *given: given[-1].log(*given[:-1]), DOUBLE, DOUBLE, optional=1),
+    "LOG2": SqlFunction(lambda number: number.log(2.0), DOUBLE),
+    "COT": SqlFunction(lambda angle: 1.0 / angle.tan(), DOUBLE),
+    **{
+        name.upper(): SqlFunction(partial(operation, name), DOUBLE)
         for name in ("asin", "acos", "atan", "sinh", "cosh", "tanh")
     },
-    "ATAN2": Function(partial(operation, "atan2"), DOUBLE, DOUBLE),
-    "DEGREES": Function(lambda angle: angle * (180 / math.pi), DOUBLE),
-    "RADIANS": Function(lambda angle: angle * (math.pi / 180), DOUBLE),
-    "PI": Function(lambda: lit(math.pi)),
-    "E": Function(lambda: lit(math.e)),
+    "ATAN2": SqlFunction(partial(operation, "atan2"), DOUBLE, DOUBLE),
+    "DEGREES": SqlFunction(lambda angle: angle * (180 / math.pi), DOUBLE),
+    "RADIANS": SqlFunction(lambda angle: angle * (math.pi / 180), DOUBLE),
+    "PI": SqlFunction(lambda: lit(math.pi)),
+    "E": SqlFunction(lambda: lit(math.e)),
 }

@@ -58,7 +58,7 @@ FIXED_INTEGER = Parameter("an integer", _of(Family.INTEGER), _value, is_constant
 FIXED_BOOLEAN = Parameter("a BOOLEAN", _of(Family.BOOL), _value, is_constant=True)
 
 
-class Function:
+class SqlFunction:
     """A built-in function. The last `optional` parameters may be left out, and the last repeats if it is `variadic`."""
 
     def __init__(

@@ -6,7 +6,7 @@ from functools import partial
 from streamgpu.expr.api import Expr, lit
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.kernels.lang import INT_MAX
-from streamgpu.sql.functions.signatures import ANY, FIXED_INTEGER, FIXED_TEXT, INTEGER, TEXT, Function
+from streamgpu.sql.functions.signatures import ANY, FIXED_INTEGER, FIXED_TEXT, INTEGER, TEXT, SqlFunction
 from streamgpu.sql.operands import Operand, choice, null_unless, operation
 from streamgpu.sql.types import STRING
 
@@ -97,50 +97,52 @@ def _texts(values: tuple[Operand, ...]) -> list[Expr]:
 
 
 FUNCTIONS = {
-    "CONCAT": Function(lambda *values: _concat(*_texts(values)), ANY, variadic=True),
-    "CONCAT_WS": Function(lambda by, *values: operation("concat_ws", by, *_texts(values)), TEXT, ANY, variadic=True),
-    **dict.fromkeys(("CHAR_LENGTH", "CHARACTER_LENGTH"), Function(lambda text: text.str.len_chars(), TEXT)),
-    "UPPER": Function(lambda text: text.str.to_uppercase(), TEXT),
-    "LOWER": Function(lambda text: text.str.to_lowercase(), TEXT),
-    "INITCAP": Function(partial(operation, "initcap"), TEXT),
-    "BTRIM": Function(partial(_trim, ("ltrim", "rtrim")), TEXT, TEXT, optional=1),
-    "LTRIM": Function(partial(_trim, ("ltrim",)), TEXT, TEXT, optional=1),
-    "RTRIM": Function(partial(_trim, ("rtrim",)), TEXT, TEXT, optional=1),
-    **dict.fromkeys(("SUBSTRING", "SUBSTR"), Function(_substring, TEXT, INTEGER, INTEGER, optional=1)),
-    "LEFT": Function(lambda text, count: text.str.slice(0, count), TEXT, INTEGER),
-    "RIGHT": Function(lambda text, count: null_unless(count.is_not_null(), _right(text, count)), TEXT, INTEGER),
-    **dict.fromkeys(("POSITION", "LOCATE"), Function(_locate, TEXT, TEXT, INTEGER, optional=1)),
-    "INSTR": Function(lambda text, part: _locate(part, text), TEXT, TEXT),
-    "OVERLAY": Function(_overlay, TEXT, TEXT, INTEGER, INTEGER, optional=1),
-    "REPLACE": Function(
+    "CONCAT": SqlFunction(lambda *values: _concat(*_texts(values)), ANY, variadic=True),
+    "CONCAT_WS": SqlFunction(lambda by, *values: operation("concat_ws", by, *_texts(values)), TEXT, ANY, variadic=True),
+    **dict.fromkeys(("CHAR_LENGTH", "CHARACTER_LENGTH"), SqlFunction(lambda text: text.str.len_chars(), TEXT)),
+    "UPPER": SqlFunction(lambda text: text.str.to_uppercase(), TEXT),
+    "LOWER": SqlFunction(lambda text: text.str.to_lowercase(), TEXT),
+    "INITCAP": SqlFunction(partial(operation, "initcap"), TEXT),
+    "BTRIM": SqlFunction(partial(_trim, ("ltrim", "rtrim")), TEXT, TEXT, optional=1),
+    "LTRIM": SqlFunction(partial(_trim, ("ltrim",)), TEXT, TEXT, optional=1),
+    "RTRIM": SqlFunction(partial(_trim, ("rtrim",)), TEXT, TEXT, optional=1),
+    **dict.fromkeys(("SUBSTRING", "SUBSTR"), SqlFunction(_substring, TEXT, INTEGER, INTEGER, optional=1)),
+    "LEFT": SqlFunction(lambda text, count: text.str.slice(0, count), TEXT, INTEGER),
+    "RIGHT": SqlFunction(lambda text, count: null_unless(count.is_not_null(), _right(text, count)), TEXT, INTEGER),
+    **dict.fromkeys(("POSITION", "LOCATE"), SqlFunction(_locate, TEXT, TEXT, INTEGER, optional=1)),
+    "INSTR": SqlFunction(lambda text, part: _locate(part, text), TEXT, TEXT),
+    "OVERLAY": SqlFunction(_overlay, TEXT, TEXT, INTEGER, INTEGER, optional=1),
+    "REPLACE": SqlFunction(
         lambda text, old, new: text.str.replace_all(old, new, literal=True), TEXT, FIXED_TEXT, FIXED_TEXT
     ),
-    "REPEAT": Function(lambda text, n: operation("repeat", text, count=_bounded("REPEAT", n)), TEXT, FIXED_INTEGER),
-    "REVERSE": Function(partial(operation, "reverse"), TEXT),
-    **{name: Function(partial(_pad, name), TEXT, FIXED_INTEGER, FIXED_TEXT) for name in ("LPAD", "RPAD")},
-    "ASCII": Function(partial(operation, "ascii"), TEXT),
-    "CHR": Function(partial(operation, "chr"), INTEGER),
-    "STARTSWITH": Function(lambda text, start: text.str.starts_with(start), TEXT, TEXT),
-    "ENDSWITH": Function(lambda text, end: text.str.ends_with(end), TEXT, TEXT),
-    "SPLIT_INDEX": Function(
+    "REPEAT": SqlFunction(lambda text, n: operation("repeat", text, count=_bounded("REPEAT", n)), TEXT, FIXED_INTEGER),
+    "REVERSE": SqlFunction(partial(operation, "reverse"), TEXT),
+    **{name: SqlFunction(partial(_pad, name), TEXT, FIXED_INTEGER, FIXED_TEXT) for name in ("LPAD", "RPAD")},
+    "ASCII": SqlFunction(partial(operation, "ascii"), TEXT),
+    "CHR": SqlFunction(partial(operation, "chr"), INTEGER),
+    "STARTSWITH": SqlFunction(lambda text, start: text.str.starts_with(start), TEXT, TEXT),
+    "ENDSWITH": SqlFunction(lambda text, end: text.str.ends_with(end), TEXT, TEXT),
+    "SPLIT_INDEX": SqlFunction(
         lambda text, by, index: operation("split_index", text, index, separator=_separator(by)),
         TEXT,
         FIXED_TEXT,
         INTEGER,
     ),
-    "SPLIT": Function(_split, TEXT, FIXED_TEXT),
-    "REGEXP": Function(lambda text, pattern: text.str.contains(pattern), TEXT, FIXED_TEXT),
-    "REGEXP_EXTRACT": Function(
+    "SPLIT": SqlFunction(_split, TEXT, FIXED_TEXT),
+    "REGEXP": SqlFunction(lambda text, pattern: text.str.contains(pattern), TEXT, FIXED_TEXT),
+    "REGEXP_EXTRACT": SqlFunction(
         lambda text, pattern, group=0: text.str.extract(pattern, group), TEXT, FIXED_TEXT, FIXED_INTEGER, optional=1
     ),
-    "REGEXP_SUBSTR": Function(lambda text, pattern: text.str.extract(pattern, 0), TEXT, FIXED_TEXT),
+    "REGEXP_SUBSTR": SqlFunction(lambda text, pattern: text.str.extract(pattern, 0), TEXT, FIXED_TEXT),
     # Flink takes the replacement as plain text, with no references to groups.
-    "REGEXP_REPLACE": Function(
+    "REGEXP_REPLACE": SqlFunction(
         lambda text, pattern, new: text.str.replace_all(pattern, new.replace("$", "$$")), TEXT, FIXED_TEXT, FIXED_TEXT
     ),
-    "REGEXP_COUNT": Function(lambda text, pattern: operation("regexp_count", text, pattern=pattern), TEXT, FIXED_TEXT),
-    "PARSE_URL": Function(_parse_url, TEXT, FIXED_TEXT, FIXED_TEXT, optional=1),
-    "IS_DIGIT": Function(partial(_is_spelt, r"\p{Nd}+"), ANY),
-    "IS_ALPHA": Function(partial(_is_spelt, r"\pL+"), ANY),
-    "IS_DECIMAL": Function(partial(_is_spelt, r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"), ANY),
+    "REGEXP_COUNT": SqlFunction(
+        lambda text, pattern: operation("regexp_count", text, pattern=pattern), TEXT, FIXED_TEXT
+    ),
+    "PARSE_URL": SqlFunction(_parse_url, TEXT, FIXED_TEXT, FIXED_TEXT, optional=1),
+    "IS_DIGIT": SqlFunction(partial(_is_spelt, r"\p{Nd}+"), ANY),
+    "IS_ALPHA": SqlFunction(partial(_is_spelt, r"\pL+"), ANY),
+    "IS_DECIMAL": SqlFunction(partial(_is_spelt, r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"), ANY),
 }

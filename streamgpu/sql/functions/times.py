@@ -12,7 +12,7 @@ from streamgpu.expr.api import Expr, col, lit
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.types import INSTANTS, INT64, NUMBERS, Family, tick_ns
 from streamgpu.kernels.lang import INT_MIN
-from streamgpu.sql.functions.signatures import ANY, FIXED_TEXT, INSTANT, INTEGER, NUMBER, TEXT, Function
+from streamgpu.sql.functions.signatures import ANY, FIXED_TEXT, INSTANT, INTEGER, NUMBER, TEXT, SqlFunction
 from streamgpu.sql.literals import MICROSECONDS, MONTHS
 from streamgpu.sql.operands import Operand, choice, null, null_unless, operation, unified
 from streamgpu.sql.operators import months_later, shifted
@@ -43,7 +43,7 @@ _LETTERS = {
     "yyyy": "%Y", "uuuu": "%Y", "yy": "%y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "dd": "%d", "DDD": "%j",
     "EEEE": "%A", "EEE": "%a", "E": "%a", "HH": "%H", "hh": "%I", "a": "%p", "mm": "%M", "ss": "%S",
     "SSS": "%3f", "SSSSSS": "%6f", "SSSSSSSSS": "%9f", "Z": "%z", "xx": "%z", "xxx": "%:z",
-}
+}  # fmt: skip
 _READ_ONLY = dict.fromkeys(("X", "XX", "XXX"), "%z") | dict.fromkeys(("S", "SS"), "%f")
 _UNPADDED: dict[str, Callable[[Expr], Expr]] = {
     "M": lambda time: time.dt.month(),
@@ -201,21 +201,23 @@ def _convert_zone(text: Expr, old: str, new: str) -> Expr:
 
 
 FUNCTIONS = {
-    "EXTRACT": Function(_extract, FIXED_TEXT, ANY),
-    **{unit: Function(partial(_extract, unit), ANY) for unit in ("YEAR", "QUARTER", "MONTH", "WEEK", *_CLOCK_FIELDS)},
-    "DAYOFYEAR": Function(partial(_extract, "DOY"), ANY),
-    "DAYOFMONTH": Function(partial(_extract, "DAY"), ANY),
-    "DAYOFWEEK": Function(partial(_extract, "DOW"), ANY),
-    "TIMESTAMPADD": Function(_add, FIXED_TEXT, INTEGER, ANY),
-    "TIMESTAMPDIFF": Function(_difference, FIXED_TEXT, INSTANT, INSTANT),
-    "DATE_FORMAT": Function(_date_format, ANY, FIXED_TEXT),
-    "TO_DATE": Function(lambda text, format=None: _read(text, format).dt.date(), TEXT, FIXED_TEXT, optional=1),
-    "TO_TIMESTAMP": Function(lambda text, format=None: _read(text, format), TEXT, FIXED_TEXT, optional=1),
-    "TO_TIMESTAMP_LTZ": Function(_to_instant, ANY, ANY, ANY, optional=2),
-    "FROM_UNIXTIME": Function(
+    "EXTRACT": SqlFunction(_extract, FIXED_TEXT, ANY),
+    **{
+        unit: SqlFunction(partial(_extract, unit), ANY) for unit in ("YEAR", "QUARTER", "MONTH", "WEEK", *_CLOCK_FIELDS)
+    },
+    "DAYOFYEAR": SqlFunction(partial(_extract, "DOY"), ANY),
+    "DAYOFMONTH": SqlFunction(partial(_extract, "DAY"), ANY),
+    "DAYOFWEEK": SqlFunction(partial(_extract, "DOW"), ANY),
+    "TIMESTAMPADD": SqlFunction(_add, FIXED_TEXT, INTEGER, ANY),
+    "TIMESTAMPDIFF": SqlFunction(_difference, FIXED_TEXT, INSTANT, INSTANT),
+    "DATE_FORMAT": SqlFunction(_date_format, ANY, FIXED_TEXT),
+    "TO_DATE": SqlFunction(lambda text, format=None: _read(text, format).dt.date(), TEXT, FIXED_TEXT, optional=1),
+    "TO_TIMESTAMP": SqlFunction(lambda text, format=None: _read(text, format), TEXT, FIXED_TEXT, optional=1),
+    "TO_TIMESTAMP_LTZ": SqlFunction(_to_instant, ANY, ANY, ANY, optional=2),
+    "FROM_UNIXTIME": SqlFunction(
         lambda seconds, format=_USUAL_FORMAT: _write(_from_epoch(seconds, 1000), format), NUMBER, FIXED_TEXT, optional=1
     ),
-    "UNIX_TIMESTAMP": Function(_unix_timestamp, ANY, FIXED_TEXT, optional=1),
-    "CONVERT_TZ": Function(_convert_zone, TEXT, FIXED_TEXT, FIXED_TEXT),
-    "PROCTIME": Function(lambda: col(PROCTIME)),
+    "UNIX_TIMESTAMP": SqlFunction(_unix_timestamp, ANY, FIXED_TEXT, optional=1),
+    "CONVERT_TZ": SqlFunction(_convert_zone, TEXT, FIXED_TEXT, FIXED_TEXT),
+    "PROCTIME": SqlFunction(lambda: col(PROCTIME)),
 }
