@@ -36,6 +36,7 @@ from streamgpu.scheduler.dispatch import PRIORITIES
 if TYPE_CHECKING:
     from streamgpu.runtime.control.job import Job
     from streamgpu.runtime.control.report import Report
+    from streamgpu.sql.catalog import Catalog
 
 BEING_LOADED = ContextVar("being_loaded", default=False)
 """Whether the command line is importing a job's file."""
@@ -73,6 +74,7 @@ class Topology:
             priority=_priority(priority),
             share=_share(share),
         )
+        self._catalog: Catalog | None = None
 
     def __repr__(self) -> str:
         return f'<Topology "{self.name}" of {", ".join(node.name for node in self._graph.nodes) or "nothing"}>'
@@ -167,11 +169,16 @@ class Topology:
         may call, by name. With a `name`, later queries can read the result, and the query's steps are named after it,
         so that their state outlives edits to other queries.
         """
-        from streamgpu.sql.query import stream_of
+        from streamgpu.sql.catalog import Catalog
+        from streamgpu.sql.results import stream_of
         from streamgpu.sql.scope import Bindings
 
         checks.instance(query, str, "a query")
-        return stream_of(self, query, name, Bindings(parameters, functions or {}))
+        if isinstance(parameters, str | bytes) or not isinstance(parameters, Sequence | Mapping):
+            raise mistake(f"parameters must be a list or a dict of values, not {type(parameters).__name__}.")
+        checks.instance(functions or {}, Mapping, "functions=, which gives each function by its name,")
+        self._catalog = self._catalog or Catalog(self)
+        return stream_of(self._catalog, query, name, Bindings(parameters, functions or {}))
 
     @keywords_of(RunOptions)
     def run(self, options: RunOptions) -> Report:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from streamgpu.connectors.postgres.database import Cursor
 from streamgpu.connectors.postgres.tables import quote
 from streamgpu.core.errors import DROP_SPOUT, ConnectorError
-from streamgpu.formats.pgoutput.log import Relation
+from streamgpu.formats.pgoutput.log import RelationMessage
 
 NEW_SNAPSHOT = f"To take a new snapshot, {DROP_SPOUT}."
 
@@ -136,7 +136,7 @@ class SourceTable:
                 f"{self}. If it had, changes may have been missed. {NEW_SNAPSHOT}"
             )
 
-    def columns_in(self, relation: Relation) -> list[str | None]:
+    def columns_in(self, relation: RelationMessage) -> list[str | None]:
         """Return the name of each column that the log's next changes have, or None for one that is not followed."""
         sent = {column.name: (column.type, column.modifier) for column in relation.columns}
         for name in self.columns:

@@ -29,7 +29,7 @@ def aggregate(bolt: BoltBuilder, keys: Mapping[str, Typed], trigger: Trigger, ag
         raise mistake(f'{who} is keyed by "{OP}", so a retraction would never meet its row.')
     if port.time.revised and trigger.window and trigger.window._kind == "session" and not trigger.processing:
         checks.column_names([START, END, *keys], who)
-        port = _with_sessions(bolt, keys, trigger.window._size_us)
+        port = with_sessions(replace(bolt, name=automatic_name(bolt.graph, "sessions")), keys, trigger.window._size_us)
         sessions = {
             name: resolve(col(own), port.schema) for name, own in zip((START, END), SESSION_BOUNDS, strict=True)
         }
@@ -66,15 +66,13 @@ def whole_windows(bolt: BoltBuilder, keys: Mapping[str, Typed], trigger: Trigger
     return bolt.add(step, schema_of(results))
 
 
-def _with_sessions(bolt: BoltBuilder, keys: Mapping[str, Typed], gap_us: int) -> Port:
+def with_sessions(bolt: BoltBuilder, keys: Mapping[str, Typed], gap_us: int) -> Port:
     """Add the step that gives each row of a table its session's bounds."""
     rows = bolt.source.row_schema
     checks.column_names([*rows.names, *SESSION_BOUNDS], bolt.who)
     source = OperatorInput(columns_of(rows), list({typed.identity: typed for typed in keys.values()}.values()), True)
     schema = with_op(pa.schema([*rows, *(pa.field(name, BOUND) for name in SESSION_BOUNDS)]))
-    return replace(bolt, name=automatic_name(bolt.graph, "sessions")).add(
-        Operate(ChangingSessions(source, gap_us)), schema
-    )
+    return bolt.add(Operate(ChangingSessions(source, gap_us)), schema)
 
 
 def _row_count(trigger: Trigger) -> AggregateFunction:

@@ -45,7 +45,8 @@ class BoltBuilder:
 def automatic_name(graph: Graph, kind: str) -> str:
     """Each kind is numbered apart, so that adding a filter does not rename an aggregate."""
     taken = {node.name for node in graph.nodes}
-    return next(name for number in itertools.count(1) if (name := f"{kind}-{number}") not in taken)
+    names = (f"{graph.step_prefix}{kind}-{number}" for number in itertools.count(1))
+    return next(name for name in names if name not in taken)
 
 
 def free_name(graph: Graph, name: str) -> str:

@@ -1,6 +1,6 @@
 """Checks `as_changelog` and an updating spout, and builds the node that applies their changes to a table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -52,6 +52,13 @@ def as_changelog(bolt: BoltBuilder, key: Columns | None, deleted: Any) -> Port:
     else:
         action = lit(INSERTS)
     return _add(bolt, keys, action, by_time=port.time.stamped)
+
+
+def last_to_arrive(bolt: BoltBuilder, key: Sequence[str]) -> Port:
+    """Add a table of each key's last row by the order of arrival, whatever their event times."""
+    port, action = bolt.source, bolt.scope.expression(lit(INSERTS).cast(pa.int64()))
+    step = ApplyChanges(columns_of(port.schema), tuple(key), action, port.time.stamped, by_time=False, by_offset=False)
+    return bolt.add(step, with_op(port.schema))
 
 
 def spout_changes(bolt: BoltBuilder, changelog: Changelog) -> Port:

@@ -3,7 +3,8 @@
 The operator that runs a join is chosen in `planner/rules/operators.py`.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -24,7 +25,7 @@ from streamgpu.expr.resolve import Typed, columns_of
 from streamgpu.formats.table import TableSpout
 from streamgpu.operators.join.base import How, makes_pairs
 from streamgpu.operators.join.condition import JoinCondition
-from streamgpu.operators.windows import END, START
+from streamgpu.operators.windows import END, START, Window
 from streamgpu.planner.event_time import require_time
 from streamgpu.planner.graph import Port, schema_of, with_op
 from streamgpu.planner.join_key import derive_join_key
@@ -50,10 +51,15 @@ def lookup(bolt: BoltBuilder, table: pa.Table | Spout, on: PerSide, how: How, su
             f'{who} cannot tell when a row of a table will never be matched. Use how="inner" or "left", or make the '
             "table a stream with topology.spout()."
         )
-    spout = table if isinstance(table, Spout) else TableSpout(table)
-    right = Scope(who, "the table", checks.schema(spout.schema, "the table's schema"))
+    right = Scope(who, "the table", checks.schema(table.schema, "the table's schema"))
     join = _equi_join(_rows(who, port), right, on, how, suffix, where, port.is_updating)
-    primary_key = None
+    return add_lookup(bolt, join, table)
+
+
+def add_lookup(bolt: BoltBuilder, join: EquiJoin, table: pa.Table | Spout) -> Port:
+    """Add a join whose keys and columns are resolved. SQL resolves them by rules of its own."""
+    who, port, how = bolt.who, bolt.source, join.how
+    spout, primary_key = table if isinstance(table, Spout) else TableSpout(table), None
     if keyed := spout.as_keyed_table():
         spout, key = keyed
         primary_key = columns_of(spout.schema)[key]
@@ -88,16 +94,32 @@ def streams(
     unbounded: bool,
     where: Any,
 ) -> Port:
-    who, ports = bolt.who, (bolt.source, other)
     if window is not None:
         checks.fixed_window(window, "a window join")
+    resolve = functools.partial(
+        _equi_join, _rows(bolt.who, bolt.source), _rows(bolt.who, other), on, how, suffix, where
+    )
+    return add_stream_join(bolt, other, how, resolve, between_us, window, unbounded)
+
+
+def add_stream_join(
+    bolt: BoltBuilder,
+    other: Port,
+    how: How,
+    resolve: Callable[[bool], EquiJoin],
+    between_us: tuple[int, int] | None,
+    window: Window | None,
+    unbounded: bool,
+) -> Port:
+    """`resolve` gives the join's keys and columns, once it is told whether the result is updating."""
+    who, ports = bolt.who, (bolt.source, other)
     has_bound = between_us is not None or window is not None
     right_is_table = how not in ("right", "full") and bolt.source.has_time and other.time.is_table
     endless = [port for port in ports if not (port.time.bounded or port.is_updating)]
     # With no end to wait for, a row is shown alone until a partner comes.
     takes_back = bool(endless) and how != "inner" and not has_bound and not right_is_table
     is_updating = takes_back or any(port.is_updating for port in ports)
-    join = _equi_join(_rows(who, bolt.source), _rows(who, other), on, how, suffix, where, is_updating)
+    join = resolve(is_updating)
     bounds = bounds_to_add(_schema(join)) if window else []
     schema = pa.schema([*bounds, *_schema(join)])
     closes = has_bound and not any(port.time.revised for port in ports)
@@ -139,15 +161,7 @@ def as_of(
     unbounded: bool,
 ) -> Port:
     who, ports, left, right = bolt.who, (bolt.source, other), bolt.scope, _rows(bolt.who, other)
-    if bolt.source.is_updating:
-        raise mistake(
-            f"{who} has {bolt.source} on its left, which is updating: a retraction could come after the right rows "
-            "of its time were forgotten. For the right rows as they stand now, use join()."
-        )
-    if other.is_updating and forward:
-        raise mistake(f'{who} finds the row of {other} that is in force, so it cannot have strategy="forward".')
-    for port in ports[:1] if other.is_updating else ports:
-        require_time(port, "an as-of join")
+    _check_as_of(bolt, other, forward)
     keys = ([], []) if by[0] is None else _paired_keys("by", left, right, by)
     dropped = _repeated(*keys)
     if on[0] is not None:
@@ -163,10 +177,27 @@ def as_of(
                 'tolerance="1h". If the keys are few, pass unbounded=True.'
             )
     columns = _right_columns(who, left.schema.names, right, dropped, suffix)
-    join = AsOfJoin(how, *keys, columns_of(left.schema), columns, None, forward, tolerance_us)
+    return add_as_of(bolt, AsOfJoin(how, *keys, columns_of(left.schema), columns, None, forward, tolerance_us), other)
+
+
+def add_as_of(bolt: BoltBuilder, join: AsOfJoin, other: Port) -> Port:
+    _check_as_of(bolt, other, join.forward)
     if other.is_updating:
         join, other = join_to_versions(bolt, join, other)
     return bolt.add(join, _schema(join), other)
+
+
+def _check_as_of(bolt: BoltBuilder, other: Port, forward: bool) -> None:
+    who, ports = bolt.who, (bolt.source, other)
+    if bolt.source.is_updating:
+        raise mistake(
+            f"{who} has {bolt.source} on its left, which is updating: a retraction could come after the right rows "
+            "of its time were forgotten. For the right rows as they stand now, use join()."
+        )
+    if other.is_updating and forward:
+        raise mistake(f'{who} finds the row of {other} that is in force, so it cannot have strategy="forward".')
+    for port in ports[:1] if other.is_updating else ports:
+        require_time(port, "an as-of join")
 
 
 def per_side(who: str, names: tuple[str, str, str], both: Any, left: Any, right: Any) -> PerSide:
@@ -208,7 +239,7 @@ def _paired_keys(what: str, left: Scope, right: Scope, given: PerSide) -> tuple[
     if len(left_keys) != len(right_keys):
         raise mistake(f"{who} has {len(left_keys)} keys for {left.label} and {len(right_keys)} for {right.label}.")
     for one, other in zip(left_keys, right_keys, strict=True):
-        if not _comparable(one.type, other.type):
+        if not comparable(one.type, other.type):
             raise mistake(
                 f"{who} cannot match {one} of {left.label}, which is {one.type}, with {other} of {right.label}, which "
                 f"is {other.type}. Give them one type with .cast(), as in right_on=sg.col(...).cast(...)."
@@ -216,7 +247,7 @@ def _paired_keys(what: str, left: Scope, right: Scope, given: PerSide) -> tuple[
     return left_keys, right_keys
 
 
-def _comparable(*types: pa.DataType) -> bool:
+def comparable(*types: pa.DataType) -> bool:
     """Whether equal values of the two types have the same bits on a device."""
     one, other = map(decoded, types)
     if pa.types.is_integer(one) and pa.types.is_integer(other):

@@ -20,7 +20,7 @@ from streamgpu.planner.event_time import require_time
 from streamgpu.planner.graph import Port, schema_of
 from streamgpu.planner.logical import Deduplicate, RollingFeatures, TopN
 
-_MAX_K = 1 << 30
+MAX_K = 1 << 30
 
 
 def top_k(
@@ -35,7 +35,7 @@ def top_k(
     ttl_us: int | None = None,
     lateness_us: int | None = None,
 ) -> Port:
-    who, k = bolt.who, checks.count(k, "k", _MAX_K)
+    who, k = bolt.who, checks.count(k, "k", MAX_K)
     ranking = bolt.scope.argument("by", by)
     for typed in ranking:
         if pa.types.is_nested(typed.type):

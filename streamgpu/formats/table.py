@@ -8,6 +8,7 @@ import pyarrow as pa
 from streamgpu.columns.conform import conform
 from streamgpu.columns.sizes import bounded_arrow, shares_values
 from streamgpu.columns.types import plain_schema
+from streamgpu.core.errors import DROP_SPOUT, ConnectorError
 from streamgpu.core.location import mistake
 from streamgpu.core.spout import Partition, Position, Spout
 
@@ -56,6 +57,21 @@ class TableSpout(Spout):
         return TablePartition(self.table, None, position or 0)
 
 
+class ConstantSpout(TableSpout):
+    """Rows that are written in a query. Later steps keep them, so it cannot resume once they have been edited."""
+
+    def __init__(self, table: pa.Table, digest: str) -> None:
+        """`digest` stands for the rows, and for whatever the query computes from them alone."""
+        super().__init__(table)
+        self._digest = digest
+
+    def open(self, partition: str, position: Position | None) -> Partition:
+        stored = position if isinstance(position, dict) else {"rows": 0, "digest": self._digest}
+        if stored["rows"] and stored["digest"] != self._digest:
+            raise ConnectorError(f"Cannot resume: the rows of VALUES have changed. Put them back, or {DROP_SPOUT}.")
+        return _ConstantPartition(self.table, stored["rows"], self._digest)
+
+
 class TablePartition(Partition):
     """A table's rows from `row` on, `batch_rows` at a time if that is given. Its position is the next row's number."""
 
@@ -88,3 +104,14 @@ class TablePartition(Partition):
 
     def lag(self) -> int:
         return int(self._table.num_rows - self._row)
+
+
+class _ConstantPartition(TablePartition):
+    """The partition of a `ConstantSpout`, whose position says what it was reading."""
+
+    def __init__(self, table: pa.Table, row: int, digest: str) -> None:
+        super().__init__(table, None, row)
+        self._digest = digest
+
+    def position(self) -> Position:
+        return {"rows": self._row, "digest": self._digest}

@@ -244,7 +244,17 @@ def _key_parts(source: Node) -> list[set[str]]:
         key = ()
     if key[:2] == (START, END) and _has_one_window(source):  # Either bound tells a window from the others.
         return [{START, END}, *({column} for column in key[2:])]
-    return [{column} for column in key]
+    equal = _equal_columns(source.step) if isinstance(source.step, EquiJoin) else []
+    return [{column}.union(*(pair for pair in equal if column in pair)) for column in key]
+
+
+def _equal_columns(join: EquiJoin) -> list[set[str]]:
+    """Return the pairs of an inner join's output columns that hold the same key, so that either can stand for it."""
+    sides = (join.left_columns, join.left_keys), (join.right_columns, join.right_keys)
+    shown = [
+        [{name for name, each in side.items() if each.identity == key.identity} for key in keys] for side, keys in sides
+    ]
+    return [left | right for left, right in zip(*shown, strict=True)] if join.how == "inner" else []
 
 
 def _has_one_window(source: Node) -> bool:

@@ -10,6 +10,7 @@ from streamgpu.expr.program import Filter, Project
 from streamgpu.formats.base import DecodingSpout
 from streamgpu.planner.logical import Process, Read, Union, Write
 from streamgpu.planner.plan import Exchange, OrderExec, PhysicalOperator, Plan, SpecExec, Stage, Target
+from streamgpu.planner.retention import kept_for_ever
 
 _INDENT = "  "
 
@@ -90,6 +91,8 @@ def _operator(operator: PhysicalOperator, stage: Stage, plan: Plan) -> Iterator[
     if isinstance(operator, SpecExec):
         first, *rest = operator.spec.describe(plan.use_of(operator), stage.device != "cpu")
         yield from [f'bolt "{operator.use.bolt}": {first}', *rest]
+        if kept := kept_for_ever(operator.spec, operator.use):
+            yield f"(keeps for ever: {kept})"
     elif isinstance(operator, OrderExec):
         yield f"order rows of equal time by a hash of {', '.join(operator.columns) or 'nothing'}"
     else:

@@ -238,6 +238,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     priority: str = "normal"
     share: float | None = None
+    step_prefix: str = ""
+    """Starts the automatic names of the steps that are being added, while those are a named query's."""
 
     @property
     def used_nodes(self) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import reduce
 
@@ -20,11 +20,11 @@ _PYTHON: dict[str, Callable[[Expr, Expr], Expr]] = {"+": operator.add, "-": oper
 _DAY = timedelta(days=1)
 
 
-def any_of(tests: Sequence[Expr]) -> Expr:
+def any_of(tests: Iterable[Expr]) -> Expr:
     return reduce(operator.or_, tests)
 
 
-def all_of(tests: Sequence[Expr]) -> Expr:
+def all_of(tests: Iterable[Expr]) -> Expr:
     return reduce(operator.and_, tests)
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from sqlglot import exp
 
-from streamgpu.expr.api import Expr, col
+from streamgpu.expr.api import Expr
 from streamgpu.expr.resolve import resolve
 from streamgpu.sql.errors import error, only, unknown
 
@@ -30,6 +31,8 @@ class Field:
     """The name or alias that qualifies it."""
     is_time: bool = False
     """Whether it holds the stream's event time."""
+    time_lag_us: int | None = None
+    """Set if it can be made the event time: the most by which it is earlier than its row's present time."""
     hidden: bool = False
     """Whether only a qualified name finds it, as with the two columns that USING merges."""
 
@@ -59,8 +62,13 @@ class Scope:
     """Is asked first about every node. It translates what is not scalar: aggregates, subqueries, OVER and the like."""
 
     def type_of(self, expr: Expr) -> pa.DataType:
+        return resolve(expr, self.whole_schema).type
+
+    @cached_property
+    def whole_schema(self) -> pa.Schema:
+        """The columns that its expressions can read, with those of the queries around it."""
         columns = {each.name: each.type for scope in reversed(list(self._scopes())) for each in scope.schema}
-        return resolve(expr, pa.schema(columns | {PROCTIME: PROCTIME_TYPE})).type
+        return pa.schema(columns | {PROCTIME: PROCTIME_TYPE})
 
     def column(self, node: exp.Column) -> Expr:
         """Translate a name, which may be qualified by a table and may go on to a ROW's fields."""
@@ -108,10 +116,6 @@ class Scope:
     def _scopes(self) -> Iterator[Scope]:
         yield self
         yield from self.outer._scopes() if self.outer else ()
-
-
-def fields_of(names: Iterable[str], table: str | None = None) -> list[Field]:
-    return [Field(name, col(name), table) for name in names]
 
 
 def lookup(name: str, known: Mapping[str, _Named]) -> _Named | None:

@@ -20,6 +20,7 @@ from streamgpu.core.time import MILLISECOND_US, SECOND_US, Duration, from_dateti
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
 from streamgpu.formats.base import DecodingSpout
+from streamgpu.formats.table import ConstantSpout
 from streamgpu.planner.graph import Graph, Node
 from streamgpu.planner.logical import Read, Write
 from streamgpu.queries.request import LiveState, ReadRequest
@@ -200,7 +201,7 @@ class Harness(LiveState):
     def _with_stand_ins(self, graph: Graph) -> Graph:
         def stand_in(node: Node) -> Node:
             step = node.step
-            if isinstance(step, Read):
+            if isinstance(step, Read) and not isinstance(step.spout, ConstantSpout):
                 step = replace(step, spout=self._spout(node.name, step.spout))
             elif isinstance(step, Write):
                 sink = self._sink(node.name, node.inputs[0].source.schema, step.sink.parallel)

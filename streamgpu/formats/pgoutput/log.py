@@ -154,7 +154,7 @@ class SentColumn(NamedTuple):
     modifier: int
 
 
-class Relation(NamedTuple):
+class RelationMessage(NamedTuple):
     """A table's columns as they were when the changes that follow were made."""
 
     has_full_identity: bool
@@ -166,7 +166,7 @@ class ListedChanges(NamedTuple):
 
     changes: NDArray[np.int64]
     """A row of `CHANGE_WORDS` for each."""
-    relation: Relation | None
+    relation: RelationMessage | None
     """The table's columns for the changes after these, if they were described anew."""
     rest: CopyMessages
     is_at_limit: bool
@@ -211,7 +211,7 @@ def damaged() -> ConnectorError:
     return ConnectorError("Postgres has sent a message that is damaged, or out of order.")
 
 
-def _read_relation(message: bytes) -> Relation:
+def _read_relation(message: bytes) -> RelationMessage:
     try:
         _, _, rest = message[TABLE_BYTES:].split(b"\0", 2)
         identity, count = struct.unpack_from(">cH", rest)
@@ -223,4 +223,4 @@ def _read_relation(message: bytes) -> Relation:
             at = end + 9
     except (ValueError, struct.error):
         raise damaged() from None
-    return Relation(identity == b"f", tuple(columns))
+    return RelationMessage(identity == b"f", tuple(columns))

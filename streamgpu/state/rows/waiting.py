@@ -1,6 +1,6 @@
 """Rows that wait for the watermark, and then come out in order."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +20,12 @@ from streamgpu.state.words import Words, joined, numbered, picked, where, words_
 class WaitingRows:
     """A buffer of rows that the watermark releases in order. A release costs only the rows that it releases."""
 
-    def __init__(self, schema: pa.Schema, order: Sequence[str], stream: DeviceStream) -> None:
+    def __init__(
+        self, schema: pa.Schema, order: Sequence[str], stream: DeviceStream, descending: Collection[str] = ()
+    ) -> None:
         """`order` names the columns that rows are sorted by. The first, an int64 that is never null, is their time."""
         self.store = RowStore(schema, stream)
-        self._order = order
+        self._order, self._descending = order, descending
         self._due = SortedRuns(stream)
         self._stream = stream
 
@@ -92,7 +94,7 @@ class WaitingRows:
 
     def _sorted(self, rows: Words) -> Words:
         stream, by = self._stream, self.store.take(rows, self._order)
-        keys = [SortKey(by.words((name,), stream)) for name in self._order]
+        keys = [SortKey(by.words((name,), stream), name in self._descending) for name in self._order]
         return picked(rows, sort_rows(keys, rows.count, stream), stream)
 
 

@@ -6,10 +6,12 @@ because an expression that a checkpoint stores must be computed again with no SQ
 
 from collections.abc import Callable
 
-from streamgpu.expr.functions.sql import casts, json, lists, numbers, text, times
+from streamgpu.expr.functions.sql import casts, json, lists, numbers, subqueries, text, times
 from streamgpu.expr.syntax import SQL
 from streamgpu.expr.terms import Term
 
 FUNCTIONS: dict[str, Callable[..., Term]] = {
-    SQL + name: rule for rules in (casts, json, lists, numbers, text, times) for name, rule in rules.FUNCTIONS.items()
+    SQL + name: rule
+    for rules in (casts, json, lists, numbers, subqueries, text, times)
+    for name, rule in rules.FUNCTIONS.items()
 }
