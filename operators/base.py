@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import Batch
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.devices.base import DeviceStream
 from streamgpu.state.store.tables import TableSpec
 
 
@@ -68,6 +69,31 @@ class Operator(ABC):
     def state_bytes(self) -> int:
         """The memory held between batches. It is read after every batch, so it must be cheap to compute."""
         return 0
+
+
+class RecordableStep(ABC):
+    """An operator whose kernels for a usual batch can be recorded, and replayed in one call with its neighbours'.
+
+    For such a batch, `finish(apply(batch, prepare(batch), stream))` must do what `process` does.
+    """
+
+    keeps_rows = False
+    """Whether `apply` returns the output itself, with the same rows and hidden columns, so that a step may follow."""
+
+    @abstractmethod
+    def prepare(self, batch: Batch) -> Any:
+        """Return all of its state that `apply` needs, or None if the batch must go to `process`.
+
+        The batch is the input of the first recorded step, so only its rows and hidden columns are sure to be its own.
+        """
+
+    @abstractmethod
+    def apply(self, batch: Batch, prepared: Any, stream: DeviceStream) -> Any:
+        """Launch the kernels, by the rules of a `Replayer`: no state but `prepared`, and no stream but this one."""
+
+    def finish(self, applied: Any) -> Iterable[Batch]:
+        """Take what `apply` returned into the operator's state, and return the output."""
+        return [applied]
 
 
 class StatefulOperator(Operator):

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import LeapRun
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.column import WORD_BYTES, WordColumn, is_set
+from streamgpu.columns.column import WORD_BYTES, StructColumn, WordColumn, is_set
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MAX_DURATION_US
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.devices.cpu import HOST
@@ -202,14 +202,23 @@ class EventTime:
     def kernels(self, on_gpu: bool) -> list[Kernel]:
         return [stamp, judge, *[join_spreads] * on_gpu, *(self._program.kernels() if self._program else ())]
 
-    def _values(self, batch: Batch, stream: DeviceStream) -> WordColumn:
+    def values(self, batch: Batch, stream: DeviceStream) -> WordColumn:
         if self._program is None:
             return batch.words(self.source.path or (), stream)
         return self._program.run(batch, stream).words((_COMPUTED,), stream)
 
-    def measure(self, batch: Batch, now_us: int, stream: DeviceStream) -> ChunkTimes:
-        """Convert a batch's times to microseconds, and sum them up. It must have a row. This waits for the stream."""
-        column, rows = self._values(batch, stream), batch.rows
+    def decoded_values(self, batch: Batch) -> WordColumn | None:
+        """Return what `values` would if that is just a column of words. The batch may have any columns."""
+        columns, column = batch.columns, None
+        for name in () if self._program else self.source.path or ():
+            column = columns.get(name)
+            columns = column.fields if isinstance(column, StructColumn) else {}
+        return column if isinstance(column, WordColumn) and column.type == self.source.type else None
+
+    def measure(
+        self, stream: DeviceStream, rows: int, column: WordColumn, keep: Buffer | None, now_us: int
+    ) -> ChunkTimes:
+        """Convert the `values` of one row or more to microseconds, and sum them up. This waits for the stream."""
         factor = 1 if self.converted else 10**6 // UNITS_PER_SECOND[self.unit]
         high = (AFTER_ALL_US - 1) // factor if factor else -INT_MIN - 1
         low = 0 if pa.types.is_unsigned_integer(column.type) else -high
@@ -218,7 +227,7 @@ class EventTime:
         tiles = -(-rows // tile)
         times, spreads = stream.allocate(rows * WORD_BYTES), stream.allocate(tiles * _SPREAD_BYTES)
         stream.launch(
-            stamp, tiles, rows, tile, column.values, column.valid, batch.keep, low, high, factor, latest, times, spreads
+            stamp, tiles, rows, tile, column.values, column.valid, keep, low, high, factor, latest, times, spreads
         )
         whole = spreads
         while whole.size > _SPREAD_BYTES:
@@ -277,7 +286,7 @@ class EventTime:
             return self.as_written(spread.largest_us)
         if not spread.untimed or not len(rows := np.flatnonzero(stream.download_array(spread.times) == OUT_OF_RANGE)):
             return None
-        value = stream.read(self._values(batch, stream).values.slice(int(rows[0]) * WORD_BYTES, WORD_BYTES))[0]
+        value = stream.read(self.values(batch, stream).values.slice(int(rows[0]) * WORD_BYTES, WORD_BYTES))[0]
         return self.as_written(value) if self.converted else value
 
     def as_written(self, time_us: int) -> int:

@@ -13,13 +13,15 @@ from streamgpu.core.blame import Blame
 from streamgpu.core.errors import BoltError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.program import Program
-from streamgpu.operators.base import Operator
+from streamgpu.operators.base import Operator, RecordableStep
 from streamgpu.operators.python.reordering import ReorderDetector, are_equal
 from streamgpu.operators.spec import OperatorContext, StatelessSpec, Use
 
 
-class FusedProgram(Operator):
+class FusedProgram(Operator, RecordableStep):
     """The operator that runs neighbouring filters and projections as one program."""
+
+    keeps_rows = True
 
     def __init__(self, program: Program, stream: DeviceStream) -> None:
         self._program = program
@@ -27,6 +29,12 @@ class FusedProgram(Operator):
 
     def process(self, batch: Batch) -> Iterable[Batch]:
         return self._program.run_in_pieces(batch, self._stream)
+
+    def prepare(self, batch: Batch) -> tuple[()] | None:
+        return () if self._program.takes_whole(batch.rows, self._stream) else None
+
+    def apply(self, batch: Batch, prepared: tuple[()], stream: DeviceStream) -> Batch:
+        return self._program.run(batch, stream)
 
 
 @dataclass(frozen=True)

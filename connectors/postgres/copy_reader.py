@@ -3,7 +3,6 @@
 libpq gives one message a call, and a change is up to three messages. Called from Python, that would cost several times
 as much as all the decoding. So a kernel makes the calls, without the GIL, and libpq still sees to TLS and to errors.
 """
-# mypy: disable-error-code="empty-body"
 
 import ctypes
 import functools
@@ -16,16 +15,12 @@ import pyarrow as pa
 from streamgpu.devices.cpu import HOST
 from streamgpu.formats.pgoutput.log import CopyMessages
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, copy_bytes, intrinsic
+from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, copy_bytes
+from streamgpu.kernels.native import call_native
 
 BLOCK_BYTES = 256 << 10
 _BYTES_PER_MESSAGE = 32
 _FULL, _DRAINED, _ENDED, _FAILED = range(4)
-
-
-@intrinsic("streamgpu.formats.pgoutput.native_call")
-def call_native(function: int, first: int, second: int, third: int) -> int:
-    """Call the C function at an address, which takes up to three pointers or integers and returns an int."""
 
 
 @kernel

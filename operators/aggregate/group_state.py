@@ -27,7 +27,7 @@ from streamgpu.operators.windows import START
 from streamgpu.state.codegen import partial_kernel, result_kernel
 from streamgpu.state.panes import Panes
 from streamgpu.state.partition import leaving_rows
-from streamgpu.state.table import AccumulatorTable
+from streamgpu.state.table import AccumulatorTable, Insertion, TableRoom
 from streamgpu.state.words import NO_ROW, Words, allocated, joined, picked, where
 
 _PANE_TIME = HIDDEN + "pane time"
@@ -107,14 +107,8 @@ class GroupState:
         if not (batch := batch.compact(stream) if layout.compacts else batch).rows:
             return
         batch = self.groups.with_packed_keys(batch)
-        columns = {
-            ROW_TIME: batch.columns[TIME],
-            **batch.columns,
-            TIME: batch.columns.get(_PANE_TIME, batch.columns[TIME]),
-        }
-        for function in layout.functions:
-            columns.update(() if function.member_table else function.prepare(batch, stream))
-        self.groups.add(rows := Batch(batch.rows, columns, batch.keep))
+        self.groups.add(rows := self._measured(batch, stream))
+        columns = rows.columns
         if MARKS in columns:
             self._add_marks(rows.compact(stream))
         serials = self._serials(self.groups.find(rows)) if self._members else None
@@ -126,6 +120,22 @@ class GroupState:
             weights |= {MEMBER: member, member_column(name): member, TIME: serials.column}
             weights |= {WEIGHT: columns[WEIGHT]} if WEIGHT in columns else {}
             self._members[name].add(Batch(batch.rows, weights, member.valid))
+
+    def only_inserts(self, batch: Batch) -> bool:
+        """Return whether `add` would only insert into `groups`, so that `insert` may stand for it."""
+        return not (self._members or self._layout.compacts or MARKS in batch.columns)
+
+    def insert(self, batch: Batch, room: TableRoom, stream: DeviceStream) -> Insertion:
+        """The part of `add` that can be recorded. See `AccumulatorTable.make_room`."""
+        return self.groups.insert(self._measured(batch, stream), room, stream)
+
+    def _measured(self, batch: Batch, stream: DeviceStream) -> Batch:
+        """Return the rows with all that the table of groups reads."""
+        time = batch.columns[TIME]
+        columns = {ROW_TIME: time, **batch.columns, TIME: batch.columns.get(_PANE_TIME, time)}
+        for function in self._layout.functions:
+            columns.update(() if function.member_table else function.prepare(batch, stream))
+        return Batch(batch.rows, columns, batch.keep)
 
     def merge(self, table: str, partials: Batch) -> None:
         """Take a table's partial form. Members may come before their groups do."""

@@ -15,9 +15,9 @@ from streamgpu.operators import late
 from streamgpu.operators.aggregate.assigner import PaneAssigner
 from streamgpu.operators.aggregate.group_state import GroupState, unpacked
 from streamgpu.operators.aggregate.layout import GroupLayout
-from streamgpu.operators.base import Operator
+from streamgpu.operators.base import Operator, RecordableStep
 from streamgpu.operators.windows import Window
-from streamgpu.state.table import RecordSelection
+from streamgpu.state.table import Insertion, RecordSelection, TableRoom
 from streamgpu.state.words import between, words_of
 
 _HELD_BATCHES = 8
@@ -27,7 +27,7 @@ _PASSED_PER_SAMPLED = 32
 """After a sample of rows that hardly shrank, this many times as many are passed on as they are."""
 
 
-class PartialAggregator(Operator):
+class PartialAggregator(Operator, RecordableStep):
     """The pre-aggregator of fixed and session windows. It flushes when full, at a barrier, and as a pane closes."""
 
     def __init__(self, layout: GroupLayout, window: Window, eager: bool, stream: DeviceStream) -> None:
@@ -58,9 +58,24 @@ class PartialAggregator(Operator):
                 [behind.compact(stream)],
             )
         self._state.add(*self._assigner.assign(batch))
-        self._rows_in += batch.rows
-        is_full = self._eager or self._state.used_bytes > _HELD_BATCHES * stream.batch_bytes
-        return itertools.chain(passed, self.flush() if is_full else ())
+        return itertools.chain(passed, self._after_adding(batch.rows))
+
+    def prepare(self, batch: Batch) -> TableRoom | None:
+        state, assigner = self._state, self._assigner
+        is_usual = self._rows_to_pass <= 0 and ARRIVAL not in batch.columns and state.only_inserts(batch)
+        return state.groups.make_room(batch.rows) if is_usual and not (assigner.offset_us or assigner.days) else None
+
+    def apply(self, batch: Batch, prepared: TableRoom, stream: DeviceStream) -> Insertion:
+        return self._state.insert(batch, prepared, stream)
+
+    def finish(self, applied: Insertion) -> Iterable[Batch]:
+        self._state.groups.finish(applied)
+        return self._after_adding(applied.rows)
+
+    def _after_adding(self, rows: int) -> Iterable[Batch]:
+        self._rows_in += rows
+        is_full = self._eager or self._state.used_bytes > _HELD_BATCHES * self._stream.batch_bytes
+        return self.flush() if is_full else ()
 
     def advance(self, watermark_us: int) -> Iterable[Batch]:
         if self._eager or (pane := self._assigner.first_open_pane(watermark_us)) <= self._first_open:

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamgpu.core.errors import DeviceError
+from streamgpu.devices.recording import Recording
 from streamgpu.kernels.kernel import Kernel
 
 
@@ -33,6 +34,12 @@ class Buffer(Protocol):
 
 Argument = Buffer | int | float | None
 
+Play = Callable[[Sequence[int], object], Sequence[int]]
+"""Runs a recording, given the first words of its control block and the owner of the buffers that they point to.
+
+It returns the whole block, which holds until the next call. It waits for the stream if the recording reads.
+"""
+
 
 class DeviceStream(ABC):
     """A queue of work on a device, used by one task and so by one thread at a time.
@@ -49,6 +56,11 @@ class DeviceStream(ABC):
     def batch_bytes(self) -> int:
         """The size of micro-batch that suits it now: the device's, or less while its tenant is short of memory."""
         return (self.quota or self.device).batch_bytes
+
+    @property
+    def origin(self) -> "DeviceStream":
+        """The stream itself, unless it stands for another while code is recorded. It is the key for a weak cache."""
+        return self
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
@@ -90,8 +102,38 @@ class DeviceStream(ABC):
     def hold(self, owner: object) -> None:
         """Keep `owner`, which holds another stream's buffers, alive until the work queued so far is done."""
 
+    def load(self, recording: Recording) -> Play | None:
+        """Return what runs all of a recording in one call, or None if this stream cannot. See `devices/replay/`."""
+        return None
+
+    def ring(self) -> "BufferRing":
+        return BufferRing(self)
+
+    def read_later(self, buffer: Buffer) -> "LaterRead":
+        """Like `read`, but the words come with the stream's next wait. Ask again after work that changes them."""
+        return LaterRead(self.read(buffer))
+
     def download_array(self, buffer: Buffer, dtype: Any = np.int64) -> NDArray[Any]:
         return np.frombuffer(self.download(buffer), dtype)
+
+
+class BufferRing:
+    """A source of the buffers that every batch needs, which come back to it with their last reference.
+
+    On the CPU that is Arrow's pool.
+    """
+
+    def __init__(self, stream: DeviceStream) -> None:
+        self.allocate: Callable[[int], Buffer] = stream.allocate
+        self.upload: Callable[[pa.Buffer], Buffer] = stream.upload
+
+
+@dataclass
+class LaterRead:
+    """Control words that a stream has been asked for."""
+
+    words: list[int] | None = None
+    """None until the stream has waited."""
 
 
 @dataclass(frozen=True)

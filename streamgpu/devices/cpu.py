@@ -5,13 +5,14 @@ import ctypes
 import os
 import struct
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from streamgpu.core.errors import EngineError
-from streamgpu.devices.base import Argument, Buffer, Device, DeviceStream
+from streamgpu.devices.base import Argument, Buffer, Device, DeviceStream, Play
+from streamgpu.devices.recording import FAULTY, FUNCTION, OPERATION_WORDS, Recording, run_operations
 from streamgpu.kernels import native
 from streamgpu.kernels.build import build
 from streamgpu.kernels.kernel import Kernel
@@ -93,6 +94,25 @@ class CpuStream(DeviceStream):
         call, pack = self.device.loaded(kernel)
         if call(pack(*[0 if value is None else getattr(value, "address", value) for value in arguments])):
             raise EngineError(f"kernel {kernel.name} raised an exception")
+
+    def load(self, recording: Recording) -> Play:
+        """`run_operations` calls the kernels itself, so a whole recording is one call."""
+        self.device.prepare([run_operations, *(launch.kernel for launch in recording.launches)])
+        program, block = array.array("q", recording.program), array.array("q", recording.block)
+        for launch in recording.launches:
+            block[launch.at + FUNCTION] = native.entry_address(self.device.loaded(launch.kernel)[0])
+        call, pack = self.device.loaded(run_operations)
+        fill = struct.Struct(f"{recording.given_words}q").pack_into
+
+        def play(words: Sequence[int], owner: object) -> Sequence[int]:
+            fill(block, 0, *words)
+            call(pack(program.buffer_info()[0], 0, len(program) // OPERATION_WORDS, block.buffer_info()[0]))
+            if block[FAULTY]:
+                kernel = next(launch.kernel for launch in recording.launches if launch.at == block[FAULTY])
+                raise EngineError(f"kernel {kernel.name} raised an exception")
+            return block
+
+        return play
 
     def wait(self) -> None:
         pass

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from streamgpu.columns.batch import HIDDEN, Batch, Path
-from streamgpu.columns.sizes import bounded
+from streamgpu.columns.sizes import bounded, ceiling_bytes
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.codegen import Check, can_fail
 from streamgpu.expr.functions.logic import as_condition
@@ -67,6 +67,12 @@ class Program:
     def run_in_pieces(self, batch: Batch, stream: DeviceStream) -> Iterator[Batch]:
         """Like `run`, but cuts a batch first if long constants or string functions could make too many bytes of it."""
         return (self.run(piece, stream) for piece in bounded(batch, stream, self._copies, self.added_bytes))
+
+    def takes_whole(self, rows: int, stream: DeviceStream) -> bool:
+        """Return whether kernels alone run it, and any batch of so many rows is one piece."""
+        return not (
+            self.on_host or self._copies or (self.added_bytes and rows * self.added_bytes > ceiling_bytes(stream))
+        )
 
     def run(self, batch: Batch, stream: DeviceStream) -> Batch:
         made: Made = {}

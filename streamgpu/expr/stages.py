@@ -84,9 +84,9 @@ class KernelStage:
             raise self._error(word, batch, stream)
 
     def _pool(self, stream: DeviceStream) -> Buffer:
-        pool = self._pools.get(stream)
+        pool = self._pools.get(stream.origin)
         if pool is None:
-            pool = self._pools[stream] = stream.upload(np.frombuffer(self._source.pool, np.int64).copy())
+            pool = self._pools[stream.origin] = stream.upload(np.frombuffer(self._source.pool, np.int64).copy())
         return pool
 
     def _error(self, word: int, batch: Batch, stream: DeviceStream) -> DataError:

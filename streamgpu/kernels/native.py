@@ -1,4 +1,5 @@
 """Loads compiled CPU kernels into this process. On Linux on x86-64, that needs no LLVM."""
+# mypy: disable-error-code="empty-body"
 
 import ctypes
 import functools
@@ -10,6 +11,7 @@ from typing import Any
 
 from streamgpu.kernels import elf
 from streamgpu.kernels.build import CompileTarget
+from streamgpu.kernels.lang import intrinsic
 
 ENTRY = "streamgpu_entry"
 
@@ -60,6 +62,16 @@ def _cpu_identity() -> str | None:
 def load(code: bytes) -> Callable[[bytes], int]:
     """Return the object file's entry, which takes the packed parameters and runs without the GIL."""
     return _Entry(elf.load(code, ENTRY) if _WITHOUT_LLVM else _load_by_llvm(code))
+
+
+def entry_address(entry: Callable[[bytes], int]) -> int:
+    """Return the address at which `call_native` reaches a loaded kernel, given the address of its parameters."""
+    return int(ctypes.cast(entry, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
+
+
+@intrinsic("streamgpu.kernels.compiler.native_call")
+def call_native(function: int, first: int, second: int, third: int) -> int:
+    """In a kernel: call a C function that takes up to three pointers or integers and returns an int. A GPU gives 0."""
 
 
 def _load_by_llvm(code: bytes) -> int:

@@ -147,6 +147,11 @@ def copy_loans(loans: Longs, room: Bytes) -> None:
         atomic_add(loans, _NEEDED_BYTES, needed)
 
 
+def empty_loans(cells: int, stream: DeviceStream) -> Buffer:
+    """Return an empty list of loans, with room for `cells`."""
+    return stream.filled((_CELLS + cells) * WORD_BYTES)
+
+
 class StringArena:
     """The memory of a table's strings, in chunks that never move.
 
@@ -158,10 +163,6 @@ class StringArena:
         self._stream = stream
         self._chunks: list[Buffer] = []
         self._free_bytes = 0
-
-    def loans(self, cells: int) -> Buffer:
-        """Return an empty list of loans, with room for `cells`."""
-        return self._stream.filled((_CELLS + cells) * WORD_BYTES)
 
     def adopt(self, loans: Buffer) -> None:
         """Point the listed cells at copies in this arena. Waits for the stream."""
@@ -181,7 +182,7 @@ class StringArena:
 
     def adopt_all(self, records: Buffer, count: int, width: int, cells: Sequence[int]) -> None:
         """Adopt the strings in these words of every record."""
-        loans = self.loans(count * len(cells))
+        loans = empty_loans(count * len(cells), self._stream)
         for at in cells:
             self._stream.launch(list_cells, count, count, width, records, at, loans)
         self.adopt(loans)

@@ -14,7 +14,7 @@ from streamgpu.columns import convert
 from streamgpu.columns.batch import TIME, WEIGHT, Batch
 from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.core.errors import EngineError
-from streamgpu.devices.base import Argument, Buffer, DeviceStream
+from streamgpu.devices.base import Argument, Buffer, DeviceStream, LaterRead
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 from streamgpu.primitives.scan import scan_words
@@ -63,6 +63,32 @@ class RecordSelection:
         return replace(self, indices=records.buffer, count=records.count)
 
 
+@dataclass(slots=True)
+class TableRoom:
+    """All that an insertion needs to know of a table that has been given room for it."""
+
+    control: Buffer
+    slots: Buffer
+    shift: int
+    records: Buffer
+    capacity: int
+    sealed: int
+    replicas: int
+
+
+@dataclass(slots=True)
+class Insertion:
+    """An insertion whose kernels have been launched, and that the table has yet to account for."""
+
+    rows: int
+    merging: bool
+    control: list[int] | None
+    """The table's control words after it. A GPU is not waited for."""
+    loans: Buffer | None
+    batch: Batch | None
+    """The rows, if the table has filled up before the last of them, or has borrowed their strings."""
+
+
 class AccumulatorTable:
     """A hash table on a device, with a record of accumulators for each pane and key."""
 
@@ -97,6 +123,7 @@ class AccumulatorTable:
         """How many of the first records have their panes in `_live_panes`."""
         self._unread_rows = 0
         """How many rows a GPU has been given since `_count` was read."""
+        self._later_control = LaterRead()
         self.records: Buffer = self._stream.allocate(0)
         self._zones = self._control = self.records
         self._slots = Slots(self._stream, dense=self._dense)
@@ -138,16 +165,68 @@ class AccumulatorTable:
 
     def add(self, batch: Batch) -> None:
         """Accumulate the kept rows, leaving out those that are in no window."""
-        inputs = [batch.words((name,), self._stream) for name in self.layout.inputs if name is not None]
-        values: list[Argument] = [buffer for column in inputs for buffer in (column.values, column.valid)]
-        if self.layout.weighted:
-            values.insert(0, batch.words((WEIGHT,), self._stream).values if WEIGHT in batch.columns else None)
-        self._insert(batch, False, values)
+        if batch.rows:
+            self.finish(self.insert(batch, self.make_room(batch.rows), self._stream))
 
     def merge(self, batch: Batch) -> None:
         """Accumulate the kept rows of the partial form."""
-        parts = [batch.words((part.name,), self._stream) for part in self.layout.parts]
-        self._insert(batch, True, [column.values for column in parts])
+        if batch.rows:
+            self.finish(self.insert(batch, self.make_room(batch.rows), self._stream, merging=True))
+
+    def make_room(self, rows: int) -> TableRoom:
+        """Begin an `add` in three steps, of which `insert` can be recorded.
+
+        The CPU's kernel stops when the table is full, so there the table is sized by its groups and not by the batch.
+        On a GPU every row may be a new group, and the true count is waited for only if that bound would fill the table.
+        """
+        if not self._stream.device.is_gpu:
+            if self._count + BLOCK_ROWS > self._capacity:
+                self._rebuild(self._capacity * (4 if 4 * self._capacity <= _SMALL_RECORDS else 2))
+        elif (is_tight := self._count + self._unread_rows + rows > self._capacity) or self._later_control.words:
+            self._settle()
+            if self._count + rows * (1 + is_tight) > self._capacity:
+                self._rebuild(self._count + 2 * rows)
+        slots, replicas = self._slots, self._replicas if rows >= _REPLICATED_BATCH_ROWS else 1
+        return TableRoom(self._control, slots.buffer, slots.shift, self.records, self._capacity, self.sealed, replicas)
+
+    def insert(
+        self, batch: Batch, room: TableRoom, stream: DeviceStream, merging: bool = False, first: int = 0
+    ) -> Insertion:
+        """Launch the kernels that add the rows from `first` on."""
+        layout, rows, on_gpu = self.layout, batch.rows, stream.device.is_gpu
+        if merging not in self._inserts:
+            self._inserts[merging] = insert_kernels(layout, merging, on_gpu)
+        kernels, (batch, values) = self._inserts[merging], self._values_of(batch, merging, stream)
+        keys = self._keys_of(batch := self.with_packed_keys(batch, stream), room.sealed, stream)
+        loans = strings.empty_loans((rows - first) * len(layout.string_cells), stream) if layout.string_cells else None
+        table = room.control, room.slots, room.shift, room.records, loans
+        if on_gpu:
+            places, control = stream.allocate(rows * WORD_BYTES), None
+            stream.launch(kernels[0], rows, rows, room.replicas, places, *table, *keys)
+            stream.launch(kernels[1], rows, rows, places, room.slots, room.records, loans, *values)
+        else:
+            stream.launch(kernels[0], 1, first, rows, room.capacity, *table, *keys, *values)
+            control = stream.read(room.control)
+        is_needed = loans is not None or (control is not None and control[records.NEXT_ROW] < rows)
+        return Insertion(rows, merging, control, loans, batch if is_needed else None)
+
+    def finish(self, insertion: Insertion) -> None:
+        """Account for an insertion, and add the rows that there was no room for."""
+        while True:
+            if insertion.control is None:
+                self._unread_rows, next_row = self._unread_rows + insertion.rows, insertion.rows
+                self._later_control = self._stream.read_later(self._control)
+            else:
+                next_row = self._take_control(insertion.control)
+            if insertion.loans is not None:
+                self._arena.adopt(insertion.loans)
+            if next_row >= insertion.rows:
+                break
+            assert insertion.batch is not None
+            room = self.make_room(insertion.rows)
+            insertion = self.insert(insertion.batch, room, self._stream, insertion.merging, next_row)
+        if self._arena.used_bytes > self._string_limit_bytes:
+            self._rebuild(self._capacity, renew_strings=True)
 
     def load(self, batches: Iterable[Batch], rows: int) -> None:
         """`merge` about this many rows, mostly of new groups, and grow once at most. Their panes may be sealed."""
@@ -161,9 +240,9 @@ class AccumulatorTable:
         self.sealed = sealed
         self._limit_strings()
 
-    def with_packed_keys(self, batch: Batch) -> Batch:
+    def with_packed_keys(self, batch: Batch, stream: DeviceStream | None = None) -> Batch:
         """Return the batch with its keys as words. A nested key's bytes last only as long as the result."""
-        return batch.with_columns({name: batch.words((name,), self._stream) for name in self.layout.keys.names})
+        return _as_words(batch, self.layout.keys.names, stream or self._stream)
 
     def everything(self) -> RecordSelection | None:
         """Return every record. Waits for the stream."""
@@ -190,7 +269,8 @@ class AccumulatorTable:
             allocated(batch.rows, self._stream),
             (self._slots.buffer, self._slots.shift, self.records, self.layout.width),
         )
-        self._stream.launch(self._finder, batch.rows, batch.rows, found.buffer, *table, ahead_us, *self._keys_of(batch))
+        keys = self._keys_of(batch, self.sealed, self._stream)
+        self._stream.launch(self._finder, batch.rows, batch.rows, found.buffer, *table, ahead_us, *keys)
         return found
 
     def records_of(self, keys: Batch) -> Words | None:
@@ -273,66 +353,36 @@ class AccumulatorTable:
             self._next_capacity = min(self._count + BLOCK_ROWS, _SMALL_RECORDS)
             self._release()
 
-    def _insert(self, batch: Batch, merging: bool, values: list[Argument]) -> None:
-        if batch.rows == 0:
-            return
-        on_gpu = self._stream.device.is_gpu
-        if merging not in self._inserts:
-            self._inserts[merging] = insert_kernels(self.layout, merging, on_gpu)
-        rows = self._keys_of(batch := self.with_packed_keys(batch))
-        (self._insert_on_gpu if on_gpu else self._insert_on_cpu)(self._inserts[merging], batch.rows, rows, values)
-        if self._arena.used_bytes > self._string_limit_bytes:
-            self._rebuild(self._capacity, renew_strings=True)
+    def _values_of(self, batch: Batch, merging: bool, stream: DeviceStream) -> tuple[Batch, list[Argument]]:
+        """Return the batch with the accumulators' inputs as words, which keeps them alive, and their buffers."""
+        layout = self.layout
+        names = (
+            [part.name for part in layout.parts] if merging else [name for name in layout.inputs if name is not None]
+        )
+        batch = _as_words(batch, names, stream)
+        inputs = [batch.words((name,), stream) for name in names]
+        if merging:
+            return batch, [column.values for column in inputs]
+        values: list[Argument] = [buffer for column in inputs for buffer in (column.values, column.valid)]
+        if layout.weighted:
+            values.insert(0, batch.words((WEIGHT,), stream).values if WEIGHT in batch.columns else None)
+        return batch, values
 
-    def _keys_of(self, batch: Batch) -> list[Argument]:
-        keys = [batch.words((name,), self._stream) for name in self.layout.keys.names]
-        rows: list[Argument] = [TABLE_SEED, *self.panes.arguments, int(self.panes.gaps), self.sealed, batch.keep]
-        rows.append(batch.words((TIME,), self._stream).values)
+    def _keys_of(self, batch: Batch, sealed: int, stream: DeviceStream) -> list[Argument]:
+        keys = [batch.words((name,), stream) for name in self.layout.keys.names]
+        rows: list[Argument] = [TABLE_SEED, *self.panes.arguments, int(self.panes.gaps), sealed, batch.keep]
+        rows.append(batch.words((TIME,), stream).values)
         return rows + [buffer for column in keys for buffer in (column.values, column.valid)]
-
-    def _insert_on_cpu(self, kernels: list[Kernel], count: int, rows: list[Argument], values: list[Argument]) -> None:
-        """The kernel stops when the table is full, so that the table is sized by its groups and not by the batch."""
-        first = 0
-        while first < count:
-            if self._count + BLOCK_ROWS > self._capacity:
-                self._rebuild(self._capacity * (4 if 4 * self._capacity <= _SMALL_RECORDS else 2))
-            loans = self._loans(count - first)
-            self._stream.launch(kernels[0], 1, first, count, self._capacity, *self._memory(loans), *rows, *values)
-            first = self._read_control()
-            if loans is not None:
-                self._arena.adopt(loans)
-
-    def _insert_on_gpu(self, kernels: list[Kernel], count: int, rows: list[Argument], values: list[Argument]) -> None:
-        """Every row may be a new group. The true count is read only when that bound would fill the table."""
-        if self._count + self._unread_rows + count > self._capacity:
-            self._settle()
-            if self._count + 2 * count > self._capacity:
-                self._rebuild(self._count + 2 * count)
-        claim, add = kernels
-        places, loans = self._stream.allocate(count * WORD_BYTES), self._loans(count)
-        replicas = self._replicas if count >= _REPLICATED_BATCH_ROWS else 1
-        self._stream.launch(claim, count, count, replicas, places, *self._memory(loans), *rows)
-        self._stream.launch(add, count, count, places, self._slots.buffer, self.records, loans, *values)
-        self._unread_rows += count
-        if loans is not None:
-            self._arena.adopt(loans)
-
-    def _memory(self, loans: Buffer | None) -> tuple[Argument, ...]:
-        return self._control, self._slots.buffer, self._slots.shift, self.records, loans
-
-    def _loans(self, rows: int) -> Buffer | None:
-        cells = len(self.layout.string_cells)
-        return self._arena.loans(rows * cells) if cells else None
 
     def _settle(self) -> None:
         if self._unread_rows:
-            self._read_control()
-            self._unread_rows = 0
+            self._take_control(self._later_control.words or self._stream.read(self._control))
+            self._unread_rows, self._later_control = 0, LaterRead()
             if self._replicate:
                 self._replicas = _REPLICAS if self._count - self._removed <= _FEW_GROUPS * self._replicas else 1
 
-    def _read_control(self) -> int:
-        self._count, next_row, behind = self._stream.read(self._control)
+    def _take_control(self, words: list[int]) -> int:
+        self._count, next_row, behind = words
         if behind:
             raise EngineError(f"{behind} rows reached a window after the watermark had closed their pane")
         return next_row
@@ -373,3 +423,8 @@ class AccumulatorTable:
 
     def _limit_strings(self) -> None:
         self._string_limit_bytes = 2 * self._arena.used_bytes + self.records.size + _SPARE_STRING_BYTES
+
+
+def _as_words(batch: Batch, names: Iterable[str], stream: DeviceStream) -> Batch:
+    converted = {name: batch.words((name,), stream) for name in names if type(batch.columns[name]) is not WordColumn}
+    return batch.with_columns(converted) if converted else batch

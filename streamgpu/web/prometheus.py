@@ -30,6 +30,8 @@ _FAMILIES: dict[str, tuple[Sequence[str], str]] = {
     "rows_written_total": (("sink",), "Rows given to a sink."),
     "stage_tasks": (("stage",), "Parallelism."),
     "stage_rows_total": (("stage",), "Rows taken in."),
+    "stage_replays_total": (("stage",), "Times that a batch ran as a recording."),
+    "stage_general_runs_total": (("stage",), "Times that a batch took the general path through recordable steps."),
     "stage_busy_seconds_total": (("stage",), "Time at work, over all tasks."),
     "stage_backpressure_ratio": (("stage",), "The share of the last few seconds spent waiting on a full channel."),
     "stage_queued_bytes": (("stage",), "What waits in its channels."),
@@ -119,6 +121,8 @@ def _counted(view: View) -> Iterator[Sample]:
     for name, stage in metrics.get("stages", {}).items():
         yield "stage_tasks", (name,), stage["tasks"]
         yield "stage_rows_total", (name,), stage["rows_in"]
+        yield "stage_replays_total", (name,), stage["replays"]
+        yield "stage_general_runs_total", (name,), stage["general_runs"]
         yield "rows_dropped_total", (name,), stage["rows_dropped"]
         yield "stage_busy_seconds_total", (name,), stage["busy_seconds"]
         yield "stage_queued_bytes", (name,), stage["queued_bytes"]

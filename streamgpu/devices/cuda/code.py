@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from streamgpu.core.errors import EngineError
+from streamgpu.devices.recording import PARAMETERS, THREADS
 from streamgpu.kernels import cache
 from streamgpu.kernels.build import CompileTarget, build
 from streamgpu.kernels.kernel import Kernel
@@ -55,6 +56,33 @@ def ptx(kernels: Sequence[Kernel], sm: int = 80) -> list[str]:
     # NVIDIA's profilers and sanitizer know a kernel only by the name of its entry.
     entries = ("streamgpu_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII) for kernel in kernels)
     return [code.decode().replace(ENTRY, entry) for code, entry in zip(built, entries, strict=True)]
+
+
+def indirect(text: str) -> str:
+    """Return a kernel's PTX with one parameter in place of its own: the address of a recorded launch's words.
+
+    It does nothing unless those words give it threads. The rewrite spares compiling every kernel twice, and leaves
+    ordinary launches their parameters in constant memory.
+    """
+    entry = re.search(r"(\.entry\s+([\w$]+)\s*)\([^)]*\)([^{]*)\{", text)
+    assert entry is not None
+    name, word = entry[2], 8
+    start = f"""{entry[1]}(.param .u64 {name}_launch){entry[3]}{{
+        .reg .b64 %launch, %threads;
+        .reg .pred %skipped;
+        ld.param.u64 %launch, [{name}_launch];
+        cvta.to.global.u64 %launch, %launch;
+        ld.global.nc.u64 %threads, [%launch+{THREADS * word}];
+        setp.le.s64 %skipped, %threads, 0;
+        @%skipped ret;"""
+    body = re.sub(
+        rf"ld\.param(\.\w+\s+[^;]+), \[{re.escape(name)}_param_(\d+)(?:\+(\d+))?\]",
+        lambda load: f"ld.global.nc{load[1]}, [%launch+{(PARAMETERS + int(load[2])) * word + int(load[3] or 0)}]",
+        text[entry.end() :],
+    )
+    if f"{name}_param_" in body:
+        raise EngineError(f"the PTX of {name} uses a parameter in an unknown way")
+    return text[: entry.start()] + start + body
 
 
 def cubins(kernels: Sequence[Kernel], sm: int) -> list[bytes]:

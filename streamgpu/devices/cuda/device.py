@@ -9,22 +9,37 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from streamgpu.core.errors import DeviceError, EngineError
-from streamgpu.devices.base import Argument, Buffer, Device, DeviceQuota, DeviceStream, Lease
-from streamgpu.devices.cuda.driver import Driver, DriverStream, Event, Function
+from streamgpu.devices.base import (
+    Argument,
+    Buffer,
+    BufferRing,
+    Device,
+    DeviceQuota,
+    DeviceStream,
+    LaterRead,
+    Lease,
+    Play,
+)
+from streamgpu.devices.cuda.driver import CudaGraph, Driver, DriverStream, Event, Function
+from streamgpu.devices.cuda.graphs import BlockRing, GraphPart
 from streamgpu.devices.cuda.pinned import PinnedPool
 from streamgpu.devices.cuda.quotas import CudaQuota, CudaQuotas, StreamCheck
+from streamgpu.devices.recording import Recording, run_operations
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import BLOCK_THREADS
 
+_WORD_BYTES = 8
 _PINNED_LIMIT_BYTES = 1 << 30
 _MAX_HELD = 32
+_MOST_GRAPHS = 8
+"""For each recording: one for each series of recordings that has come before it."""
 
 _PIECE_BYTES = 16 << 20
 """Ordinary host memory goes through pinned memory in pieces of this size, so a large state does not fill the pool."""
@@ -47,7 +62,9 @@ class Transfers:
     reads: int = 0
     read_bytes: int = 0
     launches: int = 0
+    graphs: int = 0
     waits: int = 0
+    allocations: int = 0
 
     def __sub__(self, earlier: "Transfers") -> "Transfers":
         return Transfers(**{name: count - getattr(earlier, name) for name, count in vars(self).items()})
@@ -82,15 +99,15 @@ class CudaDevice(Device):
     def describe(self) -> str:
         return str(self.driver.card)
 
-    def load(self, kernels: Iterable[Kernel]) -> dict[str, _Loaded]:
-        """Return each kernel's function and the packer of its parameters, by digest."""
-        wanted = {kernel.digest: kernel for kernel in kernels}
+    def load(self, kernels: Iterable[Kernel], indirect: bool = False) -> dict[str, _Loaded]:
+        """Return each kernel's function and the packer of its parameters, by `_key`. See `code.indirect`."""
+        wanted = {_key(kernel, indirect): kernel for kernel in kernels}
         with self._lock:
             found = {digest: self._loaded[digest] for digest in wanted if digest in self._loaded}
         if missing := [kernel for digest, kernel in wanted.items() if digest not in found]:
-            for kernel, function in zip(missing, self.driver.load(missing), strict=True):
+            for kernel, function in zip(missing, self.driver.load(missing, indirect), strict=True):
                 layout = struct.Struct("".join("d" if kind == "float" else "q" for kind in kernel.parameters))
-                found[kernel.digest] = function, layout.pack
+                found[_key(kernel, indirect)] = function, layout.pack
         with self._lock:
             evicted = [self._loaded.pop(digest, None) for digest in found]
             self._loaded.update(found)
@@ -133,7 +150,8 @@ class DeviceBuffer:
 
     __slots__ = ("_allocation", "address", "size")
 
-    def __init__(self, allocation: _Allocation, address: int, size: int) -> None:
+    def __init__(self, allocation: object, address: int, size: int) -> None:
+        """`allocation` frees the memory with its last reference."""
         self._allocation, self.address, self.size = allocation, address, size
 
     def slice(self, offset: int, length: int, /) -> "DeviceBuffer":
@@ -143,7 +161,11 @@ class DeviceBuffer:
 
 
 class CudaStream(DeviceStream):
-    """A `DeviceStream` made of two CUDA streams, so that uploads overlap the kernels queued before them."""
+    """A `DeviceStream` made of two CUDA streams, so that uploads overlap the kernels queued before them.
+
+    A recording that reads nothing is held back until the stream is next used. If that is for another recording, they go
+    as one graph: one batch's aggregation, say, and the next batch's decoding.
+    """
 
     device: CudaDevice
     quota: CudaQuota | None
@@ -151,8 +173,12 @@ class CudaStream(DeviceStream):
     def __init__(self, device: CudaDevice, quota: CudaQuota | None = None) -> None:
         self.device, self.quota = device, quota
         self._held: deque[tuple[Event, object]] = deque()
-        self._unwaited: list[pa.Buffer] = []
+        self._unwaited: list[object] = []
         """The host's end of each copy on the compute stream. They are small, or soon waited for."""
+        self._held_back: list[tuple[GraphPart, object]] = []
+        """Each with the owner of its buffers."""
+        self._later_reads: list[tuple[weakref.ref[LaterRead], Buffer]] = []
+        self._waits = 0
         priority, groups, part = (quota.priority, quota.groups, quota.part) if quota else (0, (), 1.0)
         self._max_blocks = max(1, round(part * device.driver.card.resident_threads) // BLOCK_THREADS)
         self._compute = device.driver.stream(priority, groups)
@@ -164,6 +190,7 @@ class CudaStream(DeviceStream):
     @property
     def compute(self) -> DriverStream:
         """The CUDA stream of its kernels, for ordering them with another library's work."""
+        self._launch_graph()
         return self._compute
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
@@ -207,11 +234,7 @@ class CudaStream(DeviceStream):
         if packed:
             host = self.device.pinned.take(len(packed))
             memoryview(host).cast("B")[:] = packed
-            self._unwaited.append(host)
-            self._compute.copy_to_device(buffer.address, host.address, host.size)
-            if len(self._unwaited) > _MAX_HELD:
-                self.hold(self._unwaited)
-                self._unwaited = []
+            self._copy_in_order(buffer, host)
         self.device.count(writes=1, write_bytes=len(packed))
         return buffer
 
@@ -233,22 +256,101 @@ class CudaStream(DeviceStream):
             raise EngineError(
                 f"kernel {kernel.name} takes ({', '.join(kernel.parameters)}) on {self.device.name}, not ({given})"
             ) from error
+        self._launch_graph()
         self._compute.launch(function, min(-(-threads // BLOCK_THREADS), self._max_blocks), BLOCK_THREADS, parameters)
         self.device.count(launches=1)
 
+    def load(self, recording: Recording) -> Play | None:
+        """A graph's kernels would leave a tenant's own multiprocessors, so such a tenant has none."""
+        if self.quota is not None and self.quota.groups:
+            return None
+        pinned = self.device.pinned.take_pinned(2 * _WORD_BYTES * len(recording.block))
+        if pinned is None:
+            return None
+        kernels = [launch.kernel for launch in recording.launches]
+        self._launched.update(self.device.load(kernels, indirect=True) | self.device.load([run_operations]))
+        functions = {each: self._launched[_key(each, each in kernels)][0] for each in (*kernels, run_operations)}
+        memory = self.write(recording.program), self.allocate(pinned.size // 2), pinned
+        return functools.partial(self._play, GraphPart(recording, functions, *memory, self._max_blocks))
+
+    def ring(self) -> BufferRing:
+        ring, blocks = BufferRing(self), BlockRing(self.allocate)
+
+        def allocate(nbytes: int) -> DeviceBuffer:
+            loan = blocks.take(nbytes)
+            return DeviceBuffer(loan, loan.block.address, nbytes)
+
+        def upload(host: pa.Buffer) -> DeviceBuffer:
+            """The batch's kernels are about to be waited for, so it is other tasks' kernels that this overlaps."""
+            buffer = allocate(host.size)
+            for offset, piece in self._pinned_pieces(host) if host.size else ():
+                self._copy_in_order(buffer.slice(offset, piece.size), piece)
+            self.device.count(uploads=1, upload_bytes=host.size)
+            return buffer
+
+        ring.allocate, ring.upload = allocate, upload
+        return ring
+
+    def read_later(self, buffer: Buffer) -> LaterRead:
+        self._later_reads = [each for each in self._later_reads if each[0]() is not None]
+        self._later_reads.append((weakref.ref(later := LaterRead()), buffer))
+        return later
+
     def wait(self) -> None:
+        self._launch_graph()
+        asked = [(later, self._copy_out(buffer)) for wanted, buffer in self._later_reads if (later := wanted())]
         self._compute.synchronize()  # It waits for every upload.
+        for later, host in asked:
+            later.words = array.array("q", host.to_pybytes()).tolist()
+        self._later_reads.clear()
         self._held.clear()
         self._unwaited.clear()
-        self.device.count(waits=1)
+        self._waits += 1
+        self.device.count(waits=1, reads=len(asked), read_bytes=sum(host.size for _, host in asked))
 
     def hold(self, owner: object) -> None:
+        self._launch_graph()
         self._hold_until(self._compute.record(), owner)
+
+    def _play(self, part: GraphPart, words: Sequence[int], owner: object) -> Sequence[int]:
+        if part.queued_at == self._waits:
+            self.wait()
+        if not part.start(words):
+            return part.sent
+        part.queued_at = self._waits
+        self._held_back.append((part, owner))
+        if not part.reads:
+            return part.sent
+        self.wait()
+        return part.received
+
+    def _launch_graph(self) -> None:
+        """Queue the recordings that were held back. Only work on new memory may go ahead of them."""
+        if not self._held_back:
+            return
+        parts = [part for part, _ in self._held_back]
+        key, graphs = tuple(part.key for part in parts), parts[-1].graphs
+        if key not in graphs:
+            if len(graphs) == _MOST_GRAPHS:
+                graphs.clear()
+            graphs[key] = CudaGraph(self.device.driver, [node for part in parts for node in part.nodes])
+        self._unwaited += parts
+        self._compute.launch_graph(graphs[key])
+        self._held_back.clear()
+        self.device.count(graphs=1)
 
     def _allocate(self, nbytes: int, stream: DriverStream) -> DeviceBuffer:
         # An empty buffer needs an address too: in a kernel, 0 means None.
         address, mapped = self.quota.allocate(stream, nbytes) if self.quota else (stream.allocate(nbytes or 1), False)
+        self.device.count(allocations=1)
         return DeviceBuffer(_Allocation(self._compute, address, nbytes, self.quota, mapped), address, nbytes)
+
+    def _copy_in_order(self, buffer: Buffer, host: pa.Buffer) -> None:
+        self._unwaited.append(host)
+        self._compute.copy_to_device(buffer.address, host.address, host.size)
+        if len(self._unwaited) > _MAX_HELD:
+            self.hold(self._unwaited)
+            self._unwaited = []
 
     def _pinned_pieces(self, host: pa.Buffer) -> Iterator[tuple[int, pa.Buffer]]:
         """Yield the bytes in pinned memory, with their offsets. From any other, CUDA copies while the caller spins."""
@@ -266,11 +368,16 @@ class CudaStream(DeviceStream):
         """Wait, and return the bytes in a block of the pinned pool."""
         if not isinstance(buffer, DeviceBuffer):
             raise EngineError(f"a {type(buffer).__name__} is not memory of {self.device.name}")
+        self._launch_graph()
+        host = self._copy_out(buffer)
+        self.wait()
+        return host
+
+    def _copy_out(self, buffer: Buffer) -> pa.Buffer:
         host = self.device.pinned.take(buffer.size)
         if host.size:
-            self._unwaited.append(host)  # Ctrl-C may end this call with the copy still to come.
+            self._unwaited.append(host)  # Ctrl-C may end the wait with the copy still to come.
             self._compute.copy_to_host(host.address, buffer.address, host.size)
-        self.wait()
         return host
 
     def _hold_until(self, event: Event, owner: object) -> None:
@@ -279,6 +386,10 @@ class CudaStream(DeviceStream):
             self._held[0][0].synchronize()
         while self._held and self._held[0][0].done():
             self._held.popleft()
+
+
+def _key(kernel: Kernel, indirect: bool) -> str:
+    return f"{kernel.digest} indirect" if indirect else kernel.digest
 
 
 def _finish(stream: DriverStream, launched: dict[str, _Loaded]) -> None:

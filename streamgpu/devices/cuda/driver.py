@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 from streamgpu.core.errors import DeviceError, EngineError
@@ -20,6 +21,8 @@ from streamgpu.kernels.kernel import Kernel
 
 _INVALID_IMAGE, _NO_BINARY_FOR_GPU, _INVALID_PTX = 200, 209, 218
 _WORD_BYTES = 8
+_HOST_MEMORY, _UNIFIED_MEMORY = 1, 4
+"""Kinds of memory. The second is any address that kernels can use, so it covers mapped memory too."""
 _MOST_LOADERS = 4
 _KEPT_SHARE = 4
 """The pool keeps up to a quarter of the GPU's memory while it is idle, and gives the rest back."""
@@ -97,9 +100,10 @@ class Driver:
         """Return how many equal groups its multiprocessors form, or raise if they cannot be partitioned."""
         return self._green.group_count()
 
-    def load(self, kernels: Sequence[Kernel]) -> list["Function"]:
-        """Compile and load kernels, several at a time."""
+    def load(self, kernels: Sequence[Kernel], indirect: bool = False) -> list["Function"]:
+        """Compile and load kernels, several at a time. See `code.indirect`."""
         names, texts = [kernel.name for kernel in kernels], code.ptx(kernels, self.card.sm)
+        texts = list(map(code.indirect, texts)) if indirect else texts
         if len(kernels) <= 1:
             return list(map(self.load_ptx, names, texts))
         with ThreadPoolExecutor(min(_MOST_LOADERS, core_count()), "streamgpu-load") as pool:
@@ -199,6 +203,72 @@ class Event:
         self._driver.call(self._driver.cu.cuEventSynchronize, self.handle)
 
 
+@dataclass(frozen=True)
+class KernelNode:
+    """A launch in a graph."""
+
+    function: Function
+    blocks: int
+    block_threads: int
+    parameters: Sequence[int]
+
+
+@dataclass(frozen=True)
+class CopyNode:
+    """A copy in a graph, between the GPU's memory and pinned memory."""
+
+    address: int
+    host: int
+    nbytes: int
+    to_host: bool
+
+
+GraphNode = KernelNode | CopyNode
+
+
+class CudaGraph:
+    """Work that one call queues, and that runs in order. Its functions and memory must outlast its launches.
+
+    It is built node by node. While a stream was being captured, any thread's wait for the whole GPU would fail.
+    """
+
+    handle = None
+
+    def __init__(self, driver: Driver, nodes: Sequence[GraphNode]) -> None:
+        self._driver = driver
+        graph, before = driver.call(driver.cu.cuGraphCreate, 0), []
+        try:
+            for node in nodes:
+                before = [self._add(graph, before, node)]
+            self.handle = driver.call(driver.cu.cuGraphInstantiate, graph, 0)
+        finally:
+            driver.release(driver.cu.cuGraphDestroy, graph)
+
+    def __del__(self) -> None:
+        if self.handle is not None:
+            self._driver.release(self._driver.cu.cuGraphExecDestroy, self.handle)  # A launch that is queued still runs.
+
+    def _add(self, graph: Any, before: list[Any], node: GraphNode) -> Any:
+        cu, call = self._driver.cu, self._driver.call
+        if isinstance(node, KernelNode):
+            values = (ctypes.c_int64 * len(node.parameters))(*node.parameters)
+            pointers, launch = _pointers_into(values), cu.CUDA_KERNEL_NODE_PARAMS()
+            launch.func, launch.kernelParams = node.function.handle, ctypes.addressof(pointers)
+            launch.gridDimX, launch.blockDimX = node.blocks, node.block_threads
+            launch.gridDimY = launch.gridDimZ = launch.blockDimY = launch.blockDimZ = 1
+            return call(cu.cuGraphAddKernelNode, graph, before, len(before), launch)
+        copy, on_host, on_device = cu.CUDA_MEMCPY3D(), *map(cu.CUmemorytype, (_HOST_MEMORY, _UNIFIED_MEMORY))
+        if node.to_host:
+            copy.srcMemoryType, copy.srcDevice = on_device, node.address
+            copy.dstMemoryType, copy.dstHost = on_host, node.host
+        else:
+            copy.srcMemoryType, copy.srcHost = on_host, node.host
+            copy.dstMemoryType, copy.dstDevice = on_device, node.address
+        copy.WidthInBytes = copy.srcPitch = copy.dstPitch = node.nbytes
+        copy.Height = copy.Depth = copy.srcHeight = copy.dstHeight = 1
+        return call(cu.cuGraphAddMemcpyNode, graph, before, len(before), copy, self._driver.context)
+
+
 class DriverStream:
     """A queue of work, which runs in order and at any time before a `synchronize`.
 
@@ -247,13 +317,15 @@ class DriverStream:
 
     def launch(self, function: Function, blocks: int, block_threads: int, parameters: bytes) -> None:
         """`parameters` has 8 bytes for each of the function's."""
-        # The driver takes a pointer to each parameter, and copies the values before it returns.
-        values = ctypes.create_string_buffer(parameters)
-        addresses = range(ctypes.addressof(values), ctypes.addressof(values) + len(parameters), _WORD_BYTES)
-        pointers = (ctypes.c_uint64 * len(addresses))(*addresses)
+        values = ctypes.create_string_buffer(parameters, len(parameters))
+        pointers = _pointers_into(values)
         shape, shared_bytes, extra = (blocks, 1, 1, block_threads, 1, 1), 0, 0
         launch = self._cu.cuLaunchKernel
         self._call(launch, function.handle, *shape, shared_bytes, self.handle, ctypes.addressof(pointers), extra)
+
+    def launch_graph(self, graph: CudaGraph) -> None:
+        """Its kernels take this stream's priority."""
+        self._call(self._cu.cuGraphLaunch, graph.handle, self.handle)
 
     def record(self) -> Event:
         """Return the point after the work queued so far."""
@@ -271,6 +343,12 @@ class DriverStream:
             self._end = Event(self._driver, self._context)
         self._call(self._cu.cuEventRecord, self._end.handle, self.handle)
         self._end.synchronize()
+
+
+def _pointers_into(values: "ctypes.Array[Any]") -> "ctypes.Array[ctypes.c_uint64]":
+    """The driver takes a pointer to each parameter, and copies the values before it returns."""
+    addresses = range(ctypes.addressof(values), ctypes.addressof(values) + ctypes.sizeof(values), _WORD_BYTES)
+    return (ctypes.c_uint64 * len(addresses))(*addresses)
 
 
 def _is_engine_thread() -> bool:

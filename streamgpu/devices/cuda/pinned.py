@@ -54,7 +54,7 @@ class PinnedPool:
 
     def take_pinned(self, nbytes: int) -> pa.Buffer | None:
         """Like `take`, but return None in place of ordinary memory."""
-        size = _block_size(nbytes)
+        size = block_size(nbytes)
         with self._lock:
             idle = self._idle.setdefault(size, deque())
             host = idle.pop() if idle else None
@@ -110,7 +110,7 @@ class PinnedPool:
             _log.warning("%s, so some copies to and from the GPU will be slower.", cause)
 
 
-def _block_size(nbytes: int) -> int:
+def block_size(nbytes: int) -> int:
     """Round up to a quarter of a power of two, since a batch is often just over a whole one."""
     step = max(_SMALLEST_BLOCK, 1 << nbytes.bit_length() >> 3)
     return max(1, -(-nbytes // step)) * step

@@ -35,7 +35,7 @@ static __thread Fault last_error;
 
 /* Handles. A slot's generation is part of the handle, so one that was destroyed never names a later object. */
 
-enum Kind { UNUSED_HANDLE, CONTEXT, POOL, STREAM, EVENT, MODULE, FUNCTION, DESCRIPTOR };
+enum Kind { UNUSED_HANDLE, CONTEXT, POOL, STREAM, EVENT, MODULE, FUNCTION, DESCRIPTOR, GRAPH, EXECUTABLE };
 
 static struct { void *object; u32 kind, generation, next_unused; } *handles;
 static u32 handle_count = 1, handle_room, first_unused;
@@ -527,19 +527,141 @@ int cuModuleUnload(u64 handle) {
     return SUCCESS;
 }
 
+typedef struct {
+    u64 function;
+    unsigned blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes;
+    u64 **parameters;
+    void **extra;
+} Launch; /* How CUDA_KERNEL_NODE_PARAMS begins. */
+
+static int describe(const Launch *given, Work **work) {
+    WITH(Module, module, given->function, FUNCTION);
+    NEED(given->blocks && given->threads && given->threads <= 1024, INVALID_VALUE);
+    NEED(given->grid_y == 1 && given->grid_z == 1 && given->block_y == 1 && given->block_z == 1, NOT_SUPPORTED);
+    NEED(!given->shared_bytes && !given->extra, NOT_SUPPORTED);
+    u64 count = module->program->parameters;
+    *work = new_work((Work){.kind = LAUNCH, .module = module, .blocks = given->blocks, .threads = given->threads}, count);
+    for (u64 at = 0; at < count; at++) (*work)->parameters[at] = *given->parameters[at];
+    module->references++;
+    return SUCCESS;
+}
+
+static int enqueue_launch(Stream *stream, Work *work) {
+    work->seed = stream->random = (stream->random + 1) * 0x9E3779B97F4A7C15ull;
+    stream->gpu->launches++;
+    return enqueue(stream, work);
+}
+
 int cuLaunchKernel(u64 function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
                    unsigned block_z, unsigned shared_bytes, u64 handle, u64 **parameters, void **extra) {
     ON_STREAM(handle);
-    WITH(Module, module, function, FUNCTION);
-    NEED(blocks && threads && threads <= 1024, INVALID_VALUE);
-    NEED(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && !shared_bytes && !extra, NOT_SUPPORTED);
-    u64 count = module->program->parameters;
-    stream->random = (stream->random + 1) * 0x9E3779B97F4A7C15ull;
-    Work described = {.kind = LAUNCH, .module = module, .blocks = blocks, .threads = threads, .seed = stream->random};
-    Work *work = new_work(described, count);
-    for (u64 at = 0; at < count; at++) work->parameters[at] = *parameters[at];
-    module->references++, gpu->launches++;
-    return enqueue(stream, work);
+    Launch given = {function, blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes, parameters, extra};
+    Work *work;
+    int status = describe(&given, &work);
+    return status ? status : enqueue_launch(stream, work);
+}
+
+/* Graphs. Each node must depend on the one before it and on no other, so a graph is a list of work. */
+
+typedef struct {
+    Gpu *gpu;
+    Work *first, *last;
+} Graph;
+
+typedef struct {
+    u64 x, y, z, level;
+    int type;
+    void *host;
+    u64 address, array, reserved, pitch, height;
+} CopyEnd;
+
+typedef struct {
+    CopyEnd source, target;
+    u64 width, height, depth;
+} Copy; /* CUDA_MEMCPY3D. */
+
+static u64 new_graph(Gpu *gpu, enum Kind kind) {
+    Graph *graph = calloc(1, sizeof(Graph));
+    graph->gpu = gpu, gpu->live_graphs++;
+    return new_handle(kind, graph);
+}
+
+static Work *append(Graph *graph, Work *work) {
+    return graph->last = *(graph->first ? &graph->last->next : &graph->first) = work;
+}
+
+static int destroy_graph(u64 handle, enum Kind kind) {
+    WITH(Graph, graph, handle, kind);
+    for (Work *work; (work = graph->first); free(work)) graph->first = work->next, release_module(work->module);
+    graph->gpu->live_graphs--;
+    end_handle(handle);
+    free(graph);
+    return SUCCESS;
+}
+
+#define AFTER_LAST_NODE(handle, before, count) \
+    IN_CONTEXT; \
+    WITH(Graph, graph, handle, GRAPH); \
+    NEED(graph->gpu == gpu, INVALID_VALUE); \
+    NEED(graph->last ? count == 1 && *before == graph->last : !count, NOT_SUPPORTED)
+
+int cuGraphCreate(u64 *handle, unsigned flags) {
+    IN_CONTEXT;
+    NEED(!flags, INVALID_VALUE);
+    *handle = new_graph(gpu, GRAPH);
+    return SUCCESS;
+}
+
+int cuGraphAddKernelNode(Work **node, u64 handle, Work **before, u64 count, const Launch *given) {
+    AFTER_LAST_NODE(handle, before, count);
+    int status = describe(given, node);
+    if (!status) append(graph, *node);
+    return status;
+}
+
+int cuGraphAddMemcpyNode(Work **node, u64 handle, Work **before, u64 count, const Copy *given, u64 context) {
+    enum { HOST = 1, DEVICE = 2, UNIFIED = 4 };
+    AFTER_LAST_NODE(handle, before, count);
+    NEED(object_of(context, CONTEXT) == gpu, INVALID_CONTEXT);
+    NEED(given->width && given->height == 1 && given->depth == 1, NOT_SUPPORTED);
+    int to_host = given->target.type == HOST;
+    const CopyEnd *host = to_host ? &given->target : &given->source, *device = to_host ? &given->source : &given->target;
+    NEED(host->type == HOST && (device->type == DEVICE || device->type == UNIFIED), NOT_SUPPORTED);
+    NEED(!(host->x | host->y | host->z | device->x | device->y | device->z), NOT_SUPPORTED);
+    Work work = {.kind = to_host ? TO_HOST : TO_DEVICE, .address = device->address, .host = host->host};
+    work.size = given->width;
+    *node = append(graph, new_work(work, 0));
+    return SUCCESS;
+}
+
+int cuGraphInstantiateWithFlags(u64 *executable, u64 handle, u64 flags) {
+    IN_CONTEXT;
+    WITH(Graph, graph, handle, GRAPH);
+    NEED(!flags, NOT_SUPPORTED);
+    Graph *twin = object_of(*executable = new_graph(gpu, EXECUTABLE), EXECUTABLE);
+    for (Work *work = graph->first; work; work = work->next) append(twin, copy_work(work));
+    return SUCCESS;
+}
+
+int cuGraphLaunch(u64 executable, u64 handle) {
+    ON_STREAM(handle);
+    WITH(Graph, graph, executable, EXECUTABLE);
+    NEED(graph->gpu == gpu, INVALID_VALUE);
+    gpu->graph_launches++;
+    for (Work *work = graph->first; work; work = work->next)
+        if (work->kind == LAUNCH) enqueue_launch(stream, copy_work(work));
+        else copy(stream, work->kind, work->address, work->host, work->size);
+    return SUCCESS;
+}
+
+int cuGraphDestroy(u64 handle) {
+    IN_CONTEXT;
+    return destroy_graph(handle, GRAPH);
+}
+
+int cuGraphExecDestroy(u64 handle) {
+    IN_CONTEXT;
+    return destroy_graph(handle, EXECUTABLE);
 }
 
 /* How cuda.bindings finds each function. */
@@ -553,7 +675,9 @@ int cuLaunchKernel(u64 function, unsigned blocks, unsigned grid_y, unsigned grid
     X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) X(cuEventDestroy) X(cuMemGetInfo) X(cuMemPoolCreate) \
     X(cuMemPoolSetAttribute) X(cuMemPoolGetAttribute) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
     X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) \
-    X(cuMemsetD8Async) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) X(cuLaunchKernel)
+    X(cuMemsetD8Async) X(cuModuleLoadData) X(cuModuleGetFunction) X(cuModuleUnload) X(cuLaunchKernel) \
+    X(cuGraphCreate) X(cuGraphAddKernelNode) X(cuGraphAddMemcpyNode) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) \
+    X(cuGraphDestroy) X(cuGraphExecDestroy)
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, u64 flags, int *missing) {
     *function = NULL;
@@ -591,5 +715,6 @@ s64 stand_in_count(int ordinal, const char *name) {
 #define COUNT(field) if (gpu && !strcmp(name, #field)) return gpu->field;
     COUNT(launches) COUNT(live_streams) COUNT(live_events) COUNT(live_modules) COUNT(green_contexts)
     COUNT(overflow_bytes) COUNT(pageable_bytes) COUNT(spinning_waits) COUNT(context_waits)
+    COUNT(live_graphs) COUNT(graph_launches)
     return -1;
 }

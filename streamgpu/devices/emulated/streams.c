@@ -33,7 +33,7 @@ typedef struct {
     u64 in_use, launches;
     /* For tests: what is alive, and what a careful caller avoids. */
     s64 live_streams, live_events, live_modules, green_contexts, overflow_bytes;
-    s64 pageable_bytes, spinning_waits, context_waits;
+    s64 live_graphs, graph_launches, pageable_bytes, spinning_waits, context_waits;
 } Gpu;
 
 /* A launch that is queued keeps its module's record, so that running after cuModuleUnload is a fault and not a crash. */
@@ -185,6 +185,15 @@ static void run_to(Stream *stream, u64 position) {
 static Work *new_work(Work work, u64 parameters) {
     Work *copy = malloc(sizeof(Work) + parameters * sizeof(u64));
     *copy = work;
+    return copy;
+}
+
+static Work *copy_work(const Work *work) {
+    u64 count = work->module ? work->module->program->parameters : 0;
+    Work *copy = new_work(*work, count);
+    copy->next = NULL;
+    memcpy(copy->parameters, work->parameters, count * sizeof(u64));
+    if (copy->module) copy->module->references++;
     return copy;
 }
 

@@ -45,6 +45,7 @@ from streamgpu.formats.json.table import (
     JsonTable,
 )
 from streamgpu.formats.json.tokens import MAX_LENGTH, MAX_START, NEWLINE, RETURN
+from streamgpu.formats.replay import runner_for
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.primitives.scan import scan_words
 
@@ -87,6 +88,35 @@ class JsonRows:
     """
     absent: frozenset[str] = frozenset()
     """The paths of the wanted fields that no row has, not even as null. It is empty with no `known` schema."""
+
+
+@dataclass(slots=True)
+class _LinePayloads:
+    """The bytes of a chunk's lines. They are seldom asked for, so the lines are only then found again, on the host."""
+
+    host: pa.Buffer
+    size: int
+
+    def spans(self, wanted: Rows) -> tuple[Rows, Rows]:
+        bounds = HOST.download_array(line_starts(self.host, self.size, HOST)[0])
+        first, end = bounds[wanted], bounds[wanted + 1] - 1
+        end -= (end > first) & (np.frombuffer(self.host, np.uint8)[end - 1] == RETURN)
+        return first, end - first
+
+    def __call__(self, wanted: Rows) -> pa.Array:
+        return gather(self.host, *self.spans(wanted))
+
+
+@dataclass(slots=True)
+class _MessagePayloads:
+    """The bytes of a chunk's messages."""
+
+    host: pa.Buffer
+    starts: Rows
+    lengths: Rows
+
+    def __call__(self, wanted: Rows) -> pa.Array:
+        return gather(self.host, self.starts[wanted], np.maximum(self.lengths[wanted], 0))
 
 
 def check_schema(schema: pa.Schema) -> None:
@@ -143,19 +173,31 @@ class JsonDecoder:
         if host[size - 1] != NEWLINE:
             ctypes.memset(host.address + size, NEWLINE, 1)  # Arrow marks a slice read-only.
             size += 1
-        uploaded = stream.upload(host)
+        runner = runner_for(stream)
+        given = _LinePayloads(host, size), runner.upload(host), room, self._table, self._element_bytes
+        return runner.run(self._decode_lines, size, *given)
+
+    def decode_messages(
+        self, data: pa.Buffer, size: int, starts: Rows, lengths: Rows, stream: DeviceStream, room: int | None = None
+    ) -> JsonRows:
+        """Return a row for each message within `data[:size]`. One whose length is 0 or -1 is empty."""
+        host, runner = _padded(data, size), runner_for(stream)
+        places = runner.upload(pa.py_buffer(np.concatenate((starts, lengths), dtype=np.int64)))
+        given = _MessagePayloads(host, starts, lengths), runner.upload(host), places, room
+        return runner.run(self._decode_messages, size + places.size, *given, self._table, self._element_bytes)
+
+    def _decode_lines(
+        self,
+        stream: DeviceStream,
+        payloads: _LinePayloads,
+        uploaded: Buffer,
+        room: int | None,
+        table: JsonTable,
+        element_bytes: dict[str, int],
+    ) -> JsonRows:
+        """This is recorded, so the table and the guesses, which may change, are among its inputs."""
+        host, size = payloads.host, payloads.size
         starts, rows = line_starts(uploaded, size, stream)
-        on_host = None if stream.device.is_gpu else starts
-
-        def spans(wanted: Rows) -> tuple[Rows, Rows]:
-            bounds = HOST.download_array(line_starts(host, size, HOST)[0] if on_host is None else on_host)
-            first, end = bounds[wanted], bounds[wanted + 1] - 1
-            end -= (end > first) & (np.frombuffer(host, np.uint8)[end - 1] == RETURN)
-            return first, end - first
-
-        def payloads(wanted: Rows) -> pa.Array:
-            return gather(host, *spans(wanted))
-
         # Each line is a row in every column, so newlines alone would take many times their own size.
         if size <= 2 * rows and size == rows + host.slice(0, size).to_pybytes().count(b"\r\n"):
             zeros = stream.filled(2 * rows * WORD_BYTES)
@@ -166,26 +208,28 @@ class JsonDecoder:
             )
             return JsonRows(batch, rows, NO_ROWS, None, payloads, absent=absent)
         if rows * self._table.row_words * WORD_BYTES > max(_SPARSE_BYTES, _SPARSE_GROWTH * size):
-            return self._decode_records(host, spans(np.arange(rows)), stream, room)
-        decoding = self._decode(host, uploaded, rows, starts, None, stream, room)
+            return self._decode_records(host, payloads.spans(np.arange(rows)), stream, room)
+        decoding = self._decode(host, uploaded, rows, starts, None, stream, room, element_bytes)
         if len(decoding.malformed) and _SEVERAL_RECORDS.search(
             value_bytes(payloads(decoding.malformed).cast(pa.large_binary()))
         ):
-            return self._decode_records(host, spans(np.arange(rows)), stream, room)
+            return self._decode_records(host, payloads.spans(np.arange(rows)), stream, room)
         return self._result(decoding, rows, payloads)
 
-    def decode_messages(
-        self, data: pa.Buffer, size: int, starts: Rows, lengths: Rows, stream: DeviceStream, room: int | None = None
+    def _decode_messages(
+        self,
+        stream: DeviceStream,
+        payloads: _MessagePayloads,
+        uploaded: Buffer,
+        places: Buffer,
+        room: int | None,
+        table: JsonTable,
+        element_bytes: dict[str, int],
     ) -> JsonRows:
-        """Return a row for each message within `data[:size]`. One whose length is 0 or -1 is empty."""
-        host = _padded(data, size)
-        places = stream.upload(np.concatenate((starts, lengths), dtype=np.int64))
-        half = len(starts) * WORD_BYTES
-        halves = places.slice(0, half), places.slice(half, half)
-        decoding = self._decode(host, stream.upload(host), len(starts), *halves, stream, room)
-        return self._result(
-            decoding, len(starts), lambda rows: gather(host, starts[rows], np.maximum(lengths[rows], 0))
-        )
+        half = places.size // 2
+        rows, halves = half // WORD_BYTES, (places.slice(0, half), places.slice(half, half))
+        decoding = self._decode(payloads.host, uploaded, rows, *halves, stream, room, element_bytes)
+        return self._result(decoding, rows, payloads)
 
     def _decode_records(
         self, host: pa.Buffer, spans: tuple[Rows, Rows], stream: DeviceStream, room: int | None
@@ -217,9 +261,10 @@ class JsonDecoder:
         lengths: Buffer | None,
         stream: DeviceStream,
         room: int | None,
+        element_bytes: dict[str, int],
     ) -> Decoding:
         """Decode again if a list was not what it seemed, or there is a new key to count."""
-        source = JsonInput(host, data, stream, *self._constants, self._element_bytes)
+        source = JsonInput(host, data, stream, *self._constants, element_bytes)
         while True:
             source.room = room
             decoding = Decoding(self._table, source, rows, starts, lengths, self._max_record_bytes)

@@ -77,6 +77,8 @@ def _stage(assignment: Assignment, stage_assignment: StageAssignment, tasks: Seq
         "placement": [{"node": assignment.sites[s.worker][0], "worker": s.worker, "device": s.device} for s in slots],
         "rows_in": totals["rows_in"],
         "rows_dropped": totals["rows_dropped"],
+        "replays": totals["replays"],
+        "general_runs": totals["general_runs"],
         "busy_seconds": float(totals["busy_seconds"]),
         "queued_bytes": sum(task.queued_bytes for task in tasks),
     }

@@ -1,6 +1,8 @@
 """Turns a polled chunk into rows: `ChunkDecoder` makes the columns, and `TimestampAssigner` adds their event time."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,9 +20,11 @@ from streamgpu.core.spout import TRUNCATE
 from streamgpu.core.terminal import escape_line
 from streamgpu.core.time import BEFORE_ALL_US, format_duration, format_time
 from streamgpu.devices.base import Buffer, DeviceStream
+from streamgpu.devices.replay.replayer import Replayer
 from streamgpu.formats.arrow import decode_arrow_in_parts
 from streamgpu.formats.base import Chunk, Decoded, DecodingSpout
-from streamgpu.operators.event_time import DROPPED, MISSING, ROWS_TO_BELIEVE, ChunkTimes, is_date_in_digits
+from streamgpu.formats.replay import RecordingRunner
+from streamgpu.operators.event_time import DROPPED, MISSING, ROWS_TO_BELIEVE, ChunkTimes, EventTime, is_date_in_digits
 from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA
 from streamgpu.planner.logical import Read
 from streamgpu.planner.plan import Stage
@@ -86,6 +90,19 @@ class ChunkDecoder:
         self._format = read.spout.make_decoder(stage.decoded) if isinstance(read.spout, DecodingSpout) else None
         changelog = read.spout.changelog
         self._removing_ops = [RETRACT] * bool(changelog.key) + [TRUNCATE] * changelog.truncates if changelog else []
+        self._runner = RecordingRunner(stream, counters.totals, functools.partial(_measure_decoded, read.time))
+        self._measurer = Replayer(stream, counters.totals)
+
+    def timed(self, decode: Callable[[], Decoded], now_us: int) -> tuple[Decoded, ChunkTimes | None]:
+        """Call `decode` or `decode_rest`, and measure the rows' times: in the decoder's own recording if it has one."""
+        decoded, made = self._runner.around(decode, now_us)
+        batch, time = decoded.batch, self._time
+        if time is None or not batch.rows:
+            return decoded, None
+        column = time.values(batch, self._stream)
+        if made is not None and made[0].keep is batch.keep and time.decoded_values(made[0]) is column:
+            return decoded, made[1]
+        return decoded, self._measurer.run(time.measure, batch.rows, batch.rows, column, batch.keep, now_us)
 
     def decode(self, chunk: Chunk | pa.RecordBatch, partition: str) -> Decoded:
         with self._blame:
@@ -263,6 +280,12 @@ class TimestampAssigner:
             "watermark only if %d rows in a row agree."
         )
         _log.warning(message, self._stage.head, origin, format_duration(self._time.max_leap_us), ROWS_TO_BELIEVE)
+
+
+def _measure_decoded(time: EventTime | None, batch: Batch, now_us: int, stream: DeviceStream) -> ChunkTimes | None:
+    if time is None or (column := time.decoded_values(batch)) is None or not batch.rows:
+        return None
+    return time.measure(stream, batch.rows, column, batch.keep, now_us)
 
 
 def _with_removals(batch: Batch, chunk: DecodedChunk, stream: DeviceStream) -> Batch:

@@ -54,6 +54,10 @@ class SpoutTask(Task):
         self._unsent: PendingOutput = []
         """What that chunk has given the ordered exchanges."""
 
+    def retire(self) -> None:
+        super().retire()
+        del self._decoder  # Its recordings hold memory.
+
     def backlog(self) -> tuple[int, float | None]:
         return self.source.backlog_bytes, None
 
@@ -133,9 +137,8 @@ class SpoutTask(Task):
     def _decode(self, number: int, partition: str, nbytes: int, decode: Callable[[], Decoded]) -> None:
         clock, wall = self._work_seconds, self.context.clocks.wall
         started, read_at = clock(), wall()
-        decoded = decode()
-        now_us = round(wall() * SECOND_US)
-        times = self._time.measure(decoded.batch, now_us, self.stream) if self._time and decoded.batch.rows else None
+        now_us = round(read_at * SECOND_US)
+        decoded, times = self._decoder.timed(decode, now_us)
         removals = self._decoder.excuse_removals(decoded.batch, times)
         fatal = self._decoder.is_fatal(decoded, times)
         # A test's fake clock may stand in 1970, where every real time would be a leap.

@@ -11,7 +11,8 @@ import pyarrow as pa
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
-from streamgpu.operators.base import Operator, StatefulOperator
+from streamgpu.devices.base import DeviceStream
+from streamgpu.operators.base import Operator, RecordableStep, StatefulOperator
 from streamgpu.operators.late import FOR_LATE, LateBatch
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.spec import OperatorContext, StatefulSpec
@@ -25,6 +26,7 @@ from streamgpu.runtime.memory import StateAccount, StateBudget
 from streamgpu.runtime.metrics import losses
 from streamgpu.runtime.metrics.counters import TaskCounters
 from streamgpu.runtime.tasks.managed_operator import ManagedOperator
+from streamgpu.runtime.tasks.recorded_steps import RecordedSteps
 
 Work = Iterator[None]
 
@@ -36,9 +38,27 @@ class _ChainedOperator:
         self._operator = operator
         self._readers = readers
         self._emit_late = emit_late
+        self._series: list[tuple[_ChainedOperator, RecordableStep]] = []
+        """Itself and the operators after it that can share a recording."""
+        self._recorded: RecordedSteps | None = None
+
+    def record_with_readers(self, stream: DeviceStream, counters: TaskCounters) -> None:
+        if not isinstance(step := self._operator, RecordableStep):
+            return
+        self._series = [(self, step)]
+        if step.keeps_rows and len(self._readers) == 1 and isinstance(reader := self._readers[0], _ChainedOperator):
+            self._series += reader._series
+        self._recorded = RecordedSteps([step for _, step in self._series], stream, counters.totals)
+
+    def forget_recordings(self) -> None:
+        self._series, self._recorded = [], None
 
     def push(self, batch: Batch) -> Work:
-        return self.pass_on(self._operator.process(batch))
+        count, applied = self._recorded.apply(batch) if self._recorded and batch.rows else (0, None)
+        if not count:
+            return self.pass_on(self._operator.process(batch))
+        node, step = self._series[count - 1]
+        return node.pass_on(step.finish(applied))
 
     def signal(self, message: Watermark | Barrier) -> Work:
         operator = self._operator
@@ -117,6 +137,7 @@ class OperatorChain:
         self._budget, self._manage = budget, manage
         self._pending: PendingOutput = []
         self._operators: dict[Link, Operator] = {}
+        self._nodes: list[_ChainedOperator] = []
         self._partials: dict[Link, StateAccount] = {}
         self.managed: ManagedOperator | None = None
         """The operator with state. It heads its stage, so a chain has one at most."""
@@ -198,6 +219,7 @@ class OperatorChain:
 
     def close(self) -> None:
         self._budget.close(self)
+        self._forget_recordings()
         with ExitStack() as stack:
             while self._operators:
                 stack.callback(self._operators.popitem()[1].close)
@@ -215,8 +237,14 @@ class OperatorChain:
 
     def _build(self) -> None:
         self._head: _HeadOperator | None = None
+        self._forget_recordings()
         self._partial_nodes: dict[str | None, _ChainedOperator] = {}
         self._ports = {name: [self._node(each) for each in targets] for name, targets in self._stage.ports.items()}
+
+    def _forget_recordings(self) -> None:
+        """The tree is a cycle, so their memory would otherwise wait for the collector."""
+        while self._nodes:
+            self._nodes.pop().forget_recordings()
 
     def _node(self, target: Target) -> _Node:
         if isinstance(target, Exchange):
@@ -227,6 +255,8 @@ class OperatorChain:
         if target not in self._operators:
             self._operators[target] = self._make(target)
         node = _ChainedOperator(self._operators[target], readers, self.emit_late)
+        node.record_with_readers(self._context.stream, self._counters)
+        self._nodes.append(node)
         if target.is_partial:
             self._partial_nodes[target.stateful_bolt] = node
         elif target.stateful_bolt:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from streamgpu.devices import recording
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.operators.spec import StatefulSpec
 from streamgpu.planner.plan import Link, Plan, SpecExec, Stage, Target
@@ -42,4 +43,4 @@ def kernels_of(plan: Plan, assignment: Assignment, tasks: Sequence[tuple[Stage, 
             kernels += spec.kernels(replace(operator.use, merges=True), on_gpu)
             if assignment.epoch and isinstance(spec, StatefulSpec):
                 kernels += spec.moving_kernels(operator.use, on_gpu)
-    return kernels
+    return [*kernels, *recording.KERNELS] if kernels else []

@@ -31,7 +31,7 @@ def test_transfers_are_counted_over_all_streams(device):
 
     assert device.transfers() - before == Transfers(
         uploads=1, upload_bytes=80, downloads=1, download_bytes=24,
-        writes=1, write_bytes=16, reads=1, read_bytes=8, launches=1, waits=2,
+        writes=1, write_bytes=16, reads=1, read_bytes=8, launches=1, waits=2, allocations=3,
     )  # fmt: skip
 
 

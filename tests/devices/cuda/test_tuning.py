@@ -96,7 +96,7 @@ def test_lateness_is_carried_through_every_level_of_tiles(stream, rows):
         Batch.from_arrow(pa.record_batch({"t": times})),
     )
 
-    spread = clock.measure(batch, 0, stream)
+    spread = clock.measure(stream, rows, clock.values(batch, stream), None, 0)
     late = clock.judge(rows, spread, -100, stream).late
 
     assert (spread.smallest_us, spread.largest_us, spread.disorder_us) == (times.min(), times.max(), behind.max())
