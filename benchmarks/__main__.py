@@ -29,6 +29,7 @@ _ROWS = {
     "cdc": "postgres",
     "threads": "files",
     "latency": "latency",
+    "small": "small_batches",
     "memory": "files",
     "distinct": "nexmark",
     "start": "files",
