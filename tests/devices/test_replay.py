@@ -132,7 +132,7 @@ def arithmetic(stream, a, b):
 def test_arithmetic_is_pythons_even_past_64_bits(stream):
     runs, edges = Runs(stream, arithmetic), [INT_MIN, INT_MAX, -(1 << 32), 1 << 31, -7, 3]
     plain = [(int(a), int(b)) for a, b in zip(RANDOM.integers(-99, 99, 12), RANDOM.integers(1, 9, 12), strict=True)]
-    for a, b in plain + [pair for a in edges for b in edges for pair in [(a, b), plain[0]]]:
+    for a, b in plain + [pair for x in edges for y in edges for pair in [(x, y), plain[0]]]:
         result, replayed = runs(1, a, b)
         assert result == arithmetic(stream, a, b), (a, b)
     assert replayed
