@@ -12,6 +12,7 @@ from streamgpu.kernels.lang import (
     longs_at,
     shared,
     shuffle,
+    shuffle32,
 )
 
 WARPS = BLOCK_THREADS // WARP_THREADS
@@ -56,11 +57,12 @@ def scan_warps(total: int) -> tuple[int, int]:
 
 
 @inline
-def scan_block(value: int) -> tuple[int, int]:
-    """Return the sum of the earlier threads' values, and that of the block."""
+def scan_block(value: int, is_small: bool) -> tuple[int, int]:
+    """Return the sum of the earlier threads' values, and that of the block. Small sums fit in 32 signed bits."""
     inclusive, distance = value, 1
     while distance < WARP_THREADS:
-        earlier = shuffle(ALL_LANES, inclusive, lane_index() - distance & LAST_LANE)
+        lane = lane_index() - distance & LAST_LANE
+        earlier = shuffle32(ALL_LANES, inclusive, lane) if is_small else shuffle(ALL_LANES, inclusive, lane)
         inclusive += earlier if lane_index() >= distance else 0
         distance <<= 1
     before, whole = scan_warps(inclusive)

@@ -36,7 +36,7 @@ def _scan_tiles(count: int, values: Longs, progress: Longs, out: Longs) -> None:
         total = 0
         for at in range(_RUN):
             total += staged[own + at]
-        running, whole = scan_block(total)
+        running, whole = scan_block(total, False)
         running += sum_before(progress, tile, whole)
         for at in range(_RUN):
             staged[own + at], running = running, running + staged[own + at]

@@ -63,6 +63,7 @@ _INTEGER = {
     "bfe": ("TTUU", "extract_field({0}, {1}, {2}, {signed})"),
     "bfi": ("TTTUU", "insert_field({0}, {1}, {2}, {3})"),
     "prmt": ("TTTT", "permute({0}, {1}, {2})"),
+    "prmt.f4e": ("TTTT", _JOINED + " >> 8 * ({2} & 3)"),
     "add.cc": ("TTT", "add_carry(t, {0}, {1}, 0, {bits})"),
     "addc": ("TTT", "{0} + {1} + t->carry"),
     "addc.cc": ("TTT", "add_carry(t, {0}, {1}, t->carry, {bits})"),

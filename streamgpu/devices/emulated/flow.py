@@ -49,7 +49,7 @@ def _ends_block(statement: Statement) -> bool:
 def _split(body: Sequence[Statement]) -> list[BasicBlock]:
     blocks = [BasicBlock()]
     for statement in body:
-        if isinstance(statement, Label) and not statement.targets:
+        if isinstance(statement, Label) and not statement.targets and blocks[-1].statements:
             blocks.append(BasicBlock())
         blocks[-1].statements.append(statement)
         if _ends_block(statement):
@@ -70,7 +70,13 @@ def _successors(blocks: list[BasicBlock]) -> list[list[int]]:
         names = tables.get(jump.operands[-1], ()) if jump and jump.operands else ()
         falls = (jump is None or jump.guard is not None) and at + 1 < len(blocks)
         successors.append([places[name] for name in names] + [at + 1] * falls)
-    return successors
+    reached, frontier = set(), [0]
+    for at in frontier:
+        if at not in reached:
+            reached.add(at)
+            frontier += successors[at]
+    # A block that never runs would seem to be a way into the loop that follows it.
+    return [targets if at in reached else [] for at, targets in enumerate(successors)]
 
 
 def _cycles(region: set[int], successors: list[list[int]]) -> Iterator[set[int]]:

@@ -30,11 +30,13 @@ from streamgpu.expr.rows.spellings import vocabulary
 from streamgpu.formats.base import MAX_RECORD_BYTES, Rows, value_bytes
 from streamgpu.formats.json import passes
 from streamgpu.formats.json.concatenated import split_lines
-from streamgpu.formats.json.lines import find_lines, line_starts, mark_newlines
+from streamgpu.formats.json.lines import find_lines, line_starts
 from streamgpu.formats.json.lists import split_json_lists
 from streamgpu.formats.json.nested import NO_ROWS, Decoding, JsonInput
 from streamgpu.formats.json.numbers import powers_of_ten
 from streamgpu.formats.json.records import decode_json
+from streamgpu.formats.json.staged import STAGED_KERNELS
+from streamgpu.formats.json.staged_lines import find_lines_staged
 from streamgpu.formats.json.table import (
     MAX_NAME_BYTES,
     READ_EXACT,
@@ -47,7 +49,6 @@ from streamgpu.formats.json.table import (
 from streamgpu.formats.json.tokens import MAX_LENGTH, MAX_START, NEWLINE, RETURN
 from streamgpu.formats.replay import runner_for
 from streamgpu.kernels.kernel import Kernel
-from streamgpu.primitives.scan import scan_words
 
 PADDING = 128
 """How many bytes must follow the input in its buffer, since kernels read many at a time."""
@@ -161,9 +162,9 @@ class JsonDecoder:
 
     def kernels(self, on_gpu: bool) -> list[Kernel]:
         """Those that ordinary input launches on the stream. The rest are compiled if they are ever needed."""
-        usual = [decode_json, find_lines, *(_USUAL_PASSES[action] for action in sorted(self._table.passes))]
-        usual += [split_json_lists] if self._table.lists else []
-        return [*usual, mark_newlines, scan_words] if on_gpu else usual
+        usual = [*STAGED_KERNELS, find_lines_staged] if on_gpu else [decode_json, find_lines]
+        usual += [_USUAL_PASSES[action] for action in sorted(self._table.passes)]
+        return [*usual, split_json_lists] if self._table.lists else usual
 
     def decode_lines(self, data: pa.Buffer, size: int, stream: DeviceStream, room: int | None = None) -> JsonRows:
         """Return a row for each record of `data[:size]`. If it ends with no newline, one is written in the padding."""

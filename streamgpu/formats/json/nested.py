@@ -33,6 +33,7 @@ from streamgpu.formats.json.records import (
     decode_json,
     work_words,
 )
+from streamgpu.formats.json.staged import decode_staged
 from streamgpu.formats.json.table import (
     READ_ESCAPED,
     READ_EXACT,
@@ -151,10 +152,13 @@ class Decoding:
         stream, source, rows, nodes = self._stream, self._source, self._rows, len(self._table.nodes)
         control = stream.filled((HAS_NULLS + 2 * nodes) * WORD_BYTES)
         faults = stream.allocate(2 * rows * WORD_BYTES)
-        work = stream.allocate(work_words(nodes, rows, stream.device.is_gpu) * WORD_BYTES)
         table = (self._table.trusting_words if source.trusting else self._table.words).on(stream)
         outputs = self._stride, self._values, self._valid, self._keep, control, faults
-        stream.launch(decode_json, rows, source.data, rows, starts, lengths, max_bytes, table, work, *outputs)
+        if stream.device.is_gpu:
+            decode_staged(stream, source.data, rows, (starts, lengths, max_bytes), table, nodes, outputs)
+        else:
+            work = stream.allocate(work_words(nodes, rows) * WORD_BYTES)
+            stream.launch(decode_json, rows, source.data, rows, starts, lengths, max_bytes, table, work, *outputs)
         flags = self._control = stream.read(control)
         if any(flags[READ_FLOAT:HAS_NULLS]):
             given = source.data, rows, table, *outputs

@@ -1,4 +1,4 @@
-"""The decoder's main kernel: it checks each record, and fills the columns.
+"""The decoder's main kernel: it checks each record, and fills the columns. `staged` has its form for a GPU.
 
 Integers, short decimals, booleans and plain strings are finished here, and on the CPU short floats too. Any other value
 leaves its token in its word and its action in its byte of validity, for a pass of `passes`: so a job compiles only what
@@ -81,8 +81,6 @@ from streamgpu.kernels.lang import (
     longs_at,
     outline,
     shift_right,
-    thread_count,
-    thread_index,
 )
 
 BAD_COUNT, EMPTY_COUNT = 0, 1
@@ -97,13 +95,14 @@ _POOR_MODELS = 2
 """After so many, no more layouts are tried on a tile."""
 _UNLIKE_TILES = 16
 """After a tile whose records hardly share a layout, only one tile in so many starts by looking for one."""
-_EMPTY = -1
+EMPTY = -1
+"""In place of a fault, for a record with no text."""
 _FLOAT64_BITS = 53
 _BYTE_ORDER_MARK = 0xBFBBEF
 
 
 @inline
-def _eight_digits(word: int) -> int:
+def eight_digits(word: int) -> int:
     word = shift_right((word & 0x0F0F0F0F0F0F0F0F) * (10 << 8 | 1), 8)
     word = shift_right((word & 0x00FF00FF00FF00FF) * (100 << 16 | 1), 16)
     return shift_right((word & 0x0000FFFF0000FFFF) * (10_000 << 32 | 1), 32)
@@ -113,11 +112,11 @@ def _eight_digits(word: int) -> int:
 def read_digits(data: Bytes, at: int, stop: int) -> int:
     """The unsigned value of 1 to SAFE_DIGITS digits."""
     head = (stop - at - 1 & 7) + 1
-    value = _eight_digits(load8(data, at) << 64 - 8 * head)
+    value = eight_digits(load8(data, at) << 64 - 8 * head)
     if stop - at > 8:
         if stop - at > 16:
-            value = value * 100_000_000 + _eight_digits(load8(data, stop - 16))
-        value = value * 100_000_000 + _eight_digits(load8(data, stop - 8))
+            value = value * 100_000_000 + eight_digits(load8(data, stop - 16))
+        value = value * 100_000_000 + eight_digits(load8(data, stop - 8))
     return value
 
 
@@ -133,7 +132,7 @@ def _read_price(data: Bytes, at: int, stop: int, scale: int) -> int:
     zeros = scale - (leading_zeros(point) >> 3 & 7)
     if (marks != point) | (word & 0x40 * ONES != 0) | (data[at] == MINUS) | (zeros < 0):
         return -1
-    value = _eight_digits(word & -(point << 8) | (word & point - 1) << 8 * (point != 0))
+    value = eight_digits(word & -(point << 8) | (word & point - 1) << 8 * (point != 0))
     while zeros > 0:
         value, zeros = 10 * value, zeros - 1
     return value
@@ -148,9 +147,21 @@ def reject(row: int, fault: int, keep: Bytes, control: Longs, faults: Longs) -> 
         faults[at], faults[at + 1] = row, fault
 
 
+@inline
+def integer_range(data: Bytes, token: int, entry: int, table: Longs) -> tuple[int, int]:
+    """The least and the most that a node takes with no closer look. For times, those are near the token's."""
+    is_time = table[entry + PASSES] >> READ_SPELLING & 1 != 0 and table[entry + FORM] == TIMESTAMP
+    if not is_time or table[entry + ACTIONS] >> 4 * INTEGER & 15 != SET_INTEGER:
+        return 0, table[entry + MOST]
+    start, stop = span(token)
+    plain = token & TAG_MASK == INTEGER and stop - start <= SAFE_DIGITS
+    return plain_ticks(read_digits(data, start, stop) if plain else -1, table[entry + UNIT])
+
+
 @outline
-def _store_column(
+def store_column(
     data: Bytes,
+    source: int,
     node: int,
     table: Longs,
     tokens: Longs,
@@ -164,19 +175,14 @@ def _store_column(
     faults: Longs,
     work: Longs,
 ) -> None:
-    """Store one node's values for a tile of rows."""
+    """Store one node's values for a tile of rows. Strings point into `source`, of which `data` may be a copy."""
     entry, nodes = HEADER_WORDS + node * NODE_WORDS, table[NODE_COUNT]
     actions = table[entry + ACTIONS]
     words = longs_at(address_of(values) + 8 * table[entry + PLACE] * stride)
     states = bytes_at(address_of(valid) + node * stride)
     integer = INTEGER if actions >> 4 * INTEGER & 15 == SET_INTEGER else -1
-    least, most, wide, index, seen = 0, table[entry + MOST], table[entry + IS_WIDE], node, 0
+    (least, most), wide, index, seen = integer_range(data, tokens[node], entry, table), table[entry + IS_WIDE], node, 0
     spelt = table[entry + PASSES] >> READ_SPELLING & 1
-    if integer == INTEGER and spelt and table[entry + FORM] == TIMESTAMP:
-        # Times near the first need no closer look, unless it does.
-        start, stop = span(tokens[node])
-        plain = tokens[node] & TAG_MASK == INTEGER and stop - start <= SAFE_DIGITS
-        least, most = plain_ticks(read_digits(data, start, stop) if plain else -1, table[entry + UNIT])
     filled = 0
     if not ON_GPU:
         column, count = longs_at(address_of(tokens) + 8 * node), stop_row - row
@@ -214,7 +220,7 @@ def _store_column(
         else:
             action = actions >> 4 * (token & TAG_MASK) & 15
             if action == SET_VIEW:
-                words[2 * row], words[2 * row + 1] = address_of(data) + start + 1, stop - start - 2
+                words[2 * row], words[2 * row + 1] = source + start + 1, stop - start - 2
             elif action == SET_DECIMAL:
                 value = _read_price(data, start, stop, table[entry + UNIT])
                 if (value < 0) | below(most, value):
@@ -226,7 +232,7 @@ def _store_column(
             elif action == SET_BOOLEAN:
                 words[row] = stop - start == 4
             elif action == SET_SOURCE:
-                words[2 * row], words[2 * row + 1] = address_of(data) + start, stop - start
+                words[2 * row], words[2 * row + 1] = source + start, stop - start
             else:
                 state, cause = SET_NULL, token & TAG_MASK if token & TAG_MASK != 0 else MISSING
         states[row] = state
@@ -243,12 +249,12 @@ def _store_column(
 
 
 @inline
-def _parse_record(data: Bytes, start: int, end: int, is_line: bool, table: Longs, found: Longs) -> int:
-    """Return its fault, _EMPTY or 0. An `end` of -1 stands for a record that is too large."""
+def parse_record(data: Bytes, start: int, end: int, is_line: bool, table: Longs, found: Longs) -> int:
+    """Return its fault, EMPTY or 0. An `end` of -1 stands for a record that is too large."""
     if end < 0:
         return TOO_LARGE
     if end == (next_byte(data, start, end)[0] if is_line else start):
-        return _EMPTY
+        return EMPTY
     clear_tokens(found, table[NODE_COUNT])
     marked = (load8(data, start) & 0xFFFFFF == _BYTE_ORDER_MARK) & (start + 3 <= end)
     at, node = start + 3 * marked * table[FIRST_COLUMN], 0
@@ -268,15 +274,26 @@ def _parse_record(data: Bytes, start: int, end: int, is_line: bool, table: Longs
 
 
 @inline
-def _bounds(data: Bytes, row: int, starts: Longs, lengths: Longs, max_bytes: int) -> tuple[int, int]:
+def record_bounds(row: int, starts: Longs, lengths: Longs) -> tuple[int, int]:
     start = starts[row]
     if address_of(lengths) == 0:
-        end = starts[row + 1] - 1
+        return start, starts[row + 1] - 1
+    start *= lengths[row] > 0
+    return start, start + max(lengths[row], 0)
+
+
+@inline
+def trimmed_end(data: Bytes, start: int, end: int, is_line: bool, max_bytes: int) -> int:
+    """The end, less a line's carriage return. It is -1 for a record that is too large."""
+    if is_line:
         end -= data[max(end - 1, start)] == RETURN
-    else:
-        start *= lengths[row] > 0
-        end = start + max(lengths[row], 0)
-    return start, end if end - start <= max_bytes else -1
+    return end if end - start <= max_bytes else -1
+
+
+@inline
+def _bounds(data: Bytes, row: int, starts: Longs, lengths: Longs, max_bytes: int) -> tuple[int, int]:
+    start, end = record_bounds(row, starts, lengths)
+    return start, trimmed_end(data, start, end, address_of(lengths) == 0, max_bytes)
 
 
 @outline
@@ -310,45 +327,57 @@ def decode_json(
     faults: Longs,
 ) -> None:
     """`lengths` is None for lines, each of which ends just before the next one starts. `work` has `work_words`."""
-    nodes, tile = table[NODE_COUNT], 1 if ON_GPU else TILE
+    nodes, tokens = table[NODE_COUNT], longs_at(address_of(work) + 8 * PLACE_WORDS)
     of_structs = (table[FIRST_COLUMN] != 0) | has_fields(table, 0) & (table[IS_MAP] == 0)
-    first, unlike_tiles = thread_index() * tile, 0
+    first, unlike_tiles = 0, 0
     while first < rows:
-        count = min(tile, rows - first)
-        tokens = longs_at(address_of(work) + 8 * (nodes * first if ON_GPU else PLACE_WORDS))
-        done, chances, limit = 0, _POOR_MODELS * of_structs, 0
-        if not ON_GPU:
-            limit = _place_tile(data, first, count, starts, lengths, max_bytes, work, keep)
-            if unlike_tiles % _UNLIKE_TILES != 0:
-                done, unlike_tiles = follow_members(data, limit, table, work, tokens, 0, count), unlike_tiles + 1
+        count = min(TILE, rows - first)
+        done, chances = 0, _POOR_MODELS * of_structs
+        limit = _place_tile(data, first, count, starts, lengths, max_bytes, work, keep)
+        if unlike_tiles % _UNLIKE_TILES != 0:
+            done, unlike_tiles = follow_members(data, limit, table, work, tokens, 0, count), unlike_tiles + 1
         while done < count:
-            row = 0 if ON_GPU else work[ORDER + done]
+            row = work[ORDER + done]
             done += 1
             found = longs_at(address_of(tokens) + 8 * nodes * row)
             start, end = _bounds(data, first + row, starts, lengths, max_bytes)
-            fault = _parse_record(data, start, end, address_of(lengths) == 0, table, found)
-            keep[first + row] = fault != _EMPTY
+            fault = parse_record(data, start, end, address_of(lengths) == 0, table, found)
+            keep[first + row] = fault != EMPTY
             if fault != 0:
                 clear_tokens(found, nodes)
-                if fault == _EMPTY:
+                if fault == EMPTY:
                     atomic_add(control, EMPTY_COUNT, 1)
                 else:
                     reject(first + row, fault, keep, control, faults)
-            elif not ON_GPU:  # noqa: SIM102 (only a test of ON_GPU alone is settled at compile time)
-                if chances > 0 and found[0] & TAG_MASK == OBJECT:
-                    before, done = done, follow_layout(data, row, limit, table, work, tokens, done, count)
-                    chances -= (done - before) * _WORTHWHILE <= count - before
-                    if chances == 0:
-                        unlike_tiles += (done * _WORTHWHILE < count) & (unlike_tiles % _UNLIKE_TILES == 0)
-                        done = follow_members(data, limit, table, work, tokens, done, count)
+            elif chances > 0 and found[0] & TAG_MASK == OBJECT:
+                before, done = done, follow_layout(data, row, limit, table, work, tokens, done, count)
+                chances -= (done - before) * _WORTHWHILE <= count - before
+                if chances == 0:
+                    unlike_tiles += (done * _WORTHWHILE < count) & (unlike_tiles % _UNLIKE_TILES == 0)
+                    done = follow_members(data, limit, table, work, tokens, done, count)
         node = table[FIRST_COLUMN]
         while node < nodes:
             stop = first + count
-            _store_column(data, node, table, tokens, first, stop, stride, values, valid, keep, control, faults, work)
+            store_column(
+                data,
+                address_of(data),
+                node,
+                table,
+                tokens,
+                first,
+                stop,
+                stride,
+                values,
+                valid,
+                keep,
+                control,
+                faults,
+                work,
+            )
             node += 1
-        first += thread_count() * tile
+        first += TILE
 
 
-def work_words(nodes: int, rows: int, on_gpu: bool) -> int:
-    """A GPU needs the tokens of every row. The CPU needs the places and tokens of one tile."""
-    return rows * nodes if on_gpu else PLACE_WORDS + min(rows, TILE) * nodes
+def work_words(nodes: int, rows: int) -> int:
+    """The places and tokens of one tile."""
+    return PLACE_WORDS + min(rows, TILE) * nodes

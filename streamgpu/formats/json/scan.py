@@ -56,11 +56,24 @@ def next_byte(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 
 @inline
+def not_digits(word: int) -> int:
+    """The highest bit of the first byte that is not a digit, and perhaps of later bytes."""
+    word ^= ZERO * ONES
+    return (word | word + (LAST_ASCII - 9) * ONES) & HIGH_BITS
+
+
+@inline
+def not_plain(word: int) -> int:
+    """Like `not_digits`, for a quote, a backslash, a control character or a byte beyond ASCII."""
+    quotes, backslashes = (word ^ QUOTE * ONES) - ONES, (word ^ BACKSLASH * ONES) - ONES
+    return (word | word - SPACE * ONES | quotes | backslashes) & HIGH_BITS
+
+
+@inline
 def skip_digits(data: Bytes, at: int, end: int) -> int:
     while at < end:
         if ON_GPU:
-            word = load8(data, at) ^ ZERO * ONES
-            others = (word | word + (LAST_ASCII - 9) * ONES) & HIGH_BITS
+            others = not_digits(load8(data, at))
             if others != 0:
                 return min(at + (trailing_zeros(others) >> 3), end)
             at += 8
@@ -77,10 +90,7 @@ def skip_plain(data: Bytes, at: int, end: int) -> int:
     """Pass over ASCII that a string holds as it is. The result may be beyond `end`."""
     while at < end:
         if ON_GPU:
-            # A borrow can mark a plain byte, but only one that follows a byte that is not plain.
-            word = load8(data, at)
-            quotes, backslashes = (word ^ QUOTE * ONES) - ONES, (word ^ BACKSLASH * ONES) - ONES
-            others = (word | word - SPACE * ONES | quotes | backslashes) & HIGH_BITS
+            others = not_plain(load8(data, at))
             if others != 0:
                 return at + (trailing_zeros(others) >> 3)
             at += 8

@@ -15,11 +15,15 @@ import streamgpu
 from streamgpu.core.errors import EngineError
 from streamgpu.devices.cuda import code
 from streamgpu.devices.known_answer import known_answers
+from streamgpu.formats.json.lines import find_lines
+from streamgpu.formats.json.records import decode_json
 from streamgpu.kernels.kernel import Kernel, KernelFunction, generate
 from streamgpu.kernels.lang import INT_MAX, INT_MIN, signed
 from tests.devices.support import add_one, own_device
 
 EM_CUDA = 190
+CPU_ONLY = decode_json, find_lines
+"""They use the CPU's vectors, and a GPU has kernels of its own for their work."""
 
 
 def package_kernels():
@@ -28,7 +32,7 @@ def package_kernels():
         if not module.name.startswith("streamgpu.kernels.compiler") and not module.name.endswith("__main__"):
             values = vars(importlib.import_module(module.name)).values()
             found |= {value.digest: value for value in values if isinstance(value, Kernel)}
-    return list(found.values())
+    return [kernel for kernel in found.values() if kernel not in CPU_ONLY]
 
 
 def architecture(cubin):

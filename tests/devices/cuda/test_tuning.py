@@ -11,8 +11,7 @@ from streamgpu.devices.cuda.device import CudaStream
 from streamgpu.devices.registry import CUDA_BATCH_BYTES, get_device
 from streamgpu.expr.api import col
 from streamgpu.expr.resolve import resolve
-from streamgpu.formats.json.decoder import PADDING
-from streamgpu.formats.json.lines import line_starts, mark_newlines
+from streamgpu.formats.json.staged_lines import find_lines_staged
 from streamgpu.kernels.kernel import generate
 from streamgpu.operators.event_time import EventTime
 from streamgpu.operators.ml import search
@@ -47,7 +46,7 @@ def launches(folder, bids, batch_bytes, threads):
 
 def test_the_reference_job_and_the_search_spill_no_registers(tmp_path):
     launched = {kernel.digest: kernel for kernel in launches(tmp_path, 50_000, 1 << 20, 1)[0]}
-    assert {"decode_json", "claim_slots", "add_rows"} <= {kernel.name for kernel in launched.values()}
+    assert {"decode_json_staged", "claim_slots", "add_rows"} <= {kernel.name for kernel in launched.values()}
     for kernel in (*launched.values(), *search.KERNELS):
         for sm in code.CHECKED_SMS:
             used = code.resources(kernel, sm)
@@ -67,7 +66,7 @@ def test_a_full_batch_of_the_reference_job_costs_the_launches_and_waits_that_the
     """At a GPU's batch size and with its four readers. The mean is over the whole run, with the windows' output."""
     launched, moved = launches(tmp_path, 1_000_000, CUDA_BATCH_BYTES, threads=4)
     batches = (tmp_path / "bids.jsonl").stat().st_size / CUDA_BATCH_BYTES
-    assert launched.count(mark_newlines) <= batches + 4
+    assert launched.count(find_lines_staged) <= batches + 4
     assert moved.launches / batches < 30
     # Timing decides how often partial results are flushed and windows close, so what those cost is counted apart.
     names = [kernel.name for kernel in launched]
@@ -75,14 +74,6 @@ def test_a_full_batch_of_the_reference_job_costs_the_launches_and_waits_that_the
     upkeep = names.count("move_records") + names.count("scatter_items")
     assert (moved.launches - 4 * flushes - 4 * closings - upkeep) / batches == pytest.approx(12, abs=1.5)
     assert (moved.waits - moved.downloads - flushes - closings) / batches == pytest.approx(7, abs=1.5)
-
-
-@pytest.mark.parametrize("size", [1, 64, 257, (1 << 20) + 65])
-def test_lines_are_found_whatever_the_size_of_a_tile(stream, size):
-    text = np.random.default_rng(size).choice(np.frombuffer(b"\n\x0b\x8a\x00abcdefgh", np.uint8), size + PADDING)
-    text[size - 1 :] = ord("\n")
-    starts, lines = line_starts(stream.upload(text), size, stream)
-    assert stream.download_array(starts)[: lines + 1].tolist() == [0, *np.flatnonzero(text[:size] == ord("\n")) + 1]
 
 
 @pytest.mark.parametrize("rows", [33, 2049, 140_000])

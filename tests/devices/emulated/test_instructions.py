@@ -158,6 +158,7 @@ def integer_cases():
     yield case("shf.l.clamp", "b32", lambda a, b, n: (b << 32 | a) << min(n, 32) >> 32)
     yield case("shf.r.clamp", "b32", lambda a, b, n: (b << 32 | a) >> min(n, 32))
     yield case("prmt", "b32", permuted)
+    yield "prmt.b32.f4e %w4, %w0, %w1, %w2", "b32", ["b32"] * 3, lambda a, b, c: (b << 32 | a) >> 8 * (c & 3)
 
     u32, u64 = ["u32"] * 4, ["u64"] * 4
     yield "lop3.b32 %w4, %w0, %w1, %w2, 0x1A", "u32", u32, lambda a, b, c, d: (a & b | c) ^ a
