@@ -32,7 +32,7 @@ def kept_for_ever(spec: OperatorSpec, use: Use) -> str | None:
         case UpdatingTop() | Retractions():
             return "every row that has not been retracted"
         case Top():
-            return "the best rows of every key" if spec.source.keys else None
+            return f"the {'best rows' if spec.by else 'last row'} of every key" if spec.source.keys else None
     return "an entry for every key" if any(table.keys for table in lasting) else None
 
 
@@ -42,6 +42,6 @@ def _of_aggregate(spec: AggregateSpec) -> str | None:
         return "every window that has a row"
     if trigger.window is not None or trigger.ttl_us is not None:
         return None
-    if any(function.member_table for function in functions):
-        return f"the values that it has seen{', for every key' * bool(keys)}"
+    if any(function.member_table for function in functions) and not keys:
+        return "the values that its aggregates need"
     return "a result for every key" if keys else None

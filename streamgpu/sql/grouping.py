@@ -116,7 +116,10 @@ def group_block(
         if block.outer_fields and set() < columns_read(expr) <= columns_read(*(each.inner for each in relation.links)):
             raise unsupported(node, "An aggregate of only an outer query's columns")
         if identity_of(expr) not in labels:
-            labels[identity_of(expr)] = own_names.fresh(aliases.get(id(node)) or node.sql()), expr
+            labels[identity_of(expr)] = (
+                own_names.fresh(aliases.get(id(node)) or str(aggregate_name(node)).lower()),
+                expr,
+            )
     key_fields = [
         *_visible_keys(relation, keys),
         *(Field(f"key {at + 1}", key, hidden=True) for at, key in enumerate(keys)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from sqlglot import exp
 
-from streamgpu.expr.api import Expr
+from streamgpu.expr.api import Expr, col
 from streamgpu.expr.resolve import resolve
 from streamgpu.sql.errors import error, only, unknown
 
@@ -116,6 +116,10 @@ class Scope:
     def _scopes(self) -> Iterator[Scope]:
         yield self
         yield from self.outer._scopes() if self.outer else ()
+
+
+def fields_of(names: Iterable[str], table: str | None = None) -> list[Field]:
+    return [Field(name, col(name), table) for name in names]
 
 
 def lookup(name: str, known: Mapping[str, _Named]) -> _Named | None:
