@@ -3,9 +3,9 @@
 Batches fall due by the clock, so both sides sleep between them and come back to cold caches, as a quiet job does.
 """
 
-import io
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from benchmarks.suite.bench import Bench, note
 from benchmarks.suite.figures import Figure
 
 _ROWS, _PER_SECOND, _SECONDS, _WARM_UP_BATCHES = 100, 250, 4, 20
-_TARGET = 2
+_TARGET, _CHECK_SECONDS = 2, 0.5
 _SCHEMA = pa.schema({"auction": pa.int64(), "price": pa.int64(), "ts": pa.int64()})
 
 Input = pa.RecordBatch | bytes
@@ -60,7 +60,7 @@ class _Schedule(sg.Partition):
 
 class _OnePartition:
     schedule: _Schedule
-    schema, bounded = _SCHEMA, True
+    schema = _SCHEMA
 
     def partitions(self) -> list[str]:
         return ["0"]
@@ -90,7 +90,13 @@ def _ours(schedule: _Schedule, is_json: bool) -> list[pa.RecordBatch]:
     spout.schedule, topology = schedule, sg.Topology("small", latency="10ms")
     bids = topology.spout("bids", spout, event_time="ts", max_delay="2s")
     bids.filter(sg.col("price") >= 100).with_columns(cents=sg.col("price") * 100).sink("out", sink)
-    topology.run(threads=1, device="cpu")
+    job = topology.start(threads=1, device="cpu")
+    try:
+        while not schedule.finished():
+            with suppress(TimeoutError):
+                job.wait(_CHECK_SECONDS)  # It raises if the job has failed.
+    finally:
+        job.stop()
     return sink.batches
 
 
@@ -101,7 +107,7 @@ def _bare(schedule: _Schedule, is_json: bool) -> list[pa.RecordBatch]:
         time.sleep(max(schedule.wait_seconds, 0))
         batch = schedule.take()
         if is_json:
-            [batch] = pyarrow.json.read_json(io.BytesIO(batch), *options).to_batches()
+            [batch] = pyarrow.json.read_json(pa.BufferReader(batch), *options).to_batches()
         batch = batch.filter(pc.greater_equal(batch["price"], least))
         kept.append(batch.append_column("cents", pc.multiply_checked(batch["price"], factor)))
     return kept

@@ -74,6 +74,19 @@ def _find_kind(type: pa.DataType) -> Kind | None:
 
 _STRING_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()}
 _DICTIONARY_ID = pa.dictionary(pa.int8(), pa.string()).id
+WORD_TYPE_IDS = frozenset(
+    type.id
+    for type in (
+        pa.int64(),
+        pa.uint64(),
+        pa.float64(),
+        pa.date64(),
+        pa.timestamp("s"),
+        pa.duration("s"),
+        pa.time64("us"),
+    )
+)
+"""The types whose values in Arrow are words already. They are so common that conversions test for them first."""
 _KINDS: dict[int, Kind | None] = {}
 """By the id of a type, since it is asked for each column of each batch, and to hash a type formats it."""
 

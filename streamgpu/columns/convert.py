@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from streamgpu.columns import packing
 from streamgpu.columns.column import (
     WORD_BYTES,
+    WORD_TYPE_IDS,
     ArrowColumn,
     Column,
     Kind,
@@ -68,7 +69,7 @@ def pack(column: Column, rows: int, keep: Buffer | None, stream: DeviceStream, *
 
     Unless `exact`, the floats inside them are as in a key: all NaNs are one, and -0.0 is 0.0.
     """
-    if isinstance(column, WordColumn) or not is_packed(column.type):
+    if isinstance(column, WordColumn) or column.type.id in WORD_TYPE_IDS or not is_packed(column.type):
         return to_words(column, stream)
     column = on_device(column, rows, keep, stream)
     if isinstance(column, WideColumn):
@@ -118,6 +119,10 @@ def to_arrow(column: Column, rows: int, stream: DeviceStream) -> pa.Array:
     if isinstance(column, ArrowColumn):
         return column.array
     type = column.type
+    if type.id in WORD_TYPE_IDS and rows:
+        assert isinstance(column, WordColumn)
+        bitmap = None if column.valid is None else _bitmap(column.valid, rows, stream)
+        return pa.Array.from_buffers(type, rows, [bitmap, stream.download(column.values.slice(0, rows * WORD_BYTES))])
     if rows == 0 or pa.types.is_null(type):
         return pa.nulls(rows, type)
     if isinstance(type, pa.BaseExtensionType):
@@ -172,7 +177,10 @@ def copy_strings(column: WordColumn, rows: int, stream: DeviceStream) -> None:
 
 
 def _upload(array: pa.Array, stream: DeviceStream) -> WordColumn:
-    type, rows, array = array.type, len(array), _underlying(array)
+    type, rows = array.type, len(array)
+    if type.id in WORD_TYPE_IDS and rows and not array.null_count and not (data := array.buffers()[1]).address % 8:
+        return WordColumn(type, stream.upload(data.slice(array.offset * WORD_BYTES, rows * WORD_BYTES)))
+    array = _underlying(array)
     assert not is_packed(type), f"{type} must be packed first"
     if rows == 0 or pa.types.is_null(array.type):
         return WordColumn(type, stream.filled(rows * WORD_BYTES), stream.filled(rows))

@@ -20,6 +20,8 @@ from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, thread_count, thread_index
 
+_VIEW_IDS = pa.string_view().id, pa.binary_view().id
+
 
 @kernel
 def gather(count: int, indices: Longs, words: int, values: Longs, valid: Bytes, out: Longs, out_valid: Bytes) -> None:
@@ -50,16 +52,28 @@ def gather_or_null(
 def take_columns(columns: Mapping[str, Column], indices: Buffer, count: int, stream: DeviceStream) -> dict[str, Column]:
     """Each column stays where it is: one on the host is taken there, and so needs the indices downloaded."""
     on_host: list[pa.Array] = []
-    return {name: _take(column, indices, count, on_host, stream) for name, column in columns.items()}
+    arrays = {
+        name: each.array for name, each in columns.items() if type(each) is ArrowColumn and _is_takeable(each.type)
+    }
+    taken: dict[str, Column] = {}
+    if len(arrays) > 1:  # A call of Arrow's costs as much as thousands of rows do.
+        together = pa.RecordBatch.from_arrays(list(arrays.values()), names=[""] * len(arrays))
+        together = together.take(_on_host(indices, count, on_host, stream))
+        taken = {name: ArrowColumn(array) for name, array in zip(arrays, together.columns, strict=True)}
+    return {name: taken.get(name) or _take(each, indices, count, on_host, stream) for name, each in columns.items()}
+
+
+def _on_host(indices: Buffer, count: int, on_host: list[pa.Array], stream: DeviceStream) -> pa.Array:
+    """`on_host` keeps the indices, once they have been downloaded."""
+    if not on_host:
+        host = stream.download(indices.slice(0, count * WORD_BYTES))
+        on_host.append(pa.Array.from_buffers(pa.int64(), count, [None, host]))
+    return on_host[0]
 
 
 def _take(column: Column, indices: Buffer, count: int, on_host: list[pa.Array], stream: DeviceStream) -> Column:
-    """`on_host` keeps the indices, once they have been downloaded."""
     if isinstance(column, ArrowColumn):
-        if not on_host:
-            host = stream.download(indices.slice(0, count * WORD_BYTES))
-            on_host.append(pa.Array.from_buffers(pa.int64(), count, [None, host]))
-        return ArrowColumn(take_array(column.array, on_host[0]))
+        return ArrowColumn(take_array(column.array, _on_host(indices, count, on_host, stream)))
     valid = None if column.valid is None else stream.allocate(count)
     if isinstance(column, StructColumn):
         stream.launch(gather, 0 if valid is None else count, count, indices, 0, None, column.valid, None, valid)
@@ -116,7 +130,11 @@ def _with_words(column: WordColumn | ListColumn | WideColumn, words: Buffer, val
 
 
 def take_array(array: pa.Array, indices: pa.Array) -> pa.Array:
+    if _is_takeable(array.type):
+        return array.take(indices)
+    return array.cast(pa.large_binary()).take(indices).cast(array.type)
+
+
+def _is_takeable(type: pa.DataType) -> bool:
     """Arrow has no `take` for its view types."""
-    if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
-        return array.cast(pa.large_binary()).take(indices).cast(array.type)
-    return array.take(indices)
+    return type.id not in _VIEW_IDS

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from streamgpu.columns.batch import Batch, Path
 from streamgpu.columns.column import (
     WORD_BYTES,
+    WORD_TYPE_IDS,
     ArrowColumn,
     Column,
     Kind,
@@ -62,6 +63,10 @@ def bounded(
     To bound what a step will make of the batch, give how many times each column counts, and what it adds to each row.
     """
     most_bytes, rows = ceiling_bytes(stream), batch.rows
+    is_words = weights is None and WORD_TYPE_IDS.issuperset([each.type.id for each in batch.columns.values()])
+    if is_words and rows * (added_bytes + WORD_BYTES * len(batch.columns)) <= most_bytes:
+        yield batch
+        return
     if weights is None:
         counted = [(column, 1) for column in batch.columns.values()]
     else:
@@ -95,11 +100,21 @@ def cuts(sizes: Sizes, rows: int, most_bytes: int) -> Iterator[tuple[int, int]]:
         first = stop
 
 
+def arrow_bytes(batch: pa.RecordBatch) -> int:
+    """Return about a record batch's `nbytes`, which for a small batch takes longer to work out than to filter it."""
+    return _word_bytes(batch) or int(batch.nbytes)
+
+
 def plain_bytes(batch: pa.RecordBatch) -> int:
-    """Return a record batch's plain size, which is its `nbytes` unless rows share values."""
-    if not any(map(shares_values, batch.schema.types)):
-        return int(batch.nbytes)
-    return sum(map(_array_total, batch.columns))
+    """Return a record batch's plain size, which is its `arrow_bytes` unless rows share values."""
+    if nbytes := _word_bytes(batch):
+        return nbytes
+    return sum(map(_array_total, batch.columns)) if any(map(shares_values, batch.schema.types)) else int(batch.nbytes)
+
+
+def _word_bytes(batch: pa.RecordBatch) -> int:
+    ids = [type.id for type in batch.schema.types]
+    return WORD_BYTES * len(ids) * len(batch) if WORD_TYPE_IDS.issuperset(ids) else 0
 
 
 def row_sizes(batch: Batch, stream: DeviceStream) -> Sizes:
@@ -111,7 +126,9 @@ def shares_values(type: pa.DataType) -> bool:
     """Return whether many rows of this type can share one value."""
     if isinstance(type, pa.BaseExtensionType):
         return shares_values(type.storage_type)
-    return type.id in _SHARING or any(shares_values(type.field(index).type) for index in range(type.num_fields))
+    if type.id in _SHARING or not type.num_fields:
+        return type.id in _SHARING
+    return any(shares_values(type.field(index).type) for index in range(type.num_fields))
 
 
 def varies_in_size(type: pa.DataType) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
+from streamgpu.columns.column import ArrowColumn, Column
 from streamgpu.columns.select import take_array
 from streamgpu.columns.sizes import bounded_arrow, ceiling_bytes, shares_values
 from streamgpu.core.errors import TopologyError
@@ -50,4 +51,5 @@ def decode_arrow(batch: pa.RecordBatch, wanted: pa.Schema, partition: str) -> De
         return numbered(f"partition {partition}, row ", rows + first + 1)
 
     rows, payloads = batch.num_rows, functools.partial(rows_as_json, batch)
-    return Decoded(Batch.from_arrow(batch).select(wanted.names), rows, payloads, origins, span=rows)
+    columns: dict[str, Column] = {name: ArrowColumn(batch.column(name)) for name in wanted.names}
+    return Decoded(Batch(rows, columns), rows, payloads, origins, rows)

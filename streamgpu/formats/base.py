@@ -53,7 +53,7 @@ class Decoded:
     """How many lines (or rows) of its partition it covers, where origins are numbered by them."""
     skipped: int = 0
     """Tombstones and empty messages."""
-    bad_rows: Rows = field(default_factory=lambda: np.empty(0, np.int64))
+    bad_rows: Rows = field(default_factory=np.empty(0, np.int64).view)
     """In ascending order."""
     reasons: pa.Array | None = None
     """A string for each of `bad_rows`."""

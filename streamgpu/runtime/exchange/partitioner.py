@@ -80,6 +80,7 @@ class Partitioner:
         self, exchange: Exchange, route: Route, context: OperatorContext, counters: TaskCounters, pending: PendingOutput
     ) -> None:
         self._exchange = exchange
+        self.columns = None if exchange.columns is None else tuple(exchange.columns)
         self._grouping = exchange.grouping
         self._route = route
         self._tasks = route.stage_assignment.tasks
@@ -94,12 +95,12 @@ class Partitioner:
         self._loads = np.zeros(self._tasks, np.int64)
         owners = route.stage_assignment.owners
         self._keys = KeyPartitioner(self._grouping.key_types, len(owners), owners)
-        self._on_host = (
+        self.sends_arrow = (
             exchange.to.takes_arrow
             or (self._grouping.kind not in ("fields", "global") and len(route.channels) > 1)
             or (context.stream.device.is_gpu and not any(route.resident))
         )
-        self._stays = not self._on_host and all(route.resident)
+        self._stays = not self.sends_arrow and all(route.resident)
         self._leaves_node = max(route.distances) > SAME_NODE
         self._blame = Blame(f"the custom grouping into {exchange.to.head}")
 
@@ -108,8 +109,8 @@ class Partitioner:
 
         A batch that becomes Arrow goes in bounded pieces, since each row then gets its own copy of its strings.
         """
-        if (columns := self._exchange.columns) is not None:
-            batch = batch.select(name for name in columns if name in batch.columns)
+        if self.columns is not None and tuple(batch.columns) != self.columns:
+            batch = batch.select([name for name in self.columns if name in batch.columns])
         for piece in [batch] if self._stays else bounded(batch, self._stream):
             self._send(self.partition(piece))
             yield
@@ -137,7 +138,7 @@ class Partitioner:
 
     def partition(self, batch: Batch) -> Parts:
         resident, stream = self._route.resident, self._stream
-        if self._on_host:
+        if self.sends_arrow:
             host = batch.to_arrow(stream)
             return self._partition_arrow(host) if host.num_rows else ()
         parts: Parts

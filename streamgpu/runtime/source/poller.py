@@ -10,6 +10,7 @@ from collections.abc import Callable
 import pyarrow as pa
 
 from streamgpu.columns.conform import conform
+from streamgpu.columns.sizes import arrow_bytes
 from streamgpu.core.errors import BoltError
 from streamgpu.core.spout import Partition
 from streamgpu.core.time import AFTER_ALL_US, SECOND_US
@@ -27,6 +28,9 @@ _MAX_SLEEP_SECONDS = 0.25
 """Between the polls of a partition that is at its end, and will say when it has rows."""
 _DISCOVERY_SECONDS = 1.0
 _PAUSE_SECONDS = 0.005
+
+_Polled = tuple[Chunk | pa.RecordBatch, int]
+"""A chunk, and its size in bytes."""
 
 
 class PartitionPoller:
@@ -97,8 +101,8 @@ class PartitionPoller:
     def next_poll_at(self) -> float:
         return min(self._discover_at, self._recheck_at, self._resting[0][0] if self._resting else math.inf)
 
-    def poll(self, clock: Callable[[], float], aligns: bool = True) -> tuple[str, Chunk | pa.RecordBatch] | None:
-        """Return the name of the first due partition that has rows, and its next chunk.
+    def poll(self, clock: Callable[[], float], aligns: bool = True) -> tuple[str, Chunk | pa.RecordBatch, int] | None:
+        """Return the name of the first due partition that has rows, its next chunk, and the chunk's size.
 
         Unless it `aligns`, no partition is paused for being ahead: the one behind may be waiting for it at a barrier.
         """
@@ -110,14 +114,14 @@ class PartitionPoller:
         while self._resting and self._resting[0][0] <= now:
             self._make_due(heapq.heappop(self._resting)[2])
         limit_us = self._resume_paused() if aligns else self._resume_up_to(AFTER_ALL_US)
-        while self._open_more() or self._due:
+        while (self._partitions.unopened and self._open_more()) or self._due:
             reader = heapq.heappop(self._due)[2]
             # An idle partition holds nothing back, so it is never paused: time would move on past its new rows.
             if not reader.idle and (time_us := self._watermarks.time_us(reader.name)) > limit_us:
                 heapq.heappush(self._paused, (time_us, next(self._turn), reader))
             elif (chunk := self._poll(reader, clock, now)) is not None:
                 self._last_row_at = now
-                return reader.name, chunk
+                return reader.name, *chunk
             elif not reader.has_backlog and limit_us < AFTER_ALL_US:
                 limit_us = self._resume_paused()
         self.backlog_bytes = 0
@@ -143,14 +147,14 @@ class PartitionPoller:
 
     def _resume_paused(self) -> int:
         """Resume the partitions that are no longer too far ahead, and return the time at which that begins."""
-        return self._resume_up_to(self._watermarks.align(reader.name for reader in self._live if reader.has_backlog))
+        return self._resume_up_to(self._watermarks.align([each.name for each in self._live if each.has_backlog]))
 
     def _resume_up_to(self, limit_us: int) -> int:
         while self._paused and self._paused[0][0] <= limit_us:
             self._make_due(heapq.heappop(self._paused)[2])
         return limit_us
 
-    def _poll(self, reader: OpenPartition, clock: Callable[[], float], now: float) -> Chunk | pa.RecordBatch | None:
+    def _poll(self, reader: OpenPartition, clock: Callable[[], float], now: float) -> _Polled | None:
         partition = reader.partition
         with self._partitions.blame:
             chunk = None if partition.finished() else self._gather(partition, clock)
@@ -168,7 +172,7 @@ class PartitionPoller:
             self._rest(reader, now, at_end)
             return None
         reader.backoff_seconds = 0.0
-        reader.has_backlog = bool(self._bounded or reader.lag or chunk.nbytes >= self._sizer.target_bytes // 2)
+        reader.has_backlog = bool(self._bounded or reader.lag or chunk[1] >= self._sizer.target_bytes // 2)
         self.backlog_bytes = self._sizer.target_bytes * reader.has_backlog
         if finished or reader.has_backlog:
             self._make_due(reader)
@@ -235,7 +239,7 @@ class PartitionPoller:
             self._resting = sorted(entry for entry in self._resting if entry[2] is not reader)
             self._make_due(reader)
 
-    def _gather(self, partition: Partition, clock: Callable[[], float]) -> Chunk | pa.RecordBatch | None:
+    def _gather(self, partition: Partition, clock: Callable[[], float]) -> _Polled | None:
         """Poll one chunk. An unbounded spout's small batches are merged. A bounded spout can fill its own."""
         batches: list[pa.RecordBatch] = []
         room = most_bytes = self._sizer.next_bytes()
@@ -244,14 +248,14 @@ class PartitionPoller:
             if isinstance(polled, Chunk):
                 if not self._decodes:
                     raise BoltError("poll() may return EncodedRecords only if its spout is an EncodedSpout.")
-                return polled
+                return polled, polled.nbytes
             batch = conform(polled, self._schema)
             if batch.num_rows == 0:
                 break
             batches.append(batch)
-            room -= batch.nbytes
+            room -= arrow_bytes(batch)
             if self._decodes:  # Its next poll may give a chunk, which cannot be merged with a batch.
                 break
             if self._bounded or room <= most_bytes // 2 or clock() >= deadline or partition.finished():
                 break
-        return pa.concat_batches(batches) if len(batches) > 1 else batches[0] if batches else None
+        return (pa.concat_batches(batches) if len(batches) > 1 else batches[0], most_bytes - room) if batches else None

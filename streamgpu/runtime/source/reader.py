@@ -238,8 +238,8 @@ class SourceReader:
             self._wake_all(self.epoch)
             return True
 
-    def poll(self, task: int) -> tuple[int, str, Chunk | pa.RecordBatch] | float:
-        """Return a chunk's number in the sequence, its partition and the chunk, or else the time to ask again.
+    def poll(self, task: int) -> tuple[int, str, Chunk | pa.RecordBatch, int] | float:
+        """Return a chunk's number in the sequence, its partition, the chunk and its size, or else when to ask again.
 
         A task that gets a chunk wakes one more task if there is more to read. So a trickle occupies one task.
         """
@@ -258,7 +258,7 @@ class SourceReader:
                 wakers[0]()
             return WHEN_WOKEN if task else polled
 
-    def _poll(self) -> tuple[int, str, Chunk | pa.RecordBatch] | float:
+    def _poll(self) -> tuple[int, str, Chunk | pa.RecordBatch, int] | float:
         self._release_barrier()
         while self._signals and not self._epoch_is_ending:
             self._put_signal(self._signals.popleft())

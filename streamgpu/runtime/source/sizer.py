@@ -20,6 +20,8 @@ _BACKPRESSURE_SAMPLE_SECONDS = 0.25
 _LEAST_DOWNSTREAM_SECONDS, _MOST_DOWNSTREAM_SECONDS = 0.1, 0.5
 _HELPFUL_RATIO = 0.75
 """Half a batch must take less than this share of the time of a whole one, or most of that time is a fixed cost."""
+_TRICKLE_SHARE, _TRICKLE_VALUES = 16, 1 << 13
+"""A batch so far from full, and of so few values, says nothing of the size that a full one should have."""
 _TIMED_BATCHES, _STALE_BATCHES = 5, 64
 
 
@@ -87,6 +89,10 @@ class BatchSizer:
 
     def observe(self, seconds: float, rows: int = 0, nbytes: int = 0, backpressure_seconds: float = 0.0) -> None:
         """Size later batches by how long this batch took, by its size, and by the backpressure since the last batch."""
+        is_trickle = 0 < _TRICKLE_SHARE * nbytes < self.target_bytes and rows * self._columns < _TRICKLE_VALUES
+        if is_trickle and seconds < self.budget_seconds and not backpressure_seconds:
+            self._sampled_bytes += nbytes
+            return
         most_bytes, most_seconds = self._allowance()
         size = before_bytes = self.target_bytes
         budget_seconds, most_rows = min(self.budget_seconds, most_seconds), self._most_rows(most_bytes)

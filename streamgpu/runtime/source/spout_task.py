@@ -121,8 +121,8 @@ class SpoutTask(Task):
         polled = self.source.poll(self._local_index)
         if isinstance(polled, float):
             return polled
-        number, partition, raw = polled
-        self._decode(number, partition, raw.nbytes, lambda: self._decoder.decode(raw, partition))
+        number, partition, raw, nbytes = polled
+        self._decode(number, partition, nbytes, lambda: self._decoder.decode(raw, partition))
         return AGAIN
 
     def _continue(self, part: DecodedChunk) -> Iterator[float]:
@@ -139,8 +139,10 @@ class SpoutTask(Task):
         started, read_at = clock(), wall()
         now_us = round(read_at * SECOND_US)
         decoded, times = self._decoder.timed(decode, now_us)
-        removals = self._decoder.excuse_removals(decoded.batch, times)
-        fatal = self._decoder.is_fatal(decoded, times)
+        removals, fatal = None, False
+        if len(decoded.bad_rows) or (times is not None and times.untimed):
+            removals = self._decoder.excuse_removals(decoded.batch, times)
+            fatal = self._decoder.is_fatal(decoded, times)
         # A test's fake clock may stand in 1970, where every real time would be a leap.
         now_us = max(now_us, round(time.time() * SECOND_US))
         chunk = DecodedChunk(

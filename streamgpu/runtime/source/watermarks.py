@@ -69,7 +69,7 @@ class WatermarkAlignment:
         self._watermarks_us.pop(member, None)
 
     def slowest_us(self) -> int:
-        return min(list(self._behind_us.values()), default=AFTER_ALL_US)
+        return min([AFTER_ALL_US, *self._behind_us.values()])
 
     def others_us(self, member: Hashable) -> int:
         """Return the least watermark of the other members that have a watermark and have not ended."""
@@ -152,7 +152,7 @@ class WatermarkTracker:
         """Report the partitions that have a backlog. Return the time beyond which a partition must pause for others."""
         if self._max_delay_us is None:
             return AFTER_ALL_US
-        self.behind_us = min((self._largest_us.get(name, BEFORE_ALL_US) for name in backlogged), default=AFTER_ALL_US)
+        self.behind_us = min([AFTER_ALL_US, *map(self.time_us, backlogged)])
         self._alignment.report_backlog(self, self.behind_us)
         return self._alignment.slowest_us() + max(self._max_delay_us, _MIN_LEAD_US)
 

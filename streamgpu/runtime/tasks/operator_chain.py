@@ -26,7 +26,7 @@ from streamgpu.runtime.memory import StateAccount, StateBudget
 from streamgpu.runtime.metrics import losses
 from streamgpu.runtime.metrics.counters import TaskCounters
 from streamgpu.runtime.tasks.managed_operator import ManagedOperator
-from streamgpu.runtime.tasks.recorded_steps import RecordedSteps
+from streamgpu.runtime.tasks.recorded_steps import Compactor, RecordedSteps
 
 Work = Iterator[None]
 
@@ -254,15 +254,22 @@ class OperatorChain:
         readers = [self._node(reader) for reader in target.targets]
         if target not in self._operators:
             self._operators[target] = self._make(target)
-        node = _ChainedOperator(self._operators[target], readers, self.emit_late)
-        node.record_with_readers(self._context.stream, self._counters)
-        self._nodes.append(node)
+        operator, only = self._operators[target], readers[0] if len(readers) == 1 else None
+        ends_recording = isinstance(operator, RecordableStep) and operator.keeps_rows
+        if ends_recording and isinstance(only, Partitioner) and only.sends_arrow:
+            readers = [self._chained(Compactor(only.columns), readers)]
+        node = self._chained(operator, readers)
         if target.is_partial:
             self._partial_nodes[target.stateful_bolt] = node
         elif target.stateful_bolt:
             node = self._head = _HeadOperator(self._operators[target], readers, self.emit_late)
             step = self._stage.head.step
             node.runs_to_latest = isinstance(step, Operate) and step.spec.runs_to_latest
+        return node
+
+    def _chained(self, operator: Operator, readers: Sequence[_Node]) -> _ChainedOperator:
+        self._nodes.append(node := _ChainedOperator(operator, readers, self.emit_late))
+        node.record_with_readers(self._context.stream, self._counters)
         return node
 
     def _make(self, link: Link) -> Operator:

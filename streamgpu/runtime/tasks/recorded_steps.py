@@ -1,14 +1,14 @@
 """Runs neighbouring operators of a chain as one recording."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.column import ArrowColumn
+from streamgpu.columns.column import WORD_TYPE_IDS, ArrowColumn
 from streamgpu.columns.convert import to_words
 from streamgpu.devices.base import DeviceStream
 from streamgpu.devices.replay.replayer import Replayer, ReplayTotals
-from streamgpu.operators.base import RecordableStep
+from streamgpu.operators.base import Operator, RecordableStep
 
 
 class RecordedSteps:
@@ -46,3 +46,27 @@ class RecordedSteps:
         for step, given in zip(self._steps, prepared, strict=False):
             result = step.apply(result, given, stream)
         return result
+
+
+class Compactor(Operator, RecordableStep):
+    """The step ahead of an exchange that sends Arrow, which gathers the kept rows within the stage's recording."""
+
+    def __init__(self, columns: Sequence[str] | None) -> None:
+        """`columns` are those that the exchange sends, if not all."""
+        self._columns = columns
+
+    def process(self, batch: Batch) -> Iterable[Batch]:
+        return [batch]
+
+    def prepare(self, batch: Batch) -> tuple[()]:
+        return ()
+
+    def apply(self, batch: Batch, prepared: tuple[()], stream: DeviceStream) -> Batch:
+        """A batch stays as it is if Arrow must take some of its columns on the host anyway."""
+        if self._columns is not None:
+            batch = batch.select(name for name in self._columns if name in batch.columns)
+        on_host = {name: column for name, column in batch.columns.items() if isinstance(column, ArrowColumn)}
+        are_words = not stream.device.is_gpu and WORD_TYPE_IDS.issuperset(each.type.id for each in on_host.values())
+        if batch.keep is None or (on_host and not are_words):
+            return batch
+        return batch.with_columns({name: to_words(each, stream) for name, each in on_host.items()}).compact(stream)
