@@ -13,6 +13,7 @@ import pyarrow as pa
 from streamgpu.core.errors import EngineError
 from streamgpu.devices.base import Argument, Buffer, Device, DeviceStream, Play
 from streamgpu.devices.recording import FAULTY, FUNCTION, OPERATION_WORDS, Recording, run_operations
+from streamgpu.devices.recycler import RECYCLER
 from streamgpu.kernels import native
 from streamgpu.kernels.build import build
 from streamgpu.kernels.kernel import Kernel
@@ -65,16 +66,15 @@ class CpuStream(DeviceStream):
         self.device = device
 
     def allocate(self, nbytes: int) -> pa.Buffer:
-        # Arrow's pool reuses pages, where NumPy would fault fresh ones in for every large buffer.
-        return pa.allocate_buffer(nbytes)
+        return RECYCLER.allocate(nbytes)
 
     def filled(self, nbytes: int, byte: int = 0) -> pa.Buffer:
-        buffer = pa.allocate_buffer(nbytes)
+        buffer = RECYCLER.allocate(nbytes)
         ctypes.memset(buffer.address, byte, nbytes)
         return buffer
 
     def staging(self, nbytes: int) -> pa.Buffer:
-        return pa.allocate_buffer(nbytes)
+        return RECYCLER.allocate(nbytes)
 
     def upload(self, data: Any) -> pa.Buffer:
         return data if isinstance(data, pa.Buffer) else pa.py_buffer(data)

@@ -15,6 +15,7 @@ from streamgpu.core.location import mistake
 from streamgpu.core.time import SECOND_US
 from streamgpu.devices.base import DeviceStream, Lease
 from streamgpu.devices.cpu import CPU, core_count
+from streamgpu.devices.recycler import RECYCLER
 from streamgpu.devices.registry import get_device
 from streamgpu.runtime.memory import StateBudget
 from streamgpu.runtime.steppable import Steppable, Steps
@@ -33,6 +34,8 @@ _MOST_DOUBLINGS = 8
 _SWITCH_SECONDS = 0.0002
 _LINGER_SHARE, _MOST_LINGER_SECONDS = 1 / 4, 0.25
 """How long fragments may wait for others at an exchange, as a share of the latency target."""
+_IDLE_THREAD_BYTES, _IDLE_SHARE = 32 << 20, 16
+"""What may be kept for reuse: two chunks and their columns for each thread, or this part of a memory limit."""
 _ROUNDING = 1e-9
 _log = logging.getLogger("streamgpu")
 
@@ -226,6 +229,8 @@ class Tenant:
         self._cancelled = self._closed = False
         check_limit(config.name, config.memory_limit_bytes)
         worker.admit(self)
+        idle_bytes, limit_bytes = (1 + threads) * _IDLE_THREAD_BYTES, config.memory_limit_bytes
+        RECYCLER.allow(self, idle_bytes if limit_bytes is None else min(idle_bytes, limit_bytes // _IDLE_SHARE))
 
     def add(self, member: Steppable) -> None:
         """Start stepping a member. `ended` is called once for it, on its thread, with its error if it failed."""
@@ -279,6 +284,7 @@ class Tenant:
             for pressure in self._pressures.values():
                 pressure.quota.close()
             ALLOCATOR.forget(self)
+            RECYCLER.allow(self, 0)
         self._worker.dismiss(self)
 
     def stream(self, device_name: str) -> DeviceStream:
