@@ -27,7 +27,7 @@ _ROWS = {
     **dict.fromkeys(["nested", "log"], "formats"),
     "changes": "changes",
     "cdc": "postgres",
-    "threads": "files",
+    **dict.fromkeys(["threads", "tasks"], "files"),
     "latency": "latency",
     "small": "small_batches",
     "memory": "files",

@@ -18,6 +18,7 @@ _SIZES = {
     **dict.fromkeys(["bytewax", "pathway"], (200_000, 1_000_000)),
 }
 """Slower engines get fewer events."""
+_MANY_THREADS = 16
 _START_EVENTS = 150_000  # The first full window closes at about this event.
 
 
@@ -66,6 +67,15 @@ def threads(bench: Bench) -> Iterator[Figure]:
     )
     beside = (DUCKDB.title, duckdb[0], 1) if duckdb else ()
     yield Figure("Two threads against one, wall clock", "gain", ours, *beside)
+
+
+def tasks(bench: Bench) -> Iterator[Figure]:
+    """The plan of a large machine, on however few cores this one has. What more tasks add is mostly Python."""
+    plain = bench.pair(OURS, Bids(LARGE), SMALL)
+    results = bench.race([tuple(case.but(threads=_MANY_THREADS) for case in plain), plain], 5)
+    many, one = ([1000 / rate for rate in each.per_cpu_second] for each in results)
+    work = f"Planned for {_MANY_THREADS} threads"
+    yield Figure(work, "ns of CPU an event", many, "Itself with one thread", one, 1.3, at_most=True)
 
 
 def checkpoints(bench: Bench) -> Iterator[Figure]:
