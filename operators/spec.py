@@ -65,6 +65,8 @@ class OperatorContext:
     """The job's wall clock, which a test may fake. It can go back."""
     task: int = 0
     tasks: int = 1
+    shuffle_is_cheap: Callable[[], bool] = lambda: False
+    """For a partial phase: whether its receivers are threads of this process that have kept up since it last asked."""
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,10 @@ class GroupState:
     def used_bytes(self) -> int:
         return sum(table.used_bytes for table in self._tables.values())
 
+    def record_count(self) -> int:
+        """Return how many groups, members and marks it has."""
+        return sum(table.count() for table in self._tables.values())
+
     def member_count(self) -> int:
         """Return how many members results are read from, less those that an index or a fixed bound makes cheap."""
         return sum(self._members[name].table.count() for name in self._layout.scanned_tables)

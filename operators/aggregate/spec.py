@@ -340,7 +340,7 @@ class _PartialAggregate(PartialSpec):
         return self.layout.partial_columns
 
     def operator(self, use: Use, context: OperatorContext) -> Operator:
-        return PartialAggregator(self.layout, self.window, self.eager, context.stream)
+        return PartialAggregator(self.layout, self.window, self.eager, context)
 
     def kernels(self, use: Use, on_gpu: bool) -> Sequence[Kernel]:
         return self.layout.kernels(on_gpu, adds=True, merges=False, reads=True)

@@ -49,7 +49,7 @@ def choose_tasks(
         if address_of(others) != 0:
             other = task + 1 + multiply_high(mix(hashes[row] + GOLDEN), tasks - 1)
             others[row] = other if other < tasks else other - tasks
-        hashes[row] = task if is_set(keep, row) else tasks
+        hashes[row] = tasks - (tasks - task) * flag_at(keep, row, hashes)  # A branch on `keep` would be mispredicted.
 
 
 class KeyPartitioner:

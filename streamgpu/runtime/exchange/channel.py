@@ -117,6 +117,8 @@ class Room:
 
     def __init__(self, wake_senders: Sequence[Wake]) -> None:
         self.full: set[Channel | RemoteChannel] = set()
+        self.stalls = 0
+        """How often the channels have had room again after being full."""
         self._wake_senders = wake_senders
 
     def review(self, channel: "Channel | RemoteChannel") -> None:
@@ -126,6 +128,7 @@ class Room:
         elif channel in self.full:
             self.full.remove(channel)
             if not self.full:
+                self.stalls += 1
                 self.wake_senders()
 
     def wake_senders(self) -> None:

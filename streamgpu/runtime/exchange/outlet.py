@@ -1,7 +1,7 @@
 """The sending end of an exchange on one worker, which all of a stage's tasks there share."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from streamgpu.core.time import BEFORE_ALL_US
 from streamgpu.runtime.exchange.channel import (
@@ -47,6 +47,17 @@ class Outlet:
     @property
     def full(self) -> bool:
         return bool(self._room.full)
+
+    def watch(self) -> Callable[[], bool]:
+        """Return a function that says whether the receivers have kept up since it was last called."""
+        room, seen = self._room, self._room.stalls
+
+        def kept_up() -> bool:
+            nonlocal seen
+            before, seen = seen, room.stalls
+            return seen == before and not room.full
+
+        return kept_up
 
     def blocks(self, sender: int) -> bool:
         """Return whether a sender must pause.

@@ -5,6 +5,7 @@ Every method that passes rows on is a generator. It yields after output has been
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -273,7 +274,11 @@ class OperatorChain:
         return node
 
     def _make(self, link: Link) -> Operator:
-        operator, bolt = link.make_operator(self._context), link.stateful_bolt
+        context = self._context
+        if link.is_partial and isinstance(exchange := link.targets[0], Exchange) and not context.stream.device.is_gpu:
+            route = self._routes[exchange]
+            context = replace(context, shuffle_is_cheap=route.outlet.watch()) if all(route.resident) else context
+        operator, bolt = link.make_operator(context), link.stateful_bolt
         if bolt and link.is_partial:
             self._partials[link] = self._budget.open(self, StateAccount(bolt, None, is_limited=False))
         if not (bolt and isinstance(operator, StatefulOperator)):
