@@ -29,8 +29,8 @@ from streamgpu.topologies import hot_auctions
 
 _RATE = "M events a second"
 _QUERIES, _POINTS, _WIDTH = 1_000_000, 4096, 64
-_HOST_QUERIES = 16_000
-"""For each thread, so that a run takes about a second on any number of cores."""
+_HOST_QUERIES = 60_000
+"""For each thread, so that a run takes as long on 1 core as on 16."""
 _CHECKED_QUERIES = 100
 _CHAIN_ROWS, _CHAIN_COLUMNS, _CHAIN_STEPS = 20_000_000, "abcd", 4
 _CHAIN_TARGET = 2
@@ -69,7 +69,7 @@ def labelled(figure: Figure, device: Device) -> Figure:
 def _peaks(peaks: Peaks) -> Iterator[Figure]:
     yield Figure("Uploads from pinned memory", "GB a second", [peaks.bus_bytes / 1e9])
     yield Figure("Device memory, read and written", "GB a second", [peaks.memory_bytes / 1e9])
-    yield Figure("Float64 arithmetic, unfused", "G operations a second", [peaks.operations / 1e9])
+    yield Figure("Float32 arithmetic, fused", "G operations a second", [peaks.operations / 1e9])
 
 
 def _reference(bench: Bench, peaks: Peaks) -> Iterator[Figure]:
@@ -89,12 +89,12 @@ def _reference(bench: Bench, peaks: Peaks) -> Iterator[Figure]:
 
 def _nearest(bench: Bench, peaks: Peaks) -> Iterator[Figure]:
     random, rows = np.random.default_rng(7), bench.size(_QUERIES)
-    points = random.standard_normal((max(16, round(_POINTS * min(bench.scale, 1))), _WIDTH))
+    points = random.standard_normal((max(16, round(_POINTS * min(bench.scale, 1))), _WIDTH), np.float32)
     queries = random.standard_normal((rows, _WIDTH), np.float32)
     table = pa.table({"id": np.arange(rows), "vector": pa.FixedSizeListArray.from_arrays(queries.ravel(), _WIDTH)})
     host_rows = min(rows, bench.size(_HOST_QUERIES))
     checked = random.choice(host_rows, _CHECKED_QUERIES, replace=False)
-    expected = [((points - queries[row]) ** 2).sum(axis=1).argmin() for row in checked]
+    expected = [((points - queries[row].astype(np.float64)) ** 2).sum(axis=1).argmin() for row in checked]
 
     def run(device: str, threads: int) -> tuple[int, float]:
         count = min(rows, host_rows * threads) if device == "cpu" else rows

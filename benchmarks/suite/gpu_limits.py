@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from streamgpu.devices.base import Device, DeviceStream
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Floats, Longs, thread_count, thread_index
+from streamgpu.kernels.lang import Floats, Longs, multiply_add, single, thread_count, thread_index
 
 _UPLOAD_BYTES, _COPY_BYTES = 256 << 20, 1 << 30
 _THREADS, _TURNS = 1 << 20, 4096
@@ -49,8 +49,8 @@ def reference_demand(line_bytes: float) -> Demand:
 
 
 def nearest_demand(points: int, width: int) -> Demand:
-    """Float32s are written and read, then float64s. Each coordinate of each point costs a -, a * and a +."""
-    return Demand(4 * width, 2 * (4 + 8) * width, 3 * points * width)
+    """A vector is written and read twice. Its 16-bit form, and a bound for every 16 points, are written and read."""
+    return Demand(4 * width, (3 * 4 + 2 * 2) * width + 2 * 4 * points / 16, 2 * points * width)
 
 
 @kernel
@@ -62,10 +62,12 @@ def copy_words(count: int, source: Longs, target: Longs) -> None:
 @kernel
 def multiply_and_add(count: int, turns: int, factor: float, out: Floats) -> None:
     for at in range(thread_index(), count, thread_count()):
-        a, b, c, d = at + 0.1, at + 0.2, at + 0.3, at + 0.4
+        a, b, c, d = single(at + 0.1), single(at + 0.2), single(at + 0.3), single(at + 0.4)
+        times, plus = single(factor), single(1.0)
         for _ in range(turns):
-            a, b, c, d = a * factor + 1.0, b * factor + 1.0, c * factor + 1.0, d * factor + 1.0
-        out[at] = a + b + c + d
+            a, b = multiply_add(a, times, plus), multiply_add(b, times, plus)
+            c, d = multiply_add(c, times, plus), multiply_add(d, times, plus)
+        out[at] = 0.0 + a + b + c + d
 
 
 def measure_peaks(device: Device, scale: float) -> Peaks:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import HIDDEN, LATENESS, ORDER, SERIAL, TIME, Batch
 from streamgpu.columns.column import WORD_BYTES, ArrowColumn, WordColumn
-from streamgpu.columns.elements.widen import widen_elements
 from streamgpu.columns.sizes import bounded_arrow
 from streamgpu.core.time import BEFORE_ALL_US, MILLISECOND_US, format_duration
 from streamgpu.expr.identity import identity, readable
@@ -27,7 +26,7 @@ from streamgpu.operators import late
 from streamgpu.operators.base import StatefulOperator
 from streamgpu.operators.buffering.columns import changed_type, from_stored, stored_schema, stored_type, upgraded
 from streamgpu.operators.ml import search
-from streamgpu.operators.ml.features import Features
+from streamgpu.operators.ml.features import Features, number_at, place_elements
 from streamgpu.operators.spec import InputSpec, OperatorContext, RowCost, StatefulSpec, Use
 from streamgpu.operators.windows import Window
 from streamgpu.state.layout import BOUND
@@ -43,15 +42,13 @@ def centers_schema(width: int) -> pa.Schema:
 
 
 @kernel
-def sum_by_cluster(
-    rows: int, width: int, values: Floats, row_step: int, column_step: int, clusters: Longs, sums: Floats
-) -> None:
+def sum_by_cluster(rows: int, width: int, values: Floats, narrow: int, clusters: Longs, sums: Floats) -> None:
     """`sums` has for each cluster the sum of each coordinate, and then its count. A row in cluster -1 has none."""
     for row in range(thread_index(), rows, thread_count()):
         first = clusters[row] * (width + 1)
         if first >= 0:
             for column in range(width):
-                atomic_add_float(sums, first + column, values[row * row_step + column * column_step])
+                atomic_add_float(sums, first + column, number_at(values, narrow, row * width + column))
             atomic_add_float(sums, first + width, 1.0)
 
 
@@ -84,7 +81,7 @@ class KMeans(StatefulSpec):
         return ("cluster",) if self.passed is None else None
 
     def kernels(self, use: Use, on_gpu: bool) -> Sequence[Kernel]:
-        return [widen_elements, *search.KERNELS, sum_by_cluster]
+        return [place_elements, *search.kernels(len(self.centers), self.features.width, on_gpu), sum_by_cluster]
 
     def work(self, use: Use) -> RowCost:
         copied_bytes = self.features.row_bytes + WORD_BYTES * len(ASSIGNED)
@@ -197,7 +194,7 @@ class _KMeansOperator(StatefulOperator):
         batch, stream = Batch.from_arrow(rows), self._stream
         matrix = self._spec.features.on_device(batch, self._bolt, stream)
         found = self._points.search(matrix, 1, stream)
-        given = matrix.rows, matrix.width, matrix.values, matrix.row_step, matrix.column_step
+        given = matrix.rows, matrix.width, matrix.values, matrix.narrow
         stream.launch(sum_by_cluster, matrix.rows, *given, found.indices, self._sums)
         self._summed = True
         if self._spec.passed is not None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamgpu.devices.base import Device
+from streamgpu.devices.base import DeviceStream
+from streamgpu.operators.ml.features import Matrix
 from streamgpu.operators.spec import RowCost
 
 Predict = Callable[[Mapping[str, NDArray[Any]]], Any]
@@ -25,6 +26,18 @@ class ModelInput:
     """How many elements a row must have, if the model says."""
 
 
+class BoundModel(ABC):
+    """A loaded model that reads and writes a device's memory, in the order of one task's stream."""
+
+    dtypes: Mapping[str, np.dtype[Any]]
+    fixed_rows: int | None
+    """How many rows a call must have, if the model says."""
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Matrix], outputs: Mapping[str, Matrix]) -> None:
+        """Queue the model. `outputs` are by their columns' names, and get words, as a `WordColumn` has them."""
+
+
 class Model(ABC):
     """A model that `Score` can run. It can be pickled by cloudpickle, and holds nothing that has been loaded."""
 
@@ -33,8 +46,16 @@ class Model(ABC):
     inputs: Mapping[str, ModelInput]
 
     @abstractmethod
-    def load(self, device: Device) -> Predict:
-        """Return a function that several threads may call at once."""
+    def load(self, stream: DeviceStream) -> Predict | BoundModel:
+        """Return a function that several threads may call at once, or where it `binds` a model for this stream."""
+
+    def binds(self) -> bool:
+        """Whether, on a GPU that it can use, its inputs and outputs stay there."""
+        return False
+
+    def revised(self, data: bytes) -> "Model":
+        """Return the model in a file, if it can take this one's place. Only a model from a file has revisions."""
+        raise NotImplementedError
 
     def can_use_gpu(self) -> bool:
         return False
@@ -52,6 +73,6 @@ class PythonModel(Model):
         self.inputs = inputs
         self._target = target
 
-    def load(self, device: Device) -> Predict:
+    def load(self, stream: DeviceStream) -> Predict:
         function = self._target() if isinstance(self._target, type) else self._target
         return lambda matrices: function(matrices[UNNAMED]) if UNNAMED in matrices else function(**matrices)

@@ -1,5 +1,6 @@
 """Gathers rows into batches of a size that suits a model, and adds its outputs to them."""
 
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,23 +12,29 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn
+from streamgpu.columns.column import WORD_BYTES
 from streamgpu.columns.conform import conform
 from streamgpu.columns.sizes import ceiling_bytes, plain_bytes
 from streamgpu.core.blame import Blame
 from streamgpu.core.errors import BoltError, DeviceError
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, format_duration
-from streamgpu.devices.base import Device
-from streamgpu.devices.cpu import CPU
+from streamgpu.devices.base import DeviceStream
+from streamgpu.devices.cpu import HOST
 from streamgpu.expr.resolve import Typed
+from streamgpu.kernels.kernel import Kernel
 from streamgpu.operators.base import StatefulOperator
+from streamgpu.operators.ml import binding
 from streamgpu.operators.ml.features import Features
-from streamgpu.operators.ml.model import Model, Predict
+from streamgpu.operators.ml.model import BoundModel, Model, Predict
 from streamgpu.operators.ml.per_worker import PerWorker
+from streamgpu.operators.ml.reloading import Reloader, Reloading, Version
 from streamgpu.operators.spec import InputSpec, OperatorContext, RowCost, StatefulSpec, Use
 
+MODEL_VERSION = pa.field("model_version", pa.string())
 _ROW = "row."
 _log = logging.getLogger("streamgpu")
+
+_Loaded = Predict | BoundModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +50,8 @@ class Score(StatefulSpec):
     added: pa.Schema
     batch_rows: int
     tick_us: int = field()
+    reloading: Reloading | None = None
+    """With it, `model` is the first version, which the others must be like, and rows get a `MODEL_VERSION`."""
     shared: PerWorker = field(default_factory=PerWorker)
 
     kind = "score"
@@ -62,12 +71,19 @@ class Score(StatefulSpec):
         added = WORD_BYTES * sum(getattr(type, "list_size", 1) for type in self.added.types)
         return replace(self.model.work(), copied_bytes=given + added)
 
+    def kernels(self, use: Use, on_gpu: bool) -> Sequence[Kernel]:
+        return binding.KERNELS if self.binds(on_gpu) else ()
+
+    def binds(self, on_gpu: bool) -> bool:
+        return on_gpu and self.model.can_use_gpu() and self.model.binds()
+
     def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
-        on_host = "gathering its inputs" if on_gpu and self.model.can_use_gpu() else "the model"
+        on_host = "its inputs and outputs" if on_gpu and self.model.can_use_gpu() else "the model"
         every = format_duration(self.tick_us)
         return [
             f"score with {self.model.name}, {self.batch_rows:,} rows at a time or every {every}",
-            f"(on the host: {on_host})",
+            *([str(self.reloading)] if self.reloading else []),
+            *([] if self.binds(on_gpu) else [f"(on the host: {on_host})"]),
         ]
 
     def difference_from(self, use: Use, stored: StoredBolt) -> None:
@@ -81,34 +97,49 @@ class _ScoreOperator(StatefulOperator):
     """The operator that gathers rows into batches of the model's size, and adds the model's outputs."""
 
     def __init__(self, spec: Score, use: Use, context: OperatorContext) -> None:
-        self._spec, self._bolt, self._stream = spec, use.bolt, context.stream
+        self._spec, self._use, self._stream, self._now_us = spec, use, context.stream, context.now_us
         self._blame = Blame(f'{spec.model.name} of bolt "{use.bolt}"')
-        with self._blame:
-            # A run that names the GPU must not be handed a model that fell back to the CPU in another.
-            key = f"{context.stream.device.name}{' or cpu' if use.automatic else ''}"
-            self._model = spec.shared.get(key, lambda: _load(spec.model, context.stream.device, use))
-        self._gathered: deque[tuple[int, pa.RecordBatch]] = deque()
+        self._on_device = spec.binds(self._stream.device.is_gpu)
+        # A run that names the GPU must not be handed a model that fell back to the CPU in another.
+        key = f"{self._stream.device.name}{' or cpu' if use.automatic else ''}"
+        self._model = spec.shared.get(f"{key} {id(self._stream)}" if self._on_device else key, self._open)
+        self._gathered: deque[tuple[int, Batch]] = deque()
         """Each buffered batch, with the watermark at its arrival. None of its rows is earlier than that."""
         self._rows = self._passed_bytes = 0
         self._watermark_us = BEFORE_ALL_US
 
+    def _open(self) -> Version[_Loaded] | Reloader[_Loaded]:
+        if self._spec.reloading:
+            return Reloader(self._spec.reloading, self._use.bolt, self._load_revision)
+        with self._blame:
+            return Version("", _load(self._spec.model, self._stream, self._use))
+
+    def _load_revision(self, data: bytes) -> _Loaded:
+        return _load(self._spec.model.revised(data), self._stream, self._use)
+
     def process(self, batch: Batch) -> Iterator[Batch]:
-        rows = batch.to_arrow(self._stream)
-        if self._gathered and not rows.schema.equals(self._gathered[0][1].schema):
+        passed = [name for name in batch.columns if name.startswith(_ROW)]
+        if self._on_device:
+            batch = batch.compact(self._stream)
+            passed_bytes = batch.select(passed).nbytes
+        else:
+            rows = batch.to_arrow(self._stream)
+            batch, passed_bytes = Batch.from_arrow(rows), plain_bytes(rows.select(passed))
+        if self._gathered and _types(batch) != _types(self._gathered[0][1]):
             yield from self.flush()  # Of a union's inputs, only some may have event time.
-        if rows.num_rows:
-            self._gathered.append((self._watermark_us, rows))
-            self._rows += rows.num_rows
+        if batch.rows:
+            self._gathered.append((self._watermark_us, batch))
+            self._rows += batch.rows
         while self._rows >= self._spec.batch_rows:
-            yield self._score(self._take(self._spec.batch_rows))
+            yield from self._score(self._take(self._spec.batch_rows))
         # The model's inputs are as large as `batch_rows` says. Columns that only ride along must not pile up.
-        self._passed_bytes += plain_bytes(rows.select([name for name in rows.schema.names if name.startswith(_ROW)]))
+        self._passed_bytes += passed_bytes
         if self._passed_bytes > ceiling_bytes(self._stream):
             yield from self.flush()
 
     def flush(self) -> Iterator[Batch]:
         if self._rows:
-            yield self._score(self._take(self._rows))
+            yield from self._score(self._take(self._rows))
 
     def tick(self) -> Iterable[Batch]:
         return self.flush()
@@ -127,23 +158,56 @@ class _ScoreOperator(StatefulOperator):
         self._watermark_us = min(each["watermark_us"] for each in facts)
 
     def close(self) -> None:
+        if self._on_device:  # The session may still have work on the stream. A fault there has been raised already.
+            with contextlib.suppress(DeviceError):
+                self._stream.wait()
         self._gathered.clear()
         del self._model
 
-    def _take(self, count: int) -> pa.RecordBatch:
+    def _take(self, count: int) -> list[Batch]:
         parts, self._rows, self._passed_bytes = [], self._rows - count, 0
         while count:
-            watermark_us, rows = self._gathered.popleft()
-            if rows.num_rows > count:
-                self._gathered.appendleft((watermark_us, rows.slice(count)))
-            parts.append(rows.slice(0, count))
-            count -= parts[-1].num_rows
-        return parts[0] if len(parts) == 1 else pa.concat_batches(parts)
+            watermark_us, batch = self._gathered.popleft()
+            if batch.rows > count:
+                self._gathered.appendleft((watermark_us, batch.slice(count, batch.rows - count)))
+            parts.append(batch.slice(0, min(count, batch.rows)))
+            count -= parts[-1].rows
+        return parts
 
-    def _score(self, rows: pa.RecordBatch) -> Batch:
-        spec, matrices, nulls = self._spec, {}, np.zeros(rows.num_rows, bool)
+    def _score(self, parts: list[Batch]) -> Iterator[Batch]:
+        def load_and_try(data: bytes) -> _Loaded:
+            self._outputs(model := self._load_revision(data), parts)
+            return model
+
+        if not self._on_device and len(parts) > 1:
+            parts = [Batch.from_arrow(self._joined(parts))]
+        shared, first = self._model.value, 0
+        pieces = {name for features in self._spec.inputs.values() for name in features.pieces}
+        try:
+            version = shared.current(load_and_try, self._now_us()) if isinstance(shared, Reloader) else shared
+            scored = self._outputs(version.value, parts)
+            if self._spec.reloading:
+                scored = scored.with_columns({MODEL_VERSION.name: version.column(scored.rows)})
+            for part in parts:
+                passed = {name.removeprefix(_ROW): each for name, each in part.columns.items() if name not in pieces}
+                yield Batch(part.rows, passed | scored.slice(first, part.rows).columns)
+                first += part.rows
+        finally:
+            if self._on_device:  # Their memory may be another stream's.
+                self._stream.hold(parts)
+
+    def _joined(self, parts: Sequence[Batch]) -> pa.RecordBatch:
+        rows = [part.to_arrow(self._stream) for part in parts]
+        return rows[0] if len(rows) == 1 else pa.concat_batches(rows)
+
+    def _outputs(self, model: _Loaded, parts: Sequence[Batch]) -> Batch:
+        spec, bolt = self._spec, self._use.bolt
+        if isinstance(model, BoundModel):
+            return binding.score_on_device(model, spec.inputs, spec.added, parts, bolt, self._blame, self._stream)
+        rows, matrices = self._joined(parts), {}
+        nulls = np.zeros(rows.num_rows, bool)
         for name, features in spec.inputs.items():
-            matrices[name], missing = features.on_host(rows, spec.model.inputs[name].dtype, self._bolt)
+            matrices[name], missing = features.on_host(rows, spec.model.inputs[name].dtype, bolt)
             nulls |= missing
         count = rows.num_rows - int(nulls.sum())
         if count < rows.num_rows:
@@ -151,24 +215,26 @@ class _ScoreOperator(StatefulOperator):
         scored = pa.RecordBatch.from_pylist([], spec.added)
         if count:
             with self._blame:
-                scored = _columns(self._model.value(matrices), count, spec.added)
+                scored = _columns(model(matrices), count, spec.added)
         if count < rows.num_rows:
             scored = scored.take(pa.array(np.cumsum(~nulls) - 1, mask=nulls))
-        pieces = {name for features in spec.inputs.values() for name in features.pieces}
-        passed = {name.removeprefix(_ROW): ArrowColumn(rows[name]) for name in rows.schema.names if name not in pieces}
-        return Batch(rows.num_rows, passed | Batch.from_arrow(scored).columns)
+        return Batch.from_arrow(scored)
 
 
-def _load(model: Model, device: Device, use: Use) -> Predict:
+def _types(batch: Batch) -> list[tuple[str, pa.DataType]]:
+    return [(name, column.type) for name, column in batch.columns.items()]
+
+
+def _load(model: Model, stream: DeviceStream, use: Use) -> _Loaded:
     try:
-        return model.load(device)
+        return model.load(stream)
     except DeviceError as error:
-        if not device.is_gpu:
+        if not stream.device.is_gpu:
             raise
         if not use.automatic:
             raise DeviceError(f'{error}. To score on the host, pass device="cpu".') from error
         _log.warning('Bolt "%s" scores on the CPU: %s', use.bolt, error)
-        return model.load(CPU)
+        return model.load(HOST)
 
 
 def _columns(result: Any, rows: int, schema: pa.Schema) -> pa.RecordBatch:

@@ -18,6 +18,8 @@ _EXTRAS = {
     "delta": ("Delta", ("deltalake",)),
     "iceberg": ("Iceberg", ("pyiceberg",)),
     "onnx": ("An ONNX model", ("onnxruntime",)),
+    "onnx-gpu": ("An ONNX model on a GPU", ("onnxruntime-gpu",)),
+    "text": ("The job that matches text", ("tokenizers", "huggingface-hub")),
     "plots": ("Plotting", ("matplotlib",)),
 }
 

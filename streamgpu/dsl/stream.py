@@ -442,13 +442,18 @@ class Stream:
         *,
         k: int | None = None,
         metric: Literal["euclidean", "cosine"] = "euclidean",
+        ids: str | None = None,
+        reload_every: Duration | None = None,
         device: str | None = None,
     ) -> Stream:
         """Add `neighbor`, the index of the nearest row of the matrix `reference`, and its `distance`.
 
         With `k` it adds lists, `neighbors` and `distances`, nearest first. `metric` is "euclidean" or "cosine".
+        `reference` may also be a table, whose column `ids` then takes the place of indices, or a .npy or Parquet file.
+        With `reload_every`, a changed file is taken up as the job runs, and rows get a `reference_version`.
         """
-        return self._at(models.nearest(self._bolt("nearest", None, device), vector, reference, k, metric))
+        bolt = self._bolt("nearest", None, device)
+        return self._at(models.nearest(bolt, vector, reference, k, metric, ids, reload_every))
 
     def kmeans(
         self,
@@ -475,6 +480,7 @@ class Stream:
         schema: pa.Schema | None = None,
         batch_rows: int = 8192,
         max_wait: Duration | None = None,
+        reload_every: Duration | None = None,
         parallelism: int = 1,
         device: str | None = None,
     ) -> Stream:
@@ -482,10 +488,11 @@ class Stream:
 
         `model` is an ONNX file, a function of a matrix, or a class whose one instance in each worker is such a
         function. It gets `batch_rows` rows at a time, or fewer after `max_wait` (a quarter of `latency`). `schema`
-        has the columns that it adds: by default an ONNX model's outputs, or a float `score`.
+        has the columns that it adds: by default an ONNX model's outputs, or a float `score`. With `reload_every`, a
+        changed ONNX file is taken up as the job runs, and rows get a `model_version`.
         """
         bolt = self._bolt("score", parallelism, device)
-        return self._at(models.score(bolt, model, features, schema, batch_rows, max_wait))
+        return self._at(models.score(bolt, model, features, schema, batch_rows, max_wait, reload_every))
 
     def sink(self, name: str, sink: Sink, *, parallelism: int | None = None) -> Output:
         """Write every row to `sink`. What it returns has the rows that the sink's server refuses, as `.rejected`.

@@ -220,7 +220,9 @@ def test_long_columns_do_not_pile_up_while_a_model_waits_for_its_batch():
 def test_many_neighbours_are_searched_for_in_bounded_batches(monkeypatch):
     k, search, counts = 64, nearest._NearestOperator._search, []
     monkeypatch.setattr(
-        nearest._NearestOperator, "_search", lambda self, batch: counts.append(batch.rows) or search(self, batch)
+        nearest._NearestOperator,
+        "_search",
+        lambda self, batch, *rest: counts.append(batch.rows) or search(self, batch, *rest),
     )
     topology, sink = sg.Topology("test"), MemorySink()
     rows = topology.spout("in", MemorySpout(pa.table({"n": NUMBERS}), batch_rows=ROWS))

@@ -23,6 +23,7 @@ from streamgpu.operators.join.base import SIDES
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.join.updating_join import ChangelogJoin
 from streamgpu.operators.ml.nearest import Nearest
+from streamgpu.operators.ml.reference import ReferenceSet
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.spec import Use
 from streamgpu.operators.stateless import BatchFunction
@@ -157,8 +158,10 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
     if isinstance(step, Transform) and isinstance(step.spec, ChainedLookup):
         return _looked_up(step.spec.lookup, given, _table_checksums(step.spec.lookup))
     if isinstance(step, Transform) and isinstance(spec := step.spec, Nearest):
-        vector, reference = list(map(given.of, spec.features.pieces.values())), spec.reference.ravel()
-        search = digest(vector, _checksums(pa.table({"": reference})), spec.k, spec.metric)
+        assert isinstance(spec.reference, ReferenceSet)  # One that reloads takes no updating stream.
+        vector, ids = list(map(given.of, spec.features.pieces.values())), spec.reference.ids
+        sums = _checksums(pa.table({"": spec.reference.points.astype("f8", copy=False).ravel()}))
+        search = digest(vector, sums if ids is None else sums | _checksums(pa.table({"ids": ids})), spec.k, spec.metric)
         return replace(given, columns={**given.columns, **{name: digest(search, name) for name in spec.added.names}})
     if isinstance(step, Transform) and isinstance(spec := step.spec, Explode):
         lists = [given.columns[name] for name in spec.columns]

@@ -47,12 +47,11 @@ def launches(folder, bids, batch_bytes, threads):
 def test_the_reference_job_and_the_search_spill_no_registers(tmp_path):
     launched = {kernel.digest: kernel for kernel in launches(tmp_path, 50_000, 1 << 20, 1)[0]}
     assert {"decode_json_staged", "claim_slots", "add_rows"} <= {kernel.name for kernel in launched.values()}
-    for kernel in (*launched.values(), *search.KERNELS):
+    for kernel in (*launched.values(), *search.kernels(4096, 64, True), search.search_tiles):
         for sm in code.CHECKED_SMS:
             used = code.resources(kernel, sm)
             assert used.spill_bytes == 0, (kernel.name, sm, used)
-            # The search keeps 16 sums at once, which hide its latency as more threads would.
-            assert used.registers <= MOST_REGISTERS or kernel is search.search_tiles, (kernel.name, sm, used)
+            assert used.registers <= MOST_REGISTERS, (kernel.name, sm, used)
 
 
 def test_a_spill_would_be_noticed():

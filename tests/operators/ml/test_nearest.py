@@ -73,6 +73,11 @@ def test_a_list_of_the_wrong_length_names_both_sides():
         ("v", [0, 0], {}, r"its shape is \(2,\)"),
         ("v", [[0, 0], [None, 1]], {}, "vector 1 of the reference set has a null"),
         ("v", [[0, 0]], {"metric": "cosine"}, "vector 0 of the reference set has no direction"),
+        ("v", [[0, 0]], {"ids": "sku"}, "must be a table or a Parquet file"),
+        ("v", pa.table({"skus": [1], "v": [[0, 0]]}), {"ids": "sku"}, 'no column "sku". Did you mean "skus"'),
+        ("v", pa.table({"sku": [None], "v": [[0, 0]]}), {"ids": "sku"}, '"sku" of the reference set has a null'),
+        ("v", pa.table({"u": [[1]], "v": [[0, 0]]}), {}, "one column of vectors, but has u, v"),
+        ("v", __file__, {}, "neither NumPy's .npy nor Parquet"),
         ("v", [[0, 0]], {"k": 2}, "k=2 must be a whole number from 1 to 1"),
         ("v", [[0, 0]], {"k": 1}, 'adds a column "distances", which spout "in" has already'),
     ],
@@ -81,3 +86,28 @@ def test_mistakes_are_found_at_the_call(vector, reference, options, message):
     _, stream = source({"v": vectors(np.ones((1, 2))), "s": ["a"], "distances": [0]})
     with pytest.raises(sg.TopologyError, match=message):
         stream.nearest(vector, reference, **options)
+
+
+@pytest.mark.parametrize("k", [None, 2])
+def test_a_tables_ids_stand_for_its_rows(k, device_name):
+    table = pa.table(
+        {"sku": pa.array(["a", "b", "c"]).dictionary_encode(), "v": [[0, 0], [5, 5], [9, 9]], "note": list("xyz")}
+    )
+    topology, stream = source({"v": [[8, 8], None, [1, 1]]})
+    out = collect(stream.nearest("v", table, ids="sku", k=k))
+    topology.run(device=device_name)
+    assert out.table()[1].to_pylist() == ([["c", "b"], None, ["a", "b"]] if k else ["c", None, "a"])
+
+
+def test_lists_that_were_decoded_on_the_device_are_checked_there(tmp_path, device_name):
+    def run(lines):
+        (tmp_path / "in.json").write_text(lines)
+        topology, schema = sg.Topology("test"), pa.schema({"v": pa.list_(pa.float32())})
+        stream = topology.spout("in", FileSpout(tmp_path / "in.json", schema=schema, format="json"))
+        out = collect(stream.nearest("v", [[1, 2]]))
+        topology.run(device=device_name)
+        return out.table()["distance"].to_pylist()
+
+    assert run('{"v": [4, 6]}\n{}\n{"v": [null, 1]}\n{"v": [1, 2]}\n') == [5.0, None, None, 0.0]
+    with pytest.raises(sg.DataError, match="`v` has 0 elements, but the reference set needs 2"):
+        run('{"v": [4, 6]}\n{"v": []}\n')
