@@ -25,6 +25,7 @@ _ROWS = {
     **dict.fromkeys(["kafka", "lz4", "relay"], "kafka"),
     "nexmark": "nexmark",
     **dict.fromkeys(["nested", "log"], "formats"),
+    "nearest": "vectors",
     "changes": "changes",
     "cdc": "postgres",
     **dict.fromkeys(["threads", "tasks"], "files"),

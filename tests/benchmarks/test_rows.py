@@ -16,7 +16,9 @@ def run(module, row, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("module, row", [("files", "strings"), ("growth", "growth"), ("long_runs", "restore")])
+@pytest.mark.parametrize(
+    "module, row", [("files", "strings"), ("growth", "growth"), ("long_runs", "restore"), ("vectors", "nearest")]
+)
 def test_a_row_gives_figures(module, row, tmp_path):
     assert run(module, row, tmp_path)
 
