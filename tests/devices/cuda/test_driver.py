@@ -132,7 +132,7 @@ def test_a_cubin_that_the_driver_refuses_gives_way_to_the_ptx(device, monkeypatc
 
 
 def test_ptx_that_the_emulator_does_not_know_is_named(device):
-    ptx = code.ptx([add_one])[0].replace("ret;", "bar.sync 0; ret;")
+    ptx = code.ptx([add_one])[0].replace("ret;", "bar.sync 1; ret;")
     with pytest.raises(EngineError, match=r"add_one did not load.*does not know.*bar\.sync"):
         device.driver.load_ptx("add_one", ptx)
 
