@@ -111,11 +111,14 @@ class GroupState:
         if not (batch := batch.compact(stream) if layout.compacts else batch).rows:
             return
         batch = self.groups.with_packed_keys(batch)
-        self.groups.add(rows := self._measured(batch, stream))
+        rows, serials = self._measured(batch, stream), None
+        if self._members:
+            serials = self._serials(self.groups.add_and_find(rows))
+        else:
+            self.groups.add(rows)
         columns = rows.columns
         if MARKS in columns:
             self._add_marks(rows.compact(stream))
-        serials = self._serials(self.groups.find(rows)) if self._members else None
         for name, sharers in layout.member_tables.items():
             assert serials is not None
             prepared = [function.prepare(batch, stream) for function in sharers.values()]

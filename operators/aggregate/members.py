@@ -14,7 +14,16 @@ from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
-from streamgpu.kernels.lang import INT_MAX, Longs, address_of, atomic_load, atomic_swap_if, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    INT_MAX,
+    ON_GPU,
+    Longs,
+    address_of,
+    atomic_load,
+    atomic_swap_if,
+    thread_count,
+    thread_index,
+)
 from streamgpu.operators.aggregate.ranks import RankIndex, Ranking
 from streamgpu.primitives.scan import prefix_sums, read_total
 from streamgpu.state.accumulators import aggregate_of
@@ -35,6 +44,7 @@ _LISTS = RecordLayout(pa.schema([]), [("length", None, aggregate_of("count", Non
 _LENGTH, _HEAD = _LISTS.words["length"], _LISTS.spare[0]
 _LIST_WORDS = _LISTS.width
 _LINKED_AT_ONCE = 1 << 16
+_LISTS_AT_ONCE = 8
 _FEW_RECORDS = 1 << 8
 
 
@@ -64,15 +74,23 @@ def link_members(count: int, first: int, found: Longs, lists: Longs, links: Long
 def list_members(
     count: int, found: Longs, lists: Longs, links: Longs, starts: Longs, records: Longs, owners: Longs
 ) -> None:
-    """Write each list's records from its start on. With no `records`, `starts` gets the lists' lengths."""
-    for group in range(thread_index(), count, thread_count()):
-        if address_of(records) == 0:
+    """Write each list's records from its start on. With no `records`, `starts` gets the lists' lengths.
+
+    Each link is likely a cache miss that waits for the one before. So the CPU follows several lists in turn.
+    """
+    step = 1 if ON_GPU else _LISTS_AT_ONCE
+    for first in range(thread_index() * step, count, thread_count() * step):
+        stop, depth, more = min(first + step, count), 0, address_of(records) != 0
+        for group in range(first, first if more else stop):
             starts[group] = lists[found[group] * _LIST_WORDS + _LENGTH] if found[group] != NO_ROW else 0
-        elif found[group] != NO_ROW:
-            link = lists[found[group] * _LIST_WORDS + _HEAD]
-            for at in range(starts[group], starts[group + 1]):
-                records[at], owners[at] = link - 1, group
-                link = links[link - 1]
+        while more:
+            more = False
+            for group in range(first, stop):
+                at = starts[group] + depth
+                if at < starts[group + 1]:
+                    link = links[records[at - 1]] if depth else lists[found[group] * _LIST_WORDS + _HEAD]
+                    records[at], owners[at], more = link - 1, group, True
+            depth += 1
 
 
 @dataclass(frozen=True)
@@ -196,8 +214,7 @@ class MemberStore:
             self._links = allocated(capacity, stream)
             put(self._links.slice(0, self._linked), None, old, stream)
         for first, serials in self._serials_from(self._linked):
-            self._lists.add(serials)
-            found = self._lists.find(serials)
+            found = self._lists.add_and_find(serials)
             lists = self._lists.records, self._links.buffer
             stream.launch(link_members, serials.rows, serials.rows, first, found.buffer, *lists)
             self._linked += serials.rows

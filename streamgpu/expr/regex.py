@@ -31,6 +31,7 @@ _Class = frozenset[int]
 
 _ALL = frozenset(range(256))
 _ASCII_END = 128
+_CONTINUATIONS = frozenset(range(0x80, 0xC0))
 _NAMED = {"d": string.digits, "w": string.ascii_letters + string.digits + "_", "s": "\t\n\f\r "}
 _ESCAPED = {"t": "\t", "n": "\n", "r": "\r", "f": "\f", "v": "\v"} | {char: char for char in string.punctuation + " "}
 _REPEAT = re.compile(r"(?:([?*+])|\{(0|[1-9]\d*)(,(0|[1-9]\d*)?)?\})(\??)", re.ASCII)
@@ -76,11 +77,28 @@ class _Compiler:
         steps = [[SAVE, 0], *body, [SAVE, 1], [MATCH]]
         if sum(step[0] == BRANCH or (step[0] in (GREEDY, LAZY) and step[2] < step[3]) for step in steps) > MOST_CHOICES:
             raise _NotCompiledError
+        firsts = self._classes.setdefault(self._first_bytes(steps), len(self._classes))
         words = np.array([step + [0] * (STEP_WORDS - len(step)) for step in steps], np.int64)
         runs = np.isin(words[:, 0], (GREEDY, LAZY))
         words[runs, 1] = words.nbytes + len(_ALL) * words[runs, 1]
+        words[0, 2] = words.nbytes + len(_ALL) * firsts
         tables = b"".join(bytes(byte in members for byte in range(len(_ALL))) for members in self._classes)
         return RegexProgram(words.tobytes() + tables, steps[1][0] == START, self._folded)
+
+    def _first_bytes(self, steps: list[list[int]]) -> _Class:
+        """Return the bytes with which a match can begin, but for a match at the start of the text."""
+        classes, reached, firsts = list(self._classes), {0}, frozenset[int]()
+        for at, (op, *operands) in enumerate(steps):
+            if at in reached:
+                if op in (GREEDY, LAZY):
+                    firsts |= classes[operands[0]]
+                elif op in (CHAR, MATCH):
+                    firsts |= frozenset(operands) if op == CHAR else _ALL
+                if op in (BRANCH, JUMP):
+                    reached.add(at + operands[0])
+                if op in (SAVE, BRANCH) or (op in (GREEDY, LAZY) and operands[1] == 0):
+                    reached.add(at + 1)
+        return firsts - _CONTINUATIONS
 
     def _take(self, text: str) -> bool:
         found = self._pattern.startswith(text, self._at)

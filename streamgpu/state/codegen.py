@@ -7,7 +7,7 @@ Both machines call the same functions on keys and records. Only the loops around
 import functools
 from collections.abc import Iterable, Sequence
 
-from streamgpu.columns.column import Kind, flag_at, is_set
+from streamgpu.columns.column import WORD_BYTES, Kind, flag_at, is_set
 from streamgpu.core.time import MILLISECOND_US
 from streamgpu.kernels.kernel import Kernel, generate
 from streamgpu.kernels.lang import INT_MIN
@@ -22,29 +22,44 @@ _NAMES |= {"flag_at": flag_at, "is_set": is_set, "MILLISECOND_US": MILLISECOND_U
 _TABLE = "control: Longs, slots: Longs, shift: int, records: Longs, loans: Longs"
 _ROWS = "seed: int, every: int, inverse: int, cut: int, gaps: int, sealed: int, keep: Bytes, times: Longs"
 
-# Separate passes over a block let the hashing vectorise and the cache misses overlap, with no branch on `keep`.
+# Separate passes over a block let the hashing vectorise and the cache misses overlap, with no branch on `keep`. Blocks
+# are hashed one ahead, so that the next block's slots are fetched while this one's rows are added. `found` may be None.
 _INSERT = """
-def insert_rows(first: int, rows: int, capacity: int, {table}, {rows}{key_parameters}{value_parameters}) -> None:
-    picked = longs_at(address_of(scratch()))
-    panes = longs_at(address_of(scratch()))
-    tags = longs_at(address_of(scratch()))
-    count, behind = control[COUNT], 0
+def insert_rows(
+    first: int, rows: int, capacity: int, found: Longs, {table}, {rows}{key_parameters}{value_parameters}
+) -> None:
+    picked, likely = longs_at(address_of(scratch())), longs_at(address_of(scratch()))
+    panes, next_panes = longs_at(address_of(scratch())), longs_at(address_of(scratch()))
+    tags, next_tags = longs_at(address_of(scratch())), longs_at(address_of(scratch()))
+    count, behind, size = control[COUNT], 0, 0
     while first < rows and count + BLOCK_ROWS <= capacity:
-        size = min(BLOCK_ROWS, rows - first)
-        panes_of(times, first, size, every, inverse, cut, panes)
-        for item in range(size):
-            row, pane = first + item, panes[item]
-            kept = flag_at(keep, row, times) & (pane & gaps == 0)
-            behind += kept & (pane < sealed)
-            tags[item] = key_tag(read_key(row, kept, pane{keys}), seed) * kept
         taken = 0
         for item in range(size):
-            prefetch(address_of(record_at(records, slots[first_place(tags[item], shift)] & INDEX, {width})))
             picked[taken] = item
             taken += tags[item] != 0
+        for pick in range(taken if count > CACHED_RECORDS else 0):
+            index = max(likely_index(slots, shift, tags[picked[pick]]), 0)
+            likely[pick] = address_of(record_at(records, index, {width}))
+            prefetch(likely[pick])
+            prefetch(likely[pick] + 8 * {width} - 1)
+        following, next_size = first + size, min(BLOCK_ROWS, rows - first - size)
+        panes_of(times, following, next_size, every, inverse, cut, next_panes)
+        for item in range(next_size):
+            row, pane = following + item, next_panes[item]
+            kept = flag_at(keep, row, times) & (pane & gaps == 0)
+            behind += kept & (pane < sealed)
+            fetch_texts(min(row + BLOCK_ROWS, rows - 1){keys})
+            next_tags[item] = key_tag(read_key(row, kept, pane{keys}), seed) * kept
+        if count > CACHED_RECORDS:
+            fetch_strings(likely, taken, count > control[COUNT])
+        for item in range(taken, next_size):
+            prefetch(address_of(slots) + 8 * first_place(next_tags[item], shift))
         for pick in range(taken):
+            if pick < next_size:
+                prefetch(address_of(slots) + 8 * first_place(next_tags[pick], shift))
             item = picked[pick]
             row, tag = first + item, tags[item]
+            fetch_inputs(row + 3 * BLOCK_ROWS, times{columns})
             key = read_key(row, True, panes[item]{keys})
             at = first_place(tag, shift)
             while True:
@@ -53,14 +68,18 @@ def insert_rows(first: int, rows: int, capacity: int, {table}, {rows}{key_parame
                 if slot != 0 and same_key(key, stored_key(record)):
                     break
                 if slot == 0:
-                    slots[at] = tag | count
+                    slot = slots[at] = tag | count
                     record = record_at(records, count, {width})
                     start_record(record, key, tag, loans)
+                    prefetch(address_of(record) + NEW_RECORD_BYTES_AHEAD)
                     count += 1
                     break
                 at = next_place(at, shift)
             accumulate(record, row, rows, loans{values})
-        first += BLOCK_ROWS
+            if address_of(found) != 0:
+                found[row] = slot & INDEX
+        first, size = following, next_size
+        panes, next_panes, tags, next_tags = next_panes, panes, next_tags, tags
     control[COUNT], control[NEXT_ROW], control[ROWS_BEHIND] = count, first, behind
 """
 
@@ -146,7 +165,9 @@ def insert_kernels(layout: RecordLayout, merging: bool, on_gpu: bool) -> list[Ke
     if on_gpu:
         claim, add = on_keys + _CLAIM.format(**blanks), accumulate + _ADD.format(**blanks)
         return [_kernel("claim_slots", claim), _kernel("add_rows", add)]
-    return [_kernel("insert_rows", on_keys + accumulate + _INSERT.format(**blanks))]
+    columns = [name for name in (*keys, *values) if not name.endswith("_valid")]
+    blanks["columns"] = _more(columns)
+    return [_kernel("insert_rows", on_keys + _fetches(layout, columns) + accumulate + _INSERT.format(**blanks))]
 
 
 @_by_layout
@@ -213,6 +234,30 @@ def _key_functions(layout: RecordLayout, columns: list[str]) -> str:
             _function("same_key", ["left", "right"], [f"return {same}"]),
             _function("stored_key", ["record"], [f"return {stored}"]),
             _function("start_record", ["record", "key", "tag", "loans"], start),
+        ]
+    )
+
+
+def _fetches(layout: RecordLayout, columns: list[str]) -> str:
+    """Write the functions that prefetch a row's words, the bytes of its key's strings, and those of some records."""
+    views = [f"key{index}" for index, kind in enumerate(layout.key_kinds) if kind is Kind.STRING]
+    inputs = [
+        f"prefetch(address_of({name}) + {strings.VIEW_BYTES if name in views else WORD_BYTES} * row)"
+        for name in ("times", *columns)
+    ]
+    cells = [
+        line
+        for fetch, count in (("fetch_string", "count"), ("fetch_borrowed", "count * any_new"))
+        for word in layout.string_cells
+        if word < layout.key_end
+        for line in (f"for at in range({count}):", f"    {fetch}(longs_at(records[at])[{word}])")
+    ]
+    texts = [f"prefetch({name}[2 * row])" for name in views]
+    return "".join(
+        [
+            _function("fetch_inputs", ["row", "times", *columns], inputs),
+            _function("fetch_texts", ["row", *_key_columns(layout)], texts or ["pass"]),
+            _function("fetch_strings", ["records", "count", "any_new"], cells or ["pass"]),
         ]
     )
 

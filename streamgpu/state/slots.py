@@ -53,6 +53,15 @@ def probe(slots: Longs, shift: int, tag: int, at: int, claim: int) -> tuple[int,
 
 
 @inline
+def likely_index(slots: Longs, shift: int, tag: int) -> int:
+    """For prefetching, with no branch: the index in the first of a key's first two slots that has its tag, or -1."""
+    at = first_place(tag, shift)
+    first, second = slots[at], slots[next_place(at, shift)]
+    slot = first ^ (first ^ second) * (first & TAG != tag)
+    return slot & INDEX | -int(slot & (TAG | CLAIMED) != tag)
+
+
+@inline
 def put_slot(slots: Longs, shift: int, slot: int) -> None:
     """Add the slot of a key that is known to be new."""
     at = first_place(slot, shift)

@@ -24,11 +24,14 @@ from streamgpu.kernels.lang import (
     inline,
     load8,
     longs_at,
+    multiply_high,
+    outline,
+    prefetch,
     shift_right,
     thread_count,
     thread_index,
 )
-from streamgpu.state.hashing import mix
+from streamgpu.state.hashing import GOLDEN, NULL_WORD
 
 VIEW_BYTES = 2 * WORD_BYTES
 
@@ -45,36 +48,62 @@ def view_of(views: Longs, row: int) -> int:
 
 
 @inline
-def _few_bytes(address: int, count: int) -> int:
-    """1 to 8 bytes, from the aligned words that hold them. Such a word never leaves the page of a byte in it."""
-    low, high, shift = longs_at(address & -8)[0], longs_at(address + count - 1 & -8)[0], 8 * (address & 7)
-    return (shift_right(low, shift) | high << 1 << 63 - shift) << 64 - 8 * count
+def fetch_string(cell: int) -> None:
+    """Prefetch a view in an arena, and the start of the bytes that follow it."""
+    prefetch(cell)
+    prefetch(cell + 2 * VIEW_BYTES - 1)
+
+
+@inline
+def fetch_borrowed(cell: int) -> None:
+    """Prefetch the bytes of a view that has been fetched, in case they are elsewhere: in the batch that it is of."""
+    if cell != 0:
+        prefetch(longs_at(cell)[0])
 
 
 @inline
 def _ends(cell: int) -> tuple[int, int]:
     """Two words that, with its length, settle a string of up to 16 bytes.
 
-    Keys differ in length from row to row, so a branch on that would often be mispredicted.
+    Keys differ in length from row to row, so a branch on that would often be mispredicted. Instead a short string is
+    read with its neighbours, from within the aligned words that hold it. Those never leave the pages of its bytes.
     """
     address, length = longs_at(cell)[0], longs_at(cell)[1]
     if length == 0:
         return 0, 0
-    count = min(length, 8)
-    return _few_bytes(address, count), _few_bytes(address + length - count, count)
+    first = min(address, address + length - 1 & -8)
+    head = shift_right(load8(bytes_at(first), 0), 8 * (address - first)) << 8 * max(8 - length, 0)
+    return head, load8(bytes_at(max(address + length - 8, first)), 0) & 8 - length >> 63
+
+
+@inline
+def _folded_product(left: int, right: int) -> int:
+    return left * right ^ multiply_high(left, right)
 
 
 @inline
 def hash_string(cell: int, seed: int) -> int:
+    """The caller mixes it further. Both factors depend on the seed, so no string is known to make one of them 0."""
     if cell == 0:
         return 0
     length, (head, tail) = longs_at(cell)[1], _ends(cell)
-    word = mix(seed ^ head) + length
-    for at in range(8, length - 8, 8):
-        word = mix(word ^ load8(bytes_at(longs_at(cell)[0]), at))
-    return mix(word ^ tail)
+    word, other = head ^ seed ^ GOLDEN, (seed | 1) * NULL_WORD
+    at = 8
+    while at < length - 8:
+        word = _folded_product(word, load8(bytes_at(longs_at(cell)[0]), at) ^ other)
+        at += 8
+    return _folded_product(word, tail ^ other) + length
 
 
+@outline
+def _same_middle(ours: Bytes, theirs: Bytes, length: int) -> bool:
+    at = 8
+    while at < length - 8 and load8(ours, at) == load8(theirs, at):
+        at += 8
+    return at >= length - 8
+
+
+@inline
 def same_string(left: int, right: int) -> bool:
     if left == 0 or right == 0:
         return left == right
@@ -82,11 +111,7 @@ def same_string(left: int, right: int) -> bool:
     (head, tail), (other_head, other_tail) = _ends(left), _ends(right)
     if length ^ longs_at(right)[1] | head ^ other_head | tail ^ other_tail != 0:
         return False
-    ours, theirs = bytes_at(longs_at(left)[0]), bytes_at(longs_at(right)[0])
-    at = 8
-    while at < length - 8 and load8(ours, at) == load8(theirs, at):
-        at += 8
-    return at >= length - 8
+    return length <= 16 or _same_middle(bytes_at(longs_at(left)[0]), bytes_at(longs_at(right)[0]), length)
 
 
 def compare_strings(left: Longs, right: Longs) -> int:

@@ -87,6 +87,7 @@ class Insertion:
     loans: Buffer | None
     batch: Batch | None
     """The rows, if the table has filled up before the last of them, or has borrowed their strings."""
+    found: Buffer | None
 
 
 class AccumulatorTable:
@@ -168,6 +169,16 @@ class AccumulatorTable:
         if batch.rows:
             self.finish(self.insert(batch, self.make_room(batch.rows), self._stream))
 
+    def add_and_find(self, batch: Batch) -> Words:
+        """`add` the rows, and return what `find` then would. The CPU probes only once, unless its records move."""
+        if self._stream.device.is_gpu or not batch.rows:
+            self.add(batch)
+            return self.find(batch)
+        found, room = numbered(NO_ROW, batch.rows, self._stream, step=0), self.make_room(batch.rows)
+        moves = self.moves
+        self.finish(self.insert(batch, room, self._stream, found=found.buffer))
+        return found if moves == self.moves else self.find(batch)
+
     def merge(self, batch: Batch) -> None:
         """Accumulate the kept rows of the partial form."""
         if batch.rows:
@@ -190,9 +201,15 @@ class AccumulatorTable:
         return TableRoom(self._control, slots.buffer, slots.shift, self.records, self._capacity, self.sealed, replicas)
 
     def insert(
-        self, batch: Batch, room: TableRoom, stream: DeviceStream, merging: bool = False, first: int = 0
+        self,
+        batch: Batch,
+        room: TableRoom,
+        stream: DeviceStream,
+        merging: bool = False,
+        first: int = 0,
+        found: Buffer | None = None,
     ) -> Insertion:
-        """Launch the kernels that add the rows from `first` on."""
+        """Launch the kernels that add the rows from `first` on. The CPU notes their records in `found`."""
         layout, rows, on_gpu = self.layout, batch.rows, stream.device.is_gpu
         if merging not in self._inserts:
             self._inserts[merging] = insert_kernels(layout, merging, on_gpu)
@@ -205,10 +222,10 @@ class AccumulatorTable:
             stream.launch(kernels[0], rows, rows, room.replicas, places, *table, *keys)
             stream.launch(kernels[1], rows, rows, places, room.slots, room.records, loans, *values)
         else:
-            stream.launch(kernels[0], 1, first, rows, room.capacity, *table, *keys, *values)
+            stream.launch(kernels[0], 1, first, rows, room.capacity, found, *table, *keys, *values)
             control = stream.read(room.control)
         is_needed = loans is not None or (control is not None and control[records.NEXT_ROW] < rows)
-        return Insertion(rows, merging, control, loans, batch if is_needed else None)
+        return Insertion(rows, merging, control, loans, batch if is_needed else None, found)
 
     def finish(self, insertion: Insertion) -> None:
         """Account for an insertion, and add the rows that there was no room for."""
@@ -224,7 +241,7 @@ class AccumulatorTable:
                 break
             assert insertion.batch is not None
             room = self.make_room(insertion.rows)
-            insertion = self.insert(insertion.batch, room, self._stream, insertion.merging, next_row)
+            insertion = self.insert(insertion.batch, room, self._stream, insertion.merging, next_row, insertion.found)
         if self._arena.used_bytes > self._string_limit_bytes:
             self._rebuild(self._capacity, renew_strings=True)
 

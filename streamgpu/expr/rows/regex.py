@@ -24,7 +24,8 @@ from streamgpu.kernels.lang import (
 # A step is one of these, and then its operands.
 CHAR, GREEDY, LAZY, SAVE, BRANCH, JUMP, START, END, MATCH = range(9)
 """CHAR: a byte. GREEDY, LAZY: where its class is, and the least and the most characters. SAVE: a slot, which for group
-n is 2n at its start and 2n + 1 at its end. BRANCH: how far ahead the second choice is. JUMP: how far ahead to go."""
+n is 2n at its start and 2n + 1 at its end. BRANCH: how far ahead the second choice is. JUMP: how far ahead to go.
+The first step also says where the class is of the bytes with which a match can begin, after the text's start."""
 STEP_WORDS = 4
 _CHOICE_WORDS = 2
 MOST_CHOICES = SCRATCH_BYTES // (8 * _CHOICE_WORDS)
@@ -80,8 +81,8 @@ def _search(program: Longs, anchored: int, text: Bytes, end: int, spans: Longs, 
             if depth == 0:
                 if anchored or start == end:
                     return _NO_MATCH
-                start += 1
-                while start < end and not starts_char(text, start):
+                start, firsts = start + 1, bytes_at(address_of(program) + program[2])
+                while start < end and firsts[text[start]] == 0:
                     start += 1
                 step, at, passes = -STEP_WORDS, start, True
             else:

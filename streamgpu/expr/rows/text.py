@@ -1,12 +1,13 @@
 """Strings as views: an address and a length in bytes. A null or dropped row has length 0, so any view is safe."""
 
 from streamgpu.expr.rows.intrinsics import choose
-from streamgpu.kernels.lang import Bytes, bytes_at, inline, load8
+from streamgpu.kernels.lang import Bytes, bytes_at, inline, load8, trailing_zeros
 
 View = tuple[int, int]
 
 CONTINUATION_MASK = 0xC0
 CONTINUATION = 0x80
+_ONES = 0x0101010101010101
 
 
 @inline
@@ -45,6 +46,13 @@ def find_from(text: View, part: View, at: int) -> int:
     """Return the first byte from `at` on where `part`, which is not empty, starts, or the text's length."""
     data, wanted, last = bytes_at(text[0]), bytes_at(part[0]), part[1] - 1
     head, tail = wanted[0], wanted[last]
+    while at + last + 8 <= text[1]:
+        # The lowest mark is at the first place of 8 whose ends both match. Only marks above it can be false.
+        unlike = load8(data, at) ^ head * _ONES | load8(data, at + last) ^ tail * _ONES
+        place = trailing_zeros(unlike - _ONES & ~unlike & _ONES << 7) >> 3
+        if place < 8 and (last < 2 or same_bytes(text[0] + at + place, part[0], last)):
+            return at + place
+        at += min(place + 1, 8)
     while at + last < text[1]:
         if (data[at] == head) & (data[at + last] == tail) and same_bytes(text[0] + at, part[0], last):
             return at

@@ -92,7 +92,7 @@ def _decoded(array: pa.Array) -> pa.Array:
 
 
 def _dictionaries(rows: pa.Table) -> bool | list[str]:
-    """Return the columns that get a dictionary: all but the integers and times that seldom repeat.
+    """Return the columns that get a dictionary: all but the numbers and times that seldom repeat.
 
     Those are written plain. Deltas would be smaller, but older readers refuse them.
     """
@@ -100,7 +100,8 @@ def _dictionaries(rows: pa.Table) -> bool | list[str]:
         return True  # Encodings are set by the path of each leaf, and naming some turns dictionaries off for the rest.
 
     def seldom_repeats(column: pa.ChunkedArray) -> bool:
-        is_number = pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type)
+        is_float = column.type in (pa.float32(), pa.float64())
+        is_number = is_float or pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type)
         return bool(is_number and len(pc.unique(column)) * _REPEATS > len(column))
 
     sample = rows.slice(0, _SAMPLE_ROWS)

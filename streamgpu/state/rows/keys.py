@@ -24,8 +24,19 @@ from streamgpu.kernels.lang import (
 from streamgpu.state.hashing import GOLDEN, mix
 from streamgpu.state.records import TABLE_SEED
 from streamgpu.state.rows.store import RowStore
-from streamgpu.state.slots import CLAIMED, INDEX, TAG, Slots, first_place, next_place, probe, put_slot, tag_of
-from streamgpu.state.strings import VIEW_BYTES, hash_string, same_string
+from streamgpu.state.slots import (
+    CLAIMED,
+    INDEX,
+    TAG,
+    Slots,
+    first_place,
+    likely_index,
+    next_place,
+    probe,
+    put_slot,
+    tag_of,
+)
+from streamgpu.state.strings import fetch_string, hash_string, same_string
 from streamgpu.state.words import NO_ROW, Words, allocated, numbered, picked, where
 
 _FIND, _FIND_STATE, _ADD, _MOVE = range(4)
@@ -56,26 +67,16 @@ def _same_key(ours: Longs, theirs: Longs, first_cell: int, end: int) -> bool:
 
 
 @inline
-def _likely_id(tag: int, slots: Longs, shift: int) -> int:
-    """The id in a key's first slot, or in the next if the first has another tag. It may be `NO_ROW` or another's."""
-    at = first_place(tag, shift)
-    first, second = slots[at], slots[next_place(at, shift)]
-    slot = first if first & TAG == tag else second
-    return slot & INDEX if slot & (TAG | CLAIMED) == tag else NO_ROW
-
-
-@inline
 def _warm(row: int, tags: Longs, slots: Longs, shift: int, records: Longs, width: int, cell: int) -> None:
     """Fetch a later row's slot, a nearer one's record, and the string in a still nearer one's `cell`, unless 0."""
     prefetch(address_of(slots) + WORD_BYTES * first_place(tags[row + _SLOTS_AHEAD], shift))
-    record = address_of(_record(records, width, _likely_id(tags[row + _RECORDS_AHEAD], slots, shift)))
+    record = address_of(_record(records, width, likely_index(slots, shift, tags[row + _RECORDS_AHEAD])))
     prefetch(record)
     prefetch(record + WORD_BYTES * (width - 1))
     if cell != 0:
-        id = _likely_id(tags[row + _STRINGS_AHEAD], slots, shift)
+        id = likely_index(slots, shift, tags[row + _STRINGS_AHEAD])
         if id != NO_ROW:
-            prefetch(_record(records, width, id)[cell])
-            prefetch(_record(records, width, id)[cell] + 2 * VIEW_BYTES - 1)
+            fetch_string(_record(records, width, id)[cell])
 
 
 @inline

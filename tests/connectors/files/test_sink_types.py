@@ -87,10 +87,10 @@ def test_a_partitions_folder_spells_its_value(tmp_path, column, folder):
 def test_parquet_has_only_the_encodings_that_every_reader_knows(tmp_path):
     numbers = np.arange(5000)
     table = pa.table({"id": numbers, "at": numbers.astype("M8[ms]"), "few": numbers % 7, "text": numbers.astype(str)})
-    write(FileSink(tmp_path), table)
+    write(FileSink(tmp_path), table := table.append_column("ratio", [numbers / 3]))
     file = pq.ParquetFile(*tmp_path.iterdir())
-    found = [set(file.metadata.row_group(0).column(at).encodings) - {"RLE", "PLAIN"} for at in range(4)]
-    assert found == [set(), set(), {"RLE_DICTIONARY"}, {"RLE_DICTIONARY"}]
+    found = [set(file.metadata.row_group(0).column(at).encodings) - {"RLE", "PLAIN"} for at in range(5)]
+    assert found == [set(), set(), {"RLE_DICTIONARY"}, {"RLE_DICTIONARY"}, set()]
     assert file.read() == table
 
 
