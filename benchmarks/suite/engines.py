@@ -54,6 +54,7 @@ def _flink(heap: str) -> Engine:
 OURS = Engine("streamgpu", "streamgpu", lambda: [sys.executable, "-m", "benchmarks.jobs.ours"])
 DUCKDB = _installed("duckdb", "DuckDB")
 FAISS = _installed("faiss", "FAISS")
+CHDB = _installed("chdb", "chdb")
 BYTEWAX = _installed("bytewax", "Bytewax")
 PATHWAY = _installed("pathway", "Pathway")
 SPARK = _installed("spark", "Spark Structured Streaming", leaves_windows_open=True, resident=True)
@@ -67,6 +68,6 @@ STORM = Engine(
     "storm", f"Storm {version('storm')}", _java("storm", "1g", "HotAuctions"), lambda task: [task.source, task.out]
 )
 BY_HAND = _local("pyarrow", "confluent-kafka with pyarrow")
-PEERS = [DUCKDB, FLINK, SPARK, STORM, BYTEWAX, PATHWAY, QUIX, BY_HAND, FAISS]
+PEERS = [DUCKDB, CHDB, FLINK, SPARK, STORM, BYTEWAX, PATHWAY, QUIX, BY_HAND, FAISS]
 ORACLE = _local("duckdb", "DuckDB") if importlib.util.find_spec("duckdb") else _local("pyarrow", "pyarrow")
 """It runs in this environment, so that ours can be measured with nothing installed. A GPU host need not have DuckDB."""

@@ -16,6 +16,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stre
 PACKAGES = {
     "duckdb": ["duckdb==2.0.1"],
     "faiss": ["faiss-cpu==1.16.1"],
+    "chdb": ["chdb==4.6.0"],
     "spark": ["pyspark==4.3.0"],
     "bytewax": ["bytewax==0.21.1", "orjson"],
     "quix": ["quixstreams==3.28.1"],

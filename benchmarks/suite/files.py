@@ -8,7 +8,7 @@ from benchmarks.suite import processes
 from benchmarks.suite.answers import read_answer, result_files
 from benchmarks.suite.bench import RATE, Bench, Case, Rates, against, note, warm
 from benchmarks.suite.bids import Bids
-from benchmarks.suite.engines import BYTEWAX, DUCKDB, FLINK, OURS, PATHWAY, SPARK, STORM, Engine
+from benchmarks.suite.engines import BYTEWAX, CHDB, DUCKDB, FLINK, OURS, PATHWAY, SPARK, STORM, Engine
 from benchmarks.suite.figures import Figure
 
 REFERENCE = "Reference job, from a file"
@@ -23,8 +23,8 @@ _START_EVENTS = 150_000  # The first full window closes at about this event.
 
 
 def file(bench: Bench) -> Iterator[Figure]:
-    results = _reference(bench, DUCKDB, FLINK, BYTEWAX)
-    yield from against(REFERENCE, results, {"duckdb": 3, "flink": 15, "bytewax": 50})
+    results = _reference(bench, DUCKDB, CHDB, FLINK, BYTEWAX)
+    yield from against(REFERENCE, results, {"duckdb": 4, "chdb": 4, "flink": 15, "bytewax": 50})
 
 
 def memory(bench: Bench) -> Iterator[Figure]:
@@ -42,16 +42,16 @@ def others(bench: Bench) -> Iterator[Figure]:
 
 
 def shuffled(bench: Bench) -> Iterator[Figure]:
-    yield from _variation(bench, "With shuffled key order and spaces", Bids(LARGE // 2, shuffled=True))
+    yield from _variation(bench, "With shuffled key order and spaces", Bids(LARGE // 2, shuffled=True), 3)
 
 
 def strings(bench: Bench) -> Iterator[Figure]:
-    yield from _variation(bench, "With string keys and float values", Bids(LARGE // 2, textual=True))
+    yield from _variation(bench, "With string keys and float values", Bids(LARGE // 2, textual=True), 3)
 
 
 def keys(bench: Bench) -> Iterator[Figure]:
     """All its bids fall in one window, and those that are kept have 5 million of the 5.25 million keys."""
-    yield from _variation(bench, "With 5 M live keys", Bids(LARGE, keys=5_250_000, per_ms=2500))
+    yield from _variation(bench, "With 5 M live keys", Bids(LARGE, keys=5_250_000, per_ms=2500), 1.5)
 
 
 def threads(bench: Bench) -> Iterator[Figure]:
@@ -115,6 +115,6 @@ def _reference(bench: Bench, *peers: Engine) -> list[Rates]:
     return bench.race([bench.pair(engine, Bids(large), small) for engine, (small, large) in sizes.items()], 3)
 
 
-def _variation(bench: Bench, work: str, bids: Bids) -> Iterator[Figure]:
-    pairs = [bench.pair(engine, bids, bids.events // 10) for engine in bench.wanted(DUCKDB)]
-    yield from against(work, bench.race(pairs, 3), {"duckdb": 1.5})
+def _variation(bench: Bench, work: str, bids: Bids, target: float) -> Iterator[Figure]:
+    pairs = [bench.pair(engine, bids, bids.events // 10) for engine in bench.wanted(DUCKDB, CHDB)]
+    yield from against(work, bench.race(pairs, 3), {"duckdb": target, "chdb": target})

@@ -55,7 +55,7 @@ def nexmark(bench: Bench) -> Iterator[Figure]:
                     for engine, spent in costs.items():
                         spent[size - 1].append(run(engine, size, query))
             results = [rates(engine, tasks[2].events - tasks[1].events, *spent) for engine, spent in costs.items()]
-            yield from against(f"q{query}", results, {"flink": 1})
+            yield from against(f"q{query}", results, {"flink": 5})
 
 
 def distinct(bench: Bench) -> Iterator[Figure]:

@@ -12,7 +12,7 @@ from benchmarks.suite.figures import Figure, median
 
 _BEGIN, _END = "<!-- Written by python -m benchmarks -->\n", "<!-- End of what it writes -->\n"
 _TIMES = "\N{MULTIPLICATION SIGN}"
-_NEXMARK_TARGET = 5
+_NEXMARK_TARGET = 12
 
 
 def write(page: Path, figures: Sequence[Figure]) -> None:

@@ -125,6 +125,6 @@ def test_the_page_is_written_from_the_latest_saved_figures(tmp_path):
     assert "DuckDB 1.0" not in text and text.endswith("The end.\n")
     assert "| 6.00 | DuckDB 2.0 | 3.00 | 2.00x | at least 3x | **missed** |" in text
     assert "| 0.200x | at most 0.25x | met |" in text
-    assert f"only 2 of 22 queries | {RATE} | 8.00 | Flink 2 | 1.00 | 8.00x | at least 5x | met |" in text
+    assert f"only 2 of 22 queries | {RATE} | 8.00 | Flink 2 | 1.00 | 8.00x | at least 12x | **missed** |" in text
     assert "worst query (q0)" in text and "[Joins](joins.md#figures)" in text
     assert "Files: DuckDB 2.0" in page.with_suffix(".svg").read_text()
