@@ -136,7 +136,10 @@ def build(
 
 
 def reference_set(path: str | None, embedder: Embedder) -> pa.Table:
-    lines = MADE_UP_TOPICS if path is None else Path(path).read_text(encoding="utf-8").split("\n")
+    try:
+        lines = MADE_UP_TOPICS if path is None else Path(path).read_text(encoding="utf-8").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise sg.TopologyError(f"the reference texts cannot be read: {error}") from None
     if not (texts := pa.array([line for line in lines if line.strip()], pa.string())):
         raise sg.TopologyError(f'"{path}" has no text. Give it one on each line.')
     return pa.table({"text": texts, "embedding": embedder(texts)})
@@ -144,8 +147,13 @@ def reference_set(path: str | None, embedder: Embedder) -> pa.Table:
 
 def _file(model: str, name: str) -> str:
     if os.path.isdir(model):
-        return os.path.join(model, name)
-    return str(_library("huggingface_hub", "text").hf_hub_download(model, name))
+        if not os.path.isfile(path := os.path.join(model, name)):
+            raise sg.TopologyError(f'the folder of model "{model}" has no {name}.')
+        return path
+    try:
+        return str(_library("huggingface_hub", "text").hf_hub_download(model, name))
+    except (OSError, ValueError) as error:
+        raise sg.TopologyError(f'model "{model}" is no folder, and the hub did not give its {name}: {error}') from None
 
 
 def _library(name: str, extra: str) -> Any:

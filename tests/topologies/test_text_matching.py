@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import streamgpu as sg
 from streamgpu.topologies import text_matching
 
 pytestmark = pytest.mark.slow
@@ -128,3 +129,12 @@ def test_a_null_text_has_a_null_embedding_and_no_text_changes_its_neighbours(fol
     found = embed(pa.array(["a", None, "", "[CLS]", "b"])[1:])
     assert found.is_null().to_pylist() == [True, False, False, False]
     np.testing.assert_allclose(found[3].as_py(), embed(pa.array(["b"]))[0].as_py(), atol=1e-5)
+
+
+def test_a_missing_model_or_reference_is_named(folder, tmp_path):
+    with pytest.raises(sg.TopologyError, match="has no onnx/model"):
+        text_matching.build(model=str(tmp_path))
+    with pytest.raises(sg.TopologyError, match="is no folder, and the hub"):
+        text_matching.build(model=str(tmp_path / "missing"))
+    with pytest.raises(sg.TopologyError, match="the reference texts cannot be read"):
+        text_matching.build(reference=str(tmp_path / "missing"), model=folder)
