@@ -26,7 +26,24 @@ from streamgpu.expr.program import Program, Project
 from streamgpu.expr.resolve import Typed
 from streamgpu.expr.types import NUMBERS, family_of
 from streamgpu.kernels.kernel import Kernel, kernel
-from streamgpu.kernels.lang import INT_MIN, Bytes, Longs, address_of, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    BLOCK_THREADS,
+    INT_MIN,
+    ON_GPU,
+    Bytes,
+    Longs,
+    address_after,
+    address_of,
+    barrier,
+    block_count,
+    block_index,
+    block_thread,
+    inline,
+    longs_at,
+    shared,
+    thread_count,
+    thread_index,
+)
 
 UNITS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 ROWS_TO_BELIEVE = 100
@@ -41,14 +58,47 @@ _TIME, _RUN_ROWS, _RUN_LARGEST, _FIRST_LEAP, _DISORDER = range(5)
 _SPREAD_BYTES = SPREAD_WORDS * WORD_BYTES
 _COMPUTED = "event time"
 _GPU_TILE = 32
+_GPU_BLOCK_ROWS = _GPU_TILE * BLOCK_THREADS
+_STAGE_BYTES = (_GPU_TILE + 1) * BLOCK_THREADS * WORD_BYTES
+"""A spare word follows each tile, so that the lanes of a warp use different banks."""
 _GPU_RUN = 64
 """A GPU's thread waits for each load in turn, so none is given more tiles than this to join."""
+
+
+@inline
+def _stamp_tile(
+    first: int,
+    stop: int,
+    values: Longs,
+    valid: Bytes,
+    keep: Bytes,
+    rules: tuple[int, int, int, int],
+    times: Longs,
+    spread: Longs,
+) -> None:
+    low, high, factor, latest = rules
+    largest, smallest, disorder, untimed = BEFORE_ALL_US, AFTER_ALL_US, 0, 0
+    for row in range(first, stop):
+        if not is_set(keep, row):
+            times[row] = DROPPED
+        elif is_set(valid, row) and low <= values[row] <= high:
+            time = values[row] * factor if factor != 0 else values[row] // 1000
+            if time > latest:
+                times[row] = AHEAD
+                untimed += 1
+                continue
+            times[row] = time
+            largest, smallest = max(largest, time), min(smallest, time)
+            disorder = max(disorder, largest - time)
+        else:
+            times[row] = OUT_OF_RANGE if is_set(valid, row) else MISSING
+            untimed += 1
+    spread[LARGEST], spread[SMALLEST], spread[DISORDER], spread[UNTIMED] = largest, smallest, disorder, untimed
 
 
 @kernel
 def stamp(
     rows: int,
-    tile: int,
     values: Longs,
     valid: Bytes,
     keep: Bytes,
@@ -60,28 +110,24 @@ def stamp(
     spreads: Longs,
 ) -> None:
     """Values from `low` to `high` become microseconds: times `factor`, or nanoseconds if that is 0."""
-    for first in range(thread_index() * tile, rows, thread_count() * tile):
-        largest, smallest, disorder, untimed = BEFORE_ALL_US, AFTER_ALL_US, 0, 0
-        for row in range(first, min(first + tile, rows)):
-            if not is_set(keep, row):
-                times[row] = DROPPED
-            elif is_set(valid, row) and low <= values[row] <= high:
-                time = values[row] * factor if factor != 0 else values[row] // 1000
-                if time > latest:
-                    times[row] = AHEAD
-                    untimed += 1
-                    continue
-                times[row] = time
-                largest, smallest = max(largest, time), min(smallest, time)
-                disorder = max(disorder, largest - time)
-            else:
-                times[row] = OUT_OF_RANGE if is_set(valid, row) else MISSING
-                untimed += 1
-        at = first // tile * SPREAD_WORDS
-        spreads[at + LARGEST] = largest
-        spreads[at + SMALLEST] = smallest
-        spreads[at + DISORDER] = disorder
-        spreads[at + UNTIMED] = untimed
+    rules = low, high, factor, latest
+    if not ON_GPU:
+        _stamp_tile(0, rows, values, valid, keep, rules, times, spreads)
+        return
+    # A thread's tile passes through shared memory, so that neighbouring threads read and write neighbouring words.
+    staged = longs_at(shared(_STAGE_BYTES))
+    for first in range(block_index() * _GPU_BLOCK_ROWS, rows, block_count() * _GPU_BLOCK_ROWS):
+        count, own = min(_GPU_BLOCK_ROWS, rows - first), first + _GPU_TILE * block_thread()
+        for at in range(block_thread(), count, BLOCK_THREADS):
+            staged[at + at // _GPU_TILE] = values[first + at]
+        barrier()
+        if own < rows:
+            tile = longs_at(address_after(staged, WORD_BYTES * (block_thread() - first)))
+            spread = longs_at(address_after(spreads, own // _GPU_TILE * _SPREAD_BYTES))
+            _stamp_tile(own, min(own + _GPU_TILE, rows), tile, valid, keep, rules, tile, spread)
+        barrier()
+        for at in range(block_thread(), count, BLOCK_THREADS):
+            times[first + at] = staged[at + at // _GPU_TILE]
 
 
 @kernel
@@ -226,9 +272,7 @@ class EventTime:
         tile = _tile(rows, stream)
         tiles = -(-rows // tile)
         times, spreads = stream.allocate(rows * WORD_BYTES), stream.allocate(tiles * _SPREAD_BYTES)
-        stream.launch(
-            stamp, tiles, rows, tile, column.values, column.valid, keep, low, high, factor, latest, times, spreads
-        )
+        stream.launch(stamp, tiles, rows, column.values, column.valid, keep, low, high, factor, latest, times, spreads)
         whole = spreads
         while whole.size > _SPREAD_BYTES:
             _, whole = _join(whole, None, stream)

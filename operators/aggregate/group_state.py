@@ -47,18 +47,15 @@ class GroupState:
         panes: Panes,
         stream: DeviceStream,
         *,
-        replicate: bool = False,
         rows: str | None = None,
     ) -> None:
-        """With `replicate`, a group that has no members may have several records.
+        """`rows` is the measure that counts a group's rows, if the state has all of them and not just some changes.
 
-        `rows` is the measure that counts a group's rows, if the state has all the rows of its groups and not just some
-        changes to them. Then a group or member whose count is 0 is as good as absent, and is freed by `sweep`.
+        Then a group or member whose count is 0 is as good as absent, and is freed by `sweep`.
         """
         self._rows, self._emptied = rows if layout.weighted else None, 0
         self._layout, self.panes, self._stream = layout, panes, stream
-        replicate = replicate and not layout.member_tables
-        self.groups = AccumulatorTable(layout.layouts[GROUPS], panes, stream, replicate=replicate)
+        self.groups = AccumulatorTable(layout.layouts[GROUPS], panes, stream)
         self._unknown = AccumulatorTable(layout.layouts[UNKNOWN], panes, stream)
         self._members = {name: MemberStore(layout.layouts[name], stream) for name in layout.member_tables}
         self._tables = {GROUPS: self.groups, UNKNOWN: self._unknown} | {n: s.table for n, s in self._members.items()}

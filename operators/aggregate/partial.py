@@ -38,7 +38,7 @@ class PartialAggregator(Operator, RecordableStep):
         """If `eager`, it flushes after each batch, for an aggregator that acts on a pane before that closes."""
         stream, self._shuffle_is_cheap = context.stream, context.shuffle_is_cheap
         self._assigner, self._eager, self._stream = PaneAssigner(window, stream), eager, stream
-        self._state = GroupState(layout, self._assigner.panes, stream, replicate=True)
+        self._state = GroupState(layout, self._assigner.panes, stream)
         self._first_open = INT_MIN
         self._rows_in = self._rows_out = self._rows_to_pass = 0
         self._passes_while_cheap = False

@@ -59,7 +59,7 @@ class AggregateFormula:
 COUNT = Accumulator(
     (0,),
     "atomic_add(record, {at}, 1)",
-    (AccumulatorWord("count", pa.int64()),),
+    (AccumulatorWord("count", pa.int64(), "{count}"),),
     "atomic_add(record, {at}, {0}[row])",
     "atomic_add(record, {at}, weight)",
 )

@@ -11,11 +11,13 @@ from streamgpu.columns.column import WORD_BYTES, Kind, flag_at, is_set
 from streamgpu.core.time import MILLISECOND_US
 from streamgpu.kernels.kernel import Kernel, generate
 from streamgpu.kernels.lang import INT_MIN
-from streamgpu.state import arithmetic, hashing, panes, records, slots, strings
+from streamgpu.primitives import block
+from streamgpu.state import arithmetic, gpu_insert, hashing, panes, records, slots, strings
+from streamgpu.state.accumulators import COUNT
 from streamgpu.state.layout import NULL_BITS, OutputColumn, RecordLayout
 from streamgpu.state.records import HEADER, KEYS
 
-_MODULES = arithmetic, hashing, panes, records, slots, strings
+_MODULES = arithmetic, block, hashing, panes, records, slots, strings
 _NAMES = {name: value for module in _MODULES for name, value in vars(module).items()}
 _NAMES |= {"flag_at": flag_at, "is_set": is_set, "MILLISECOND_US": MILLISECOND_US}
 
@@ -83,49 +85,6 @@ def insert_rows(
     control[COUNT], control[NEXT_ROW], control[ROWS_BEHIND] = count, first, behind
 """
 
-# A place is -1 for a dropped row, CLAIMED and the row to follow, or a record: under its slot + 1 if it is new.
-_CLAIM = """
-def claim_slots(rows: int, replicas: int, places: Longs, {table}, {rows}{key_parameters}) -> None:
-    for row in range(thread_index(), rows, thread_count()):
-        place = -1
-        pane = pane_of(times[row], every, inverse, cut) if is_set(keep, row) else 0
-        if is_set(keep, row) and pane & gaps == 0:
-            if pane < sealed:
-                atomic_add(control, ROWS_BEHIND, 1)
-            key = read_key(row, True, pane{keys})
-            tag = key_tag(key, seed + (row & replicas - 1) * GOLDEN)
-            at = first_place(tag, shift)
-            while place < 0:
-                at, slot = probe(slots, shift, tag, at, tag | CLAIMED | row)
-                index = slot & INDEX
-                if slot == 0:
-                    index = atomic_add(control, COUNT, 1)
-                    start_record(record_at(records, index, {width}), key, tag, loans)
-                    place = at + 1 << 32 | index
-                else:
-                    if slot & CLAIMED:
-                        other = read_key(index, True, pane_of(times[index], every, inverse, cut){keys})
-                    else:
-                        other = stored_key(record_at(records, index, {width}))
-                    if same_key(key, other):
-                        place = slot & (CLAIMED | INDEX)
-                at = next_place(at, shift)
-        places[row] = place
-"""
-
-_ADD = """
-def add_rows(rows: int, places: Longs, slots: Longs, records: Longs, loans: Longs{value_parameters}) -> None:
-    for row in range(thread_index(), rows, thread_count()):
-        place = places[row]
-        if place >= 0:
-            if place & TAG:
-                at = (place >> 32) - 1
-                slots[at] = slots[at] & TAG | place & INDEX
-            elif place & CLAIMED:
-                place = places[place & INDEX]
-            accumulate(record_at(records, place & INDEX, {width}), row, rows, loans{values})
-"""
-
 _FIND = """
 def find_rows(
     rows: int, found: Longs, slots: Longs, shift: int, records: Longs, width: int, ahead: int, {rows}{key_parameters}
@@ -141,6 +100,8 @@ def find_rows(
             index = slot & INDEX if slot != 0 else -1
         found[row] = index
 """
+
+_READS_AHEAD = 12
 
 _by_layout = functools.lru_cache(maxsize=256)
 """A lookup makes new tables of one layout, and to write their kernels' source would be much of its time."""
@@ -163,7 +124,9 @@ def insert_kernels(layout: RecordLayout, merging: bool, on_gpu: bool) -> list[Ke
     on_keys = _key_functions(layout, keys)
     accumulate = _function("accumulate", ["record", "row", "rows", "loans", *values], body or ["pass"])
     if on_gpu:
-        claim, add = on_keys + _CLAIM.format(**blanks), accumulate + _ADD.format(**blanks)
+        claim = on_keys + _loaded_key(layout) + accumulate
+        claim += gpu_insert.CLAIM.format(**blanks, **gpu_insert.claim_blanks(layout))
+        add = accumulate + gpu_insert.ADD.format(**blanks)
         return [_kernel("claim_slots", claim), _kernel("add_rows", add)]
     columns = [name for name in (*keys, *values) if not name.endswith("_valid")]
     blanks["columns"] = _more(columns)
@@ -179,6 +142,19 @@ def find_kernel(layout: RecordLayout) -> Kernel:
 
 
 @_by_layout
+def combine_kernel(layout: RecordLayout, merging: bool) -> Kernel:
+    """Return what a GPU launches in place of `add_rows` where groups are few."""
+    (parts, merge), (values, body) = _merge_body(layout), _merge_body(layout) if merging else _update_body(layout)
+    functions = gpu_insert.copy_functions(layout) | {
+        "accumulate": (["record", "row", "rows", "loans", *values], body),
+        "merge_parts": (["record", "row", "rows", "loans", *parts], merge),
+    }
+    blanks = {"width": layout.width, "values": _more(values), "value_parameters": _more(map(_parameter, values))}
+    source = gpu_insert.COMBINE.format(**blanks, **gpu_insert.combine_blanks(layout))
+    return _kernel("combine_rows", "".join(_function(name, *each) for name, each in functions.items()) + source)
+
+
+@_by_layout
 def partial_kernel(layout: RecordLayout) -> Kernel:
     return _reader("read_partials", "every: int, cut: int", layout.partial, layout.width)
 
@@ -187,6 +163,15 @@ def partial_kernel(layout: RecordLayout) -> Kernel:
 def result_kernel(layout: RecordLayout) -> Kernel:
     """`overflow` gets the least of `row * outputs + output` among the values that do not fit."""
     return _reader("read_results", "every_ms: int, size_ms: int, overflow: Longs", layout.results, layout.width)
+
+
+def _loaded_key(layout: RecordLayout) -> str:
+    """Write `stored_key` for a GPU, with half the loads if records are aligned to 16."""
+    paired = layout.key_end & -2 if layout.width % 2 == 0 else 0
+    loads = [f"word{word}, word{word + 1} = load16(record, {8 * word})" for word in range(0, paired, 2)]
+    loads += [f"word{word} = record[{word}]" for word in range(paired, layout.key_end)]
+    words = ", ".join(f"word{word}{' & NULLS' * (word == HEADER)}" for word in range(layout.key_end))
+    return _function("loaded_key", ["record"], [*loads, f"return {words}"])
 
 
 def _key_columns(layout: RecordLayout) -> list[str]:
@@ -271,6 +256,9 @@ def _update_body(layout: RecordLayout) -> tuple[list[str], list[str]]:
         lines = [update.format(at=at, values=values) for at, update in updates.items()]
         if column is None:
             body += lines
+        elif column in layout.counts_nulls:
+            columns += [values, f"{values}_valid"]
+            body += [f"if is_set({values}_valid, row):", *_indented(lines[1:]), "else:", *_indented(lines[:1])]
         else:
             columns += [values, f"{values}_valid"]
             body += [f"if is_set({values}_valid, row):", *_indented(lines)]
@@ -281,28 +269,39 @@ def _merge_body(layout: RecordLayout) -> tuple[list[str], list[str]]:
     """Weighted rows may change a sum and leave its count as it was, so there a count of 0 is no reason to skip."""
     columns: list[str] = []
     body = []
-    for placed in layout.inputs.values():
+    for column, placed in layout.inputs.items():
         count = f"part{len(columns)}[row]"
+        if column in layout.counts_nulls:
+            nulls = f"part{layout.rows_part}[row] - {count}"
+            body += [f"if {nulls} != 0:", f"    atomic_add(record, {placed[COUNT]}, {nulls})"]
         body += [] if layout.weighted else [f"if {count} != 0:"]
         for accumulator, at in placed.items():
             parts = [f"part{len(columns) + index}" for index in range(len(accumulator.parts))]
             columns += parts
+            if column in layout.counts_nulls and accumulator is COUNT:
+                continue
             line = accumulator.merge.format(*parts, at=at, count=count)
             body += [line] if layout.weighted else _indented([line])
     return columns, body
 
 
 def _reader(name: str, parameters: str, outputs: Sequence[OutputColumn], width: int) -> Kernel:
-    columns, body = [], [f"record = record_at(records, indices[row], {width})"]
+    columns, body, writes = [], [f"record = record_at(records, indices[row], {width})"], []
     for index, output in enumerate(outputs):
         out = f"out{index}"
         columns.append(out)
-        body.append(f"put_string({out}, row, {output.read})" if output.is_string else f"{out}[row] = {output.read}")
+        body.append(f"value{index} = {output.read}")
+        writes.append(f"put_string({out}, row, value{index})" if output.is_string else f"{out}[row] = value{index}")
         if output.valid:
             columns.append(f"{out}_valid")
-            body.append(f"{out}_valid[row] = {output.valid}")
+            body.append(f"has{index} = {output.valid}")
+            writes.append(f"{out}_valid[row] = has{index}")
         if output.overflow:
-            body += [f"if {output.overflow}:", f"    atomic_min(overflow, 0, row * {len(outputs)} + {index})"]
+            body.append(f"overflows{index} = {output.overflow}")
+            writes += [f"if overflows{index}:", f"    atomic_min(overflow, 0, row * {len(outputs)} + {index})"]
+        # After a write, the compiler must load the record's words again. Too many reads ahead would fill the registers.
+        if (index + 1) % _READS_AHEAD == 0 or index + 1 == len(outputs):
+            body, writes = body + writes, []
     head = (
         f"def {name}(rows: int, indices: Longs, records: Longs, {parameters}{_more(map(_parameter, columns))}) -> None:"
     )

@@ -74,6 +74,9 @@ class RecordLayout:
         self.spare = range(self.width - spare, self.width)
         self.words = {name: self.inputs[column][aggregate.accumulator] for name, column, aggregate in measures}
         """The first word of each measure's accumulator."""
+        counted = {column for _, column, aggregate in measures if aggregate.accumulator is COUNT}
+        self.counts_nulls = set(self.inputs) - counted - set(flags) if None in counted and not weighted else set()
+        """Where rows are counted, these inputs' first word counts their nulls, which saves most rows an addition."""
         self.string_cells = [KEYS + index for index, kind in enumerate(self.key_kinds) if kind is Kind.STRING]
         self.string_cells += [at for placed in self.inputs.values() for it, at in placed.items() if it.holds_string]
 
@@ -83,6 +86,8 @@ class RecordLayout:
             for accumulator in placed
             for part in accumulator.parts
         ]
+        self.rows_part = next((at for at, it in enumerate(self.parts) if it.name == _part_name("count", None)), None)
+        """Which of `parts` is the count of rows."""
         self.parts_of = {
             name: [_part_name(part.name, column) for part in (*aggregate.accumulator.parts, *COUNT.parts)]
             for name, column, aggregate in measures
@@ -123,7 +128,10 @@ class RecordLayout:
 
     def _fill(self, fragment: str, column: str | None, accumulator: Accumulator) -> str:
         placed = self.inputs[column]
-        return fragment.format(at=placed[accumulator], count=f"record[{next(iter(placed.values()))}]")
+        count = f"record[{next(iter(placed.values()))}]"
+        if column in self.counts_nulls:
+            count = f"(record[{self.inputs[None][COUNT]}] - {count})"
+        return fragment.format(at=placed[accumulator], count=count)
 
 
 def _part_name(part: str, column: str | None) -> str:

@@ -16,11 +16,12 @@ from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.core.errors import EngineError
 from streamgpu.devices.base import Argument, Buffer, DeviceStream, LaterRead
 from streamgpu.kernels.kernel import Kernel
-from streamgpu.kernels.lang import INT_MAX, INT_MIN
+from streamgpu.kernels.lang import BLOCK_THREADS, INT_MAX, INT_MIN
 from streamgpu.primitives.scan import scan_words
 from streamgpu.primitives.sort import sort_items
 from streamgpu.state import records, strings
-from streamgpu.state.codegen import find_kernel, insert_kernels
+from streamgpu.state.codegen import combine_kernel, find_kernel, insert_kernels
+from streamgpu.state.gpu_insert import combining_span, copies
 from streamgpu.state.layout import OutputColumn, RecordLayout
 from streamgpu.state.panes import Panes
 from streamgpu.state.records import BLOCK_ROWS, REMOVED, TABLE_SEED, ZONE_RECORDS, ZONE_WORDS
@@ -40,9 +41,7 @@ _FEW_PANES = 4
 _RECORDS_PER_LAUNCH = 256
 """How many records can be read in the time that it takes to launch a kernel."""
 
-_REPLICAS = 32
-_FEW_GROUPS = 1 << 10
-_REPLICATED_BATCH_ROWS = 1 << 12
+_COMBINED_BATCH_ROWS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,8 @@ class TableRoom:
     records: Buffer
     capacity: int
     sealed: int
-    replicas: int
+    span: int
+    """How many rows each block of a GPU combines before it adds them to the table, or 0."""
 
 
 @dataclass(slots=True)
@@ -93,20 +93,16 @@ class Insertion:
 class AccumulatorTable:
     """A hash table on a device, with a record of accumulators for each pane and key."""
 
-    def __init__(
-        self, layout: RecordLayout, panes: Panes, stream: DeviceStream, *, replicate: bool = False, dense: bool = False
-    ) -> None:
-        """With `replicate`, a group may have several records. On a GPU, that spreads the atomics of few groups.
-
-        A `dense` table has fewer slots, for records that are so narrow that slots would be much of its memory.
-        """
+    def __init__(self, layout: RecordLayout, panes: Panes, stream: DeviceStream, *, dense: bool = False) -> None:
+        """A `dense` table has fewer slots, for records that are so narrow that slots would be much of its memory."""
         self.layout = layout
-        self._replicate, self._dense = replicate, dense
+        self._dense = dense
         self.panes = panes
         self._inserts: dict[bool, list[Kernel]] = {}
         self._finder: Kernel | None = None
         self._stream = stream
-        self._replicas = 1
+        self._span = combining_span(layout, copies(layout)) if stream.device.is_gpu else 0
+        """Until it has seen a batch, it takes its groups to be few: that costs little if they are not."""
         self.sealed = REMOVED
         """No row may be added to a pane below this."""
         self.moves = 0
@@ -197,8 +193,8 @@ class AccumulatorTable:
             self._settle()
             if self._count + rows * (1 + is_tight) > self._capacity:
                 self._rebuild(self._count + 2 * rows)
-        slots, replicas = self._slots, self._replicas if rows >= _REPLICATED_BATCH_ROWS else 1
-        return TableRoom(self._control, slots.buffer, slots.shift, self.records, self._capacity, self.sealed, replicas)
+        slots, span = self._slots, self._span if rows >= _COMBINED_BATCH_ROWS else 0
+        return TableRoom(self._control, slots.buffer, slots.shift, self.records, self._capacity, self.sealed, span)
 
     def insert(
         self,
@@ -219,8 +215,13 @@ class AccumulatorTable:
         table = room.control, room.slots, room.shift, room.records, loans
         if on_gpu:
             places, control = stream.allocate(rows * WORD_BYTES), None
-            stream.launch(kernels[0], rows, rows, room.replicas, places, *table, *keys)
-            stream.launch(kernels[1], rows, rows, places, room.slots, room.records, loans, *values)
+            stream.launch(kernels[0], rows, rows, places, *table, *keys, *values)
+            adding = rows, places, room.slots, room.records, loans, *values
+            if room.span:
+                threads = -(-rows // room.span) * BLOCK_THREADS
+                stream.launch(combine_kernel(layout, merging), threads, room.span, *adding)
+            else:
+                stream.launch(kernels[1], rows, *adding)
         else:
             stream.launch(kernels[0], 1, first, rows, room.capacity, found, *table, *keys, *values)
             control = stream.read(room.control)
@@ -395,8 +396,7 @@ class AccumulatorTable:
         if self._unread_rows:
             self._take_control(self._later_control.words or self._stream.read(self._control))
             self._unread_rows, self._later_control = 0, LaterRead()
-            if self._replicate:
-                self._replicas = _REPLICAS if self._count - self._removed <= _FEW_GROUPS * self._replicas else 1
+            self._span = combining_span(self.layout, max(self._count - self._removed, 1))
 
     def _take_control(self, words: list[int]) -> int:
         self._count, next_row, behind = words

@@ -172,20 +172,6 @@ def test_a_partial_that_merges_nothing_lets_rows_pass(stream, small_batches):
     assert sum(it.rows for it in sent if "n" in it.columns) > 10_000  # A GPU learns later that it is full.
 
 
-def test_few_groups_are_replicated_on_a_gpu_and_merge_to_one(stream):
-    plan = job(10).plan
-    partial, final = plan.operator("partial", stream), plan.operator("final", stream)
-    values = np.arange(4096)
-    for _ in range(4):
-        assert not list(partial.process(batch(values * 0, None, values)))
-    (replicas,) = partial.flush()
-    final.process(replicas)
-
-    assert (replicas.rows > 1) == stream.device.is_gpu
-    found = collect(final.advance(AFTER_ALL_US), stream)
-    assert [column.to_pylist() for column in found.columns[3:6]] == [[4 * 4096], [4 * sum(range(4096))], [4095]]
-
-
 @pytest.mark.parametrize("phase", ["whole", "partial"])
 def test_a_watermark_that_closes_nothing_launches_nothing(stream, monkeypatch, phase):
     operator = job(10).plan.operator(phase, stream)

@@ -62,6 +62,7 @@ _USUAL_PASSES = {
     READ_EXACT: passes.read_json_exact,
 }
 _MOST_PROBES = 32
+_SAMPLE_BYTES, _SAMPLED_CHUNK_BYTES = 4 << 10, 256 << 10
 _SEVERAL_RECORDS = re.compile(rb"\0|\}\s*\{")
 
 
@@ -147,7 +148,7 @@ class JsonDecoder:
         if not 0 < max_record_bytes <= MAX_LENGTH:
             raise mistake(f"max_record_bytes={max_record_bytes} must be more than 0 and less than 512 MiB.")
         self._probed: dict[str, list[str]] = {}
-        self._watches = known is not None
+        self._watches = self._must_sample = known is not None
         self._make_table = functools.partial(
             JsonTable,
             pa.struct(schema),
@@ -174,6 +175,11 @@ class JsonDecoder:
         if host[size - 1] != NEWLINE:
             ctypes.memset(host.address + size, NEWLINE, 1)  # Arrow marks a slice read-only.
             size += 1
+        if self._must_sample and size > _SAMPLED_CHUNK_BYTES:
+            # Each new key costs a decoding, so the usual ones are found in the first few lines.
+            self._must_sample, head = False, host.slice(0, _SAMPLE_BYTES + PADDING)
+            starts, rows = line_starts(uploaded := stream.upload(head), _SAMPLE_BYTES, stream)
+            self._decode(head, uploaded, rows, starts, None, stream, None, {})
         runner = runner_for(stream)
         given = _LinePayloads(host, size), runner.upload(host), room, self._table, self._element_bytes
         return runner.run(self._decode_lines, size, *given)

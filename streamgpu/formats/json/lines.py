@@ -38,7 +38,7 @@ def find_lines(data: Bytes, size: int, count: Longs, starts: Longs, room: int) -
 
 
 def line_starts(data: Buffer, size: int, stream: DeviceStream) -> tuple[Buffer, int]:
-    """Return where each line starts, then `size`; and the count of lines. `data[:size]` must end with a newline."""
+    """Return where each line starts, then where the last ends; and the count of lines. A line ends with a newline."""
     count, room = stream.allocate(WORD_BYTES), size // _SHORT_LINE + 2
     starts = _find(data, size, count, room, stream)
     (lines,) = stream.read(count)

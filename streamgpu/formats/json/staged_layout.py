@@ -22,6 +22,7 @@ from streamgpu.formats.json.table import (
     HEADER_WORDS,
     IS_MAP,
     IS_WIDE,
+    NAME_AT,
     NO_NODE,
     NODE_COUNT,
     NODE_WORDS,
@@ -33,6 +34,7 @@ from streamgpu.formats.json.table import (
     SET_VIEW,
 )
 from streamgpu.formats.json.tokens import (
+    ARRAY,
     COLON,
     INTEGER,
     OBJECT,
@@ -76,7 +78,9 @@ One with that tag gets `_ACTION`, in the column at the addresses `_WORDS` and `_
 `_RANGE` above `_LEAST`. For other actions, `_LEAST` is how many words a row has. `_FOLLOWER` is the byte after a value.
 """
 _STEP_BYTES = 8 * (_TOKEN + 1)
-_NO_VALUE, _SKIP = -1, REFUSE + 1
+_NO_VALUE = -1
+_SKIP, _MARK = REFUSE + 1, REFUSE + 2
+"""More actions: for a value that is not wanted, and for one of which only its presence is."""
 LAYOUT_BYTES = _FIRST_STEP + _MOST_STEPS * _STEP_BYTES
 
 _Outputs = tuple[int, Longs, Bytes, Longs]
@@ -94,7 +98,8 @@ def _note_action(step: Longs, data: Bytes, node: int, token: int, table: Longs, 
     stride, values, valid, control = outputs
     entry = HEADER_WORDS + node * NODE_WORDS
     action = table[entry + ACTIONS] >> 4 * (token & TAG_MASK) & 15
-    step[_ACTION], step[_NODE], step[_TOKEN] = action, node, token
+    is_counted_key = action == SET_VALID and token & TAG_MASK < ARRAY and table[entry + NAME_AT] != 0
+    step[_ACTION], step[_NODE], step[_TOKEN] = _MARK if is_counted_key else action, node, token
     step[_WORDS] = address_of(values) + 8 * table[entry + PLACE] * stride
     step[_STATES] = address_of(valid) + node * stride
     least, most = integer_range(data, token, entry, table)
@@ -256,7 +261,9 @@ def follow_layout_staged(
                 return EVERY_NODE
             action, tag = action if (its_tag == tag) | (action == _SKIP) else REFUSE, its_tag
         token = make_token(origin + at, origin + stop, tag)
-        if action < SET_INTEGER:
+        if action == _MARK:
+            bytes_at(step[_STATES])[row] = SET_VALID
+        elif action < SET_INTEGER:
             _leave_token(step, row, token, action)
         elif action == SET_VIEW:
             store16(longs_at(step[_WORDS]), 16 * row, source + origin + at + 1, stop - at - 2)

@@ -1,0 +1,91 @@
+"""A batch that is large enough for a GPU to combine its rows gives the sums of plain Python, and costs few atomics."""
+
+import statistics
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from streamgpu.columns.batch import TIME, Batch
+from streamgpu.devices.emulated.costs import counted, total
+from streamgpu.state.accumulators import aggregate_of
+from streamgpu.state.codegen import partial_kernel, result_kernel
+from streamgpu.state.layout import RecordLayout
+from streamgpu.state.panes import Panes
+from streamgpu.state.table import AccumulatorTable
+from tests.devices.support import own_device
+
+ROWS = 5000
+MEASURES = [("n", None, "count"), ("sum", "i", "sum"), ("max", "i", "max"), ("mean", "f", "mean"), ("var", "f", "var")]
+TYPES = {None: None, "i": pa.int64(), "f": pa.float64()}
+
+
+def layout_of(key_type, measures):
+    formulas = [(name, column, aggregate_of(function, TYPES[column], 1)) for name, column, function in measures]
+    return RecordLayout(pa.schema({"k": key_type}), formulas)
+
+
+def table_of(layout, stream):
+    return AccumulatorTable(layout, Panes(1000, 1000), stream)
+
+
+def results(table, stream):
+    found, outputs = table.everything(), table.layout.results
+    batch = table.read(result_kernel(table.layout), outputs, found.indices, found.count, 1, 1, stream.write([1 << 62]))
+    return {row["k"]: row for row in batch.to_arrow(stream).to_pylist()}
+
+
+def rows_of(keys, seed=0):
+    """The integers' low words carry often, and the last key has only nulls."""
+    random, count = np.random.default_rng(seed), len(keys)
+    nulls = (random.random((2, count)) < 0.2) | (keys == keys.max())
+    ints, floats = random.integers(-(1 << 45), 1 << 45, count), random.normal(1e6, 1, count)
+    columns = {"k": keys, "i": pa.array(ints, mask=nulls[0]), "f": pa.array(floats, mask=nulls[1])}
+    return pa.record_batch(columns | {TIME: np.zeros(count, np.int64)})
+
+
+@pytest.mark.parametrize("groups", [2, 40, 3000])
+def test_rows_and_partial_rows_are_added_whether_or_not_their_groups_fit_in_shared_memory(stream, groups):
+    layout, random = layout_of(pa.int64(), MEASURES), np.random.default_rng(groups)
+    batches = [rows_of(random.integers(0, groups, ROWS), seed) for seed in range(2)]
+    table, merged = table_of(layout, stream), table_of(layout, stream)
+    for batch in batches:
+        table.add(Batch.from_arrow(batch))
+    found = table.everything()
+    copies = -(-ROWS // found.count)
+    indices = stream.upload(np.tile(stream.download_array(found.indices)[: found.count], copies))
+    merged.merge(table.read(partial_kernel(layout), layout.partial, indices, found.count * copies, 1000, 1000))
+
+    members = {}
+    for row in pa.Table.from_batches(batches).to_pylist():
+        members.setdefault(row["k"], []).append(row)
+    for answers, times in (results(table, stream), 1), (results(merged, stream), copies):
+        assert answers.keys() == members.keys()
+        for key, rows in members.items():
+            ints, floats = ([row[name] for row in rows if row[name] is not None] for name in "if")
+            got, count = answers[key], len(floats) * times
+            wanted = len(rows) * times, sum(ints) * times if ints else None, max(ints, default=None)
+            assert (got["n"], got["sum"], got["max"]) == wanted
+            assert got["mean"] == (pytest.approx(statistics.fmean(floats), rel=1e-12) if floats else None)
+            variance = np.var(floats) * count / (count - 1) if count > 1 else None
+            assert got["var"] == (None if variance is None else pytest.approx(variance, rel=1e-6, abs=1e-9))
+
+
+def test_rows_with_string_keys_are_combined(stream):
+    table, keys = table_of(layout_of(pa.string(), MEASURES[:1]), stream), np.arange(ROWS) % 3
+    table.add(Batch.from_arrow(pa.record_batch({"k": pa.array(keys).cast(pa.string()), TIME: keys * 0})))
+    assert {key: row["n"] for key, row in results(table, stream).items()} == {"0": 1667, "1": 1667, "2": 1666}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("groups", [1, 16, 100])
+def test_few_groups_cost_a_tenth_of_a_global_atomic_a_row(groups):
+    """With the reference job's aggregates, from the first batch on."""
+    stream, random, rows = own_device().stream(), np.random.default_rng(groups), 4 * 4096
+    table = table_of(layout_of(pa.int64(), MEASURES[:3]), stream)
+    with counted() as costs:
+        for _ in range(4):
+            columns = {"k": random.integers(0, groups, rows), "i": random.integers(0, 10**6, rows)}
+            table.add(Batch.from_arrow(pa.record_batch(columns | {TIME: np.zeros(rows, np.int64)})))
+            assert table.count() == groups
+    assert 0 < total(costs).atomics / (4 * rows) <= 0.1
