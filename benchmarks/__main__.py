@@ -42,9 +42,10 @@ _ROWS = {
     "spilling": "spilling",
     "soak": "long_runs",
     "gpu": "gpu",
+    "host": "gpu_host",
 }
 """Each is a function in that module of the suite, which is imported only then: a GPU host has few packages."""
-_ON_REQUEST = {"soak", "gpu"}
+_ON_REQUEST = {"soak", "gpu", "host"}
 """These run only when named, and their figures are only printed."""
 
 
@@ -102,7 +103,7 @@ def _arguments() -> argparse.Namespace:
     peers = [engine.name for engine in PEERS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("rows", nargs="*", help=f"of {', '.join(_ROWS)}; by default all but the last two")
+    add("rows", nargs="*", help=f"of {', '.join(_ROWS)}; by default all but the last three")
     add("--peers", type=lambda text: text.split(","), default=peers, help=f"only these, of {','.join(peers)}")
     add("--alone", action="store_true", help="only ours: nothing is installed or saved")
     add("--queries", type=lambda text: [*map(int, text.split(","))], default=range(23), help="of Nexmark, as 4,5,6")

@@ -58,7 +58,7 @@ class Batch:
         kept = self.compact(stream)
         if not kept.columns:
             return pa.record_batch([pa.nulls(kept.rows)], names=[""]).select([])
-        arrays = [convert.to_arrow(column, kept.rows, stream) for column in kept.columns.values()]
+        arrays = convert.to_arrays(list(kept.columns.values()), kept.rows, stream)
         return pa.RecordBatch.from_arrays(arrays, names=list(kept.columns))
 
     def column(self, path: Path) -> Column:

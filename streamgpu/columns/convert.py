@@ -1,5 +1,6 @@
 """Moves a column between Arrow and words. On the CPU, a 64-bit column's values are shared, not copied."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,6 +28,7 @@ from streamgpu.columns.lists import flatten
 from streamgpu.columns.types import fields_of, underlying
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import Buffer, DeviceStream
+from streamgpu.devices.cpu import HOST
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, copy_bytes, thread_count, thread_index
 from streamgpu.primitives.scan import prefix_sums, read_total
@@ -112,6 +114,26 @@ def on_device(
     first, end = (int(starts.min()), int((starts + lengths).max())) if rows else (0, 0)
     ranges = stream.upload(np.stack([starts - first, lengths], axis=1).astype(np.int64).ravel())
     return ListColumn(type, ranges, ArrowColumn(array.values.slice(first, end - first)), valid)
+
+
+def to_arrays(columns: Sequence[Column], rows: int, stream: DeviceStream) -> list[pa.Array]:
+    """Return `to_arrow` of each column. A GPU is waited for once for all the columns of numbers and times."""
+    if not stream.device.is_gpu:
+        return [to_arrow(column, rows, stream) for column in columns]
+    numbers = {
+        at: column
+        for at, column in enumerate(columns)
+        if isinstance(column, WordColumn) and word_kind(column.type) is not Kind.STRING
+    }
+    values = [column.values.slice(0, rows * WORD_BYTES) for column in numbers.values()]
+    flags = [column.valid.slice(0, rows) for column in numbers.values() if column.valid is not None]
+    hosts = stream.download_all([*values, *flags])
+    valid = iter(hosts[len(values) :])
+    arrays = {
+        at: to_arrow(WordColumn(column.type, words, None if column.valid is None else next(valid)), rows, HOST)
+        for (at, column), words in zip(numbers.items(), hosts, strict=False)
+    }
+    return [arrays[at] if at in arrays else to_arrow(column, rows, stream) for at, column in enumerate(columns)]
 
 
 def to_arrow(column: Column, rows: int, stream: DeviceStream) -> pa.Array:

@@ -113,6 +113,10 @@ class DeviceStream(ABC):
         """Like `read`, but the words come with the stream's next wait. Ask again after work that changes them."""
         return LaterRead(self.read(buffer))
 
+    def download_all(self, buffers: Sequence[Buffer]) -> list[pa.Buffer]:
+        """Like `download`, with as few waits as may be."""
+        return list(map(self.download, buffers))
+
     def download_array(self, buffer: Buffer, dtype: Any = np.int64) -> NDArray[Any]:
         return np.frombuffer(self.download(buffer), dtype)
 

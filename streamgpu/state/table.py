@@ -189,10 +189,13 @@ class AccumulatorTable:
         if not self._stream.device.is_gpu:
             if self._count + BLOCK_ROWS > self._capacity:
                 self._rebuild(self._capacity * (4 if 4 * self._capacity <= _SMALL_RECORDS else 2))
-        elif (is_tight := self._count + self._unread_rows + rows > self._capacity) or self._later_control.words:
-            self._settle()
-            if self._count + rows * (1 + is_tight) > self._capacity:
-                self._rebuild(self._count + 2 * rows)
+        else:
+            if self._later_control.words:
+                self._settle()
+            if self._count + self._unread_rows + rows > self._capacity:
+                self._settle()
+                if self._count + 2 * rows > self._capacity:
+                    self._rebuild(self._count + 2 * rows)
         slots, span = self._slots, self._span if rows >= _COMBINED_BATCH_ROWS else 0
         return TableRoom(self._control, slots.buffer, slots.shift, self.records, self._capacity, self.sealed, span)
 

@@ -17,7 +17,15 @@ def run(module, row, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "module, row", [("files", "strings"), ("growth", "growth"), ("long_runs", "restore"), ("vectors", "nearest")]
+    "module, row",
+    [
+        ("files", "strings"),
+        ("growth", "growth"),
+        ("long_runs", "restore"),
+        ("vectors", "nearest"),
+        ("small_batches", "small"),
+        ("gpu_host", "host"),
+    ],
 )
 def test_a_row_gives_figures(module, row, tmp_path):
     assert run(module, row, tmp_path)

@@ -226,9 +226,9 @@ def test_on_a_gpu_a_recording_that_reads_nothing_joins_the_next_graph():
     assert (moved.graphs, moved.waits, moved.launches, moved.allocations) == (10, 10, 0, 0)
     assert (gpu.count("graph_launches") - graphs, gpu.count("pageable_bytes")) == (10, 0)
 
-    for _ in range(3):  # With no wait between, each must still be sent its own words.
+    for _ in range(9):  # With no wait between, each must still be sent its own words.
         second(50, 50, ring.upload(pa.py_buffer(values_with(5, 50))), total)
-    assert stream.read(total) == [30 * (PATIENCE + 13) + 15]
+    assert stream.read(total) == [30 * (PATIENCE + 13) + 45]
 
     gc.disable()
     try:

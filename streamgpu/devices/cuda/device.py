@@ -38,6 +38,7 @@ from streamgpu.kernels.lang import BLOCK_THREADS
 _WORD_BYTES = 8
 _PINNED_LIMIT_BYTES = 1 << 30
 _MAX_HELD = 32
+_MOST_QUEUED_PLAYS = 4
 _MOST_GRAPHS = 8
 """For each recording: one for each series of recordings that has come before it."""
 
@@ -228,6 +229,17 @@ class CudaStream(DeviceStream):
         self.device.count(downloads=1, download_bytes=host.size)
         return host
 
+    def download_all(self, buffers: Sequence[Buffer]) -> list[pa.Buffer]:
+        if not 0 < (nbytes := sum(buffer.size for buffer in buffers)) <= _PIECE_BYTES:
+            return super().download_all(buffers)
+        self._launch_graph()
+        pieces, hosts = list(map(self._copy_out, buffers)), [pa.allocate_buffer(buffer.size) for buffer in buffers]
+        self.wait()
+        for host, piece in zip(hosts, pieces, strict=True):
+            ctypes.memmove(host.address, piece.address, piece.size)
+        self.device.count(downloads=len(buffers), download_bytes=nbytes)
+        return hosts
+
     def write(self, words: Iterable[int]) -> DeviceBuffer:
         packed = array.array("q", words).tobytes()
         buffer = self.allocate(len(packed))
@@ -264,14 +276,27 @@ class CudaStream(DeviceStream):
         """A graph's kernels would leave a tenant's own multiprocessors, so such a tenant has none."""
         if self.quota is not None and self.quota.groups:
             return None
-        pinned = self.device.pinned.take_pinned(2 * _WORD_BYTES * len(recording.block))
-        if pinned is None:
-            return None
         kernels = [launch.kernel for launch in recording.launches]
         self._launched.update(self.device.load(kernels, indirect=True) | self.device.load([run_operations]))
         functions = {each: self._launched[_key(each, each in kernels)][0] for each in (*kernels, run_operations)}
-        memory = self.write(recording.program), self.allocate(pinned.size // 2), pinned
-        return functools.partial(self._play, GraphPart(recording, functions, *memory, self._max_blocks))
+        program, parts = self.write(recording.program), list[GraphPart]()
+
+        def add_part() -> bool:
+            if (pinned := self.device.pinned.take_pinned(2 * _WORD_BYTES * len(recording.block))) is not None:
+                block = self.allocate(pinned.size // 2)
+                parts.append(GraphPart(recording, functions, program, block, pinned, self._max_blocks))
+            return pinned is not None
+
+        def play(words: Sequence[int], owner: object) -> Sequence[int]:
+            """A control block is in use until the stream next waits, so batches with no wait between need several."""
+            for part in parts:
+                if part.queued_at != self._waits:
+                    return self._play(part, words, owner)
+            if len(parts) == _MOST_QUEUED_PLAYS or not add_part():
+                self.wait()
+            return self._play(parts[-1], words, owner)
+
+        return play if add_part() else None
 
     def ring(self) -> BufferRing:
         ring, blocks = BufferRing(self), BlockRing(self.allocate)
@@ -313,8 +338,6 @@ class CudaStream(DeviceStream):
         self._hold_until(self._compute.record(), owner)
 
     def _play(self, part: GraphPart, words: Sequence[int], owner: object) -> Sequence[int]:
-        if part.queued_at == self._waits:
-            self.wait()
         if not part.start(words):
             return part.sent
         part.queued_at = self._waits
@@ -366,14 +389,14 @@ class CudaStream(DeviceStream):
 
     def _fetch(self, buffer: Buffer) -> pa.Buffer:
         """Wait, and return the bytes in a block of the pinned pool."""
-        if not isinstance(buffer, DeviceBuffer):
-            raise EngineError(f"a {type(buffer).__name__} is not memory of {self.device.name}")
         self._launch_graph()
         host = self._copy_out(buffer)
         self.wait()
         return host
 
     def _copy_out(self, buffer: Buffer) -> pa.Buffer:
+        if not isinstance(buffer, DeviceBuffer):
+            raise EngineError(f"a {type(buffer).__name__} is not memory of {self.device.name}")
         host = self.device.pinned.take(buffer.size)
         if host.size:
             self._unwaited.append(host)  # Ctrl-C may end the wait with the copy still to come.

@@ -715,6 +715,6 @@ s64 stand_in_count(int ordinal, const char *name) {
 #define COUNT(field) if (gpu && !strcmp(name, #field)) return gpu->field;
     COUNT(launches) COUNT(live_streams) COUNT(live_events) COUNT(live_modules) COUNT(green_contexts)
     COUNT(overflow_bytes) COUNT(pageable_bytes) COUNT(spinning_waits) COUNT(context_waits)
-    COUNT(live_graphs) COUNT(graph_launches)
+    COUNT(live_graphs) COUNT(graph_launches) COUNT(work_nanoseconds)
     return -1;
 }

@@ -5,6 +5,7 @@
  * It follows machine.c and settings.h. The caller makes one call at a time. */
 
 #include <ctype.h>
+#include <time.h>
 
 #define MOST_QUEUED 1024
 #define DEFAULT_FUEL (1 << 28)
@@ -34,6 +35,7 @@ typedef struct {
     /* For tests: what is alive, and what a careful caller avoids. */
     s64 live_streams, live_events, live_modules, green_contexts, overflow_bytes;
     s64 live_graphs, graph_launches, pageable_bytes, spinning_waits, context_waits;
+    s64 work_nanoseconds; /* The CPU time of the GPU's own work, which a benchmark of the host leaves out. */
 } Gpu;
 
 /* A launch that is queued keeps its module's record, so that running after cuModuleUnload is a fault and not a crash. */
@@ -168,13 +170,21 @@ static void perform(Stream *stream, Work *work) {
     }
 }
 
+static s64 thread_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
 static void run_to(Stream *stream, u64 position) {
     if (stream->running) return; /* Another stream that this one waits for has asked for a point that is past. */
     stream->running = 1;
     for (Work *work; (work = stream->first) && (stream->finished < position || work->kind == FREE);) {
         stream->first = work->next;
         stream->finished++;
+        s64 started = thread_nanoseconds();
         perform(stream, work);
+        if (work->kind != WAIT) stream->gpu->work_nanoseconds += thread_nanoseconds() - started;
         release_stream(work->awaited.stream);
         release_module(work->module);
         free(work);

@@ -214,7 +214,8 @@ class JsonDecoder:
                 frozenset(_paths(self._table) if self._watches else ()),
             )
             return JsonRows(batch, rows, NO_ROWS, None, payloads, absent=absent)
-        if rows * self._table.row_words * WORD_BYTES > max(_SPARSE_BYTES, _SPARSE_GROWTH * size):
+        column_bytes = rows * table.row_words * WORD_BYTES
+        if (column_bytes > _SPARSE_BYTES) & (column_bytes > _SPARSE_GROWTH * size):  # One check for every size.
             return self._decode_records(host, payloads.spans(np.arange(rows)), stream, room)
         decoding = self._decode(host, uploaded, rows, starts, None, stream, room, element_bytes)
         if len(decoding.malformed) and _SEVERAL_RECORDS.search(

@@ -157,7 +157,7 @@ class Decoding:
         if stream.device.is_gpu:
             decode_staged(stream, source.data, rows, (starts, lengths, max_bytes), table, nodes, outputs)
         else:
-            work = stream.allocate(work_words(nodes, rows) * WORD_BYTES)
+            work = stream.allocate(work_words(nodes) * WORD_BYTES)
             stream.launch(decode_json, rows, source.data, rows, starts, lengths, max_bytes, table, work, *outputs)
         flags = self._control = stream.read(control)
         if any(flags[READ_FLOAT:HAS_NULLS]):

@@ -378,6 +378,6 @@ def decode_json(
         first += TILE
 
 
-def work_words(nodes: int, rows: int) -> int:
+def work_words(nodes: int) -> int:
     """The places and tokens of one tile."""
-    return PLACE_WORDS + min(rows, TILE) * nodes
+    return PLACE_WORDS + TILE * nodes

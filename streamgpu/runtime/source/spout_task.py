@@ -28,6 +28,7 @@ _BATCHES_IN_FLIGHT = 8
 """Two chunks with their columns and their output, and the scratch memory to decode another."""
 _HELD_GROWTH = 2
 """Output of up to so many times a chunk's size may wait for its turn while the task goes on to another chunk."""
+_MOST_DEFERRED_CHUNKS = 16
 
 
 class SpoutTask(Task):
@@ -48,6 +49,7 @@ class SpoutTask(Task):
         """Its place among the spout's tasks on this worker."""
         self._watermark_us = BEFORE_ALL_US
         """The last that its operators were given."""
+        self._deferred_chunks, self._deferred_until = 0, 0.0
         self._backpressure_seen = source.backpressure.seconds
         self._chunk: DecodedChunk | None = None
         """The chunk that it is processing."""
@@ -86,12 +88,16 @@ class SpoutTask(Task):
         self._hold_watermark()
         while True:
             yield from self._serve_reads()
-            while buffer.is_held_by(self._local_index):
+            defers = buffer.is_held_by(self._local_index) and self._defers_watermark()
+            while not defers and buffer.is_held_by(self._local_index):
                 watermark = buffer.watermark
                 self.counters.read_at, self._watermark_us = watermark.read_at, watermark.time_us
                 yield from self._drive(self.chain.signal(watermark))
                 self._hold_watermark()
             next_step = self._decode_next()
+            self._deferred_chunks = self._deferred_chunks + (next_step == AGAIN) if defers else 0
+            if defers and next_step != AGAIN and buffer.has_room:  # No chunk is on its way, so the watermark is due.
+                self._deferred_chunks, next_step = _MOST_DEFERRED_CHUNKS, AGAIN
             while queue:
                 entry = queue.popleft()
                 self.counters.read_at = getattr(entry, "read_at", 0.0)
@@ -111,6 +117,20 @@ class SpoutTask(Task):
                 del entry  # Or an idle task would keep its last chunk alive.
                 next_step = AGAIN  # A pause for a full channel may have used up a wake that was meant for the poll.
             yield next_step
+
+    def _defers_watermark(self) -> bool:
+        """Return whether to read another chunk before acting on a watermark.
+
+        On a GPU, to close a pane costs the host as much as several chunks do, and to close many costs no more. So
+        under a backlog the task closes them together, at least once in each quarter of the latency target.
+        """
+        if not self.stream.device.is_gpu:
+            return False
+        now = self.context.clocks.monotonic()
+        if not self._deferred_chunks:
+            self._deferred_until = now + self.source.sizer.budget_seconds
+        has_time = self._deferred_chunks < _MOST_DEFERRED_CHUNKS and now < self._deferred_until
+        return has_time and self.source.backlog_bytes > 0
 
     def _hold_watermark(self) -> None:
         """Keep the watermark short of the time at which the operators have something to emit."""

@@ -277,7 +277,8 @@ class OperatorChain:
         context = self._context
         if link.is_partial and isinstance(exchange := link.targets[0], Exchange) and not context.stream.device.is_gpu:
             route = self._routes[exchange]
-            context = replace(context, shuffle_is_cheap=route.outlet.watch()) if all(route.resident) else context
+            if all(route.resident) and not context.stream.device.is_gpu:  # There, each batch sent is a wait.
+                context = replace(context, shuffle_is_cheap=route.outlet.watch())
         operator, bolt = link.make_operator(context), link.stateful_bolt
         if bolt and link.is_partial:
             self._partials[link] = self._budget.open(self, StateAccount(bolt, None, is_limited=False))

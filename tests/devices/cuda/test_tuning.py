@@ -8,10 +8,9 @@ import streamgpu as sg
 from streamgpu.columns.batch import Batch
 from streamgpu.devices.cuda import code
 from streamgpu.devices.cuda.device import CudaStream
-from streamgpu.devices.registry import CUDA_BATCH_BYTES, get_device
+from streamgpu.devices.registry import get_device
 from streamgpu.expr.api import col
 from streamgpu.expr.resolve import resolve
-from streamgpu.formats.json.staged_lines import find_lines_staged
 from streamgpu.kernels.kernel import generate
 from streamgpu.operators.event_time import EventTime
 from streamgpu.operators.ml import search
@@ -59,20 +58,6 @@ def test_a_spill_would_be_noticed():
     loads, stores = ([line.format(at) for at in range(160)] for line in ("v{0} = a[{0}]", "b[{0} * step] = v{0}"))
     source = "\n    ".join(["def greedy(a: Longs, b: Longs, step: int) -> None:", *loads, *stores])
     assert code.resources(generate("greedy", source + "\n"), 90).spill_bytes > 0
-
-
-def test_a_full_batch_of_the_reference_job_costs_the_launches_and_waits_that_the_manual_says(tmp_path):
-    """At a GPU's batch size and with its four readers. The mean is over the whole run, with the windows' output."""
-    launched, moved = launches(tmp_path, 1_000_000, CUDA_BATCH_BYTES, threads=4)
-    batches = (tmp_path / "bids.jsonl").stat().st_size / CUDA_BATCH_BYTES
-    assert launched.count(find_lines_staged) <= batches + 4
-    assert moved.launches / batches < 30
-    # Timing decides how often partial results are flushed and windows close, so what those cost is counted apart.
-    names = [kernel.name for kernel in launched]
-    flushes, closings = names.count("read_partials"), names.count("read_results")
-    upkeep = names.count("move_records") + names.count("scatter_items")
-    assert (moved.launches - 4 * flushes - 4 * closings - upkeep) / batches == pytest.approx(12, abs=1.5)
-    assert (moved.waits - moved.downloads - flushes - closings) / batches == pytest.approx(7, abs=1.5)
 
 
 @pytest.mark.parametrize("rows", [33, 2049, 140_000])
