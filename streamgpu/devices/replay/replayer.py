@@ -25,6 +25,7 @@ from streamgpu.devices.replay.tracing import (
     Tracer,
     UnrecordableError,
     aligned,
+    launch_name,
     launch_words,
     value_of,
 )
@@ -200,12 +201,12 @@ class _ResumingStream(StreamView):
         return list(words)
 
     def launch(self, kernel: Kernel, threads: int, *arguments: Argument) -> None:
-        words = launch_words(kernel, threads, arguments)
+        name, words = launch_name(kernel), launch_words(kernel, threads, arguments)
         if self._done:
-            self._skip(kernel, words)
+            self._skip(name, words)
         else:
             self._stream.launch(kernel, threads, *arguments)
-        self._calls.append(StreamCall(kernel, words, []))
+        self._calls.append(StreamCall(name, words, []))
 
     def staging(self, nbytes: int) -> pa.Buffer:
         return self._stream.staging(nbytes)
@@ -235,7 +236,7 @@ class _ResumingStream(StreamView):
         self._calls.append(StreamCall(what, arguments, [buffer.address]))
         return buffer
 
-    def _skip(self, what: str | Kernel, arguments: list[int]) -> Sequence[int]:
+    def _skip(self, what: str, arguments: list[int]) -> Sequence[int]:
         call = self._done.popleft()
         if (call.what, call.arguments) != (what, arguments):
             raise EngineError(

@@ -43,9 +43,14 @@ class UnrecordableError(BaseException):
 class StreamCall(NamedTuple):
     """One call on a stream, with its arguments and its result as words, or as their places in a control block."""
 
-    what: str | Kernel
+    what: str
     arguments: Sequence[int]
     result: Sequence[int]
+
+
+def launch_name(kernel: Kernel) -> str:
+    """A generated kernel may be made again between two batches, so it goes by its digest."""
+    return f"kernel {kernel.name} ({kernel.digest[:16]})"
 
 
 def launch_words(kernel: Kernel, threads: Any, arguments: Sequence[Any]) -> list[Any]:
@@ -240,9 +245,9 @@ class Tracer(StreamView):
 
     def launch(self, kernel: Kernel, threads: int, *arguments: Argument) -> None:
         self._keep(arguments)
-        self._observed(kernel, words := launch_words(kernel, threads, arguments))
+        self._observed(launch_name(kernel), words := launch_words(kernel, threads, arguments))
         self._launch(kernel, words)
-        self._note(kernel, words, [])
+        self._note(launch_name(kernel), words, [])
 
     def staging(self, nbytes: int) -> NoReturn:
         _refuse()
@@ -278,14 +283,14 @@ class Tracer(StreamView):
     def _keep(self, arguments: Sequence[Any]) -> None:
         self.constant_buffers += [a for a in arguments if hasattr(a, "address") and not isinstance(a, TracedBuffer)]
 
-    def _observed(self, what: str | Kernel, arguments: Sequence[Any]) -> Sequence[int]:
+    def _observed(self, what: str, arguments: Sequence[Any]) -> Sequence[int]:
         """Return the result that the real run had from this call."""
         real = self.observed[len(self.calls)] if len(self.calls) < len(self.observed) else None
         if real is None or real.what != what or list(real.arguments) != list(map(value_of, arguments)):
             raise UnrecordableError("it made other calls the second time")
         return real.result
 
-    def _note(self, what: str | Kernel, arguments: Sequence[Any], result: Sequence[TracedInt]) -> None:
+    def _note(self, what: str, arguments: Sequence[Any], result: Sequence[TracedInt]) -> None:
         places = (list(map(self.place_of, words)) for words in (arguments, result))
         self.calls.append((self._operations, StreamCall(what, *places)))
 
