@@ -30,9 +30,13 @@ from streamgpu.connectors.files.content import (
 from streamgpu.connectors.files.drift import FileLayout
 from streamgpu.connectors.files.file_format import FileReader, origins
 from streamgpu.devices.base import DeviceStream
+from streamgpu.devices.cpu import HOST
 from streamgpu.formats.base import Chunk, Rows
 from streamgpu.formats.json.decoder import PADDING
+from streamgpu.formats.json.vectors import BLOCK, block_between
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import Bytes, trailing_zeros
 
 _PROBE_BYTES = 4 << 10
 _DENSITY_BYTES = 1 << 10
@@ -44,6 +48,17 @@ _LINE_END = re.compile(rb"[\r\n]")
 
 _memchr = ctypes.CDLL(None).memchr
 _memchr.argtypes, _memchr.restype = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t], ctypes.c_void_p
+
+
+@kernel
+def replace_lone_returns(data: Bytes, size: int) -> None:
+    """On the host: put a line feed in place of each return that none follows. `data` has `PADDING` to spare."""
+    data[size] = 0
+    for at in range(0, size, BLOCK):
+        lone = block_between(data, at, _RETURN, _RETURN) & ~block_between(data, at + 1, _LINE_FEED, _LINE_FEED)
+        while lone != 0 and at + trailing_zeros(lone) < size:
+            data[at + trailing_zeros(lone)] = _LINE_FEED
+            lone &= lone - 1
 
 
 class LineText(ABC):
@@ -135,10 +150,7 @@ class LineChunk(Chunk):
         else:
             ctypes.memmove(data.address, pa.py_buffer(self.data).address, self.size)
         if _memchr(data.address, _RETURN, self.size):
-            text = np.ctypeslib.as_array(ctypes.cast(data.address, ctypes.POINTER(ctypes.c_uint8)), (self.size + 1,))
-            text[self.size] = 0
-            returns = np.flatnonzero(text == _RETURN)
-            text[returns[text[returns + 1] != _LINE_FEED]] = _LINE_FEED
+            HOST.launch(replace_lone_returns, 1, data, self.size)
         return data
 
     def halves(self, staged: pa.Buffer) -> "tuple[LineChunk, LineChunk] | None":

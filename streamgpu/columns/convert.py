@@ -30,8 +30,21 @@ from streamgpu.core.errors import DataError
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.devices.cpu import HOST
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, copy_bytes, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    ON_GPU,
+    Bytes,
+    Longs,
+    address_of,
+    bytes_at,
+    copy_bytes,
+    prefetch,
+    thread_count,
+    thread_index,
+)
 from streamgpu.primitives.scan import prefix_sums, read_total
+
+_AHEAD = 24
+"""Strings lie scattered in a chunk or an arena, so the CPU fetches them this many rows early."""
 
 
 @kernel
@@ -51,6 +64,8 @@ def measure_strings(rows: int, views: Longs, valid: Bytes, lengths: Longs) -> No
 @kernel
 def pack_strings(rows: int, views: Longs, offsets: Longs, data: Bytes) -> None:
     for row in range(thread_index(), rows, thread_count()):
+        if not ON_GPU and row + _AHEAD < rows:
+            prefetch(views[2 * (row + _AHEAD)])
         length = offsets[row + 1] - offsets[row]
         if length > 0:
             copy_bytes(data, offsets[row], bytes_at(views[2 * row]), 0, length)

@@ -12,6 +12,7 @@ from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
+    ON_GPU,
     Bytes,
     Longs,
     address_of,
@@ -38,6 +39,8 @@ VIEW_BYTES = 2 * WORD_BYTES
 # A list of loans is these three words, then the cells' addresses.
 _COUNT, _NEEDED_BYTES, _COPIED_BYTES, _CELLS = range(4)
 
+_AHEAD = 16
+"""How many loans early the CPU fetches their bytes. It fetches their views twice as early."""
 _MIN_CHUNK_BYTES = 4 << 10
 _MAX_CHUNK_BYTES = 4 << 20
 
@@ -159,6 +162,10 @@ def copy_loans(loans: Longs, room: Bytes) -> None:
     """With no `room`, only add up the bytes that the copies need."""
     needed = 0
     for index in range(thread_index(), loans[_COUNT], thread_count()):
+        if not ON_GPU and index + 2 * _AHEAD < loans[_COUNT]:
+            prefetch(longs_at(loans[_CELLS + index + 2 * _AHEAD])[0])
+            if address_of(room) != 0:
+                fetch_borrowed(longs_at(loans[_CELLS + index + _AHEAD])[0])
         cell = longs_at(loans[_CELLS + index])
         view = longs_at(cell[0])
         size = VIEW_BYTES + (view[1] + 7 & -8)

@@ -1,3 +1,5 @@
+import random
+
 import pyarrow as pa
 import pytest
 
@@ -38,9 +40,11 @@ def test_only_a_list_has_elements():
 
 
 def test_a_piece_of_a_split_is_pythons_and_needs_no_list(stream):
-    data = pa.record_batch({"s": ["a/b/c", "", None, "/", "é//", "a///b////c", "abc", "x/é/"]})
+    some = random.Random(1)  # A dot differs from a slash in its lowest bit, which a search by words could confuse.
+    longer = ["".join(some.choices("/.é", [1, some.choice([1, 9]), 1], k=size // 5)) for size in range(200)]
+    data = pa.record_batch({"s": ["a/b/c", "", None, "/", "é//", "a///b////c", "abc", "x/é/", *longer]})
     cases = []
-    for by, index in ("/", 0), ("/", 2), ("//", 1):
+    for by, index in ("/", 0), ("/", 2), ("//", 1), ("/./", 0):
         pieces = col("s").str.split(by).list
         cases += [
             (pieces.get(index), pa.string(), lambda s, by=by, index=index: element(s.split(by), index)),

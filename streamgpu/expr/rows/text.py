@@ -1,13 +1,14 @@
 """Strings as views: an address and a length in bytes. A null or dropped row has length 0, so any view is safe."""
 
 from streamgpu.expr.rows.intrinsics import choose
-from streamgpu.kernels.lang import Bytes, bytes_at, inline, load8, trailing_zeros
+from streamgpu.kernels.lang import Bytes, bytes_at, count_ones, inline, load8, trailing_zeros
 
 View = tuple[int, int]
 
 CONTINUATION_MASK = 0xC0
 CONTINUATION = 0x80
 _ONES = 0x0101010101010101
+_LOW_BITS = 0x7F * _ONES
 
 
 @inline
@@ -67,6 +68,12 @@ def contains(text: View, part: View) -> bool:
 def piece_start(text: View, separator: View, index: int) -> int:
     """Return where piece `index` of the split text starts, which is past its end if it has no such piece."""
     at = 0
+    while separator[1] == 1 and index > 0 and at + 8 <= text[1]:  # The usual separator is counted a word at a time.
+        unlike = load8(bytes_at(text[0]), at) ^ bytes_at(separator[0])[0] * _ONES
+        marks = ~((unlike & _LOW_BITS) + _LOW_BITS | unlike | _LOW_BITS)
+        if count_ones(marks) >= index:
+            break
+        at, index = at + 8, index - count_ones(marks)
     while index > 0 and at <= text[1]:
         at, index = find_from(text, separator, at) + separator[1], index - 1
     return at

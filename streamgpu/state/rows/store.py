@@ -20,23 +20,25 @@ from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
     ON_GPU,
+    SCRATCH_BYTES,
     Longs,
     address_of,
     atomic_max,
     bytes_at,
     longs_at,
-    prefetch,
+    scratch,
     thread_count,
     thread_index,
 )
 from streamgpu.state.hashing import float_key
 from streamgpu.state.strings import StringArena, put_string, view_of
-from streamgpu.state.words import AHEAD, Words, numbered, pick_words
+from streamgpu.state.words import Words, numbered, pick_words
 
 # A table has these words for each column.
 _WORD, _FORM, _VALUES, _VALID, _ENTRY = range(5)
 _PLAIN, _FLOAT_KEY, _STRING = range(3)
 
+_BLOCK_ROWS = SCRATCH_BYTES // WORD_BYTES
 _MIN_ROWS = 64
 _WIDEST_BATCHES = 4
 """However large some rows are, a piece is at most as large as this many micro-batches."""
@@ -44,43 +46,52 @@ _WIDEST_BATCHES = 4
 
 @kernel
 def pack_rows(rows: int, columns: int, table: Longs, width: int, records: Longs, widest: Longs) -> None:
-    """`widest` gets the most bytes that a row's strings have. The cells borrow the batch's views."""
-    most = 0
-    for row in range(thread_index(), rows, thread_count()):
-        record = longs_at(address_of(records) + WORD_BYTES * width * row)
-        for word in range(width):
-            record[word] = 0
-        text = 0
+    """`widest` gets the most bytes that a row's strings have. The cells borrow the batch's views.
+
+    A GPU's thread takes a row. The CPU takes a block of rows, column by column, and so looks at the table seldom.
+    """
+    most, step, sizes = 0, 1 if ON_GPU else _BLOCK_ROWS, longs_at(address_of(scratch()))
+    for first in range(thread_index() * step, rows, thread_count() * step):
+        count, block = min(step, rows - first), longs_at(address_of(records) + WORD_BYTES * width * first)
+        for word in range(count * width):
+            block[word] = 0
+        for at in range(count):
+            sizes[at] = 0
         for entry in range(0, columns * _ENTRY, _ENTRY):
             word, form, values = table[entry + _WORD], table[entry + _FORM], longs_at(table[entry + _VALUES])
-            if not is_set(bytes_at(table[entry + _VALID]), row):
-                record[word >> 6] |= 1 << (word & 63)
-            elif form == _STRING:
-                record[word] = view_of(values, row)
-                text += values[2 * row + 1]
-            else:
-                record[word] = float_key(values[row]) if form == _FLOAT_KEY else values[row]
-        most = max(most, text)
+            valid = bytes_at(table[entry + _VALID])
+            for at in range(count):
+                row = first + at
+                if not is_set(valid, row):
+                    block[at * width + (word >> 6)] |= 1 << (word & 63)
+                elif form == _STRING:
+                    block[at * width + word] = view_of(values, row)
+                    sizes[at] += values[2 * row + 1]
+                else:
+                    block[at * width + word] = float_key(values[row]) if form == _FLOAT_KEY else values[row]
+        for at in range(count):
+            most = max(most, sizes[at])
     if most != 0:
         atomic_max(widest, 0, most)
 
 
 @kernel
 def unpack_rows(count: int, rows: Longs, columns: int, table: Longs, width: int, records: Longs) -> None:
-    for at in range(thread_index(), count, thread_count()):
-        if not ON_GPU and at + AHEAD < count:
-            prefetch(address_of(records) + WORD_BYTES * width * rows[at + AHEAD])
-        row = rows[at]
+    """The CPU takes blocks as `pack_rows` does. The cache misses of one column's rows then overlap."""
+    step = 1 if ON_GPU else _BLOCK_ROWS
+    for first in range(thread_index() * step, count, thread_count() * step):
+        stop = min(first + step, count)
         for entry in range(0, columns * _ENTRY, _ENTRY):
             word, values = table[entry + _WORD], longs_at(table[entry + _VALUES])
-            value = records[row * width + word] if row >= 0 else 0
-            if table[entry + _FORM] == _STRING:
-                put_string(values, at, value)
-            else:
-                values[at] = value
-            if table[entry + _VALID] != 0:
-                valid = row >= 0 and records[row * width + (word >> 6)] >> (word & 63) & 1 == 0
-                bytes_at(table[entry + _VALID])[at] = valid
+            is_string, valid = table[entry + _FORM] == _STRING, bytes_at(table[entry + _VALID])
+            for at in range(first, stop):
+                value = records[rows[at] * width + word] if rows[at] >= 0 else 0
+                if is_string:
+                    put_string(values, at, value)
+                else:
+                    values[at] = value
+            for at in range(first, stop if address_of(valid) != 0 else first):
+                valid[at] = rows[at] >= 0 and records[rows[at] * width + (word >> 6)] >> (word & 63) & 1 == 0
 
 
 class RowStore:
