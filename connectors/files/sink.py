@@ -27,7 +27,14 @@ from streamgpu.connectors.files.output.names import (
     output_files,
 )
 from streamgpu.connectors.files.output.pending import FileCommit, Folder, LocalFolder, pending_prefix
-from streamgpu.connectors.files.output.writers import EXTENSIONS, FileWriter, OutputFormat, check_schema, make_writer
+from streamgpu.connectors.files.output.writers import (
+    EXTENSIONS,
+    FileWriter,
+    OutputFormat,
+    TextStyle,
+    check_schema,
+    make_writer,
+)
 from streamgpu.connectors.files.paths import local_path
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import InputOrigin, RunStart, SchedulingTraits
@@ -36,6 +43,8 @@ from streamgpu.core.location import mistake
 from streamgpu.core.object_store import StoreAddress
 from streamgpu.core.sink import Sink
 from streamgpu.core.time import SECOND_US, Duration, parse_duration
+from streamgpu.expr.arguments import check
+from streamgpu.formats.options import JsonStyle, check_json_style
 
 IfExists = Literal["fail", "append", "replace"]
 
@@ -71,8 +80,9 @@ class FileSink(Sink):
     the new output is complete. Files that no FileSink wrote are left alone.
 
     Rows go into a subfolder for each `partition_unit` of the column `partition_time`, and for each value of the columns
-    `partition_by`. With `escape_formulas`, CSV text that a spreadsheet would run gets a ' before it. An S3 that is out
-    of reach is retried for `retry_for`.
+    `partition_by`. With `escape_formulas`, CSV text that a spreadsheet would run gets a ' before it. With
+    `header=False` a CSV file has no line of names. `json_style` can spell times and maps as Flink does. An S3 that is
+    out of reach is retried for `retry_for`.
 
     Each task writes files of its own.
     """
@@ -91,6 +101,8 @@ class FileSink(Sink):
         max_file_bytes: int = 128 << 20,
         max_file_age: Duration = "1m",
         escape_formulas: bool = True,
+        header: bool = True,
+        json_style: JsonStyle = "default",
         retry_for: Duration = "1m",
     ) -> None:
         self._place = _place(folder)
@@ -109,7 +121,8 @@ class FileSink(Sink):
         self._layout = FolderLayout(partition_by, partition_time, partition_unit)
         self._max_file_bytes = max_file_bytes
         self._max_age_seconds = age_us / SECOND_US
-        self._escape_formulas = escape_formulas
+        check_json_style(json_style, format == "json")
+        self._style = TextStyle(escape_formulas, check("header", header, bool), json_style)
         self._retry_us = parse_duration(retry_for, "retry_for")
         self._pending = ""
         self._holds_back = False
@@ -384,7 +397,7 @@ class FileSink(Sink):
             undo.callback(self._folder.remove, [name])
             undo.enter_context(file)
             held_bytes = min(self._max_file_bytes, self._buffer_bytes)
-            writer = make_writer(self._format, file, self._schema, held_bytes, self._escape_formulas)
+            writer = make_writer(self._format, file, self._schema, held_bytes, self._style)
             undo.pop_all()
         return _OpenFile(name, file, writer, deadline)
 

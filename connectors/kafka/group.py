@@ -1,4 +1,4 @@
-"""Copies a spout's offsets to a consumer group, for tools that show lag. They are never read back."""
+"""Copies a spout's offsets to a consumer group, for tools that show lag."""
 
 import asyncio
 import logging

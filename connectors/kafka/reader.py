@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamgpu.connectors.kafka.client import io_thread
-from streamgpu.connectors.kafka.client.cluster import EARLIEST, LATEST, KafkaCluster
+from streamgpu.connectors.kafka.client.cluster import EARLIEST, GROUP, LATEST, BrokerCoordinator, KafkaCluster
 from streamgpu.connectors.kafka.client.errors import RetriableError
 from streamgpu.connectors.kafka.client.position import (
     LogPosition,
@@ -63,8 +63,8 @@ class TopicOffsets:
         self.epoch_ends: dict[int, dict[int, int]] = {}
         """For the leader epochs that were asked about, where each ended in every partition."""
 
-    async def add(self, numbers: Iterable[int], start: str | int) -> None:
-        """`start` is "earliest", "latest" or epoch milliseconds."""
+    async def add(self, numbers: Iterable[int], start: str | int, group: str | None = None) -> None:
+        """`start` is "earliest", "latest" or epoch milliseconds. An offset of `group` comes before it."""
         numbers = sorted(numbers)
         firsts = await self._cluster.offsets(EARLIEST, numbers)
         ends = await self._cluster.offsets(LATEST, numbers)
@@ -74,6 +74,11 @@ class TopicOffsets:
         else:
             starts = ends if start == "latest" else firsts
         added = {n: OffsetRange(firsts[n].offset, min(starts[n].offset, ends[n].offset), *ends[n]) for n in numbers}
+        if group is not None:
+            committed = await BrokerCoordinator(self._cluster, GROUP, group).ask(
+                lambda connection: connection.committed_offsets(group, numbers), self._cluster.settings.retry_us
+            )
+            added |= {n: replace(added[n], start=min(offset, added[n].end)) for n, offset in committed.items()}
         self.ranges, self.epoch_ends = self.ranges | added, {}
 
     async def add_new(self) -> None:
@@ -116,7 +121,7 @@ class TopicReader:
         self._fetchers: list[Fetcher] = []
         self._groups: dict[str, OffsetCommitter] = {}
         self._lock = threading.Lock()
-        io_thread.run(cluster.start(lambda: self._offsets.add(cluster.leaders, self._start)))
+        io_thread.run(cluster.start(lambda: self._offsets.add(cluster.leaders, self._start, options.start_group)))
 
     @property
     def watching(self) -> bool:
@@ -167,7 +172,7 @@ class TopicReader:
         buffer = FetchBuffer(
             number, LogPosition(offset, epoch), offsets.end if self._bounded else MAX_OFFSET, offsets.end
         )
-        if stored is None and offset == offsets.first and self._start != "latest":
+        if stored is None and offset == offsets.first and self._start != "latest" and not self._options.start_group:
             buffer.may_start_by = offsets.end
         with self._lock:
             # A request can name a partition only once, so a second reader of it needs connections of its own.
@@ -240,7 +245,9 @@ class TopicReader:
         if not readers:
             io_thread.run(self._cluster.start(self._offsets.update_ends))
         elif any(readers):  # A second run of the same spout, beside the first, has a start of its own.
-            io_thread.run(self._cluster.start(lambda: self._offsets.add([number], self._start)))
+            io_thread.run(
+                self._cluster.start(lambda: self._offsets.add([number], self._start, self._options.start_group))
+            )
 
 
 class PartitionReader(Partition):

@@ -25,7 +25,7 @@ _NEEDED_BY_MECHANISM = {
     "OAUTHBEARER": ("sasl_oauth_token_provider",),
 }
 _ARGUMENTS = (
-    *("retry_for", "metadata", "start", "stop", "group", "client_rack", "if_lost"),
+    *("retry_for", "metadata", "start", "stop", "group", "from_group", "client_rack", "if_lost", "json_style"),
     *("guarantee", "transaction_timeout", "transactional_id_prefix", "mode", "compression", "headers", "timestamp"),
     *("format", "registry", "subject", "message_schema", "key", "key_format", "key_subject", "key_schema"),
 )
@@ -61,6 +61,8 @@ class ReadOptions:
     bounded: bool
     rack: str = ""
     skips_lost: bool = False
+    start_group: str | None = None
+    """The consumer group whose offsets come before `start`, in the partitions for which it has one."""
 
 
 @dataclass(frozen=True)

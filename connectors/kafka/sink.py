@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import OP
 from streamgpu.connectors.kafka.client import io_thread
-from streamgpu.connectors.kafka.formats.builtin import make_format
+from streamgpu.connectors.kafka.formats.builtin import JsonFormat, make_format
 from streamgpu.connectors.kafka.formats.registry import SchemaRegistry
 from streamgpu.connectors.kafka.keys import KeyFormat, MessageKey
 from streamgpu.connectors.kafka.outgoing import EncodedRows, MessageEncoder, MessageLayout
@@ -27,6 +27,7 @@ from streamgpu.core.time import MILLISECOND_US, Duration, parse_duration
 from streamgpu.expr.arguments import check_choice
 from streamgpu.formats.kafka.compression import CODEC_NUMBERS
 from streamgpu.formats.kafka.layout import PLAIN
+from streamgpu.formats.options import JsonStyle, check_json_style
 
 if TYPE_CHECKING:
     from streamgpu.connectors.kafka.producer import Producer
@@ -51,7 +52,7 @@ class KafkaSink(Sink):
 
     `format` is "json", "avro", "protobuf", "arrow", "raw" or "text". With `registry`, messages are in Confluent's
     framing, and `subject` is where their schema is, if not the topic's name and "-value". `message_schema` is an Avro
-    schema or a Protobuf message class, which bare messages need.
+    schema or a Protobuf message class, which bare messages need. `json_style` can spell times and maps as Flink does.
     `mode="upsert"` applies an updating stream by key: an update is one message, and a delete is a tombstone.
     `key` names the columns that are the message's key and pick its partition, as in Java's producer. They stay in the
     value too. For upserts they are by default the stream's own key. One column is its bytes or its text, so 42 is
@@ -82,6 +83,7 @@ class KafkaSink(Sink):
         registry: str | SchemaRegistry | None = None,
         subject: str | None = None,
         message_schema: Any = None,
+        json_style: JsonStyle = "default",
         key_format: KeyFormat | None = None,
         key_subject: str | None = None,
         key_schema: Any = None,
@@ -99,6 +101,10 @@ class KafkaSink(Sink):
         upserts = check_choice("mode", mode, get_args(Mode)) == "upsert"
         values = make_format(self._settings, format, registry, subject, message_schema)
         keys = MessageKey.of(self._settings, key, key_format, registry, key_subject, key_schema)
+        check_json_style(json_style, "json" in (format, key_format) and registry is None)
+        for each in values, keys.format:
+            if isinstance(each, JsonFormat):
+                each.style = json_style
         if key_format is not None and not (keys.columns or upserts):
             raise mistake("key_format= needs key=.")
         self._layout = MessageLayout.of(values, keys, timestamp, headers, upserts)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -48,7 +49,8 @@ class KafkaSpout(DecodingSpout):
     `format="debezium"` makes an updating spout of a table's change events, in JSON or with `registry` in Avro. `schema`
     is then the table's, `key` names its key if the messages' keys do not, and `commit_time` names a column to add.
     `group` is the consumer group that shows the job's offsets to Kafka's tools: "streamgpu-" and the topology's name
-    by default, and none if False. The spout never joins it or reads from it.
+    by default, and none if False. The spout never joins it. With `from_group`, a run that has no checkpoint starts at
+    that group's offsets, and at `start` only where it has none.
     `client_rack` is where the job runs, so that the brokers can have it read from a replica that is near.
     `if_lost="skip"` reads on, with a warning, where records were deleted unread or a log has lost its end.
     `retry_for` is how long a partition or the registry may be out of reach during a run.
@@ -75,6 +77,7 @@ class KafkaSpout(DecodingSpout):
         key_schema: Any = None,
         commit_time: str | None = None,
         group: str | Literal[False] | None = None,
+        from_group: bool = False,
         client_rack: str | None = None,
         if_lost: IfLost = "fail",
         retry_for: Duration = "1m",
@@ -93,7 +96,10 @@ class KafkaSpout(DecodingSpout):
         if client_rack is not None and not (isinstance(client_rack, str) and len(client_rack) <= _MAX_RACK_LENGTH):
             raise mistake(f"client_rack={client_rack!r} must be the name of a rack, as a broker has in broker.rack.")
         skips_lost = check_choice("if_lost", if_lost, get_args(IfLost)) == "skip"
-        self._options = ReadOptions(self._start, stop is not None, client_rack or "", skips_lost)
+        if from_group and not group:
+            raise mistake("from_group= needs group=, the name of the consumer group to start from.")
+        start_group = group if from_group and group else None
+        self._options = ReadOptions(self._start, stop is not None, client_rack or "", skips_lost, start_group)
         if isinstance(self._format, DebeziumFormat):
             table = self._format.describe(schema, key, commit_time, self._sample)
             schema, self.changelog, key = table.schema, table.changelog, None
@@ -158,7 +164,11 @@ class KafkaSpout(DecodingSpout):
 
     def input_origins(self, topology: str) -> Sequence[InputOrigin]:
         """One cluster has many addresses, so the topic's name alone counts."""
-        return [] if self._start == "latest" else [InputOrigin(("kafka", self._settings.topic))]
+        return (
+            []
+            if self._start == "latest" or self._options.start_group
+            else [InputOrigin(("kafka", self._settings.topic))]
+        )
 
     def partition_hosts(self) -> dict[str, str]:
         """Return the host of each partition's leader, as last seen. A partition that has none just now is left out."""
@@ -172,6 +182,7 @@ class KafkaSpout(DecodingSpout):
             )
         keyed, name = copy.copy(self), self._metadata.get("key", "message key")
         keyed._keeps_tombstones, keyed._context = False, None  # The join deletes by the rows that are skipped.
+        keyed._options, keyed._listed = replace(self._options, start_group=None), None  # A table is read whole.
         if "key" not in self._metadata:
             keyed._metadata = self._metadata | {"key": name}
             keyed.schema = self.schema.append(pa.field(name, pa.binary()))

@@ -3,13 +3,16 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from streamgpu.core.location import Location, mistake
+from streamgpu.expr.arguments import check_choice
 from streamgpu.formats.spellings import DATE_ORDERS
 
 DecimalMark = Literal[",", "."]
 DateOrder = Literal["dmy", "mdy", "ymd"]
+JsonStyle = Literal["default", "flink-sql", "flink-iso"]
+"""How JSON is written. Flink's two styles write a map as an object, and "flink-sql" puts a space before a time."""
 
 ENCODING_ADVICE = 'if the file has another encoding, give that, such as encoding="cp1252"'
 _TAKEN_BY = {
@@ -79,3 +82,8 @@ def _is_encoding(value: Any) -> bool:
     except (LookupError, TypeError, ValueError):
         return False
     return True
+
+
+def check_json_style(style: Any, is_plain_json: bool) -> None:
+    if check_choice("json_style", style, get_args(JsonStyle)) != "default" and not is_plain_json:
+        raise mistake('json_style= is only for format="json", with no registry.')

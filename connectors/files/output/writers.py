@@ -1,11 +1,13 @@
 """Writes the content of one file, in each format. Each is imported on demand, to keep start-up short."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import BinaryIO, Literal, Protocol
 
 import pyarrow as pa
 
 from streamgpu.formats.base import value_bytes
+from streamgpu.formats.options import JsonStyle
 
 OutputFormat = Literal["json", "csv", "parquet"]
 EXTENSIONS = {"json": ".jsonl", "csv": ".csv", "parquet": ".parquet"}
@@ -22,6 +24,15 @@ class FileWriter(Protocol):
     def finish(self) -> None: ...
 
     def discard(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class TextStyle:
+    """How CSV and JSON files are spelt."""
+
+    escape_formulas: bool = True
+    header: bool = True
+    json: JsonStyle = "default"
 
 
 class _TextWriter:
@@ -50,31 +61,29 @@ def check_schema(format: str, schema: pa.Schema) -> None:
 
         writer.check_schema(schema)
     else:
-        _text_encoding(format, schema, False)
+        _text_encoding(format, schema, TextStyle(escape_formulas=False))
 
 
-def make_writer(
-    format: str, file: BinaryIO, schema: pa.Schema, most_held_bytes: int, escape_formulas: bool
-) -> FileWriter:
+def make_writer(format: str, file: BinaryIO, schema: pa.Schema, most_held_bytes: int, style: TextStyle) -> FileWriter:
     if format == "parquet":
         from streamgpu.formats.parquet.writer import ParquetWriter
 
         return ParquetWriter(file, schema, most_held_bytes)
-    header, encode = _text_encoding(format, schema, escape_formulas)
+    header, encode = _text_encoding(format, schema, style)
     file.write(header)
     return _TextWriter(file, encode)
 
 
 def _text_encoding(
-    format: str, schema: pa.Schema, escape_formulas: bool
+    format: str, schema: pa.Schema, style: TextStyle
 ) -> tuple[bytes, Callable[[pa.RecordBatch], pa.Buffer]]:
     if format == "csv":
         from streamgpu.formats.csv.encoder import CsvEncoder
 
-        csv = CsvEncoder(schema, escape_formulas)
-        return csv.header, csv.encode
+        csv = CsvEncoder(schema, style.escape_formulas)
+        return csv.header if style.header else b"", csv.encode
 
     from streamgpu.formats.json.encoder import JsonEncoder
 
-    json = JsonEncoder(schema)
+    json = JsonEncoder(schema, style.json)
     return b"", lambda batch: value_bytes(json.encode(batch, newline=True))

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from aiokafka import errors
 from aiokafka.protocol.admin import DescribeConfigsRequest
-from aiokafka.protocol.commit import OffsetCommitRequest
+from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
 from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnRequest, InitProducerIdRequest
 
@@ -158,6 +158,14 @@ class BrokerConnection:
         reply = await self._ask(OffsetCommitRequest(group, generation, "", retention, topics))
         if codes := [code for _, partitions in reply.topics for _, code in partitions if code]:
             raise failure(codes[0], "commit offsets")
+
+    async def committed_offsets(self, group: str, numbers: Sequence[int]) -> dict[int, int]:
+        """Return the group's offsets for those of the partitions that have one."""
+        reply = await self._ask(OffsetFetchRequest(group, [(self._topic, list(numbers))]))
+        found = [each for _, partitions in reply.topics for each in partitions]
+        if codes := [code for code in (getattr(reply, "error_code", 0), *(each[-1] for each in found)) if code]:
+            raise failure(codes[0], f'read the offsets of group "{group}"')
+        return {number: offset for number, offset, *_ in found if offset >= 0}
 
     async def new_producer(self, transactional_id: str | None = None, timeout_ms: int = 0) -> tuple[int, int]:
         """Return a producer id and epoch. Whoever held `transactional_id` is fenced, and its transaction aborted."""

@@ -30,6 +30,7 @@ from streamgpu.formats.json.decoder import check_schema
 from streamgpu.formats.json.encoder import JsonEncoder
 from streamgpu.formats.json.infer import infer_schema
 from streamgpu.formats.messages import VALUE, Authority, Encode, MessageDecoder, RawDecoder, blaming, encode_raw
+from streamgpu.formats.options import JsonStyle
 
 if TYPE_CHECKING:
     from streamgpu.formats.protobuf.files import MessageType
@@ -39,6 +40,7 @@ class JsonFormat(MessageFormat):
     """Messages that each hold one JSON object."""
 
     kind = "JSON"
+    style: JsonStyle = "default"
     _inferred = False
 
     def infer(self, sample: Sample) -> pa.Schema:
@@ -55,7 +57,7 @@ class JsonFormat(MessageFormat):
         return bare if self.registry is None else FramedDecoder(self.registry, "JSON", wanted, bare, lambda *_: bare)
 
     def encoder(self, schema: pa.Schema) -> Encode:
-        encoder = JsonEncoder(schema)
+        encoder = JsonEncoder(schema, self.style)
         return lambda batch: encoder.encode(batch, newline=False)
 
     def register(self, schema: pa.Schema) -> bytes:

@@ -15,6 +15,7 @@ from streamgpu.devices.cpu import HOST
 from streamgpu.formats.json import write
 from streamgpu.formats.json.table import TICKS
 from streamgpu.formats.json.vectors import WIDTH
+from streamgpu.formats.options import JsonStyle
 from streamgpu.formats.stand_ins import StandIns, for_json
 
 _UTC_LETTER = ord("Z")
@@ -28,7 +29,8 @@ class JsonEncoder:
     Threads may share it.
     """
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, style: JsonStyle = "default") -> None:
+        self._style = style
         self._stand_ins = StandIns(schema, for_json)
         for field in self._stand_ins.schema:
             _check(field.type, field.name)
@@ -37,7 +39,8 @@ class JsonEncoder:
         """The objects lie back to back, and fill the array's data buffer."""
         batch = self._stand_ins.convert(batch)
         # An empty array need not have buffers.
-        steps = list(_members(batch.schema, batch.columns, b"\n" if newline else b"")) if batch.num_rows else []
+        after = b"\n" if newline else b""
+        steps = list(_members(batch.schema, batch.columns, self._style, after)) if batch.num_rows else []
         offsets, data = _run(steps, batch.num_rows)
         buffers = [None, pa.py_buffer(offsets), data.slice(0, int(offsets[-1]))]
         return pa.Array.from_buffers(pa.large_binary(), batch.num_rows, buffers)
@@ -100,32 +103,35 @@ def _check(type: pa.DataType, path: str) -> None:
         _check(field.type, f"{path}.{field.name}" if pa.types.is_struct(type) else f"{path}[]")
 
 
-def _members(fields: pa.Schema | pa.StructType, arrays: list[pa.Array], after: bytes = b"") -> Iterator[_Step]:
+def _members(
+    fields: pa.Schema | pa.StructType, arrays: list[pa.Array], style: JsonStyle, after: bytes = b""
+) -> Iterator[_Step]:
     before = b"{"
     for field, array in zip(fields, arrays, strict=True):
-        yield from _steps(before + json.dumps(field.name, ensure_ascii=False).encode() + b":", array)
+        yield from _steps(before + json.dumps(field.name, ensure_ascii=False).encode() + b":", array, style)
         before = b","
     yield _Step(write.TEXT_ONLY, (b"}" if arrays else b"{}") + after)
 
 
-def _steps(text: bytes, array: pa.Array) -> list[_Step]:
+def _steps(text: bytes, array: pa.Array, style: JsonStyle) -> list[_Step]:
     """The steps that write `text` and then a row's value."""
     type = array.type
     if pa.types.is_dictionary(type):
-        return _steps(text, array.dictionary_decode())
+        return _steps(text, array.dictionary_decode(), style)
     kind = _kind(type)
     assert kind is not None
     if kind == write.STRUCT:
-        members = list(_members(type, [array.field(index) for index in range(type.num_fields)]))
+        members = list(_members(type, [array.field(index) for index in range(type.num_fields)], style))
         return [_Step(kind, text, array, setting=len(members)), *members]
     if kind == write.LIST:
-        return [_list_step(text, array)]
+        return [_list_step(text, array, style)]
     if kind >= write.STRING:
         if kind != write.STRING:
             array = (array.cast(pa.float32()) if pa.types.is_float16(type) else array).cast(pa.large_string())
         return [_text_step(kind, text, array.cast(pa.large_binary()))]
     if kind in (write.TIMESTAMP, write.TIME_OF_DAY):
         zone = _UTC_LETTER if kind == write.TIMESTAMP and type.tz else 0
+        zone |= write.SPACED * (style == "flink-sql")
         return [_Step(kind, text, _longs(array), setting=TICKS[type.unit], zone=zone)]
     if pa.types.is_date32(type):
         return [_Step(kind, text, pc.multiply(_longs(array), DAY_SECONDS), setting=1)]
@@ -149,15 +155,18 @@ def _text_step(kind: int, text: bytes, array: pa.Array) -> _Step:
     return _Step(kind, text, _with_offsets(array, bounds - first), padded)
 
 
-def _list_step(text: bytes, array: pa.Array) -> _Step:
+def _list_step(text: bytes, array: pa.Array, style: JsonStyle) -> _Step:
     if pa.types.is_fixed_size_list(array.type):
         bounds = (array.offset + np.arange(len(array) + 1)) * array.type.list_size
     else:
         bounds = array.offsets.to_numpy()
     elements = array.values.slice(bounds[0], bounds[-1] - bounds[0])
-    steps = [*_steps(b"", elements), _Step(write.TEXT_ONLY, b",")] if len(elements) else []
+    is_object = style != "default" and pa.types.is_map(array.type) and array.type.key_type in _TEXT_TYPES
+    parts = [(b"", elements.field(0)), (b":", elements.field(1))] if is_object else [(b"", elements)]
+    steps = [step for part in parts for step in _steps(*part, style)] if len(elements) else []
+    steps += [_Step(write.TEXT_ONLY, b",")] * bool(steps)
     offsets, data = _run(steps, len(elements))
-    return _Step(write.LIST, text, _with_offsets(array, offsets[bounds - bounds[0]]), data)
+    return _Step(write.LIST, text, _with_offsets(array, offsets[bounds - bounds[0]]), data, write.BRACES * is_object)
 
 
 def _with_offsets(array: pa.Array, offsets: np.ndarray) -> pa.Array:

@@ -26,6 +26,7 @@ from streamgpu.formats.json.tokens import (
     OPEN_ARRAY,
     PLUS,
     QUOTE,
+    SPACE,
     TRUE_TEXT,
     ZERO,
 )
@@ -51,13 +52,16 @@ KIND, TEXT, TEXT_LENGTH, BITMAP, OFFSET, VALUES, DATA, SETTING, STEP_WORDS = ran
 """TEXT, BITMAP (0 if no row is null), VALUES and DATA are addresses. OFFSET is the array's own, in rows."""
 
 # Kinds of step. For these, VALUES has an int64 for each row. For a time, SETTING is its ticks in a second, and DATA is
-# the letter of its zone, or 0.
+# the letter of its zone, or 0, and perhaps `SPACED`.
 SIGNED, UNSIGNED, BOOLEAN, TIMESTAMP, DATE, TIME_OF_DAY = range(6)
 # For these, VALUES has int64 offsets into DATA, which has `WIDTH` bytes to spare, as TEXT has. A LIST's DATA is its
-# elements as JSON, each followed by a comma.
+# elements as JSON, each followed by a comma, and its SETTING is 0, or `BRACES` for an object.
 STRING, FLOAT, DECIMAL, LIST = range(6, 10)
 # These write no value. A STRUCT that is null passes over the next SETTING steps.
 STRUCT, TEXT_ONLY = range(10, 12)
+SPACED = 0x100
+"""Asks for a space between the date and the time, in place of a T."""
+BRACES = ord("{") - OPEN_ARRAY
 
 _SLACK = 128
 """More than any value of fixed size takes, with the overhang of a whole-word store."""
@@ -125,11 +129,11 @@ def _put_date(out: Bytes, at: int, days: int) -> int:
 
 @outline
 def _put_time(out: Bytes, at: int, kind: int, ticks: int, unit: int, zone: int) -> int:
-    """`zone` is a letter to end with, or 0."""
+    """`zone` is as a step's DATA."""
     seconds, before = ticks // unit, QUOTE
     if kind != TIME_OF_DAY:
         out[at] = QUOTE
-        at, before = _put_date(out, at + 1, seconds // DAY_SECONDS), LOWER_T - LOWER_CASE
+        at, before = _put_date(out, at + 1, seconds // DAY_SECONDS), SPACE if zone & SPACED else LOWER_T - LOWER_CASE
     if kind != DATE:
         clock = seconds % DAY_SECONDS
         at = _put_pair(out, _put_pair(out, at, before, clock // 3600), COLON, clock // 60 % 60)
@@ -139,7 +143,7 @@ def _put_time(out: Bytes, at: int, kind: int, ticks: int, unit: int, zone: int) 
             point, at = at, _put_unsigned(out, at, ticks - seconds * unit + unit)
             out[point] = DOT
     out[at] = zone
-    at += zone != 0
+    at += zone & ~SPACED != 0
     out[at] = QUOTE
     return at + 1
 
@@ -247,9 +251,9 @@ def encode_json(rows: int, program: Longs, words: int, out: Bytes, size: int, of
             elif kind == DECIMAL:
                 at = _put_text(out, at, data, start, stop - start)
             elif kind == LIST:
-                out[at] = OPEN_ARRAY
+                out[at] = OPEN_ARRAY + program[step + SETTING]
                 at = _put_text(out, at + 1, data, start, max(stop - start - 1, 0)) + 1
-                out[at - 1] = CLOSE_ARRAY
+                out[at - 1] = CLOSE_ARRAY + program[step + SETTING]
             step += STEP_WORDS
         row += 1
         offsets[row], progress[0] = at, row
