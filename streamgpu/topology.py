@@ -232,6 +232,10 @@ class Topology:
         threads = options.threads or core_count()
         return escape(mermaid(make_plan(self._graph, threads=threads, device=options.device, find_gpus=local_gpus)))
 
+    def _completed(self, options: RunOptions) -> RunOptions:
+        """Add what the job itself says of its runs to the command line's options. Only a script says anything."""
+        return options
+
     def _check(self, options: RunOptions) -> None:
         """Refuse, or warn of, what can be seen before the job is started."""
         if BEING_LOADED.get():

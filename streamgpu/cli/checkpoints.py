@@ -88,8 +88,9 @@ def check(
     from streamgpu.runtime.control.checking import check_restore, unchecked
 
     with reported():
-        graph = load_topology(file, params or [])._graph
-        found = check_restore(graph, replace(options, checkpoint=store), open_bolts)
+        topology = load_topology(file, params or [])
+        graph = topology._graph
+        found = check_restore(graph, topology._completed(replace(options, checkpoint=store)), open_bolts)
     if found.checkpoint is None:
         _fail(f'There is no checkpoint at "{find_storage(store).label}", so every step would start empty.', 2)
     is_refused, gaps = any(each.outcome == "refuse" for each in found.verdicts), unchecked(graph, found, open_bolts)

@@ -41,6 +41,7 @@ def submit(file: File, params: Params = None, *, options: RunOptions, cluster: A
     with reported():
         _refuse_local(cluster)
         topology = load_topology(file, params or [])
+        options = topology._completed(options)
         topology._check(options)
         update = client.submit(topology._graph, options, cluster)
     state = f"waits for room: {update.reason}" if update.state == "waiting" else "is running"

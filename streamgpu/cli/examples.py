@@ -3,7 +3,13 @@
 import typer
 
 _EXAMPLES = {
-    "run": ["job.py --ui", "job.py --param day=2026-01-31 --checkpoint state/ --report report.json", "a.py b.py"],
+    "run": [
+        "job.py --ui",
+        "job.py --param day=2026-01-31 --checkpoint state/ --report report.json",
+        "a.py b.py",
+        "job.sql",
+    ],
+    "sql": ["orders.jsonl bids=kafka://localhost:9092/bids", "orders.csv -e 'SELECT COUNT(*) FROM orders'"],
     "explain": ["job.py --device cuda", "job.py --format mermaid"],
     "demo": ["", "--events 10000000 --no-ui"],
     "doctor": [""],

@@ -1,4 +1,4 @@
-"""Gets a topology out of a user's file."""
+"""Gets a topology out of a user's file, of Python or of SQL."""
 
 import inspect
 import sys
@@ -16,16 +16,21 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 
 def load_topology(file: Path, params: Sequence[str]) -> Topology:
-    """Return what the file's `build(**params)` does, or else its `topology`."""
-    given = _split(params)
-    return _load(file, _MODULE, lambda names: given)
+    """Return what the file's `build(**params)` does, or else its `topology`, or the job of a script of SQL."""
+    given = split_params(params)
+    if not _is_script(file):
+        return _load(file, _MODULE, lambda names: given)
+    topology, used = _load_script(file, given)
+    for name in given.keys() - used:
+        raise TopologyError(f'{file} has no parameter "{name}". {suggest(name, used)}'.rstrip())
+    return topology
 
 
 def load_topologies(files: Sequence[Path], params: Sequence[str]) -> list[Topology]:
     """Each parameter goes to the files whose `build` takes it."""
     if len(files) == 1:
         return [load_topology(files[0], params)]
-    given, used = _split(params), set[str]()
+    given, used = split_params(params), set[str]()
 
     def taken_by(names: Mapping[str, Any]) -> Mapping[str, str]:
         known = inspect.signature(names["build"]).parameters if callable(names.get("build")) else dict[str, Any]()
@@ -34,18 +39,57 @@ def load_topologies(files: Sequence[Path], params: Sequence[str]) -> list[Topolo
         used.update(taken)
         return taken
 
-    topologies = [_load(file, f"{_MODULE}_{number}", taken_by) for number, file in enumerate(files, 1)]
+    topologies = []
+    for number, file in enumerate(files, 1):
+        if _is_script(file):
+            topology, mentioned = _load_script(file, given)
+            used.update(mentioned)
+        else:
+            topology = _load(file, f"{_MODULE}_{number}", taken_by)
+        topologies.append(topology)
     for name in given.keys() - used:
         raise TopologyError(f'no build() in {", ".join(map(str, files))} has a parameter "{name}".')
     return topologies
 
 
-def _load(file: Path, module_name: str, given: Callable[[Mapping[str, Any]], Mapping[str, str]]) -> Topology:
-    """`given` takes the file's names, and returns its parameters."""
+def _is_script(file: Path) -> bool:
+    return file.suffix.lower() == ".sql"
+
+
+def read_script(file: Path) -> str:
+    """Return a script's text. The modules of its functions are then sought beside it."""
     try:
-        source = file.read_bytes()
+        text = _read(file).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TopologyError(f"{file} is not UTF-8, from byte {error.start:,} on.") from None
+    sys.path.insert(0, str(file.resolve().parent))
+    return text.replace("\r\n", "\n")
+
+
+def _load_script(file: Path, given: Mapping[str, str]) -> tuple[Topology, set[str]]:
+    """Return its job, and the names of its parameters. The parser takes long to import, so only a script does."""
+    from streamgpu.scripts.jobs import topology_of
+    from streamgpu.scripts.session import Session, parameters_of
+    from streamgpu.sql.errors import SqlText
+
+    session, loading = Session(given), BEING_LOADED.set(True)
+    try:
+        statements = session.parse(SqlText(read_script(file), str(file)))
+        return topology_of(statements, session, file.stem), parameters_of(statements)
+    finally:
+        BEING_LOADED.reset(loading)
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
     except OSError as error:
         raise TopologyError(f"{file} cannot be read: {error.strerror}.") from None
+
+
+def _load(file: Path, module_name: str, given: Callable[[Mapping[str, Any]], Mapping[str, str]]) -> Topology:
+    """`given` takes the file's names, and returns its parameters."""
+    source = _read(file)
     module = sys.modules[module_name] = types.ModuleType(module_name)
     module.__file__ = str(file.resolve())
     sys.path.insert(0, str(file.resolve().parent))  # As Python does for a script, so that it can import its neighbours.
@@ -74,7 +118,7 @@ def _find(file: Path, names: Mapping[str, Any], given: Mapping[str, str]) -> Top
     return topology
 
 
-def _split(params: Sequence[str]) -> dict[str, str]:
+def split_params(params: Sequence[str]) -> dict[str, str]:
     given = {}
     for param in params:
         name, equals, value = param.partition("=")

@@ -45,7 +45,9 @@ def _before(
 @app.command()
 @run_flags(*JOB, *CLUSTER, *UI)
 def run(
-    files: Annotated[list[Path], typer.Argument(help="Python files, each with a `topology` or a `build()`.")],
+    files: Annotated[
+        list[Path], typer.Argument(help="Python files, each with a `topology` or a `build()`, or scripts of SQL.")
+    ],
     params: Params = None,
     *,
     options: RunOptions,
@@ -61,7 +63,7 @@ def run(
         names += [topology.name for topology in topologies]
         if len(topologies) > 1:
             raise typer.Exit(run_topologies(topologies, options, outcomes))
-        outcomes[names[0]] = run_topology(topologies[0], options)
+        outcomes[names[0]] = run_topology(topologies[0], topologies[0]._completed(options))
 
 
 @app.command()
@@ -77,6 +79,7 @@ def explain(
     """Show what would run where, and why."""
     with reported():
         topology = load_topology(file, params or [])
+        options = topology._completed(options)
         print(topology._mermaid(options) if format == "mermaid" else topology._explain(options, kernels))
 
 
@@ -105,6 +108,40 @@ def demo(
     with reported(), reporting(report, ["hot-auctions"]) as outcomes:
         live_us = parse_duration(live or ("2m" if sys.stdout.isatty() else "10s"), "live", allow_zero=True)
         outcomes["hot-auctions"] = run_demo(events, options, live_us / SECOND_US)
+
+
+@app.command()
+@run_flags("threads", "device")
+def sql(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="Tables, as [NAME=]SOURCE: a file, a folder, a glob or kafka://HOST:PORT/TOPIC. Or a .sql file of "
+            "definitions.",
+            show_default=False,
+        ),
+    ] = None,
+    execute: Annotated[str | None, typer.Option("--execute", "-e", metavar="SQL", help="Run this, and exit.")] = None,
+    params: Params = None,
+    *,
+    options: RunOptions,
+    format: Annotated[
+        str, typer.Option(callback=one_of("table", "json"), help="table, or json for every row as a line.")
+    ] = "table",
+    rows: Annotated[int, typer.Option("--rows", "-n", min=1, max=100_000, help="The most that a table shows.")] = 40,
+) -> None:
+    """Explore files and topics in SQL, with a live view of a result that changes."""
+    from streamgpu.cli.shell import Shell
+
+    configure("warning")
+    with reported():
+        shell = Shell(params or [], options, format, rows)
+        for source in sources or []:
+            shell.attach(source)
+        if execute is None and sys.stdin.isatty():
+            shell.converse()
+        else:
+            shell.execute(sys.stdin.read() if execute is None else execute)
 
 
 @app.command()

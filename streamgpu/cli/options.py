@@ -51,8 +51,10 @@ _placing = functools.partial(_setting, rich_help_panel="Placing its tasks")
 _watching = functools.partial(_setting, rich_help_panel="Watching it")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-File = Annotated[Path, typer.Argument(help="A Python file with a `topology`, or a `build()` that returns one.")]
-Params = Annotated[list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="An argument for `build`.")]
+File = Annotated[Path, typer.Argument(help="A Python file with a `topology` or a `build()`, or a script of SQL.")]
+Params = Annotated[
+    list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="For `build`, or for a script.")
+]
 ReportFile = Annotated[Path | None, _watching("REPORT", "Write the summary here, as JSON.", metavar="FILE")]
 LogLevel = Annotated[str, _watching("LOG_LEVEL", "debug, info, warning or error.", callback=one_of(*LEVELS))]
 LogFormat = Annotated[str, _watching("LOG_FORMAT", "text, or json for one object a line.", callback=one_of(*FORMATS))]

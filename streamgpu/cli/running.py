@@ -79,7 +79,7 @@ def reporting(file: Path | None, names: list[str]) -> Iterator[Outcomes]:
 
 def _empty(file: Path) -> None:
     """An earlier run's summary must not pass for that of one which is killed."""
-    if file.suffix == ".py":  # As in `run --report a.py b.py`.
+    if file.suffix in (".py", ".sql"):  # As in `run --report a.py b.py`.
         raise TopologyError(f"--report would overwrite {file}. Give it a file of its own, such as report.json.")
     try:
         file.write_text("")
@@ -152,7 +152,7 @@ def run_topologies(topologies: Sequence[Topology], options: RunOptions, outcomes
     try:
         for name, topology in by_name.items():
             try:
-                tenants.running[name] = topology._prepare(_own_store(options, name))
+                tenants.running[name] = topology._prepare(topology._completed(_own_store(options, name)))
             except TopologyError:
                 raise
             except StreamError as error:

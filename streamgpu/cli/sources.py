@@ -3,16 +3,18 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
+import pyarrow as pa
 import typer
 
 from streamgpu.cli.logs import reported
 from streamgpu.cli.schema import as_python
+from streamgpu.core.errors import TopologyError
 from streamgpu.core.spout import Spout
 
-_KAFKA = "kafka://"
+KAFKA = "kafka://"
 
 
 def _option(help: str) -> Any:
@@ -44,7 +46,7 @@ def _spout(
         "quoting": quoting,
         "quoted_numbers": quoted_numbers or None,
     }
-    if not source.startswith(_KAFKA):
+    if not source.startswith(KAFKA):
         if registry is not None:
             raise typer.BadParameter("--registry applies only to a kafka:// source.")
         options["format"] = format
@@ -53,13 +55,39 @@ def _spout(
         if given := [name for name, value in options.items() if value is not None]:
             raise typer.BadParameter(f"--{given[0].replace('_', '-')} does not apply to a Delta table.")
         return DeltaSpout(source)
-    servers, _, topic = source.removeprefix(_KAFKA).partition("/")
-    if not topic or "@" in servers:
+    if (address := _topic_at(source)) is None:
         raise typer.BadParameter("a topic is kafka://HOST:PORT/TOPIC. To sign in, make a KafkaSpout in Python.")
+    servers, topic = address
     if given := [name for name, value in options.items() if value is not None]:
         raise typer.BadParameter(f"--{given[0].replace('_', '-')} applies only to files.")
     settings: dict[str, Any] = {"format": format or "json", "stop": "latest", "group": False}
     return KafkaSpout(topic, servers=servers, registry=registry, **settings)
+
+
+def _topic_at(source: str) -> tuple[str, str] | None:
+    """Return its servers and its name, or None if the address is malformed."""
+    servers, _, topic = source.removeprefix(KAFKA).partition("/")
+    return (servers, topic) if topic and "@" not in servers else None
+
+
+def spout_at(source: str) -> Spout:
+    """Return a spout with no options. It follows a topic, where `peek` stops at its present end."""
+    if not source.startswith(KAFKA):
+        return _spout(source)
+    from streamgpu.connectors import KafkaSpout
+
+    if (address := _topic_at(source)) is None:
+        raise TopologyError("A topic is kafka://HOST:PORT/TOPIC. To sign in, use CREATE TABLE.")
+    return KafkaSpout(address[1], servers=address[0], group=False)
+
+
+def print_as_json(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+    from streamgpu.connectors import ConsoleSink
+    from streamgpu.core.bolt import Context
+
+    (console := ConsoleSink()).open(Context("console", schema))
+    for batch in batches:
+        console.write(batch)
 
 
 def _of_a_source(command: Callable[..., None]) -> Callable[..., None]:
@@ -85,11 +113,7 @@ def schema(spout: Spout) -> None:
 @_of_a_source
 def peek(spout: Spout, rows: Annotated[int, typer.Option("--rows", "-n", min=1, help="How many.")] = 10) -> None:
     """Print a source's first rows as they are read, each as a line of JSON."""
-    from streamgpu.connectors import ConsoleSink
-    from streamgpu.core.bolt import Context
     from streamgpu.topology import Topology
 
     table = Topology("peek").spout("source", spout).head(rows, threads=1, device="cpu")
-    (console := ConsoleSink()).open(Context("peek", table.schema))
-    for batch in table.to_batches():
-        console.write(batch)
+    print_as_json(table.schema, table.to_batches())

@@ -4,6 +4,9 @@ import linecache
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
@@ -23,8 +26,23 @@ class Location:
         return f"{os.path.basename(self.file)}:{self.line}  {text}".rstrip()
 
 
+_ATTRIBUTED: ContextVar[Location | None] = ContextVar("attributed", default=None)
+
+
+@contextmanager
+def attributed_to(line: Location) -> Iterator[None]:
+    """Have `user_line` give this line meanwhile. A script of SQL has no frames on the stack."""
+    token = _ATTRIBUTED.set(line)
+    try:
+        yield
+    finally:
+        _ATTRIBUTED.reset(token)
+
+
 def user_line() -> Location:
     """Return the innermost line on the stack that is not the engine's."""
+    if (attributed := _ATTRIBUTED.get()) is not None:
+        return attributed
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and is_engine(frame):
         frame = frame.f_back

@@ -57,6 +57,15 @@ _STRING = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\])*\1""")
 _CREDENTIALS = re.compile(r"""(?<=[^\s"'/:@]:)(?!//)[^\s"'@]{1,4096}+(?=@)""")
 
 
+_KNOWN: list[str] = []
+
+
+def remember_secret(value: str) -> None:
+    """Have `mask` hide this value wherever it stands as a word, for as long as the process lives."""
+    if value not in _KNOWN:
+        _KNOWN.append(value)
+
+
 @functools.lru_cache(4096)
 def is_secret(name: str) -> bool:
     """Whether a column's name says that its values are secrets."""
@@ -70,6 +79,7 @@ def sanitize(text: str) -> str:
 
 def mask(text: str) -> str:
     """Hide the secrets in data or a message, which may quote source. Masking twice does no harm."""
+    text = mask_values(text, [*_KNOWN, *map(escape, _KNOWN)], whole_words=True)
     for rule in _RULES:
         text = rule.sub(lambda found: found["name"] + MASK + found.groupdict().get("end", ""), text)
     return "\n".join(

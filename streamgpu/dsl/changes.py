@@ -54,9 +54,10 @@ def as_changelog(bolt: BoltBuilder, key: Columns | None, deleted: Any) -> Port:
     return _add(bolt, keys, action, by_time=port.time.stamped)
 
 
-def last_to_arrive(bolt: BoltBuilder, key: Sequence[str]) -> Port:
+def last_to_arrive(bolt: BoltBuilder, key: Sequence[str], deleted: Expr | None = None) -> Port:
     """Add a table of each key's last row by the order of arrival, whatever their event times."""
-    port, action = bolt.source, bolt.scope.expression(lit(INSERTS).cast(pa.int64()))
+    change = lit(INSERTS) if deleted is None else when(deleted).then(RETRACTS).otherwise(INSERTS)
+    port, action = bolt.source, bolt.scope.expression(change.cast(pa.int64()))
     step = ApplyChanges(columns_of(port.schema), tuple(key), action, port.time.stamped, by_time=False, by_offset=False)
     return bolt.add(step, with_op(port.schema))
 

@@ -44,8 +44,8 @@ class QueueSink(Sink):
         return None
 
 
-class _DiscardingSink(Sink):
-    """Stands in for the readers of a `.late` or `.rejected` stream, since it matters whether that has any."""
+class DiscardingSink(Sink):
+    """A sink that keeps nothing. It matters whether a `.late` or `.rejected` stream has a reader, even such a one."""
 
     scheduling_traits = SchedulingTraits(blocking=False)
 
@@ -68,7 +68,7 @@ def leading_to(graph: Graph, port: Port, who: str) -> Graph:
     part = replace(graph, name=f"{graph.name}{PREVIEW_SUFFIX}", nodes=[node for node in graph.nodes if node in needed])
     read = {edge.source: None for node in graph.nodes if node not in needed for edge in node.inputs}
     for side in (each for each in read if each.node in needed and each.is_set_aside and each != port):
-        part = with_sink(part, side, _DiscardingSink())
+        part = with_sink(part, side, DiscardingSink())
     return part
 
 

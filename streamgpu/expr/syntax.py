@@ -90,7 +90,8 @@ def _text(node: SyntaxNode, args: list[str]) -> str:
     if op == "udf":
         return f"{options['function'].name}({', '.join(args)})"
     if op != node.op and op not in _INFIX:
-        return f"{op.upper()}({', '.join([*args, *map(_show, options.values())])})"
+        given = [_show(value) for name, value in options.items() if name not in ("reason", "strict")]
+        return f"{op.upper()}({', '.join(args + given)})"
     if op in ("coalesce", "struct") or not args:
         return f"{op}({', '.join(args)})"
     operands = [

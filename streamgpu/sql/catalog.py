@@ -17,8 +17,9 @@ from streamgpu.sql.scope import pick
 class Catalog:
     """A topology's spouts and named streams, and the tables and views that a script defines."""
 
-    def __init__(self, topology: StreamOwner) -> None:
-        self.topology = topology
+    def __init__(self, topology: StreamOwner, *, streams: bool = True) -> None:
+        """Without `streams`, only what is defined has a name."""
+        self.topology, self._has_streams = topology, streams
         self._defined: dict[str, Relation | Callable[[], Relation]] = {}
         self._lookups: dict[str, Callable[[], LookupSource] | None] = {}
         self._results: dict[Node, Relation] = {}
@@ -33,6 +34,9 @@ class Catalog:
         `lookup` is called in its place by each join FOR SYSTEM_TIME AS OF processing time.
         """
         self._defined[name], self._lookups[name] = table, lookup
+
+    def forget(self, name: str) -> None:
+        del self._defined[name], self._lookups[name]
 
     def remember(self, result: Relation) -> None:
         """Keep what a query knows of its stream, such as its windows, for the queries that read it by a name."""
@@ -67,7 +71,7 @@ class Catalog:
 
     def _streams(self) -> dict[str, Node]:
         """An updating spout's name means its table."""
-        nodes = [node for node in self.topology._graph.nodes if not isinstance(node.step, Write)]
+        nodes = [node for node in self.topology._graph.nodes if self._has_streams and not isinstance(node.step, Write)]
         tables = {spout.node.name: node for node in nodes if (spout := spout_before(Port(node)))}
         return {node.name: node for node in nodes} | tables
 

@@ -23,8 +23,9 @@ from streamgpu.sql.types import common_type
 
 __all__ = ["coerce", "common_type", "compare", "condition", "constant", "divide", "translate"]
 
-_COMPARISONS = {exp.EQ: "==", exp.NEQ: "!=", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
-_ARITHMETIC = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "%"}
+_Symbols = dict[type[exp.Expr], str]
+_COMPARISONS: _Symbols = {exp.EQ: "==", exp.NEQ: "!=", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
+_ARITHMETIC: _Symbols = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "%"}
 _CLOCKS = exp.CurrentDate, exp.CurrentTime, exp.CurrentTimestamp
 _LONGEST_CHAR = 1 << 16
 
@@ -155,13 +156,13 @@ def _cast(node: exp.Cast, scope: Scope) -> Expr:
     if name == "CHAR":
         if (length := (sizes or [1])[0]) > _LONGEST_CHAR:
             raise error(to, f"A CHAR has at most {_LONGEST_CHAR:,} characters. Use VARCHAR.")
-        return (value + " " * length).str.slice(0, length)
+        return operation("concat", value, lit(" " * length)).str.slice(0, length)
     if name == "VARCHAR" and sizes:
         return value.str.slice(0, sizes[0])
     if name in ("BINARY", "VARBINARY") and (sizes or name == "BINARY"):
         raise unsupported(to, f"A cast to a {name} of some length", "Use BYTES.")
     if name.startswith("TIME") and (step := SECOND_NS // tick_ns(target) // 10 ** types.places_of(to)) > 1:
-        return (value.cast(INT64) // step * step).cast(target)
+        return (value.cast(INT64) // lit(step) * lit(step)).cast(target)
     return value
 
 

@@ -4,12 +4,14 @@ A function with a syntax of its own becomes an `Anonymous` call like any other, 
 `EXTRACT(YEAR FROM t)` is `EXTRACT('YEAR', t)`.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from sqlglot import exp, parser
-from sqlglot.tokens import TokenType
+from sqlglot.tokenizer_core import TokenType
 
+_OPTIONS_HINT = re.compile(r"\s*/\*\+[^*]*?\bOPTIONS\s*\(", re.IGNORECASE)
 _TYPED_LITERALS = "DATE", "TIME", "TIMESTAMP"
 _SIDES = {"BOTH": "BTRIM", "LEADING": "LTRIM", "TRAILING": "RTRIM"}
 UNITS = ("YEAR", "QUARTER", "MONTH", "WEEK", "DAY", "HOUR", "MINUTE", "SECOND", "MILLISECOND", "MICROSECOND")
@@ -58,6 +60,13 @@ class ScalarParser(parser.Parser):
         "ANY": parser.Parser.NO_PAREN_FUNCTION_PARSERS["ANY"],
         "CASE": lambda self: self._parse_choice(),
     }
+
+    def _advance_chunk(self) -> None:
+        """Begin a statement. After a table's name a hint is a comment to sqlglot, but OPTIONS changes what is read."""
+        super()._advance_chunk()
+        for token in self._tokens:
+            if token.comments and _OPTIONS_HINT.match(self.sql, token.end + 1):
+                self.raise_error("The hint OPTIONS is not supported. Use CREATE TABLE ... WITH (...) LIKE", token)
 
     def _expect(self, *words: str) -> None:
         if not self._match_text_seq(*words):
@@ -164,7 +173,7 @@ class ScalarParser(parser.Parser):
     # Functions
 
     def _parse_choice(self) -> exp.Expr:
-        token, operand, branches = self._prev, self._parse_disjunction(), []
+        token, operand, branches = self._prev, self._parse_disjunction(), list[exp.Expr]()
         while not branches or self._match(TokenType.WHEN, advance=False):
             self._expect("WHEN")
             test = self._required(self._parse_disjunction)
@@ -230,7 +239,7 @@ class ScalarParser(parser.Parser):
 
     def _parse_json_constructor(self) -> exp.Expr:
         """The first argument says whether nulls are kept. An object's keys and values follow by turns."""
-        name, values = self._name_of_call(), []
+        name, values = self._name_of_call(), list[exp.Expr]()
         while not self._match(TokenType.R_PAREN, advance=False) and (not values or self._match(TokenType.COMMA)):
             if name == "JSON_OBJECT":
                 self._match_text_seq("KEY")

@@ -68,7 +68,7 @@ def arrow_type(node: exp.Expr, zone: str) -> pa.DataType:
         return time_type(places) if name == "TIME" else pa.timestamp(unit_for(places), zone if "LTZ" in name else None)
     match name, parts:
         case "DECIMAL", _:
-            precision, scale = [*sizes, *(10, 0)[len(sizes) :]]
+            precision, scale = sizes[0] if sizes else 10, sizes[1] if sizes[1:] else 0
             if not (1 <= precision <= MAX_DECIMAL_DIGITS and scale <= precision):
                 raise error(node, f"DECIMAL has from 1 to {MAX_DECIMAL_DIGITS} digits, and no more places than that.")
             return pa.decimal128(precision, scale)

@@ -86,6 +86,13 @@ def of_entries(*columns: pa.Array) -> pa.Array:
     return maps.take(pa.array(np.cumsum(whole) - 1, mask=~whole))
 
 
+def as_map(lists: pa.Array) -> pa.Array:
+    """From lists of structs, each of a key that is not null and an item."""
+    entries, rows = _opened(lists)
+    offsets = np.searchsorted(rows, np.arange(len(lists) + 1)).astype(np.int32)
+    return pa.MapArray.from_arrays(offsets, *entries.flatten(), mask=lists.is_null())
+
+
 def concatenate(*columns: pa.Array) -> pa.Array:
     """It is null where any of the lists is."""
     opened = [_opened(lists) for lists in columns]

@@ -23,7 +23,7 @@ def concatenate(*parts: pa.Array) -> pa.Array:
 def concatenate_with(separator: pa.Array, *parts: pa.Array) -> pa.Array:
     """Leaves out nulls. Arrow's own `null_handling="skip"` drops a row whose parts are all null."""
     nothing = _text("")
-    pieces, begun = [], pa.repeat(False, len(separator))
+    pieces, begun = list[pa.Array](), pa.repeat(False, len(separator))
     for part in parts:
         pieces += pc.if_else(pc.and_(begun, part.is_valid()), separator, nothing), part.fill_null(nothing)
         begun = pc.or_(begun, part.is_valid())

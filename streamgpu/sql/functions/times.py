@@ -186,7 +186,7 @@ def _to_instant(value: Operand, *others: Operand) -> Expr:
         )
     if value.family in NUMBERS or not all(isinstance(each, str) for each in given):
         raise ExpressionError("TO_TIMESTAMP_LTZ takes a number and the precision 0 or 3, or text, a format and a zone.")
-    format, zone = [*given, *(None, value.zone)[len(given) :]]
+    format, zone = given[0] if given else None, given[1] if given[1:] else value.zone
     return _read(_text("TO_TIMESTAMP_LTZ", value), format, zone).dt.convert_time_zone(value.zone)
 
 

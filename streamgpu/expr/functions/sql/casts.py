@@ -1,4 +1,7 @@
-"""The conversions that SQL makes otherwise than the DSL does: to and from text, and from a float to a decimal."""
+"""The conversions that SQL makes otherwise than the DSL does: to and from text, and from a float to a decimal.
+
+The checks that a value is there are here too.
+"""
 
 from collections.abc import Callable
 
@@ -61,4 +64,13 @@ def _to_text(term: Term, strict: bool) -> Term:
     return cast(term, _TEXT, strict)
 
 
-FUNCTIONS: dict[str, Callable[..., Term]] = {"cast": convert}
+def not_null(term: Term) -> Term:
+    """It is true, or else an error."""
+    return require(present(term), negation(present(term)), "has a null for a column that is NOT NULL, or is in a key")
+
+
+FUNCTIONS: dict[str, Callable[..., Term]] = {
+    "cast": convert,
+    "not_null": not_null,
+    "require": lambda value, failed, reason: require(value, failed, reason),
+}

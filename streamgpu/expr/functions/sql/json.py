@@ -22,7 +22,6 @@ from streamgpu.expr.terms import (
     null_if,
     on_host,
     present,
-    require,
 )
 from streamgpu.expr.types import BOOL, INT64
 
@@ -63,5 +62,4 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "json_compact": compact,
     "json_string": lambda term: on_host(_TEXT, host_json.encode, term, copies=_MOST_GROWTH, added_bytes=64),
     "json": lambda term: term,
-    "require": lambda value, failed, reason: require(value, failed, reason),
 }
