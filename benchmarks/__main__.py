@@ -24,6 +24,7 @@ _ROWS = {
     **dict.fromkeys(["file", "others", "shuffled", "strings", "keys"], "files"),
     **dict.fromkeys(["kafka", "lz4", "relay"], "kafka"),
     "nexmark": "nexmark",
+    "sql": "nexmark",
     **dict.fromkeys(["nested", "log"], "formats"),
     "nearest": "vectors",
     "changes": "changes",

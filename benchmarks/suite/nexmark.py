@@ -5,8 +5,10 @@ The later runs only count their rows, and the counts are compared.
 """
 
 import dataclasses
+import statistics
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,9 +17,9 @@ import pyarrow as pa
 
 from benchmarks.jobs.flink.nexmark import QUERIES
 from benchmarks.suite import processes
-from benchmarks.suite.bench import Bench, against, note, rates, warm
+from benchmarks.suite.bench import RATE, Bench, Rates, against, note, rates, warm
 from benchmarks.suite.engines import OURS, ROOMY_FLINK, Engine
-from benchmarks.suite.figures import Figure
+from benchmarks.suite.figures import Figure, median
 from benchmarks.suite.task import Task
 from streamgpu.topologies.nexmark.events import Events
 from tests.topologies.nexmark_sql import SQL
@@ -26,14 +28,33 @@ _CHECKED, _SMALL, _LARGE = 100_000, 200_000, 2_000_000
 _PER_SECOND = 1000
 """Flink's event time is in milliseconds. At this rate no two events tie, so each query has one right answer."""
 _SESSIONS, _BY_WALL_CLOCK = 11, 12
+FROM_SQL = Engine("sql", "streamgpu from SQL", lambda: [sys.executable, "-m", "benchmarks.jobs.ours_sql"])
+_DSL = "Itself, from the DSL"
 _SIGN = "if(_op = 'insert', 1, -1), * EXCLUDE (_op)"
 
 
 def nexmark(bench: Bench) -> Iterator[Figure]:
+    for query, results in _race(bench, bench.wanted(ROOMY_FLINK), 1):
+        yield from against(f"q{query}", results, {"flink": 5})
+
+
+def sql(bench: Bench) -> Iterator[Figure]:
+    """Flink's own scripts, run by streamgpu, beside the same queries in the DSL."""
+    pairs = {}
+    for query, (from_sql, from_dsl) in _race(bench, [FROM_SQL, OURS], 3):
+        pairs[query] = median(from_sql.per_cpu_second), median(from_dsl.per_cpu_second)
+        note(f"  q{query}: {pairs[query][0]:.2f} from SQL, and {pairs[query][1]:.2f} from the DSL")
+    means = [[statistics.geometric_mean(each)] for each in zip(*pairs.values(), strict=True)]
+    yield Figure(f"Nexmark from SQL, geometric mean of {len(pairs)} queries", RATE, means[0], _DSL, means[1], 0.9)
+    worst = min(pairs, key=lambda query: pairs[query][0] / pairs[query][1])
+    yield Figure("Nexmark from SQL, the query that loses most", RATE, [pairs[worst][0]], _DSL, [pairs[worst][1]], 0.9)
+
+
+def _race(bench: Bench, racers: Sequence[Engine], rounds: int) -> Iterator[tuple[int, list[Rates]]]:
     tasks = [_input(bench, bench.size(events)) for events in (_CHECKED, _SMALL, _LARGE)]
     with ExitStack() as stack:
         oracles = [stack.enter_context(_oracle(task)) for task in tasks]
-        engines = {each: stack.enter_context(processes.started(each.program())) for each in bench.wanted(ROOMY_FLINK)}
+        engines = {each: stack.enter_context(processes.started(each.program())) for each in racers}
 
         def run(engine: Engine, size: int, query: int) -> processes.Cost:
             with bench.placed(dataclasses.replace(tasks[size], query=query, keep_rows=not size)) as task:
@@ -50,12 +71,12 @@ def nexmark(bench: Bench) -> Iterator[Figure]:
                 run(engine, 0, query)
                 run(engine, 1, query)  # Or the JVM's compiling would fall on the small run, and flatter its rate.
             costs = {engine: ([], []) for engine in engines}
-            for _ in range(bench.rounds(1)):
+            for _ in range(bench.rounds(rounds)):
                 for size in (1, 2):
                     for engine, spent in costs.items():
                         spent[size - 1].append(run(engine, size, query))
             results = [rates(engine, tasks[2].events - tasks[1].events, *spent) for engine, spent in costs.items()]
-            yield from against(f"q{query}", results, {"flink": 5})
+            yield query, results
 
 
 def distinct(bench: Bench) -> Iterator[Figure]:
@@ -105,14 +126,14 @@ def _oracle(task: Task) -> duckdb.DuckDBPyConnection:
 
 
 def _sql(engine: Engine, query: int) -> str:
-    """Two rows that are exactly the gap apart share a session in Flink. Our windows exclude their end."""
+    """Two rows that are exactly the gap apart share a session in Flink. In the DSL they do not."""
     return SQL[query].replace(">= INTERVAL", "> INTERVAL") if query == _SESSIONS and engine is not OURS else SQL[query]
 
 
 def _counts_agree(oracle: duckdb.DuckDBPyConnection, engine: Engine, task: Task, rows: int) -> bool:
     if task.query == _BY_WALL_CLOCK:  # At most a row for each bid. Flink never closes its last window.
         bidders, bids = oracle.sql("SELECT count(DISTINCT bidder), count(*) FROM bid").fetchall()[0]
-        return (bidders if engine is OURS else 0) <= rows <= bids
+        return (0 if engine is ROOMY_FLINK else bidders) <= rows <= bids
     table = f"count_{engine.name}_{task.query}"
     oracle.execute(f"CREATE TABLE IF NOT EXISTS {table} AS SELECT count(*) FROM ({_sql(engine, task.query)})")
     if (expected := oracle.table(table).fetchall()[0][0]) != rows:
@@ -128,7 +149,7 @@ def _rows_agree(oracle: duckdb.DuckDBPyConnection, engine: Engine, task: Task, r
     names = [f"c{number}" for number in range(len(expected.columns))]
     # Sums of floats depend on their order, so they are compared in single precision.
     types = [str(type).replace("DOUBLE", "FLOAT").removesuffix(" WITH TIME ZONE") for type in expected.types]
-    if engine is OURS:
+    if engine is not ROOMY_FLINK:
         file = f"'{task.out}/rows.parquet'"
         updating = "_op" in oracle.sql(f"FROM {file}").columns
         found = f"SELECT {_SIGN if updating else '1, *'} FROM {file}"
@@ -141,7 +162,7 @@ def _rows_agree(oracle: duckdb.DuckDBPyConnection, engine: Engine, task: Task, r
     expected.create_view("right_rows")
     oracle.execute(f"CREATE OR REPLACE VIEW expected(sign, {', '.join(names)}) AS SELECT -1, * FROM right_rows")
     if by_wall_clock:  # Its windows differ from run to run, so each bidder's bids are added up over all of them.
-        values, weight, wrong = "c2::BIGINT", "sign::INT * c3::BIGINT", "<> 0" if engine is OURS else "> 0"
+        values, weight, wrong = "c2::BIGINT", "sign::INT * c3::BIGINT", "> 0" if engine is ROOMY_FLINK else "<> 0"
     else:
         values = ", ".join(f"{name}::{type}" for name, type in zip(names, types, strict=True))
         weight, wrong = "sign::INT", "<> 0"
