@@ -15,7 +15,7 @@ from streamgpu.connectors import MemorySink
 from streamgpu.scripts.connectors.base import TableConnector
 from streamgpu.scripts.jobs import topology_of
 from streamgpu.scripts.options import KnownOptions
-from streamgpu.scripts.session import Session
+from streamgpu.scripts.session import ScriptSession
 from streamgpu.sql.errors import SqlText
 from streamgpu.topologies.nexmark.queries import count_char
 
@@ -40,7 +40,7 @@ def topology_for(task: Task, sink: sg.Sink) -> sg.Topology:
             return sink
 
     classes = {"Scripts$SideInput": side_input, "Scripts$CountChar": count_char}
-    session = Session(connectors={"tally": TallyConnector}, classes=classes)
+    session = ScriptSession(connectors={"tally": TallyConnector}, classes=classes)
     return topology_of(session.parse(SqlText(script(task), "script")), session, task.job)
 
 

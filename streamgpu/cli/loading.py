@@ -69,10 +69,10 @@ def read_script(file: Path) -> str:
 def _load_script(file: Path, given: Mapping[str, str]) -> tuple[Topology, set[str]]:
     """Return its job, and the names of its parameters. The parser takes long to import, so only a script does."""
     from streamgpu.scripts.jobs import topology_of
-    from streamgpu.scripts.session import Session, parameters_of
+    from streamgpu.scripts.session import ScriptSession, parameters_of
     from streamgpu.sql.errors import SqlText
 
-    session, loading = Session(given), BEING_LOADED.set(True)
+    session, loading = ScriptSession(given), BEING_LOADED.set(True)
     try:
         statements = session.parse(SqlText(read_script(file), str(file)))
         return topology_of(statements, session, file.stem), parameters_of(statements)

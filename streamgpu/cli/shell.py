@@ -25,7 +25,7 @@ from streamgpu.core.options import PREVIEW_SUFFIX, RunOptions
 from streamgpu.runtime.control.signals import CutShort
 from streamgpu.scripts.connectors.base import TableConnector, TableSource
 from streamgpu.scripts.jobs import JobBuilder, writes
-from streamgpu.scripts.session import DEFINITIONS, Session
+from streamgpu.scripts.session import DEFINITIONS, ScriptSession
 from streamgpu.scripts.statements import CreateView, Inspection, SetBoundary
 from streamgpu.scripts.tables import TableDefinition
 from streamgpu.sql.dialect import Flink
@@ -59,7 +59,7 @@ class Shell:
     """Carries out statements as they come."""
 
     def __init__(self, params: Sequence[str], options: RunOptions, format: str, most_rows: int) -> None:
-        self._session = Session(split_params(params))
+        self._session = ScriptSession(split_params(params))
         self._options, self._format, self._most_rows = options, format, most_rows
         self._set: list[exp.Expr] | None = None
         """The INSERTs of a statement set that has not ended."""
@@ -146,7 +146,7 @@ class Shell:
         """Its topology has a name that moves no consumer group's offsets."""
         return JobBuilder(self._session, self._session.settings.topology(_NAME, PREVIEW_SUFFIX))
 
-    def _job(self, statements: Sequence[exp.Expr], session: Session) -> JobBuilder:
+    def _job(self, statements: Sequence[exp.Expr], session: ScriptSession) -> JobBuilder:
         job = JobBuilder(session, session.settings.topology(_NAME), [each.name for each in statements if writes(each)])
         for statement in statements:
             job.add(statement)

@@ -25,7 +25,7 @@ from streamgpu.expr.types import INSTANTS, NUMBERS, Family, family_of
 from streamgpu.planner.changelog import known_key
 from streamgpu.scripts.connectors.base import TableConnector, TableSource
 from streamgpu.scripts.connectors.simple import PrintConnector
-from streamgpu.scripts.session import DEFINITIONS, Session
+from streamgpu.scripts.session import DEFINITIONS, ScriptSession
 from streamgpu.scripts.settings import ZONE, ScriptTopology
 from streamgpu.scripts.statements import CreateTable, InsertInto, Inspection, SetBoundary, SetOption
 from streamgpu.scripts.tables import TableDefinition
@@ -41,7 +41,7 @@ from streamgpu.sql.types import sql_name
 _log = logging.getLogger("streamgpu")
 
 
-def topology_of(statements: Sequence[exp.Expr], session: Session, name: str) -> ScriptTopology:
+def topology_of(statements: Sequence[exp.Expr], session: ScriptSession, name: str) -> ScriptTopology:
     """Make one job of a whole script, whose SETs hold for all of it. `name` is its name by default."""
     settings = [each for each in statements if isinstance(each, SetOption)]
     zones = [each for each in settings if each.name == ZONE]
@@ -69,7 +69,7 @@ def writes(statement: exp.Expr) -> bool:
 class JobBuilder:
     """Adds statements to one topology. Its queries share the spouts and views that they read."""
 
-    def __init__(self, session: Session, topology: ScriptTopology, written: Collection[str] = ()) -> None:
+    def __init__(self, session: ScriptSession, topology: ScriptTopology, written: Collection[str] = ()) -> None:
         """`written` are the tables that will have sinks, so that a spout of one takes another name."""
         self.topology = topology
         self._session, self._written = session, {name: name for name in written}

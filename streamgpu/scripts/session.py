@@ -22,7 +22,7 @@ from streamgpu.sql.scope import Bindings, lookup, pick
 DEFINITIONS = CreateTable, CreateView, CreateFunction, DropName, SetOption
 
 
-class Session:
+class ScriptSession:
     """What a script, or the shell, has defined. It belongs to no topology."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Session:
     def bindings(self) -> Bindings:
         return Bindings(self.parameters, dict(self.functions), self.settings.time_zone)
 
-    def copy(self) -> "Session":
+    def copy(self) -> "ScriptSession":
         other = copy.copy(self)
         other.relations, other.functions, other._set = dict(self.relations), dict(self.functions), list(self._set)
         return other

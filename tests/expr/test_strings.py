@@ -141,7 +141,7 @@ def test_casts_from_and_to_text(stream):
             lambda s: or_null(lambda: fit(read(int, integer, s), 0, 2**64 - 1)),
         ),
         (s.cast(float), pa.float64(), lambda s: read(float, f"{real}|nan|-inf", s)),
-        (s.cast(bool), BOOL, lambda s: read(lambda s: s == "True", "true|0", s)),
+        (s.cast(bool), BOOL, lambda s: read(lambda s: s != "0", "true|0| 1", s)),
         (s.cast(pa.decimal128(5, 2)), pa.decimal128(5, 2), lambda s: read(cents, real, s)),
         (s.cast(int, strict=False).cast(str), TEXT, lambda s: or_null(lambda: str(fit(read(int, integer, s))))),
         (col("x").cast(str), TEXT, lambda x: str(x)),
