@@ -7,7 +7,7 @@ current watermark, and the verdict depends on the data alone.
 A batch with no late row has no `ARRIVAL` column, and costs nothing here.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +94,7 @@ def flag_overtaken(
     prior_sources: Longs,
     prior_offsets: Longs,
     memory: int,
+    ties_lose: int,
     flags: Bytes,
 ) -> None:
     for key in range(thread_index(), keys, thread_count()):
@@ -105,8 +106,8 @@ def flag_overtaken(
                 flags[row] = 0
             elif not known or arrivals[row] - time >= memory:
                 flags[row] = memory != INT_MAX
-            elif times[row] != time:
-                flags[row] = times[row] < time
+            elif times[row] != time or ties_lose:
+                flags[row] = times[row] <= time
             else:
                 flags[row] = sources[row] < source if sources[row] != source else offsets[row] < offset
             if flags[row] == 0:
@@ -172,17 +173,20 @@ def in_open_windows(batch: Batch, panes: Panes, offset_us: int, stream: DeviceSt
             yield batch.take(words_of(pairs, "row", stream).buffer, pairs.rows, stream), pairs.columns["start"]
 
 
-def overtaken(batch: Batch, ids: Words, prior: Batch, memory_us: int | None, stream: DeviceStream) -> Buffer:
+def overtaken(
+    batch: Batch, ids: Words, prior: Batch, memory_us: int | None, stream: DeviceStream, *, ties_lose: bool = False
+) -> Buffer:
     """Flag the late rows that would come before an earlier arrival of their key, in event order.
 
     The batch is in order of arrival, and `ids` tell its keys apart. `prior` has the `TIME` and `ORDER` of each key's
     latest row before the batch, or nulls. A key that has been silent for `memory_us` may have had such a row.
+    If `ties_lose`, so is a late row flagged that has the same time as an earlier arrival.
     """
     keys, flags = segments_of(ids, stream), stream.allocate(batch.rows)
     ours = [words_of(batch, name, stream).buffer for name in (TIME, *ORDER, ARRIVAL)]
     theirs = [prior.words((TIME,), stream).valid, *(words_of(prior, name, stream).buffer for name in (TIME, *ORDER))]
     by_key = keys.count, keys.starts.buffer, keys.order.buffer
-    stream.launch(flag_overtaken, keys.count, *by_key, *ours, *theirs, memory_us or INT_MAX, flags)
+    stream.launch(flag_overtaken, keys.count, *by_key, *ours, *theirs, memory_us or INT_MAX, int(ties_lose), flags)
     return flags
 
 
@@ -222,9 +226,12 @@ class LateRowBuffer(WaitingRows):
     By then the operator has seen every row that arrived before them, so it can judge them against its state.
     """
 
-    def __init__(self, schema: pa.Schema, stream: DeviceStream) -> None:
-        """`schema` is from `late_schema`."""
-        super().__init__(schema, [ARRIVAL, *(name for name in ORDER if name in schema.names)], stream)
+    def __init__(
+        self, schema: pa.Schema, stream: DeviceStream, ties: Sequence[str] = (), descending: Collection[str] = ()
+    ) -> None:
+        """`schema` is from `late_schema`. The columns `ties` order rows of equal arrival, ahead of event order."""
+        order = [ARRIVAL, *ties, *(name for name in ORDER if name in schema.names)]
+        super().__init__(schema, order, stream, descending)
 
     def take_from(self, batch: Batch) -> Batch:
         """Keep the batch's late rows, and return the others."""

@@ -23,6 +23,7 @@ from streamgpu.core.errors import (
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Changelog, Partition, Spout
 from streamgpu.core.state import KeyedState, ListState, State
+from streamgpu.dsl.patterns import match_time
 from streamgpu.dsl.stream import Stream
 from streamgpu.expr.api import Expr, coalesce, col, count, lit, struct, when
 from streamgpu.expr.udf.api import udf
@@ -100,6 +101,7 @@ __all__ = [
     "cumulating",
     "hopping",
     "lit",
+    "match_time",
     "read_state",
     "session",
     "struct",

@@ -9,14 +9,15 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns import convert, select
-from streamgpu.columns.batch import Batch
+from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import Kind, word_kind
-from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
+from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MILLISECOND_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.identity import identity, readable
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX
-from streamgpu.operators.base import StatefulOperator
+from streamgpu.operators.aggregate.processing_time import ProcessingTimeWindows
+from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.buffering.columns import (
     BufferedColumns,
     OperatorInput,
@@ -27,7 +28,7 @@ from streamgpu.operators.buffering.columns import (
     upgraded,
 )
 from streamgpu.operators.late import LateRowBuffer
-from streamgpu.operators.spec import InputSpec, StatefulSpec, Use
+from streamgpu.operators.spec import InputSpec, OperatorContext, StatefulSpec, Use
 from streamgpu.primitives.compact import list_kept
 from streamgpu.primitives.sort import SORT_KERNELS
 from streamgpu.state import strings, words
@@ -38,6 +39,8 @@ from streamgpu.state.store.tables import TableSpec
 
 SLACK_ROWS = 1 << 12
 """Garbage that is not worth a sweep."""
+_CLOCK_TICK_US = 20 * MILLISECOND_US
+"""How often rows that go by processing time are released."""
 
 Settings = Mapping[str, list[str]]
 Tables = Mapping[str, TableSpec]
@@ -125,7 +128,14 @@ class OneInputSpec(BufferingSpec):
     source: OperatorInput
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "needs_time", self.source.timed)
+        processing = self.source.row_order.processing
+        object.__setattr__(self, "needs_time", self.source.timed and not processing)
+        if processing:
+            object.__setattr__(self, "makes_time", True)
+            object.__setattr__(self, "tick_us", _CLOCK_TICK_US)
+
+    def clocked(self, operator: Operator, context: OperatorContext) -> Operator:
+        return ProcessingTimeWindows(operator, context, None) if self.makes_time else operator
 
 
 def _shown(values: Iterable[str]) -> str:
@@ -221,8 +231,9 @@ class InOrderOperator(BufferingOperator):
         super().__init__(spec, use, stream)
         (self._buffered,) = spec.buffered(use)
         self._memory_us = memory_us
-        self._waiting = WaitingRows(self._buffered.schema, self._buffered.order, stream)
-        self._late = LateRowBuffer(self._buffered.late_schema(use), stream)
+        buffered = self._buffered
+        self._waiting = buffered.waiting_rows(buffered.schema, stream)
+        self._late = LateRowBuffer(buffered.late_schema(use), stream, buffered.ties, buffered.descending)
         self._buffers |= {"waiting": self._waiting, "late": self._late}
         self._sweep_at_us = BEFORE_ALL_US
 
@@ -239,6 +250,10 @@ class InOrderOperator(BufferingOperator):
         """Free the keys that have expired."""
 
     def process(self, batch: Batch) -> Iterable[Batch]:
+        if self._buffered.processing:  # A clock that is behind the state's stands still until it has caught up.
+            times = words.joined([words.words_of(batch, TIME, self._stream)], self._stream)
+            words.put(times, None, self._watermark_us, self._stream, larger=True)
+            batch = batch.select(self._buffered.schema.names).with_columns({TIME: times.column})
         on_time = self._late.take_from(batch) if self._buffered.timed else batch
         self._waiting.add(self._buffered.received(on_time, self._stream))
         return ()

@@ -17,6 +17,7 @@ from streamgpu.expr.resolve import Typed
 from streamgpu.operators.late import FOR_LATE, late_schema
 from streamgpu.operators.spec import InputSpec, Use
 from streamgpu.state.rows.keys import by_position
+from streamgpu.state.rows.waiting import WaitingRows
 from streamgpu.state.store.tables import TableSpec, Times
 from streamgpu.state.words import zeros
 
@@ -42,6 +43,24 @@ def stable_names(expressions: Iterable[Typed]) -> list[str]:
 
 
 @dataclass(frozen=True)
+class RowOrder:
+    """How the order in which an operator takes its rows differs from event order, as SQL's ORDER BY may."""
+
+    then_by: Sequence[tuple[Typed, bool]] = ()
+    """What orders rows of equal time, ahead of their offsets, and whether each descends."""
+    processing: bool = False
+    """Whether a row's time is that of the wall clock as it reaches the operator."""
+
+    @property
+    def stable_names(self) -> list[str]:
+        ties = (name for typed, descends in self.then_by for name in (typed.stable_name, *["DESC"] * descends))
+        return [*["processing time"] * self.processing, *ties]
+
+
+EVENT_ORDER = RowOrder()
+
+
+@dataclass(frozen=True)
 class OperatorInput:
     """One input of a buffering operator: its keys, and the columns that it can give the output."""
 
@@ -50,19 +69,30 @@ class OperatorInput:
     keys: Sequence[Typed]
     timed: bool
     """Whether its rows have event time, and it has a watermark. If not, all are taken to be at time 0."""
+    row_order: RowOrder = EVENT_ORDER
 
     def buffered(self, use: Use, *, order: bool = False, also: Iterable[Typed] = ()) -> "BufferedColumns":
         outputs = {name: typed for name, typed in self.columns.items() if name in use.columns}
-        return BufferedColumns(outputs, self.keys, also, timed=self.timed, order=order)
+        return BufferedColumns(outputs, self.keys, also, timed=self.timed, order=order, row_order=self.row_order)
 
 
 class BufferedColumns:
     """The columns that an operator buffers of one input, once those that nothing reads are pruned."""
 
     def __init__(
-        self, outputs: Mapping[str, Typed], keys: Sequence[Typed], also: Iterable[Typed], *, timed: bool, order: bool
+        self,
+        outputs: Mapping[str, Typed],
+        keys: Sequence[Typed],
+        also: Iterable[Typed],
+        *,
+        timed: bool,
+        order: bool,
+        row_order: RowOrder = EVENT_ORDER,
     ) -> None:
-        columns = {typed.identity: typed for typed in (*keys, *also, *outputs.values())}
+        ties = [typed for typed, _ in row_order.then_by]
+        columns = {typed.identity: typed for typed in (*keys, *also, *ties, *outputs.values())}
+        self.ties, self.processing = [typed.identity for typed in ties], row_order.processing
+        self.descending = {name for name in self.ties if row_order.then_by[self.ties.index(name)][1]}
         self.outputs = {name: typed.identity for name, typed in outputs.items()}
         self.keys = tuple(typed.identity for typed in keys)
         self.timed = timed
@@ -76,6 +106,10 @@ class BufferedColumns:
     def passed(self) -> list[str]:
         """The hidden columns that go on with a row."""
         return list(self.order if self.timed else self.order[1:])
+
+    def waiting_rows(self, schema: pa.Schema, stream: DeviceStream) -> WaitingRows:
+        """Return a buffer that releases rows in this input's order."""
+        return WaitingRows(schema, [TIME, *self.ties, *self.order[1:]], stream, self.descending)
 
     def late_schema(self, use: Use, input: int = 0) -> pa.Schema:
         """Return the columns of the input's `LateRowBuffer`."""

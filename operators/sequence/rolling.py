@@ -34,13 +34,13 @@ from streamgpu.operators.buffering.columns import (
     stable_names,
     with_words,
 )
+from streamgpu.operators.sequence.peers import Peers
 from streamgpu.operators.spec import OperatorContext, Use
 from streamgpu.primitives.compact import kept_rows
 from streamgpu.state.rows import moving
 from streamgpu.state.rows.keys import KeyIndex, by_position
 from streamgpu.state.rows.sorting import segments_of
 from streamgpu.state.rows.store import RowStore
-from streamgpu.state.rows.waiting import WaitingRows
 from streamgpu.state.words import Words, allocated, picked, put, zeros
 
 _FUNCTIONS = {
@@ -54,7 +54,10 @@ _FUNCTIONS = {
     "rolling_std": moving.STD,
     "rolling_min": moving.MIN,
     "rolling_max": moving.MAX,
+    "rolling_first": moving.EARLIEST,
+    "rolling_last": moving.LATEST,
 }
+_OF_TEXT = {moving.MIN: moving.MIN_TEXT, moving.MAX: moving.MAX_TEXT}
 
 
 def input_name(feature: Feature) -> str:
@@ -62,16 +65,22 @@ def input_name(feature: Feature) -> str:
     return feature.input.identity if feature.depth == 0 else f"input of {identity(feature.stable_name)}"
 
 
-def _decay_names(features: Iterable[Feature]) -> list[str]:
-    """An exponential mean depends on all earlier rows, so each row keeps the bits of its mean and weight."""
-    decaying = (identity(each.stable_name) for each in features if each.function == "ewm_mean")
-    return [f"{part} of {name}" for name in decaying for part in ("mean", "weight")]
+def _carried_names(features: Iterable[Feature]) -> list[str]:
+    """Return the words in which each row keeps the state of the features that depend on all earlier rows."""
+    names = []
+    for feature in features:
+        is_total = feature.is_cumulative and not feature.picks_row and feature.function != "rolling_n_unique"
+        parts = (
+            ("mean", "weight") if feature.function == "ewm_mean" else ("count", "first word", "second word") * is_total
+        )
+        names += [f"{part} of {identity(feature.stable_name)}" for part in parts]
+    return names
 
 
 def history_schema(buffered: BufferedColumns, features: Mapping[str, Feature]) -> pa.Schema:
-    types = {name: buffered.schema.field(name).type for name in (*buffered.keys, *buffered.order)}
+    types = {name: buffered.schema.field(name).type for name in (*buffered.keys, *buffered.ties, *buffered.order)}
     types |= {input_name(feature): feature.input.type for feature in features.values()}
-    return with_words(pa.schema(types), _decay_names(features.values()))
+    return with_words(pa.schema(types), _carried_names(features.values()))
 
 
 class RollingHistory:
@@ -117,18 +126,18 @@ class RollingHistory:
 
     @property
     def most_rows(self) -> int:
-        """How many rows may be added at once, since `shift` may give each a far larger value than it has itself."""
-        shifted = (each.input.type for each in self._features.values() if each.function == "shift")
+        """How many rows may be added at once, since a feature that picks a row may give each a far larger value."""
+        shifted = (each.input.type for each in self._features.values() if each.picks_row)
         return self._rows.piece_rows if any(kind_of(type) in (Kind.STRING, None) for type in shifted) else INT_MAX
 
     def add(self, batch: Batch) -> dict[str, Column]:
         """Take the next rows in event order, and return their features."""
         stream, rows = self._stream, batch.rows
-        decays = {name: zeros(rows, stream).column for name in _decay_names(self._features.values())}
-        outputs = self._roll(batch.with_columns(decays), replaying=False)
+        carried = {name: zeros(rows, stream).column for name in _carried_names(self._features.values())}
+        outputs = self._roll(batch.with_columns(carried), replaying=False)
         columns: dict[str, Column] = dict(outputs)
         for name, feature in self._features.items():
-            if feature.function == "shift":
+            if feature.picks_row:
                 earlier = self._rows.take(Words(outputs[name].values, rows), [input_name(feature)], missing=True)
                 (columns[name],) = earlier.columns.values()
         if self._rows.count > self._sweep_at_rows:
@@ -146,7 +155,8 @@ class RollingHistory:
         """Yield the rows that are in some window of a key whose last row is from `least_us` on, in order."""
         stream, rows, keys = self._stream, self._rows, self._keys.keys
         ids = self._keys.known(of_keys)
-        flags, state = stream.filled(rows.count), (keys.spare(0).buffer, keys.width, len(self._features))
+        table = stream.write(self._table({name: _output(each, 0, stream) for name, each in self._features.items()}))
+        flags, state = stream.filled(rows.count), (keys.spare(0).buffer, keys.width, len(self._features), table)
         stream.launch(moving.flag_history, ids.count, ids.count, ids.buffer, *state, *self._records(), least_us, flags)
         return map(rows.take, rows.pieces(Words(*kept_rows(flags, rows.count, stream))))
 
@@ -194,7 +204,11 @@ class RollingHistory:
             function, form, option, total = _FUNCTIONS[feature.function], _form(out), feature.ddof, 0
             if function == moving.EWM:
                 (option,) = struct.unpack("q", struct.pack("d", feature.alpha))
-                form, total = int(feature.adjust), self._rows.word_of(_decay_names([feature])[0])
+                form = int(feature.adjust)
+            elif feature.picks_row:
+                function = _OF_TEXT.get(function, function)
+            if carried := _carried_names([feature]):
+                total = self._rows.word_of(carried[0])
             elif function != moving.SHIFT:
                 total = self._rows.cells.stop + self._total_of(name)
             if function == moving.SUM and form != moving.FLOAT:
@@ -209,8 +223,8 @@ class RollingHistory:
 
 
 def _output(feature: Feature, rows: int, stream: DeviceStream) -> WordColumn | WideColumn:
-    """The output of `shift` has the numbers of rows, whatever its type."""
-    if is_wide(feature.type) and feature.function != "shift":
+    """The output of a feature that picks a row has the numbers of rows, whatever its type."""
+    if is_wide(feature.type) and not feature.picks_row:
         return WideColumn(feature.type, allocated(2 * rows, stream).buffer, stream.allocate(rows))
     return WordColumn(feature.type, allocated(rows, stream).buffer, stream.allocate(rows))
 
@@ -254,7 +268,8 @@ class Rolling(OneInputSpec):
 
     def settings(self, use: Use) -> Settings:
         features = sorted(feature.stable_name for feature in self.features.values())
-        return {"keys": stable_names(self.source.keys), "features": features, "memory": [self._memory()]}
+        order = {"order": self.source.row_order.stable_names}
+        return {"keys": stable_names(self.source.keys), "features": features, "memory": [self._memory()], **order}
 
     def refusal(self, setting: str, before: Sequence[str], now: Sequence[str]) -> str | None:
         """A feature may go. A new one would be computed from only some of the rows that it looks back over."""
@@ -312,7 +327,12 @@ class _RollingOperator(InOrderOperator):
             for name, round in spec.rounds.items()
         }
         for name, round in spec.rounds.items():
-            self._buffers[name] = WaitingRows(spec.stored_history(self._buffered, round), self._buffered.order, stream)
+            self._buffers[name] = self._buffered.waiting_rows(spec.stored_history(self._buffered, round), stream)
+        with_peers = {name: feature.type for name, feature in spec.features.items() if feature.with_peers}
+        assert not any(
+            feature.with_peers and feature.depth < len(self._histories) - 1 for feature in spec.features.values()
+        )
+        self._peers = Peers(self._buffered, pa.schema(with_peers), stream) if with_peers else None
 
     @property
     def state_bytes(self) -> int:
@@ -321,7 +341,8 @@ class _RollingOperator(InOrderOperator):
     def _advance(self) -> Iterator[Batch]:
         for name, history in self._histories.items():
             history.replay(self._buffers[name].release(INT_MAX))
-        return super()._advance()
+        yield from super()._advance()
+        yield from map(self._results, self._peers.release() if self._peers else ())
 
     def _sweep(self) -> None:
         for history in self._histories.values():
@@ -332,22 +353,29 @@ class _RollingOperator(InOrderOperator):
         if ARRIVAL in batch.columns:
             ids = KeyIndex(buffered.key_schema(), stream).add(buffered.keys_of(batch))
             prior = next(iter(self._histories.values())).latest(batch)
-            batch, left_out = late.leave_out(batch, late.overtaken(batch, ids, prior, self._memory_us, stream), stream)
+            ties_lose = bool(self._peers or buffered.ties)
+            flags = late.overtaken(batch, ids, prior, self._memory_us, stream, ties_lose=ties_lose)
+            batch, left_out = late.leave_out(batch, flags, stream)
             yield from left_out
         batch, most = batch.compact(stream), min(history.most_rows for history in self._histories.values())
         if added_bytes := sum(program.added_bytes for program in self._programs):
             most = min(most, max(ceiling_bytes(stream) // added_bytes, 1))
         for first in range(0, batch.rows, most):
-            yield self._roll(batch if most >= batch.rows else batch.slice(first, min(most, batch.rows - first)))
+            piece = batch if most >= batch.rows else batch.slice(first, min(most, batch.rows - first))
+            known = self._roll(piece)
+            yield from map(self._results, self._peers.add(piece, known) if self._peers else [known])
 
     def _roll(self, batch: Batch) -> Batch:
+        """Return the rows with their features."""
         hidden = batch.select(self._buffered.passed).columns | late.lateness_of(batch)
-        known = Batch(batch.rows, self._buffered.renamed(batch) | hidden)
-        made = Batch(batch.rows, {})
-        for history, program in zip(self._histories.values(), self._programs, strict=True):
-            known = known.with_columns(history.add(batch.with_columns(made.columns)))
-            made = program.run(known, self._stream)
-        return made
+        known, (first, *later) = Batch(batch.rows, self._buffered.renamed(batch) | hidden), self._histories.values()
+        known = known.with_columns(first.add(batch))
+        for history, program in zip(later, self._programs, strict=False):
+            known = known.with_columns(history.add(batch.with_columns(program.run(known, self._stream).columns)))
+        return known
+
+    def _results(self, known: Batch) -> Batch:
+        return self._programs[-1].run(known, self._stream)
 
     def _least_us(self) -> int:
         """Return how late a key's last row must be for the key to be remembered."""

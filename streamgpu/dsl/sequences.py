@@ -15,6 +15,7 @@ from streamgpu.dsl.joins import bounds_to_add
 from streamgpu.expr.api import as_expr, col
 from streamgpu.expr.features import Feature, split_features
 from streamgpu.expr.resolve import Typed, columns_of, resolve
+from streamgpu.operators.buffering.columns import EVENT_ORDER, RowOrder
 from streamgpu.operators.windows import Window
 from streamgpu.planner.event_time import require_time
 from streamgpu.planner.graph import Port, schema_of
@@ -91,6 +92,7 @@ def rolling(
     named: Mapping[str, Any],
     forget_us: int | None,
     unbounded: bool,
+    order: RowOrder = EVENT_ORDER,
 ) -> Port:
     who, port, schema = bolt.who, bolt.source, bolt.source.schema
     with checks.reading(who, port):
@@ -117,9 +119,9 @@ def rolling(
             f"{who} would remember every key for ever, as {port} is unbounded. Say after how long a silence a key "
             'starts afresh, as in in_order(forget_after="1d"). If the keys are few, pass unbounded=True.'
         )
-    if forget_us is not None or not port.time.bounded:
+    if not order.processing and (forget_us is not None or not port.time.bounded):
         require_time(port, "a rolling feature")
-    return bolt.add(RollingFeatures(keys, features, results, forget_us), schema_of(results))
+    return bolt.add(RollingFeatures(keys, features, results, forget_us, order), schema_of(results))
 
 
 def _add_top(

@@ -23,7 +23,7 @@ from streamgpu.core.spout import Spout
 from streamgpu.core.time import SECOND_US, Duration
 from streamgpu.core.verbs import no_such_verb
 from streamgpu.devices.registry import check_device_name
-from streamgpu.dsl import changes, checks, exploring, joins, models, sequences
+from streamgpu.dsl import changes, checks, exploring, joins, models, patterns, sequences
 from streamgpu.dsl.aggregates import aggregate, whole_windows
 from streamgpu.dsl.builder import BoltBuilder, add_node, automatic_name, free_name
 from streamgpu.dsl.checks import Columns, Scope
@@ -36,6 +36,7 @@ from streamgpu.operators.aggregate.spec import Trigger
 from streamgpu.operators.explode import Explode
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.python.window_bolt import WindowBolt
+from streamgpu.operators.sequence.patterns.syntax import Pattern
 from streamgpu.operators.spec import OperatorSpec, StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import END, START, Window
@@ -732,7 +733,7 @@ class KeyedStream:
         return self._stream._at(sequences.top_k(bolt, self._keys, k, by, reverse, ties, rank, ttl_us=self._ttl_us))
 
     def in_order(self, *, forget_after: Duration | None = None, unbounded: bool = False) -> OrderedStream:
-        """Take each key's rows in event order, for a `with_columns` that looks back over them.
+        """Take each key's rows in event order, for a `with_columns` that looks back over them, or to `match` a pattern.
 
         A key starts afresh after a silence of `forget_after`. On an unbounded stream, features that count rows need
         that or `unbounded=True`.
@@ -858,10 +859,47 @@ class OrderedStream:
         port = sequences.rolling(bolt, keys, checks.flat(columns), named, self._forget_us, self._unbounded)
         return self._keyed._stream._at(port)
 
+    def match(self, pattern: str, *, within: Duration | None = None, skip: str = "past last row") -> PatternStream:
+        """Find runs of each key's rows that match a pattern of variables, such as "start down+ up" or "a NOT b".
+
+        A match's rows span less than `within`. `skip` says where the search goes on after a match: "past last row",
+        "to next row", "to first VARIABLE" or "to last VARIABLE".
+        """
+        within_us = checks.optional_duration(within, "within")
+        return PatternStream(self, patterns.parse(pattern, skip, within_us, self._forget_us), {})
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            raise no_such_verb(self, name, f"in_order() is followed by .with_columns(...), not by .{name}.")
+            raise no_such_verb(self, name, f"in_order() is followed by .with_columns() or .match(), not by .{name}.")
+
+
+class PatternStream:
+    """An ordered stream with its pattern, as `match` returns it. `measures` adds the bolt.
+
+    In its expressions `col("down.price")` is the price in the last row that the variable `down` has taken.
+    """
+
+    def __init__(self, ordered: OrderedStream, pattern: Pattern, conditions: Mapping[str, Expr]) -> None:
+        self._ordered = ordered
+        self._pattern = pattern
+        self._conditions = conditions
+
+    def define(self, /, **conditions: Expr) -> PatternStream:
+        """Say which rows each variable may take. A variable with no condition takes any row."""
+        patterns.check_defined(self._pattern, list(conditions))
+        return PatternStream(self._ordered, self._pattern, {**self._conditions, **conditions})
+
+    def measures(self, /, **measures: Any) -> Stream:
+        """Give a row for each match: the keys, then these. They may have `first`, `last`, `shift` and aggregates."""
+        keyed, unbounded = self._ordered._keyed, self._ordered._unbounded
+        port = patterns.match(keyed._bolt("match"), keyed._keys, self._pattern, self._conditions, measures, unbounded)
+        return keyed._stream._at(port)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"match() is followed by .define(...).measures(...), not by .{name}.")
 
 
 def _plain(key: Typed) -> Typed:

@@ -32,6 +32,19 @@ class Feature:
     ddof: int = 0
     alpha: float = 1.0
     adjust: bool = True
+    with_peers: bool = False
+    """Whether its window also has the later rows that tie with the row, as SQL's RANGE does."""
+
+    @property
+    def is_cumulative(self) -> bool:
+        """Whether its window has all its key's rows so far."""
+        return self.rows is None and self.span_us is None
+
+    @property
+    def picks_row(self) -> bool:
+        """Whether its result is the value of one earlier row, which may then be of any type."""
+        is_extreme = self.function in ("rolling_min", "rolling_max") and kind_of(self.type) is Kind.STRING
+        return is_extreme or self.function in ("shift", "rolling_first", "rolling_last")
 
     @property
     def type(self) -> pa.DataType:
@@ -66,7 +79,8 @@ def _feature(node: SyntaxNode, stable: str, depth: int, schema: pa.Schema) -> Fe
         return replace(feature, rows=options["n"] + 1)
     if node.op == "ewm_mean":
         return replace(feature, rows=1, alpha=options["alpha"], adjust=options["adjust"])
-    size, ddof = options["window_size"], options.get("ddof", 0)
+    size, ddof = options["window_size"], options.get("ddof", 0)  # SQL's UNBOUNDED PRECEDING has no size.
+    feature = replace(feature, with_peers=options.get("with_peers", False))
     rows, span_us = (None, parse_duration(size, "window_size")) if isinstance(size, str) else (size, None)
     return replace(feature, rows=rows, span_us=span_us, min_samples=max(options["min_samples"], ddof + 1), ddof=ddof)
 
@@ -75,7 +89,7 @@ def _values(node: SyntaxNode, schema: pa.Schema) -> Typed:
     values = Expr(node.args[0])
     typed = resolve(values, schema)
     family = family_of(typed.type)
-    if node.op in ("shift", "rolling_n_unique"):
+    if node.op in ("shift", "rolling_n_unique", "rolling_first", "rolling_last"):
         return typed
     if node.op == "rolling_count":
         return resolve(values.is_not_null().cast(pa.int64()), schema)
@@ -84,8 +98,8 @@ def _values(node: SyntaxNode, schema: pa.Schema) -> Typed:
         is_kept = node.op != "rolling_sum" and typed.type.precision <= MAX_DECIMAL_DIGITS
         return typed if is_kept else resolve(values.cast(widest), schema)
     if node.op in ("rolling_min", "rolling_max"):
-        if kind_of(typed.type) not in (Kind.INT, Kind.FLOAT):
-            raise ExpressionError(f"`{describe(node)}` needs numbers, booleans or times, not {typed.type}.")
+        if kind_of(typed.type) is None:
+            raise ExpressionError(f"`{describe(node)}` needs numbers, booleans, strings or times, not {typed.type}.")
         return resolve(values.cast(typed.type.value_type), schema) if pa.types.is_dictionary(typed.type) else typed
     if family not in (*NUMBERS, Family.BOOL):
         raise ExpressionError(f"`{describe(node)}` needs numbers or booleans, not {typed.type}.")

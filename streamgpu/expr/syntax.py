@@ -13,7 +13,7 @@ AGGREGATES = (
 )
 Interpolation = Literal["nearest", "lower", "higher", "midpoint", "linear"]
 """What a quantile gives where it falls between two values."""
-_ROLLING = "sum", "mean", "min", "max", "var", "std", "count", "n_unique"
+_ROLLING = "sum", "mean", "min", "max", "var", "std", "count", "n_unique", "first", "last"
 SEQUENTIAL = ("shift", "ewm_mean", *(f"rolling_{name}" for name in _ROLLING))
 """The methods that look back over a key's earlier rows."""
 CALENDAR_PERIOD = re.compile(r"([1-9][0-9]{0,5})(mo|q|y)")

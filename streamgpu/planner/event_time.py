@@ -2,6 +2,7 @@
 
 from streamgpu.columns.batch import Path
 from streamgpu.core.location import mistake
+from streamgpu.operators.sequence.patterns.references import MATCH_TIME
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.planner.graph import Node, Port, TimeAttribute
 from streamgpu.planner.logical import (
@@ -11,6 +12,7 @@ from streamgpu.planner.logical import (
     Deduplicate,
     EquiJoin,
     LookupJoin,
+    PatternMatch,
     Process,
     Read,
     RegularJoin,
@@ -88,6 +90,10 @@ def _time_columns(node: Node) -> frozenset[Path]:
             return known[0]
         case EquiJoin(how="semi" | "anti") | UpdatingJoin(time_from=(0,)):
             return known[0]
+        case PatternMatch(measures=measures):
+            return frozenset((name,) for name, typed in measures.results.items() if typed.path == (MATCH_TIME,))
+        case RollingFeatures(order=order) if order.processing:
+            return frozenset()
         case Select(columns=columns) | RollingFeatures(results=columns) | ApplyChanges(columns, timed=True):
             copied = [(name, typed.path) for name, typed in columns.items() if typed.path]
             return frozenset(

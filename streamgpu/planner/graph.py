@@ -23,10 +23,12 @@ from streamgpu.planner.logical import (
     Aggregate,
     LookupJoin,
     Operate,
+    PatternMatch,
     Process,
     Read,
     RegularJoin,
     Relational,
+    RollingFeatures,
     Step,
     Transform,
     UpdatingJoin,
@@ -132,6 +134,8 @@ class Node:
             case Operate(spec):
                 return [edge for input, edge in enumerate(self.inputs) if spec.takes_time_from(input)]
             case Aggregate(trigger) if trigger.processing:
+                return []
+            case RollingFeatures(order=order) | PatternMatch(order=order) if order.processing:
                 return []
             case RegularJoin(right_is_table=True):
                 return [self.inputs[0]]

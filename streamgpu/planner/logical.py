@@ -15,11 +15,14 @@ from streamgpu.expr.features import Feature
 from streamgpu.expr.resolve import Typed
 from streamgpu.operators.aggregate.functions import AggregateFunction
 from streamgpu.operators.aggregate.spec import Trigger
+from streamgpu.operators.buffering.columns import EVENT_ORDER, RowOrder
 from streamgpu.operators.changes.upserts import PartialRows
 from streamgpu.operators.event_time import EventTime
 from streamgpu.operators.join.base import How
 from streamgpu.operators.join.condition import JoinCondition
 from streamgpu.operators.python.device_bolt import DeviceBolt
+from streamgpu.operators.sequence.patterns.references import Conditions, Measures
+from streamgpu.operators.sequence.patterns.syntax import Pattern
 from streamgpu.operators.spec import StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import Window
@@ -223,6 +226,18 @@ class RollingFeatures:
     results: Mapping[str, Typed]
     """The output's columns, from the input's columns and the features."""
     forget_us: int | None
+    order: RowOrder = EVENT_ORDER
+
+
+@dataclass(frozen=True)
+class PatternMatch:
+    """A row for each run of a key's rows that matches a pattern, like SQL's MATCH_RECOGNIZE."""
+
+    keys: Mapping[str, Typed]
+    pattern: Pattern
+    conditions: Conditions
+    measures: Measures
+    order: RowOrder = EVENT_ORDER
 
 
 @dataclass(frozen=True)
@@ -248,7 +263,7 @@ class ApplyChanges:
     """Whether it gives an append-only stream of the table's versions, for an as-of join."""
 
 
-Relational = EquiJoin | Aggregate | TopN | Deduplicate | RollingFeatures | ApplyChanges
+Relational = EquiJoin | Aggregate | TopN | Deduplicate | RollingFeatures | PatternMatch | ApplyChanges
 """The steps for which a rule chooses an operator."""
 
 

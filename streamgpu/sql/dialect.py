@@ -122,7 +122,9 @@ class FlinkParser(ScalarParser):
         return node
 
     def _match_text_seq(self, *texts: str, advance: bool = True) -> bool:
-        """WITHIN comes just after PATTERN, which is where sqlglot looks for SUBSET."""
+        """WITHIN comes just after PATTERN, which is where sqlglot looks for SUBSET. SKIP TO needs no LAST."""
+        if texts == ("TO", "LAST") and self._prev.text.upper() == "SKIP" and self._next.text.upper() != "LAST":
+            texts = ("TO",)
         if texts == ("SUBSET",) and super()._match_text_seq("WITHIN"):
             self._within = self._parse_interval()
         return bool(super()._match_text_seq(*texts, advance=advance))

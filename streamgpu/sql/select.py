@@ -6,7 +6,6 @@ from dataclasses import replace
 import pyarrow as pa
 from sqlglot import exp
 
-from streamgpu.dsl.stream import Stream
 from streamgpu.expr.api import Expr
 from streamgpu.sql.block import OuterQuery, QueryContext, SelectBlock, Subquery, find, own_nodes
 from streamgpu.sql.conditions import Conjunct, conjuncts_of, parts_of
@@ -14,6 +13,7 @@ from streamgpu.sql.errors import error, only, pointing_at, unsupported
 from streamgpu.sql.expressions import condition, constant, translate
 from streamgpu.sql.grouping import aggregate_calls, distinct, group_block
 from streamgpu.sql.joins import across
+from streamgpu.sql.over import add_over
 from streamgpu.sql.ranking import is_ranking, limited, ranked, sort_by
 from streamgpu.sql.relation import Correlation, Relation
 from streamgpu.sql.rewriting import identity_of
@@ -133,19 +133,14 @@ def _add_windows(block: SelectBlock, calls: Sequence[exp.Window]) -> None:
         if block.grouped is None:
             block.relation = in_order_of(others[0].args.get("order"), block.relation, context)
         with pointing_at(others[0]):
-            stream, results = add_over(others, block.relation, block.scope())
-        block.relation = replace(block.relation, stream=stream)
+            block.relation, results = add_over(others, block.relation, block.scope())
         block.known |= dict(zip(map(id, others), results, strict=True))
-        context.names.avoid(stream.schema.names)
+        context.names.avoid(block.relation.schema.names)
     for call in filter(is_ranking, calls):
         relation = block.relation = block.relation.settled()
         relation, rank = ranked(call, relation, block.scope(), context.names)
         block.relation = replace(relation, fields=[*relation.fields, Field("", rank, hidden=True)])
         block.known[id(call)] = rank
-
-
-def add_over(calls: Sequence[exp.Window], source: Relation, scope: Scope) -> tuple[Stream, list[Expr]]:
-    raise unsupported(calls[0], "An aggregate with OVER")
 
 
 def _inline_windows(node: exp.Select) -> None:

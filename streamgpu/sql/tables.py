@@ -26,6 +26,7 @@ from streamgpu.sql.errors import error, only, pointing_at, unsupported
 from streamgpu.sql.expressions import coerce, translate
 from streamgpu.sql.extremes import best_rows
 from streamgpu.sql.joins import across, join, join_as_of, join_links, join_lookup
+from streamgpu.sql.match import match_recognize
 from streamgpu.sql.relation import LookupSource, Relation
 from streamgpu.sql.rewriting import column_of
 from streamgpu.sql.scope import PROCTIME, Field, Scope, lookup
@@ -371,10 +372,6 @@ def _source(node: exp.Expr, context: QueryContext) -> Relation:
             source = _table(node.this, context, renames=False).plan([]).settled()
             with pointing_at(node):
                 return match_recognize(node, in_order_of(node.args.get("order"), source, context), context.bindings)
-    raise unsupported(node)
-
-
-def match_recognize(node: exp.Expr, source: Relation, bindings: object) -> Relation:
     raise unsupported(node)
 
 

@@ -13,6 +13,7 @@ from streamgpu.operators.join.stream_join import Join
 from streamgpu.operators.join.updating_join import ChangelogJoin
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.ranking.updating import UpdatingTop
+from streamgpu.operators.sequence.patterns.spec import Match
 from streamgpu.operators.sequence.rolling import Rolling
 from streamgpu.operators.sequence.unique import Unique
 from streamgpu.planner import logical
@@ -34,7 +35,7 @@ def _choose(node: Node) -> Node:
         case logical.Aggregate():
             spec = AggregateSpec(step.trigger, step.keys, step.functions, step.row_count, step.results)
             return replace(node, step=Operate(spec))
-        case logical.TopN() | logical.Deduplicate() | logical.RollingFeatures():
+        case logical.TopN() | logical.Deduplicate() | logical.RollingFeatures() | logical.PatternMatch():
             return _choose_sequence(node, step)
         case logical.ApplyChanges():
             return replace(node, step=Operate(_choose_changelog(step, node.time.bounded)))
@@ -86,15 +87,21 @@ def _choose_join(node: Node, join: logical.EquiJoin) -> Node:
     return replace(node, step=Operate(spec))
 
 
-def _choose_sequence(node: Node, step: logical.TopN | logical.Deduplicate | logical.RollingFeatures) -> Node:
+def _choose_sequence(
+    node: Node, step: logical.TopN | logical.Deduplicate | logical.RollingFeatures | logical.PatternMatch
+) -> Node:
     port = node.inputs[0].source
     distinct_keys = list({typed.identity: typed for typed in step.keys.values()}.values())
     columns = step.columns if isinstance(step, logical.TopN) else columns_of(port.schema)
     rows = OperatorInput(columns, distinct_keys, port.time.stamped if port.is_updating else port.has_time)
     if isinstance(step, logical.Deduplicate):
         return replace(node, step=Operate(Unique(rows, step.within_us)))
-    if isinstance(step, logical.RollingFeatures):
-        return replace(node, step=Operate(Rolling(rows, step.features, step.results, step.forget_us)))
+    if isinstance(step, logical.RollingFeatures | logical.PatternMatch):
+        rows = replace(rows, timed=rows.timed or step.order.processing, row_order=step.order)
+        if isinstance(step, logical.RollingFeatures):
+            return replace(node, step=Operate(Rolling(rows, step.features, step.results, step.forget_us)))
+        spec = Match(replace(rows, columns=step.keys), step.pattern, step.conditions, step.measures)
+        return replace(node, step=Operate(spec))
     top = rows, step.k, step.by, step.reverse, step.ties, step.rank, step.window, step.adds_bounds
     if not port.is_updating and step.lateness_us is None:
         return replace(node, step=Operate(Top(*top, step.ttl_us)))

@@ -4,7 +4,9 @@ A window is two stacks. Its newer rows are summed up in one running total. When 
 those, each of them gets the total from itself to the newest, once. So a row costs the same in a window of any size,
 and nothing is ever subtracted: a huge value or a NaN leaves no trace once it has left.
 
-A total is a count and two words, whose meaning depends on the function.
+A total is a count and two words, whose meaning depends on the function. Those that pick a row have its number and its
+word. A cumulative window lets no row go, so it has only the running total, and needs only the rows that `flag_history`
+names.
 """
 
 import math
@@ -14,6 +16,7 @@ from streamgpu.columns.packing import unpacked_decimal
 from streamgpu.expr.rows.decimals import compare_wide, reaches, wide_sum, wide_sum_overflows
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
+    INT_MAX,
     INT_MIN,
     Bytes,
     Longs,
@@ -30,8 +33,11 @@ from streamgpu.kernels.lang import (
 )
 from streamgpu.state.arithmetic import float_rank
 from streamgpu.state.hashing import one_nan
+from streamgpu.state.strings import compare_strings
 
-SHIFT, EWM, DISTINCT, SUM_WIDE, SUM_INTS, SUM, MEAN, VAR, STD, MIN, MAX = range(11)
+SHIFT, EWM, DISTINCT, EARLIEST, LATEST, MIN_TEXT, MAX_TEXT, SUM_WIDE, SUM_INTS, SUM, MEAN, VAR, STD, MIN, MAX = range(
+    15
+)
 SIGNED, UNSIGNED, FLOAT, WIDE = range(4)
 
 # A table has these words for each feature. `ROWS` and `SPAN` both limit its window.
@@ -68,6 +74,16 @@ def _has_value(feature: Longs, record: Longs) -> bool:
 
 
 @inline
+def _picks(function: int) -> bool:
+    return EARLIEST <= function <= MAX_TEXT
+
+
+@inline
+def _is_cumulative(feature: Longs) -> bool:
+    return feature[ROWS] == INT_MAX and feature[SPAN] == INT_MAX
+
+
+@inline
 def _ordered(feature: Longs, word: int) -> int:
     """Map a value to an int in the same order, or back."""
     if feature[FORM] == FLOAT:
@@ -75,8 +91,10 @@ def _ordered(feature: Longs, word: int) -> int:
     return word ^ INT_MIN if feature[FORM] == UNSIGNED else word
 
 
-def _single(feature: Longs, record: Longs) -> Total:
+def _single(feature: Longs, record: Longs, row: int) -> Total:
     word, count = record[feature[VALUE]], 1 if _has_value(feature, record) else 0
+    if _picks(feature[FUNCTION]):
+        return count, row, word
     if feature[FORM] == WIDE:  # The high word comes first, so that any other value is compared as a high word alone.
         low, high = unpacked_decimal(longs_at(word)[0]) if count else (0, 0)
         return count, high, low
@@ -93,7 +111,13 @@ def _combined(function: int, older: Total, newer: Total) -> Total:
         return newer if older[0] == 0 else older
     count = older[0] + newer[0]
     if function == SUM_INTS:
-        return count, older[1] + newer[1], older[2] + newer[2]
+        low = older[1] + newer[1]
+        return count, low & _LOW_HALF, older[2] + newer[2] + (low >> 32)
+    if _picks(function):
+        is_newer = function == LATEST
+        if function >= MIN_TEXT:
+            is_newer = (compare_strings(longs_at(newer[2]), longs_at(older[2])) < 0) == (function == MIN_TEXT)
+        return count, newer[1] if is_newer else older[1], newer[2] if is_newer else older[2]
     ours, theirs = (older[2], older[1]), (newer[2], newer[1])
     if function == SUM_WIDE:
         low, high = wide_sum(ours, theirs)
@@ -127,17 +151,18 @@ def _slide(feature: Longs, window: Longs, row: int, records: Longs, width: int, 
         window[_OLDEST], window[_SUMMED], window[_NEWER] = row, 0, 0
     window[_SIZE] += 1
     if function != SHIFT:
-        _write(window, _NEWER, _combined(function, _read(window, _NEWER), _single(feature, record)))
+        _write(window, _NEWER, _combined(function, _read(window, _NEWER), _single(feature, record, row)))
     while (
         window[_SIZE] > feature[ROWS]
         or record[time_word] - records[window[_OLDEST] * width + time_word] >= feature[SPAN]
     ):
         if window[_SUMMED] == 0 and function != SHIFT:
-            each, total = record, _single(feature, record)
+            each, total = record, _single(feature, record, row)
             _write(each, feature[TOTAL], total)
             for _ in range(window[_SIZE] - 1):
-                each = _at(records, each[links + PREVIOUS] * width)
-                total = _combined(function, _single(feature, each), total)
+                earlier = each[links + PREVIOUS]
+                each = _at(records, earlier * width)
+                total = _combined(function, _single(feature, each, earlier), total)
                 _write(each, feature[TOTAL], total)
             window[_SUMMED], window[_NEWER] = window[_SIZE], 0
         window[_OLDEST] = records[window[_OLDEST] * width + links + NEXT]
@@ -216,9 +241,10 @@ def roll_rows(
     replaying: int,
     overflow: Longs,
 ) -> None:
-    """The batch's rows are in the store from `first`. `SHIFT` gives the number of a row, or -1.
+    """The batch's rows are in the store from `first`. `SHIFT` and those that pick a row give its number, or -1.
 
-    When `replaying`, rows already have their exponential means. `overflow` gets the first feature whose sum is too big.
+    When `replaying`, rows already have their exponential means and cumulative totals. `overflow` gets the first feature
+    whose sum is too big.
     """
     for segment in range(thread_index(), segments, thread_count()):
         key = _at(state, ids[order[starts[segment]]] * key_width)
@@ -252,6 +278,13 @@ def roll_rows(
                 if feature[FUNCTION] == SHIFT:
                     out[place] = window[_OLDEST] if window[_SIZE] == feature[ROWS] else -1
                     continue
+                if _picks(feature[FUNCTION]):
+                    out[place] = total[1] if total[0] >= feature[LEAST] else -1
+                    continue
+                if _is_cumulative(feature) and replaying:
+                    _write(window, _NEWER, _read(record, feature[TOTAL]))
+                elif _is_cumulative(feature):
+                    _write(record, feature[TOTAL], total)
                 if feature[FORM] == WIDE:
                     out[2 * place], out[2 * place + 1], valid[place] = total[2], total[1], total[0] >= feature[LEAST]
                     is_too_large = total[0] == _WRAPPED or reaches((total[2], total[1]), (_LIMIT_LOW, _LIMIT_HIGH))
@@ -259,7 +292,7 @@ def roll_rows(
                         atomic_min(overflow, 0, index)
                     continue
                 out[place], valid[place] = _result(feature, total), total[0] >= feature[LEAST]
-                if feature[FUNCTION] == SUM_INTS and valid[place] and total[2] + (total[1] >> 32) != out[place] >> 32:
+                if feature[FUNCTION] == SUM_INTS and valid[place] and total[2] != out[place] >> 32:
                     atomic_min(overflow, 0, index)
 
 
@@ -270,6 +303,7 @@ def flag_history(
     state: Longs,
     key_width: int,
     features: int,
+    table: Longs,
     records: Longs,
     width: int,
     links: int,
@@ -277,16 +311,31 @@ def flag_history(
     least_time: int,
     flags: Bytes,
 ) -> None:
-    """Flag the rows that are in some window of these keys, if the key's last row is from `least_time` on."""
+    """Flag the rows that some window of these keys needs, if the key's last row is from `least_time` on.
+
+    A cumulative window needs the last row, which has its total; or the row that it picks; or each value's latest row.
+    """
     for at in range(thread_index(), keys, thread_count()):
         key = _at(state, ids[at] * key_width)
-        row, rows = key[LAST] - 1, 1
+        if records[(key[LAST] - 1) * width + time_word] < least_time:
+            continue
+        rows = 1
         for index in range(features):
-            rows = max(rows, key[KEY_WORDS + index * WINDOW_WORDS + _SIZE])
-        if records[row * width + time_word] >= least_time:
-            for _ in range(rows):
-                flags[row] = 1
-                row = records[row * width + links + PREVIOUS]
+            feature, window = _at(table, index * FEATURE_WORDS), _at(key, KEY_WORDS + index * WINDOW_WORDS)
+            if not _is_cumulative(feature):
+                rows = max(rows, window[_SIZE])
+            elif _picks(feature[FUNCTION]) and window[_NEWER] != 0:
+                flags[window[_NEWER + 1]] = 1
+            elif feature[FUNCTION] == DISTINCT:
+                row = key[LAST] - 1
+                for _ in range(window[_SIZE]):
+                    if longs_at(feature[OPTION])[records[row * width + feature[TOTAL]] * feature[FORM]] == row + 1:
+                        flags[row] = 1
+                    row = records[row * width + links + PREVIOUS]
+        row = key[LAST] - 1
+        for _ in range(rows):
+            flags[row] = 1
+            row = records[row * width + links + PREVIOUS]
 
 
 @kernel
