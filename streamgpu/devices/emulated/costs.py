@@ -3,7 +3,7 @@
 ```python
 with counted() as costs:
     topology.run(device="emulated")
-print(costs["decode_json_staged"].sectors, total(costs).instructions)
+print(costs["decode_json_lines"].sectors, total(costs).instructions)
 ```
 
 These are counts and not times. sectors.c says how accesses are grouped by warp.

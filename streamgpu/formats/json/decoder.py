@@ -36,7 +36,6 @@ from streamgpu.formats.json.nested import NO_ROWS, Decoding, JsonInput
 from streamgpu.formats.json.numbers import powers_of_ten
 from streamgpu.formats.json.records import decode_json
 from streamgpu.formats.json.staged import STAGED_KERNELS
-from streamgpu.formats.json.staged_lines import find_lines_staged
 from streamgpu.formats.json.table import (
     MAX_NAME_BYTES,
     READ_EXACT,
@@ -63,6 +62,7 @@ _USUAL_PASSES = {
 }
 _MOST_PROBES = 32
 _SAMPLE_BYTES, _SAMPLED_CHUNK_BYTES = 4 << 10, 256 << 10
+_SPARE_ROWS = 64
 _SEVERAL_RECORDS = re.compile(rb"\0|\}\s*\{")
 
 
@@ -160,10 +160,12 @@ class JsonDecoder:
         self._constants = ConstantText(powers_of_ten()), ConstantText(vocabulary())
         self._element_bytes: dict[str, int] = {}
         self._max_record_bytes = max_record_bytes
+        self._line_bytes = 0
+        """The mean in the last chunk."""
 
     def kernels(self, on_gpu: bool) -> list[Kernel]:
         """Those that ordinary input launches on the stream. The rest are compiled if they are ever needed."""
-        usual = [*STAGED_KERNELS, find_lines_staged] if on_gpu else [decode_json, find_lines]
+        usual = [*STAGED_KERNELS] if on_gpu else [decode_json, find_lines]
         usual += [_USUAL_PASSES[action] for action in sorted(self._table.passes)]
         return [*usual, split_json_lists] if self._table.lists else usual
 
@@ -176,13 +178,26 @@ class JsonDecoder:
             ctypes.memset(host.address + size, NEWLINE, 1)  # Arrow marks a slice read-only.
             size += 1
         if self._must_sample and size > _SAMPLED_CHUNK_BYTES:
-            # Each new key costs a decoding, so the usual ones are found in the first few lines.
-            self._must_sample, head = False, host.slice(0, _SAMPLE_BYTES + PADDING)
-            starts, rows = line_starts(uploaded := stream.upload(head), _SAMPLE_BYTES, stream)
-            self._decode(head, uploaded, rows, starts, None, stream, None, {})
-        runner = runner_for(stream)
-        given = _LinePayloads(host, size), runner.upload(host), room, self._table, self._element_bytes
-        return runner.run(self._decode_lines, size, *given)
+            self._must_sample = False
+            self._sample(host.slice(0, _SAMPLE_BYTES + PADDING), stream)
+        runner, most_rows = runner_for(stream), self._most_rows(host, size) if stream.device.is_gpu else None
+        given = _LinePayloads(host, size), runner.upload(host), most_rows, room, self._table, self._element_bytes
+        decoded = runner.run(self._decode_lines, size, *given)
+        self._line_bytes = size // (decoded.batch.rows + decoded.left_out)
+        return decoded
+
+    def _sample(self, head: pa.Buffer, stream: DeviceStream) -> None:
+        """Each new key costs a decoding, so the usual ones are found in the first few lines."""
+        if rows := _newlines(head, _SAMPLE_BYTES):
+            uploaded = stream.upload(head)
+            starts = None if stream.device.is_gpu else line_starts(uploaded, _SAMPLE_BYTES, stream)[0]
+            self._decode(head, uploaded, _SAMPLE_BYTES, rows, starts, None, stream, None, {})
+
+    def _most_rows(self, host: pa.Buffer, size: int) -> int:
+        """Guess how many rows a GPU must have room for, since it counts the lines only as it decodes them."""
+        line_bytes = self._line_bytes or min(size, _SAMPLE_BYTES) // max(_newlines(host, min(size, _SAMPLE_BYTES)), 1)
+        affordable = max(_SPARSE_BYTES, _SPARSE_GROWTH * size) // (self._table.row_words * WORD_BYTES)
+        return max(min(5 * size // (4 * line_bytes) + _SPARE_ROWS, affordable), 1)
 
     def decode_messages(
         self, data: pa.Buffer, size: int, starts: Rows, lengths: Rows, stream: DeviceStream, room: int | None = None
@@ -198,13 +213,18 @@ class JsonDecoder:
         stream: DeviceStream,
         payloads: _LinePayloads,
         uploaded: Buffer,
+        most_rows: int | None,
         room: int | None,
         table: JsonTable,
         element_bytes: dict[str, int],
     ) -> JsonRows:
         """This is recorded, so the table and the guesses, which may change, are among its inputs."""
         host, size = payloads.host, payloads.size
-        starts, rows = line_starts(uploaded, size, stream)
+        if most_rows is None:
+            decoding, (starts, rows) = None, line_starts(uploaded, size, stream)
+        else:
+            decoding = self._decode(host, uploaded, size, most_rows, None, None, stream, room, element_bytes)
+            starts, rows = None, decoding.rows
         # Each line is a row in every column, so newlines alone would take many times their own size.
         if size <= 2 * rows and size == rows + host.slice(0, size).to_pybytes().count(b"\r\n"):
             zeros = stream.filled(2 * rows * WORD_BYTES)
@@ -217,7 +237,8 @@ class JsonDecoder:
         column_bytes = rows * table.row_words * WORD_BYTES
         if (column_bytes > _SPARSE_BYTES) & (column_bytes > _SPARSE_GROWTH * size):  # One check for every size.
             return self._decode_records(host, payloads.spans(np.arange(rows)), stream, room)
-        decoding = self._decode(host, uploaded, rows, starts, None, stream, room, element_bytes)
+        if decoding is None or not decoding.is_whole:
+            decoding = self._decode(host, uploaded, size, rows, starts, None, stream, room, element_bytes)
         if len(decoding.malformed) and _SEVERAL_RECORDS.search(
             value_bytes(payloads(decoding.malformed).cast(pa.large_binary()))
         ):
@@ -236,7 +257,8 @@ class JsonDecoder:
     ) -> JsonRows:
         half = places.size // 2
         rows, halves = half // WORD_BYTES, (places.slice(0, half), places.slice(half, half))
-        decoding = self._decode(payloads.host, uploaded, rows, *halves, stream, room, element_bytes)
+        size = uploaded.size - PADDING
+        decoding = self._decode(payloads.host, uploaded, size, rows, *halves, stream, room, element_bytes)
         return self._result(decoding, rows, payloads)
 
     def _decode_records(
@@ -264,21 +286,22 @@ class JsonDecoder:
         self,
         host: pa.Buffer,
         data: Buffer,
+        size: int,
         rows: int,
-        starts: Buffer,
+        starts: Buffer | None,
         lengths: Buffer | None,
         stream: DeviceStream,
         room: int | None,
         element_bytes: dict[str, int],
     ) -> Decoding:
         """Decode again if a list was not what it seemed, or there is a new key to count."""
-        source = JsonInput(host, data, stream, *self._constants, element_bytes)
+        source = JsonInput(host, data, size, stream, *self._constants, element_bytes)
         while True:
             source.room = room
             decoding = Decoding(self._table, source, rows, starts, lengths, self._max_record_bytes)
             if decoding.misplaced_trust and source.trusting and not stream.device.is_gpu:
                 source.trusting = False
-            elif not (self._watches and self._add_probes(decoding)):
+            elif not (self._watches and decoding.is_whole and self._add_probes(decoding)):
                 return decoding
 
     def _add_probes(self, decoding: Decoding) -> bool:
@@ -314,7 +337,7 @@ def decode_texts(texts: pa.Array, type: pa.DataType) -> pa.Array:
     host = _padded(pa.py_buffer(b"".join((value_bytes(texts), bytes(PADDING)))), size)
     lengths = np.asarray(pc.binary_length(texts))
     places = HOST.upload(np.cumsum(lengths) - lengths), HOST.upload(lengths)
-    source = JsonInput(host, host, HOST, ConstantText(powers_of_ten()), ConstantText(vocabulary()))
+    source = JsonInput(host, host, size, HOST, ConstantText(powers_of_ten()), ConstantText(vocabulary()))
     source.trusting, table = False, _table_of(type)
     decoding = Decoding(table, source, len(texts), *places, MAX_LENGTH)
     values = Batch(len(texts), {"": decoding.column(table.root)}, decoding.keep).to_arrow(HOST).column(0)
@@ -344,6 +367,10 @@ def _nulls(node: FieldNode, rows: int, zeros: Buffer) -> Column:
     if pa.types.is_decimal(node.plain) and node.words == 2:
         return WideColumn(node.type, values, valid) if is_wide(node.type) else ArrowColumn(pa.nulls(rows, node.type))
     return WordColumn(node.type, values, valid)
+
+
+def _newlines(host: pa.Buffer, size: int) -> int:
+    return bytes(host.slice(0, size)).count(NEWLINE)
 
 
 def _padded(data: pa.Buffer, size: int) -> pa.Buffer:

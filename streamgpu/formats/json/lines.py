@@ -1,13 +1,11 @@
-"""Finds the lines of a chunk, on the device."""
+"""Finds the lines of a chunk on the CPU. A GPU finds them as it decodes them."""
 
 from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.base import Buffer, DeviceStream
-from streamgpu.formats.json.staged_lines import LINE_TILE_BYTES, find_lines_staged
 from streamgpu.formats.json.tokens import NEWLINE
 from streamgpu.formats.json.vectors import block_between
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import BLOCK_THREADS, Bytes, Longs, count_ones, trailing_zeros
-from streamgpu.primitives.lookback import new_progress
+from streamgpu.kernels.lang import Bytes, Longs, count_ones, trailing_zeros
 
 _BLOCK = 64
 _SHORT_LINE = 32
@@ -15,7 +13,7 @@ _SHORT_LINE = 32
 
 @kernel
 def find_lines(data: Bytes, size: int, count: Longs, starts: Longs, room: int) -> None:
-    """On the CPU: count the newlines, and write 0 and then the place after each into `starts`.
+    """Count the newlines, and write 0 and then the place after each into `starts`.
 
     Writing stops when `room` words may not be enough.
     """
@@ -40,19 +38,10 @@ def find_lines(data: Bytes, size: int, count: Longs, starts: Longs, room: int) -
 def line_starts(data: Buffer, size: int, stream: DeviceStream) -> tuple[Buffer, int]:
     """Return where each line starts, then where the last ends; and the count of lines. A line ends with a newline."""
     count, room = stream.allocate(WORD_BYTES), size // _SHORT_LINE + 2
-    starts = _find(data, size, count, room, stream)
-    (lines,) = stream.read(count)
-    if lines + 2 > room:  # They are unusually short.
-        starts = _find(data, size, count, lines + 2, stream)
-    return starts, lines
-
-
-def _find(data: Buffer, size: int, count: Buffer, room: int, stream: DeviceStream) -> Buffer:
-    starts = stream.allocate(room * WORD_BYTES)
-    if stream.device.is_gpu:
-        tiles = -(-size // LINE_TILE_BYTES)
-        progress = new_progress(tiles, stream)
-        stream.launch(find_lines_staged, tiles * BLOCK_THREADS, data, size, progress, count, starts, room)
-    else:
+    while True:
+        starts = stream.allocate(room * WORD_BYTES)
         stream.launch(find_lines, 1, data, size, count, starts, room)
-    return starts
+        (lines,) = stream.read(count)
+        if lines + 2 <= room:
+            return starts, lines
+        room = lines + 2  # They are unusually short.

@@ -59,6 +59,8 @@ class JsonInput:
 
     host: pa.Buffer
     data: Buffer
+    size: int
+    """Of the text, less its padding."""
     stream: DeviceStream
     powers: ConstantText
     words: ConstantText
@@ -76,10 +78,17 @@ class Decoding:
     """The columns of one table, filled from the values at some places of a chunk."""
 
     def __init__(
-        self, table: JsonTable, source: JsonInput, rows: int, starts: Buffer, lengths: Buffer | None, max_bytes: int
+        self,
+        table: JsonTable,
+        source: JsonInput,
+        rows: int,
+        starts: Buffer | None,
+        lengths: Buffer | None,
+        max_bytes: int,
     ) -> None:
+        """With no `starts`, a GPU finds the lines. If they are more than `rows`, all that it gives is their count."""
         stream, nodes = source.stream, len(table.nodes)
-        self._table, self._source, self._rows, self._stream = table, source, rows, stream
+        self._table, self._source, self.rows, self._stream = table, source, rows, stream
         self._stride = rows + -rows % 8
         self._values = stream.allocate(table.row_words * self._stride * WORD_BYTES)
         self._valid = stream.allocate(nodes * self._stride)
@@ -93,7 +102,9 @@ class Decoding:
         """Whether an element is not JSON. Only the complete parser can then say what is wrong with its record."""
 
         faults = self._run(starts, lengths, max_bytes)
-        self.empty = self._control[EMPTY_COUNT]
+        self.empty, self.is_whole = self._control[EMPTY_COUNT], self.rows <= rows
+        if not self.is_whole:
+            return
         if bad := self._control[BAD_COUNT]:
             pairs = stream.download_array(faults.slice(0, 2 * bad * WORD_BYTES)).reshape(bad, 2)
             self.malformed = np.sort(pairs[pairs[:, 1] & CAUSE_MASK >= TOO_DEEP, 0])
@@ -122,7 +133,7 @@ class Decoding:
             if node.plain.precision <= WIDE_DIGITS:
                 return WideColumn(node.type, values, valid)
             wide = WideColumn(pa.decimal128(WIDE_DIGITS, node.plain.scale), values, valid)
-            return ArrowColumn(convert.to_arrow(wide, self._rows, self._stream).cast(node.type, safe=False))
+            return ArrowColumn(convert.to_arrow(wide, self.rows, self._stream).cast(node.type, safe=False))
         owners = self._source.data, self._source.unescaped
         return WordColumn(node.type, values, valid, tuple(o for o in owners if o is not None and node.words == 2))
 
@@ -148,18 +159,25 @@ class Decoding:
         for inner, _ in self._lists.values():
             yield from inner.new_keys()
 
-    def _run(self, starts: Buffer, lengths: Buffer | None, max_bytes: int) -> Buffer:
-        stream, source, rows, nodes = self._stream, self._source, self._rows, len(self._table.nodes)
-        control = stream.filled((HAS_NULLS + 2 * nodes) * WORD_BYTES)
+    def _run(self, starts: Buffer | None, lengths: Buffer | None, max_bytes: int) -> Buffer:
+        stream, source, rows, nodes = self._stream, self._source, self.rows, len(self._table.nodes)
+        line_count = HAS_NULLS + 2 * nodes
+        control = stream.filled((line_count + 1) * WORD_BYTES)
         faults = stream.allocate(2 * rows * WORD_BYTES)
         table = (self._table.trusting_words if source.trusting else self._table.words).on(stream)
         outputs = self._stride, self._values, self._valid, self._keep, control, faults
         if stream.device.is_gpu:
-            decode_staged(stream, source.data, rows, (starts, lengths, max_bytes), table, nodes, outputs)
+            text, count = (source.data, source.size), control.slice(line_count * WORD_BYTES, WORD_BYTES)
+            decode_staged(stream, text, rows, (starts, lengths), count, max_bytes, table, nodes, outputs)
         else:
             work = stream.allocate(work_words(nodes) * WORD_BYTES)
             stream.launch(decode_json, rows, source.data, rows, starts, lengths, max_bytes, table, work, *outputs)
         flags = self._control = stream.read(control)
+        if starts is None:
+            self.rows = flags[line_count]
+            if self.rows > rows:
+                return faults
+            rows, self._keep = self.rows, self._keep.slice(0, self.rows)
         if any(flags[READ_FLOAT:HAS_NULLS]):
             given = source.data, rows, table, *outputs
             if flags[READ_FLOAT]:
@@ -189,8 +207,8 @@ class Decoding:
         self.reasons = reasons.take(first)
 
     def _buffers(self, node: FieldNode) -> tuple[Buffer, Buffer]:
-        values = self._values.slice(node.place * self._stride * WORD_BYTES, node.words * self._rows * WORD_BYTES)
-        return self._placed.get(node.index) or (values, self._valid.slice(node.index * self._stride, self._rows))
+        values = self._values.slice(node.place * self._stride * WORD_BYTES, node.words * self.rows * WORD_BYTES)
+        return self._placed.get(node.index) or (values, self._valid.slice(node.index * self._stride, self.rows))
 
     def _place_wall_clocks(self) -> None:
         """A zone's rules are on the host."""
@@ -210,7 +228,7 @@ class Decoding:
     def _decode_list(self, node: FieldNode) -> None:
         """A bad element makes its row bad."""
         assert node.elements is not None
-        stream, source, rows = self._stream, self._source, self._rows
+        stream, source, rows = self._stream, self._source, self.rows
         size = node.plain.list_size if pa.types.is_fixed_size_list(node.plain) else None
         most = MAX_LIST_BYTES // (node.elements.row_words * WORD_BYTES) if size is None else size
         ranges = stream.allocate(2 * rows * WORD_BYTES)
@@ -243,7 +261,7 @@ class Decoding:
 
     def _holders(self, ranges: Buffer, elements: Rows) -> Rows:
         """Return the row of each element."""
-        pairs = self._stream.download_array(ranges).reshape(self._rows, 2)
+        pairs = self._stream.download_array(ranges).reshape(self.rows, 2)
         rows = np.flatnonzero((pairs[:, 0] >= 0) & (pairs[:, 1] > 0))
         rows = rows[np.argsort(pairs[rows, 0])]
         return rows[np.searchsorted(pairs[rows, 0], elements, "right") - 1]
@@ -251,14 +269,14 @@ class Decoding:
     def _list_column(self, node: FieldNode, valid: Buffer | None) -> ListColumn:
         assert node.elements is not None
         (inner, ranges), stream = self._lists[node.index], self._stream
-        elements, count = inner.column(node.elements.root), inner._rows
+        elements, count = inner.column(node.elements.root), inner.rows
         key = next(iter(node.elements.root.fields.values())) if pa.types.is_map(node.plain) else None
         if key is not None and count > 1:
             is_text = key.words == 2 and not pa.types.is_decimal(key.plain)
             slots, dropped = stream.filled(2 * count * WORD_BYTES), stream.filled(WORD_BYTES)
             places = stream.allocate(count * WORD_BYTES)
-            given = self._rows, ranges, inner._buffers(key)[0], key.words, int(is_text), inner._keep
-            stream.launch(drop_repeated_keys, self._rows, *given, slots, places, dropped)
+            given = self.rows, ranges, inner._buffers(key)[0], key.words, int(is_text), inner._keep
+            stream.launch(drop_repeated_keys, self.rows, *given, slots, places, dropped)
             if stream.read(dropped)[0]:
                 elements = take_columns({"": elements}, places, count, stream)[""]
         return ListColumn(node.type, ranges, elements, valid)

@@ -1,63 +1,36 @@
-"""The decoder's main kernel on a GPU. It gives what `records.decode_json` does, by the same row functions.
+"""Launches the decoder's main kernel on a GPU, which gives what `records.decode_json` does on the CPU.
 
-A block takes a record for each thread, and copies their text to shared memory with wide, coalesced loads. Each thread
-then parses its record from there: by `staged_layout` if it can, and otherwise by the complete parser. A record that
-does not fit is parsed where it lies, by the same code.
+A block copies text to shared memory with wide, coalesced loads, and each thread decodes a record from there. The kernel
+for messages and the elements of lists is here, and that for lines is in `staged_lines`.
 """
 
 from streamgpu.devices.base import Buffer, DeviceStream
-from streamgpu.formats.json.parse import clear_tokens
-from streamgpu.formats.json.records import (
-    EMPTY,
-    EMPTY_COUNT,
-    parse_record,
-    record_bounds,
-    reject,
-    store_column,
-    trimmed_end,
-)
-from streamgpu.formats.json.staged_layout import EVERY_NODE, LAYOUT_BYTES, follow_layout_staged, learn_layout
-from streamgpu.formats.json.table import FIRST_COLUMN, NODE_COUNT
+from streamgpu.formats.json.records import record_bounds
+from streamgpu.formats.json.staged_layout import LAYOUT_BYTES, learn_layout
+from streamgpu.formats.json.staged_lines import TILE_BYTES, decode_json_lines
+from streamgpu.formats.json.staged_records import SHARED_NODES, SLACK_BYTES, copy_in, decode_record, stage_layout
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
     BLOCK_THREADS,
     Bytes,
     Longs,
-    address_after,
-    address_of,
-    atomic_add,
     barrier,
     barrier_count,
     block_count,
     block_index,
     block_thread,
     bytes_at,
-    inline,
-    load16,
-    longs_at,
     shared,
-    store16,
 )
+from streamgpu.primitives.lookback import new_progress
 
 STAGE_BYTES = 20 << 10
-_SLACK_BYTES = 32
-"""How far past a record's end the row functions may read."""
-_SHARED_NODES = 11
-"""The tokens of a larger table are in global memory. It is odd, so that the lanes of a warp use different banks."""
-_TOKEN_BYTES = 8 * _SHARED_NODES * BLOCK_THREADS
 
-
-@inline
-def _copy_in(stage: Bytes, source: Bytes, first: int, nbytes: int) -> None:
-    at = 16 * block_thread()
-    while at < nbytes:
-        low, high = load16(source, first + at)
-        store16(stage, at, low, high)
-        at += 16 * BLOCK_THREADS
+_Outputs = tuple[int, Buffer, Buffer, Buffer, Buffer, Buffer]
 
 
 @kernel
-def decode_json_staged(
+def decode_json_messages(
     data: Bytes,
     size: int,
     rows: int,
@@ -74,67 +47,53 @@ def decode_json_staged(
     control: Longs,
     faults: Longs,
 ) -> None:
-    """`data` is aligned to 16, and `size` includes its padding. `work` is None if the tokens fit in shared memory."""
-    stage, layout = bytes_at(shared(STAGE_BYTES)), longs_at(shared(LAYOUT_BYTES))
-    own_tokens = address_after(longs_at(shared(_TOKEN_BYTES)), 8 * _SHARED_NODES * block_thread())
-    nodes, first_column, is_line = table[NODE_COUNT], table[FIRST_COLUMN], address_of(lengths) == 0
-    source = address_of(data)
-    _copy_in(bytes_at(address_of(layout)), learned, 0, longs_at(address_of(learned))[1])
+    """A block takes a record for each thread. They mostly lie in order, so it stages from the first to the last."""
+    stage = bytes_at(shared(STAGE_BYTES))
+    chunk, out = (data, max_bytes, table, stage_layout(learned), work), (stride, values, valid, keep, control, faults)
     for first in range(block_index() * BLOCK_THREADS, rows, block_count() * BLOCK_THREADS):
-        row, count = first + block_thread(), min(BLOCK_THREADS, rows - first)
+        row, stop = first + block_thread(), min(first + BLOCK_THREADS, rows)
         pending, (start, end) = row < rows, record_bounds(min(row, rows - 1), starts, lengths)
-        found = longs_at(own_tokens if address_of(work) == 0 else address_of(work) + 8 * nodes * row)
-        high = min(record_bounds(first + count - 1, starts, lengths)[1] + _SLACK_BYTES + 15, size) & -16
+        high = min(record_bounds(stop - 1, starts, lengths)[1], size) + SLACK_BYTES + 15 & -16
         # The stage is filled twice at most. More rounds would leave too many threads idle in each.
-        left, is_last_round = count, False
+        left, is_last_round = stop - first, False
         while left > 0:
-            low = record_bounds(first + count - left, starts, lengths)[0] & -16
+            low = record_bounds(stop - left, starts, lengths)[0] & -16
             staged_bytes = min(high - low, STAGE_BYTES)
-            _copy_in(stage, data, low, staged_bytes)
+            copy_in(stage, data, low, staged_bytes)
             barrier()
-            fits = (start >= low) & (end + _SLACK_BYTES <= low + staged_bytes)
+            fits = (start >= low) & (end + SLACK_BYTES <= low + staged_bytes)
             if pending & (fits | is_last_round):
                 pending = False
-                # With its own copy of the short cut, a staged record gets the quicker loads of shared memory.
-                if fits:
-                    text = bytes_at(address_after(stage, -low))
-                    end = trimmed_end(text, start, end, is_line, max_bytes)
-                    unstored = follow_layout_staged(stage, low, source, start - low, end - low, row, layout, found)
-                else:
-                    text, end = data, trimmed_end(data, start, end, is_line, max_bytes)
-                    unstored = follow_layout_staged(data, 0, source, start, end, row, layout, found)
-                fault = parse_record(text, start, end, is_line, table, found) if unstored == EVERY_NODE else 0
-                keep[row] = fault != EMPTY
-                if fault != 0:
-                    clear_tokens(found, nodes)
-                    if fault == EMPTY:
-                        atomic_add(control, EMPTY_COUNT, 1)
-                    else:
-                        reject(row, fault, keep, control, faults)
-                node = first_column
-                while unstored != 0 and node < nodes:
-                    if unstored >> min(node, 63) & 1:
-                        store_column(text, source, node, table, found, row, row + 1,
-                                     stride, values, valid, keep, control, faults, found)  # fmt: skip
-                    node += 1
+                decode_record(row, start, end, False, fits, stage, low, chunk, out)
             left, is_last_round = barrier_count(pending), True
 
 
-STAGED_KERNELS = learn_layout, decode_json_staged
+STAGED_KERNELS = learn_layout, decode_json_lines, decode_json_messages
 
 
 def decode_staged(
     stream: DeviceStream,
-    data: Buffer,
+    text: tuple[Buffer, int],
     rows: int,
-    bounds: tuple[Buffer, Buffer | None, int],
+    places: tuple[Buffer | None, Buffer | None],
+    count: Buffer,
+    max_bytes: int,
     table: Buffer,
     nodes: int,
-    outputs: tuple[int, Buffer, Buffer, Buffer, Buffer, Buffer],
+    outputs: _Outputs,
 ) -> None:
-    """`bounds` are `starts`, `lengths` and `max_bytes`, and `outputs` the parameters from `stride` on."""
+    """`text` is the data and its size less the padding, and `places` the messages' starts and lengths.
+
+    With no places it has lines: `count` gets how many, and there is room for `rows` of them.
+    """
     stride, values, valid, _, control, _ = outputs
     layout, model = stream.allocate(LAYOUT_BYTES), stream.allocate(8 * nodes)
-    work = stream.allocate(8 * nodes * rows) if nodes > _SHARED_NODES else None
-    stream.launch(learn_layout, min(rows, 1), data, *bounds, table, model, layout, stride, values, valid, control)
-    stream.launch(decode_json_staged, rows, data, data.size, rows, *bounds, table, work, layout, *outputs)
+    work = stream.allocate(8 * nodes * rows) if nodes > SHARED_NODES else None
+    learned = table, model, layout, stride, values, valid, control
+    stream.launch(learn_layout, min(rows, 1), *text, *places, max_bytes, *learned)
+    rest = max_bytes, table, work, layout, *outputs
+    if places[0] is not None:
+        stream.launch(decode_json_messages, rows, *text, rows, *places, *rest)
+    else:
+        tiles = -(-text[1] // TILE_BYTES)
+        stream.launch(decode_json_lines, tiles * BLOCK_THREADS, *text, rows, new_progress(tiles, stream), count, *rest)

@@ -37,6 +37,7 @@ from streamgpu.formats.json.tokens import (
     ARRAY,
     COLON,
     INTEGER,
+    NEWLINE,
     OBJECT,
     OPEN_ARRAY,
     OPEN_OBJECT,
@@ -49,6 +50,7 @@ from streamgpu.formats.json.tokens import (
 )
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
+    INT_MIN,
     Bytes,
     Longs,
     address_after,
@@ -60,6 +62,7 @@ from streamgpu.kernels.lang import (
     load8,
     load16,
     longs_at,
+    shift_right,
     store16,
     thread_index,
 )
@@ -67,15 +70,19 @@ from streamgpu.kernels.lang import (
 EVERY_NODE = -1
 """As a set of nodes, a bit for each."""
 _MOST_NODES, _MOST_STEPS = 63, 64
+_MOST_MODEL_BYTES = 4 << 10
+"""One thread reads the model, while the rest of the GPU waits."""
 
 # A layout is where its texts' steps end, where all steps end, and then the steps. Those that follow the texts' are for
 # structs and missing fields, which are as in the model. Places in a layout are in bytes, and words are loaded in pairs.
 _FIRST_STEP = 16
-_TEXT, _COMPARED, _LENGTH, _TAG, _ACTION, _FOLLOWER, _WORDS, _STATES, _LEAST, _RANGE, _NODE, _TOKEN = range(12)
-"""A step has up to 8 bytes of text, and a mask of them. Then comes a value, unless `_TAG` is `_NO_VALUE`.
+_TEXT, _COMPARED, _MORE_TEXT, _MORE_COMPARED, _LENGTH, _TAG = range(6)
+"""A step has up to two words of text, each with a mask. Then comes a value, unless `_TAG` is `_NO_VALUE`."""
+_ACTION, _FOLLOWER, _WORDS, _STATES, _LEAST, _RANGE, _NODE, _TOKEN = range(6, 14)
+"""A value with the step's tag gets `_ACTION`, in the column at the addresses `_WORDS` and `_STATES`.
 
-One with that tag gets `_ACTION`, in the column at the addresses `_WORDS` and `_STATES`. An integer must be within
-`_RANGE` above `_LEAST`. For other actions, `_LEAST` is how many words a row has. `_FOLLOWER` is the byte after a value.
+An integer must be within `_RANGE` above `_LEAST`. For other actions, `_LEAST` is how many words a row has. `_FOLLOWER`
+is the byte after the model's value.
 """
 _STEP_BYTES = 8 * (_TOKEN + 1)
 _NO_VALUE = -1
@@ -90,6 +97,11 @@ _Outputs = tuple[int, Longs, Bytes, Longs]
 @inline
 def _step_at(layout: Longs, place: int) -> Longs:
     return longs_at(address_after(layout, place))
+
+
+@inline
+def _low_bytes(count: int) -> int:
+    return ~(-1 << 4 * count << 4 * count)
 
 
 @inline
@@ -133,8 +145,9 @@ def _note_steps(data: Bytes, at: int, end: int, table: Longs, found: Longs, layo
         while text < at:
             if place == LAYOUT_BYTES:
                 return False
-            step, length = _step_at(layout, place), min(at - text, 8)
-            step[_TEXT], step[_COMPARED] = load8(data, text), ~(-1 << 4 * length << 4 * length)
+            step, length = _step_at(layout, place), min(at - text, 16)
+            step[_TEXT], step[_COMPARED] = load8(data, text), _low_bytes(min(length, 8))
+            step[_MORE_TEXT], step[_MORE_COMPARED] = load8(data, text + 8), _low_bytes(max(length - 8, 0))
             step[_LENGTH], step[_TAG] = length, tag if text + length == at else _NO_VALUE
             step[_ACTION], step[_FOLLOWER] = _SKIP, data[stop]
             text, place = text + length, place + _STEP_BYTES
@@ -156,6 +169,7 @@ def _note_steps(data: Bytes, at: int, end: int, table: Longs, found: Longs, layo
 @kernel
 def learn_layout(
     data: Bytes,
+    size: int,
     starts: Longs,
     lengths: Longs,
     max_bytes: int,
@@ -167,14 +181,23 @@ def learn_layout(
     valid: Bytes,
     control: Longs,
 ) -> None:
-    """`found` has room for a token for each node. If the first record is no model, the layout has no step."""
+    """`found` has room for a token for each node. If the first record is no model, the layout has no step.
+
+    `starts` and `lengths` are None for lines.
+    """
     if thread_index() != 0:
         return
-    is_line, (start, end) = address_of(lengths) == 0, record_bounds(0, starts, lengths)
+    is_line, start, end = address_of(lengths) == 0, 0, 0
+    if is_line:
+        while end <= min(size - 1, _MOST_MODEL_BYTES) and data[end] != NEWLINE:
+            end += 1
+    else:
+        start, end = record_bounds(0, starts, lengths)
+    is_whole = (end - start <= _MOST_MODEL_BYTES) & (not is_line or end < size)
     end = trimmed_end(data, start, end, is_line, max_bytes)
     of_structs = (table[FIRST_COLUMN] != 0) | has_fields(table, 0) & (table[IS_MAP] == 0)
     if not (
-        of_structs & (table[NODE_COUNT] <= _MOST_NODES)
+        is_whole & of_structs & (table[NODE_COUNT] <= _MOST_NODES)
         and parse_record(data, start, end, is_line, table, found) == 0
         and found[0] & TAG_MASK == OBJECT
         and _note_steps(data, start, end, table, found, layout, (stride, values, valid, control))
@@ -191,18 +214,19 @@ def _bits_before(marks: int) -> int:
 @inline
 def _short_integer(text: Bytes, at: int, follower: int) -> tuple[int, int]:
     """The end and value of 1 to 15 digits before `follower`, with no leading zero. Otherwise the end is -1."""
-    word, head, length = word_at(text, at), 0, 0
-    starts_with_zero = word & 0xFF == ZERO
-    others = not_digits(word)
-    if others == 0:
-        head, length, word = eight_digits(word), 8, word_at(text, at + 8)
-        others = not_digits(word)
-    bits = _bits_before(others) if others != 0 else 0
-    value, length = eight_digits(word << 8 << 56 - bits), length + (bits >> 3)
-    if head != 0:  # Times the power of ten that has as many zeros as there are further digits.
-        value += head * (10 if bits & 8 else 1) * (100 if bits & 16 else 1) * (10_000 if bits & 32 else 1)
-    is_good = (word >> bits & 0xFF == follower) & (length > 0) & (not starts_with_zero or length == 1)
-    return at + length if is_good else -1, value
+    head = word_at(text, at)
+    others = not_digits(head)
+    if others != 0:
+        bits = _bits_before(others)
+        is_good = (head >> bits & 0xFF == follower) & (bits == 8 if head & 0xFF == ZERO else bits > 0)
+        return at + (bits >> 3) if is_good else -1, eight_digits(head << (-bits & 63))
+    tail = word_at(bytes_at(address_after(text, 8)), at)
+    bits = _bits_before(not_digits(tail) | INT_MIN)
+    # The last eight digits are joined in one word, and those before them are moved to the top of another.
+    value = eight_digits(head << 8 << 56 - bits) * 100_000_000 + eight_digits(
+        tail << 8 << 56 - bits | shift_right(head, bits)
+    )
+    return at + 8 + (bits >> 3) if (tail >> bits & 0xFF == follower) & (head & 0xFF != ZERO) else -1, value
 
 
 @inline
@@ -213,7 +237,7 @@ def _plain_string(text: Bytes, at: int, end: int) -> int:
     while (others == 0) & (place < end):
         word, first = longs_at(address_after(text, place))[0], place
         others, place = not_plain(word), place + 8
-    bits = _bits_before(others) if others != 0 else 0
+    bits = _bits_before(others | INT_MIN)
     return first + (bits >> 3) + 1 if (word >> bits & 0xFF == QUOTE) & (text[at] == QUOTE) else -1
 
 
@@ -238,7 +262,11 @@ def follow_layout_staged(
     while True:
         step = _step_at(layout, place)
         (wanted, compared), (length, tag) = load16(step, 0), load16(step, 8 * _LENGTH)
-        if (word_at(text, at) ^ wanted) & compared != 0:
+        differences = (word_at(text, at) ^ wanted) & compared
+        if length > 8:
+            wanted, compared = load16(step, 8 * _MORE_TEXT)
+            differences |= (word_at(bytes_at(address_after(text, 8)), at) ^ wanted) & compared
+        if differences != 0:
             return EVERY_NODE
         at, place = at + length, place + _STEP_BYTES
         if (at >= end) | (place == texts_end):

@@ -3,17 +3,14 @@
 import json
 import random
 
-import numpy as np
 import pyarrow as pa
 import pytest
 
-from streamgpu.devices.emulated.costs import counted
-from streamgpu.formats.json.decoder import PADDING
-from streamgpu.formats.json.lines import line_starts
+from streamgpu.devices.emulated.costs import counted, total
 from streamgpu.formats.json.staged import STAGE_BYTES
-from streamgpu.formats.json.staged_lines import LINE_TILE_BYTES
+from streamgpu.formats.json.staged_lines import BACK_BYTES, TILE_BYTES
 from tests.devices.support import own_device
-from tests.formats.json.support import decode_lines, decode_messages, expected, outcomes
+from tests.formats.json.support import EMPTY, decode_lines, decode_messages, expected, outcomes
 
 SCHEMA = {"n": pa.int64(), "small": pa.int8(), "s": pa.string(), "in": pa.struct({"n": pa.uint64()}), "no": pa.string()}
 VALUES = [
@@ -50,7 +47,7 @@ def test_records_that_fill_the_stage_twice_or_do_not_fit(stream, longest):
 
 
 def test_a_record_that_ends_at_each_place_near_the_stages_end(stream):
-    for spare in range(0, 64, 3):
+    for spare in range(0, 80, 3):
         records = [b'{"s":"","n":1}', b'{"s":"%s","n":2}' % (b"y" * (STAGE_BYTES - 20 - spare)), b'{"s":"z","n":3}']
         assert_as_python(records, SCHEMA, stream)
 
@@ -62,20 +59,29 @@ def test_more_fields_than_shared_memory_or_a_layout_has_room_for(stream, fields)
     assert_as_python([json.dumps(row, separators=",:").encode() for row in rows], schema, stream)
 
 
-@pytest.mark.parametrize("size", [1, 16, 17, 257, LINE_TILE_BYTES, LINE_TILE_BYTES + 1, 11 * LINE_TILE_BYTES - 5])
-@pytest.mark.parametrize("others", [1, 50])
-def test_lines_are_found_whatever_the_size_of_the_chunk(stream, size, others):
-    letters = np.frombuffer(b"\n" + b"\x0b\x8a\x00a" * others, np.uint8)
-    text = np.random.default_rng(size).choice(letters, size + PADDING)
-    text[size - 1 :] = ord("\n")
-    starts, lines = line_starts(stream.upload(text), size, stream)
-    assert stream.download_array(starts)[: lines + 1].tolist() == [0, *np.flatnonzero(text[:size] == ord("\n")) + 1]
+def test_a_line_that_starts_and_ends_at_each_place_near_a_tiles_edge(stream):
+    starts = [(before, 40) for before in (*range(20), *range(BACK_BYTES - 2, BACK_BYTES + 3))]
+    for before, after in starts + [(40, after) for after in (*range(-20, 55, 3), -1, 0, 2)]:
+        lengths = [16, TILE_BYTES - 16 - before, before + after]
+        records = [b'{"s":"%s","n":7}' % (b"y" * (length - 15)) for length in lengths]
+        wanted = [expected(record, SCHEMA) for record in records]
+        assert outcomes(decode_lines(records, SCHEMA, stream), stream) == wanted
+
+
+@pytest.mark.parametrize("first_bytes", [0, 5000])
+def test_short_lines_take_many_rounds_and_may_be_more_than_was_guessed(stream, first_bytes):
+    """The first lines are those that a decoder guesses by."""
+    choose = random.Random(first_bytes)
+    records = [b'{"s":"%s"}' % (b"x" * first_bytes)]
+    records += [choose.choice([b"", b"\r", b"{}", b'{"n":%d}' % row, b'{"n":\x8a\x0b']) for row in range(9000)]
+    wanted = [expected(record, SCHEMA) if record.strip() else EMPTY for record in records]
+    assert outcomes(decode_lines(records, SCHEMA, stream), stream) == wanted
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [100, 250])
-def test_a_gpu_reads_text_that_fits_its_stage_about_once(length):
-    stream, records = own_device().stream(), [b'{"s":"%s","n":%d}' % (b"x" * length, row) for row in range(1024)]
+@pytest.mark.parametrize(("decode", "length"), [(decode_lines, 100), (decode_lines, 900), (decode_messages, 250)])
+def test_a_gpu_reads_text_that_fits_its_stage_about_once(decode, length):
+    stream, records = own_device().stream(), [b'{"s":"%s","n":%d}' % (b"x" * length, row) for row in range(512)]
     with counted() as costs:
-        decode_lines(records, {"n": pa.int64()}, stream)
-    assert 1 < costs["decode_json_staged"].sectors * 32 / sum(map(len, records)) < 1.5
+        decode(records, {"n": pa.int64()}, stream)
+    assert 1 < total(costs).sectors * 32 / sum(map(len, records)) < 1.5
