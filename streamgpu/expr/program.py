@@ -120,12 +120,12 @@ class _Fusion:
         return bound[root]
 
     def _shared(self, term: Term) -> Term:
-        """A call that was made already, for these rows or more, is not made again: a pattern for each group, say."""
+        """Costly work that was done already, for these rows or more, is not done again: a pattern or a udf, say."""
         op: object = (type(term.op), _identity(term.op.function)) if isinstance(term.op, Call) else term.op
         op = repr(op.value) if isinstance(op, Literal) else op  # 0.0 equals -0.0.
         alike = op, term.type, tuple(self._first_alike.get(arg, arg) for arg in term.args)
         first = self._first_alike[term] = self._firsts.setdefault(alike, term)
-        return first if isinstance(term.op, Call) else term
+        return term if term.keep is None else first
 
     def _read(self, term: Term, path: Path) -> Term:
         if self.columns is not None and not path[0].startswith(HIDDEN):

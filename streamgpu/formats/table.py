@@ -8,9 +8,9 @@ import pyarrow as pa
 from streamgpu.columns.conform import conform
 from streamgpu.columns.sizes import bounded_arrow, shares_values
 from streamgpu.columns.types import plain_schema
-from streamgpu.core.errors import DROP_SPOUT, ConnectorError
+from streamgpu.core.errors import TopologyError
 from streamgpu.core.location import mistake
-from streamgpu.core.spout import Partition, Position, Spout
+from streamgpu.core.spout import Partition, Position, Spout, Standing
 
 _MOST_EXPANSION = 4
 """A batch of dictionaries may have a plain size of so many times the bytes that a poll asks for."""
@@ -66,10 +66,17 @@ class ConstantSpout(TableSpout):
         self._digest = digest
 
     def open(self, partition: str, position: Position | None) -> Partition:
-        stored = position if isinstance(position, dict) else {"rows": 0, "digest": self._digest}
-        if stored["rows"] and stored["digest"] != self._digest:
-            raise ConnectorError(f"Cannot resume: the rows of VALUES have changed. Put them back, or {DROP_SPOUT}.")
-        return _ConstantPartition(self.table, stored["rows"], self._digest)
+        return _ConstantPartition(self.table, position["rows"] if isinstance(position, dict) else 0, self._digest)
+
+    def restore_positions(self, stored: Standing) -> Standing:
+        """It is the job that has changed. For changed input, a spout that has ended would only be warned of."""
+        for position, _ in stored.values():
+            if isinstance(position, dict) and position["rows"] and position["digest"] != self._digest:
+                raise TopologyError(
+                    "Cannot resume: the rows of VALUES have changed. Put them back, or name this spout and the steps "
+                    "that keep its rows in drop_state."
+                )
+        return stored
 
 
 class TablePartition(Partition):

@@ -18,6 +18,7 @@ _WINDOW_ARGUMENTS = {
     "CUMULATE": ("STEP", "SIZE", "OFFSET"),
     "SESSION": ("GAP",),
 }
+_ONE_TOKEN = exp.Star, exp.Null, exp.Boolean, exp.Placeholder
 _TOKEN = re.compile(r"<Token token_type: [\w.]+, text: (.*?), line: .*>")
 
 
@@ -51,7 +52,7 @@ class FlinkParser(ScalarParser):
         """sqlglot gives a place only to names, literals and calls. Other nodes get that of their last token."""
         node = super().expression(instance, token, comments)
         if "start" not in node.meta and self._prev:
-            node.update_positions(self._prev).meta["guessed"] = True
+            node.update_positions(self._prev).meta["guessed"] = not isinstance(node, _ONE_TOKEN)
         return node
 
     def _parse_function_call(self, *arguments: Any, **options: Any) -> exp.Expr | None:

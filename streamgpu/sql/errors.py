@@ -100,7 +100,7 @@ def place_of(node: exp.Expr) -> tuple[SqlText, int, int]:
     while not (parts := [each.meta for each in node.walk() if {"start", "text"} <= each.meta.keys()]):
         assert node.parent is not None, "the node was not parsed"
         node = node.parent
-    if "start" in node.meta and not node.meta.get("guessed"):
+    if "start" in node.meta and not node.meta.get("guessed") and not isinstance(node, exp.Query):
         parts = parts[:1]
     parts = [part for part in parts if not part.get("guessed")] or parts
     return parts[0]["text"], min(part["start"] for part in parts), max(part["end"] for part in parts)

@@ -79,7 +79,7 @@ class PendingRank:
         relation, keys = self._with_keys(relation, partition)
         stream, first = relation.stream, self.order[0] if self.order else None
         picks_one = most == 1 and not self.ties and len(self.order) == 1 and not windowing and not relation.is_updating
-        if first and picks_one and (by_clock or (relation.is_time(first.expr) and stream._port.has_time)):
+        if first and picks_one and (by_clock or (first.is_time and stream._port.has_time)):
             return replace(
                 relation, stream=self._deduplicated(stream, keys, first.descending, bool(by_clock)), windows=()
             )
@@ -89,12 +89,7 @@ class PendingRank:
                 "This order by processing time",
                 "It can keep the first or the last row of an append-only stream.",
             )
-        by = [
-            key
-            for each in self.order
-            for key in replace(each, nulls_first=each.nulls_first and not relation.is_time(each.expr)).with_nulls_last()
-        ]
-        by = by or [(lit(0), True)]
+        by = [key for each in self.order for key in each.with_nulls_last()] or [(lit(0), True)]
         keyed, rank = stream.key_by(*keys), self.column if is_read and most > 1 else None
         ranked = (keyed.window(windowing.grouping) if windowing else keyed).top_k(
             most,
@@ -163,7 +158,8 @@ def sort_by(node: exp.Ordered, expr: Expr, scope: Scope) -> SortBy:
     only(node, "this", "desc", "nulls_first")
     if pa.types.is_nested(type := scope.type_of(expr)):
         raise error(node, f"Values of type {sql_name(type)} have no order.")
-    return SortBy(expr, bool(node.args.get("desc")), bool(node.args.get("nulls_first")))
+    is_time = any(each.is_time and identity_of(each.expr) == identity_of(expr) for each in scope.fields)
+    return SortBy(expr, bool(node.args.get("desc")), bool(node.args.get("nulls_first")), is_time)
 
 
 def _without(exprs: Sequence[Expr], others: Sequence[Expr]) -> list[Expr]:

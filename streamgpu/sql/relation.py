@@ -65,10 +65,12 @@ class SortBy:
     expr: Expr
     descending: bool
     nulls_first: bool
+    is_time: bool = False
+    """Whether it is the event time, which the fields may no longer say."""
 
     def with_nulls_last(self) -> list[tuple[Expr, bool]]:
         """Return the same order as keys that are each descending or not, for a step that always puts nulls last."""
-        return [*[(self.expr.is_null(), True)] * self.nulls_first, (self.expr, self.descending)]
+        return [*[(self.expr.is_null(), True)] * (self.nulls_first and not self.is_time), (self.expr, self.descending)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,7 +201,8 @@ class Relation:
 
     def without_time(self) -> Relation:
         """Return it as it is after a step that gives rows another event time, or none."""
-        return replace(self, fields=[replace(f, is_time=False, time_lag_us=None) for f in self.fields], windows=())
+        fields = [replace(each, is_time=False, time_lag_us=None) for each in self.fields]
+        return replace(self, fields=fields, windows=(), order=[replace(each, is_time=False) for each in self.order])
 
     def with_window_time(self, time: Expr | None, *, is_time: bool) -> Relation:
         """Mark the fields that are a window's last millisecond. The window's result has its last microsecond."""
@@ -292,7 +295,9 @@ class Relation:
         first, port = self.order[0], self.stream._port
         if column_of(first.expr) == PROCTIME and not first.descending and len(self.order) == 1:
             return self.stream
-        timed = None if port.time.bounded or first.descending or not port.has_time else self.timed_by(first.expr)
+        timed = None
+        if port.has_time and not (port.time.bounded or first.descending):
+            timed = self if first.is_time else self.timed_by(first.expr)
         if timed is None and not port.time.bounded:
             raise mistake(
                 "ORDER BY would wait for ever, since its input has no end. Order by the event time, ascending, or add "

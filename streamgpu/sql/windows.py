@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
+import numpy as np
 import pyarrow as pa
 from sqlglot import exp
 
-from streamgpu.core.time import MILLISECOND_US
+from streamgpu.core.time import DAY_SECONDS, MILLISECOND_US, SECOND_US
 from streamgpu.dsl.aggregates import with_sessions
 from streamgpu.expr.api import Expr, col, lit
+from streamgpu.expr.host.zones import periods_of
+from streamgpu.expr.types import zone_of
 from streamgpu.operators.aggregate.changing_sessions import SESSION_BOUNDS
 from streamgpu.operators.time_columns import EventTimeColumn
 from streamgpu.operators.windows import END, START, Window, cumulating, hopping, session, tumbling
@@ -29,6 +32,9 @@ WINDOW_TIME = "window_time"
 GROUP_WINDOWS = "TUMBLE", "HOP", "SESSION"
 _SIZES = {"TUMBLE": ["size"], "HOP": ["slide", "size"], "CUMULATE": ["step", "size"], "SESSION": ["gap"]}
 _MOST_COPIES = 100_000
+_MICROSECOND = timedelta(microseconds=1)
+_RECENT_SECONDS = np.arange("2000-01", "2037-01", dtype="datetime64[M]").astype("datetime64[s]").astype(np.int64)
+"""The times at which a zone's offsets are looked at."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +82,8 @@ class PendingWindow:
         window = self.window
         if window._kind == "session":
             return []
+        if window._timezone is not None:
+            return [Windowing(window, start, end, time, window, is_timed)]
         offset_us = (window._offset_us + window._size_us) % window._every_us
         return [
             Windowing(
@@ -107,11 +115,11 @@ class PendingWindow:
 
     def _with_fixed_windows(self, relation: Relation) -> Relation:
         window, stream, scratch = self.window, relation.stream, f"{self.names[0]} step"
-        if pa.types.is_timestamp(relation.typed(self.time).type):
-            time = self.time.dt.epoch("ms")
-        else:
+        moment, zone = self.time, window._timezone
+        if not pa.types.is_timestamp(relation.typed(moment).type):
             stream = stream.apply(EventTimeColumn(own := f"{self.names[0]} time"))
-            time = col(own) // MILLISECOND_US
+            moment = col(own).cast(pa.timestamp("us", zone))
+        time = (moment.dt.replace_time_zone(None) if zone else moment).dt.epoch("ms")
         size, every, offset = (
             each // MILLISECOND_US for each in (window._size_us, window._every_us, window._offset_us)
         )
@@ -129,7 +137,10 @@ class PendingWindow:
             stream = stream.filter(time < end)
         elif not self.is_timed:
             stream = stream.filter(time.is_not_null())
-        start, end = start.cast(self.type), end.cast(self.type)
+        start, end = (
+            each.cast(pa.timestamp("ms")).dt.replace_time_zone(zone) if zone else each.cast(self.type)
+            for each in (start, end)
+        )
         added = map(Expr.alias, (start, end, last_millisecond(end)), self.names)
         return replace(relation, stream=stream.with_columns(*added))
 
@@ -178,10 +189,29 @@ def windowed(
             known = [each.name for each in source.fields if each.is_time or each.time_lag_us is not None]
             advice = f'Use "{known[0]}".' if known else "Give its table a watermark, and join it only by time."
             raise error(time_node, f"These windows would never close, since this is not the event time. {advice}")
-    bound = pa.timestamp("ms", None if pa.types.is_timestamp(type) and type.tz is None else "UTC")
+    has_own_zone = pa.types.is_timestamp(type) and column_of(time) != PROCTIME
+    bound = pa.timestamp("ms", type.tz if has_own_zone else scope.bindings.time_zone)
+    if (zone := zone_of(bound)) and kind != "SESSION":
+        window = _on_the_clock(node, window, zone)
     start, end, last = (names.fresh(f"window {part}") for part in ("start", "end", "time"))
     pending = PendingWindow(node, window, time, partition, (start, end, last), bound, timed is not None)
     return replace(timed or source, pending=pending)
+
+
+def _on_the_clock(node: exp.Expr, window: Window, zone: str) -> Window:
+    """Align windows to a zone's clock, which is simple if its changes are by whole numbers of windows."""
+    period_us = window._period_us if window._kind == "cumulating" else window._every_us
+    if window._kind == "fixed" and window._size_us == period_us and period_us % (DAY_SECONDS * SECOND_US) == 0:
+        return tumbling(_MICROSECOND * period_us, timezone=zone, offset=_MICROSECOND * window._offset_us)
+    periods, places = periods_of(_RECENT_SECONDS, zone)
+    shifts_us = {int(seconds) * SECOND_US % period_us for seconds in periods.offsets[places]}
+    if len(shifts_us) > 1:
+        raise unsupported(
+            node,
+            f"A window that moves against the clock of {zone} when that clock changes",
+            "Use TUMBLE of whole days, windows that start every hour or more often, or UTC.",
+        )
+    return replace(window, _offset_us=(window._offset_us - shifts_us.pop()) % period_us)
 
 
 def window_of(node: exp.Expr, kind: str, intervals: Sequence[exp.Expr], scope: Scope) -> Window:

@@ -186,7 +186,7 @@ def test_edited_values_are_not_taken_for_those_that_were_read():
 
     harness = Harness(job(1))
     harness.restore(job(1))
-    with pytest.raises(sg.ConnectorError, match="the rows of VALUES have changed"):
+    with pytest.raises(sg.TopologyError, match="the rows of VALUES have changed"):
         harness.restore(job(2))
 
 

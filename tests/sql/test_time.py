@@ -2,6 +2,9 @@
 
 import random
 import re
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 import pytest
@@ -238,6 +241,25 @@ def test_a_number_that_is_the_event_time_has_windows_and_a_named_query_keeps_the
     counts = topology.sql(f"SELECT window_end, SUM(ts) FROM windows GROUP BY {BOUNDS}")
     assert "_op" not in counts.schema.names
     assert sorted(rows(counts.collect())) == [(5000, 5), (10_000, 6)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("zone", "hours"), [("Europe/Paris", 24), ("Asia/Kolkata", 6), ("Europe/Paris", 6)])
+def test_windows_follow_the_clock_of_their_times_zone(zone, hours):
+    times = [datetime(2024, 3, 29, tzinfo=UTC) + timedelta(minutes=50 * step) for step in range(120)]
+    local = [time.astimezone(ZoneInfo(zone)) for time in times]
+    starts = Counter(time.replace(hour=time.hour // hours * hours, minute=0).timestamp() * 1000 for time in local)
+    topology = sg.Topology("zones")
+    topology.spout("a", MemorySpout(pa.table({"t": pa.array(times, pa.timestamp("ms", zone))})), event_time="t")
+    windows = f"TUMBLE(TABLE a, DESCRIPTOR(t), INTERVAL '{hours}' HOUR)"
+    if (zone, hours) == ("Europe/Paris", 6):
+        with pytest.raises(sg.TopologyError, match="when that clock changes is not supported"):
+            topology.sql(f"SELECT * FROM {windows}")
+        return
+    assert (
+        dict(rows(topology.sql(f"SELECT window_start, COUNT(*) FROM {windows} GROUP BY {BOUNDS}").collect())) == starts
+    )
+    assert Counter(start for (start,) in rows(topology.sql(f"SELECT window_start FROM {windows}").collect())) == starts
 
 
 @pytest.mark.parametrize(
