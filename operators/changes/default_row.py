@@ -21,13 +21,17 @@ class DefaultRow(StatefulSpec):
     """The spec of the step. An update passes through a moment with no row, so the default waits for a pause."""
 
     row: pa.RecordBatch
+    bounded: bool
+    """Whether its input ends. If not, it cannot wait for a barrier or the end, which may never come."""
 
     kind = "default row"
     accepts_updates = True
     needs_time = False
     passes_late_rows = False
     update_key = ()
-    tick_us = SECOND_US
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tick_us", None if self.bounded else SECOND_US)
 
     def input_specs(self, use: Use) -> Sequence[InputSpec]:
         return [InputSpec({name: typed for name, typed in columns_of(self.row.schema).items() if name in use.columns})]

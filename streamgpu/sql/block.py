@@ -9,10 +9,12 @@ from typing import Literal
 import pyarrow as pa
 from sqlglot import exp
 
+from streamgpu.dsl.stream import Stream
 from streamgpu.expr.api import Expr
 from streamgpu.sql.calls import is_aggregate, is_subquery
 from streamgpu.sql.catalog import Catalog
 from streamgpu.sql.conditions import Conjunct
+from streamgpu.sql.divisors import guarded_divisor
 from streamgpu.sql.errors import SqlError, error, unsupported
 from streamgpu.sql.relation import ColumnNames, Relation
 from streamgpu.sql.scope import Bindings, Field, Scope
@@ -39,6 +41,8 @@ class Subquery:
     """For a "filter": further conditions on a row and an outer row."""
     is_single: bool = False
     """Whether no outer row can have two rows."""
+    is_total: bool = False
+    """Whether every outer row has a row."""
     is_sparse: bool = False
     """For a "value": whether it lacks the aggregates of no rows, and its field gives their value from nulls."""
 
@@ -56,6 +60,8 @@ class QueryContext:
     """Those of WITH."""
     beyond: Scope | None = None
     """The names of an outer query that cannot be read from here."""
+    tables_read: list[Stream] = field(default_factory=list)
+    """Those that the present SELECT's FROM has named so far."""
 
     def relation(self, query: exp.Expr) -> Relation:
         return self.translate(query, self, None).relation
@@ -65,7 +71,11 @@ class QueryContext:
         return replace(self, beyond=replace(outer.scope, outer=outer.scope.outer or self.beyond)) if outer else self
 
     def scope(self, fields: Sequence[Field], schema: pa.Schema, outer: Scope | None = None) -> Scope:
-        return Scope(fields, schema, self.bindings, outer, self.refuse_special)
+        return Scope(fields, schema, self.bindings, outer, self._special)
+
+    def _special(self, node: exp.Expr, scope: Scope) -> Expr | None:
+        self.refuse_special(node, scope)
+        return guarded_divisor(node, scope, self.tables_read)
 
     def refuse_special(self, node: exp.Expr, scope: Scope) -> None:
         if isinstance(node, exp.Window):
@@ -103,6 +113,8 @@ class SelectBlock:
         return Scope(self.relation.fields, self.relation.schema, self.context.bindings, outer, self._special)
 
     def _special(self, node: exp.Expr, scope: Scope) -> Expr | None:
+        if (divisor := guarded_divisor(node, scope, self.context.tables_read)) is not None:
+            return divisor
         if id(node) in self.known:
             return self.known[id(node)]
         if self.grouped is None or isinstance(node, exp.Window) or is_aggregate(node) or is_subquery(node):

@@ -10,6 +10,7 @@ from streamgpu.expr.api import Expr, col, lit, when
 from streamgpu.expr.resolve import Typed, columns_of, resolve
 from streamgpu.operators.join.base import How, makes_pairs
 from streamgpu.operators.join.condition import JoinCondition
+from streamgpu.operators.windows import END, START
 from streamgpu.planner.graph import schema_of
 from streamgpu.planner.logical import AsOfJoin, EquiJoin, RegularJoin, UpdatingJoin
 from streamgpu.sql.conditions import Conjunct, Equality, equal
@@ -45,7 +46,10 @@ def join(left: Relation, right: Relation, how: How, conjuncts: Sequence[Conjunct
     sides = [_time_after(side, place, bound, how, port.node.step) for place, side in enumerate((left, right))]
     shown = sides if makes_pairs(how) else sides[:1]
     fields, windows = [f for side in shown for f in side.fields], [w for side in shown for w in side.windows]
-    return Relation(left.stream._at(port), fields, windows, links=left.links)
+    stream = left.stream._at(port)
+    if window and (added := sorted({START, END} & {*stream.schema.names} - {*resolved.left_columns})):
+        stream = stream.drop(added)
+    return Relation(stream, fields, windows, links=left.links)
 
 
 def join_links(outer: Relation, inner: Relation, how: How, more: Sequence[Conjunct] = ()) -> Relation:

@@ -11,7 +11,8 @@ from streamgpu.sql.block import OuterQuery, QueryContext, SelectBlock, Subquery,
 from streamgpu.sql.conditions import Conjunct, conjuncts_of, parts_of
 from streamgpu.sql.errors import error, only, pointing_at, unsupported
 from streamgpu.sql.expressions import condition, constant, translate
-from streamgpu.sql.grouping import aggregate_calls, distinct, group_block
+from streamgpu.sql.group_by import aggregate_calls, group_by, has_no_keys
+from streamgpu.sql.grouping import distinct
 from streamgpu.sql.joins import across
 from streamgpu.sql.over import add_over
 from streamgpu.sql.ranking import is_ranking, limited, ranked, sort_by
@@ -30,24 +31,24 @@ def select(node: exp.Select, context: QueryContext, outer: OuterQuery | None) ->
     if not node.expressions:
         raise error(node, "SELECT has nothing to select.")
     _inline_windows(node)
+    context = replace(context, tables_read=[])
     tables = from_clause(node, context.within(outer), is_subquery=outer is not None)
     readers = [*node.expressions, *_clause(node, "having"), *_order_nodes(node)]
     calls, windows = aggregate_calls(readers), [each for each in own_nodes(readers) if isinstance(each, exp.Window)]
     is_grouped = bool(calls or node.args.get("group") or node.args.get("having"))
-    is_whole = is_grouped and not (
-        node.args.get("group") and any(each != exp.Tuple() for each in node.args["group"].expressions)
-    )
+    is_whole = is_grouped and has_no_keys(node)
     has_more_steps = bool(windows) or any(map(node.args.get, ("distinct", "limit", "offset")))
     is_sparse = bool(outer and outer.purpose == "value" and is_whole)
     is_sparse &= not (has_more_steps or node.args.get("having") or has_subquery(*readers))
     block, residual, domain = _rows(
         node, tables, context, outer, is_whole and not is_sparse, is_grouped or has_more_steps
     )
+    is_sparse &= bool(block.relation.links)
     _filter(block, [each for part in _clause(node, "where") for each in parts_of(part) if has_subquery(each)])
     visible = block.relation.fields
     if is_grouped:
         add_subqueries(block, calls)
-        group_block(block, node, readers, domain, sparse=is_sparse)
+        group_by(block, node, readers, domain, sparse=is_sparse)
         _filter(block, [each for part in _clause(node, "having") for each in parts_of(part)])
     add_subqueries(block, readers)
     _add_windows(block, windows)
@@ -63,7 +64,8 @@ def select(node: exp.Select, context: QueryContext, outer: OuterQuery | None) ->
         with pointing_at(clause):
             relation = distinct(relation, context.names)
     relation, most = with_limit(node, relation, context)
-    return Subquery(relation, residual, is_whole or (most is not None and most <= 1), is_sparse)
+    is_total = is_whole and not (is_sparse or has_more_steps or node.args.get("having"))
+    return Subquery(relation, residual, is_whole or (most is not None and most <= 1), is_total, is_sparse)
 
 
 def _rows(

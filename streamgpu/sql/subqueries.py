@@ -11,8 +11,9 @@ import pyarrow as pa
 from sqlglot import exp
 
 from streamgpu.columns.column import kind_of
-from streamgpu.expr.api import Expr, count, lit, when
+from streamgpu.expr.api import Expr, col, count, lit, when
 from streamgpu.operators.join.base import How
+from streamgpu.operators.windows import END, START
 from streamgpu.sql.block import OuterQuery, Purpose, SelectBlock, Subquery, own_nodes
 from streamgpu.sql.calls import is_subquery
 from streamgpu.sql.conditions import COMPARISONS, Conjunct, equal
@@ -22,6 +23,7 @@ from streamgpu.sql.grouping import group
 from streamgpu.sql.joins import join_links
 from streamgpu.sql.operands import operation
 from streamgpu.sql.relation import Correlation, Relation
+from streamgpu.sql.rewriting import substitute
 from streamgpu.sql.scope import Scope
 
 _NEGATED = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
@@ -79,7 +81,7 @@ def _scalar(block: SelectBlock, node: exp.Subquery) -> Expr:
     inner = _translate(block, node, "value", 1)
     if inner.is_single:
         rows = inner.relation if inner.is_sparse else inner.relation.renamed(block.context.names)
-        _join(block, rows, "left")
+        _join(block, rows, "inner" if inner.is_total else "left")
         return rows.fields[0].expr
     value = inner.relation.fields[0].expr
     is_ordered = kind_of(Scope((), inner.relation.schema).type_of(value)) is not None
@@ -94,7 +96,7 @@ def _any(block: SelectBlock, node: exp.Expr, op: str, query: exp.Expr) -> Expr:
         raise unsupported(
             node.this, "A row of values in NOT IN, ANY, ALL, or an IN that is part of an expression", "Use EXISTS."
         )
-    rows = _translate(block, query, "rows", 1).relation.settled()
+    rows = _translate(block, query, "rows", 1).relation
     (operand,), value, scope = operands, rows.fields[0].expr, _scope(block, rows)
     aggregates = {"has a null": value.is_null().any()}
     if op == "==":
@@ -139,7 +141,12 @@ def _translate(block: SelectBlock, query: exp.Expr, purpose: Purpose, columns: i
     inner = block.context.translate(query, block.context, OuterQuery(block.relation, block.scope(), purpose))
     if columns and len(inner.relation.fields) != columns:
         raise error(query, f"This subquery has {len(inner.relation.fields)} columns, where {columns} can be used.")
-    return replace(inner, relation=replace(inner.relation, order=()))
+    relation = replace(inner.relation, order=()).settled()
+    if taken := {START, END} & {*relation.schema.names}:  # The engine's own names, which the outer rows may have too.
+        names = {name: block.context.names.fresh(name) for name in sorted(taken)}
+        columns = {old: col(new) for old, new in names.items()}
+        relation = relation.rewritten(relation.stream.rename(names), lambda expr: substitute(expr, columns))
+    return replace(inner, relation=relation)
 
 
 def _scope(block: SelectBlock, inner: Relation) -> Scope:

@@ -393,6 +393,7 @@ def _leaf(node: exp.Expr, relation: Relation, context: QueryContext, renames: bo
     relation = relation.aliased(None)
     relation = replace(relation, fields=_aliased(node, relation.fields))
     context.names.avoid(relation.schema.names)
+    context.tables_read.append(relation.stream)
     if not renames:
         return FromClause(_Leaf(node, relation), relation.fields)
     fields, columns = _renamed(relation.fields, context)

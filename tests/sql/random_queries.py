@@ -66,7 +66,8 @@ class QueryMaker:
                 self.aggregate(columns, kind) if self.chance(0.6) or not keys else self.value(0, keys, kind)
                 for kind in kinds
             ]
-            text += f" GROUP BY {', '.join(name for name, _ in keys)}" if keys else ""
+            form = "{}" if outer or self.chance(0.85) else self.rng.choice(["ROLLUP ({})", "CUBE ({})"])
+            text += f" GROUP BY {form.format(', '.join(name for name, _ in keys))}" if keys else ""
             if self.chance(0.25):
                 bound = self.scalar(depth, keys) if depth and self.chance(0.3) else self.rng.randrange(3)
                 text += f" HAVING {self.aggregate(columns, 'number')} {self.rng.choice(_COMPARISONS)} {bound}"

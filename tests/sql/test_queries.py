@@ -60,6 +60,9 @@ def in_duckdb(query):
         "SELECT COUNT(*), SUM(a), BOOL_AND(a > 1), AVG(c) FROM t WHERE a > 9",
         "SELECT 1 FROM r HAVING COUNT(*) > 9",
         "SELECT 1 + 2, NULL",
+        "SELECT a, s, GROUPING(a, s), COUNT(*), SUM(b) FROM r GROUP BY CUBE (a, s) HAVING GROUPING(a) = 0 OR a IS NULL",
+        "SELECT a, b, COUNT(*) FROM r WHERE a > 9 GROUP BY GROUPING SETS ((a, b), (), a, ())",
+        "SELECT s, b FROM r GROUP BY ROLLUP (s, (a, b))",
         "SELECT DISTINCT NULL AS nothing FROM r JOIN (SELECT NULL AS x) n ON TRUE",
         "SELECT * FROM (VALUES (1, 'a'), (2.5, NULL), (1 + 2, 'c')) AS v(n, s)",
         "SELECT a FROM r WHERE (a, b) IN (SELECT a, a * 10 FROM t)",
@@ -130,6 +133,19 @@ def test_parameters_are_values_and_never_text():
 def test_a_subquery_for_one_value_that_has_two_is_an_error():
     with pytest.raises(sg.DataError, match="more than one row"):
         result("SELECT (SELECT b FROM r WHERE r.a = t.a) FROM t")
+
+
+@pytest.mark.slow
+def test_a_count_that_is_0_only_for_want_of_rows_does_not_stop_a_job():
+    share = "SELECT a, 100 * COUNT(*) / (SELECT COUNT(*) FROM r) FROM r GROUP BY a"
+    queries = {"mean": "SELECT 100 * COUNT(a) / COUNT(*) FROM r", "share": share}
+    queries["joined"] = "SELECT a FROM r, (SELECT COUNT(*) AS n FROM r) WHERE 6 / n > a"
+    job = ChangingTables({"r": pa.schema({"a": pa.int64()})}, queries, updating=["r"])
+    job.harness.checkpoint()
+    assert rows_left(job.harness.output("mean rows")) == [(None,)]
+    for a in 1, None, 1:
+        job.change("r", [{"a": a}])
+        assert job.check() == set(queries)
 
 
 @pytest.mark.slow
@@ -232,7 +248,8 @@ def test_filters_go_before_joins_and_no_table_is_joined_without_a_key_that_it_co
         ("SELECT a FROM r LIMIT -1", "a whole number of rows", "1"),
         ("SELECT a FROM r WHERE a = ?", "This parameter has no value", "?"),
         ("SELECT a FROM r LEFT JOIN t", "needs ON or USING", "t"),
-        ("SELECT a FROM r GROUP BY ROLLUP (a)", "ROLLUP is not supported", "a"),
+        ("SELECT 1 FROM r GROUP BY CUBE (a, b, s, a, b, s, a)", "at most 64 grouping sets", None),
+        ("SELECT GROUPING(b) FROM r GROUP BY ROLLUP (a)", "GROUPING takes keys", "GROUPING"),
         ("SELECT a FROM r QUALIFY a > 1", "QUALIFY in SELECT is not supported", "a > 1"),
         ("SELECT DISTINCT ON (a) b FROM r", "ON in DISTINCT is not supported", "a"),
         ("SELECT * EXCEPT (a) FROM r", "EXCEPT in STAR is not supported", "a"),

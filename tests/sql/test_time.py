@@ -18,6 +18,7 @@ from streamgpu.sql.query import build
 from streamgpu.sql.relation import LookupSource
 from streamgpu.sql.scope import Bindings, fields_of
 from streamgpu.testing import Harness
+from tests.changes import tables as changes
 from tests.harness import Pushed, rows
 from tests.sql.queries import assert_same, oracle, rows_left
 
@@ -62,18 +63,22 @@ COUNTS = f"SELECT {BOUNDS}, k, COUNT(*) AS n FROM {{a}} GROUP BY {BOUNDS}, k"
 OF_WINDOWS = {
     "aggregate": f"SELECT {BOUNDS}, k, COUNT(*), SUM(v) FROM {{a}} WHERE v > -2 GROUP BY {BOUNDS}, k HAVING MAX(v) > 0",
     "rows": f"SELECT id, {BOUNDS} FROM {{a}} WHERE window_start > TIMESTAMP '1970-01-01 00:00:00'",
-    "top": f"""SELECT * FROM (SELECT id, window_end, ROW_NUMBER() OVER (PARTITION BY {BOUNDS} ORDER BY v DESC, id) AS place
-        FROM {{a}}) WHERE place <= 2""",
+    "top": f"""SELECT * FROM (
+        SELECT id, window_end, ROW_NUMBER() OVER (PARTITION BY {BOUNDS} ORDER BY v DESC, id) AS place FROM {{a}})
+        WHERE place <= 2""",
     "top of counts": f"""SELECT k, window_end FROM (
         SELECT *, RANK() OVER (PARTITION BY {BOUNDS} ORDER BY n DESC) AS place FROM ({COUNTS})) WHERE place = 1""",
     "counts of counts": f"SELECT {BOUNDS}, n, COUNT(*) FROM ({COUNTS}) GROUP BY {BOUNDS}, n",
-    "join": f"SELECT x.id, y.id, x.window_end, y.window_end FROM {{a}} x FULL JOIN {{b}} y ON {SAME_WINDOW} AND x.k = y.k",
+    "join": f"""SELECT x.id, y.id, x.window_end, y.window_end
+        FROM {{a}} x FULL JOIN {{b}} y ON {SAME_WINDOW} AND x.k = y.k""",
     "join to counts": f"SELECT x.id, n, x.window_start FROM {{b}} x JOIN ({COUNTS}) y ON {SAME_WINDOW} AND x.k = y.k",
-    "anti": f"SELECT id, window_end FROM {{a}} x WHERE NOT EXISTS (SELECT 1 FROM {{b}} y WHERE {SAME_WINDOW} AND x.v = y.v)",
+    "anti": f"""SELECT id, window_end FROM {{a}} x
+        WHERE NOT EXISTS (SELECT 1 FROM {{b}} y WHERE {SAME_WINDOW} AND x.v = y.v)""",
     "best": f"""SELECT id, most, y.window_end FROM {{a}} x
         JOIN (SELECT {BOUNDS}, k, MAX(v) AS most FROM {{a}} GROUP BY {BOUNDS}, k) y ON {SAME_WINDOW} AND x.k = y.k
         AND v = most WHERE id > 3""",
-    "windows of windows": f"""WITH w AS (SELECT window_time AS t, COUNT(*) AS v FROM {{a}} GROUP BY {BOUNDS}, window_time)
+    "windows of windows": f"""WITH w AS (
+        SELECT window_time AS t, COUNT(*) AS v FROM {{a}} GROUP BY {BOUNDS}, window_time)
         SELECT window_end, SUM(v) FROM {{w}} GROUP BY {BOUNDS}""",
 }
 NEAR = f"a.k = b.k AND b.t BETWEEN a.t - {seconds(1)} AND a.t + {seconds(3)}"
@@ -82,8 +87,15 @@ BY_TIME = {
     "interval": f"SELECT a.id, b.id FROM a, b WHERE {NEAR} AND a.v <> b.v",
     "strict interval": f"SELECT a.id, b.id FROM a LEFT JOIN b ON a.t > b.t AND {seconds(2)} + b.t > a.t",
     "interval in EXISTS": f"SELECT id FROM a WHERE EXISTS (SELECT * FROM b WHERE {NEAR})",
-    "windows after an interval": f"WITH w AS (SELECT a.t, b.v FROM a JOIN b ON {NEAR}) SELECT window_end, SUM(v) FROM {{w}} GROUP BY {BOUNDS}",
-    "two intervals": f"SELECT a.id, b.id, c.id FROM a JOIN b ON {NEAR} JOIN b c ON c.k = a.k AND c.t >= a.t AND c.t <= a.t + {seconds(1)}",
+    "windows after an interval": f"""WITH w AS (SELECT a.t, b.v FROM a JOIN b ON {NEAR})
+        SELECT window_end, SUM(v) FROM {{w}} GROUP BY {BOUNDS}""",
+    "two intervals": f"""SELECT a.id, b.id, c.id FROM a JOIN b ON {NEAR}
+        JOIN b c ON c.k = a.k AND c.t >= a.t AND c.t <= a.t + {seconds(1)}""",
+    "a rollup of windows": f"SELECT window_end, k, GROUPING(k), SUM(v) FROM {{a}} GROUP BY {BOUNDS}, ROLLUP (k)",
+    "windows in HAVING": f"""SELECT window_end, k FROM {{a}} x GROUP BY {BOUNDS}, k HAVING COUNT(*) >= (
+        SELECT MAX(n) FROM ({COUNTS}) y WHERE {SAME_WINDOW})""",
+    "windows in IN": f"""SELECT * FROM ({COUNTS}) x
+        WHERE n IN (SELECT COUNT(*) FROM {{b}} y WHERE {SAME_WINDOW} GROUP BY {BOUNDS}, k)""",
     "the older windows": (
         f"SELECT k, TUMBLE_START(t, {seconds(5)}), TUMBLE_END(t, {seconds(5)}), MIN(v) FROM a GROUP BY k, {TUMBLING}",
         f"SELECT k, {BOUNDS}, MIN(v) FROM {{a}} GROUP BY ALL",
@@ -170,6 +182,20 @@ def test_a_group_by_one_bound_updates_as_in_flink():
 def test_a_condition_on_times_bounds_the_state(case):
     ours, theirs = BY_TIME[case] if isinstance(BY_TIME[case], tuple) else [BY_TIME[case]] * 2
     check(with_windows(ours, "tumble")[0], with_windows(theirs, "tumble")[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tumble", "hop", "cumulate", "session"])
+def test_windows_of_a_table_follow_its_changes(kind, duck):
+    ours, theirs = with_windows(COUNTS, kind)
+    renamed = "SELECT id, customer AS k, amount AS v, CAST(ts AS TIMESTAMP) AS t FROM orders"
+
+    def query(tables):
+        tables.orders.select("id", k="customer", v="amount", t="ts").named("a")
+        return tables.orders._topology.sql(ours)
+
+    feeds = {"orders": changes.TIMED_FEEDS}
+    changes.check(query, f"WITH a AS ({renamed}) {theirs}", seed=1, device="cpu", duck=duck, feeds=feeds, rounds=3)
 
 
 @pytest.mark.slow
