@@ -47,11 +47,11 @@ def best_rows(
     names = ColumnNames([*relation.schema.names, *columns, *added])
     *keys, value = (substitute(source, bounds) for _, source in (*extreme.keys, extreme.value))
     order = [SortBy(value, extreme.is_max, nulls_first=False)]
-    present = [Conjunct(each.is_not_null()) for each in (*keys, value)]
-    ranking = PendingRank(node, names.fresh("rank"), keys, order, True, names, 1, present)
-    fields = [*relation.fields, *map(Field, added, added.values())]
+    best = replace(relation, fields=[*relation.fields, *map(Field, added, added.values())]).settled()
+    never_null = {identity_of(each) for window in best.windows for each in (window.start, window.end)}
+    present = [Conjunct(each.is_not_null()) for each in (*keys, value) if identity_of(each) not in never_null]
+    best = replace(best, pending=PendingRank(node, names.fresh("rank"), keys, order, True, names, 1, present))
     used = [each for found in equated.values() for each in found]
-    best = replace(replace(relation, fields=fields).settled(), pending=ranking)
     return (best, {**columns, **added}), [each for each in conjuncts if each not in used]
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from streamgpu.core.time import MILLISECOND_US
 from streamgpu.dsl.stream import Stream
 from streamgpu.expr.api import Expr, col, count
 from streamgpu.expr.resolve import columns_of
@@ -56,7 +57,11 @@ def group(relation: Relation, keys: Sequence[Field], aggregates: Mapping[str, Ex
             result, fields=[replace(relation.field(f.name, f.expr), table=f.table, hidden=f.hidden) for f in keys]
         )
     time = col(pending.names[2]) if pending else windowing.time if windowing else None
-    result = result.with_window_time(time, is_time=True).rewritten(stream, lambda expr: places.get(identity_of(expr)))
+    if pending and pending.window._kind == "session":  # The result's time is up to a millisecond past `window_end`.
+        result = result.with_window_time(time, is_time=False, lag_us=2 * MILLISECOND_US)
+    else:
+        result = result.with_window_time(time, is_time=True)
+    result = result.rewritten(stream, lambda expr: places.get(identity_of(expr)))
     return replace(result, fields=[*result.fields, *fields[len(keys) :]])
 
 

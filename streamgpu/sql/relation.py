@@ -204,10 +204,10 @@ class Relation:
         fields = [replace(each, is_time=False, time_lag_us=None) for each in self.fields]
         return replace(self, fields=fields, windows=(), order=[replace(each, is_time=False) for each in self.order])
 
-    def with_window_time(self, time: Expr | None, *, is_time: bool) -> Relation:
+    def with_window_time(self, time: Expr | None, *, is_time: bool, lag_us: int = MILLISECOND_US - 1) -> Relation:
         """Mark the fields that are a window's last millisecond. The window's result has its last microsecond."""
         wanted = None if time is None else identity_of(time)
-        marked = (replace(each, is_time=is_time, time_lag_us=MILLISECOND_US - 1) for each in self.fields)
+        marked = (replace(each, is_time=is_time, time_lag_us=lag_us) for each in self.fields)
         fields = [new if identity_of(old.expr) == wanted else old for old, new in zip(self.fields, marked, strict=True)]
         return replace(self, fields=fields)
 

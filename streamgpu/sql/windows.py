@@ -75,6 +75,7 @@ class PendingWindow:
         """Return the three columns, from the engine's bounds."""
         if self.type.tz != "UTC":
             start, end = start.cast(self.type), end.cast(self.type)
+        end = last_millisecond(end) if self.window._kind == "session" else end  # See `_inclusive`.
         return [start, end, last_millisecond(end)]
 
     def windowing(self, start: Expr, end: Expr, time: Expr, *, is_timed: bool) -> list[Windowing]:
@@ -223,7 +224,12 @@ def window_of(node: exp.Expr, kind: str, intervals: Sequence[exp.Expr], scope: S
     with pointing_at(node):
         if kind in ("HOP", "CUMULATE"):
             return (hopping if kind == "HOP" else cumulating)(sizes[1], every=sizes[0], offset=offset)
-        return tumbling(sizes[0], offset=offset) if kind == "TUMBLE" else session(sizes[0])
+        return tumbling(sizes[0], offset=offset) if kind == "TUMBLE" else _inclusive(session(sizes[0]))
+
+
+def _inclusive(sessions: Window) -> Window:
+    """In Flink, rows that are exactly the gap apart share a session. The engine's bound then ends a millisecond late."""
+    return replace(sessions, _size_us=sessions._size_us + 1, _every_us=sessions._every_us + 1)
 
 
 def _interval(node: exp.Expr, scope: Scope, *, may_be_negative: bool) -> timedelta:

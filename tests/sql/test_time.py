@@ -19,7 +19,7 @@ from streamgpu.sql.relation import LookupSource
 from streamgpu.sql.scope import Bindings, fields_of
 from streamgpu.testing import Harness
 from tests.changes import tables as changes
-from tests.harness import Pushed, rows
+from tests.harness import Pushed, rows, source
 from tests.sql.queries import assert_same, oracle, rows_left
 
 SCHEMA = pa.schema({"id": pa.int64(), "k": pa.int64(), "v": pa.int64(), "t": pa.timestamp("ms")})
@@ -38,9 +38,10 @@ def listed(table, first_ms, length_ms, where="TRUE"):
 
 
 def sessions(table):
-    return f"""(SELECT id, k, v, t, MIN(t) OVER w AS window_start, MAX(t) OVER w + {seconds(2)} AS window_end FROM (
+    return f"""(SELECT id, k, v, t, MIN(t) OVER w AS window_start, MAX(t) OVER w + {seconds(2)} AS window_end,
+        window_end - INTERVAL 1 MILLISECOND AS window_time FROM (
         SELECT *, SUM(is_new) OVER (PARTITION BY k ORDER BY t) AS number FROM (
-            SELECT *, COALESCE(t >= LAG(t) OVER (PARTITION BY k ORDER BY t) + {seconds(2)}, TRUE)::INT AS is_new
+            SELECT *, COALESCE(t > LAG(t) OVER (PARTITION BY k ORDER BY t) + {seconds(2)}, TRUE)::INT AS is_new
             FROM {table})) WINDOW w AS (PARTITION BY k, number))"""
 
 
@@ -167,9 +168,19 @@ def test_a_query_of_windows_ends_with_them(case, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["aggregate", "rows", "counts of counts"])
+@pytest.mark.parametrize("case", ["aggregate", "rows", "counts of counts", "windows of windows"])
 def test_sessions_are_found_before_any_filter(case):
-    check(*with_windows(OF_WINDOWS[case], "session"), is_bounded_in_time=case == "aggregate")
+    ours, theirs = (
+        each.replace("window_time)", "window_time, k)") for each in with_windows(OF_WINDOWS[case], "session")
+    )
+    check(ours, theirs, is_bounded_in_time=case in ("aggregate", "windows of windows"))
+
+
+@pytest.mark.slow
+def test_rows_that_are_just_the_gap_apart_share_a_session():
+    topology, _ = source({"t": pa.array([1000, 3000, 5001], pa.timestamp("ms"))}, event_time="t")
+    found = topology.sql(f"SELECT {BOUNDS} FROM SESSION(TABLE `in`, DESCRIPTOR(t), {seconds(2)}) GROUP BY {BOUNDS}")
+    assert sorted(rows(found.collect())) == [(1000, 5000), (5001, 7001)]
 
 
 @pytest.mark.slow
