@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -11,7 +12,7 @@ from sqlglot import exp
 
 from streamgpu.dsl.stream import Stream
 from streamgpu.expr.api import Expr
-from streamgpu.sql.calls import is_aggregate, is_subquery
+from streamgpu.sql.calls import aggregate_name, is_aggregate, is_subquery
 from streamgpu.sql.catalog import Catalog
 from streamgpu.sql.conditions import Conjunct
 from streamgpu.sql.divisors import guarded_divisor
@@ -19,6 +20,8 @@ from streamgpu.sql.errors import SqlError, error, unsupported
 from streamgpu.sql.relation import ColumnNames, Relation
 from streamgpu.sql.scope import Bindings, Field, Scope
 
+_RANKINGS = "ROW_NUMBER", "RANK", "DENSE_RANK"
+_OF_A_WINDOW = re.compile("(TUMBLE|HOP|SESSION)_(START|END|ROWTIME)")
 Purpose = Literal["rows", "filter", "value"]
 """What a subquery is for: its rows; only to choose outer rows, as EXISTS in WHERE does; or one value."""
 
@@ -82,6 +85,10 @@ class QueryContext:
             raise error(node, "A function with OVER can only be in SELECT or ORDER BY, and not inside an aggregate.")
         if is_aggregate(node):
             raise error(node, "An aggregate can only be in SELECT, HAVING or ORDER BY, and not inside another.")
+        if (name := aggregate_name(node) or "") in _RANKINGS:
+            raise error(node, f"{name} needs OVER (ORDER BY ...).")
+        if _OF_A_WINDOW.fullmatch(name):
+            raise error(node, f"{name} needs a window in GROUP BY, such as TUMBLE(ts, INTERVAL '1' MINUTE).")
         if is_subquery(node):
             raise unsupported(node, "A subquery in this place", "It can be in SELECT, WHERE, HAVING or ORDER BY.")
         if isinstance(node, exp.Column) and self.beyond and not find(node, scope) and find(node, self.beyond):

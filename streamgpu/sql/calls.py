@@ -85,6 +85,8 @@ def aggregate_call(node: exp.Expr, scope: Scope, only_where: Sequence[Expr] = ()
             value, type = value.cast(pa.int32()), pa.int32()
         if name in ("SUM", "AVG", *_SPREADS) and family_of(type) not in NUMBERS:
             raise error(call, f"{name} needs numbers, and this is {sql_name(type)}.")
+        if name == "LISTAGG" and not (family_of(type) is Family.TEXT and isinstance(separator, str)):
+            raise error(call, "LISTAGG takes text, and then a separator that is text.")
         result = _aggregate(name, value, type, conditions, distinct, separator)
         if result is None:
             raise unsupported(call, f"DISTINCT in {name}")

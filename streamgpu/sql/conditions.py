@@ -161,8 +161,8 @@ def _compared(op: str, left_node: exp.Expr, right_node: exp.Expr, scope: Scope) 
         least, most = {">": reach_us + 1, ">=": reach_us}.get(op), {"<": reach_us - 1, "<=": reach_us}.get(op)
         return replace(found, gap=TimeGap(earlier, later, *((reach_us, reach_us) if op == "==" else (least, most))))
     for value, bound, way in (left, right_node, op), (right, left_node, MIRRORED[op]):
-        if way in ("<", "<=", "==") and type(most := _constant(bound, scope)) is int:
-            return replace(found, limit=(value, most - (way == "<")), is_only_limit=way != "==" or most == 1)
+        if way in ("<", "<=", "==") and type(number := _constant(bound, scope)) is int:
+            return replace(found, limit=(value, number - (way == "<")), is_only_limit=way != "==" or number == 1)
     return found
 
 

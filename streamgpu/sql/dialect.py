@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 from sqlglot import exp, tokens
 from sqlglot.dialects.dialect import Dialect, NormalizationStrategy
 from sqlglot.errors import ParseError, TokenError
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from streamgpu.sql.errors import SqlText
 from streamgpu.sql.grammar import ScalarParser

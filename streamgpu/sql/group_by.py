@@ -146,8 +146,10 @@ def _keys(block: SelectBlock, select: exp.Select) -> tuple[list[list[Expr]], exp
     """Return the keys of each grouping set, and any call such as TUMBLE(...), whose three columns then come last."""
     clause, scope = select.args.get("group"), block.scope()
     sets = _sets_of(clause)
+    if clause and clause.args.get("all") is False:
+        raise unsupported(clause, "GROUP BY DISTINCT")
     if len(sets) > 1 and block.relation.links:
-        raise unsupported(clause, "ROLLUP, CUBE or GROUPING SETS in a correlated subquery")
+        raise unsupported(select.args["group"], "ROLLUP, CUBE or GROUPING SETS in a correlated subquery")
     calls = {id(each): each for nodes in sets for each in nodes if _call_name(each) in GROUP_WINDOWS}
     keys = [
         [translate(_meant(each, select, scope), scope) for each in nodes if id(each) not in calls] for nodes in sets
@@ -198,7 +200,8 @@ def _meant(key: exp.Expr, select: exp.Select, scope: Scope) -> exp.Expr:
     if isinstance(key, exp.Literal) and key.is_int:
         if not 1 <= int(key.this) <= len(items) or any(item.is_star for item in items):
             raise error(key, f"SELECT has no expression number {key.this} to group by.")
-        return items[int(key.this) - 1].unalias()
+        item: exp.Expr = items[int(key.this) - 1]
+        return item.unalias()
     if isinstance(key, exp.Column) and not key.table and all(f.name.lower() != key.name.lower() for f in scope.fields):
         return next((item.this for item in items if isinstance(item, exp.Alias) and item.alias == key.name), key)
     return key

@@ -40,7 +40,7 @@ def join(left: Relation, right: Relation, how: How, conjuncts: Sequence[Conjunct
     bound = _by_window(left, right, conjuncts) or _by_interval(left, right, conjuncts) or _TimeBound(left, right)
     left, right, rest = bound.left, bound.right, [each for each in conjuncts if each not in bound.used]
     resolved = _resolve(how, columns_of(left.schema), columns_of(right.schema), rest)
-    window = bound.windowing and bound.windowing.grouping
+    window = bound.windowing.grouping if bound.windowing else None
     bolt = left.stream._bolt("join")
     port = add_stream_join(bolt, right.stream._port, how, lambda _: resolved, bound.between_us, window, unbounded=True)
     sides = [_time_after(side, place, bound, how, port.node.step) for place, side in enumerate((left, right))]

@@ -15,7 +15,7 @@ from streamgpu.core.location import mistake
 from streamgpu.core.spout import Spout
 from streamgpu.core.time import MILLISECOND_US
 from streamgpu.dsl.stream import Stream
-from streamgpu.expr.api import Expr, col
+from streamgpu.expr.api import Expr, col, lit
 from streamgpu.expr.resolve import Typed, columns_of, resolve
 from streamgpu.operators.buffering.columns import OperatorInput
 from streamgpu.operators.sequence.sort import Sort
@@ -152,7 +152,8 @@ class Relation:
 
     def expressions(self) -> list[Expr]:
         """Return all that later steps can still read."""
-        return [*(each.expr for each in (*self.fields, *self.order)), *(link.inner for link in self.links)]
+        shown = [each.expr for each in self.fields]
+        return [*shown, *(each.expr for each in self.order), *(link.inner for link in self.links)]
 
     def field(self, name: str, expr: Expr) -> Field:
         """Make a field, which is a time if the expression is that of one of the present fields."""
@@ -311,4 +312,4 @@ class Relation:
 
 def last_millisecond(end: Expr) -> Expr:
     """Return Flink's `window_time`."""
-    return end - pa.scalar(timedelta(milliseconds=1), pa.duration("ms"))
+    return end - lit(pa.scalar(timedelta(milliseconds=1), pa.duration("ms")))

@@ -41,7 +41,7 @@ class SortedTable(Stream):
             rows = replace(relation, fields=[*relation.fields, *keys]).to_stream().collect(**options)
         finally:
             self._graph.nodes[:] = nodes
-        columns, ways = [], []
+        columns, ways = list[pa.ChunkedArray](), list[bool]()
         for key, each in zip(keys, relation.order, strict=True):
             values, way = rows[key.name].cast(stored_type(rows[key.name].type)), each.descending
             nans = [pc.is_nan(values)] if pa.types.is_floating(values.type) else []  # NaN is the largest.

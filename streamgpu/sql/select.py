@@ -234,7 +234,7 @@ def with_limit(node: exp.Expr, relation: Relation, context: QueryContext) -> tup
         skipped = _row_count(offset.expression, scope)
     if most is None and not skipped:
         return relation, None
-    return limited(limit or offset, relation, most, skipped, context.names), most
+    return limited(limit or offset or node, relation, most, skipped, context.names), most
 
 
 def _row_count(node: exp.Expr, scope: Scope) -> int:

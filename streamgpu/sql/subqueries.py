@@ -144,8 +144,8 @@ def _translate(block: SelectBlock, query: exp.Expr, purpose: Purpose, columns: i
     relation = replace(inner.relation, order=()).settled()
     if taken := {START, END} & {*relation.schema.names}:  # The engine's own names, which the outer rows may have too.
         names = {name: block.context.names.fresh(name) for name in sorted(taken)}
-        columns = {old: col(new) for old, new in names.items()}
-        relation = relation.rewritten(relation.stream.rename(names), lambda expr: substitute(expr, columns))
+        renamed = {old: col(new) for old, new in names.items()}
+        relation = relation.rewritten(relation.stream.rename(names), lambda expr: substitute(expr, renamed))
     return replace(inner, relation=relation)
 
 

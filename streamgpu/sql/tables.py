@@ -252,6 +252,10 @@ def _joined(first: exp.Expr, joins: Sequence[exp.Join], context: QueryContext, r
             raise unsupported(
                 node.this, f"{node.method or node.kind} JOIN", "For SEMI or ANTI, use EXISTS or NOT EXISTS."
             )
+        if node.kind == "OUTER" and not node.side:
+            raise error(node.this, "An OUTER JOIN must be LEFT, RIGHT or FULL.")
+        if isinstance(node.this, exp.Lateral) and node.this.args.get("cross_apply") is not None:
+            raise unsupported(node.this, "APPLY", "Use CROSS JOIN LATERAL, or LEFT JOIN LATERAL ... ON TRUE.")
         if has_comma and node.side in ("RIGHT", "FULL"):
             raise unsupported(node.this, f"{node.side} JOIN after a comma", "Write CROSS JOIN, or use parentheses.")
         has_comma |= not any(value for name, value in node.args.items() if name != "this")
@@ -289,7 +293,7 @@ def _join(node: exp.Join, left: FromClause, context: QueryContext) -> FromClause
     conjuncts += conjuncts_of([on] if on else [], scope)
     if time is not None:
         assert isinstance(right.tree, _Leaf | _LookedUp)
-        return FromClause(_TemporalJoin(version, left.tree, right.tree, how, conjuncts, time), fields)
+        return FromClause(_TemporalJoin(item.args["version"], left.tree, right.tree, how, conjuncts, time), fields)
     if how != "inner":
         return FromClause(_OuterJoin(item, left.tree, right.tree, how, conjuncts), fields)
     conjuncts = [*_conditions(left.tree), *_conditions(right.tree), *conjuncts]

@@ -30,9 +30,9 @@ def values(node: exp.Values, context: QueryContext) -> Relation:
     """A column of plain constants is in the spout's table. Any other is computed from the number of each row."""
     only(node, "expressions", "alias", "joins")
     rows, scope = list(map(_cells, node.expressions)), context.scope([], pa.schema([]))
-    for row, cells in zip(node.expressions, rows, strict=True):
-        if len(cells) != len(rows[0]) or not cells:
-            raise error(row, f"This row has {len(cells)} values, and the first has {len(rows[0])}.")
+    for at, row in zip(node.expressions, rows, strict=True):
+        if len(row) != len(rows[0]) or not row:
+            raise error(at, f"This row has {len(row)} values, and the first has {len(rows[0])}.")
     number = context.names.fresh("row")
     table, fields, identities = {number: pa.array(range(len(rows)))}, [], []
     for place, cells in enumerate(zip(*rows, strict=True)):

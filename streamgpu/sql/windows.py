@@ -228,7 +228,7 @@ def window_of(node: exp.Expr, kind: str, intervals: Sequence[exp.Expr], scope: S
 
 
 def _inclusive(sessions: Window) -> Window:
-    """In Flink, rows that are exactly the gap apart share a session. The engine's bound then ends a millisecond late."""
+    """In Flink, rows that are exactly the gap apart share a session. The engine's end is then a millisecond late."""
     return replace(sessions, _size_us=sessions._size_us + 1, _every_us=sessions._every_us + 1)
 
 
