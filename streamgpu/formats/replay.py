@@ -63,15 +63,14 @@ class RecordingRunner(DecodingRunner):
             if len(self._replayers) == _MOST_DECODERS:
                 del self._replayers[next(iter(self._replayers))]
             replayer = self._replayers[decode] = Replayer(self.stream, self._totals, self._ring)
-        result: _Result
-        result, made = replayer.run(_decode_then, size, decode, self._then, self._given, inputs)
-        self._last = result.batch, made
-        return result
+        both: tuple[_Result, Any] = replayer.run(_decode_then, size, decode, self._then, self._given, inputs)
+        self._last = both[0].batch, both[1]
+        return both[0]
 
 
 def _decode_then(
-    stream: DeviceStream, decode: Callable[..., HasBatch], then: Callable[..., Any], given: Any, inputs: tuple[Any, ...]
-) -> tuple[HasBatch, Any]:
+    stream: DeviceStream, decode: Callable[..., _Result], then: Callable[..., Any], given: Any, inputs: tuple[Any, ...]
+) -> tuple[_Result, Any]:
     result = decode(stream, *inputs)
     return result, then(result.batch, given, stream)
 

@@ -48,7 +48,7 @@ def test_a_partition_that_reports_arrivals_is_seldom_polled_and_read_at_once(mon
     while now < 10:
         assert poller.poll(lambda: now) is None  # noqa: B023
         polled_at, now, polls = now, poller.next_poll_at, polls + 1
-    assert polls < 70
+    assert polls < 55
     spout.push(n=[1])
     assert poller.poll(lambda: polled_at) is None
     reports[0]()

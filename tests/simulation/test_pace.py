@@ -24,9 +24,13 @@ def slow_polls(monkeypatch):
             allowed[0] -= 1
         return poll(self, max_bytes)
 
+    def one_push(self, partition, clock):
+        """As a real poll takes a small part of a backlog."""
+        batch = partition.poll(1 << 20)
+        return None if batch is None else (batch, batch.nbytes)
+
     monkeypatch.setattr(connectors._Cursor, "poll", rationed)
-    # A poll takes one push, as a real one takes a small part of a backlog.
-    monkeypatch.setattr(poller.PartitionPoller, "_gather", lambda self, partition, clock: partition.poll(1 << 20))
+    monkeypatch.setattr(poller.PartitionPoller, "_gather", one_push)
     return allowed
 
 

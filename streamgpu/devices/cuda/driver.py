@@ -236,7 +236,7 @@ class CudaGraph:
 
     def __init__(self, driver: Driver, nodes: Sequence[GraphNode]) -> None:
         self._driver = driver
-        graph, before = driver.call(driver.cu.cuGraphCreate, 0), []
+        graph, before = driver.call(driver.cu.cuGraphCreate, 0), list[Any]()
         try:
             for node in nodes:
                 before = [self._add(graph, before, node)]

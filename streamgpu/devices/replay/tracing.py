@@ -94,7 +94,7 @@ class TracedInt:
     __mod__, __rmod__ = _binary(ops.REMAINDER), _binary(ops.REMAINDER, swapped=True)
     __lt__, __ge__ = _binary(ops.LESS), _binary(ops.LESS, negated=True)
     __gt__, __le__ = _binary(ops.LESS, swapped=True), _binary(ops.LESS, swapped=True, negated=True)
-    __eq__, __ne__ = _binary(ops.EQUAL), _binary(ops.EQUAL, negated=True)  # type: ignore[assignment]
+    __eq__, __ne__ = _binary(ops.EQUAL), _binary(ops.EQUAL, negated=True)
     __index__ = __float__ = __hash__ = __repr__ = __array__ = _refuse
 
     def __neg__(self) -> Any:

@@ -24,7 +24,7 @@ _MAX_OPEN_BOUNDED = 128  # Each may hold a file and a decompressor.
 _OPEN_SHARE = 4
 _FIRST_BACKOFF_SECONDS = 0.001
 _MAX_LINGER_SECONDS = 1.0
-_MAX_SLEEP_SECONDS = 0.25
+_SLEEP_SECONDS = 0.25
 """Between the polls of a partition that is at its end, and will say when it has rows."""
 _DISCOVERY_SECONDS = 1.0
 _PAUSE_SECONDS = 0.005
@@ -222,10 +222,10 @@ class PartitionPoller:
 
     def _rest(self, reader: OpenPartition, now: float, at_end: bool) -> None:
         """Back off from an empty partition. With an idle timeout, polls move time on, so they stay frequent."""
-        longest = self._linger_seconds
         if reader.reports_arrivals and at_end and self._idle_seconds is None:
-            longest = max(longest, _MAX_SLEEP_SECONDS)
-        reader.backoff_seconds = min(longest, 2 * reader.backoff_seconds or _FIRST_BACKOFF_SECONDS)
+            reader.backoff_seconds = max(self._linger_seconds, _SLEEP_SECONDS)
+        else:
+            reader.backoff_seconds = min(self._linger_seconds, 2 * reader.backoff_seconds or _FIRST_BACKOFF_SECONDS)
         heapq.heappush(self._resting, (now + reader.backoff_seconds, next(self._turn), reader))
 
     def _on_arrival(self, reader: OpenPartition) -> None:
