@@ -9,7 +9,7 @@ import pyarrow as pa
 from streamgpu.core.location import mistake, user_line
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
-from streamgpu.dsl.checks import Scope
+from streamgpu.dsl.checks import CallScope
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.planner.changelog import check_changelogs, derive_update_key
 from streamgpu.planner.event_time import derive_time
@@ -32,8 +32,8 @@ class BoltBuilder:
         return f'bolt "{self.name}"'
 
     @property
-    def scope(self) -> Scope:
-        return Scope.of(self.who, self.source)
+    def scope(self) -> CallScope:
+        return CallScope.of(self.who, self.source)
 
     def add(self, step: Step, schema: pa.Schema, *others: Port) -> Port:
         """Add the bolt, which reads `source` and then `others`, and return its output."""

@@ -28,7 +28,7 @@ _SHOWN_COLUMNS = 40
 
 
 @dataclass(frozen=True)
-class Scope:
+class CallScope:
     """The columns that a call's expressions may read. Its errors name both the call and the stream or table."""
 
     who: str
@@ -36,8 +36,8 @@ class Scope:
     schema: pa.Schema
 
     @staticmethod
-    def of(who: str, port: Port) -> "Scope":
-        return Scope(who, str(port), port.schema)
+    def of(who: str, port: Port) -> "CallScope":
+        return CallScope(who, str(port), port.schema)
 
     def expression(self, value: Any) -> Typed:
         if callable(value) and not isinstance(value, Expr):

@@ -7,7 +7,7 @@ import pyarrow as pa
 from streamgpu.core.location import mistake
 from streamgpu.core.time import SECOND_US, Duration, parse_duration
 from streamgpu.dsl import checks
-from streamgpu.dsl.checks import Scope
+from streamgpu.dsl.checks import CallScope
 from streamgpu.expr.api import Expr, as_expr
 from streamgpu.expr.syntax import SyntaxNode, nodes_of
 from streamgpu.expr.types import NUMBERS, Family, family_of
@@ -43,7 +43,7 @@ def spout_time(
         raise mistake(f"the event_time of {who} must be a column's name or an expression, not {column!r}.{combine}")
     if unit is not None and unit not in UNITS_PER_SECOND:
         raise mistake(f'time_unit={unit!r} must be "s", "ms", "us" or "ns".')
-    scope, expr = Scope("event_time", who, schema), _lenient(as_expr(column))
+    scope, expr = CallScope("event_time", who, schema), _lenient(as_expr(column))
     typed, converted = replace(scope.expression(expr), text=scope.expression(column).text), None
     family, own_unit = family_of(typed.type), "us"
     if family is Family.TIMESTAMP:

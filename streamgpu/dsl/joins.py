@@ -19,7 +19,7 @@ from streamgpu.core.spout import Spout
 from streamgpu.core.time import Duration, parse_duration
 from streamgpu.dsl import checks
 from streamgpu.dsl.builder import BoltBuilder
-from streamgpu.dsl.checks import Scope
+from streamgpu.dsl.checks import CallScope
 from streamgpu.dsl.table_versions import join_to_versions
 from streamgpu.expr.resolve import Typed, columns_of
 from streamgpu.formats.table import TableSpout
@@ -51,7 +51,7 @@ def lookup(bolt: BoltBuilder, table: pa.Table | Spout, on: PerSide, how: How, su
             f'{who} cannot tell when a row of a table will never be matched. Use how="inner" or "left", or make the '
             "table a stream with topology.spout()."
         )
-    right = Scope(who, "the table", checks.schema(table.schema, "the table's schema"))
+    right = CallScope(who, "the table", checks.schema(table.schema, "the table's schema"))
     join = _equi_join(_rows(who, port), right, on, how, suffix, where, port.is_updating)
     return add_lookup(bolt, join, table)
 
@@ -234,7 +234,7 @@ def _signed_us(value: Duration) -> int:
     return parse_duration(value, "between", allow_zero=True)
 
 
-def _paired_keys(what: str, left: Scope, right: Scope, given: PerSide) -> tuple[list[Typed], list[Typed]]:
+def _paired_keys(what: str, left: CallScope, right: CallScope, given: PerSide) -> tuple[list[Typed], list[Typed]]:
     who, left_keys, right_keys = left.who, left.keys(what, given[0]), right.keys(what, given[1])
     if len(left_keys) != len(right_keys):
         raise mistake(f"{who} has {len(left_keys)} keys for {left.label} and {len(right_keys)} for {right.label}.")
@@ -265,11 +265,13 @@ def _repeated(left_keys: Sequence[Typed], right_keys: Sequence[Typed]) -> set[st
     return {right.path[0] for left, right in pairs if left.path and right.path and len(right.path) == 1}
 
 
-def _rows(who: str, port: Port) -> Scope:
-    return Scope(who, str(port), port.row_schema)
+def _rows(who: str, port: Port) -> CallScope:
+    return CallScope(who, str(port), port.row_schema)
 
 
-def _equi_join(left: Scope, right: Scope, on: PerSide, how: How, suffix: str, where: Any, updating: bool) -> EquiJoin:
+def _equi_join(
+    left: CallScope, right: CallScope, on: PerSide, how: How, suffix: str, where: Any, updating: bool
+) -> EquiJoin:
     """Resolve what every kind of `join` has: its keys, its columns and its condition."""
     keys, left_columns = _paired_keys("on", left, right, on), columns_of(left.schema)
     if how == "right":
@@ -282,7 +284,7 @@ def _equi_join(left: Scope, right: Scope, on: PerSide, how: How, suffix: str, wh
 
 
 def _right_columns(
-    who: str, taken: Sequence[str], right: Scope, dropped: Iterable[str], suffix: str
+    who: str, taken: Sequence[str], right: CallScope, dropped: Iterable[str], suffix: str
 ) -> dict[str, Typed]:
     if not isinstance(suffix, str):
         raise mistake(f"{who} needs a string for suffix=, not {suffix!r}.")
@@ -293,7 +295,7 @@ def _right_columns(
 
 
 def _condition(
-    left: Scope, right: Scope, paired: Sequence[Mapping[str, Typed]], suffix: str, where: Any
+    left: CallScope, right: CallScope, paired: Sequence[Mapping[str, Typed]], suffix: str, where: Any
 ) -> JoinCondition:
     """It reads the columns of a pair by their names in the output, and the keys that are left out of that too."""
     sides = [dict(side) for side in paired]
@@ -303,7 +305,7 @@ def _condition(
             free = [each for each in (name, name + suffix)[: 1 + (scope is right)] if each not in sides[0] | sides[1]]
             if typed.path not in shown and free:
                 side[free[0]] = typed
-    predicate = Scope(left.who, "a pair of its rows", schema_of(sides[0] | sides[1])).expression(where)
+    predicate = CallScope(left.who, "a pair of its rows", schema_of(sides[0] | sides[1])).expression(where)
     if not (pa.types.is_boolean(predicate.type) or pa.types.is_null(predicate.type)):
         raise mistake(
             f"{left.who} needs a condition for where=, but {predicate} is {predicate.type}. Compare it with something."
@@ -343,7 +345,7 @@ def _why_endless(who: str, source: Port, ports: Sequence[Port], how: How) -> str
 
 
 def _time_column(who: str, port: Port, given: Any) -> Typed:
-    typed, *more = Scope.of(who, port).argument("on", given)
+    typed, *more = CallScope.of(who, port).argument("on", given)
     known = port.time.columns
     if more or typed.path not in known:
         names = " or ".join(sorted(f'"{".".join(path)}"' for path in known))

@@ -13,7 +13,7 @@ from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration
 from streamgpu.dsl import checks
 from streamgpu.dsl.builder import BoltBuilder, automatic_name
-from streamgpu.dsl.checks import Columns, Scope
+from streamgpu.dsl.checks import CallScope, Columns
 from streamgpu.expr.api import Expr, as_expr, when
 from streamgpu.expr.arguments import check_choice
 from streamgpu.expr.resolve import Typed, columns_of
@@ -128,7 +128,7 @@ def score(
 
 
 def anomaly_score(port: Port, value: str | Expr, window_size: int | Duration, min_samples: int | None) -> Expr:
-    scope = Scope.of("anomaly_score", port)
+    scope = CallScope.of("anomaly_score", port)
     if family_of((typed := scope.expression(value)).type) not in NUMBERS:
         raise mistake(f"anomaly_score needs a number, but `{typed}` is {typed.type}.")
     _with(scope, pa.schema({"anomaly_score": pa.float64()}))
@@ -157,11 +157,11 @@ def _read(file: ModelFile, reloading: Reloading | None, failure: str) -> bytes:
     return data
 
 
-def _pieces(scope: Scope, vector: Vector) -> list[Typed]:
+def _pieces(scope: CallScope, vector: Vector) -> list[Typed]:
     return list(map(scope.expression, checks.flat([vector])))
 
 
-def _with(scope: Scope, added: pa.Schema) -> pa.Schema:
+def _with(scope: CallScope, added: pa.Schema) -> pa.Schema:
     for name in added.names:
         if name in scope.schema.names:
             raise mistake(

@@ -26,7 +26,7 @@ from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import changes, checks, exploring, joins, models, patterns, sequences
 from streamgpu.dsl.aggregates import aggregate, whole_windows
 from streamgpu.dsl.builder import BoltBuilder, add_node, automatic_name, free_name
-from streamgpu.dsl.checks import Columns, Scope
+from streamgpu.dsl.checks import CallScope, Columns
 from streamgpu.dsl.models import Vector
 from streamgpu.expr.api import Expr, col
 from streamgpu.expr.arguments import check_choice
@@ -289,7 +289,7 @@ class Stream:
         With `emit`, an `aggregate`'s changes go out only that often. With `ttl`, an `aggregate` or `top_k` with no
         window forgets a key that has had no row for that long in event time, and retracts its result.
         """
-        typed = Scope.of("key_by", self._port).columns(keys, {})
+        typed = CallScope.of("key_by", self._port).columns(keys, {})
         for each in typed.values():
             checks.key(each, "key_by")
         plain = {name: _plain(each) for name, each in typed.items()}
@@ -416,7 +416,7 @@ class Stream:
         With no `within` each key is kept once, which on an unbounded stream needs `unbounded=True`.
         `keep="last"` gives each key's latest row so far, as an updating stream. "any" is the same as "first".
         """
-        typed = Scope.of("unique()", self._port).keys(
+        typed = CallScope.of("unique()", self._port).keys(
             "subset", self._port.row_schema.names if subset is None else subset
         )
         checks.column_names((key.name for key in typed), "unique()")
@@ -616,7 +616,7 @@ class Stream:
         who, names = f"{kind}_grouping", checks.flat(fields)
         if not names or not all(isinstance(name, str) for name in names):
             raise mistake(f"{who}() needs the names of one or more columns.")
-        keys = list(map(Scope.of(who, self._port).expression, names))
+        keys = list(map(CallScope.of(who, self._port).expression, names))
         for typed in keys:
             checks.key(typed, who)
         paths = tuple(typed.path for typed in keys if typed.path)

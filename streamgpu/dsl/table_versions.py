@@ -11,7 +11,7 @@ import pyarrow as pa
 from streamgpu.columns.batch import OP
 from streamgpu.core.location import mistake
 from streamgpu.dsl.builder import BoltBuilder, automatic_name
-from streamgpu.dsl.checks import Scope
+from streamgpu.dsl.checks import CallScope
 from streamgpu.expr.api import col, lit
 from streamgpu.expr.program import Filter, Project
 from streamgpu.expr.resolve import Typed, columns_of, resolve
@@ -93,7 +93,7 @@ def _condition(who: str, join: AsOfJoin, others: list[int], versions: pa.Schema)
     predicate = col(PRESENT) == 1
     for at in others:
         predicate &= col(f"left {at}") == col(f"right {at}")
-    return JoinCondition(Scope(who, "by=", schema_of(left | right)).expression(predicate), (left, right))
+    return JoinCondition(CallScope(who, "by=", schema_of(left | right)).expression(predicate), (left, right))
 
 
 def _column(typed: Typed) -> str:
