@@ -19,12 +19,13 @@ from streamgpu.scripts.session import ScriptSession
 from streamgpu.sql.errors import SqlText
 from streamgpu.topologies.nexmark.queries import count_char
 
-_SIDE_KEYS = 10_000
+_SIDE_VALUES = tuple(map(str, range(10_000)))
 
 
-def side_input(key: sg.Expr) -> sg.Expr:
-    """Nexmark's fixed table has each key's digits as its value."""
-    return sg.when(key.is_between(0, _SIDE_KEYS - 1)).then(key.cast(str))
+@sg.udf
+def side_input(key: int) -> str | None:
+    """Nexmark's fixed table, as a constant of the kernel."""
+    return _SIDE_VALUES[key] if 0 <= key < len(_SIDE_VALUES) else None
 
 
 def topology_for(task: Task, sink: sg.Sink) -> sg.Topology:

@@ -47,7 +47,14 @@ def sql(bench: Bench) -> Iterator[Figure]:
     means = [[statistics.geometric_mean(each)] for each in zip(*pairs.values(), strict=True)]
     yield Figure(f"Nexmark from SQL, geometric mean of {len(pairs)} queries", RATE, means[0], _DSL, means[1], 0.9)
     worst = min(pairs, key=lambda query: pairs[query][0] / pairs[query][1])
-    yield Figure("Nexmark from SQL, the query that loses most", RATE, [pairs[worst][0]], _DSL, [pairs[worst][1]], 0.9)
+    yield Figure(
+        "Nexmark from SQL, the query that loses most",
+        RATE,
+        [pairs[worst][0]],
+        f"{_DSL}, q{worst}",
+        [pairs[worst][1]],
+        0.9,
+    )
 
 
 def _race(bench: Bench, racers: Sequence[Engine], rounds: int) -> Iterator[tuple[int, list[Rates]]]:

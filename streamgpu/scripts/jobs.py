@@ -97,10 +97,12 @@ class JobBuilder:
         return self._current_catalog().find(name)
 
     def _current_catalog(self) -> Catalog:
-        for gone in self._known.keys() - self._session.relations.keys():
-            self._catalog.forget(gone)
+        dropped = [name for name, defined in self._known.items() if self._session.relations.get(name) is not defined]
+        for name in dropped:
+            self._catalog.forget(name)
         for each, defined in self._session.relations.items():
-            if self._known.get(each) is defined:
+            # A view that has been built may read what was dropped, so it is built again.
+            if self._known.get(each) is defined and (isinstance(defined, TableConnector) or not dropped):
                 continue
             if isinstance(defined, TableConnector):
                 fixed = partial(self._lookup_table, defined) if defined.can_be_looked_up else None

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from sqlglot import exp
 
-from streamgpu.expr.api import Expr, lit, struct
+from streamgpu.expr.api import Expr, col, lit, struct
 from streamgpu.expr.constants import constant_of
 from streamgpu.expr.syntax import SyntaxNode
 from streamgpu.expr.types import BOOL, INT64, NUMBERS, SECOND_NS, Family, tick_ns
@@ -18,7 +18,7 @@ from streamgpu.sql.errors import error, only, pointing_at, unsupported
 from streamgpu.sql.functions import collections, json
 from streamgpu.sql.grammar import SqlType, TypedLiteral
 from streamgpu.sql.operands import Operand, choice, null, operation, unified
-from streamgpu.sql.scope import Scope, lookup
+from streamgpu.sql.scope import PROCTIME, Scope, lookup
 from streamgpu.sql.types import common_type
 
 __all__ = ["coerce", "common_type", "compare", "condition", "constant", "divide", "translate"]
@@ -26,13 +26,20 @@ __all__ = ["coerce", "common_type", "compare", "condition", "constant", "divide"
 _Symbols = dict[type[exp.Expr], str]
 _COMPARISONS: _Symbols = {exp.EQ: "==", exp.NEQ: "!=", exp.LT: "<", exp.LTE: "<=", exp.GT: ">", exp.GTE: ">="}
 _ARITHMETIC: _Symbols = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "%"}
-_CLOCKS = exp.CurrentDate, exp.CurrentTime, exp.CurrentTimestamp
+_CLOCK_WORDS: _Symbols = {exp.CurrentDate: "CURRENT_DATE", exp.CurrentTime: "CURRENT_TIME", exp.CurrentTimestamp: "NOW"}
+_CLOCKS = {
+    **dict.fromkeys(("NOW", "CURRENT_TIMESTAMP", "CURRENT_ROW_TIMESTAMP")),
+    **dict.fromkeys(("CURRENT_TIME", "LOCALTIME"), pa.time32("s")),
+    "LOCALTIMESTAMP": pa.timestamp("ms"),
+    "CURRENT_DATE": pa.date32(),
+}
+"""The readings of processing time, each with its type if that is not an instant's."""
 _LONGEST_CHAR = 1 << 16
 
 
 def translate(node: exp.Expr, scope: Scope) -> Expr:
     """Return the expression, which is known to fit the scope's columns. `scope.type_of` gives its type."""
-    return _operand(node, scope).expr
+    return _translated(node, scope).expr
 
 
 def condition(node: exp.Expr, scope: Scope) -> Expr:
@@ -66,6 +73,23 @@ def constant(node: exp.Expr, scope: Scope) -> Any:
 
 
 def _operand(node: exp.Expr, scope: Scope) -> Operand:
+    return _local(_translated(node, scope))
+
+
+def _local(operand: Operand) -> Operand:
+    """Processing time is a column in UTC, which gets the time zone only where something is computed from it."""
+    is_clock = operand.expr._node.op == "col" and operand.expr._node.options["name"] == PROCTIME
+    return (
+        operand.of(operand.expr.dt.convert_time_zone(operand.zone)) if is_clock and operand.zone != "UTC" else operand
+    )
+
+
+def _clock(name: str, scope: Scope) -> Expr:
+    now, type = _local(Operand(col(PROCTIME), scope)), _CLOCKS[name]
+    return now.expr if type is None else now.cast(type)
+
+
+def _translated(node: exp.Expr, scope: Scope) -> Operand:
     with pointing_at(node):
         special = scope.special(node, scope) if scope.special else None
         try:
@@ -90,8 +114,9 @@ def _scalar(node: exp.Expr, scope: Scope) -> Expr:
         return _arithmetic(node, scope)
     if type(node) in _RULES:
         return _RULES[type(node)](node, scope)
-    if isinstance(node, _CLOCKS):
-        raise unsupported(node, instead=functions.NOT_REPEATABLE)
+    if type(node) in _CLOCK_WORDS:
+        only(node)
+        return _clock(_CLOCK_WORDS[type(node)], scope)
     raise unsupported(node, "ILIKE", "Use LOWER(text) LIKE.") if isinstance(node, exp.ILike) else unsupported(node)
 
 
@@ -102,9 +127,7 @@ def _column(node: exp.Column, scope: Scope) -> Expr:
     """A few functions need no parentheses, unless a column has the name."""
     name = "" if node.table or node.this.args.get("quoted") else node.name.upper()
     if name in ("PI", "LOCALTIME", "LOCALTIMESTAMP") and all(each.name.upper() != name for each in scope.fields):
-        if name == "PI":
-            return lit(math.pi)
-        raise unsupported(node, name, functions.NOT_REPEATABLE)
+        return lit(math.pi) if name == "PI" else _clock(name, scope)
     return scope.column(node)
 
 
@@ -162,7 +185,8 @@ def _cast(node: exp.Cast, scope: Scope) -> Expr:
     if name in ("BINARY", "VARBINARY") and (sizes or name == "BINARY"):
         raise unsupported(to, f"A cast to a {name} of some length", "Use BYTES.")
     if name.startswith("TIME") and (step := SECOND_NS // tick_ns(target) // 10 ** types.places_of(to)) > 1:
-        return (value.cast(INT64) // lit(step) * lit(step)).cast(target)
+        ticks: Expr = value.cast(INT64) // step * step
+        return ticks.cast(target)
     return value
 
 
@@ -283,6 +307,9 @@ def _call(node: exp.Anonymous, scope: Scope) -> Expr:
     """A user's function comes before a built-in one of its name, as a temporary system function does in Flink."""
     only(node, "this", "expressions")
     own = lookup(node.name, scope.bindings.functions)
+    if own is None and node.name.upper() in _CLOCKS:
+        only(node, "this")
+        return _clock(node.name.upper(), scope)
     function = functions.find(node, scope.bindings.functions) if own is None else None
     operands = [_operand(argument, scope) for argument in node.expressions]
     if function is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -19,6 +20,7 @@ from streamgpu.sql import literals
 from streamgpu.sql.scope import Scope
 from streamgpu.sql.types import STRING, common_type, is_array, sql_name
 
+_PLAIN_NUMBER = re.compile(r"-?\d{1,18}(\.\d{1,18})?", re.ASCII)
 _SCALARS = NUMBERS | TEMPORAL | STRINGS | {Family.BOOL}
 _CASTS = (
     (NUMBERS | {Family.BOOL}, NUMBERS | {Family.BOOL}),
@@ -111,6 +113,8 @@ class Operand:
         if constant and self.family is Family.TEXT and family in TEMPORAL:
             read = literals.moment(family.name, self.value)
             return None if read is None else self.of(read)._folded(target)
+        if constant and self.family is Family.TEXT and family in NUMBERS and _PLAIN_NUMBER.fullmatch(self.value):
+            return self.of(literals.number(self.value))._folded(target)
         if constant is None or zone_of(self.type) or zone_of(target):
             return None
         if {self.family, family} <= NUMBERS and target == pa.float64():

@@ -162,6 +162,15 @@ def test_an_edit_to_one_query_keeps_the_state_of_the_others():
     assert sg.read_state("state", "counts-aggregate-1").num_rows == 2
 
 
+@pytest.mark.slow
+def test_a_view_reads_a_table_as_it_is_defined_at_each_query(capsys):
+    write_lines("a.jsonl", {"n": "1"})
+    write_lines("b.jsonl", {"n": 2})
+    run(f"""CREATE TABLE t (n INT) {files("a.jsonl")}; CREATE VIEW v AS SELECT n FROM t WHERE NOW() > '2000-01-01';
+    SELECT * FROM v; DROP TABLE t; CREATE TABLE t (n INT) {files("b.jsonl")}; SELECT * FROM v""")
+    assert sorted(capsys.readouterr().out.split()) == ['{"n":1}', '{"n":2}']
+
+
 def test_settings_reach_the_topology_and_the_run_but_a_flag_comes_first():
     topology = load(f"""SET 'pipeline.name' = 'auctions'; SET parallelism.default = 3;
     SET 'execution.checkpointing.interval' = '2 min'; SET 'execution.checkpointing.dir' = 'file:///state';

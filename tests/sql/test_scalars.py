@@ -1,5 +1,6 @@
 """Scalar expressions on columns, with nulls, negatives and wide characters, against DuckDB and Python."""
 
+import hashlib
 import json
 import random
 import re
@@ -15,6 +16,7 @@ from streamgpu.expr import stored
 from streamgpu.expr.api import Expr
 from streamgpu.expr.resolve import resolve
 from streamgpu.sql.functions import FUNCTIONS
+from streamgpu.sql.scope import PROCTIME, PROCTIME_TYPE
 from tests.sql.scalars import evaluate, typed
 
 ROWS = 400
@@ -221,7 +223,7 @@ def test_json_paths_find_what_python_finds(stream):
 
     def document(draw):
         text = json.dumps(value(draw, 0), ensure_ascii=draw.random() < 0.5, indent=draw.choice([None, 1]))
-        return text[:-1] if draw.random() < 0.1 else text
+        return draw.choice([text[:-1], f"{text} x"]) if draw.random() < 0.1 else text
 
     def follow(text, *steps):
         try:
@@ -277,6 +279,27 @@ def test_local_times_go_by_the_time_zone():
     assert evaluate(expected, table, time_zone="Europe/Paris").to_pylist() == [expected]
 
 
+@pytest.mark.slow
+def test_hashes_are_hashlibs():
+    texts = [None, *("é" * (length // 2) + "a" * (length % 2) for length in range(200))]
+    table, names = pa.table({"s": ["cut off", *texts]}).slice(1), ["md5", "sha1", "sha224", "sha256"]
+    for name, found in zip(names, evaluate([f"{name}(s)" for name in names], table).columns, strict=True):
+        assert found.to_pylist() == [None, *(hashlib.new(name, text.encode()).hexdigest() for text in texts[1:])]
+
+
+@pytest.mark.slow
+def test_the_clock_is_processing_time_in_the_time_zone():
+    table = pa.table({PROCTIME: pa.array([datetime(2024, 7, 1, 23, 30, tzinfo=UTC)], PROCTIME_TYPE)})
+    expected = {
+        "CURRENT_DATE": date(2024, 7, 2),
+        "LOCALTIMESTAMP": datetime(2024, 7, 2, 1, 30),
+        "CAST(CURRENT_TIME AS STRING)": "01:30:00",
+        "HOUR(PROCTIME())": 1,
+        "NOW() = CURRENT_TIMESTAMP": True,
+    }
+    assert evaluate(expected, table, time_zone="Europe/Paris").to_pylist() == [expected]
+
+
 @sg.udf
 def halved(n: int, suffix: str) -> int:
     return n // 2 + len(suffix)
@@ -312,9 +335,8 @@ def test_a_checkpoint_can_store_each_expression():
     ("text", "message", "marked"),
     [
         ("1 + UPPR(s)", 'There is no function "UPPR". Did you mean "UPPER"?', "UPPR"),
-        ("MD5(s)", "MD5 is not supported.", "MD5"),
-        ("NOW()", "when a job is restored", "NOW"),
-        ("CURRENT_TIMESTAMP", "when a job is restored", "CURRENT_TIMESTAMP"),
+        ("SHA512(s)", "SHA512 is not supported.", "SHA512"),
+        ("RAND()", "when a job is restored", "RAND"),
         ("UPPER(a)", "UPPER takes text here, and not INT.", "a"),
         ("LPAD(s, 2)", "LPAD takes 3 arguments, not 2.", "LPAD"),
         ("REPLACE(s, u, 'x')", "REPLACE takes a literal or a parameter here", "u"),

@@ -57,6 +57,8 @@ class FileConnector(TableConnector):
         settings: dict[str, Any] = {"schema": schema, "follow": self.options.duration(_FOLLOW) is not None}
         if format.name == "csv":
             settings |= self._csv_settings(schema)
+        if format.name == "json" and schema is not None:
+            settings["quoted_numbers"] = True
         if format.is_debezium:
             commit_time = metadata_column(COMMIT_TIME) if self.uses(COMMIT_TIME) else None
             settings |= {"key": self.table.key or None, "commit_time": commit_time}

@@ -13,12 +13,11 @@ FUNCTIONS: dict[str, SqlFunction] = {
     for group in (collections, conditions, json, maths, text, times)
     for name, function in group.FUNCTIONS.items()
 }
-NOT_REPEATABLE = "It would give other rows when a job is restored, or when a row is retracted."
-_UNREPEATABLE = "NOW", "CURRENT_ROW_TIMESTAMP", "CURRENT_WATERMARK", "RAND", "RAND_INTEGER", "UUID"
+_UNREPEATABLE = "CURRENT_WATERMARK", "RAND", "RAND_INTEGER", "UUID"
 _AGGREGATES = "COUNT", "SUM", "AVG", "MIN", "MAX"
 _MISSING = """ARRAY_EXCEPT ARRAY_INTERSECT ARRAY_REMOVE BIN DECODE ELT ENCODE FROM_BASE64 HEX INET_ATON INET_NTOA JSON
-JSON_QUOTE JSON_UNQUOTE MAP_ENTRIES MAP_FROM_ARRAYS MAP_UNION MD5 PARSE_JSON PRINTF REGEXP_EXTRACT_ALL REGEXP_INSTR SHA1
-SHA2 SHA224 SHA256 SHA384 SHA512 STR_TO_MAP TO_BASE64 TRANSLATE TYPEOF UNHEX URL_DECODE URL_ENCODE"""
+JSON_QUOTE JSON_UNQUOTE MAP_ENTRIES MAP_FROM_ARRAYS MAP_UNION PARSE_JSON PRINTF REGEXP_EXTRACT_ALL REGEXP_INSTR
+SHA384 SHA512 STR_TO_MAP TO_BASE64 TRANSLATE TYPEOF UNHEX URL_DECODE URL_ENCODE"""
 """Flink's functions that we lack, which must not pass for misspellings."""
 
 
@@ -28,7 +27,7 @@ def find(call: exp.Expr, others: Iterable[str]) -> SqlFunction:
     if name in FUNCTIONS:
         return FUNCTIONS[name]
     if name in _UNREPEATABLE:
-        raise unsupported(call, name, NOT_REPEATABLE)
+        raise unsupported(call, name, "It would give other rows when a job is restored, or when a row is retracted.")
     if name in _MISSING.split():
         raise unsupported(call, name)
     raise unknown(call, "function", call.name, [*FUNCTIONS, *_AGGREGATES, *others])

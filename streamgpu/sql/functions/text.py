@@ -92,6 +92,12 @@ def _is_spelt(pattern: str, value: Operand) -> Expr:
     return value.cast(STRING).str.contains(f"^(?:{pattern})$").fill_null(False)
 
 
+def _sha2(text: Expr, bits: int) -> Expr:
+    if bits not in (224, 256):
+        raise ExpressionError("SHA2 is supported with 224 or 256 bits.")
+    return operation(f"sha{bits}", text)
+
+
 def _texts(values: tuple[Operand, ...]) -> list[Expr]:
     return [value.cast(STRING) for value in values]
 
@@ -142,6 +148,8 @@ FUNCTIONS = {
         lambda text, pattern: operation("regexp_count", text, pattern=pattern), TEXT, FIXED_TEXT
     ),
     "PARSE_URL": SqlFunction(_parse_url, TEXT, FIXED_TEXT, FIXED_TEXT, optional=1),
+    **{name.upper(): SqlFunction(partial(operation, name), TEXT) for name in ("md5", "sha1", "sha224", "sha256")},
+    "SHA2": SqlFunction(_sha2, TEXT, FIXED_INTEGER),
     "IS_DIGIT": SqlFunction(partial(_is_spelt, r"\p{Nd}+"), ANY),
     "IS_ALPHA": SqlFunction(partial(_is_spelt, r"\pL+"), ANY),
     "IS_DECIMAL": SqlFunction(partial(_is_spelt, r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"), ANY),

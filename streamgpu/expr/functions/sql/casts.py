@@ -39,8 +39,7 @@ def convert(term: Term, dtype: pa.DataType, strict: bool) -> Term:
         # By way of its shortest digits, so that 0.1 is just that. Text with a larger exponent is not read.
         usual = holds(compute(BOOL, "(abs({0}) >= 1e-29) & (abs({0}) < 1e29)", term))
         return choose(usual, cast(cast(term, _TEXT), dtype, strict), cast(term, dtype, strict))
-    spaces = literal(b" \t\r\n", _TEXT)
-    term = call(term.type, sql_text.trim_end, call(term.type, sql_text.trim_start, term, spaces), spaces)
+    term = trimmed(term)
     if not pa.types.is_integer(dtype):
         return cast(term, dtype, strict)
     read = call(decimals.PAIR, sql_text.read_integer, term, costly=True)
@@ -48,6 +47,11 @@ def convert(term: Term, dtype: pa.DataType, strict: bool) -> Term:
     return narrow(
         require(compute(INT64, "{0}[0]", read), compute(BOOL, "{0}[1] == 0", read), reason, strict), dtype, strict
     )
+
+
+def trimmed(term: Term) -> Term:
+    spaces = literal(b" \t\r\n", _TEXT)
+    return call(term.type, sql_text.trim_end, call(term.type, sql_text.trim_start, term, spaces), spaces)
 
 
 def _to_text(term: Term, strict: bool) -> Term:

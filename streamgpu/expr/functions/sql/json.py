@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.expr.functions.integers import constant
+from streamgpu.expr.functions.sql.casts import trimmed
 from streamgpu.expr.functions.strings import json_decode
 from streamgpu.expr.host import json as host_json
 from streamgpu.expr.rows import json_paths, text
@@ -33,7 +34,7 @@ _MOST_GROWTH = 6
 def find(term: Term, steps: str) -> Term:
     """Return the JSON text of a value, which is null if it is missing. `steps` is a JSON list of keys and indices."""
     value = call(term.type, json_paths.next_value, term, constant(0), costly=True)
-    is_null = call(BOOL, text.text_equals, value, literal(b"null", _TEXT))
+    is_null = call(BOOL, text.text_equals, trimmed(term), literal(b"null", _TEXT))
     is_json = compute(BOOL, "{0} | {1}", is_null, present(json_decode(term, _TEXT, strict=False)))
     for step in json.loads(steps):
         if isinstance(step, int):

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.expr.functions.casts import cast
+from streamgpu.expr.host import hashes
 from streamgpu.expr.host import sql_text as host_text
 from streamgpu.expr.host.strings import checked
 from streamgpu.expr.rows import sql_text, text
@@ -38,6 +39,10 @@ def concat_ws(separator: Term, *parts: Term) -> Term:
     return on_host(_TEXT, host_text.concatenate_with, separator, *parts, copies=len(parts))
 
 
+def _hash(name: str, term: Term) -> Term:
+    return on_host(_TEXT, partial(hashes.digests, name=name), term, added_bytes=hashes.DIGITS[name])
+
+
 FUNCTIONS: dict[str, Callable[..., Term]] = {
     "like": like,
     "substring": substring,
@@ -49,6 +54,7 @@ FUNCTIONS: dict[str, Callable[..., Term]] = {
     "concat": lambda *parts: on_host(_TEXT, host_text.concatenate, *parts),
     "concat_ws": concat_ws,
     "repeat": lambda term, count: on_host(_TEXT, partial(host_text.repeat, count=count), term, copies=count),
+    **{name: partial(_hash, name) for name in hashes.DIGITS},
     "reverse": lambda term: on_host(_TEXT, pc.utf8_reverse, term),
     "initcap": lambda term: on_host(_TEXT, host_text.capitalize_words, term),
     "chr": lambda term: on_host(_TEXT, host_text.character, cast(term, INT64), added_bytes=2),
