@@ -47,6 +47,8 @@ def topology_of(statements: Sequence[exp.Expr], session: ScriptSession, name: st
     zones = [each for each in settings if each.name == ZONE]
     if other := next((each for each in zones if each.args["value"] != zones[0].args["value"]), None):
         raise error(other.this, "A script is one job, so it has one time zone.")
+    if (bounds := [each for each in statements if isinstance(each, SetBoundary)]) and bounds[-1].name != "END":
+        raise error(bounds[-1], "The statement set has no END.")
     for setting in settings:
         session.define(setting)
     written = [each.name for each in statements if writes(each)]
@@ -140,7 +142,7 @@ class JobBuilder:
 
     def _lookup_table(self, connector: TableConnector) -> LookupSource:
         with attributed_to(location_of(connector.table.node)), pointing_at(connector.table.node.this):
-            source = connector.source()
+            source = connector.lookup_source()
             return LookupSource(source.spout, self._fields(connector.table, source))
 
     def _read(self, connector: TableConnector) -> Relation:

@@ -16,6 +16,7 @@ from streamgpu.sql.errors import error
 
 _Value = TypeVar("_Value")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+_WRITTEN_OPTION = re.compile(r"'([\w.-]+)'\s*=\s*'((?:''|[^'\n])*)")
 _HOLDS_SECRETS = re.compile(r"jaas|user-info")
 _AMOUNT = re.compile(r"\s*(\d{1,12})\s*([a-zµ]*)\s*", re.ASCII)
 _DURATIONS = {
@@ -142,3 +143,10 @@ class Options:
 
 def variables_in(text: str) -> set[str]:
     return {found[2] for found in _VARIABLE.finditer(text)}
+
+
+def remember_secrets_in(script: str) -> None:
+    """Find the secrets that are written in a script, before an error in its syntax can show their lines."""
+    for name, value in _WRITTEN_OPTION.findall(script):
+        if is_secret(name) and not _VARIABLE.search(value):
+            remember_secret(value)

@@ -11,7 +11,7 @@ from streamgpu.core.errors import TopologyError
 from streamgpu.core.location import attributed_to
 from streamgpu.scripts.connectors import CONNECTORS
 from streamgpu.scripts.connectors.base import TableConnector
-from streamgpu.scripts.options import variables_in
+from streamgpu.scripts.options import remember_secrets_in, variables_in
 from streamgpu.scripts.settings import Settings
 from streamgpu.scripts.statements import CreateFunction, CreateTable, CreateView, DropName, ScriptParser, SetOption
 from streamgpu.scripts.tables import TableDefinition
@@ -54,6 +54,7 @@ class ScriptSession:
         return other
 
     def parse(self, text: SqlText) -> list[exp.Expr]:
+        remember_secrets_in(text.text)
         statements = parse(text, ScriptParser)
         for statement in statements:
             for node in statement.find_all(exp.Placeholder):

@@ -92,7 +92,7 @@ class ScriptParser(FlinkParser):
             if self._curr and not self._match(TokenType.SEMICOLON):
                 statements.append(self._parse_command_or_query())
             if self._curr:
-                self.raise_error("This was not expected. Is a ; missing before it?")
+                self.raise_error("This was not expected. Perhaps a ; is missing before it")
         return statements
 
     def _parse_command_or_query(self) -> exp.Expr:

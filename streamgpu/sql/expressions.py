@@ -14,7 +14,7 @@ from streamgpu.expr.constants import constant_of
 from streamgpu.expr.syntax import SyntaxNode
 from streamgpu.expr.types import BOOL, INT64, NUMBERS, SECOND_NS, Family, tick_ns
 from streamgpu.sql import functions, literals, operators, types
-from streamgpu.sql.errors import error, only, pointing_at, unsupported
+from streamgpu.sql.errors import error, only, place_of, pointing_at, unsupported
 from streamgpu.sql.functions import collections, json
 from streamgpu.sql.grammar import SqlType, TypedLiteral
 from streamgpu.sql.operands import Operand, choice, null, operation, unified
@@ -139,8 +139,9 @@ def _parameter(node: exp.Placeholder, scope: Scope) -> Expr:
 
 
 def _bytes(node: exp.HexString, scope: Scope) -> Expr:
-    if len(node.this) % 2:
-        raise error(node, "Each byte needs two hexadecimal digits.")
+    text, start, _ = place_of(node)
+    if len(node.this) % 2 or text.text[start] == "0":  # sqlglot reads 0x10 as bytes too.
+        raise error(node, "Write bytes as x'0aff', with two hexadecimal digits for each. A number is in decimal.")
     return lit(bytes.fromhex(node.this))
 
 

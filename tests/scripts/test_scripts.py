@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import streamgpu as sg
 from streamgpu.cli.main import app
+from streamgpu.core import masking
 from streamgpu.core.options import RunOptions
 from streamgpu.state.rows.weights import rows_left
 from tests.cli.test_commands import COMMAND, ENVIRONMENT
@@ -225,6 +226,7 @@ COUNTS = "INSERT INTO t SELECT COUNT(*) FROM bids"
         ("SELECT * FROM bids /*+ OPTIONS('path' = 'other') */", "The hint OPTIONS is not supported", "bids"),
         ("SELECT * FROM bids WHERE price > :least", "give --param least=VALUE", "least"),
         ("SELECT * FROM bids; ELSE nothing", "This statement is not supported", "ELSE"),
+        ("BEGIN STATEMENT SET; SELECT * FROM bids", "has no END", "BEGIN"),
         ("CREATE CATALOG c WITH ('type' = 'hive')", "This statement is not supported", "CATALOG"),
         ("CREATE FUNCTION f AS 'com.example.F'", "LANGUAGE PYTHON", "'com.example.F'"),
         ("CREATE FUNCTION f AS 'no_such.f' LANGUAGE PYTHON", "no_such cannot be imported", "'no_such.f'"),
@@ -256,7 +258,8 @@ def test_a_secret_is_a_value_and_is_in_no_message(written, monkeypatch):
     sink = load(f"{BIDS} {table}); INSERT INTO t SELECT price FROM bids")._graph.nodes[-1].step.sink
     assert sink._options["password"] == SECRET
     shown = [command("explain", "job.sql").output, str(sg.ConnectorError(f"the server did not like {SECRET} at all"))]
-    Path("job.sql").write_text(f"{table}, 'tabel' = 't')")
+    masking._KNOWN.clear()
+    Path("job.sql").write_text(f"{table} 'tabel' = 't')".replace("'password' = ", "'password' =\n"))
     shown.append(command("explain", "job.sql").output)
     assert ["PostgresSink" in shown[0], "***" in shown[1], "tabel" in shown[2]] == [True] * 3
     assert "hunter2" not in "".join(shown)

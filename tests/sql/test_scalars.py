@@ -342,6 +342,7 @@ def test_a_checkpoint_can_store_each_expression():
         ("REPLACE(s, u, 'x')", "REPLACE takes a literal or a parameter here", "u"),
         ("UPPER(DISTINCT s)", "DISTINCT is not supported.", "s"),
         ("s ILIKE 'a'", "ILIKE is not supported.", "s ILIKE 'a'"),
+        ("a + 0x10", "A number is in decimal.", "0x10"),
         ("a & 1", "BITWISE AND is not supported.", "a & 1"),
         ("a::STRING", "Write CAST(value AS type).", "a"),
         ("s + 1", "To join text, use ||.", "s + 1"),

@@ -58,7 +58,7 @@ class TableConnector:
 
     metadata_keys: Collection[str] = ()
     can_be_looked_up = False
-    """Whether a lookup join may read the spout for itself, once, as a run starts."""
+    """Whether a lookup join may read `lookup_source` for itself."""
     can_overwrite = False
     stores_rows = True
     skips_bad_records = False
@@ -78,6 +78,9 @@ class TableConnector:
 
     def source(self) -> TableSource:
         raise self.refusal(f"A table of the connector '{self.name}' cannot be read.")
+
+    def lookup_source(self) -> TableSource:
+        return self.source()
 
     def sink(self, schema: pa.Schema, overwrite: bool) -> Sink:
         """`schema` has the columns that an INSERT gives."""

@@ -257,7 +257,13 @@ class UpsertKafkaConnector(KafkaConnector):
         if not self.table.key:
             raise self.refusal("A table of 'upsert-kafka' needs a PRIMARY KEY.")
         self.options.required("key.format")
-        return super().known_options()
+        known = super().known_options()
+        self.can_be_looked_up = not self.skips_bad_records
+        return known
+
+    def lookup_source(self) -> TableSource:
+        """The join keeps the last message of each key by itself."""
+        return TableSource(self._spout([], {}), self._metadata())
 
     def source(self) -> TableSource:
         keys = self._key_settings(self.table.schema, list(self.table.key))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from sqlglot import exp
 
-from streamgpu.sql.errors import unknown, unsupported
+from streamgpu.sql.errors import error, unknown, unsupported
 from streamgpu.sql.functions import collections, conditions, json, maths, text, times
 from streamgpu.sql.functions.signatures import SqlFunction
 
@@ -28,6 +28,8 @@ def find(call: exp.Expr, others: Iterable[str]) -> SqlFunction:
         return FUNCTIONS[name]
     if name in _UNREPEATABLE:
         raise unsupported(call, name, "It would give other rows when a job is restored, or when a row is retracted.")
+    if name in _AGGREGATES:
+        raise error(call, f"{name} is an aggregate, which cannot stand here.")
     if name in _MISSING.split():
         raise unsupported(call, name)
     raise unknown(call, "function", call.name, [*FUNCTIONS, *_AGGREGATES, *others])

@@ -77,7 +77,7 @@ def test_a_first_run_starts_at_the_groups_offsets_and_elsewhere_at_the_reset(kaf
     assert run(script.replace("'topic' =", "'scan.startup.mode' = 'earliest-offset', 'topic' =")).rows_read == 6
 
 
-def test_upserts_go_by_the_order_read_and_a_tombstone_deletes(kafka):
+def test_upserts_go_by_the_order_read_and_a_tombstone_deletes(kafka, capsys):
     source, target = kafka.create_topic(), kafka.create_topic()
 
     def order(id, shop=None, hour=0):
@@ -100,6 +100,10 @@ def test_upserts_go_by_the_order_read_and_a_tombstone_deletes(kafka):
     produce(kafka, source, [order(3), order(2, "a", 10)])
     run(script, checkpoint="state", at_end="suspend")
     assert current() == {b"A": 1, b"B": 1}
+    run(f"""{script.partition("INSERT")[0]} SELECT name, s.orders
+        FROM (SELECT *, PROCTIME() AS now FROM (VALUES ('A'), ('C')) AS names(name)) AS n
+        JOIN shops FOR SYSTEM_TIME AS OF n.now AS s ON shop = name""")
+    assert printed(capsys) == [{"name": "A", "orders": 1}]
 
 
 def test_bare_avro_has_the_schema_that_flink_derives(kafka, capsys):
