@@ -6,8 +6,8 @@ the same. A tile of records is taken through the layout together, a value at a t
 wait for the last, but in a tile the steps of different records overlap, and what the model says is read only once.
 
 A tile's `places` are arrays with a word for each row: an order of the rows; by row, the record's start and its end;
-and by place in that order, a cursor. Its `tokens` have a word for each node of each row. A
-cursor may run on into the next record, but then it cannot stop at its own record's end, and so the row fails.
+and by place in that order, a cursor. Its `tokens` have a word for each node of each row. A cursor may run on into the
+next record, but then it cannot stop at its own record's end, and so the row fails.
 """
 
 from streamgpu.formats.json.lists import likely_array_end
@@ -65,12 +65,17 @@ from streamgpu.kernels.lang import (
     trailing_zeros,
 )
 
-TILE = 256
+TILE = 128
+"""So many usual records and their places stay in the first-level cache."""
 ARRAY_WORDS = TILE + 8  # So that the same row of two arrays is never 4 KB apart, which would stall its loads.
 ORDER, STARTS, ENDS, CURSORS = range(0, 4 * ARRAY_WORDS, ARRAY_WORDS)
 
-# What a step expects after its text, if not a tag. _END is the end of the record.
-_NOTHING, _END, _LONG_STRING = -1, -2, OBJECT + 1
+# A layout is where its steps end, and then each step: a `_Step`, and what it expects.
+_STEPS_END, _FIRST_STEP, _STEP_WORDS, _MOST_STEPS = 0, 1, 6, 1024
+
+# What a step expects after its text, if not a tag. _END is the end of the record. A struct or a missing field has no
+# text to pass, so its step has the model's token in place of one, which is the _SAME_TOKEN for every row.
+_NOTHING, _END, _SAME_TOKEN, _LONG_STRING = -1, -2, -3, OBJECT + 1
 _SHORT_STRING = BLOCK - 8
 """If the model's string and its text are longer than this, others may well need a second block."""
 _SPARE_DIGITS = 3
@@ -198,23 +203,24 @@ def _take_step(
     return live
 
 
-@outline
-def follow_layout(
-    data: Bytes, model: int, limit: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int
-) -> int:
-    """Of the rows from `first` to `live` in the order, fill the tokens of those that are laid out as the row `model`.
+@inline
+def layout_words(nodes: int) -> int:
+    """The size of a layout for a table of so many nodes."""
+    return _FIRST_STEP + _STEP_WORDS * (_MOST_STEPS + nodes)
 
-    They move to the front. Return where they end. The others are for the complete parser to judge. No record of the
-    tile goes beyond `limit`.
-    """
-    nodes, index = table[NODE_COUNT], first
-    while index < live:
-        places[CURSORS + index] = places[STARTS + places[ORDER + index]]
-        index += 1
-    tile = tokens, nodes, limit, limit - places[STARTS]
-    at, end, room = places[STARTS + model], places[ENDS + model], table[ROOM]
-    text = at
-    while text < end and first < live:
+
+@inline
+def _add_step(layout: Longs, step: _Step, expected: int) -> None:
+    at = layout[_STEPS_END]
+    layout[at], layout[at + 1], layout[at + 2], layout[at + 3], layout[at + 4] = step
+    layout[at + 5], layout[_STEPS_END] = expected, at + _STEP_WORDS
+
+
+@outline
+def learn_layout(data: Bytes, at: int, end: int, table: Longs, found: Longs, layout: Longs) -> bool:
+    """Write the steps of a record whose tokens have been `found`. Return False if it has too many."""
+    nodes, text, room, layout[_STEPS_END] = table[NODE_COUNT], at, table[ROOM], _FIRST_STEP
+    while text < end:
         byte, expected, node, stop = data[at], _END, NO_NODE, end
         if at < end:
             room += (byte == CLOSE_OBJECT) - (byte == OPEN_OBJECT)
@@ -223,28 +229,48 @@ def follow_layout(
                 continue
             at, byte = next_byte(data, at, end)
             node = nodes - 1
-            while node != NO_NODE and span(tokens[model * nodes + node])[0] != at:
+            while node != NO_NODE and span(found[node])[0] != at:
                 node -= 1
             if byte == OPEN_OBJECT and (node == NO_NODE or has_fields(table, node)):
                 continue
             stop, expected = _scan_any(data, at, end, room, NO_NODE, table)
+        if (layout[_STEPS_END] - _FIRST_STEP) // _STEP_WORDS + (at - text) // WIDTH + 2 > _MOST_STEPS:
+            return False
         # A number must be in one vector with its text, though it may be a little longer than the model's.
         most = max(WIDTH - _SPARE_DIGITS - (stop - at), 0) if INTEGER <= expected <= NUMBER else WIDTH
         while at - text > most:
             length = min(at - text, WIDTH)
-            live = _take_step(data, (text, length, 0, NO_NODE, 0), _NOTHING, tile, table, places, first, live)
+            _add_step(layout, (text, length, 0, NO_NODE, 0), _NOTHING)
             text += length
         if STRING <= expected <= ESCAPED:
             expected = STRING if stop - text <= _SHORT_STRING else _LONG_STRING
-        live = _take_step(data, (text, at - text, data[stop], node, room), expected, tile, table, places, first, live)
+        _add_step(layout, (text, at - text, data[stop], node, room), expected)
         text = at = stop
+    for node in range(table[FIRST_COLUMN], nodes):
+        if (found[node] == 0) | (found[node] & TAG_MASK == OBJECT) & has_fields(table, node):
+            _add_step(layout, (found[node], 0, 0, node, 0), _SAME_TOKEN)
+    return True
 
-    # Structs and missing fields have no step, and are as in the model.
-    node = table[FIRST_COLUMN]
-    while node < nodes:
-        token, index = tokens[model * nodes + node], first
-        while index < live and (token == 0) | (token & TAG_MASK == OBJECT) & has_fields(table, node):
-            tokens[places[ORDER + index] * nodes + node] = token
-            index += 1
-        node += 1
+
+@outline
+def follow_layout(
+    data: Bytes, layout: Longs, limit: int, table: Longs, places: Longs, tokens: Longs, first: int, live: int
+) -> int:
+    """Of the rows from `first` to `live` in the order, fill the tokens of those that have the layout.
+
+    They move to the front. Return where they end. The others are for the complete parser to judge. No record of the
+    tile goes beyond `limit`.
+    """
+    nodes, at = table[NODE_COUNT], _FIRST_STEP
+    for index in range(first, live):
+        places[CURSORS + index] = places[STARTS + places[ORDER + index]]
+    tile = tokens, nodes, limit, limit - places[STARTS]
+    while at < layout[_STEPS_END] and first < live:
+        step, expected = (layout[at], layout[at + 1], layout[at + 2], layout[at + 3], layout[at + 4]), layout[at + 5]
+        if expected == _SAME_TOKEN:
+            for index in range(first, live):
+                tokens[places[ORDER + index] * nodes + step[3]] = step[0]
+        else:
+            live = _take_step(data, step, expected, tile, table, places, first, live)
+        at += _STEP_WORDS
     return live

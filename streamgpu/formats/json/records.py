@@ -12,7 +12,7 @@ its input needs.
 """
 
 from streamgpu.expr.rows.spellings import TIMESTAMP, plain_ticks
-from streamgpu.formats.json.layout import ENDS, ORDER, STARTS, TILE, follow_layout
+from streamgpu.formats.json.layout import ENDS, ORDER, STARTS, TILE, follow_layout, layout_words, learn_layout
 from streamgpu.formats.json.members import PLACE_WORDS, follow_members
 from streamgpu.formats.json.parse import clear_tokens, has_fields, parse_value
 from streamgpu.formats.json.scan import ONES, next_byte, scan_string
@@ -93,8 +93,10 @@ _WORTHWHILE = 8
 """A model is poor if it serves fewer than one in so many of the rows that are tried against it."""
 _POOR_MODELS = 2
 """After so many, no more layouts are tried on a tile."""
-_UNLIKE_TILES = 16
-"""After a tile whose records hardly share a layout, only one tile in so many starts by looking for one."""
+_NO_HABIT, _ONE_LAYOUT, _NO_LAYOUT = range(3)
+"""How a tile starts, going by the last: with the complete parser, with a layout that served well, or by members."""
+_HABIT_ROWS = 32 * TILE
+"""A habit is given up after so many rows, since the records may have changed."""
 EMPTY = -1
 """In place of a fault, for a record with no text."""
 _FLOAT64_BITS = 53
@@ -329,13 +331,17 @@ def decode_json(
     """`lengths` is None for lines, each of which ends just before the next one starts. `work` has `work_words`."""
     nodes, tokens = table[NODE_COUNT], longs_at(address_of(work) + 8 * PLACE_WORDS)
     of_structs = (table[FIRST_COLUMN] != 0) | has_fields(table, 0) & (table[IS_MAP] == 0)
-    first, unlike_tiles = 0, 0
+    usual = longs_at(address_of(tokens) + 8 * TILE * nodes)
+    other, first, habit = longs_at(address_of(usual) + 8 * layout_words(nodes)), 0, _NO_HABIT
     while first < rows:
         count = min(TILE, rows - first)
-        done, chances = 0, _POOR_MODELS * of_structs
+        done, chances, habit = 0, _POOR_MODELS * of_structs, habit if first % _HABIT_ROWS else _NO_HABIT
         limit = _place_tile(data, first, count, starts, lengths, max_bytes, work, keep)
-        if unlike_tiles % _UNLIKE_TILES != 0:
-            done, unlike_tiles = follow_members(data, limit, table, work, tokens, 0, count), unlike_tiles + 1
+        if habit == _ONE_LAYOUT:
+            done = follow_layout(data, usual, limit, table, work, tokens, 0, count)
+            habit = habit if done * _WORTHWHILE > count else _NO_HABIT
+        elif habit == _NO_LAYOUT:
+            done = follow_members(data, limit, table, work, tokens, 0, count)
         while done < count:
             row = work[ORDER + done]
             done += 1
@@ -350,10 +356,14 @@ def decode_json(
                 else:
                     reject(first + row, fault, keep, control, faults)
             elif chances > 0 and found[0] & TAG_MASK == OBJECT:
-                before, done = done, follow_layout(data, row, limit, table, work, tokens, done, count)
+                before, layout = done, usual if habit == _NO_HABIT else other
+                if learn_layout(data, start, end, table, found, layout):
+                    done = follow_layout(data, layout, limit, table, work, tokens, done, count)
                 chances -= (done - before) * _WORTHWHILE <= count - before
+                if habit == _NO_HABIT and (done - before) * _WORTHWHILE > count:
+                    habit = _ONE_LAYOUT
                 if chances == 0:
-                    unlike_tiles += (done * _WORTHWHILE < count) & (unlike_tiles % _UNLIKE_TILES == 0)
+                    habit = _NO_LAYOUT if done * _WORTHWHILE < count else habit
                     done = follow_members(data, limit, table, work, tokens, done, count)
         node = table[FIRST_COLUMN]
         while node < nodes:
@@ -379,5 +389,5 @@ def decode_json(
 
 
 def work_words(nodes: int) -> int:
-    """The places and tokens of one tile."""
-    return PLACE_WORDS + TILE * nodes
+    """The places and tokens of one tile, and two layouts."""
+    return PLACE_WORDS + TILE * nodes + 2 * layout_words(nodes)

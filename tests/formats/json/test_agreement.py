@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from streamgpu.formats.json.infer import infer_schema
+from streamgpu.formats.json.layout import TILE
 from tests.formats.json.support import (
     BAD,
     EMPTY,
@@ -154,7 +155,8 @@ def test_every_change_of_one_byte(stream, shuffled):
     damaged = [good[:at] + new + good[at + gone :] for at in range(len(good) + 1) for new in changes for gone in (0, 1)]
     damaged += [good[:at] for at in range(1, len(good))]
     models = [b"{" + b",".join(members[turn:] + members[:turn]) + b"}" for turn in (1, 2)] if shuffled else [good]
-    records = [record for at in range(0, len(damaged), 254) for record in (models * 2)[:2] + damaged[at : at + 254]]
+    run = TILE - 2  # So that each tile starts with the models.
+    records = [record for at in range(0, len(damaged), run) for record in (models * 2)[:2] + damaged[at : at + run]]
     found = outcomes(decode_messages(records, SCHEMA, stream), stream)
     for record, outcome in zip(records, found, strict=True):
         assert outcome == expected(record, SCHEMA), record

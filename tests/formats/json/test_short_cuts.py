@@ -89,3 +89,13 @@ def test_records_with_no_common_layout(further_names):
         colon, comma = rng.choice([(":", ","), (": ", ", "), (": ", ", "), (" :", " ,  ")])
         records.append("{" + comma.join(f'"{key}"{colon}{value}' for key, value in members) + "}")
     assert 100 < agrees(records, schema).count(BAD) < 700
+
+
+def test_a_layout_is_kept_from_tile_to_tile_only_for_the_records_that_have_it():
+    """Runs of each shape begin and end within tiles. The last shape has more values than a layout may have steps."""
+    rng = random.Random(4)
+    wide = "".join(f',"w{number}":{number}' for number in range(1100))
+    shapes = ['{"n":%d,"o":{"s":"a"}}', '{"o":null,"n":%d}', '{"x":[%d]}', '{"n":%d,"o":{}}', '{"n":%d' + wide + "}"]
+    runs = [(shape, rng.choice([1, 50, 300, 700]) if len(shape) < 99 else 5) for shape in rng.choices(shapes, k=40)]
+    records = [shape % rng.randrange(1000) for shape, length in runs for _ in range(length)]
+    assert BAD not in agrees(records, {"n": pa.int64(), "o": pa.struct({"s": pa.string()}), "w1099": pa.int64()})
