@@ -27,7 +27,7 @@ from streamgpu.operators.windows import START
 from streamgpu.state.codegen import partial_kernel, result_kernel
 from streamgpu.state.panes import Panes
 from streamgpu.state.partition import leaving_rows
-from streamgpu.state.table import AccumulatorTable
+from streamgpu.state.table import AccumulatorTable, Insertion, TableRoom
 from streamgpu.state.words import NO_ROW, Words, allocated, joined, picked, where
 
 _PANE_TIME = HIDDEN + "pane time"
@@ -47,18 +47,15 @@ class GroupState:
         panes: Panes,
         stream: DeviceStream,
         *,
-        replicate: bool = False,
         rows: str | None = None,
     ) -> None:
-        """With `replicate`, a group that has no members may have several records.
+        """`rows` is the measure that counts a group's rows, if the state has all of them and not just some changes.
 
-        `rows` is the measure that counts a group's rows, if the state has all the rows of its groups and not just some
-        changes to them. Then a group or member whose count is 0 is as good as absent, and is freed by `sweep`.
+        Then a group or member whose count is 0 is as good as absent, and is freed by `sweep`.
         """
         self._rows, self._emptied = rows if layout.weighted else None, 0
         self._layout, self.panes, self._stream = layout, panes, stream
-        replicate = replicate and not layout.member_tables
-        self.groups = AccumulatorTable(layout.layouts[GROUPS], panes, stream, replicate=replicate)
+        self.groups = AccumulatorTable(layout.layouts[GROUPS], panes, stream)
         self._unknown = AccumulatorTable(layout.layouts[UNKNOWN], panes, stream)
         self._members = {name: MemberStore(layout.layouts[name], stream) for name in layout.member_tables}
         self._tables = {GROUPS: self.groups, UNKNOWN: self._unknown} | {n: s.table for n, s in self._members.items()}
@@ -75,6 +72,10 @@ class GroupState:
     @property
     def used_bytes(self) -> int:
         return sum(table.used_bytes for table in self._tables.values())
+
+    def record_count(self) -> int:
+        """Return how many groups, members and marks it has."""
+        return sum(table.count() for table in self._tables.values())
 
     def member_count(self) -> int:
         """Return how many members results are read from, less those that an index or a fixed bound makes cheap."""
@@ -107,17 +108,14 @@ class GroupState:
         if not (batch := batch.compact(stream) if layout.compacts else batch).rows:
             return
         batch = self.groups.with_packed_keys(batch)
-        columns = {
-            ROW_TIME: batch.columns[TIME],
-            **batch.columns,
-            TIME: batch.columns.get(_PANE_TIME, batch.columns[TIME]),
-        }
-        for function in layout.functions:
-            columns.update(() if function.member_table else function.prepare(batch, stream))
-        self.groups.add(rows := Batch(batch.rows, columns, batch.keep))
+        rows, serials = self._measured(batch, stream), None
+        if self._members:
+            serials = self._serials(self.groups.add_and_find(rows))
+        else:
+            self.groups.add(rows)
+        columns = rows.columns
         if MARKS in columns:
             self._add_marks(rows.compact(stream))
-        serials = self._serials(self.groups.find(rows)) if self._members else None
         for name, sharers in layout.member_tables.items():
             assert serials is not None
             prepared = [function.prepare(batch, stream) for function in sharers.values()]
@@ -126,6 +124,22 @@ class GroupState:
             weights |= {MEMBER: member, member_column(name): member, TIME: serials.column}
             weights |= {WEIGHT: columns[WEIGHT]} if WEIGHT in columns else {}
             self._members[name].add(Batch(batch.rows, weights, member.valid))
+
+    def only_inserts(self, batch: Batch) -> bool:
+        """Return whether `add` would only insert into `groups`, so that `insert` may stand for it."""
+        return not (self._members or self._layout.compacts or MARKS in batch.columns)
+
+    def insert(self, batch: Batch, room: TableRoom, stream: DeviceStream) -> Insertion:
+        """The part of `add` that can be recorded. See `AccumulatorTable.make_room`."""
+        return self.groups.insert(self._measured(batch, stream), room, stream)
+
+    def _measured(self, batch: Batch, stream: DeviceStream) -> Batch:
+        """Return the rows with all that the table of groups reads."""
+        time = batch.columns[TIME]
+        columns = {ROW_TIME: time, **batch.columns, TIME: batch.columns.get(_PANE_TIME, time)}
+        for function in self._layout.functions:
+            columns.update(() if function.member_table else function.prepare(batch, stream))
+        return Batch(batch.rows, columns, batch.keep)
 
     def merge(self, table: str, partials: Batch) -> None:
         """Take a table's partial form. Members may come before their groups do."""

@@ -1,5 +1,6 @@
 """Moves a column between Arrow and words. On the CPU, a 64-bit column's values are shared, not copied."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 from streamgpu.columns import packing
 from streamgpu.columns.column import (
     WORD_BYTES,
+    WORD_TYPE_IDS,
     ArrowColumn,
     Column,
     Kind,
@@ -23,12 +25,26 @@ from streamgpu.columns.column import (
     word_kind,
 )
 from streamgpu.columns.lists import flatten
-from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.columns.types import fields_of, underlying
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import Buffer, DeviceStream
+from streamgpu.devices.cpu import HOST
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, copy_bytes, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    ON_GPU,
+    Bytes,
+    Longs,
+    address_of,
+    bytes_at,
+    copy_bytes,
+    prefetch,
+    thread_count,
+    thread_index,
+)
+from streamgpu.primitives.scan import prefix_sums, read_total
+
+_AHEAD = 24
+"""Strings lie scattered in a chunk or an arena, so the CPU fetches them this many rows early."""
 
 
 @kernel
@@ -48,6 +64,8 @@ def measure_strings(rows: int, views: Longs, valid: Bytes, lengths: Longs) -> No
 @kernel
 def pack_strings(rows: int, views: Longs, offsets: Longs, data: Bytes) -> None:
     for row in range(thread_index(), rows, thread_count()):
+        if not ON_GPU and row + _AHEAD < rows:
+            prefetch(views[2 * (row + _AHEAD)])
         length = offsets[row + 1] - offsets[row]
         if length > 0:
             copy_bytes(data, offsets[row], bytes_at(views[2 * row]), 0, length)
@@ -68,7 +86,7 @@ def pack(column: Column, rows: int, keep: Buffer | None, stream: DeviceStream, *
 
     Unless `exact`, the floats inside them are as in a key: all NaNs are one, and -0.0 is 0.0.
     """
-    if isinstance(column, WordColumn) or not is_packed(column.type):
+    if isinstance(column, WordColumn) or column.type.id in WORD_TYPE_IDS or not is_packed(column.type):
         return to_words(column, stream)
     column = on_device(column, rows, keep, stream)
     if isinstance(column, WideColumn):
@@ -113,11 +131,35 @@ def on_device(
     return ListColumn(type, ranges, ArrowColumn(array.values.slice(first, end - first)), valid)
 
 
+def to_arrays(columns: Sequence[Column], rows: int, stream: DeviceStream) -> list[pa.Array]:
+    """Return `to_arrow` of each column. A GPU is waited for once for all the columns of numbers and times."""
+    if not stream.device.is_gpu:
+        return [to_arrow(column, rows, stream) for column in columns]
+    numbers = {
+        at: column
+        for at, column in enumerate(columns)
+        if isinstance(column, WordColumn) and word_kind(column.type) is not Kind.STRING
+    }
+    values = [column.values.slice(0, rows * WORD_BYTES) for column in numbers.values()]
+    flags = [column.valid.slice(0, rows) for column in numbers.values() if column.valid is not None]
+    hosts = stream.download_all([*values, *flags])
+    valid = iter(hosts[len(values) :])
+    arrays = {
+        at: to_arrow(WordColumn(column.type, words, None if column.valid is None else next(valid)), rows, HOST)
+        for (at, column), words in zip(numbers.items(), hosts, strict=False)
+    }
+    return [arrays[at] if at in arrays else to_arrow(column, rows, stream) for at, column in enumerate(columns)]
+
+
 def to_arrow(column: Column, rows: int, stream: DeviceStream) -> pa.Array:
     """Every row must be a kept one: the words of others may be anything."""
     if isinstance(column, ArrowColumn):
         return column.array
     type = column.type
+    if type.id in WORD_TYPE_IDS and rows:
+        assert isinstance(column, WordColumn)
+        bitmap = None if column.valid is None else _bitmap(column.valid, rows, stream)
+        return pa.Array.from_buffers(type, rows, [bitmap, stream.download(column.values.slice(0, rows * WORD_BYTES))])
     if rows == 0 or pa.types.is_null(type):
         return pa.nulls(rows, type)
     if isinstance(type, pa.BaseExtensionType):
@@ -172,7 +214,10 @@ def copy_strings(column: WordColumn, rows: int, stream: DeviceStream) -> None:
 
 
 def _upload(array: pa.Array, stream: DeviceStream) -> WordColumn:
-    type, rows, array = array.type, len(array), _underlying(array)
+    type, rows = array.type, len(array)
+    if type.id in WORD_TYPE_IDS and rows and not array.null_count and not (data := array.buffers()[1]).address % 8:
+        return WordColumn(type, stream.upload(data.slice(array.offset * WORD_BYTES, rows * WORD_BYTES)))
+    array = _underlying(array)
     assert not is_packed(type), f"{type} must be packed first"
     if rows == 0 or pa.types.is_null(array.type):
         return WordColumn(type, stream.filled(rows * WORD_BYTES), stream.filled(rows))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from streamgpu.core.location import mistake, user_line
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
-from streamgpu.dsl.checks import Scope
+from streamgpu.dsl.checks import CallScope
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.planner.changelog import check_changelogs, derive_update_key
 from streamgpu.planner.event_time import derive_time
@@ -32,8 +32,8 @@ class BoltBuilder:
         return f'bolt "{self.name}"'
 
     @property
-    def scope(self) -> Scope:
-        return Scope.of(self.who, self.source)
+    def scope(self) -> CallScope:
+        return CallScope.of(self.who, self.source)
 
     def add(self, step: Step, schema: pa.Schema, *others: Port) -> Port:
         """Add the bolt, which reads `source` and then `others`, and return its output."""
@@ -45,7 +45,8 @@ class BoltBuilder:
 def automatic_name(graph: Graph, kind: str) -> str:
     """Each kind is numbered apart, so that adding a filter does not rename an aggregate."""
     taken = {node.name for node in graph.nodes}
-    return next(name for number in itertools.count(1) if (name := f"{kind}-{number}") not in taken)
+    names = (f"{graph.step_prefix}{kind}-{number}" for number in itertools.count(1))
+    return next(name for name in names if name not in taken)
 
 
 def free_name(graph: Graph, name: str) -> str:

@@ -12,6 +12,7 @@ from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
+    ON_GPU,
     Bytes,
     Longs,
     address_of,
@@ -24,17 +25,22 @@ from streamgpu.kernels.lang import (
     inline,
     load8,
     longs_at,
+    multiply_high,
+    outline,
+    prefetch,
     shift_right,
     thread_count,
     thread_index,
 )
-from streamgpu.state.hashing import mix
+from streamgpu.state.hashing import GOLDEN, NULL_WORD
 
 VIEW_BYTES = 2 * WORD_BYTES
 
 # A list of loans is these three words, then the cells' addresses.
 _COUNT, _NEEDED_BYTES, _COPIED_BYTES, _CELLS = range(4)
 
+_AHEAD = 16
+"""How many loans early the CPU fetches their bytes. It fetches their views twice as early."""
 _MIN_CHUNK_BYTES = 4 << 10
 _MAX_CHUNK_BYTES = 4 << 20
 
@@ -45,36 +51,62 @@ def view_of(views: Longs, row: int) -> int:
 
 
 @inline
-def _few_bytes(address: int, count: int) -> int:
-    """1 to 8 bytes, from the aligned words that hold them. Such a word never leaves the page of a byte in it."""
-    low, high, shift = longs_at(address & -8)[0], longs_at(address + count - 1 & -8)[0], 8 * (address & 7)
-    return (shift_right(low, shift) | high << 1 << 63 - shift) << 64 - 8 * count
+def fetch_string(cell: int) -> None:
+    """Prefetch a view in an arena, and the start of the bytes that follow it."""
+    prefetch(cell)
+    prefetch(cell + 2 * VIEW_BYTES - 1)
+
+
+@inline
+def fetch_borrowed(cell: int) -> None:
+    """Prefetch the bytes of a view that has been fetched, in case they are elsewhere: in the batch that it is of."""
+    if cell != 0:
+        prefetch(longs_at(cell)[0])
 
 
 @inline
 def _ends(cell: int) -> tuple[int, int]:
     """Two words that, with its length, settle a string of up to 16 bytes.
 
-    Keys differ in length from row to row, so a branch on that would often be mispredicted.
+    Keys differ in length from row to row, so a branch on that would often be mispredicted. Instead a short string is
+    read with its neighbours, from within the aligned words that hold it. Those never leave the pages of its bytes.
     """
     address, length = longs_at(cell)[0], longs_at(cell)[1]
     if length == 0:
         return 0, 0
-    count = min(length, 8)
-    return _few_bytes(address, count), _few_bytes(address + length - count, count)
+    first = min(address, address + length - 1 & -8)
+    head = shift_right(load8(bytes_at(first), 0), 8 * (address - first)) << 8 * max(8 - length, 0)
+    return head, load8(bytes_at(max(address + length - 8, first)), 0) & 8 - length >> 63
+
+
+@inline
+def _folded_product(left: int, right: int) -> int:
+    return left * right ^ multiply_high(left, right)
 
 
 @inline
 def hash_string(cell: int, seed: int) -> int:
+    """The caller mixes it further. Both factors depend on the seed, so no string is known to make one of them 0."""
     if cell == 0:
         return 0
     length, (head, tail) = longs_at(cell)[1], _ends(cell)
-    word = mix(seed ^ head) + length
-    for at in range(8, length - 8, 8):
-        word = mix(word ^ load8(bytes_at(longs_at(cell)[0]), at))
-    return mix(word ^ tail)
+    word, other = head ^ seed ^ GOLDEN, (seed | 1) * NULL_WORD
+    at = 8
+    while at < length - 8:
+        word = _folded_product(word, load8(bytes_at(longs_at(cell)[0]), at) ^ other)
+        at += 8
+    return _folded_product(word, tail ^ other) + length
 
 
+@outline
+def _same_middle(ours: Bytes, theirs: Bytes, length: int) -> bool:
+    at = 8
+    while at < length - 8 and load8(ours, at) == load8(theirs, at):
+        at += 8
+    return at >= length - 8
+
+
+@inline
 def same_string(left: int, right: int) -> bool:
     if left == 0 or right == 0:
         return left == right
@@ -82,11 +114,7 @@ def same_string(left: int, right: int) -> bool:
     (head, tail), (other_head, other_tail) = _ends(left), _ends(right)
     if length ^ longs_at(right)[1] | head ^ other_head | tail ^ other_tail != 0:
         return False
-    ours, theirs = bytes_at(longs_at(left)[0]), bytes_at(longs_at(right)[0])
-    at = 8
-    while at < length - 8 and load8(ours, at) == load8(theirs, at):
-        at += 8
-    return at >= length - 8
+    return length <= 16 or _same_middle(bytes_at(longs_at(left)[0]), bytes_at(longs_at(right)[0]), length)
 
 
 def compare_strings(left: Longs, right: Longs) -> int:
@@ -134,6 +162,10 @@ def copy_loans(loans: Longs, room: Bytes) -> None:
     """With no `room`, only add up the bytes that the copies need."""
     needed = 0
     for index in range(thread_index(), loans[_COUNT], thread_count()):
+        if not ON_GPU and index + 2 * _AHEAD < loans[_COUNT]:
+            prefetch(longs_at(loans[_CELLS + index + 2 * _AHEAD])[0])
+            if address_of(room) != 0:
+                fetch_borrowed(longs_at(loans[_CELLS + index + _AHEAD])[0])
         cell = longs_at(loans[_CELLS + index])
         view = longs_at(cell[0])
         size = VIEW_BYTES + (view[1] + 7 & -8)
@@ -147,6 +179,11 @@ def copy_loans(loans: Longs, room: Bytes) -> None:
         atomic_add(loans, _NEEDED_BYTES, needed)
 
 
+def empty_loans(cells: int, stream: DeviceStream) -> Buffer:
+    """Return an empty list of loans, with room for `cells`."""
+    return stream.filled((_CELLS + cells) * WORD_BYTES)
+
+
 class StringArena:
     """The memory of a table's strings, in chunks that never move.
 
@@ -158,10 +195,6 @@ class StringArena:
         self._stream = stream
         self._chunks: list[Buffer] = []
         self._free_bytes = 0
-
-    def loans(self, cells: int) -> Buffer:
-        """Return an empty list of loans, with room for `cells`."""
-        return self._stream.filled((_CELLS + cells) * WORD_BYTES)
 
     def adopt(self, loans: Buffer) -> None:
         """Point the listed cells at copies in this arena. Waits for the stream."""
@@ -181,7 +214,7 @@ class StringArena:
 
     def adopt_all(self, records: Buffer, count: int, width: int, cells: Sequence[int]) -> None:
         """Adopt the strings in these words of every record."""
-        loans = self.loans(count * len(cells))
+        loans = empty_loans(count * len(cells), self._stream)
         for at in cells:
             self._stream.launch(list_cells, count, count, width, records, at, loans)
         self.adopt(loans)

@@ -19,8 +19,8 @@ from streamgpu.core.spout import Spout
 from streamgpu.core.time import MILLISECOND_US, SECOND_US, Duration, from_datetime, parse_duration
 from streamgpu.devices.registry import check_device_name
 from streamgpu.dsl import checks
-from streamgpu.dsl.topology import Topology
 from streamgpu.formats.base import DecodingSpout
+from streamgpu.formats.table import ConstantSpout
 from streamgpu.planner.graph import Graph, Node
 from streamgpu.planner.logical import Read, Write
 from streamgpu.queries.request import LiveState, ReadRequest
@@ -31,6 +31,7 @@ from streamgpu.runtime.control.rescaling import checked_request
 from streamgpu.runtime.steppable import Clocks
 from streamgpu.testing.connectors import DecodingLogSpout, Destination, Log, LogSpout, TransactionalSink, as_records
 from streamgpu.testing.stepper import SteppedRun
+from streamgpu.topology import Topology
 
 _T = TypeVar("_T")
 # The clock runs a billionth fast. Or a third tick of 0.1 s, due at 0.30000000000000004, would not have come by 0.3 s.
@@ -200,7 +201,7 @@ class Harness(LiveState):
     def _with_stand_ins(self, graph: Graph) -> Graph:
         def stand_in(node: Node) -> Node:
             step = node.step
-            if isinstance(step, Read):
+            if isinstance(step, Read) and not isinstance(step.spout, ConstantSpout):
                 step = replace(step, spout=self._spout(node.name, step.spout))
             elif isinstance(step, Write):
                 sink = self._sink(node.name, node.inputs[0].source.schema, step.sink.parallel)

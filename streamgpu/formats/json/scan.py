@@ -36,7 +36,7 @@ from streamgpu.formats.json.tokens import (
     TRUNCATED,
     ZERO,
 )
-from streamgpu.formats.json.vectors import WIDTH, bytes_between
+from streamgpu.formats.json.vectors import BLOCK, WIDTH, block_not_plain, bytes_between
 from streamgpu.kernels.lang import ON_GPU, Bytes, below, inline, load8, outline, signed, trailing_zeros
 
 ONES = 0x0101010101010101
@@ -56,11 +56,24 @@ def next_byte(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 
 @inline
+def not_digits(word: int) -> int:
+    """The highest bit of the first byte that is not a digit, and perhaps of later bytes."""
+    word ^= ZERO * ONES
+    return (word | word + (LAST_ASCII - 9) * ONES) & HIGH_BITS
+
+
+@inline
+def not_plain(word: int) -> int:
+    """Like `not_digits`, for a quote, a backslash, a control character or a byte beyond ASCII."""
+    quotes, backslashes = (word ^ QUOTE * ONES) - ONES, (word ^ BACKSLASH * ONES) - ONES
+    return (word | word - SPACE * ONES | quotes | backslashes) & HIGH_BITS
+
+
+@inline
 def skip_digits(data: Bytes, at: int, end: int) -> int:
     while at < end:
         if ON_GPU:
-            word = load8(data, at) ^ ZERO * ONES
-            others = (word | word + (LAST_ASCII - 9) * ONES) & HIGH_BITS
+            others = not_digits(load8(data, at))
             if others != 0:
                 return min(at + (trailing_zeros(others) >> 3), end)
             at += 8
@@ -73,29 +86,19 @@ def skip_digits(data: Bytes, at: int, end: int) -> int:
 
 
 @inline
-def not_plain(data: Bytes, at: int) -> int:
-    """On the CPU: a bit for each quote, backslash, control character and byte beyond ASCII."""
-    ends = bytes_between(data, at, QUOTE, QUOTE) | bytes_between(data, at, BACKSLASH, BACKSLASH)
-    return ends | bytes_between(data, at, LAST_ASCII + 1, SPACE - 1)
-
-
-@inline
 def skip_plain(data: Bytes, at: int, end: int) -> int:
     """Pass over ASCII that a string holds as it is. The result may be beyond `end`."""
     while at < end:
         if ON_GPU:
-            # A borrow can mark a plain byte, but only one that follows a byte that is not plain.
-            word = load8(data, at)
-            quotes, backslashes = (word ^ QUOTE * ONES) - ONES, (word ^ BACKSLASH * ONES) - ONES
-            others = (word | word - SPACE * ONES | quotes | backslashes) & HIGH_BITS
+            others = not_plain(load8(data, at))
             if others != 0:
                 return at + (trailing_zeros(others) >> 3)
             at += 8
         else:
-            others = not_plain(data, at)
+            others = block_not_plain(data, at)
             if others != 0:
                 return at + trailing_zeros(others)
-            at += WIDTH
+            at += BLOCK
     return at
 
 

@@ -5,13 +5,15 @@ Every method that passes rows on is a generator. It yields after output has been
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pyarrow as pa
 
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.column import ArrowColumn
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
-from streamgpu.operators.base import Operator, StatefulOperator
+from streamgpu.devices.base import DeviceStream
+from streamgpu.operators.base import Operator, RecordableStep, StatefulOperator
 from streamgpu.operators.late import FOR_LATE, LateBatch
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.spec import OperatorContext, StatefulSpec
@@ -20,11 +22,12 @@ from streamgpu.planner.logical import Operate
 from streamgpu.planner.plan import Exchange, Link, SpecExec, Stage, Target
 from streamgpu.runtime.assignment import SAME_WORKER
 from streamgpu.runtime.exchange.channel import Barrier, Watermark
-from streamgpu.runtime.exchange.partitioner import Partitioner, PendingOutput, Route
+from streamgpu.runtime.exchange.partitioner import Partitioner, PendingOutput, Route, carries
 from streamgpu.runtime.memory import StateAccount, StateBudget
 from streamgpu.runtime.metrics import losses
 from streamgpu.runtime.metrics.counters import TaskCounters
 from streamgpu.runtime.tasks.managed_operator import ManagedOperator
+from streamgpu.runtime.tasks.recorded_steps import Compactor, RecordedSteps
 
 Work = Iterator[None]
 
@@ -36,9 +39,27 @@ class _ChainedOperator:
         self._operator = operator
         self._readers = readers
         self._emit_late = emit_late
+        self._series: list[tuple[_ChainedOperator, RecordableStep]] = []
+        """Itself and the operators after it that can share a recording."""
+        self._recorded: RecordedSteps | None = None
+
+    def record_with_readers(self, stream: DeviceStream, counters: TaskCounters) -> None:
+        if not isinstance(step := self._operator, RecordableStep):
+            return
+        self._series = [(self, step)]
+        if step.keeps_rows and len(self._readers) == 1 and isinstance(reader := self._readers[0], _ChainedOperator):
+            self._series += reader._series
+        self._recorded = RecordedSteps([step for _, step in self._series], stream, counters.totals)
+
+    def forget_recordings(self) -> None:
+        self._series, self._recorded = [], None
 
     def push(self, batch: Batch) -> Work:
-        return self.pass_on(self._operator.process(batch))
+        count, applied = self._recorded.apply(batch) if self._recorded and batch.rows else (0, None)
+        if not count:
+            return self.pass_on(self._operator.process(batch))
+        node, step = self._series[count - 1]
+        return node.pass_on(step.finish(applied))
 
     def signal(self, message: Watermark | Barrier) -> Work:
         operator = self._operator
@@ -117,6 +138,7 @@ class OperatorChain:
         self._budget, self._manage = budget, manage
         self._pending: PendingOutput = []
         self._operators: dict[Link, Operator] = {}
+        self._nodes: list[_ChainedOperator] = []
         self._partials: dict[Link, StateAccount] = {}
         self.managed: ManagedOperator | None = None
         """The operator with state. It heads its stage, so a chain has one at most."""
@@ -127,17 +149,23 @@ class OperatorChain:
 
     @property
     def full(self) -> bool:
-        return any(channel.full for channel in self._own_channels)
+        return any(route.outlet.blocks(route.sender) for route in self._own_routes)
 
     @property
     def overrun_bytes(self) -> int:
         """How far its channels are past their limits."""
-        return sum(max(channel.nbytes - channel.limit_bytes, 0) for channel in self._own_channels)
+        return sum(route.outlet.overrun_bytes(route.sender) for route in self._own_routes)
+
+    @property
+    def due_us(self) -> int:
+        """The least watermark that could make one of its operators do anything."""
+        return min([operator.due_us for operator in self._operators.values()], default=AFTER_ALL_US)
 
     def connect(self, routes: Mapping[Exchange, Route], context: OperatorContext, alone: bool) -> None:
         """Attach an epoch's channels. `alone` is whether the stage has no other task."""
         self._routes, self._context, self._alone = routes, context, alone
-        self._own_channels = [each for exchange in routes if not exchange.ordered for each in routes[exchange].channels]
+        self._own_routes = [route for exchange, route in routes.items() if not exchange.ordered]
+        self.passes_watermarks = any(carries(exchange, Watermark(BEFORE_ALL_US)) for exchange in routes)
         # A partial aggregate is empty after a barrier, and must forget a watermark that may now start lower.
         for link in [link for link in self._operators if link.is_partial]:
             self._operators.pop(link).close()
@@ -192,6 +220,7 @@ class OperatorChain:
 
     def close(self) -> None:
         self._budget.close(self)
+        self._forget_recordings()
         with ExitStack() as stack:
             while self._operators:
                 stack.callback(self._operators.popitem()[1].close)
@@ -209,8 +238,14 @@ class OperatorChain:
 
     def _build(self) -> None:
         self._head: _HeadOperator | None = None
+        self._forget_recordings()
         self._partial_nodes: dict[str | None, _ChainedOperator] = {}
         self._ports = {name: [self._node(each) for each in targets] for name, targets in self._stage.ports.items()}
+
+    def _forget_recordings(self) -> None:
+        """The tree is a cycle, so their memory would otherwise wait for the collector."""
+        while self._nodes:
+            self._nodes.pop().forget_recordings()
 
     def _node(self, target: Target) -> _Node:
         if isinstance(target, Exchange):
@@ -220,7 +255,11 @@ class OperatorChain:
         readers = [self._node(reader) for reader in target.targets]
         if target not in self._operators:
             self._operators[target] = self._make(target)
-        node = _ChainedOperator(self._operators[target], readers, self.emit_late)
+        operator, only = self._operators[target], readers[0] if len(readers) == 1 else None
+        ends_recording = isinstance(operator, RecordableStep) and operator.keeps_rows
+        if ends_recording and isinstance(only, Partitioner) and only.sends_arrow:
+            readers = [self._chained(Compactor(only.columns), readers)]
+        node = self._chained(operator, readers)
         if target.is_partial:
             self._partial_nodes[target.stateful_bolt] = node
         elif target.stateful_bolt:
@@ -229,8 +268,18 @@ class OperatorChain:
             node.runs_to_latest = isinstance(step, Operate) and step.spec.runs_to_latest
         return node
 
+    def _chained(self, operator: Operator, readers: Sequence[_Node]) -> _ChainedOperator:
+        self._nodes.append(node := _ChainedOperator(operator, readers, self.emit_late))
+        node.record_with_readers(self._context.stream, self._counters)
+        return node
+
     def _make(self, link: Link) -> Operator:
-        operator, bolt = link.make_operator(self._context), link.stateful_bolt
+        context = self._context
+        if link.is_partial and isinstance(exchange := link.targets[0], Exchange) and not context.stream.device.is_gpu:
+            route = self._routes[exchange]
+            if all(route.resident) and not context.stream.device.is_gpu:  # There, each batch sent is a wait.
+                context = replace(context, shuffle_is_cheap=route.outlet.watch())
+        operator, bolt = link.make_operator(context), link.stateful_bolt
         if bolt and link.is_partial:
             self._partials[link] = self._budget.open(self, StateAccount(bolt, None, is_limited=False))
         if not (bolt and isinstance(operator, StatefulOperator)):

@@ -1,13 +1,14 @@
 """A job: spouts, bolts and sinks, and the calls that run it.
 
-The runtime, the dashboard and the cluster are imported only by the calls that need them, so building a job loads none.
+The runtime, SQL, the dashboard and the cluster are imported only by the calls that need them, to keep start-up short.
 """
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.location import mistake
@@ -35,6 +36,7 @@ from streamgpu.scheduler.dispatch import PRIORITIES
 if TYPE_CHECKING:
     from streamgpu.runtime.control.job import Job
     from streamgpu.runtime.control.report import Report
+    from streamgpu.sql.catalog import Catalog
 
 BEING_LOADED = ContextVar("being_loaded", default=False)
 """Whether the command line is importing a job's file."""
@@ -72,6 +74,7 @@ class Topology:
             priority=_priority(priority),
             share=_share(share),
         )
+        self._catalog: Catalog | None = None
 
     def __repr__(self) -> str:
         return f'<Topology "{self.name}" of {", ".join(node.name for node in self._graph.nodes) or "nothing"}>'
@@ -152,6 +155,31 @@ class Topology:
         step = Process(bolt, checks.optional_duration(bolt.tick_every, "tick_every"))
         return Stream(self, add_node(self._graph, name, step, edges, schemas, tasks, device))
 
+    def sql(
+        self,
+        query: str,
+        parameters: Sequence[Any] | Mapping[str, Any] = (),
+        *,
+        name: str | None = None,
+        functions: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> Stream:
+        """Add a query in Flink's SQL, whose tables are this topology's spouts and named streams.
+
+        `parameters` are the values of its `?`s in order, or of its `:name`s. `functions` are the `@sg.udf`s that it
+        may call, by name. With a `name`, later queries can read the result, and the query's steps are named after it,
+        so that their state outlives edits to other queries.
+        """
+        from streamgpu.sql.catalog import Catalog
+        from streamgpu.sql.results import stream_of
+        from streamgpu.sql.scope import Bindings
+
+        checks.instance(query, str, "a query")
+        if isinstance(parameters, str | bytes) or not isinstance(parameters, Sequence | Mapping):
+            raise mistake(f"parameters must be a list or a dict of values, not {type(parameters).__name__}.")
+        checks.instance(functions or {}, Mapping, "functions=, which gives each function by its name,")
+        self._catalog = self._catalog or Catalog(self)
+        return stream_of(self._catalog, query, name, Bindings(parameters, functions or {}))
+
     @keywords_of(RunOptions)
     def run(self, options: RunOptions) -> Report:
         """Run to the end of the input, or until Ctrl-C or SIGTERM stops it cleanly. A second signal ends it at once.
@@ -203,6 +231,10 @@ class Topology:
 
         threads = options.threads or core_count()
         return escape(mermaid(make_plan(self._graph, threads=threads, device=options.device, find_gpus=local_gpus)))
+
+    def _completed(self, options: RunOptions) -> RunOptions:
+        """Add what the job itself says of its runs to the command line's options. Only a script says anything."""
+        return options
 
     def _check(self, options: RunOptions) -> None:
         """Refuse, or warn of, what can be seen before the job is started."""
