@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from streamgpu.columns.batch import OP
 from streamgpu.columns.types import plain_schema
 from streamgpu.core.bolt import Context
 from streamgpu.core.connector import InputOrigin, SchedulingTraits, TopologyContext
@@ -15,6 +16,7 @@ from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Partition, Position, Spout
 from streamgpu.formats.checksums import RowChecksums
 from streamgpu.formats.table import TablePartition, read_table
+from streamgpu.state.rows.weights import rows_left
 
 _CHECKED_AT_ONCE_ROWS = 1 << 16
 _HEAD_ROWS = 100
@@ -28,6 +30,7 @@ class MemorySpout(Spout):
     """
 
     bounded = True
+    partitioned_by_key = True
     _checkpointed = True
 
     def __init__(self, table: Any, *, batch_rows: int | None = None) -> None:
@@ -124,3 +127,8 @@ class MemorySink(Sink):
         if self._schema is None:
             raise StreamError("this MemorySink is in no topology. Pass it to a stream's .sink().")
         return pa.Table.from_batches(self._batches.copy(), self._schema)
+
+    def current(self) -> pa.Table:
+        """Return the rows that are left once an updating stream's changes are applied, without the `_op` column."""
+        changes = self.table()
+        return rows_left(changes) if OP in changes.schema.names else changes

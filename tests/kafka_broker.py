@@ -60,16 +60,16 @@ class BrokerUnavailable(Exception):
     """Java or Kafka's jars cannot be had on this machine."""
 
 
-def jars():
-    """Return the folder of Kafka's jars. It appears whole or not at all, and processes take turns to fetch it."""
+def jars(name=f"kafka-{VERSION}", pom=_POM):
+    """Return the folder of a pom's jars. It appears whole or not at all, and processes take turns to fetch it."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "streamgpu-tests"
-    folder = home / f"kafka-{VERSION}-{zlib.crc32(_POM.encode()):08x}"
+    folder = home / f"{name}-{zlib.crc32(pom.encode()):08x}"
     home.mkdir(parents=True, exist_ok=True)
     with open(home / "kafka.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.is_dir():
             with tempfile.TemporaryDirectory(dir=home) as work:
-                Path(work, "pom.xml").write_text(_POM)
+                Path(work, "pom.xml").write_text(pom)
                 goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=jars"]
                 _run(["mvn", "--batch-mode", "--quiet", *goal], work)
                 Path(work, "jars").rename(folder)
@@ -119,7 +119,7 @@ class KafkaBroker:
         self._folder = Path(tempfile.mkdtemp(prefix="streamgpu-kafka-"))
         atexit.register(self.__exit__)
         try:
-            if self._first is not self:
+            if self._first is not self and "offsets.topic.replication.factor" not in self._settings:
                 self._first._create_internal_topics()
             self._format()
             self.start()
@@ -167,7 +167,7 @@ class KafkaBroker:
 
     def stop(self, *, kill=False):
         """Without `kill`, it first hands its partitions to other brokers."""
-        self._admin = None
+        self._admin = self._first._admin = None  # A client may take this broker for the controller.
         if self._process is not None:
             (self._process.kill if kill else self._process.terminate)()
             self._process.wait()
@@ -219,12 +219,17 @@ class KafkaBroker:
         producer.init_transactions(_START_SECONDS)
         # The admin client's call for a group's offsets can crash the process while the coordinator is still loading.
         consumer = Consumer({"bootstrap.servers": self.servers, "group.id": "first-use", "log_level": 0})
-        consumer.committed([TopicPartition("__consumer_offsets", 0)], timeout=_START_SECONDS)
+        _wait_for(lambda: consumer.committed([TopicPartition("__consumer_offsets", 0)], timeout=30), "a coordinator")
         consumer.close()
 
     def _format(self):
         lines = self._properties() | (self._security() if self._secure else {}) | self._settings
         (self._folder / "server.properties").write_text("".join(f"{name}={value}\n" for name, value in lines.items()))
+        if self._first is not self and not self._secure:  # It needs only this file, which saves starting a JVM.
+            (self._folder / "data").mkdir()
+            identity = f"version=1\ncluster.id={self._cluster_id}\nnode.id={self.node}\n"
+            (self._folder / "data" / "meta.properties").write_text(identity)
+            return
         options = ["--standalone"] if self._first is self else ["--no-initial-controllers"]
         if self._secure:
             options += ["--add-scram", f"SCRAM-SHA-256=[name={USER},password={PASSWORD}]"]
@@ -277,6 +282,10 @@ class KafkaBroker:
         for listener in ("listener.name.sasl_plaintext", "listener.name.sasl_ssl"):
             lines[f"{listener}.plain.sasl.jaas.config"] = f"{_SECURITY}.plain.PlainLoginModule required {users};"
             lines[f"{listener}.scram-sha-256.sasl.jaas.config"] = f"{_SECURITY}.scram.ScramLoginModule required;"
+        # It takes any unsigned token that has not expired.
+        tokens = f'{_SECURITY}.oauthbearer.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="{USER}";'
+        lines["listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config"] = tokens
+        lines["listener.name.sasl_plaintext.sasl.enabled.mechanisms"] = "PLAIN,SCRAM-SHA-256,OAUTHBEARER"
         return lines
 
 

@@ -7,11 +7,13 @@ To run it again into the same folder, add --param if_exists=replace.
 """
 
 from pathlib import Path
+from typing import Literal
 
 import pyarrow as pa
 
 import streamgpu as sg
 from streamgpu.connectors import FileSink, FileSpout
+from streamgpu.connectors.files.sink import IfExists
 
 BID = pa.schema({"auction": pa.int64(), "price": pa.int64(), "ts": pa.int64()})
 
@@ -19,10 +21,10 @@ BID = pa.schema({"auction": pa.int64(), "price": pa.int64(), "ts": pa.int64()})
 def build(
     source: str,
     servers: str | None = None,
-    stop: str | None = None,
+    stop: Literal["latest"] | None = None,
     out: str = "out",
     follow: bool = False,
-    if_exists: str = "fail",
+    if_exists: IfExists = "fail",
 ) -> sg.Topology:
     """`source` is a file of JSON lines or, with `servers`, a topic. `stop="latest"` ends at the topic's end."""
     spout: sg.Spout

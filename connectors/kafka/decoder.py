@@ -19,7 +19,7 @@ from streamgpu.formats.kafka.index import Batches, list_batches
 from streamgpu.formats.kafka.layout import BatchError, OversizeError
 from streamgpu.formats.kafka.records import HEADERS_TYPE, TIME_TYPE, Records, check_batches, find_records, read_records
 from streamgpu.formats.kafka.table import SIZE
-from streamgpu.formats.messages import Messages, Values
+from streamgpu.formats.messages import Messages, Values, decode_in_parts
 from streamgpu.kernels.kernel import Kernel
 
 METADATA_TYPES = {
@@ -28,6 +28,7 @@ METADATA_TYPES = {
     "partition": pa.int32(),
     "offset": pa.int64(),
     "headers": HEADERS_TYPE,
+    "tombstone": pa.bool_(),
 }
 
 HOST_KERNELS = list_batches, check_batches, find_records, join_payloads
@@ -67,8 +68,7 @@ class KafkaDecoder(Decoder):
         self._names = wanted.names
         self._metadata = {part: name for part, name in metadata.items() if name in wanted.names}
         self._values = format.decoder(pa.schema(field for field in wanted if field.name not in metadata.values()))
-        remark = self._values.remark and f" ({self._values.remark})"
-        self.name = f"decode Kafka record batches and {self._values.name}{remark}"
+        self.name = f"decode Kafka record batches and {self._values.name}"
         self.on_device = self._values.on_device
 
     def kernels(self, on_gpu: bool) -> Sequence[Kernel]:
@@ -86,7 +86,7 @@ class KafkaDecoder(Decoder):
         chunk.note_expansion(records.size / chunk.nbytes)
         messages = Messages(records.data, records.size, records.starts, records.lengths)
         rest = functools.partial(self._decode_first, later, stream) if later else None
-        return self._part(chunk.partition, records, messages, self._values.decode(messages, stream), rest)
+        return self._part(chunk.partition, records, messages, decode_in_parts(self._values, messages, stream), rest)
 
     def _read_bounded(self, chunk: KafkaChunk, stream: DeviceStream) -> Records | None:
         """Return None if the chunk is too large, and can be halved."""
@@ -110,6 +110,8 @@ class KafkaDecoder(Decoder):
         if self._metadata:
             if "offset" in self._metadata:
                 arrays["offset"] = pa.array(offsets)
+            if "tombstone" in self._metadata:
+                arrays["tombstone"] = pa.array(messages.lengths < 0)
             if "partition" in self._metadata:
                 arrays["partition"] = pa.repeat(pa.scalar(partition, pa.int32()), len(offsets))
             columns = batch.columns | {name: ArrowColumn(arrays[part]) for part, name in self._metadata.items()}

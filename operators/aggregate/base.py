@@ -77,6 +77,11 @@ def bound_spans(
         ends[row] = times[row] // MILLISECOND_US + 1
 
 
+def held_back(watermark_us: int, lateness_us: int) -> int:
+    """Return the time before which no result can be corrected any more."""
+    return watermark_us if watermark_us >= AFTER_ALL_US else max(watermark_us - lateness_us, BEFORE_ALL_US)
+
+
 def pane_table(table: str) -> str:
     return PANES if table == GROUPS else f"{table} by pane"
 
@@ -89,7 +94,7 @@ class Aggregator(StatefulOperator):
 
     def __init__(self, config: AggregatorConfig, panes: Panes, stream: DeviceStream) -> None:
         self._config, self._stream = config, stream
-        self._totals = GroupState(config.layout, panes, stream)
+        self._totals = GroupState(config.layout, panes, stream, rows=config.rows if config.facts["updating"] else None)
         self._totals.added_bytes = config.program.added_bytes
         self._watermark_us = self._clock_us = BEFORE_ALL_US
         self.input_keys = [config.layout.keys.names]
@@ -144,6 +149,7 @@ class Aggregator(StatefulOperator):
         if table not in self._sources or not rows.num_rows:
             return []
         layout, (state, name) = self._config.layout, self._sources[table]
+        rows = layout.signed_sums.converted(rows) if name == GROUPS else rows
         upgraded = [(table, rows := layout.forms[name].upgraded(rows))]
         if name == GROUPS and (new := layout.new_marks(stored)):
             unknown = next(each for each, source in self._sources.items() if source == (state, UNKNOWN))

@@ -11,16 +11,17 @@ import pyarrow as pa
 
 from streamgpu.columns.batch import ARRIVAL, TIME, Batch
 from streamgpu.columns.column import Column, WordColumn
+from streamgpu.columns.sizes import row_sizes
 from streamgpu.core.time import BEFORE_ALL_US, MILLISECOND_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import Bytes, Longs, thread_count, thread_index
-from streamgpu.operators.windows import CalendarDays, Window
+from streamgpu.operators.windows import CalendarWindows, Window
 from streamgpu.state.layout import BOUND
 from streamgpu.state.rows.spans import Spans
-from streamgpu.state.words import Words, allocated, picked, words_of
+from streamgpu.state.words import Words, allocated, joined, picked, words_of
 
-START, END, LAST = _COLUMNS = "window start", "window end", "window last"
+START, END, LAST = ONE_WINDOW = "window start", "window end", "window last"
 """A window's bounds in milliseconds, and the last microsecond that is inside."""
 FIRST = "first window last"
 BOUNDS = {"window_start": START, "window_end": END}
@@ -28,21 +29,31 @@ BOUNDS = {"window_start": START, "window_end": END}
 
 @kernel
 def bound_rows(
-    rows: int, times: Longs, size: int, every: int, starts: Longs, ends: Longs, lasts: Longs, keep: Bytes
+    rows: int, times: Longs, size: int, every: int, offset: int, starts: Longs, ends: Longs, lasts: Longs, keep: Bytes
 ) -> None:
     """Give each row the last window that has started, and keep the row if it is inside."""
     for row in range(thread_index(), rows, thread_count()):
-        start = times[row] // every * every
+        start = (times[row] - offset) // every * every + offset
         starts[row], ends[row], lasts[row] = start // MILLISECOND_US, (start + size) // MILLISECOND_US, start + size - 1
         keep[row] = times[row] < start + size
 
 
 @kernel
-def range_rows(rows: int, times: Longs, arrivals: Longs, size: int, every: int, firsts: Longs, lasts: Longs) -> None:
+def range_rows(
+    rows: int, times: Longs, arrivals: Longs, size: int, every: int, offset: int, firsts: Longs, lasts: Longs
+) -> None:
     """Give each row the first window that was open at its arrival, and the last that has started at its time."""
     for row in range(thread_index(), rows, thread_count()):
-        firsts[row] = ((arrivals[row] - size) // every + 1) * every + size - 1
-        lasts[row] = times[row] // every * every + size - 1
+        firsts[row] = ((arrivals[row] - offset - size) // every + 1) * every + offset + size - 1
+        lasts[row] = (times[row] - offset) // every * every + offset + size - 1
+
+
+@kernel
+def share_windows(count: int, firsts: Longs, lasts: Longs, their_firsts: Longs, their_lasts: Longs, every: int) -> None:
+    """Turn `firsts` into the first window that each pair of rows shares, and `lasts` into how many they share."""
+    for at in range(thread_index(), count, thread_count()):
+        firsts[at] = max(firsts[at], their_firsts[at])
+        lasts[at] = max((min(lasts[at], their_lasts[at]) - firsts[at]) // every + 1, 0)
 
 
 @kernel
@@ -64,7 +75,7 @@ def most_per_row(window: Window) -> int:
 
 def columns(window: Window | None) -> Sequence[str]:
     """Return the columns that say which windows a row is in."""
-    return () if window is None else (FIRST, LAST) if overlaps(window) else _COLUMNS
+    return () if window is None else (FIRST, LAST) if overlaps(window) else ONE_WINDOW
 
 
 def kernels(window: Window | None) -> list[Kernel]:
@@ -76,9 +87,9 @@ def in_windows(batch: Batch, window: Window, stream: DeviceStream) -> Batch:
 
     Late rows must have been through `late.admit`.
     """
-    rows, shape = batch.rows, (window._size_us, window._every_us)
+    rows, shape = batch.rows, (window._size_us, window._every_us, window._offset_us)
     if rows and window._timezone is not None:
-        return _in_days(batch, CalendarDays(window._size_us, window._timezone), stream)
+        return _in_calendar(batch, CalendarWindows(window), stream)
     times, added = words_of(batch, TIME, stream), {name: allocated(rows, stream).column for name in columns(window)}
     outputs = [column.values for column in added.values()]
     if overlaps(window):
@@ -88,6 +99,25 @@ def in_windows(batch: Batch, window: Window, stream: DeviceStream) -> Batch:
     keep = stream.allocate(rows)
     stream.launch(bound_rows, rows, rows, times.buffer, *shape, *outputs, keep)
     return Batch(rows, batch.columns | added, keep if window._size_us < window._every_us else None).compact(stream)
+
+
+def once_per_window(batch: Batch, window: Window | None, stream: DeviceStream) -> Iterator[Batch]:
+    """Like `in_windows`, but yield a copy of a row for each of its windows, with the columns of `ONE_WINDOW`.
+
+    No batch is empty. With no window the rows stay as they are.
+    """
+    if window and batch.rows:
+        batch = in_windows(batch, window, stream)
+    if not (window and overlaps(window) and batch.rows):
+        yield from [batch] if batch.rows else ()
+        return
+    firsts, counts = (joined([words_of(batch, name, stream)], stream) for name in (FIRST, LAST))
+    ranges = firsts.buffer, counts.buffer
+    stream.launch(share_windows, batch.rows, batch.rows, *ranges, *ranges, window._every_us)
+    batch = batch.select(name for name in batch.columns if name not in (FIRST, LAST))
+    most = max(stream.batch_bytes // int(np.max(row_sizes(batch, stream))), 1)
+    for rows, windows in each_window(firsts, counts, window, most, stream):
+        yield batch.take(rows.buffer, rows.count, stream).with_columns(windows.columns)
 
 
 def each_window(
@@ -104,10 +134,10 @@ def each_window(
         yield places, Batch(count, {name: each.column for name, each in bounds.items()})
 
 
-def _in_days(batch: Batch, days: CalendarDays, stream: DeviceStream) -> Batch:
+def _in_calendar(batch: Batch, days: CalendarWindows, stream: DeviceStream) -> Batch:
     numbers = days.windows_at(stream.download_array(words_of(batch, TIME, stream).buffer)[: batch.rows])
     starts_us, ends_us = days.starts_us(numbers), days.starts_us(numbers + 1)
-    bounds = zip(_COLUMNS, (starts_us // MILLISECOND_US, ends_us // MILLISECOND_US, ends_us - 1), strict=True)
+    bounds = zip(ONE_WINDOW, (starts_us // MILLISECOND_US, ends_us // MILLISECOND_US, ends_us - 1), strict=True)
     return batch.with_columns({name: WordColumn(pa.int64(), stream.upload(values)) for name, values in bounds})
 
 
@@ -118,9 +148,10 @@ def host_work(window: Window | None) -> list[str]:
 def first_open_us(window: Window, watermark_us: int) -> int:
     """Return where the first window starts that the watermark has not closed."""
     if window._timezone is not None and watermark_us > BEFORE_ALL_US:
-        days = CalendarDays(window._size_us, window._timezone)
+        days = CalendarWindows(window)
         return int(days.starts_us(days.windows_at(np.array([watermark_us])))[0])
-    return ((watermark_us - window._size_us) // window._every_us + 1) * window._every_us
+    closed = (watermark_us - window._offset_us - window._size_us) // window._every_us
+    return (closed + 1) * window._every_us + window._offset_us
 
 
 def first_open(window: Window, watermark_us: int) -> int:

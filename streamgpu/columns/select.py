@@ -2,9 +2,20 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import pyarrow as pa
 
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, Kind, StructColumn, WordColumn, kind_of
+from streamgpu.columns.column import (
+    WORD_BYTES,
+    ArrowColumn,
+    Column,
+    ListColumn,
+    StructColumn,
+    WideColumn,
+    WordColumn,
+    is_set,
+    word_kind,
+)
 from streamgpu.columns.scan import prefix_sums, read_total
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
@@ -48,6 +59,17 @@ def gather(count: int, indices: Longs, words: int, values: Longs, valid: Bytes, 
             out_valid[at] = valid[indices[at]]
 
 
+@kernel
+def gather_or_null(
+    count: int, indices: Longs, wanted: Bytes, words: int, values: Longs, valid: Bytes, out: Longs, out_valid: Bytes
+) -> None:
+    for at in range(thread_index(), count, thread_count()):
+        there = is_set(wanted, at) and indices[at] >= 0 and is_set(valid, indices[at])
+        out_valid[at] = there
+        for word in range(words):
+            out[words * at + word] = values[words * indices[at] + word] if there else 0
+
+
 def kept_rows(keep: Buffer, rows: int, stream: DeviceStream) -> tuple[Buffer, int]:
     """Return the int64 indices of the rows whose byte is 1, and their count. Waits for the stream."""
     if rows == 0:
@@ -81,10 +103,54 @@ def _take(column: Column, indices: Buffer, count: int, on_host: list[pa.Array], 
         stream.launch(gather, 0 if valid is None else count, count, indices, 0, None, column.valid, None, valid)
         fields = {name: _take(field, indices, count, on_host, stream) for name, field in column.fields.items()}
         return StructColumn(column.type, fields, valid)
-    words = 2 if kind_of(column.type) is Kind.STRING else 1
+    source, words = _own_words(column)
     values = stream.allocate(count * words * WORD_BYTES)
-    stream.launch(gather, count, count, indices, words, column.values, column.valid, values, valid)
-    return WordColumn(column.type, values, valid, column.owners)
+    stream.launch(gather, count, count, indices, words, source, column.valid, values, valid)
+    return _with_words(column, values, valid)
+
+
+def take_or_null(column: Column, indices: Buffer, wanted: Buffer | None, count: int, stream: DeviceStream) -> Column:
+    """Like `take_columns`, but a negative index gives null, and so does one whose byte in `wanted` is 0."""
+    if isinstance(column, ArrowColumn):
+        places = stream.download_array(indices)[:count]
+        nulls = places < 0 if wanted is None else (places < 0) | (stream.download_array(wanted, np.uint8)[:count] == 0)
+        return ArrowColumn(take_array(column.array, pa.array(places, mask=nulls)))
+    valid = stream.allocate(count)
+    if isinstance(column, StructColumn):
+        stream.launch(gather_or_null, count, count, indices, wanted, 0, None, column.valid, None, valid)
+        fields = {name: take_or_null(field, indices, valid, count, stream) for name, field in column.fields.items()}
+        return StructColumn(column.type, fields, valid)
+    source, words = _own_words(column)
+    values = stream.allocate(count * words * WORD_BYTES)
+    stream.launch(gather_or_null, count, count, indices, wanted, words, source, column.valid, values, valid)
+    return _with_words(column, values, valid)
+
+
+def slice_column(column: Column, first: int, rows: int) -> Column:
+    """Return a view of some rows, which keeps the whole alive."""
+    if isinstance(column, ArrowColumn):
+        return ArrowColumn(column.array.slice(first, rows))
+    valid = None if column.valid is None else column.valid.slice(first, rows)
+    if isinstance(column, StructColumn):
+        fields = {name: slice_column(each, first, rows) for name, each in column.fields.items()}
+        return StructColumn(column.type, fields, valid)
+    source, words = _own_words(column)
+    return _with_words(column, source.slice(first * words * WORD_BYTES, rows * words * WORD_BYTES), valid)
+
+
+def _own_words(column: WordColumn | ListColumn | WideColumn) -> tuple[Buffer, int]:
+    """Return the column's words, and how many each row has."""
+    if isinstance(column, WordColumn):
+        return column.values, word_kind(column.type).words
+    return column.ranges if isinstance(column, ListColumn) else column.values, 2
+
+
+def _with_words(column: WordColumn | ListColumn | WideColumn, words: Buffer, valid: Buffer | None) -> Column:
+    if isinstance(column, WordColumn):
+        return WordColumn(column.type, words, valid, column.owners)
+    if isinstance(column, ListColumn):
+        return ListColumn(column.type, words, column.elements, valid)
+    return WideColumn(column.type, words, valid)
 
 
 def take_array(array: pa.Array, indices: pa.Array) -> pa.Array:

@@ -5,11 +5,13 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from streamgpu.core.time import Duration, parse_duration
 
 KEPT_CHECKPOINTS = 3
+PREVIEW_SUFFIX = "-preview"
+"""Ends the name of the topology that `head` and `collect` run."""
 
 _Keywords = ParamSpec("_Keywords")
 _Options = TypeVar("_Options")
@@ -29,7 +31,7 @@ class RunOptions:
     restore_from: str | os.PathLike[str] | int | None = None
     rename_state: Mapping[str, str] | None = None
     drop_state: Sequence[str] | None = None
-    at_end: str = "finish"
+    at_end: Literal["finish", "suspend"] = "finish"
     spill_dir: str | os.PathLike[str] | None = None
     cluster: str | None = None
     workers: int | None = None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,29 @@ Position = Any
 """Where a partition stands, as a value that JSON can hold."""
 Standing = dict[str, tuple[Position | None, bool]]
 """Each partition's position, and whether the partition has finished."""
+
+TRUNCATE, UNCHANGED, OLD_KEY = "truncate", "_unchanged", "_old_key"
+
+
+@dataclass(frozen=True)
+class Changelog:
+    """How the rows of an updating spout change a table. The spout's schema has a text column `_op`, which says how.
+
+    With a `key`, "insert" replaces the row that has its key, and "retract" removes that row and needs no other column.
+    So a change that comes twice does no harm. With no key, "retract" must repeat the whole row that it takes back.
+    """
+
+    key: tuple[str, ...] = ()
+    truncates: bool = False
+    """Whether `_op` may be "truncate", which removes every row. The spout must then have one partition."""
+    partial: bool = False
+    """Whether an "insert" may leave values as they were. The spout must then have a key, and one partition.
+
+    Its schema has two more columns, which are null in most rows. `_unchanged` is binary: bit `n % 8` of byte `n // 8`
+    says that column `n` keeps its value. `_old_key` is a struct of the key's columns, for a row whose key has changed.
+    """
+    repeats: bool = False
+    """Whether changes may come again. An "insert" that keeps values of a row which is gone is then passed over."""
 
 
 class Partition(ABC):
@@ -48,6 +72,20 @@ class Partition(ABC):
         """
         return False
 
+    def next_boundary(self) -> int:
+        """With `Spout.transaction_log`: the first place in the log after every transaction that it has begun to return.
+
+        Places are integers from 0. One is after a transaction if it is greater than the place of its commit.
+        """
+        return 0
+
+    def stop_at(self, boundary: int | None) -> bool:
+        """Have `poll` begin no transaction that commits at `boundary` or later. None lets it go on.
+
+        Return whether it has returned all that commit earlier. A checkpoint waits for that, while polls go on.
+        """
+        return True
+
 
 class Spout(ABC):
     """A source of rows. One spout object may be run many times, so a run's state belongs in its partitions."""
@@ -55,8 +93,23 @@ class Spout(ABC):
     schema: pa.Schema
     """The columns of every batch that its partitions return."""
 
+    schema_is_inferred: bool = False
+    """Whether `schema` was worked out from the input, so that another run may have another. Errors then say so."""
+
     bounded: bool = False
     """Whether every partition finishes."""
+
+    changelog: Changelog | None = None
+    """Set if its rows are changes to a table. Its stream is then updating."""
+
+    partitioned_by_key: bool = False
+    """Whether all the changes to one row are in one partition, so that they can be applied in the order read."""
+
+    transaction_log: str | None = None
+    """Names the log that it reads, if no checkpoint may hold part of a transaction. See `Partition.stop_at`.
+
+    Each checkpoint cuts all the partitions of all the spouts that give one name at the same place.
+    """
 
     scheduling_traits: SchedulingTraits = SchedulingTraits()
 
@@ -81,6 +134,10 @@ class Spout(ABC):
 
         Earlier rows are asked for again only if that checkpoint is found damaged. If they are gone, `open` must raise.
         """
+
+    def for_topology(self, topology: str, name: str) -> "Spout":
+        """Return the spout to add to a topology under `name`: itself, or a copy whose schema depends on those names."""
+        return self
 
     def set_topology_context(self, context: TopologyContext) -> None:  # noqa: B027
         """Learn the spout's place in the job, on each worker, before a task there opens a partition.

@@ -3,45 +3,49 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn, Protocol
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
 import pyarrow as pa
 
 from streamgpu.columns.batch import OP
-from streamgpu.columns.types import decoded
+from streamgpu.columns.types import decoded, is_list_like
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.errors import TopologyError, suggest
 from streamgpu.core.groupings import Grouping, Kind
 from streamgpu.core.location import mistake
 from streamgpu.core.sink import Sink
 from streamgpu.core.spout import Spout
-from streamgpu.core.time import Duration
+from streamgpu.core.time import SECOND_US, Duration
+from streamgpu.core.verbs import no_such_verb
 from streamgpu.devices.registry import check_device_name
-from streamgpu.dsl import checks, joins, models, sequences
+from streamgpu.dsl import changes, checks, exploring, joins, models, sequences
 from streamgpu.dsl.aggregates import aggregate, whole_windows
 from streamgpu.dsl.builder import BoltBuilder, add_node, automatic_name, free_name
 from streamgpu.dsl.checks import Columns, Scope
-from streamgpu.dsl.iterating import QueueSink, iterate
 from streamgpu.dsl.models import Vector
-from streamgpu.expr.api import Expr
+from streamgpu.expr.api import Expr, col
 from streamgpu.expr.arguments import check_choice
 from streamgpu.expr.resolve import Typed, columns_of
 from streamgpu.operators.aggregate.functions import ROWS
 from streamgpu.operators.aggregate.spec import Trigger
+from streamgpu.operators.explode import Explode
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.python.window_bolt import WindowBolt
 from streamgpu.operators.spec import OperatorSpec, StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import END, START, Window
-from streamgpu.planner.changelog import give_key
+from streamgpu.planner.changelog import give_key, keeps_keys_in_order, known_key
 from streamgpu.planner.event_time import require_time
-from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Port, schema_of
-from streamgpu.planner.logical import Operate, Process, Read, Select, Transform, Union, Where, Write
+from streamgpu.planner.graph import LATE, REJECTED, Edge, Graph, Port, schema_of, with_op, with_reason
+from streamgpu.planner.logical import ApplyChanges, Operate, Process, Read, Select, Transform, Union, Where, Write
 from streamgpu.planner.sinks import sink_grouping
 from streamgpu.runtime.assignment import MOST_TASKS
+from streamgpu.state.rows.weights import rows_left
 
 _ON = "on", "left_on", "right_on"
 
@@ -60,6 +64,21 @@ class Input:
     """A stream with its grouping, for `Topology.bolt`."""
 
     _edge: Edge
+
+
+class Output:
+    """A sink's place in a topology, as `Stream.sink` returns it."""
+
+    def __init__(self, rejected: Stream) -> None:
+        self._rejected = rejected
+
+    def __repr__(self) -> str:
+        return f"<{self._rejected._port.node}>"
+
+    @property
+    def rejected(self) -> Stream:
+        """The rows that the sink's server can never take, with a `reason`. If nothing reads it, one ends the run."""
+        return self._rejected
 
 
 class Stream:
@@ -86,6 +105,8 @@ class Stream:
         needs time, it has the input rows that came too late for that bolt. If nothing reads it, those are dropped.
         """
         node = self._port.node
+        if isinstance(node.step, ApplyChanges):
+            raise mistake(f"{node} applies every change, however late it comes, so it has no .late stream.")
         if isinstance(node.step, Process) and isinstance(node.step.bolt, WindowBolt):
             node = node.inputs[0].source.node
         if self._port.name != MAIN or not (node.late or isinstance(node.step, Read)):
@@ -97,9 +118,10 @@ class Stream:
     @property
     def rejected(self) -> Stream:
         """A spout's bad records: `payload`, `origin` and `reason`. If nothing reads it, a bad record ends the run."""
-        if not isinstance(self._port.node.step, Read) or self._port.name != MAIN:
-            raise mistake(f".rejected belongs to a spout's own stream, and this is {self._port}.")
-        return self._at(Port(self._port.node, REJECTED))
+        port = changes.spout_before(self._port) or self._port
+        if not isinstance(port.node.step, Read) or port.name != MAIN:
+            raise mistake(f".rejected belongs to a spout's own stream, and this is {port}.")
+        return self._at(Port(port.node, REJECTED))
 
     def output(self, name: str) -> Stream:
         """One of the streams that this bolt declares in `Bolt.outputs`."""
@@ -131,12 +153,64 @@ class Stream:
         bolt = self._bolt("select")
         if not columns and not named:
             raise mistake(f"{bolt.who} selects no column.")
-        return self._project(bolt, bolt.scope.columns(columns, named))
+        return self._project(bolt, bolt.scope.columns(columns, named), keeps_others=False)
 
     def with_columns(self, *columns: Expr, **named: Any) -> Stream:
         """Add columns, or replace those of the same name. Every expression sees the columns as they were."""
         bolt = self._bolt("with_columns")
         return self._project(bolt, columns_of(self.schema) | bolt.scope.columns(columns, named))
+
+    def drop(self, *columns: str | Sequence[str]) -> Stream:
+        """Keep every column but these."""
+        bolt = self._bolt("select")
+        gone = self._column_names(bolt, "drop()", checks.flat(columns))
+        if not (kept := {name: typed for name, typed in columns_of(self._port.row_schema).items() if name not in gone}):
+            raise mistake("drop() would leave no column.")
+        return self._project(bolt, kept)
+
+    def rename(self, mapping: Mapping[str, str] | Callable[[str], str]) -> Stream:
+        """Give columns new names, by a mapping of old names to new ones, or by a function of each name."""
+        bolt, columns = self._bolt("select"), columns_of(self._port.row_schema)
+        if callable(mapping):
+            mapping = {name: mapping(name) for name in columns}
+        if not isinstance(mapping, Mapping):
+            raise mistake(f'rename() needs a mapping such as {{"old": "new"}}, or a function, not {mapping!r}.')
+        new_names = dict(zip(self._column_names(bolt, "rename()", list(mapping)), mapping.values(), strict=True))
+        names = [checks.name(new_names[name], "a new name") if name in new_names else name for name in columns]
+        checks.column_names([*names, *[OP] * self._port.is_updating], "rename()")
+        return self._project(bolt, dict(zip(names, columns.values(), strict=True)))
+
+    def explode(
+        self, columns: str | Sequence[str], *more_columns: str, empty_as_null: bool = False, keep_nulls: bool = True
+    ) -> Stream:
+        """Make a row of each element of a list, or of each entry of a map. The other columns are repeated.
+
+        By default an empty list gives no row, and a null one gives a row with a null. Several columns are exploded side
+        by side, and must have equal lengths.
+        """
+        bolt = self._bolt("explode")
+        names = tuple(dict.fromkeys(self._column_names(bolt, "explode()", checks.flat([columns, *more_columns]))))
+        if not names:
+            raise mistake("explode() needs the name of a column.")
+        for name in names:
+            if not is_list_like(type := self.schema.field(name).type):
+                raise mistake(f'{bolt.who} needs a list or a map, but "{name}" is {type}.')
+        spec, schema = Explode(names, bool(empty_as_null), bool(keep_nulls)).bind(self.schema)
+        return self._at(bolt.add(Transform(spec), schema))
+
+    def unnest(self, columns: str | Sequence[str], *more_columns: str) -> Stream:
+        """Put a struct's fields in its place, as columns."""
+        bolt, pairs = self._bolt("select"), []
+        names = self._column_names(bolt, "unnest()", checks.flat([columns, *more_columns]))
+        for name, typed in columns_of(self._port.row_schema).items():
+            if name not in names:
+                pairs.append((name, typed))
+            elif pa.types.is_struct(typed.type):
+                pairs += ((each, bolt.scope.expression(col(name).struct.field(each))) for each in typed.type.names)
+            else:
+                raise mistake(f'unnest() needs a struct, but "{name}" is {typed.type}. For a list, explode() it first.')
+        checks.column_names([*(name for name, _ in pairs), *[OP] * self._port.is_updating], "unnest()")
+        return self._project(bolt, dict(pairs))
 
     def map_batches(
         self, function: Callable[[pa.RecordBatch], Any], *, schema: pa.Schema | None = None, one_to_one: bool = True
@@ -175,13 +249,31 @@ class Stream:
         return self._at(bolt.add(Transform(spec), schema))
 
     def union(self, *others: Stream) -> Stream:
-        """All the rows of these streams, which have the same columns in any order."""
+        """All the rows of these streams, which have the same columns in any order. If one is updating, so is this."""
         bolt = self._bolt("union")
         for other in others:
             checks.instance(other, Stream, f"an input of {bolt.who}")
-            if _types(other.schema) != _types(self.schema):
+            if _types(other._port.row_schema) != _types(self._port.row_schema):
                 raise mistake(f"{bolt.who} needs the same columns on each side, but has\n  {self!r}\n  {other!r}")
-        return self._at(bolt.add(Union(), self.schema, *(other._port for other in others)))
+        schema = self.schema
+        if not self._port.is_updating and any(other._port.is_updating for other in others):
+            schema = with_op(schema)
+        return self._at(bolt.add(Union(), schema, *(other._port for other in others)))
+
+    def as_changelog(
+        self,
+        key: Columns | None = None,
+        deleted: str | Expr | None = None,
+        *,
+        parallelism: int | None = None,
+        device: str | None = None,
+    ) -> Stream:
+        """Read these rows as changes to a table, and return that table as an updating stream.
+
+        Each row replaces the last with its `key`, in event order or else in the order read. Where `deleted` is true it
+        removes that row. With no `key`, an `_op` column inserts and retracts whole rows.
+        """
+        return self._at(changes.as_changelog(self._bolt("as_changelog", parallelism, device), key, deleted))
 
     def key_by(
         self,
@@ -206,13 +298,16 @@ class Stream:
         self,
         window: Window,
         *,
-        time: str = "event",
+        time: Literal["event", "processing"] = "event",
         emit: Duration | None = None,
+        allowed_lateness: Duration | None = None,
         parallelism: int | None = None,
         device: str | None = None,
     ) -> WindowedStream:
         """Group all rows into windows, with no key. The options are as after `key_by`."""
-        return self.key_by().window(window, time=time, emit=emit, parallelism=parallelism, device=device)
+        return self.key_by().window(
+            window, time=time, emit=emit, allowed_lateness=allowed_lateness, parallelism=parallelism, device=device
+        )
 
     def aggregate(self, /, **aggregates: Expr) -> Stream:
         """Keep one row up to date with these aggregates of the whole stream, as an updating stream."""
@@ -222,10 +317,11 @@ class Stream:
         self,
         other: Stream | pa.Table | pa.RecordBatch | Spout,
         on: Columns | None = None,
-        how: Literal["inner", "left", "full"] = "inner",
+        how: Literal["inner", "left", "right", "full", "semi", "anti"] = "inner",
         *,
         left_on: Columns | None = None,
         right_on: Columns | None = None,
+        where: Expr | None = None,
         suffix: str = "_right",
         within: Duration | None = None,
         between: tuple[Duration, Duration] | None = None,
@@ -234,7 +330,9 @@ class Stream:
         parallelism: int | None = None,
         device: str | None = None,
     ) -> Stream:
-        """Pair each row with those of `other` that have equal keys. A null key matches nothing.
+        """Pair each row with those of `other` that have equal keys and meet `where`. A null key matches nothing.
+
+        `where` reads the columns of both rows by their names in the output. Like SQL's ON, it is part of the match.
 
         `other` may be a table to look rows up in: a pyarrow table or a data frame, a bounded spout, or a
         `KafkaSpout`, whose messages replace and delete one another by their key.
@@ -242,10 +340,10 @@ class Stream:
         Or it is a stream, and then two rows match only if they are at most `within` apart, or the right one is later
         by an amount `between` two durations (which may be negative), or they are in the same `window`. With none of
         these every row is kept, which on an unbounded stream needs `unbounded=True`; but a bounded stream with no event
-        time serves as a table.
+        time serves as a table. If either stream is updating, so is the result.
         """
         bolt = self._bolt("join", parallelism, device)
-        check_choice("how", how, ("inner", "left", "full"))
+        check_choice("how", how, ("inner", "left", "right", "full", "semi", "anti"))
         keys = joins.per_side(bolt.who, _ON, on, left_on, right_on)
         if keys[0] is None:
             raise mistake(f"{bolt.who} needs the keys to match: on=, or left_on= and right_on=.")
@@ -255,14 +353,15 @@ class Stream:
             raise mistake(f"{bolt.who} has {' and '.join(bounds)}. Give one.")
         if isinstance(other, Stream):
             between_us = joins.interval_us(within, between)
-            return self._at(joins.streams(bolt, other._port, keys, how, suffix, between_us, window, unbounded))
+            return self._at(joins.streams(bolt, other._port, keys, how, suffix, between_us, window, unbounded, where))
         if not isinstance(other, Spout) and not hasattr(other, "__arrow_c_stream__"):
             raise mistake(f"{bolt.who} joins a stream, a pyarrow table or a spout, not {type(other).__name__}.")
         if bounds:
             raise mistake(
                 f"{bolt.who} has {bounds[0]}, but a table has no time. Make it a stream with topology.spout()."
             )
-        return self._at(joins.lookup(bolt, other if isinstance(other, Spout) else pa.table(other), keys, how, suffix))
+        table = other if isinstance(other, Spout) else pa.table(other)
+        return self._at(joins.lookup(bolt, table, keys, how, suffix, where))
 
     def join_asof(
         self,
@@ -286,6 +385,8 @@ class Stream:
 
         With `strategy="forward"` it is the first that is no earlier. The search is by event time, so `on` may only
         name the column that holds it. With no `tolerance`, keys on an unbounded stream need `unbounded=True`.
+
+        `other` may be a table that changes, with its key in `by`. Each row then gets the version in force at its time.
         """
         bolt = self._bolt("join_asof", parallelism, device)
         check_choice("how", how, ("left", "inner"))
@@ -303,7 +404,7 @@ class Stream:
         self,
         subset: Columns | None = None,
         *,
-        keep: Literal["first", "last"] = "first",
+        keep: Literal["first", "last", "any"] = "first",
         within: Duration | None = None,
         unbounded: bool = False,
         parallelism: int | None = None,
@@ -312,11 +413,13 @@ class Stream:
         """Drop a row if one with the same `subset` (by default, all columns) was kept less than `within` before it.
 
         With no `within` each key is kept once, which on an unbounded stream needs `unbounded=True`.
-        `keep="last"` gives each key's latest row so far, as an updating stream.
+        `keep="last"` gives each key's latest row so far, as an updating stream. "any" is the same as "first".
         """
-        typed = Scope.of("unique()", self._port).keys("subset", self.schema.names if subset is None else subset)
+        typed = Scope.of("unique()", self._port).keys(
+            "subset", self._port.row_schema.names if subset is None else subset
+        )
         checks.column_names((key.name for key in typed), "unique()")
-        keep_last = check_choice("keep", keep, ("first", "last")) == "last"
+        keep_last = check_choice("keep", keep, ("first", "last", "any")) == "last"
         bolt, within_us = self._bolt("unique", parallelism, device), checks.optional_duration(within, "within")
         return self._at(sequences.unique(bolt, {key.name: key for key in typed}, keep_last, within_us, unbounded))
 
@@ -338,7 +441,7 @@ class Stream:
         reference: Any,
         *,
         k: int | None = None,
-        metric: str = "euclidean",
+        metric: Literal["euclidean", "cosine"] = "euclidean",
         device: str | None = None,
     ) -> Stream:
         """Add `neighbor`, the index of the nearest row of the matrix `reference`, and its `distance`.
@@ -354,7 +457,7 @@ class Stream:
         *,
         every: Duration,
         half_life: Duration | None = None,
-        output: str = "rows",
+        output: Literal["rows", "centers"] = "rows",
         device: str | None = None,
     ) -> Stream:
         """Add each row's `cluster` and its `distance` from the centre. The centres start as the rows of `centers`.
@@ -384,8 +487,8 @@ class Stream:
         bolt = self._bolt("score", parallelism, device)
         return self._at(models.score(bolt, model, features, schema, batch_rows, max_wait))
 
-    def sink(self, name: str, sink: Sink, *, parallelism: int | None = None) -> None:
-        """Write every row to `sink`.
+    def sink(self, name: str, sink: Sink, *, parallelism: int | None = None) -> Output:
+        """Write every row to `sink`. What it returns has the rows that the sink's server refuses, as `.rejected`.
 
         A sink that can run as several tasks has `parallelism` of them, and then keeps order only within a key. By
         default it has one task in one process, and on a cluster as many as keep each sender's rows in order.
@@ -396,12 +499,14 @@ class Stream:
         for node in self._graph.nodes:
             if isinstance(node.step, Write) and node.step.sink is sink:
                 raise mistake(f"{who} is the same object as {node}. Give each its own, or join them with union().")
-        upserts = self._port.changelog == "updating" and type(sink).check_update_key is not Sink.check_update_key
+        check_choice("changelog_mode", sink.changelog_mode, ("append", "retract", "upsert"))
+        port, upserts = self._port, self._port.is_updating and sink.changelog_mode == "upsert"
         try:
             sink.check(self.schema)
-            if upserts:
-                give_key(sink, self._port)
-            grouping, why_one_task = sink_grouping(sink, self._port)
+            key = give_key(sink, port) if upserts else ()
+            if upserts and not (keeps_keys_in_order(port) and {*(known_key(port) or ())} <= {*key}):
+                port = sequences.one_row_per_key(BoltBuilder(self._graph, port, f"{name}-by-key"), key)
+            grouping, why_one_task = sink_grouping(sink, port)
         except TopologyError as error:
             raise mistake(f"{who}: {str(error).rsplit(chr(10) + '  ', 1)[0]}") from None
         most = checks.most_keyed_tasks(self._graph) if grouping.keys else MOST_TASKS
@@ -409,19 +514,39 @@ class Stream:
         if why_one_task and tasks not in (None, 1):
             raise mistake(f"{who} cannot have parallelism={tasks}, since {why_one_task}.")
         step = Write(sink, checks.optional_duration(sink.tick_every, "tick_every"), upserts, why_one_task)
-        add_node(self._graph, name, step, [Edge(self._port, None if why_one_task else grouping)], {}, tasks)
+        edge, schemas = Edge(port, None if why_one_task else grouping), {REJECTED: with_reason(port.schema)}
+        return Output(self._at(Port(add_node(self._graph, name, step, [edge], schemas, tasks).node, REJECTED)))
 
     def batches(self, **options: Any) -> Generator[pa.RecordBatch, None, None]:
         """Run the topology, its sinks too, and yield this stream's rows. `options` are those of `Topology.start`.
 
         The job starts at the first `next`, waits while the loop is slow, and is stopped when the loop is left.
         """
-        if options.get("checkpoint") is not None:
-            raise mistake("batches() takes no checkpoint=, since it cannot know what the loop has kept. Use a sink.")
-        topology, sink = copy.copy(self._topology), QueueSink()
-        topology._graph = graph = replace(self._graph, nodes=list(self._graph.nodes))
-        add_node(graph, automatic_name(graph, "batches"), Write(sink, None), [Edge(self._port)], {})
-        return iterate(lambda: topology.start(**options), sink)
+        return self._run("batches()", self._graph, options)
+
+    def head(self, n: int = 5, *, timeout: Duration | None = None, **options: Any) -> pa.Table:
+        """Run the steps that make this stream until it has `n` rows, or for `timeout` at most. No sink is run.
+
+        An updating stream that ends is run to its end, and gives rows that are left. One that does not gives changes.
+        """
+        if isinstance(n, bool) or not isinstance(n, Integral) or n < 0:
+            raise mistake(f"head() needs a whole number of rows, not {n!r}.")
+        timeout_us = checks.optional_duration(timeout, "timeout")
+        settles, graph = self._port.is_updating and self._port.time.bounded, self._part("head()")
+        seconds = math.inf if timeout_us is None else timeout_us / SECOND_US
+        batches = self._run("head()", graph, options, seconds, is_sample=True)
+        rows = exploring.first_rows(batches, self.schema, math.inf if settles else int(n))
+        return rows_left(rows).slice(0, n) if settles else rows
+
+    def collect(self, **options: Any) -> pa.Table:
+        """Run the steps that make this stream to its end, and return its rows. No sink is run.
+
+        An updating stream gives the rows that are left, with no `_op`. `options` are those of `Topology.start`.
+        """
+        if not self._port.time.bounded:
+            raise mistake(f"collect() would never return, since {self._port} has no end. Use head() or batches().")
+        rows = exploring.first_rows(self._run("collect()", self._part("collect()"), options), self.schema, math.inf)
+        return rows_left(rows) if self._port.is_updating else rows
 
     def shuffle_grouping(self) -> Input:
         """Spread rows evenly."""
@@ -459,6 +584,23 @@ class Stream:
             raise mistake(f"custom_grouping() needs a function of a batch and a count, not {type(choose).__name__}.")
         return self._grouped(Grouping("custom", choose=choose))
 
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"a stream has no .{name}.")
+
+    def _part(self, who: str) -> Graph:
+        return exploring.leading_to(self._graph, self._port, who)
+
+    def _run(
+        self, who: str, graph: Graph, options: Mapping[str, Any], seconds: float = math.inf, *, is_sample: bool = False
+    ) -> Generator[pa.RecordBatch, None, None]:
+        if options.get("checkpoint") is not None:
+            raise mistake(f"{who} takes no checkpoint=, since it cannot know what its caller has kept. Use a sink.")
+        topology, sink = copy.copy(self._topology), exploring.QueueSink()
+        topology._graph = exploring.with_sink(graph, self._port, sink, is_sample=is_sample)
+        return exploring.iterate(lambda: topology.start(**options), sink, seconds)
+
     def _grouped(self, grouping: Grouping) -> Input:
         return Input(Edge(self._port, grouping))
 
@@ -478,10 +620,20 @@ class Stream:
     def _at(self, port: Port) -> Stream:
         return Stream(self._topology, port)
 
-    def _project(self, bolt: BoltBuilder, columns: dict[str, Typed]) -> Stream:
-        if self._port.changelog == "updating":
+    def _column_names(self, bolt: BoltBuilder, who: str, given: Sequence[Any]) -> list[str]:
+        """Return the names of these top-level columns, which `who` is to change."""
+        paths = [typed.path for typed in map(replace(bolt.scope, who=who).expression, given)]
+        for each, path in zip(given, paths, strict=True):
+            if path is None or len(path) > 1:
+                raise mistake(f"{who} takes the names of whole columns, not {each!r}. Use select().")
+            if path == (OP,) and self._port.is_updating:
+                raise mistake(f'{who} cannot change "{OP}", which says what each row of an updating stream does.')
+        return [path[0] for path in paths if path]
+
+    def _project(self, bolt: BoltBuilder, columns: dict[str, Typed], *, keeps_others: bool = True) -> Stream:
+        if self._port.is_updating:
             columns.setdefault(OP, bolt.scope.expression(OP))
-        return self._at(bolt.add(Select(columns), schema_of(columns)))
+        return self._at(bolt.add(Select(columns, keeps_others), schema_of(columns)))
 
 
 class KeyedStream:
@@ -510,15 +662,17 @@ class KeyedStream:
         self,
         window: Window,
         *,
-        time: str = "event",
+        time: Literal["event", "processing"] = "event",
         emit: Duration | None = None,
+        allowed_lateness: Duration | None = None,
         parallelism: int | None = None,
         device: str | None = None,
     ) -> WindowedStream:
         """Group each key's rows by their event time, or with `time="processing"` by the clock as they arrive.
 
-        With `emit`, results go out that often while the window is open, as an updating stream. `parallelism` and
-        `device` are for the bolt that the next call adds.
+        With `emit`, results go out that often while the window is open. With `allowed_lateness`, late rows correct a
+        result for that long after its window's end. Either gives an updating stream. `parallelism` and `device` are
+        for the bolt that the next call adds.
         """
         if not isinstance(window, Window):
             raise mistake(f'window() needs a window such as sg.tumbling("10s"), not {window!r}.')
@@ -528,7 +682,15 @@ class KeyedStream:
         if time == "event":
             require_time(self._stream._port)
         keyed = KeyedStream(self._stream, self._keys, emit, parallelism, device)
-        trigger = Trigger(window, time == "processing", keyed._emit_us or self._emit_us)
+        lateness_us = checks.optional_duration(allowed_lateness, "allowed_lateness", allow_zero=True) or None
+        trigger = Trigger(window, time == "processing", keyed._emit_us or self._emit_us, lateness_us=lateness_us)
+        if lateness_us is not None and trigger.processing:
+            raise mistake('allowed_lateness= is for event time. With time="processing", no row is ever late.')
+        if lateness_us is not None and window._kind == "count":
+            raise mistake(
+                f"allowed_lateness= cannot correct {window}, since a late row would shift every later window of its "
+                "key. To wait longer for rows, raise the spout's max_delay."
+            )
         if trigger.emit_us is not None and window._kind != "fixed":
             raise mistake(f"emit= needs windows whose bounds are known as they open, and those of {window} are not.")
         keyed._parallelism, keyed._device = keyed._parallelism or self._parallelism, device or self._device
@@ -587,8 +749,11 @@ class KeyedStream:
         score = models.anomaly_score(self._stream._port, value, window_size, min_samples)
         return self.in_order(forget_after=forget_after, unbounded=unbounded).with_columns(anomaly_score=score)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"key_by() is followed by .window(...).aggregate(...) or the like, not by .{name}")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            problem = f"key_by() is followed by .window(...).aggregate(...) or the like, not by .{name}."
+            raise no_such_verb(self, name, problem)
 
     def _bolt(self, kind: str) -> BoltBuilder:
         return self._stream._bolt(kind, self._parallelism, self._device)
@@ -625,9 +790,21 @@ class WindowedStream:
     ) -> Stream:
         """The `k` largest rows of each window and key, as the window closes. See `KeyedStream.top_k`."""
         keyed, window = self._keyed, self._trigger.window
-        if self._trigger != Trigger(window):
+        if self._trigger != Trigger(window, lateness_us=self._trigger.lateness_us):
             raise mistake("top_k() needs a window of event time, with no emit=.")
-        return self._stream._at(sequences.top_k(keyed._bolt("top_k"), keyed._keys, k, by, reverse, ties, rank, window))
+        return self._stream._at(
+            sequences.top_k(
+                keyed._bolt("top_k"),
+                keyed._keys,
+                k,
+                by,
+                reverse,
+                ties,
+                rank,
+                window,
+                lateness_us=self._trigger.lateness_us,
+            )
+        )
 
     def bolt(self, name: str, bolt: Bolt, *, parallelism: int = 1) -> Stream:
         """Call `bolt.process` once for each window and key as the window closes, with all its rows in order.
@@ -639,7 +816,9 @@ class WindowedStream:
         checks.instance(bolt, Bolt, who)
         checks.plain_methods(bolt, Bolt, who)
         if self._trigger.updating:
-            raise mistake(f"{who} gets each window once, as it closes, so the window cannot have emit=.")
+            raise mistake(
+                f"{who} gets each window once, as it closes, so the window cannot have emit= or allowed_lateness=."
+            )
         checks.column_names([START, END, *self._stream.schema.names], f"the input of {who}")
         gatherer = replace(self._keyed._bolt("windows"), name=free_name(graph, f"{name}-windows"))
         windows = whole_windows(gatherer, self._keyed._keys, self._trigger, who)
@@ -650,8 +829,10 @@ class WindowedStream:
         edge, tasks = Edge(windows, Grouping("shuffle")), checks.count(parallelism, "parallelism")
         return self._stream._at(add_node(graph, name, step, [edge], schemas, tasks))
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"window() is followed by .aggregate(...) or the like, not by .{name}")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"window() is followed by .aggregate(...) or the like, not by .{name}.")
 
 
 class OrderedStream:
@@ -668,8 +849,10 @@ class OrderedStream:
         port = sequences.rolling(bolt, keys, checks.flat(columns), named, self._forget_us, self._unbounded)
         return self._keyed._stream._at(port)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"in_order() is followed by .with_columns(...), not by .{name}")
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"in_order() is followed by .with_columns(...), not by .{name}.")
 
 
 def _plain(key: Typed) -> Typed:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.location import mistake
@@ -18,9 +18,11 @@ from streamgpu.core.terminal import escape
 from streamgpu.core.time import Duration, parse_duration
 from streamgpu.devices.cpu import core_count
 from streamgpu.dsl import checks
-from streamgpu.dsl.builder import add_node, free_name
+from streamgpu.dsl.builder import BoltBuilder, add_node, free_name
+from streamgpu.dsl.changes import spout_changes
 from streamgpu.dsl.event_time import spout_time
 from streamgpu.dsl.stream import Input, Stream
+from streamgpu.expr.api import Expr
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.planner.devices import local_gpus
 from streamgpu.planner.graph import LATE, REJECTED, REJECTED_SCHEMA, Graph
@@ -57,7 +59,7 @@ class Topology:
         name: str,
         *,
         latency: Duration = "100ms",
-        priority: str = "normal",
+        priority: Literal["realtime", "normal", "batch"] = "normal",
         share: float | None = None,
         key_groups: int = 256,
         memory_limit: int | str | None = None,
@@ -89,19 +91,21 @@ class Topology:
         name: str,
         spout: Spout,
         *,
-        event_time: str | None = None,
-        time_unit: str | None = None,
+        event_time: str | Expr | None = None,
+        time_unit: Literal["s", "ms", "us", "ns"] | None = None,
         max_delay: Duration | None = None,
         max_ahead: Duration | None = None,
         max_leap: Duration = "366d",
         idle_timeout: Duration | None = None,
-        late: str = "stop",
+        late: Literal["stop", "drop"] = "stop",
         parallelism: int | None = None,
     ) -> Stream:
         """Add a source.
 
-        `event_time` names a timestamp column, or one of integers since the epoch in `time_unit`: "s", "ms" (the
-        default), "us" or "ns". A row is late if it is more than `max_delay` behind an earlier row of its partition.
+        `event_time` is a column or an expression: a timestamp, a date, text, or a number since the epoch in
+        `time_unit`, which by default is "ms" for integers and "s" for floats.
+
+        A row is late if it is more than `max_delay` behind an earlier row of its partition.
         It stays in the stream, and only a step that can no longer take it leaves it out. If many are dropped so, the
         run stops, unless `late="drop"`.
 
@@ -112,6 +116,7 @@ class Topology:
         """
         who = f'spout "{free_name(self._graph, name)}"'
         checks.instance(spout, Spout, who)
+        spout = spout.for_topology(self.name, name)
         schema = checks.schema(getattr(spout, "schema", None), f"the schema of {who}")
         if late not in ("stop", "drop"):
             raise mistake(f'late={late!r} must be "stop" or "drop". To keep late rows, read a stream\'s .late.')
@@ -119,7 +124,11 @@ class Topology:
         step = Read(spout, time, late == "stop")
         schemas = {MAIN: schema, LATE: schema, REJECTED: REJECTED_SCHEMA}
         tasks = checks.optional_count(parallelism, "parallelism")
-        return Stream(self, add_node(self._graph, name, step, (), schemas, tasks))
+        port = add_node(self._graph, name, step, (), schemas, tasks)
+        if spout.changelog is not None:
+            table = BoltBuilder(self._graph, port, free_name(self._graph, f"{name}-table"))
+            port = spout_changes(table, spout.changelog)
+        return Stream(self, port)
 
     def bolt(
         self, name: str, bolt: Bolt, *inputs: Input | Stream, parallelism: int = 1, device: str | None = None
@@ -202,9 +211,8 @@ class Topology:
                 "the streamgpu command runs this file's topology, so the file must not run it as well. "
                 'Put this line under `if __name__ == "__main__":`.'
             )
-        for node in make_plan(self._graph, threads=1, device=options.device).graph.nodes:
-            if node.unused:
-                _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)
+        for node in make_plan(self._graph, threads=1, device=options.device).graph.unread_nodes:
+            _log.warning("%s is left out, since nothing reads its output.\n  %s", node, node.where)
         if options.suspend_at_end and any(node.is_stateful for node in self._graph.nodes):
             for node in self._graph.nodes:
                 if isinstance(node.step, Read) and node.step.time and node.step.time.max_delay_us is None:

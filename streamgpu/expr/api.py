@@ -5,21 +5,31 @@ import math
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from numbers import Real
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import pyarrow as pa
 
 from streamgpu.core.location import mistake
 from streamgpu.core.time import Duration, format_duration, parse_duration
+from streamgpu.core.verbs import EXPRESSION_VERBS, no_such_verb
 from streamgpu.expr.arguments import check, check_choice
 from streamgpu.expr.constants import constant_of
-from streamgpu.expr.syntax import CALENDAR_PERIOD, SyntaxNode, describe
+from streamgpu.expr.syntax import CALENDAR_PERIOD, Interpolation, SyntaxNode, describe
 
 _PYTHON_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
 _MAX_ROWS = 1 << 30
 
 
-class StringFunctions:
+class _Methods:
+    """The base of an expression and of its namespaces, which names our method for one of another library."""
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"an expression has no .{name} here.", EXPRESSION_VERBS)
+
+
+class StringFunctions(_Methods):
     """The functions under an expression's `.str`. Regular expressions are in RE2's syntax."""
 
     def __init__(self, expr: "Expr") -> None:
@@ -73,6 +83,15 @@ class StringFunctions:
         pattern, group_index = check("pattern", pattern, str), int(check("group_index", group_index, int))
         return self._call("str.extract", pattern=pattern, group_index=group_index)
 
+    def extract_groups(self, pattern: str) -> "Expr":
+        """A struct of the first match's groups, by their names or else their numbers. With no match they are null."""
+        return self._call("str.extract_groups", pattern=check("pattern", pattern, str))
+
+    def json_decode(self, dtype: Any, *, strict: bool = True) -> "Expr":
+        """Read JSON as an Arrow type, or a schema as a struct. With `strict=False`, what cannot be read is null."""
+        dtype = pa.struct(dtype) if isinstance(dtype, pa.Schema) else _type(dtype)
+        return self._call("str.json_decode", dtype=dtype, strict=bool(strict))
+
     def split(self, by: str) -> "Expr":
         """A list of the parts between occurrences of `by`, which is not a regular expression."""
         if not check("by", by, str):
@@ -80,9 +99,14 @@ class StringFunctions:
         return self._call("str.split", by=by)
 
     def to_datetime(
-        self, format: str | None = None, *, time_unit: str = "us", time_zone: str | None = None, strict: bool = True
+        self,
+        format: str | None = None,
+        *,
+        time_unit: Literal["s", "ms", "us", "ns"] = "us",
+        time_zone: str | None = None,
+        strict: bool = True,
     ) -> "Expr":
-        """Read ISO 8601, or `format`. Text with no offset is a wall-clock time in `time_zone`, or else in UTC."""
+        """Read a known spelling, or `format`. Text with no offset is a wall-clock time in `time_zone`, or in UTC."""
         return self._call(
             "str.to_datetime",
             format=None if format is None else check("format", format, str),
@@ -92,7 +116,7 @@ class StringFunctions:
         )
 
 
-class TimeFunctions:
+class TimeFunctions(_Methods):
     """The functions under an expression's `.dt`. Fields are those of the wall clock in the timestamp's own zone."""
 
     def __init__(self, expr: "Expr") -> None:
@@ -134,7 +158,7 @@ class TimeFunctions:
             every = every.strip() if isinstance(every, str) else format_duration(every_us)
         return self._call("dt.truncate", every=every)
 
-    def epoch(self, time_unit: str = "us") -> "Expr":
+    def epoch(self, time_unit: Literal["ns", "us", "ms", "s", "d"] = "us") -> "Expr":
         """Whole units since 1970, rounded down: "ns", "us", "ms", "s" or "d"."""
         return self._call("dt.epoch", time_unit=check_choice("time_unit", time_unit, ("ns", "us", "ms", "s", "d")))
 
@@ -142,11 +166,20 @@ class TimeFunctions:
         """The same instant, on another zone's clock."""
         return self._call("dt.convert_time_zone", time_zone=check("time_zone", time_zone, str))
 
+    def replace_time_zone(self, time_zone: str | None) -> "Expr":
+        """The same reading of the clock, in another zone or in none. Of a time that comes twice, the earlier."""
+        zone = None if time_zone is None else check("time_zone", time_zone, str)
+        return self._call("dt.replace_time_zone", time_zone=zone)
+
+    def combine(self, time: Any) -> "Expr":
+        """This date at a time of day, as a timestamp in microseconds."""
+        return self._call("dt.combine", as_expr(time))
+
     def strftime(self, format: str) -> "Expr":
         return self._call("dt.strftime", format=check("format", format, str))
 
 
-class ListFunctions:
+class ListFunctions(_Methods):
     """The functions under an expression's `.list`, for lists of any length and for vectors."""
 
     def __init__(self, expr: "Expr") -> None:
@@ -155,14 +188,118 @@ class ListFunctions:
     def len(self) -> "Expr":
         return self._call("list.len")
 
-    def get(self, index: int, *, null_on_oob: bool = False) -> "Expr":
+    def get(self, index: "int | Expr", *, null_on_oob: bool = False) -> "Expr":
         """An element. A negative index counts from the end. A list too short is an error, or else gives null."""
+        if isinstance(index, Expr):
+            return self._call("list.get", index, null_on_oob=bool(null_on_oob))
         if abs(check("index", index, int)) >= 1 << 62:
             raise mistake(f"index={index} is beyond any list.")
         return self._call("list.get", index=int(index), null_on_oob=bool(null_on_oob))
 
+    def first(self) -> "Expr":
+        """The first element, or null for an empty list."""
+        return self._call("list.first")
 
-class Expr:
+    def last(self) -> "Expr":
+        return self._call("list.last")
+
+    def slice(self, offset: "int | Expr", length: "int | Expr | None" = None) -> "Expr":
+        """A negative offset counts from the end; with no length, the rest is taken."""
+        if isinstance(length, int) and length < 0:
+            raise mistake(f"length={length} must be zero or more.")
+        return self._call("list.slice", offset) if length is None else self._call("list.slice", offset, length)
+
+    def head(self, n: "int | Expr" = 5) -> "Expr":
+        return self.slice(0, n)
+
+    def tail(self, n: "int | Expr" = 5) -> "Expr":
+        if isinstance(n, int) and n < 0:
+            raise mistake(f"n={n} must be zero or more.")
+        return self._call("list.tail", n)
+
+    def contains(self, item: Any) -> "Expr":
+        """Whether an element equals `item`. A null equals a null here. A string is text, not a column's name."""
+        return self._call("list.contains", item)
+
+    def sum(self) -> "Expr":
+        """The sum of the elements that are not null, which is 0 if there are none."""
+        return self._call("list.sum")
+
+    def mean(self) -> "Expr":
+        return self._call("list.mean")
+
+    def min(self) -> "Expr":
+        return self._call("list.min")
+
+    def max(self) -> "Expr":
+        return self._call("list.max")
+
+    def any(self) -> "Expr":
+        return self._call("list.any")
+
+    def all(self) -> "Expr":
+        return self._call("list.all")
+
+    def sort(self, *, descending: bool = False, nulls_last: bool = False) -> "Expr":
+        return self._call("list.sort", descending=bool(descending), nulls_last=bool(nulls_last))
+
+    def unique(self, *, maintain_order: bool = False) -> "Expr":
+        """The first of each value. The order is always maintained."""
+        return self._call("list.unique")
+
+    def n_unique(self) -> "Expr":
+        """The number of distinct elements, where null counts as one."""
+        return self.unique().list.len()
+
+    def reverse(self) -> "Expr":
+        return self._call("list.reverse")
+
+    def drop_nulls(self) -> "Expr":
+        return self._call("list.drop_nulls")
+
+    def join(self, separator: str, *, ignore_nulls: bool = True) -> "Expr":
+        """One text of all the elements. Unless nulls are ignored, a list with one gives null."""
+        return self._call("list.join", separator=check("separator", separator, str), ignore_nulls=bool(ignore_nulls))
+
+
+class MapFunctions(_Methods):
+    """The functions under an expression's `.map`. A string as a key is text, not a column's name."""
+
+    def __init__(self, expr: "Expr") -> None:
+        self._call = expr._call
+
+    def get(self, key: Any) -> "Expr":
+        """The key's value, or null if the map does not have it."""
+        return self._call("map.get", key)
+
+    def contains_key(self, key: Any) -> "Expr":
+        return self._call("map.contains_key", key)
+
+    def keys(self) -> "Expr":
+        return self._call("map.keys")
+
+    def values(self) -> "Expr":
+        return self._call("map.values")
+
+    def len(self) -> "Expr":
+        return self._call("map.len")
+
+
+class StructFunctions(_Methods):
+    """The functions under an expression's `.struct`."""
+
+    def __init__(self, expr: "Expr") -> None:
+        self._call = expr._call
+
+    def field(self, name: str) -> "Expr":
+        """One field, under its own name. It is null where the struct is."""
+        return self._call("struct.field", name=check("name", name, str))
+
+    def __getitem__(self, name: str) -> "Expr":
+        return self.field(name)
+
+
+class Expr(_Methods):
     """An expression: a value for each row. Start with `col`, `lit`, `when`, `coalesce` or `count`."""
 
     __array_ufunc__ = None  # So that `np.float64(2) * expr` comes to `__rmul__`.
@@ -297,7 +434,9 @@ class Expr:
             raise mistake(f"is_in takes a collection of plain values, such as a list or a set, not {other!r}.")
         return self._call("is_in", values=tuple(map(constant_of, other)))
 
-    def is_between(self, lower_bound: Any, upper_bound: Any, closed: builtins.str = "both") -> "Expr":
+    def is_between(
+        self, lower_bound: Any, upper_bound: Any, closed: Literal["both", "left", "right", "none"] = "both"
+    ) -> "Expr":
         """`closed` is "both", "left", "right" or "none". A string as a bound is a column's name."""
         check_choice("closed", closed, ("both", "left", "right", "none"))
         low, high = as_expr(lower_bound), as_expr(upper_bound)
@@ -306,9 +445,7 @@ class Expr:
 
     def cast(self, dtype: Any, *, strict: bool = True) -> "Expr":
         """Convert to an Arrow type, or to int, float, str or bool. With `strict=False`, what cannot be is null."""
-        target = _PYTHON_TYPES.get(dtype) if isinstance(dtype, type) else dtype
-        if not isinstance(target, pa.DataType):
-            raise mistake(f"{dtype!r} is not a type. Give one such as pa.int32(), or int, float, str or bool.")
+        target = _type(dtype)
         return self._call("cast", dtype=target) if strict else self._call("cast", dtype=target, strict=False)
 
     def abs(self) -> "Expr":
@@ -323,7 +460,7 @@ class Expr:
     def ceil(self) -> "Expr":
         return self._call("ceil")
 
-    def round(self, decimals: int = 0, mode: builtins.str = "half_to_even") -> "Expr":
+    def round(self, decimals: int = 0, mode: Literal["half_to_even", "half_away_from_zero"] = "half_to_even") -> "Expr":
         """`mode` is "half_to_even" or "half_away_from_zero"."""
         check_choice("mode", mode, ("half_to_even", "half_away_from_zero"))
         if check("decimals", decimals, int) < 0:
@@ -410,12 +547,37 @@ class Expr:
 
     def approx_quantile(self, quantile: float) -> "Expr":
         """The least value that has this share of the values at or below it, to within 1/128 of that value."""
-        if isinstance(quantile, bool) or not isinstance(quantile, Real) or not 0 <= quantile <= 1:
-            raise mistake(f"quantile={quantile!r} must be a number from 0 to 1, such as 0.99.")
-        return self._call("approx_quantile", quantile=float(quantile))
+        return self._call("approx_quantile", quantile=_share(quantile))
+
+    def quantile(self, quantile: float, interpolation: Interpolation = "nearest") -> "Expr":
+        """The value that is this share of the way through the sorted values, exactly. It keeps each distinct value.
+
+        `interpolation` says what to give where that falls between two values.
+        """
+        check_choice("interpolation", interpolation, get_args(Interpolation))
+        return self._call("quantile", quantile=_share(quantile), interpolation=interpolation)
+
+    def median(self) -> "Expr":
+        """The middle value, or the mean of the two in the middle, exactly. It keeps each distinct value."""
+        return self._call("median")
+
+    def any(self) -> "Expr":
+        """Whether any of the booleans is true. Of no values it is false."""
+        return self._call("any")
+
+    def all(self) -> "Expr":
+        """Whether none of the booleans is false. Of no values it is true."""
+        return self._call("all")
+
+    def implode(self) -> "Expr":
+        """A list of the values in event order, nulls included."""
+        return self._call("implode")
 
     def filter(self, predicate: Any) -> "Expr":
-        """Give the aggregate that follows only the rows where `predicate` is true: `x.filter(x > 0).sum()`."""
+        """Give the aggregate that follows only the rows where `predicate` is true: `x.filter(x > 0).sum()`.
+
+        After `count()`, it counts those rows.
+        """
         return self._call("filter", as_expr(predicate))
 
     # The next methods look back over a key's earlier rows. They belong in `key_by(...).in_order().with_columns(...)`.
@@ -431,6 +593,14 @@ class Expr:
         that are not null: by default all its rows, or one in a duration.
         """
         return self._rolling("sum", window_size, min_samples)
+
+    def rolling_count(self, window_size: int | Duration, *, min_samples: int = 1) -> "Expr":
+        """How many values in the window are not null. It is itself null only until there are `min_samples` rows."""
+        return self._rolling("count", window_size, min_samples)
+
+    def rolling_n_unique(self, window_size: int | Duration, *, min_samples: int = 1) -> "Expr":
+        """How many distinct values the window has, of any type, leaving out null. `min_samples` counts rows."""
+        return self._rolling("n_unique", window_size, min_samples)
 
     def rolling_mean(self, window_size: int | Duration, *, min_samples: int | None = None) -> "Expr":
         return self._rolling("mean", window_size, min_samples)
@@ -477,6 +647,14 @@ class Expr:
     @property
     def list(self) -> ListFunctions:
         return ListFunctions(self)
+
+    @property
+    def map(self) -> MapFunctions:
+        return MapFunctions(self)
+
+    @property
+    def struct(self) -> StructFunctions:
+        return StructFunctions(self)
 
     @property
     def str(self) -> StringFunctions:
@@ -547,6 +725,15 @@ def coalesce(exprs: Any, *more_exprs: Any) -> Expr:
     return Expr(SyntaxNode("coalesce", tuple(as_expr(value)._node for value in values)))
 
 
+def struct(*exprs: Any, **named_exprs: Any) -> Expr:
+    """A struct with a field for each expression. A string is a column's name."""
+    given = [each for expr in exprs for each in (expr if isinstance(expr, list | tuple) else [expr])]
+    fields = [*map(as_expr, given), *(as_expr(expr).alias(name) for name, expr in named_exprs.items())]
+    if not fields:
+        raise mistake("struct() needs at least one expression.")
+    return Expr(SyntaxNode("struct", tuple(field._node for field in fields)))
+
+
 def count() -> Expr:
     """The number of rows, in `aggregate`."""
     return Expr(SyntaxNode("count"))
@@ -555,6 +742,19 @@ def count() -> Expr:
 def as_expr(value: Any) -> Expr:
     """A string is a column, and any other plain value a literal."""
     return col(value) if isinstance(value, str) else lit(value)
+
+
+def _share(quantile: float) -> float:
+    if isinstance(quantile, bool) or not isinstance(quantile, Real) or not 0 <= quantile <= 1:
+        raise mistake(f"quantile={quantile!r} must be a number from 0 to 1, such as 0.99.")
+    return float(quantile)
+
+
+def _type(dtype: Any) -> pa.DataType:
+    target = _PYTHON_TYPES.get(dtype) if isinstance(dtype, type) else dtype
+    if not isinstance(target, pa.DataType):
+        raise mistake(f"{dtype!r} is not a type. Give one such as pa.int32(), or int, float, str or bool.")
+    return target
 
 
 def _rows(name: str, value: int, least: int, most: int = _MAX_ROWS) -> int:

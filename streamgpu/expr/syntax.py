@@ -3,17 +3,21 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 _Item = TypeVar("_Item")
 
 AGGREGATES = (
     *("count", "sum", "min", "max", "mean", "var", "first", "last", "min_by", "max_by"),
-    *("n_unique", "approx_n_unique", "approx_quantile", "filter"),
+    *("n_unique", "approx_n_unique", "approx_quantile", "quantile", "median", "any", "all", "implode", "filter"),
 )
-SEQUENTIAL = ("shift", "ewm_mean", *(f"rolling_{name}" for name in ("sum", "mean", "min", "max", "var", "std")))
+Interpolation = Literal["nearest", "lower", "higher", "midpoint", "linear"]
+"""What a quantile gives where it falls between two values."""
+_ROLLING = "sum", "mean", "min", "max", "var", "std", "count", "n_unique"
+SEQUENTIAL = ("shift", "ewm_mean", *(f"rolling_{name}" for name in _ROLLING))
 """The methods that look back over a key's earlier rows."""
 CALENDAR_PERIOD = re.compile(r"([1-9][0-9]{0,5})(mo|q|y)")
+MONTHS = {"mo": 1, "q": 3, "y": 12}
 MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 """Each comparison, and the one that means the same with its operands swapped."""
 _INFIX = {"+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "&", "|", "^"}
@@ -83,7 +87,7 @@ def _text(node: SyntaxNode, args: list[str]) -> str:
         return f"{'.'.join(branches)}.otherwise({args[-1]})"
     if op == "udf":
         return f"{options['function'].name}({', '.join(args)})"
-    if op == "coalesce" or not args:
+    if op in ("coalesce", "struct") or not args:
         return f"{op}({', '.join(args)})"
     operands = [
         f"({text})" if without_alias(arg).op in _INFIX or text.startswith(("-", "~")) else text

@@ -1,6 +1,5 @@
 """The public way to the built-in decoders: a spout whose partitions return records as JSON, Avro or CSV bytes."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamgpu.core.errors import BoltError, missing_extra
+from streamgpu.core.errors import BoltError
 from streamgpu.core.location import mistake
 from streamgpu.core.masking import is_secret
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Chunk, Decoded, Decoder, DecodingSpout, Rows, numbered
-from streamgpu.formats.json.decoder import PADDING, JsonDecoder, check_schema
-from streamgpu.formats.messages import ABSENT, MessageDecoder, Messages, Values, blaming, check_has_fields
+from streamgpu.formats.json.decoder import JsonDecoder, check_schema
+from streamgpu.formats.messages import MessageDecoder, Messages, Values, blaming, check_has_fields, decode_in_parts
 from streamgpu.formats.options import TextOptions
 from streamgpu.kernels.kernel import Kernel
 
@@ -39,13 +38,6 @@ class EncodedRecords(Chunk):
         self._records = pa.array(records, pa.large_binary())
         self._first, self._label = first, label
         self.nbytes = self._records.total_values_length
-
-    def _messages(self) -> Messages:
-        _, offsets, data = self._records.buffers()
-        bounds = np.frombuffer(offsets, np.int64, len(self._records) + 1, 8 * self._records.offset)
-        padded = pa.py_buffer(b"".join((data[bounds[0] : bounds[-1]] if data else b"", bytes(PADDING))))
-        lengths = np.where(self._records.is_null().to_numpy(zero_copy_only=False), ABSENT, np.diff(bounds))
-        return Messages(padded, padded.size - PADDING, bounds[:-1] - bounds[0], lengths)
 
 
 class EncodedSpout(DecodingSpout):
@@ -78,8 +70,6 @@ class EncodedSpout(DecodingSpout):
         )
         if format != "csv" and options != TextOptions():
             raise mistake('delimiter=, decimal=, date_order= and null_values= are only for format="csv".')
-        if format == "avro" and importlib.util.find_spec("fastavro") is None:
-            raise mistake(missing_extra('format="avro"', "avro"))
         self.schema = schema
         self.__encoding = format, message_schema, options  # Mangled, so that no subclass overwrites it.
         self.make_decoder(schema)
@@ -100,15 +90,16 @@ class EncodedSpout(DecodingSpout):
 
         with blaming("message_schema="):
             writer = avro.parse(avro.as_text(message_schema))
-            check_has_fields(avro.arrow_type(writer, pa.struct(wanted)), wanted)
-            return _EncodedRecordsDecoder(AvroDecoder(writer, wanted, skip_empty=True), maskable=False)
+            check_has_fields(avro.columns_of(writer, self.schema), self.schema)
+            decoder = AvroDecoder(writer, wanted, declared=self.schema, skip_empty=True)
+            return _EncodedRecordsDecoder(decoder, maskable=False)
 
 
 class _EncodedRecordsDecoder(Decoder):
     """The decoder of an `EncodedSpout`, which hands each chunk's records to their format's decoder."""
 
     def __init__(self, decoder: MessageDecoder, maskable: bool) -> None:
-        self.name = f"decode {decoder.name}{decoder.remark and f' ({decoder.remark})'}"
+        self.name = f"decode {decoder.name}"
         self.on_device = decoder.on_device
         self._decoder, self._maskable = decoder, maskable
 
@@ -116,10 +107,13 @@ class _EncodedRecordsDecoder(Decoder):
         return self._decoder.kernels(on_gpu)
 
     def decode(self, chunk: EncodedRecords, stream: DeviceStream) -> Decoded:
-        messages = chunk._messages()
-        values = self._decoder.decode(messages, stream)
+        messages = Messages.of_array(chunk._records)
+        return self._part(chunk, messages, decode_in_parts(self._decoder, messages, stream), len(messages))
+
+    def _part(self, chunk: EncodedRecords, messages: Messages, values: Values, records: int) -> Decoded:
+        """The first part counts all the chunk's `records`."""
         parents = np.arange(len(messages)) if values.parents is None else values.parents
-        first, label = chunk._first, chunk._label
+        first, label, more = chunk._first, chunk._label, values.rest
 
         def payloads(rows: Rows) -> pa.Array:
             return messages.payloads(parents[rows])
@@ -127,7 +121,9 @@ class _EncodedRecordsDecoder(Decoder):
         def origins(rows: Rows, ahead: int) -> pa.Array:
             return numbered(f"{label} ", parents[rows] + first)
 
-        return values.as_chunk(len(messages), payloads, origins, self._maskable)
+        decoded = values.as_chunk(records, payloads, origins, self._maskable)
+        decoded.rest = more and (lambda: self._part(chunk, messages, more(), 0))
+        return decoded
 
 
 class JsonMessageDecoder(MessageDecoder):
@@ -143,5 +139,6 @@ class JsonMessageDecoder(MessageDecoder):
         return self._decoder.kernels(on_gpu)
 
     def decode(self, messages: Messages, stream: DeviceStream) -> Values:
-        rows = self._decoder.decode_messages(messages.data, messages.size, messages.starts, messages.lengths, stream)
+        places = messages.starts, messages.lengths
+        rows = self._decoder.decode_messages(messages.data, messages.size, *places, stream, messages.room)
         return Values(rows.batch, rows.empty, rows.bad_rows, rows.reasons)

@@ -1,7 +1,10 @@
 """Derives the key of each updating stream, and refuses a bolt or a sink that would apply the changes wrongly.
 
-An updating stream inserts and retracts rows, as its `_op` column says. Its key is the columns that identify a row.
+An updating stream inserts and retracts rows, as its `_op` column says. Its key is the columns that identify a row. A
+stream that has no such columns has them all in that place, and its rows may repeat: `known_key` tells the two apart.
 """
+
+from collections.abc import Iterator, Sequence
 
 from streamgpu.columns.batch import OP
 from streamgpu.core.errors import TopologyError
@@ -12,7 +15,21 @@ from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import END, START
 from streamgpu.planner.graph import Edge, Node, Port
-from streamgpu.planner.logical import Aggregate, LookupJoin, Operate, Process, Select, TopN, Transform, Where, Write
+from streamgpu.planner.logical import (
+    Aggregate,
+    ApplyChanges,
+    EquiJoin,
+    LookupJoin,
+    Operate,
+    Process,
+    Select,
+    TopN,
+    Transform,
+    Union,
+    UpdatingJoin,
+    Where,
+    Write,
+)
 
 
 def derive_update_key(node: Node) -> tuple[str, ...] | None:
@@ -21,12 +38,18 @@ def derive_update_key(node: Node) -> tuple[str, ...] | None:
     match node.step:
         case Aggregate(trigger, keys) if trigger.updating:
             return (*((START, END) if trigger.window else ()), *keys)
-        case TopN(window=None) as top if _has_distinct_ranks(top):
-            return (*top.keys, *([top.rank] if top.rank and top.k > 1 else []))
-        case TopN(window=None):
-            return tuple(name for name in names if name != OP)
+        case TopN() as top if top.window is None or top.lateness_us is not None or node.inputs[0].source.is_updating:
+            if not _has_distinct_ranks(top):
+                return tuple(name for name in names if name != OP)
+            return (*(START, END) * top.adds_bounds, *top.keys, *([top.rank] if top.rank and top.k > 1 else []))
+        case ApplyChanges() as table:
+            return None if table.versions else table.key or tuple(table.columns)
+        case UpdatingJoin(key=join_key) | LookupJoin(key=join_key) if node.is_stateful and _joins_changes(node):
+            return join_key.columns if join_key else tuple(name for name in names if name != OP)
         case Operate(spec):
             return spec.update_key
+        case Union() if _merges(node) and any(edge.source.is_updating for edge in node.inputs):
+            return tuple(name for name in names if name != OP)
     keys_in = [key for edge in node.inputs if (key := edge.source.update_key) is not None]
     if node.is_stateful or not keys_in or OP not in names:
         return None
@@ -37,21 +60,31 @@ def derive_update_key(node: Node) -> tuple[str, ...] | None:
     return tuple(name for name in names if name != OP)
 
 
+def _joins_changes(node: Node) -> bool:
+    return isinstance(node.step, UpdatingJoin) or node.inputs[0].source.is_updating
+
+
+def _merges(node: Node) -> bool:
+    """A union of one stream only starts a stage, and passes its rows on in order."""
+    return isinstance(node.step, Union) and len(node.inputs) > 1
+
+
 def check_changelogs(node: Node) -> None:
     """Refuse a node that would count a retraction as one more row."""
     for edge in node.inputs:
         if edge.source.changelog == "updating" and (problem := _problem_with_updates(node, edge)):
+            final = "\nFor final results alone, use a window with no emit= or allowed_lateness=."
             raise mistake(
                 f'{edge.source} is an updating stream, whose "{OP}" column inserts and retracts rows, and {node} '
-                f"{problem}.\nFor final results alone, use a window with no emit=."
+                f"{problem}.{'' if _follows_a_table(edge.source.node) else final}"
             )
     for edge in node.inputs:
         if _ignores_op(node) and edge.source.changelog == "undeclared":
             raise mistake(
                 f'{edge.source} has an "{OP}" column, which marks rows as inserted or retracted, but it is not '
                 f"declared a changelog. So {node} would take each retraction for one more row.\n"
-                "If every row is to count as it is, first drop or rename that column with select(), as in "
-                f'select(..., op=sg.col("{OP}")).'
+                "If its rows are changes, say so with .as_changelog(). If every row is to count as it is, first drop "
+                f'or rename that column with select(), as in select(..., op=sg.col("{OP}")).'
             )
 
 
@@ -67,12 +100,14 @@ def _problem_with_updates(node: Node, edge: Edge) -> str | None:
             return f'may miscount them. If it heeds "{OP}", give its class `accepts_updates = True`'
         case Process() if (by := edge.grouping) and (by.kind not in ("fields", "global", "all") or (OP,) in by.keys):
             return "could get a row and its retraction in different tasks. Use fields_grouping() or global_grouping()"
-        case Where() | Select() | BatchFunction() | Process() | Write():
+        case Write(sink) if sink.changelog_mode == "append":
+            return f"can only append rows, as this {type(sink).__name__} does"
+        case Where() | Select() | BatchFunction() | Process() | Write() | Union() | TopN() | Aggregate():
             return None
-        case Aggregate(trigger) if trigger.window is None:  # Its functions are then of signed values.
+        case LookupJoin() | UpdatingJoin():
             return None
-        case LookupJoin() if not node.is_stateful:
-            return None
+        case Operate(Score()):
+            return "may score a retraction differently from its row, in another batch. Score rows before they update"
         case Operate(spec) | Transform(spec) if spec.accepts_updates:
             return None
     return "would take each retraction for one more row"
@@ -84,21 +119,91 @@ def _ignores_op(node: Node) -> bool:
         case Aggregate(keys=keys, functions=functions):
             read = [*keys.values(), *(typed for function in functions for typed in function.inputs.values())]
             return not any((OP,) in typed.paths for typed in read)
-        case LookupJoin() | Operate(Score()):
+        case LookupJoin() | Operate(Score()) | ApplyChanges():
             return False
     return node.is_stateful
 
 
-def give_key(sink: Sink, port: Port) -> None:
-    """Give an upsert sink the key of its updating stream, unless that key may not tell rows apart."""
+def known_key(port: Port) -> tuple[str, ...] | None:
+    """Return the key of an updating stream, if no two of the rows that are left at a checkpoint can share it."""
+    if not port.is_updating:
+        return None
+    try:
+        source, key, _ = trace_key(port)
+    except TopologyError:
+        return None
+    return None if _doubt_of_key(source) else tuple(START if START in part else min(part) for part in key)
+
+
+def may_cancel(port: Port) -> bool:
+    """Whether stateless steps may have made a retraction equal to an insertion, and no user's code has ordered them."""
+
+    def is_built_in(node: Node) -> bool:
+        if isinstance(node.step, Process | BatchFunction):
+            return False
+        return node.is_stateful or all(is_built_in(edge.source.node) for edge in node.inputs if edge.source.is_updating)
+
+    return not port.node.is_stateful and is_built_in(port.node)
+
+
+def keeps_keys_in_order(port: Port) -> bool:
+    """Whether a key's old row is always retracted before its new row is inserted.
+
+    That is not so where rows are shared out by other columns than the key. An order that moves to another customer is
+    retracted by one task of a join, and inserted by another. It may move between the inputs of a union, the groups of
+    a top-N or the lists of an `explode` in the same way. A user's code passes on whatever order it is given.
+    """
+    source = _key_source(port)[0]
+    match source.step:
+        case EquiJoin(key=key):
+            return bool(key and key.in_order)
+        case Union() | Transform():
+            return False
+        case ApplyChanges(key=columns):
+            return bool(columns)
+        case TopN() as top:
+            return _has_distinct_ranks(top) or not source.inputs[0].source.is_updating
+        case Process() | BatchFunction():
+            edges = [edge for edge in source.inputs if edge.source.is_updating]
+            return not _follows_a_table(source) and all(_passes_in_order(edge, source) for edge in edges)
+    return True
+
+
+def _passes_in_order(edge: Edge, reader: Node) -> bool:
+    return keeps_keys_in_order(edge.source) and ((reader.parallelism or 1) == 1 or _is_grouped_within_key(edge))
+
+
+def _is_grouped_within_key(edge: Edge) -> bool:
+    return not edge.grouping or {path[0] for path in edge.grouping.keys} <= {*(known_key(edge.source) or ())}
+
+
+def in_order_by_one_task(port: Port) -> Iterator[Node]:
+    """Yield the users' bolts that `keeps_keys_in_order` trusts only because each has one task."""
+    source = _key_source(port)[0]
+    for edge in source.inputs if isinstance(source.step, Process | BatchFunction) else ():
+        if edge.source.is_updating:
+            if not _is_grouped_within_key(edge):
+                yield source
+            yield from in_order_by_one_task(edge.source)
+
+
+def _follows_a_table(node: Node) -> bool:
+    """Whether its changes come from those of a table, whose rows a sink may tell apart by any column."""
+    sources = (edge.source.node for edge in node.inputs if edge.source.is_updating)
+    return isinstance(node.step, ApplyChanges) or any(map(_follows_a_table, sources))
+
+
+def give_key(sink: Sink, port: Port) -> Sequence[str]:
+    """Offer an upsert sink the key of its stream, unless that may not tell rows apart. Return the key that it takes."""
     source, key, _ = trace_key(port)
     if doubt := _doubt_of_key(source):
         try:
-            sink.check_update_key(())  # It is offered no key, so it must have been given its own.
+            own = sink.check_update_key(())  # It is offered no key, so it must have been given its own.
         except TopologyError:
-            raise mistake(f"{source} {doubt} Give the sink key=, with the columns that tell rows apart.") from None
-    if key or not doubt:
-        sink.check_update_key(port.update_key or ())
+            own = ()
+        if not own:
+            raise mistake(f"{source} {doubt} Give the sink key=, with the columns that tell rows apart.")
+    return sink.check_update_key(port.update_key or ()) if key or not doubt else own
 
 
 def trace_key(port: Port) -> tuple[Node, list[set[str]], dict[Node, set[str]]]:
@@ -106,10 +211,7 @@ def trace_key(port: Port) -> tuple[Node, list[set[str]], dict[Node, set[str]]]:
 
     Return that bolt; for each part of the key, the columns of `port` that hold it; and the key's columns at each step.
     """
-    source, steps = port.node, list[Node]()
-    while not (source.is_stateful or isinstance(source.step, Process)) and getattr(source.step, "one_to_one", True):
-        steps.insert(0, source)
-        source = source.inputs[0].source.node
+    source, steps = _key_source(port)
     key, on_the_way = _key_parts(source), {}
     for node in steps:
         copied = _copied_columns(node)
@@ -123,15 +225,36 @@ def trace_key(port: Port) -> tuple[Node, list[set[str]], dict[Node, set[str]]]:
     return source, key, on_the_way
 
 
+def _key_source(port: Port) -> tuple[Node, list[Node]]:
+    """Return the last bolt that may add rows of its own, and the steps from there to `port`."""
+    source, steps = port.node, list[Node]()
+    while not (source.is_stateful or isinstance(source.step, Process) or _merges(source)):
+        if not getattr(source.step, "one_to_one", True):
+            break
+        steps.insert(0, source)
+        source = source.inputs[0].source.node
+    return source, steps
+
+
 def _key_parts(source: Node) -> list[set[str]]:
     key = source.update_key or ()
-    if not source.is_stateful:
+    if isinstance(source.step, Process | BatchFunction):
         key = key if any(edge.source.update_key == key for edge in source.inputs) else ()
     elif _doubt_of_key(source):
         key = ()
-    if key[:2] == (START, END):  # Either bound tells a window from the others.
+    if key[:2] == (START, END) and _has_one_window(source):  # Either bound tells a window from the others.
         return [{START, END}, *({column} for column in key[2:])]
     return [{column} for column in key]
+
+
+def _has_one_window(source: Node) -> bool:
+    """Bounds that a step only has as keys may be those of windows of several sizes."""
+    match source.step:
+        case Aggregate(trigger):
+            return trigger.window is not None
+        case TopN(adds_bounds=adds_bounds) | UpdatingJoin(adds_bounds=adds_bounds):
+            return adds_bounds
+    return not source.is_stateful
 
 
 def _doubt_of_key(source: Node) -> str | None:
@@ -141,11 +264,15 @@ def _doubt_of_key(source: Node) -> str | None:
     if isinstance(source.step, TopN) and not _has_distinct_ranks(source.step):
         way = "" if source.step.ties else " With rank= they would differ."
         return f"may keep two equal rows, which would overwrite one another.{way}"
+    if isinstance(source.step, EquiJoin) and source.step.key is None:
+        return "has no key that is sure to tell its rows apart, so two could overwrite one another."
+    if isinstance(source.step, ApplyChanges) and not source.step.key:
+        return "has no key, so it may have two equal rows, which would overwrite one another."
     return None
 
 
 def _has_distinct_ranks(top: TopN) -> bool:
-    return not top.ties and (top.k == 1 or bool(top.rank))
+    return not top.ties and (top.k == 1 or bool(top.rank)) and (top.window is None or top.adds_bounds)
 
 
 def _copied_columns(node: Node) -> dict[str, str]:

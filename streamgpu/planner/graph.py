@@ -17,6 +17,7 @@ from streamgpu.core.location import Location
 from streamgpu.expr.program import Filter
 from streamgpu.expr.resolve import Typed
 from streamgpu.expr.types import Family, family_of
+from streamgpu.operators.join.versions import TableVersions
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.planner.logical import (
     Aggregate,
@@ -27,6 +28,8 @@ from streamgpu.planner.logical import (
     RegularJoin,
     Relational,
     Step,
+    Transform,
+    UpdatingJoin,
     Where,
     Write,
 )
@@ -49,6 +52,13 @@ class TimeAttribute:
     """Whether every spout that leads to the stream ends."""
     is_table: bool = False
     """Whether the stream ends, and has neither event time nor any watermark before its end."""
+    stamped: bool = False
+    """Whether its rows have event times, which a retraction repeats, even if it has no watermark that moves."""
+    revised: bool = False
+    """Whether it is updating, and a row may change however far the watermark has passed it, as a table's rows do.
+
+    A step that reads such a stream cannot close a window or forget a row by time, and is given no `LATENESS`.
+    """
 
 
 @dataclass(frozen=True)
@@ -125,6 +135,8 @@ class Node:
                 return []
             case RegularJoin(right_is_table=True):
                 return [self.inputs[0]]
+            case UpdatingJoin(between_us=None, window=None, time_from=inputs):
+                return [self.inputs[input] for input in inputs]
         return list(self.inputs)
 
     @property
@@ -150,11 +162,13 @@ class Port:
     @property
     def is_set_aside(self) -> bool:
         """Whether it is a `.late` or `.rejected` stream, whose rows have no event time."""
-        return self.name != MAIN and (isinstance(self.node.step, Read) or self.name not in self.node.schemas)
+        return self.name != MAIN and (isinstance(self.node.step, Read | Write) or self.name not in self.node.schemas)
 
     @property
     def time(self) -> TimeAttribute:
-        return replace(self.node.time, lost_at=self, columns=frozenset()) if self.is_set_aside else self.node.time
+        if self.is_set_aside:
+            return replace(self.node.time, lost_at=self, columns=frozenset(), stamped=False, revised=False)
+        return self.node.time if self.name == MAIN else replace(self.node.time, revised=False)
 
     @property
     def has_time(self) -> bool:
@@ -166,9 +180,18 @@ class Port:
         return self.node.update_key if self.name == MAIN else None
 
     @property
+    def is_updating(self) -> bool:
+        return self.update_key is not None
+
+    @property
+    def row_schema(self) -> pa.Schema:
+        """The columns that built-in operators get: all but an updating stream's `_op`."""
+        return pa.schema(field for field in self.schema if field.name != OP or not self.is_updating)
+
+    @property
     def changelog(self) -> Literal["append", "updating", "undeclared"]:
         """An "undeclared" stream has an `_op` column that no updating bolt made, and that no filter has looked at."""
-        if self.update_key is not None:
+        if self.is_updating:
             return "updating"
         step = self.node.step
         if OP not in self.schema.names or family_of(self.schema.field(OP).type) is not Family.TEXT:
@@ -220,6 +243,13 @@ class Graph:
     def used_nodes(self) -> list[Node]:
         return [node for node in self.nodes if not node.unused]
 
+    @property
+    def unread_nodes(self) -> list[Node]:
+        """The unused nodes, less those whose work an as-of join repeats."""
+        specs = (node.step.spec for node in self.used_nodes if isinstance(node.step, Transform))
+        repeated = {name for spec in specs if isinstance(spec, TableVersions) for name in spec.stands_for}
+        return [node for node in self.nodes if node.unused and node.name not in repeated]
+
     def map_nodes(self, change: Callable[[Node], Node]) -> "Graph":
         """Return a new graph that has `change(node)` in place of each node, wired to the new nodes."""
         copies: dict[Node, Node] = {}
@@ -256,3 +286,16 @@ class Graph:
 
 def schema_of(columns: Mapping[str, Typed]) -> pa.Schema:
     return pa.schema({name: typed.type for name, typed in columns.items()})
+
+
+def with_reason(rows: pa.Schema) -> pa.Schema:
+    """Return the schema of a sink's `.rejected` stream. The last column is "reason", after a `_` if that is taken."""
+    name = "reason"
+    while name in rows.names:
+        name = "_" + name
+    return rows.append(pa.field(name, pa.string()))
+
+
+def with_op(rows: pa.Schema) -> pa.Schema:
+    """Return the schema of an updating stream of these rows."""
+    return rows.append(pa.field(OP, pa.string()))

@@ -6,7 +6,7 @@ Every expression here is resolved against the schema of the input that it reads.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from streamgpu.core.bolt import Bolt
 from streamgpu.core.sink import Sink
@@ -15,8 +15,10 @@ from streamgpu.expr.features import Feature
 from streamgpu.expr.resolve import Typed
 from streamgpu.operators.aggregate.functions import AggregateFunction
 from streamgpu.operators.aggregate.spec import Trigger
+from streamgpu.operators.changes.upserts import PartialRows
 from streamgpu.operators.event_time import EventTime
-from streamgpu.operators.join.stream_join import How
+from streamgpu.operators.join.base import How
+from streamgpu.operators.join.condition import JoinCondition
 from streamgpu.operators.python.device_bolt import DeviceBolt
 from streamgpu.operators.spec import StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
@@ -30,6 +32,8 @@ class Read:
     spout: Spout
     time: EventTime | None
     stops_at_mass_loss: bool = True
+    written_whole: bool = False
+    """Set by `prune_nodes` if a sink would write any column that the spout had."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Write:
     """Whether the sink applies an updating stream's changes by their key."""
     why_one_task: str | None = "a sink has one task"
     """None if it can run as several tasks."""
+    is_sample: bool = False
+    """Whether it only shows some rows, so that a column which inference missed is no loss."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class Process:
 
     bolt: Bolt
     tick_us: int | None
+    needs_one_task: bool = False
+    """Set by `protect_sink_keys` if more tasks would put the changes to an upsert sink's key out of order."""
 
     @property
     def on_device(self) -> bool:
@@ -70,6 +78,8 @@ class Select:
     """A projection."""
 
     columns: Mapping[str, Typed]
+    keeps_others: bool = False
+    """Whether it would pass on any further column of its input, as `with_columns` does and `select` does not."""
 
 
 @dataclass(frozen=True)
@@ -78,14 +88,27 @@ class Union:
 
 
 @dataclass(frozen=True)
+class JoinKey:
+    """The columns that tell the rows of a join's updating output apart."""
+
+    columns: tuple[str, ...]
+    in_order: bool
+    """Whether a key's old row is always retracted before its new row is inserted."""
+
+
+@dataclass(frozen=True)
 class EquiJoin:
-    """The base of every join. Rows pair on equal keys, and the output has the left columns, then `right_columns`."""
+    """The base of every join. Rows match on equal keys and the `condition`. The left columns come before the right."""
 
     how: How
     left_keys: Sequence[Typed]
     right_keys: Sequence[Typed]
+    left_columns: Mapping[str, Typed]
     right_columns: Mapping[str, Typed]
     """By their names in the output."""
+    condition: JoinCondition | None
+    key: JoinKey | None = field(default=None, kw_only=True)
+    """Set by `derive_join_key` if the output is updating, and has a key."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +119,7 @@ class LookupJoin(EquiJoin):
     primary_key: Typed | None
     """The column by which the table's records replace one another, if they do."""
     unique_keys: bool
-    """Whether the table is known to have each join key once."""
+    """Whether the table is in memory, and no row of the stream can have two results."""
 
     def is_row_wise(self, parallelism: int | None, device: str | None) -> bool:
         """Whether it acts like a projection: a row has one match at most, and need not leave its task to find it."""
@@ -136,6 +159,19 @@ class RegularJoin(EquiJoin):
 
 
 @dataclass(frozen=True)
+class UpdatingJoin(EquiJoin):
+    """A join of two streams that retracts its results as they change. It may have a bound in time."""
+
+    between_us: tuple[int, int] | None
+    window: Window | None
+    adds_bounds: bool
+    closes: bool
+    """Whether it has a bound, and no input's rows change behind the watermark, so that its own do not."""
+    time_from: tuple[int, ...]
+    """The inputs whose times a result takes the later of."""
+
+
+@dataclass(frozen=True)
 class Aggregate:
     """An aggregation by key, in windows or over the whole stream."""
 
@@ -164,6 +200,10 @@ class TopN:
     window: Window | None
     adds_bounds: bool
     ttl_us: int | None
+    keeps_first: bool = False
+    """With no `by`: whether the earliest rows are the best instead."""
+    lateness_us: int | None = None
+    """How long late rows may correct a window."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +225,30 @@ class RollingFeatures:
     forget_us: int | None
 
 
-Relational = EquiJoin | Aggregate | TopN | Deduplicate | RollingFeatures
+@dataclass(frozen=True)
+class ApplyChanges:
+    """The start of an updating stream: rows that describe changes are applied to a table, whose changes go on."""
+
+    columns: Mapping[str, Typed]
+    """The table's columns."""
+    key: tuple[str, ...]
+    """With none, a retraction repeats its whole row."""
+    action: Typed
+    """What each row does: one of the numbers in `operators/changes/base.py`."""
+    timed: bool
+    """Whether the table's rows keep their event time."""
+    by_time: bool
+    by_offset: bool
+    """What says which of a key's rows is the last: event time, then offsets, and otherwise the order of arrival."""
+    truncates: bool = False
+    partial: PartialRows | None = None
+    is_log: bool = False
+    """Whether the changes come from a spout that gives each row's changes in order."""
+    versions: bool = False
+    """Whether it gives an append-only stream of the table's versions, for an as-of join."""
+
+
+Relational = EquiJoin | Aggregate | TopN | Deduplicate | RollingFeatures | ApplyChanges
 """The steps for which a rule chooses an operator."""
 
 
@@ -194,6 +257,10 @@ class Transform:
     """A built-in operator that is chained in its input's stage."""
 
     spec: StatelessSpec
+
+    @property
+    def one_to_one(self) -> bool:
+        return self.spec.one_to_one
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,11 @@ from streamgpu.kernels.lang import (
     inline,
     load8,
     longs_at,
+    shift_right,
     thread_count,
     thread_index,
 )
-from streamgpu.state.hashing import hash_bytes, last_chunk
+from streamgpu.state.hashing import mix
 
 VIEW_BYTES = 2 * WORD_BYTES
 
@@ -44,21 +45,48 @@ def view_of(views: Longs, row: int) -> int:
 
 
 @inline
+def _few_bytes(address: int, count: int) -> int:
+    """1 to 8 bytes, from the aligned words that hold them. Such a word never leaves the page of a byte in it."""
+    low, high, shift = longs_at(address & -8)[0], longs_at(address + count - 1 & -8)[0], 8 * (address & 7)
+    return (shift_right(low, shift) | high << 1 << 63 - shift) << 64 - 8 * count
+
+
+@inline
+def _ends(cell: int) -> tuple[int, int]:
+    """Two words that, with its length, settle a string of up to 16 bytes.
+
+    Keys differ in length from row to row, so a branch on that would often be mispredicted.
+    """
+    address, length = longs_at(cell)[0], longs_at(cell)[1]
+    if length == 0:
+        return 0, 0
+    count = min(length, 8)
+    return _few_bytes(address, count), _few_bytes(address + length - count, count)
+
+
+@inline
 def hash_string(cell: int, seed: int) -> int:
-    return hash_bytes(bytes_at(longs_at(cell)[0]), longs_at(cell)[1], seed) if cell != 0 else 0
+    if cell == 0:
+        return 0
+    length, (head, tail) = longs_at(cell)[1], _ends(cell)
+    word = mix(seed ^ head) + length
+    for at in range(8, length - 8, 8):
+        word = mix(word ^ load8(bytes_at(longs_at(cell)[0]), at))
+    return mix(word ^ tail)
 
 
 def same_string(left: int, right: int) -> bool:
     if left == 0 or right == 0:
         return left == right
     length = longs_at(left)[1]
-    if length != longs_at(right)[1]:
+    (head, tail), (other_head, other_tail) = _ends(left), _ends(right)
+    if length ^ longs_at(right)[1] | head ^ other_head | tail ^ other_tail != 0:
         return False
     ours, theirs = bytes_at(longs_at(left)[0]), bytes_at(longs_at(right)[0])
-    for at in range(0, length - 7, 8):
-        if load8(ours, at) != load8(theirs, at):
-            return False
-    return last_chunk(ours, length) == last_chunk(theirs, length)
+    at = 8
+    while at < length - 8 and load8(ours, at) == load8(theirs, at):
+        at += 8
+    return at >= length - 8
 
 
 def compare_strings(left: Longs, right: Longs) -> int:

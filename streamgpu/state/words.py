@@ -10,10 +10,22 @@ from streamgpu.columns.column import WORD_BYTES, WordColumn
 from streamgpu.columns.select import kept_rows
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, address_of, atomic_max, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    INT_MAX,
+    ON_GPU,
+    Bytes,
+    Longs,
+    address_of,
+    atomic_max,
+    prefetch,
+    thread_count,
+    thread_index,
+)
 
 NO_ROW = -1
 """In place of a row's number or a key's id."""
+AHEAD = 24
+"""How many rows early a CPU asks for a record that is in no cache."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +63,8 @@ def pick_words(count: int, indices: Longs, source: Longs, stride: int, width: in
     else:
         for at in range(thread_index(), count, thread_count()):
             index = indices[at] if address_of(indices) != 0 else at
+            if not ON_GPU and address_of(indices) != 0 and at + AHEAD < count:
+                prefetch(address_of(source) + WORD_BYTES * stride * indices[at + AHEAD])
             for word in range(width):
                 out[at * width + word] = source[index * stride + word] if index >= 0 else NO_ROW
 
@@ -76,6 +90,12 @@ def flag_between(count: int, values: Longs, stride: int, least: int, most: int, 
         flags[at] = (least <= values[at * stride]) & (values[at * stride] <= most)
 
 
+@kernel
+def scale_words(count: int, values: Longs, times: int, plus: int, out: Longs) -> None:
+    for at in range(thread_index(), count, thread_count()):
+        out[at] = values[at] * times + plus
+
+
 def allocated(count: int, stream: DeviceStream) -> Words:
     return Words(stream.allocate(count * WORD_BYTES), count)
 
@@ -98,6 +118,12 @@ def numbered(first: int, count: int, stream: DeviceStream, step: int = 1) -> Wor
 def picked(source: Words, indices: Words, stream: DeviceStream) -> Words:
     out = allocated(indices.count, stream)
     stream.launch(pick_words, out.count, out.count, indices.buffer, source.buffer, source.stride, 1, out.buffer)
+    return out
+
+
+def scaled(values: Words, stream: DeviceStream, *, times: int = 1, plus: int = 0) -> Words:
+    out = allocated(values.count, stream)
+    stream.launch(scale_words, out.count, out.count, values.buffer, times, plus, out.buffer)
     return out
 
 

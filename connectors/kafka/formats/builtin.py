@@ -14,6 +14,7 @@ import pyarrow as pa
 from streamgpu.columns.column import Kind, kind_of
 from streamgpu.columns.types import plain_schema
 from streamgpu.connectors.kafka.formats.base import MessageFormat, Sample, TypedFormat
+from streamgpu.connectors.kafka.formats.debezium import DebeziumFormat
 from streamgpu.connectors.kafka.formats.framing import HEADER_BYTES, FramedDecoder, Path, header
 from streamgpu.connectors.kafka.formats.registry import RegisteredSchema, RegistryClient, SchemaRegistry
 from streamgpu.connectors.kafka.settings import ClientSettings
@@ -22,12 +23,13 @@ from streamgpu.core.location import mistake
 from streamgpu.formats.avro import schema as avro
 from streamgpu.formats.avro.decoder import AvroDecoder
 from streamgpu.formats.avro.encoder import AvroEncoder, schema_for
+from streamgpu.formats.avro.resolution import Reader
 from streamgpu.formats.encoded import JsonMessageDecoder
 from streamgpu.formats.ipc import IpcDecoder, encode_ipc, read_stream
 from streamgpu.formats.json.decoder import check_schema
 from streamgpu.formats.json.encoder import JsonEncoder
 from streamgpu.formats.json.infer import infer_schema
-from streamgpu.formats.messages import VALUE, Encode, MessageDecoder, RawDecoder, blaming, encode_raw
+from streamgpu.formats.messages import VALUE, Authority, Encode, MessageDecoder, RawDecoder, blaming, encode_raw
 
 if TYPE_CHECKING:
     from streamgpu.formats.protobuf.files import MessageType
@@ -52,7 +54,7 @@ class JsonFormat(MessageFormat):
         bare = JsonMessageDecoder(wanted, self._inferred)
         return bare if self.registry is None else FramedDecoder(self.registry, "JSON", wanted, bare, lambda *_: bare)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+    def encoder(self, schema: pa.Schema) -> Encode:
         encoder = JsonEncoder(schema)
         return lambda batch: encoder.encode(batch, newline=False)
 
@@ -84,7 +86,6 @@ class AvroFormat(TypedFormat):
     """Avro messages, bare or in a registry's framing."""
 
     kind = "AVRO"
-    modules = ("fastavro",)
 
     @staticmethod
     def plain(given: Any) -> str:
@@ -98,13 +99,16 @@ class AvroFormat(TypedFormat):
             raise mistake('format="avro" needs registry=, or the schema that bare messages have as message_schema=.')
         return avro.parse(self.given)
 
-    def _columns(self, writer: Any, guide: pa.DataType | None = None) -> pa.DataType:
-        return avro.arrow_type(writer, guide)
+    def _columns(self, writer: Any, schema: pa.Schema | None = None) -> pa.DataType:
+        return avro.columns_of(writer, schema)
 
-    def _decoder(self, writer: Any, wanted: pa.Schema) -> MessageDecoder:
-        return AvroDecoder(writer or avro.Type("record"), wanted, skip_empty=self.registry is None)
+    def _decoder(self, writer: Any, wanted: pa.Schema, reader: Any, authority: Authority) -> MessageDecoder:
+        if writer is None:
+            return AvroDecoder(avro.Type("record"), wanted)
+        declared, read_as = self._declared or wanted, reader and Reader(reader, authority)
+        return AvroDecoder(writer, wanted, declared=declared, reader=read_as, skip_empty=self.registry is None)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+    def encoder(self, schema: pa.Schema) -> Encode:
         with blaming("Avro" if self.given is None else "message_schema="):
             text = self._text(schema) if self.registry is not None else None
             return AvroEncoder(avro.parse(text) if text else self._writer(None), schema).encode
@@ -130,25 +134,31 @@ class ProtobufFormat(TypedFormat):
         return MessageType.of(given)
 
     def _writer(self, registered: RegisteredSchema | None, path: Path = ()) -> Any:
-        from streamgpu.formats.protobuf.files import MessageType, compile_files
+        from streamgpu.formats.protobuf.files import MessageType
 
         if registered is None:
             return self.given
-        return MessageType(compile_files((*registered.references, ("registered.proto", registered.text))), path)
+        return MessageType.registered(registered.text, registered.references, path)
 
-    def _columns(self, writer: Any, guide: pa.DataType | None = None) -> pa.DataType:
+    def _version_of(self, writer: Any, version: RegisteredSchema) -> Any:
+        return writer.in_version(version.text, version.references)
+
+    def _columns(self, writer: Any, schema: pa.Schema | None = None) -> pa.DataType:
         from streamgpu.formats.protobuf.types import struct_type
 
-        return struct_type(writer.load().DESCRIPTOR, guide)
+        return struct_type(writer.load().DESCRIPTOR, None if schema is None else pa.struct(schema))
 
-    def _decoder(self, writer: Any, wanted: pa.Schema) -> MessageDecoder:
+    def _decoder(self, writer: Any, wanted: pa.Schema, reader: Any, authority: Authority) -> MessageDecoder:
         from google.protobuf.empty_pb2 import Empty
 
         from streamgpu.formats.protobuf.decoder import ProtobufDecoder
 
-        return ProtobufDecoder(writer or self.plain(Empty), wanted)
+        if writer is None:
+            return ProtobufDecoder(self.plain(Empty), pa.schema([]))
+        binding = authority is not Authority.HINT
+        return ProtobufDecoder(writer, wanted, declared=self._declared, reader=reader, binding=binding)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
+    def encoder(self, schema: pa.Schema) -> Encode:
         from streamgpu.formats.protobuf.encoder import ProtobufEncoder
 
         if self.given is None:
@@ -157,7 +167,7 @@ class ProtobufFormat(TypedFormat):
             return ProtobufEncoder(self.given, schema).encode
 
     def register(self, schema: pa.Schema) -> bytes:
-        from streamgpu.formats.protobuf.files import is_known
+        from streamgpu.formats.protobuf.known import is_known
 
         assert self.registry is not None
         known: dict[str, dict[str, Any]] = {}
@@ -187,9 +197,7 @@ class ArrowFormat(MessageFormat):
     def decoder(self, wanted: pa.Schema) -> MessageDecoder:
         return IpcDecoder(wanted)
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
-        if key is not None:
-            raise mistake('A message in format="arrow" has many rows, so it cannot have a key=.')
+    def encoder(self, schema: pa.Schema) -> Encode:
         return encode_ipc
 
 
@@ -208,14 +216,13 @@ class RawFormat(MessageFormat):
     def decoder(self, wanted: pa.Schema) -> MessageDecoder:
         return RawDecoder(wanted, text=self.type == pa.string())
 
-    def encoder(self, schema: pa.Schema, key: str | None) -> Encode:
-        fields = [field for field in schema if field.name != key or len(schema) == 1]
-        if len(fields) != 1 or kind_of(fields[0].type) is not Kind.STRING:
+    def encoder(self, schema: pa.Schema) -> Encode:
+        if len(schema) != 1 or kind_of(schema[0].type) is not Kind.STRING:
             raise mistake(
                 "A message in this format is one string or binary column, apart from the key, but the stream has "
                 f"{', '.join(f'{field.name} ({field.type})' for field in schema)}. Pick it with select()."
             )
-        return lambda batch: encode_raw(batch, fields[0].name)
+        return lambda batch: encode_raw(batch, schema[0].name)
 
 
 class TextFormat(RawFormat):
@@ -231,6 +238,7 @@ _FORMATS: dict[str, type[MessageFormat]] = {
     "arrow": ArrowFormat,
     "raw": RawFormat,
     "text": TextFormat,
+    "debezium": DebeziumFormat,
 }
 
 
@@ -240,7 +248,7 @@ def make_format(settings: ClientSettings, name: str, registry: Any, subject: str
         raise mistake(f"format={name!r} is not a format for Kafka. {near}They are {', '.join(_FORMATS)}.")
     cls = _FORMATS[name]
     if registry is not None and cls.kind is None:
-        raise mistake(f'format="{name}" has no use for registry=. Only "avro", "protobuf" and "json" have.')
+        raise mistake(f'format="{name}" has no use for registry=. "avro", "protobuf", "json" and "debezium" have.')
     if subject is not None and (registry is None or not isinstance(subject, str) or not subject):
         raise mistake("subject= must be a name, and needs registry=.")
     if given is not None and not issubclass(cls, TypedFormat):
@@ -254,8 +262,8 @@ def make_format(settings: ClientSettings, name: str, registry: Any, subject: str
             given = None if given is None else cls.plain(given)
     if registry is not None and not isinstance(registry, SchemaRegistry):
         registry = SchemaRegistry(registry)
-    client = None if registry is None else RegistryClient(registry, settings.retry_us)
-    return cls(client, subject or f"{settings.topic}-value", given)
+    subject = subject or f"{settings.topic}-value"
+    return cls(None if registry is None else RegistryClient(registry, settings.retry_us, subject), subject, given)
 
 
 def _is_installed(module: str) -> bool:

@@ -5,10 +5,10 @@ from functools import partial
 
 import pyarrow as pa
 
-from streamgpu.columns.column import kind_of
 from streamgpu.columns.types import decoded
 from streamgpu.expr.constants import exactly
 from streamgpu.expr.errors import ExpressionError
+from streamgpu.expr.functions import decimals
 from streamgpu.expr.functions.integers import narrow, rescale, unfit
 from streamgpu.expr.host import casts as host_casts
 from streamgpu.expr.host import times as host_times
@@ -43,17 +43,19 @@ from streamgpu.expr.types import (
     are_comparable,
     digits_of,
     family_of,
+    in_kernel,
     tick_ns,
     zone_of,
 )
 
 _PLAIN_NUMBERS = {Family.BOOL, Family.INTEGER, Family.FLOAT}
+KNOWN_TIME = "an ISO 8601 time or another known spelling"
 OUT_OF_YEARS = "has a time outside the years 1 to 9999"
 
 
 def decode(term: Term) -> Term:
     type = decoded(term.type)
-    if type == term.type or kind_of(type):
+    if type == term.type or in_kernel(type):
         return relabel(term, type)
     return on_host(type, lambda array: array, term)
 
@@ -85,9 +87,11 @@ def cast(term: Term, dtype: pa.DataType, strict: bool = True) -> Term:
         return _cast_number(term, dtype, strict)
     if source in STRINGS and target in (source, Family.BINARY):
         return relabel(term, dtype)
-    if source is Family.TEXT and target in INSTANTS:
-        return _parse_instant(term, dtype, strict)
+    if (exact := decimals.cast(term, dtype, strict)) is not None:
+        return exact
     result = on_host(dtype, partial(host_casts.cast, target=dtype), term)
+    if source is Family.TEXT and target in INSTANTS:
+        return require_result(result, f"has text that is not {KNOWN_TIME}", strict)
     return require_result(result, f"has a value that cannot be converted to {dtype}", strict)
 
 
@@ -122,13 +126,6 @@ def _cast_temporal(term: Term, target: pa.DataType, strict: bool) -> Term:
     if families[1] is Family.DATE:
         return rescale(days_of(term, strict), DAY_NS, tick_ns(target), target, strict)
     return rescale(term, tick_ns(term.type), tick_ns(target), target, strict)
-
-
-def _parse_instant(term: Term, target: pa.DataType, strict: bool) -> Term:
-    # Text with no offset is UTC whatever the target's zone, as it is when a spout reads it.
-    moment = pa.timestamp(target.unit, target.tz and "UTC") if pa.types.is_timestamp(target) else pa.timestamp("s")
-    parsed = on_host(moment, host_times.parser(None, moment), term)
-    return cast(require_result(parsed, "has text that is not an ISO 8601 time", strict), target, strict)
 
 
 def wall_clock(term: Term, strict: bool = True) -> Term:

@@ -7,10 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.expr.host.spellings import parse
 from streamgpu.expr.host.times import formatter, within_years
 from streamgpu.expr.types import MAX_DECIMAL_DIGITS, Family, bounds, digits_of, family_of
-
-DECIMAL_OPERATORS = {"+": "add", "-": "subtract", "*": "multiply"}
 
 _WIDEST_DIGITS = 2 * MAX_DECIMAL_DIGITS
 _FRACTION = r"(\d+\.?\d*|\.\d+)"
@@ -18,7 +17,6 @@ _SPELLINGS = {
     Family.INTEGER: r"^[+-]?0*\d{1,20}$",
     Family.FLOAT: rf"(?i)^[+-]?({_FRACTION}(e[+-]?\d+)?|inf|infinity|nan)$",
     Family.DECIMAL: r"(?i)^[+-]?(\d{1,38}(\.\d{0,38})?|\.\d{1,38})(e[+-]?[0-2]?\d)?$",
-    Family.BOOL: r"(?i)^(true|false|1|0)$",
 }
 _TAIL = r"[\x80-\xBF]"
 _UTF8 = (
@@ -29,6 +27,13 @@ _UTF8 = (
 
 def cast(array: pa.Array, target: pa.DataType) -> pa.Array:
     source, family = family_of(array.type), family_of(target)
+    if source is Family.TEXT and family in (Family.BOOL, Family.TIMESTAMP, Family.TIME):
+        return parse(array, target)
+    if source is Family.TEXT and family is Family.DATE:
+        dates = parse(array, target)
+        if dates.null_count == array.null_count:
+            return dates
+        return pc.coalesce(dates, within_years(parse(array, pa.timestamp("s"))).cast(target))  # A time loses its clock.
     if source is Family.TEXT and family in _SPELLINGS:
         # Arrow fails a whole array for one bad value, so those that it would refuse are made null first.
         array = pc.if_else(pc.match_substring_regex(array, _SPELLINGS[family]), array, None)
@@ -79,31 +84,6 @@ def _to_decimal(array: pa.Array, target: pa.DataType) -> pa.Array:
         return part.cast(target)
 
     return _or_null(convert, target, array)
-
-
-def decimal_arithmetic(left: pa.Array, right: pa.Array, op: str, target: pa.DataType) -> pa.Array:
-    """Works on whole numbers of the last digit in 256 bits, which hold any sum or product of two of 38 digits."""
-    scales = [getattr(side.type, "scale", 0) for side in (left, right)]
-    if op != "*":
-        scales = [target.scale] * 2
-    # Arrow refuses a result whose type would have too many digits, and never checks a value against its type.
-    if target.precision < MAX_DECIMAL_DIGITS:  # Then it has all the digits that a result can need.
-        a, b = (_unscaled(side, scale) for side, scale in zip((left, right), scales, strict=True))
-        return pc.call_function(DECIMAL_OPERATORS[op], [a, b]).view(target)
-    a, b = (
-        side.cast(pa.decimal256(_WIDEST_DIGITS, scale)).view(pa.decimal256(1))
-        for side, scale in zip((left, right), scales, strict=True)
-    )
-    exact = pc.call_function(DECIMAL_OPERATORS[op], [a, b]).view(pa.decimal256(_WIDEST_DIGITS))
-    limit = pa.scalar(10**target.precision, exact.type)
-    fitting = pc.if_else(pc.less(pc.abs(exact), limit), exact, None)
-    return fitting.cast(pa.decimal128(target.precision)).view(target)
-
-
-def _unscaled(array: pa.Array, scale: int) -> pa.Array:
-    if not (pa.types.is_decimal128(array.type) and array.type.scale == scale):
-        array = array.cast(pa.decimal128(MAX_DECIMAL_DIGITS, scale))
-    return array.view(pa.decimal128(1))
 
 
 def compare_decimals(left: pa.Array, right: pa.Array, name: str) -> pa.Array:

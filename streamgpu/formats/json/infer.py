@@ -4,75 +4,83 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from decimal import Decimal, localcontext
 from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from streamgpu.columns.column import WIDE_DIGITS
 from streamgpu.core.errors import ConnectorError
 from streamgpu.formats.base import MAX_NESTING
+from streamgpu.formats.spellings import infer_time_type
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 
-_TIMESTAMP = re.compile(
-    r"(?P<date>\d{4}-\d\d-\d\d)[Tt ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:[.,](?P<fraction>\d{1,9})0*)?)?"
-    r"(?P<zone>[Zz]|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?",
-    re.ASCII,
-)
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 """A key with half a surrogate pair cannot be a column's name."""
-_NANOSECOND_YEARS = range(1678, 2262)
+_GAP = " \t\r\n\0"
 _EXACT_FLOATS = 1 << 53
 _NON_FINITE = {text: float(text) for text in ("NaN", "Infinity", "-Infinity")}
 _CLEAR_MAJORITY = 0.9
 _MAX_FIELDS = 1000
-_KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "strings", list: "arrays", dict: "objects"}
+_KINDS = {
+    bool: "booleans",
+    int: "numbers",
+    float: "numbers",
+    Decimal: "numbers",
+    str: "strings",
+    list: "arrays",
+    dict: "objects",
+}
 _Reading = Callable[[list[Any], str], list[Any]]
 """Gives a column's values, by its path, as the decoder will see them."""
 
 
 def infer_schema(records: Sequence[bytes], as_meant: _Reading = lambda values, path: values) -> pa.Schema:
     """Columns come in the order in which they are first seen. Records that are not JSON objects are passed over."""
-    objects = [value for value in map(_parse, records) if isinstance(value, dict)]
+    objects = [value for record in records for value in _objects(record) if _is_shallow(value)]
     if not objects:
         raise ConnectorError("there is no JSON object among the first records to infer a schema from. Pass schema=.")
     return pa.schema(_fields(objects, "", as_meant))
 
 
-def unknown_key(record: bytes, schema: pa.Schema) -> str | None:
-    """Return the path of a key that has a value in the record and no column in the schema."""
-    return _unknown_key(_parse(record), pa.struct(schema), "")
-
-
-def _unknown_key(value: Any, type: pa.DataType, path: str) -> str | None:
-    if isinstance(value, list) and pa.types.is_list(type):
-        return next(filter(None, (_unknown_key(each, type.value_type, path + "[]") for each in value)), None)
-    for name, member in value.items() if isinstance(value, dict) and pa.types.is_struct(type) else ():
-        within = f"{path}.{name}" if path else name
-        if member is None or _HALF_PAIR.search(name):
-            continue
-        if (index := type.get_field_index(name)) < 0:
-            return within
-        if found := _unknown_key(member, type.field(index).type, within):
-            return found
-    return None
-
-
-def _parse(record: bytes) -> Any:
+def _objects(line: bytes) -> list[dict[str, Any]]:
+    """Return a line's objects, up to any that is malformed. There are none if other text than NULs lies around them."""
+    objects: list[dict[str, Any]] = []
     try:
-        value = json.loads(bytes(record).decode("utf-8-sig"), parse_constant=_refuse, parse_float=_fraction)
+        text, at = bytes(line).decode("utf-8-sig").strip(_GAP), 0
+        parser = json.JSONDecoder(parse_constant=_refuse, parse_float=parse_number)
+        while text.startswith("{", at):
+            value, at = parser.raw_decode(text, at)
+            objects.append(value)
+            while at < len(text) and text[at] in _GAP:
+                at += 1
     except (ValueError, RecursionError):
-        return None
+        return objects
+    return objects if at == len(text) else []
+
+
+def _is_shallow(value: Any) -> bool:
     level, depth = [value], 0
     while level := [item for item in level if isinstance(item, list | dict)]:
         level = [within for item in level for within in (item.values() if isinstance(item, dict) else item)]
         depth += 1
-    return value if depth <= MAX_NESTING else None
+    return depth <= MAX_NESTING
 
 
-def _fraction(text: str) -> int | float:
-    """A large integer that is written with ".0" must not be rounded either."""
-    value = float(text)
-    return int(text.partition(".")[0]) if abs(value) >= _EXACT_FLOATS and re.fullmatch(r"-?\d+\.0+", text) else value
+def parse_number(text: str) -> int | float | Decimal:
+    """Return a JSON number as a float, unless that would round it. The rule is the decoder's `would_round`."""
+    if "e" in text.lower() or ("." in text and len(text) < 16):
+        return float(text)
+    whole, point, fraction = text.partition(".")
+    fraction, value = fraction.rstrip("0"), float(text)
+    if not point or (not fraction and abs(value) >= _EXACT_FLOATS):
+        return int(whole)
+    digits = len((whole + fraction).lstrip("-0"))
+    with localcontext(prec=2 * WIDE_DIGITS):
+        rounds = digits > 17 or (
+            digits > 15 and len(fraction) <= 6 and abs(Decimal(value) - Decimal(text)).scaleb(len(fraction)) * 2 > 1
+        )
+    return Decimal(text) if rounds else value
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -93,7 +101,7 @@ def _fields(objects: list[dict[str, Any]], prefix: str, as_meant: _Reading) -> l
 
 def _type(values: list[Any], path: str, as_meant: _Reading) -> pa.DataType:
     values = as_meant([value for value in values if value is not None], path)
-    has_numbers = any(type(value) in (int, float) for value in values)
+    has_numbers = any(type(value) in (int, float, Decimal) for value in values)
     if has_numbers or all(isinstance(value, str) and value in _NON_FINITE for value in values):
         values = [_NON_FINITE.get(value, value) if isinstance(value, str) else value for value in values]
     kinds = Counter(_KINDS[type(value)] for value in values).most_common()
@@ -115,7 +123,9 @@ def _type(values: list[Any], path: str, as_meant: _Reading) -> pa.DataType:
     return pa.bool_() if isinstance(values[0], bool) else _number_type(values, path)
 
 
-def _number_type(values: list[int | float], path: str) -> pa.DataType:
+def _number_type(values: list[Any], path: str) -> pa.DataType:
+    if any(isinstance(value, Decimal) for value in values):
+        return _decimal_type([Decimal(str(value)) for value in values], path)
     if floats := [value for value in values if isinstance(value, float)]:
         if not any(isinstance(value, int) and abs(value) >= _EXACT_FLOATS for value in values):
             return pa.float64()
@@ -132,18 +142,19 @@ def _number_type(values: list[int | float], path: str) -> pa.DataType:
     )
 
 
+def _decimal_type(values: list[Decimal], path: str) -> pa.DataType:
+    if all(value.is_finite() for value in values):
+        scale = max(0, *(-int(value.as_tuple().exponent) for value in values))
+        if scale + max(0, *(value.adjusted() + 1 for value in values)) <= WIDE_DIGITS:
+            return pa.decimal128(WIDE_DIGITS, scale)
+    raise ConnectorError(
+        f'column "{path}" has numbers that a float would round, and that no decimal of {WIDE_DIGITS} digits holds. '
+        "Pass schema=, with float64 if they may be rounded."
+    )
+
+
 def _timestamp_type(values: list[str]) -> pa.DataType | None:
-    """Microseconds at least, since later records may have finer times than the sample has."""
-    zoned, fine, far = False, False, False
-    for value in values:
-        match = _TIMESTAMP.fullmatch(value)
-        if match is None:
-            return None
-        try:
-            year = datetime.fromisoformat(match["date"]).year
-        except ValueError:
-            return None
-        zoned |= match["zone"] is not None
-        fine |= len(match["fraction"] or "") > 6
-        far |= year not in _NANOSECOND_YEARS
-    return None if fine and far else pa.timestamp("ns" if fine else "us", "UTC" if zoned else None)
+    """A date alone stays text."""
+    if not all(":" in value and value.isascii() for value in values):
+        return None
+    return infer_time_type(pa.array(values))

@@ -5,10 +5,14 @@ from dataclasses import replace
 from streamgpu.expr.resolve import columns_of
 from streamgpu.operators.aggregate.spec import AggregateSpec
 from streamgpu.operators.buffering.columns import OperatorInput
+from streamgpu.operators.changes.retractions import Retractions
+from streamgpu.operators.changes.upserts import Upserts
 from streamgpu.operators.join.asof import AsOf
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.join.stream_join import Join
+from streamgpu.operators.join.updating_join import ChangelogJoin
 from streamgpu.operators.ranking.top_k import Top
+from streamgpu.operators.ranking.updating import UpdatingTop
 from streamgpu.operators.sequence.rolling import Rolling
 from streamgpu.operators.sequence.unique import Unique
 from streamgpu.planner import logical
@@ -32,7 +36,17 @@ def _choose(node: Node) -> Node:
             return replace(node, step=Operate(spec))
         case logical.TopN() | logical.Deduplicate() | logical.RollingFeatures():
             return _choose_sequence(node, step)
+        case logical.ApplyChanges():
+            return replace(node, step=Operate(_choose_changelog(step, node.time.bounded)))
     return node
+
+
+def _choose_changelog(step: logical.ApplyChanges, bounded: bool) -> Upserts | Retractions:
+    keys = {typed.identity: typed for typed in map(step.columns.__getitem__, step.key or step.columns)}
+    rows = OperatorInput(step.columns, list(keys.values()), step.timed)
+    if not step.key:
+        return Retractions(rows, step.action, step.truncates, bounded, step.is_log)
+    return Upserts(rows, step.action, step.truncates, step.by_time, step.by_offset, step.partial, step.versions)
 
 
 def _choose_lookup(node: Node, join: logical.LookupJoin) -> Node:
@@ -40,9 +54,10 @@ def _choose_lookup(node: Node, join: logical.LookupJoin) -> Node:
 
     Any other lookup gets a stage of its own, where it can pause in the middle of a hot key's matches.
     """
-    stream = OperatorInput(columns_of(node.inputs[0].source.schema), join.left_keys, timed=False)
+    stream = OperatorInput(join.left_columns, join.left_keys, timed=False)
     table = OperatorInput(join.right_columns, join.right_keys, timed=False)
-    lookup = Lookup(stream, table, join.table, join.primary_key, join.how == "inner")
+    retracts = node.inputs[0].source.is_updating
+    lookup = Lookup(stream, table, join.table, join.primary_key, join.how, join.condition, retracts)
     if join.is_row_wise(node.parallelism, node.device):
         return replace(node, step=Transform(ChainedLookup(lookup)))
     # Each task would read the whole of a changing table, so it gets one task by default.
@@ -52,30 +67,36 @@ def _choose_lookup(node: Node, join: logical.LookupJoin) -> Node:
 
 def _choose_join(node: Node, join: logical.EquiJoin) -> Node:
     first, second = (edge.source for edge in node.inputs)
-    left = OperatorInput(columns_of(first.schema), join.left_keys, first.has_time)
+    left = OperatorInput(join.left_columns, join.left_keys, first.has_time)
     right = OperatorInput(join.right_columns, join.right_keys, second.has_time)
-    spec: AsOf | Join
+    spec: AsOf | Join | ChangelogJoin
     match join:
         case logical.AsOfJoin():
-            spec = AsOf(left, right, join.how == "inner", join.forward, join.tolerance_us)
+            spec = AsOf(left, right, join.how == "inner", join.forward, join.tolerance_us, join.condition)
         case logical.IntervalJoin():
-            spec = Join(left, right, join.how, between_us=join.between_us)
+            spec = Join(left, right, join.how, join.condition, between_us=join.between_us)
         case logical.WindowJoin():
-            spec = Join(left, right, join.how, window=join.window, adds_bounds=join.adds_bounds)
+            spec = Join(left, right, join.how, join.condition, window=join.window, adds_bounds=join.adds_bounds)
         case logical.RegularJoin():
-            spec = Join(left, right, join.how, right_is_table=join.right_is_table)
+            spec = Join(left, right, join.how, join.condition, right_is_table=join.right_is_table)
+        case logical.UpdatingJoin():
+            left, right = replace(left, timed=first.time.stamped), replace(right, timed=second.time.stamped)
+            bound, retracts = (join.between_us, join.window, join.adds_bounds), (first.is_updating, second.is_updating)
+            spec = ChangelogJoin(left, right, join.how, join.condition, *bound, retracts, join.time_from, join.closes)
     return replace(node, step=Operate(spec))
 
 
 def _choose_sequence(node: Node, step: logical.TopN | logical.Deduplicate | logical.RollingFeatures) -> Node:
     port = node.inputs[0].source
     distinct_keys = list({typed.identity: typed for typed in step.keys.values()}.values())
-    rows = OperatorInput(
-        step.columns if isinstance(step, logical.TopN) else columns_of(port.schema), distinct_keys, port.has_time
-    )
+    columns = step.columns if isinstance(step, logical.TopN) else columns_of(port.schema)
+    rows = OperatorInput(columns, distinct_keys, port.time.stamped if port.is_updating else port.has_time)
     if isinstance(step, logical.Deduplicate):
         return replace(node, step=Operate(Unique(rows, step.within_us)))
     if isinstance(step, logical.RollingFeatures):
         return replace(node, step=Operate(Rolling(rows, step.features, step.results, step.forget_us)))
-    top = Top(rows, step.k, step.by, step.reverse, step.ties, step.rank, step.window, step.adds_bounds, step.ttl_us)
-    return replace(node, step=Operate(top))
+    top = rows, step.k, step.by, step.reverse, step.ties, step.rank, step.window, step.adds_bounds
+    if not port.is_updating and step.lateness_us is None:
+        return replace(node, step=Operate(Top(*top, step.ttl_us)))
+    lateness_us = (step.lateness_us or 0) if step.window and not port.time.revised else None
+    return replace(node, step=Operate(UpdatingTop(*top, keeps_first=step.keeps_first, lateness_us=lateness_us)))

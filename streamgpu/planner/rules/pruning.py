@@ -9,6 +9,7 @@ import pyarrow as pa
 from streamgpu.columns.batch import ARRIVAL, HIDDEN, ORDER, TIME, Path
 from streamgpu.expr.api import col
 from streamgpu.expr.resolve import Typed, resolve
+from streamgpu.operators.explode import Explode
 from streamgpu.operators.late import FOR_LATE
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.spec import Use
@@ -22,9 +23,22 @@ _TIME_BEYOND_BOLT = HIDDEN + "time beyond a bolt"
 
 
 def prune_nodes(graph: Graph) -> Graph:
-    """Mark as unused each built-in bolt that leads to no sink and to none of the user's code."""
+    """Mark as unused each built-in bolt that leads to no sink and to none of the user's code.
+
+    Also mark each spout whose every column a sink would write, which later rules make impossible to tell.
+    """
     used = graph.upstream(node for node in graph.nodes if isinstance(node.step, Read | Write | Process | BatchFunction))
-    return graph.map_nodes(lambda node: replace(node, unused=node not in used))
+    whole: set[Node] = set()
+    for node in reversed(graph.nodes):
+        passes_all = isinstance(node.step, Where | Union) or (isinstance(node.step, Select) and node.step.keeps_others)
+        if (isinstance(node.step, Write) and not node.step.is_sample) or (passes_all and node in whole):
+            whole.update(edge.source.node for edge in node.inputs if edge.source.name == MAIN)
+
+    def marked(node: Node) -> Node:
+        step = replace(node.step, written_whole=node in whole) if isinstance(node.step, Read) else node.step
+        return replace(node, step=step, unused=node not in used)
+
+    return graph.map_nodes(marked)
 
 
 def prune_columns(graph: Graph) -> Graph:
@@ -44,6 +58,7 @@ def prune_columns(graph: Graph) -> Graph:
             sources = (edge.source.node for edge in node.timed_inputs if not edge.source.is_set_aside)
             passes = not isinstance(node.step, Operate) or node.step.spec.passes_late_rows
             has_any = passes and not with_late_rows.isdisjoint(sources)
+        has_any = has_any and not node.time.revised
         with_late_rows |= {node} if has_any else set()
         for name in () if has_any else node.schemas:
             needs[node][name] -= {(ARRIVAL,)}
@@ -58,10 +73,12 @@ def reads(node: Node, input: int) -> frozenset[Path]:
     match step:
         case Where():
             return wanted | step.predicate.paths
-        case Union():
-            return wanted
+        case Union():  # An append-only input of an updating union has no `_op`.
+            return hidden | {path for path in wanted if path[:1] in everything}
         case Select():
             return hidden | _through(step.columns, wanted - hidden)
+        case Transform(Explode() as explode):
+            return frozenset(explode.reads_for(wanted, node.inputs[input].source.schema))
         case Transform(spec):
             own = spec.reads(use_of(Port(node)))
             return hidden.union(everything if own is None else own)
@@ -70,7 +87,7 @@ def reads(node: Node, input: int) -> frozenset[Path]:
             paths = _paths({**input_spec.columns, **for_late(node, input)})
             if spec.takes_time_from(input):
                 paths |= {(TIME,), (ARRIVAL,)} if spec.needs_time else hidden - _ORDER_PATHS
-            return paths.union(_ORDER_PATHS if input_spec.order else ())
+            return paths.union(_ORDER_PATHS if input_spec.order else (), [(TIME,)] * input_spec.time)
         case Process():
             feeds_time = any(_time_matters(Port(node, name)) for name in node.schemas)
             return everything | {(ARRIVAL,)} | ({(_TIME_BEYOND_BOLT,)} if feeds_time else set())
@@ -79,7 +96,7 @@ def reads(node: Node, input: int) -> frozenset[Path]:
 
 def use_of(port: Port) -> Use:
     names = {path[0] for path in port.needs}
-    columns = tuple(name for name in port.schema.names if name in names)
+    columns = tuple(name for name in port.row_schema.names if name in names)
     inputs = range(len(port.node.inputs) if port.name == MAIN else 0)
     kept = tuple(schema_of(for_late(port.node, input)) for input in inputs)
     return Use(port.node.name, columns, _time_matters(port), ORDER[0] in names, ARRIVAL in names, kept)
@@ -98,13 +115,13 @@ def for_late(node: Node, input: int) -> dict[str, Typed]:
 
 
 def wanted_columns(node: Node, columns: Mapping[str, Typed]) -> dict[str, Typed]:
-    names = {path[0] for path in Port(node).needs}
+    names = use_of(Port(node)).columns
     return {name: typed for name, typed in columns.items() if name in names}
 
 
 def decoded_schema(node: Node, step: Read) -> pa.Schema:
     """Return the columns and struct fields that a spout must decode."""
-    paths = {*Port(node).needs, *Port(node, LATE).needs, *([step.time.path] if step.time else [])}
+    paths = {*Port(node).needs, *Port(node, LATE).needs, *(step.time.source.paths if step.time else ())}
     return pa.schema(_pruned(Port(node).schema, paths))
 
 
@@ -131,5 +148,14 @@ def _pruned(fields: Iterable[pa.Field], paths: set[Path]) -> list[pa.Field]:
     for field in fields:
         below = {path[1:] for path in paths if path[0] == field.name}
         if below:
-            kept.append(field if () in below else field.with_type(pa.struct(_pruned(field.type, below))))
+            kept.append(field if () in below else field.with_type(_pruned_type(field.type, below)))
     return kept
+
+
+def _pruned_type(type: pa.DataType, paths: set[Path]) -> pa.DataType:
+    """After `explode`, a path goes through a list to its elements' fields. A map or a vector is read whole."""
+    if pa.types.is_struct(type):
+        return pa.struct(_pruned(type, paths))
+    if pa.types.is_list(type) or pa.types.is_large_list(type):
+        return (pa.list_ if pa.types.is_list(type) else pa.large_list)(_pruned_type(type.value_type, paths))
+    return type

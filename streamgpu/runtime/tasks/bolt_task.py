@@ -32,7 +32,7 @@ from streamgpu.queries import user_state
 from streamgpu.queries.reader import StateReader
 from streamgpu.queries.view import VIEW
 from streamgpu.runtime.assignment import Assignment, Subtask, even_owners
-from streamgpu.runtime.exchange.channel import Watermark
+from streamgpu.runtime.exchange.channel import Barrier, Watermark
 from streamgpu.runtime.memory import StateAccount
 from streamgpu.runtime.recovery.restore import key_names
 from streamgpu.runtime.steppable import Steps
@@ -47,6 +47,7 @@ from streamgpu.state.user.bolt_state import NOTHING_RESTORED, BoltState, Restore
 from streamgpu.state.user.call import BoltCall
 from streamgpu.state.user.paging import KeyedPart
 from streamgpu.state.user.parts import PartContext, StatePart
+from streamgpu.state.words import joined, put, words_of
 
 _UTC_MICROSECONDS = pa.timestamp("us", "UTC")
 # A round fires the timers that are due as it starts. Those that they set wait for the next.
@@ -149,7 +150,7 @@ class BoltTask(InputTask):
 
     def _on_batch(self, batch: pa.RecordBatch, input: int) -> Work:
         source, times, lateness = self.stage.head.inputs[input].source, None, None
-        if ARRIVAL in batch.schema.names:
+        if ARRIVAL in batch.schema.names or source.time.revised:
             admitted, lateness = yield from self._admit(Batch.from_arrow(batch), input)
             if not (batch := admitted.to_arrow(self.stream)).num_rows:
                 return
@@ -162,7 +163,14 @@ class BoltTask(InputTask):
         yield from self._after_call()
 
     def _admit(self, batch: Batch, input: int) -> Generator[None, None, tuple[Batch, pa.RecordBatch | None]]:
-        """Return the rows that the bolt is to get, and apart from them their `LATENESS`, if any is late."""
+        """Return the rows that the bolt is to get, and apart from them their `LATENESS`, if any is late.
+
+        A change to an old row is not late, so it is given the time of the watermark.
+        """
+        if TIME in batch.columns and self.stage.head.inputs[input].source.time.revised:
+            times = joined([words_of(batch, TIME, self.stream)], self.stream)
+            put(times, None, self._reached_us(), self.stream, larger=True)
+            batch = batch.with_columns({TIME: times.column})
         if ARRIVAL not in batch.columns:
             return batch, None
         stream, lateness, names = self.stream, None, [name for name in batch.columns if name not in LATENESS]
@@ -195,7 +203,7 @@ class BoltTask(InputTask):
         self._invoke(self._bolt.on_tick)
         return self._after_call()
 
-    def _before_barrier(self) -> Work:
+    def _before_barrier(self, barrier: Barrier) -> Work:
         with self._blame:
             storm.before_barrier(self._bolt, self._out)
         return self._deliver()

@@ -94,7 +94,6 @@ def test_a_long_array_is_read_in_pieces_and_a_bad_element_costs_itself(tmp_path)
         ('[\n{"n": 1},\n{"s": "a},\n{"n": 3}]', "on line 3 a string is not closed"),
         ('[\n{"n": 1},\n"user": {"n": 2}}]', "on line 3 there is something outside any record"),
         ('{"data": [{"n": 1}]}', 'an array under the key "data"'),
-        ('{"N ": 1}\n', 'the key "N " where the schema has "n"'),
     ],
 )
 def test_what_would_be_misread_is_an_error(tmp_path, data, message):
@@ -138,8 +137,47 @@ def test_an_inferred_float_does_not_round_a_later_integer(tmp_path, stream):
 
 
 @pytest.mark.parametrize(("later", "key"), [('{"b":2}', "b"), ('{"l":[{"b":2}]}', "l[].b"), ('{"b":null}', None)])
-def test_a_key_that_the_sample_lacked_gets_one_warning(tmp_path, caplog, later, key):
+def test_a_key_that_the_sample_lacked_is_reported_with_its_count(tmp_path, caplog, later, key):
     spout = spout_of(tmp_path, '{"a":1,"l":[{}]}\n')
     (tmp_path / "a.json").write_text(f"{later}\n" * 3)
-    assert len(read(spout, 1).rows) == len(read(FileSpout(tmp_path / "a.json", schema=spout.schema)).rows) == 3
-    assert [f"'{key}', which is not read" in message for message in caplog.messages] == [True] * bool(key)
+    assert len(read(spout, 1).rows) == 3
+    wanted = [f"has '{key}' in 1 record, which is not read", f"'{key}' was not read from 3 records"] if key else []
+    assert all(part in message for part, message in zip(wanted, caplog.messages, strict=True))
+
+
+def test_a_field_that_no_record_has_is_reported_with_the_count(tmp_path, caplog):
+    schema = pa.schema({"a": pa.int64(), "b": pa.int64(), "prize": pa.int64()})
+    assert len(read(spout_of(tmp_path, '{"a":1}\n{"b":null,"price":1}\n', schema), 1).rows) == 2
+    [message] = caplog.messages
+    assert "has 'prize', which none of the 2 records" in message
+
+
+@pytest.mark.parametrize("cut", [7, 10, 14, 16, 21])
+def test_records_on_one_line_are_read_once_wherever_a_run_found_the_file_to_end(tmp_path, cut):
+    data, schema = '{"n":1}{"n":2}{"n":3}\n', pa.schema({"n": pa.int64()})
+    first = read(spout_of(tmp_path, data[:cut], schema))
+    rest = read(spout_of(tmp_path, data, schema), position=first.marks[-1][0])
+    assert first.rows + rest.rows == [{"n": 1}, {"n": 2}, {"n": 3}]
+
+
+def test_two_files_that_read_one_date_differently_are_both_named(tmp_path):
+    (tmp_path / "a.json").write_text(lines([{"day": "01/02/2024"}, {"day": "13/02/2024"}]))
+    (tmp_path / "b.json").write_text(lines([{"DAY": "01/02/2024"}, {"DAY": "02/13/2024"}]))
+    with pytest.raises(ConnectorError, match=r"a\.json.*day first.*b\.json.*month first.*date_order"):
+        read(FileSpout(tmp_path, schema=pa.schema({"day": pa.date32()})))
+
+
+@pytest.mark.parametrize("format", ["json", "csv"])
+@pytest.mark.parametrize(("unit", "step"), [("ms", 86_400_000), ("ms", 20_240_305 // 5), ("us", 60_000_000)])
+def test_times_that_count_from_zero_are_not_taken_for_another_unit(tmp_path, format, unit, step):
+    def result(numbers):
+        path = tmp_path / f"a.{format}"
+        path.write_text(
+            lines({"t": each} for each in numbers) if format == "json" else "t\n" + "\n".join(map(str, numbers))
+        )
+        return read(FileSpout(path, schema=pa.schema({"t": pa.timestamp(unit, "Europe/Paris")})), 100)
+
+    counts = list(range(0, 60 * step, step))
+    assert result(counts).table["t"].cast(pa.int64()).to_pylist() == counts
+    assert len(result([0, -1, 1709674442, 1709674443, 1709674444]).rejected) == 3
+    assert len(result([19850301, 19850302, 19850303, 20240305]).rejected) == 1

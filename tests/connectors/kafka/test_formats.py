@@ -52,7 +52,8 @@ def decoder(format, **arguments):
 def encode(batch, format, **arguments):
     sink = cloudpickle.loads(cloudpickle.dumps(KafkaSink("t", servers="127.0.0.1:1", format=format, **arguments)))
     sink.check(batch.schema)
-    return sink._format.open_encoder(batch.schema, arguments.get("key"))(batch).to_pylist()
+    values = batch.select(sink._layout.value_schema(batch.schema).names)
+    return sink._layout.format.open_encoder(values.schema)(values).to_pylist()
 
 
 def old_message(n, number=1):
@@ -249,7 +250,7 @@ def test_raw_bytes_and_text():
 
 def test_explain_says_what_decodes_avro_and_asks_no_registry(registry):
     schema = pa.schema({"n": pa.int64(), "tags": pa.list_(pa.string())})
-    for names, expected in (["n"], "schemas in kernels: n"), (schema.names, "fastavro on the host: tags) in kernels"):
+    for names, expected in (["n"], "schemas in kernels: n"), (schema.names, "schemas in kernels: n, tags"):
         topology = sg.Topology("t")
         collect(topology.spout("in", spout("avro", registry=registry.url, schema=schema)).select(*names))
         assert expected in topology.explain(device="cpu")
@@ -288,5 +289,5 @@ def test_a_mistake_is_named(make, message):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(builtin, "_is_installed", lambda module: False)
-    with pytest.raises(sg.TopologyError, match=r'pip install "\.\[avro\]"'):
-        spout("avro", message_schema=OLD)
+    with pytest.raises(sg.TopologyError, match=r'pip install "\.\[protobuf\]"'):
+        spout("protobuf", message_schema=message_class(0))

@@ -22,7 +22,7 @@ def streams():
     ("build", "message"),
     [
         (lambda t, a, b: a.join(b, "key"), 'every row for ever, as spout "a" is unbounded.*within=.*unbounded=True'),
-        (lambda t, a, b: a.join(b, "key", "left", unbounded=True), "never tell that a row has no match"),
+        (lambda t, a, b: a.join(b, "key", "left"), "never tell that a row has no match"),
         (
             lambda t, a, b: t.spout("c", Pushed(SCHEMA)).join(t.spout("d", MemorySpout(TABLE)), "key"),
             "pass its spout itself",
@@ -42,11 +42,11 @@ def streams():
         (lambda t, a, b: a.join(b, left_on=["key", "x"], right_on="key", within="1s"), '2 keys for spout "a" and 1'),
         (lambda t, a, b: a.join(b, left_on=["x", "x"], right_on=["x", "id"], within="1s"), "same key twice"),
         (lambda t, a, b: a.join(TABLE, "id"), 'column "id", which the table does not have'),
-        (lambda t, a, b: a.join(TABLE, left_on="key", right_on="tags"), "cannot use tags as a key"),
+        (lambda t, a, b: a.join(TABLE, left_on="key", right_on="tags"), "cannot match key"),
         (lambda t, a, b: a.join(TABLE), "needs the keys to match"),
         (lambda t, a, b: a.join(TABLE, "key", left_on="key"), "either on=, or both"),
         (lambda t, a, b: a.join(TABLE, "key", "full"), 'Use how="inner" or "left"'),
-        (lambda t, a, b: a.join(TABLE, "key", "outer"), "must be one of 'inner', 'left', 'full'"),
+        (lambda t, a, b: a.join(TABLE, "key", "outer"), "must be one of 'inner', 'left', 'right', 'full'"),
         (lambda t, a, b: a.join(TABLE, "key", within="1s"), "a table has no time"),
         (lambda t, a, b: a.join({"key": ["a"]}, "key"), "a pyarrow table or a spout, not dict"),
         (lambda t, a, b: a.join(b, "key", within="1s", window=sg.tumbling("1s")), "within= and window=. Give one"),
@@ -55,7 +55,7 @@ def streams():
         (lambda t, a, b: a.join(b, "key", between="1s"), "must be two durations"),
         (lambda t, a, b: a.join(b, "key", within="1s", suffix=""), 'two columns named "id"'),
         (lambda t, a, b: a.join(t.spout("c", Pushed(SCHEMA)), "key", within="1s"), 'spout "c" has none'),
-        (lambda t, a, b: a.join(b.top_k(1, by="x"), "key", within="1s"), "is an updating stream"),
+        (lambda t, a, b: a.join(b.top_k(1, by="x"), "key", within="1s"), "every row for ever.*join_asof"),
         (lambda t, a, b: a.join_asof(b, on="key", tolerance="1s"), 'Give on="ts", or leave it out. Keys .* by='),
         (lambda t, a, b: a.join_asof(TABLE), "needs a stream with event time, not Table"),
         (lambda t, a, b: a.unique("key", keep="last", within="1s"), "cannot have both"),
@@ -66,7 +66,6 @@ def streams():
         (lambda t, a, b: a.top_k(0, by="x"), "k=0 must be a whole number"),
         (lambda t, a, b: a.top_k(1, by="x", rank="id"), 'two columns named "id"'),
         (lambda t, a, b: a.top_k(1, by=["x", "id"], reverse=[True]), "one for each of by="),
-        (lambda t, a, b: a.top_k(1, by="x").top_k(1, by="x"), "is an updating stream"),
         (lambda t, a, b: a.join(TABLE, "key").top_k(1, by="tags"), "cannot rank by tags"),
         (lambda t, a, b: a.with_columns(X.rolling_mean(3)), r"belongs in key_by\(...\).in_order\(\)"),
         (lambda t, a, b: a.key_by().in_order().with_columns(y=X + 1), "looks back at nothing"),
@@ -97,12 +96,12 @@ def test_bounded_streams_need_no_bound_and_no_time():
     assert set(rows(sink)) == {(1, None), (2, 2), (None, 3)}
 
 
-def test_explain_says_what_stays_on_the_host_and_the_graph_can_be_shipped():
+def test_explain_shows_lists_kept_on_the_device_and_the_graph_can_be_shipped():
     topology, a, b = streams()
     latest = a.join(TABLE, "key").join(b, "id", within="1s").unique("id", within="1s")
     collect(latest.key_by("key").in_order().with_columns(X.rolling_sum("1s")).top_k(1, by="x"))
     text = topology.explain()
-    assert text.count("(on the host: keeping and copying tags, which kernels do not see)") == 5
+    assert "(on the host" not in text
     assert "inner join of id to id, between -1s and 1s" in text
     assert cloudpickle.loads(cloudpickle.dumps(topology)).explain() == text
 
