@@ -100,21 +100,17 @@ def cuts(sizes: Sizes, rows: int, most_bytes: int) -> Iterator[tuple[int, int]]:
         first = stop
 
 
-def arrow_bytes(batch: pa.RecordBatch) -> int:
-    """Return about a record batch's `nbytes`, which for a small batch takes longer to work out than to filter it."""
-    return _word_bytes(batch) or int(batch.nbytes)
-
-
 def plain_bytes(batch: pa.RecordBatch) -> int:
-    """Return a record batch's plain size, which is its `arrow_bytes` unless rows share values."""
-    if nbytes := _word_bytes(batch):
-        return nbytes
-    return sum(map(_array_total, batch.columns)) if any(map(shares_values, batch.schema.types)) else int(batch.nbytes)
+    """Return a record batch's plain size, which is about its `nbytes` unless rows share values."""
+    if row_bytes := word_row_bytes(schema := batch.schema):
+        return row_bytes * len(batch)
+    return sum(map(_array_total, batch.columns)) if any(map(shares_values, schema.types)) else int(batch.nbytes)
 
 
-def _word_bytes(batch: pa.RecordBatch) -> int:
-    ids = [type.id for type in batch.schema.types]
-    return WORD_BYTES * len(ids) * len(batch) if WORD_TYPE_IDS.issuperset(ids) else 0
+def word_row_bytes(schema: pa.Schema) -> int:
+    """Return a row's size if every value is a word, or else 0. It spares asking Arrow for `nbytes`, which is slow."""
+    ids = [type.id for type in schema.types]
+    return WORD_BYTES * len(ids) if WORD_TYPE_IDS.issuperset(ids) else 0
 
 
 def row_sizes(batch: Batch, stream: DeviceStream) -> Sizes:

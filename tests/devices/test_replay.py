@@ -91,7 +91,7 @@ class Numbering(Runs):
 
 def test_a_recording_serves_batches_of_other_sizes_and_contents(stream):
     runs = Numbering(stream).warm(500, 500)
-    assert all(runs.take(count, rows) for count, rows in [(1, 1), (0, 40), (0, 0), (3000, 3000), (77, 2000)])
+    assert all(runs.take(count, rows) for count, rows in [(1, 1), (3000, 3000), (77, 2000), (0, 40), (0, 0)])
     runs.check()
 
 
@@ -105,6 +105,14 @@ def test_an_arena_that_is_too_small_grows(stream):
     runs = Numbering(stream).warm(1, 3000)
     assert [runs.take(3000, 3000) for _ in range(2)] == [False, True]
     runs.check()
+
+
+def test_a_small_result_does_not_keep_a_large_batchs_arena_alive(stream):
+    runs, sizes = Numbering(stream).warm(30_000, 30_000), []
+    allocate = runs.replayer._allocate
+    runs.replayer._allocate = lambda nbytes: sizes.append(nbytes) or allocate(nbytes)
+    assert all(runs.take(300, 30_000) for _ in range(2))
+    assert max(sizes[:2]) > 8 * 30_000 and max(sizes[2:]) < 4 * 8 * 300
 
 
 def test_an_array_is_passed_on_and_another_type_gets_its_own_recording(stream):
@@ -237,3 +245,14 @@ def test_on_a_gpu_a_recording_that_reads_nothing_joins_the_next_graph():
         assert (device.driver.memory_in_use(), gpu.count("live_graphs")) == (0, 0)
     finally:
         gc.enable()
+
+
+@pytest.mark.slow
+def test_a_driver_that_refuses_graphs_is_named_once_and_batches_go_on(caplog):
+    from streamgpu.devices.emulated.stand_in import EmulatedGpu
+    from streamgpu.devices.registry import emulated_device
+
+    runs = Numbering(emulated_device(EmulatedGpu(cuGraphInstantiateWithFlags=801)).stream())
+    assert not any(runs.take(5, 9) for _ in range(4 * PATIENCE))
+    runs.check()
+    assert caplog.text.count("take longer, as separate launches") == 1

@@ -90,9 +90,10 @@ def cubins(kernels: Sequence[Kernel], sm: int) -> list[bytes]:
     return [assemble(text, sm, kernel.name) for kernel, text in zip(kernels, ptx(kernels, sm), strict=True)]
 
 
-def resources(kernel: Kernel, sm: int) -> Resources:
+def resources(kernel: Kernel, sm: int, in_graph: bool = False) -> Resources:
     """Read the assembler's report."""
-    _, report = _link(ptx([kernel], sm)[0], sm, kernel.name)
+    [text] = ptx([kernel], sm)
+    _, report = _link(indirect(text) if in_graph else text, sm, kernel.name)
     registers, stacks, spills = (
         [int(number) for number in re.findall(pattern, report)]
         for pattern in (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes spill stores")

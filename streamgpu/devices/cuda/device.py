@@ -4,6 +4,7 @@ import array
 import contextlib
 import ctypes
 import functools
+import logging
 import struct
 import sys
 import threading
@@ -27,6 +28,7 @@ from streamgpu.devices.base import (
     Lease,
     Play,
 )
+from streamgpu.devices.cuda.api import CallError
 from streamgpu.devices.cuda.driver import CudaGraph, Driver, DriverStream, Event, Function
 from streamgpu.devices.cuda.graphs import BlockRing, GraphPart
 from streamgpu.devices.cuda.pinned import PinnedPool
@@ -48,6 +50,7 @@ _KEPT_KERNELS = 512
 """Each job generates kernels of its own. Past this many, a kernel is unloaded once no living stream has launched it."""
 
 _Loaded = tuple[Function, Callable[..., bytes]]
+_log = logging.getLogger("streamgpu")
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class CudaDevice(Device):
         self.driver = driver
         self.batch_bytes = batch_bytes
         self.pinned = PinnedPool(driver, _PINNED_LIMIT_BYTES)
+        self.has_refused_graph = False
         self._quotas = CudaQuotas(self, driver, functools.partial(CudaStream, self), check)
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
         """The most recently wanted is last."""
@@ -276,27 +280,13 @@ class CudaStream(DeviceStream):
         """A graph's kernels would leave a tenant's own multiprocessors, so such a tenant has none."""
         if self.quota is not None and self.quota.groups:
             return None
-        kernels = [launch.kernel for launch in recording.launches]
-        self._launched.update(self.device.load(kernels, indirect=True) | self.device.load([run_operations]))
-        functions = {each: self._launched[_key(each, each in kernels)][0] for each in (*kernels, run_operations)}
-        program, parts = self.write(recording.program), list[GraphPart]()
-
-        def add_part() -> bool:
-            if (pinned := self.device.pinned.take_pinned(2 * _WORD_BYTES * len(recording.block))) is not None:
-                block = self.allocate(pinned.size // 2)
-                parts.append(GraphPart(recording, functions, program, block, pinned, self._max_blocks))
-            return pinned is not None
-
-        def play(words: Sequence[int], owner: object) -> Sequence[int]:
-            """A control block is in use until the stream next waits, so batches with no wait between need several."""
-            for part in parts:
-                if part.queued_at != self._waits:
-                    return self._play(part, words, owner)
-            if len(parts) == _MOST_QUEUED_PLAYS or not add_part():
-                self.wait()
-            return self._play(parts[-1], words, owner)
-
-        return play if add_part() else None
+        try:
+            return self._load(recording)
+        except CallError as error:  # Such as for want of memory. Separate launches may still work.
+            if not self.device.has_refused_graph:
+                self.device.has_refused_graph = True
+                _log.warning("Batches on %s take longer, as separate launches: %s", self.device.name, error)
+            return None
 
     def ring(self) -> BufferRing:
         ring, blocks = BufferRing(self), BlockRing(self.allocate)
@@ -336,6 +326,32 @@ class CudaStream(DeviceStream):
     def hold(self, owner: object) -> None:
         self._launch_graph()
         self._hold_until(self._compute.record(), owner)
+
+    def _load(self, recording: Recording) -> Play | None:
+        kernels = [launch.kernel for launch in recording.launches]
+        self._launched.update(self.device.load(kernels, indirect=True) | self.device.load([run_operations]))
+        functions = {each: self._launched[_key(each, each in kernels)][0] for each in (*kernels, run_operations)}
+        program, parts = self.write(recording.program), list[GraphPart]()
+
+        def add_part() -> bool:
+            if (pinned := self.device.pinned.take_pinned(2 * _WORD_BYTES * len(recording.block))) is not None:
+                block = self.allocate(pinned.size // 2)
+                parts.append(GraphPart(recording, functions, program, block, pinned, self._max_blocks))
+            return pinned is not None
+
+        def play(words: Sequence[int], owner: object) -> Sequence[int]:
+            """A control block is in use until the stream next waits, so batches with no wait between need several."""
+            for part in parts:
+                if part.queued_at != self._waits:
+                    return self._play(part, words, owner)
+            if len(parts) == _MOST_QUEUED_PLAYS or not add_part():
+                self.wait()
+            return self._play(parts[-1], words, owner)
+
+        if not add_part():
+            return None
+        parts[0].graphs[parts[0].key,] = CudaGraph(self.device.driver, parts[0].nodes)
+        return play
 
     def _play(self, part: GraphPart, words: Sequence[int], owner: object) -> Sequence[int]:
         if not part.start(words):

@@ -36,7 +36,7 @@ PATIENCE = 4
 _MOST_PATIENCE = 1 << 10
 _WORTHWHILE_REPLAYS = 64
 _MOST_RECORDINGS = 4
-_HEADROOM, _DECAY = 1.25, 0.95
+_HEADROOM, _DECAY, _MOST_SLACK = 1.25, 0.95, 2
 _SPARE_BYTES = 2 << 10
 
 ReplayTotals = MutableMapping[str, float]
@@ -48,7 +48,8 @@ _log = logging.getLogger("streamgpu")
 class _ArenaSizer:
     """The size of an arena for the next batch: what does not depend on the batch, and the rest in proportion to it.
 
-    A result keeps its whole arena alive, so the proportion soon follows batches that need less.
+    A result keeps its whole arena alive, while queues count only its own bytes. So the proportion falls at once after
+    a batch that needed far less.
     """
 
     def __init__(self, allocations: Sequence[TracedAllocation], arena: int, size: int) -> None:
@@ -63,7 +64,8 @@ class _ArenaSizer:
         return self._spare_bytes + int(size * self._ratio * _HEADROOM) & -ALIGNMENT
 
     def observe(self, used_bytes: int, size: int) -> None:
-        self._ratio = max((used_bytes - self._fixed_bytes) / (size or 1), self._ratio * _DECAY)
+        size, earlier = size or 1, self._ratio * _DECAY
+        self._ratio = max((used_bytes - self._fixed_bytes) / size, min(earlier, _MOST_SLACK * used_bytes / size))
 
 
 @dataclass(slots=True)

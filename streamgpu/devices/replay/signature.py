@@ -12,9 +12,10 @@ Both ways are written as straight-line Python for each recording, since walking 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from enum import Enum
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ class Signature:
         match = ["def match(inputs):", *self._matching, f"return ({words}), ({nodes})"]
         build = ["def build(block, arena, nodes):", "base = arena.address", *self._building, f"return {result}"]
         scope = self._constants
-        exec("\n    ".join(match) + "\n" + "\n    ".join(build), scope)
+        exec(_compiled("\n    ".join(match) + "\n" + "\n    ".join(build)), scope)
         return scope.pop("match"), scope.pop("build")
 
     def _constant(self, value: Any) -> str:
@@ -171,6 +172,12 @@ class Signature:
         )
 
 
+@functools.lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    """A stage's tasks all write the same source, and to compile it is most of the cost of a recording."""
+    return compile(source, "<recording>", "exec")
+
+
 def _require(is_alike: bool) -> None:
     if not is_alike:
         raise UnrecordableError("it gave another result the second time")
@@ -180,6 +187,7 @@ def _is_buffer(value: Any) -> bool:
     return hasattr(value, "address") and hasattr(value, "slice")
 
 
+@functools.cache
 def _fields(kind: type) -> list[str]:
     """Return none unless the class is only its fields, so that it can be made again from them."""
     if not (dataclasses.is_dataclass(kind) and "__slots__" in vars(kind)) or hasattr(kind, "__post_init__"):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from streamgpu.checkpoints.model import LeapRun
 from streamgpu.columns.batch import ARRIVAL, LATENESS, OP, ORIGIN, RETRACT, SERIAL, TIME, Batch
 from streamgpu.columns.column import ArrowColumn, Column, WordColumn
+from streamgpu.columns.sizes import shares_values
 from streamgpu.core.blame import Blame
 from streamgpu.core.errors import DataError
 from streamgpu.core.masking import MASK, mask
@@ -21,7 +22,7 @@ from streamgpu.core.terminal import escape_line
 from streamgpu.core.time import BEFORE_ALL_US, format_duration, format_time
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.devices.replay.replayer import Replayer
-from streamgpu.formats.arrow import decode_arrow_in_parts
+from streamgpu.formats.arrow import decode_arrow, decode_arrow_in_parts
 from streamgpu.formats.base import Chunk, Decoded, DecodingSpout
 from streamgpu.formats.replay import RecordingRunner
 from streamgpu.operators.event_time import DROPPED, MISSING, ROWS_TO_BELIEVE, ChunkTimes, EventTime, is_date_in_digits
@@ -91,6 +92,7 @@ class ChunkDecoder:
         changelog = read.spout.changelog
         self._removing_ops = [RETRACT] * bool(changelog.key) + [TRUNCATE] * changelog.truncates if changelog else []
         self._runner = RecordingRunner(stream, counters.totals, functools.partial(_measure_decoded, read.time))
+        self._may_share_values = any(shares_values(field.type) for field in stage.decoded or ())
         self._measurer = Replayer(stream, counters.totals)
 
     def timed(self, decode: Callable[[], Decoded], now_us: int) -> tuple[Decoded, ChunkTimes | None]:
@@ -107,6 +109,8 @@ class ChunkDecoder:
     def decode(self, chunk: Chunk | pa.RecordBatch, partition: str) -> Decoded:
         with self._blame:
             if not isinstance(chunk, Chunk):
+                if not self._may_share_values:
+                    return decode_arrow(chunk, self._stage.decoded, partition)
                 return decode_arrow_in_parts(chunk, self._stage.decoded, partition, self._stream)
             assert self._format is not None
             return self._format.decode(chunk, self._stream)

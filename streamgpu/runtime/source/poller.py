@@ -10,7 +10,7 @@ from collections.abc import Callable
 import pyarrow as pa
 
 from streamgpu.columns.conform import conform
-from streamgpu.columns.sizes import arrow_bytes
+from streamgpu.columns.sizes import word_row_bytes
 from streamgpu.core.errors import BoltError
 from streamgpu.core.spout import Partition
 from streamgpu.core.time import AFTER_ALL_US, SECOND_US
@@ -53,7 +53,7 @@ class PartitionPoller:
         """`notify(event)` puts an event in the sequence of chunks. `wake()` asks for a poll, from any thread."""
         self._bounded = read.spout.bounded
         self._decodes = isinstance(read.spout, DecodingSpout)
-        self._schema = schema
+        self._schema, self._row_bytes = schema, word_row_bytes(schema)
         self._partitions = partitions
         self._watermarks = watermarks
         self._sizer = sizer
@@ -253,7 +253,7 @@ class PartitionPoller:
             if batch.num_rows == 0:
                 break
             batches.append(batch)
-            room -= arrow_bytes(batch)
+            room -= self._row_bytes * batch.num_rows or batch.nbytes
             if self._decodes:  # Its next poll may give a chunk, which cannot be merged with a batch.
                 break
             if self._bounded or room <= most_bytes // 2 or clock() >= deadline or partition.finished():

@@ -47,8 +47,8 @@ def test_the_reference_job_and_the_search_spill_no_registers(tmp_path):
     launched = {kernel.digest: kernel for kernel in launches(tmp_path, 50_000, 1 << 20, 1)[0]}
     assert {"decode_json_lines", "claim_slots", "add_rows"} <= {kernel.name for kernel in launched.values()}
     for kernel in (*launched.values(), *search.kernels(4096, 64, True), search.search_tiles):
-        for sm in code.CHECKED_SMS:
-            used = code.resources(kernel, sm)
+        for sm, in_graph in [*((sm, False) for sm in code.CHECKED_SMS), (code.CHECKED_SMS[-1], True)]:
+            used = code.resources(kernel, sm, in_graph)
             assert used.spill_bytes == 0, (kernel.name, sm, used)
             assert used.registers <= MOST_REGISTERS, (kernel.name, sm, used)
 
