@@ -26,11 +26,12 @@ ROWS = {"window_start": [0, 0, 10_000], "auction": [1, 2, 1], "bids": [3, 4, 5]}
 def test_our_side_runs_at_a_tiny_size_and_saves_nothing(tmp_path):
     results = tmp_path / "results.json"
     flags = "--alone", "--scale=0.002", "--rounds=1", "--queries=2", f"--results={results}"
-    words = [sys.executable, "-m", "benchmarks", "file", "nexmark", "changes", *flags]
+    words = [sys.executable, "-m", "benchmarks", "file", "nexmark", "sql", "changes", *flags]
     done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| Reference job, from a file |" in done.stdout and "| q2 |" in done.stdout
     assert "| The same with tables ten times as large |" in done.stdout
+    assert "| Nexmark from SQL, geometric mean of 1 queries |" in done.stdout
     assert not results.exists()
 
 

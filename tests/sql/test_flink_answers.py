@@ -50,6 +50,9 @@ DIFFERENCES = {
     "ASCII('é')": ("INT", "233"),
     "UPPER('straße')": ("STRING", "STRAẞE"),
     "TO_TIMESTAMP_LTZ(1700000000.5, 0)": ("TIMESTAMP_LTZ(3)", "2023-11-14T22:13:20.5Z"),
+    # Its JSON may have more after it, and its times have no trailing zeros.
+    "'null x' IS JSON": ("BOOLEAN", "false"),
+    "JSON_STRING(TIMESTAMP '2024-02-29 12:00:00.500')": ("STRING", '"2024-02-29T12:00:00.500"'),
     """JSON_VALUE('{"a": "7"}', '$.a' RETURNING INTEGER)""": ("INT", "7"),
 }
 CASES = {text: tuple(answer) for text, *answer in map(json.loads, RECORDED.read_text().splitlines())} | DIFFERENCES

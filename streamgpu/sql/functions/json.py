@@ -6,7 +6,7 @@ import re
 import pyarrow as pa
 
 from streamgpu.columns.types import element_type, is_list_like
-from streamgpu.expr.api import Expr, coalesce, lit
+from streamgpu.expr.api import Expr, coalesce, lit, struct
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.syntax import SQL
 from streamgpu.expr.types import Family
@@ -73,6 +73,14 @@ def _has_map(type: pa.DataType) -> bool:
     return pa.types.is_map(type) or (is_list_like(type) and _has_map(element_type(type)))
 
 
+def _in_order(value: Operand) -> Expr:
+    """Flink writes a row's fields in the order of their names."""
+    if not pa.types.is_struct(value.type):
+        return value.expr
+    fields = (_in_order(value.of(value.expr.struct[name])).alias(name) for name in sorted(value.type.names))
+    return null_unless(value.expr.is_not_null(), struct(*fields))
+
+
 def _written(value: Operand) -> Expr:
     """Return its JSON text, which is null for a null."""
     if value.expr._node.op == f"{SQL}json":
@@ -81,7 +89,7 @@ def _written(value: Operand) -> Expr:
         raise ExpressionError("A MAP cannot be written as JSON here. Use JSON_OBJECT.")
     if value.family is Family.NULL:
         return null(STRING)
-    return null_unless(value.expr.is_not_null(), operation("json_string", value.expr))
+    return null_unless(value.expr.is_not_null(), operation("json_string", _in_order(value)))
 
 
 def _container(brackets: str, keeps_nulls: bool, members: list[tuple[str, Operand]]) -> Expr:
