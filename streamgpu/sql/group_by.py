@@ -27,7 +27,7 @@ _Sets = list[list[exp.Expr]]
 
 
 @dataclass(frozen=True, eq=False)
-class _Output:
+class _AggregateColumn:
     """One column of aggregates, which may serve several calls."""
 
     name: str
@@ -107,20 +107,24 @@ def _among_keys(node: exp.Expr, places: Mapping[str, Expr], before: Scope, block
 # Aggregates
 
 
-def _outputs(block: SelectBlock, select: exp.Select, calls: Sequence[exp.Expr], scope: Scope) -> dict[int, _Output]:
+def _outputs(
+    block: SelectBlock, select: exp.Select, calls: Sequence[exp.Expr], scope: Scope
+) -> dict[int, _AggregateColumn]:
     """Return each call's column, by the `id` of its node."""
     pending, names = block.relation.pending, ColumnNames()
     only_where = [each.expr for each in pending.filters] if isinstance(pending, PendingWindow) else []
     of_outer = columns_read(*(link.inner for link in block.relation.links if block.outer_fields))
     aliases = {id(item.this): item.alias for item in select.expressions if isinstance(item, exp.Alias)}
-    distinct: dict[str, _Output] = {}
+    distinct: dict[str, _AggregateColumn] = {}
     outputs = {}
     for node in calls:
         expr, function = aggregate_call(node, scope, only_where), str(aggregate_name(node))
         if set() < columns_read(expr) <= of_outer:
             raise unsupported(node, "An aggregate of only an outer query's columns")
         if (key := identity_of(expr)) not in distinct:
-            distinct[key] = _Output(names.fresh(aliases.get(id(node), function.lower())), expr, function in COUNTS)
+            distinct[key] = _AggregateColumn(
+                names.fresh(aliases.get(id(node), function.lower())), expr, function in COUNTS
+            )
         outputs[id(node)] = distinct[key]
     return outputs
 
