@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamgpu.columns.batch import HIDDEN, Batch, Path
-from streamgpu.columns.column import WORD_BYTES, Column, ListColumn, is_set
+from streamgpu.columns.column import WORD_BYTES, Column, ListColumn, WordColumn, is_set
 from streamgpu.columns.convert import on_device
 from streamgpu.columns.select import gather, gather_or_null, slice_column, take_or_null
 from streamgpu.columns.sizes import ceiling_bytes, cuts, row_sizes
@@ -15,11 +15,11 @@ from streamgpu.columns.types import element_type, plain_schema
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
-from streamgpu.kernels.lang import Bytes, Longs, atomic_max, thread_count, thread_index
+from streamgpu.kernels.lang import INT_MAX, Bytes, Longs, atomic_max, thread_count, thread_index
 from streamgpu.operators.base import Operator
 from streamgpu.operators.spec import OperatorContext, StatelessSpec, Use
 from streamgpu.state.rows.spans import Spans, expand_spans
-from streamgpu.state.words import NO_ROW, Words, allocated
+from streamgpu.state.words import NO_ROW, Words, allocated, between, scaled
 
 
 @kernel
@@ -68,17 +68,19 @@ class Explode(StatelessSpec):
     columns: tuple[str, ...]
     empty_as_null: bool
     keep_nulls: bool
+    place: str | None = None
+    """The name of a further column, for each element's place in its list, from 1."""
 
     accepts_updates = True
     one_to_one = False
 
     def bind(self, *inputs: pa.Schema) -> tuple["Explode", pa.Schema]:
         fields = (each.with_type(element_type(each.type)) if each.name in self.columns else each for each in inputs[0])
-        return self, plain_schema(pa.schema(fields))
+        return self, plain_schema(pa.schema([*([(self.place, pa.int64())] if self.place else []), *fields]))
 
     def reads_for(self, wanted: frozenset[Path], schema: pa.Schema) -> set[Path]:
         """Return what it needs of its input. A path into a list of structs names a field of each element."""
-        paths = set(wanted)
+        paths = set(wanted) - {(self.place,)}
         for name in set(self.columns) - {path[0] for path in wanted}:  # Any one field gives a list's length.
             element = element_type(schema.field(name).type)
             paths.add((name, *element.names[:1]) if pa.types.is_struct(element) else (name,))
@@ -110,7 +112,18 @@ class _Exploder(Operator):
         for rows, indices in self._pieces(others, Spans(None, self._counts(batch, lists), stream)):
             elements = {name: self._elements(lists[name], rows, indices) for name in lists.keys() & read}
             piece = others.take(rows.buffer, rows.count, stream).with_columns(elements)
-            yield piece.select(name for name in batch.columns if name in piece.columns)
+            piece = piece.select(name for name in batch.columns if name in piece.columns)
+            if (place := self._spec.place) is not None and place in read:
+                piece = piece.with_columns({place: self._places(next(iter(lists.values())), rows, indices)})
+            yield piece
+
+    def _places(self, lists: ListColumn, rows: Words, indices: Words) -> Column:
+        """The row that stands for an empty or a null list has null."""
+        stream, count = self._stream, rows.count
+        found, run = allocated(count, stream), stream.filled(2 * WORD_BYTES)
+        given = rows.buffer, indices.buffer, lists.ranges, lists.valid
+        stream.launch(place_elements, count, count, *given, found.buffer, run)
+        return WordColumn(pa.int64(), scaled(indices, stream, plus=1).buffer, between(found, 0, INT_MAX, stream))
 
     def _elements(self, lists: ListColumn, rows: Words, indices: Words) -> Column:
         """Lists that have just been decoded lie one after another, and then no element is copied."""

@@ -135,6 +135,15 @@ def take_array(array: pa.Array, indices: pa.Array) -> pa.Array:
     return array.cast(pa.large_binary()).take(indices).cast(array.type)
 
 
+def take_table(table: pa.Table, indices: pa.Array) -> pa.Table:
+    """Like `Table.take`, for columns of views too."""
+    taken = (
+        column.take(indices) if _is_takeable(column.type) else take_array(column.combine_chunks(), indices)
+        for column in table.columns
+    )
+    return pa.Table.from_arrays(list(taken), schema=table.schema)
+
+
 def _is_takeable(type: pa.DataType) -> bool:
     """Arrow has no `take` for its view types."""
     return type.id not in _VIEW_IDS

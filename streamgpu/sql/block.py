@@ -90,7 +90,9 @@ class QueryContext:
         if _OF_A_WINDOW.fullmatch(name):
             raise error(node, f"{name} needs a window in GROUP BY, such as TUMBLE(ts, INTERVAL '1' MINUTE).")
         if is_subquery(node):
-            raise unsupported(node, "A subquery in this place", "It can be in SELECT, WHERE, HAVING or ORDER BY.")
+            raise unsupported(
+                node, "A subquery in this place", "It can be in SELECT, WHERE, HAVING, ORDER BY or an inner join's ON."
+            )
         if isinstance(node, exp.Column) and self.beyond and not find(node, scope) and find(node, self.beyond):
             raise unsupported(
                 node,

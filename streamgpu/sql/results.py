@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamgpu.columns.select import take_table
 from streamgpu.core.time import Duration
 from streamgpu.dsl.builder import free_name
 from streamgpu.dsl.stream import Stream
@@ -48,7 +49,7 @@ class SortedTable(Stream):
             columns += values.is_null(), *nans, values
             ways += each.nulls_first, *[way] * len(nans), way
         order = [(str(place), "descending" if way else "ascending") for place, way in enumerate(ways)]
-        return rows.select(shown).take(pc.sort_indices(pa.table(columns, [name for name, _ in order]), order))
+        return take_table(rows.select(shown), pc.sort_indices(pa.table(columns, [name for name, _ in order]), order))
 
 
 def stream_of(catalog: Catalog, query: str, name: str | None, bindings: Bindings) -> Stream:

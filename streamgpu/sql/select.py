@@ -20,7 +20,7 @@ from streamgpu.sql.relation import Correlation, Relation
 from streamgpu.sql.rewriting import identity_of
 from streamgpu.sql.scope import Field, Scope, lookup, pick
 from streamgpu.sql.subqueries import add_subqueries, filter_by_subquery, has_subquery
-from streamgpu.sql.tables import FromClause, from_clause, in_order_of
+from streamgpu.sql.tables import IN_WHERE, FromClause, from_clause, in_order_of
 
 _CLAUSES = "with_", "expressions", "distinct", "from_", "joins", "where", "group", "having", "windows"
 _MOST_ROWS = 1 << 30
@@ -32,6 +32,7 @@ def select(node: exp.Select, context: QueryContext, outer: OuterQuery | None) ->
         raise error(node, "SELECT has nothing to select.")
     _inline_windows(node)
     context = replace(context, tables_read=[])
+    conditions = [*(each for part in _clause(node, "where") for each in parts_of(part)), *_from_on(node, outer)]
     tables = from_clause(node, context.within(outer), is_subquery=outer is not None)
     readers = [*node.expressions, *_clause(node, "having"), *_order_nodes(node)]
     calls, windows = aggregate_calls(readers), [each for each in own_nodes(readers) if isinstance(each, exp.Window)]
@@ -41,10 +42,10 @@ def select(node: exp.Select, context: QueryContext, outer: OuterQuery | None) ->
     is_sparse = bool(outer and outer.purpose == "value" and is_whole)
     is_sparse &= not (has_more_steps or node.args.get("having") or has_subquery(*readers))
     block, residual, domain = _rows(
-        node, tables, context, outer, is_whole and not is_sparse, is_grouped or has_more_steps
+        node, conditions, tables, context, outer, is_whole and not is_sparse, is_grouped or has_more_steps
     )
     is_sparse &= bool(block.relation.links)
-    _filter(block, [each for part in _clause(node, "where") for each in parts_of(part) if has_subquery(each)])
+    _filter(block, [each for each in conditions if has_subquery(each)])
     visible = block.relation.fields
     if is_grouped:
         add_subqueries(block, calls)
@@ -70,6 +71,7 @@ def select(node: exp.Select, context: QueryContext, outer: OuterQuery | None) ->
 
 def _rows(
     node: exp.Select,
+    conditions: Sequence[exp.Expr],
     tables: FromClause,
     context: QueryContext,
     outer: OuterQuery | None,
@@ -81,12 +83,12 @@ def _rows(
     Most subqueries read the query around them only in equalities, which become keys. Any other is joined to its domain:
     the distinct values of the outer columns that it reads. It then reads those as it would any table's.
     """
-    plain = [each for part in _clause(node, "where") for each in parts_of(part) if not has_subquery(each)]
+    plain = [each for each in conditions if not has_subquery(each)]
     scope = context.scope(tables.fields, tables.schema, outer.scope if outer else None)
     clauses = [value for name in node.args if name not in ("with_", "from_", "joins") for value in _parts(node, name)]
     reading = {
         id(each): found
-        for clause in clauses
+        for clause in (*clauses, *conditions)
         for each in clause.find_all(exp.Column)
         if (found := find(each, scope)) and found not in tables.fields
     }
@@ -109,6 +111,21 @@ def _rows(
     scope = context.scope(tables.fields, tables.schema, Scope(domain.fields, domain.schema))
     relation = replace(_planned(node, tables, conjuncts_of(plain, scope)), links=links)
     return SelectBlock(context, relation, True, read), [], replace(domain, links=links)
+
+
+def _from_on(node: exp.Select, outer: OuterQuery | None) -> list[exp.Expr]:
+    """Take over the conditions with a subquery from those inner joins for which ON means what WHERE does.
+
+    In a subquery only the last join is sure to, since a later table could hide a name of the outer query.
+    """
+    taken: list[exp.Expr] = []
+    for join in reversed((node.args.get("joins") or [])[-1 if outer else 0 :]):
+        if join.side in ("RIGHT", "FULL"):
+            break
+        taken += (each for each in parts_of(join.args.get("on")) if has_subquery(each) and not join.side)
+    for each in taken:
+        each.meta[IN_WHERE] = True
+    return taken
 
 
 def _planned(node: exp.Select, tables: FromClause, filters: Sequence[Conjunct]) -> Relation:

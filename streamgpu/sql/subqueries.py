@@ -46,7 +46,7 @@ def filter_by_subquery(block: SelectBlock, test: exp.Expr) -> bool:
     node, is_negated = test, False
     while isinstance(node, exp.Not | exp.Paren):
         node, is_negated = node.this, is_negated ^ isinstance(node, exp.Not)
-    is_in = isinstance(node, exp.In) and is_subquery(node) and not is_negated
+    is_in = isinstance(node, exp.In) and is_subquery(node) and (not is_negated or isinstance(node.this, exp.Tuple))
     if not (is_in or isinstance(node, exp.Exists)):
         return False
     only(node, "this", "query")
@@ -55,6 +55,8 @@ def filter_by_subquery(block: SelectBlock, test: exp.Expr) -> bool:
     scope, values = _scope(block, inner.relation), [each.expr for each in inner.relation.fields]
     with pointing_at(node):
         matches = [equal(operand, value, scope) for operand, value in zip(operands, values, strict=False)]
+        if is_in and is_negated:  # A row that may be equal, for all that its nulls say, is enough to fail the test.
+            matches = [Conjunct(each.expr.fill_null(True)) for each in matches]
         _join(block, inner.relation, "anti" if is_negated else "semi", [*inner.residual, *matches])
     return True
 
@@ -94,7 +96,7 @@ def _any(block: SelectBlock, node: exp.Expr, op: str, query: exp.Expr) -> Expr:
     """Whether the comparison is true of any row. If not, it is null where it is null of some row, and else false."""
     if len(operands := _operands(block, node.this)) > 1:
         raise unsupported(
-            node.this, "A row of values in NOT IN, ANY, ALL, or an IN that is part of an expression", "Use EXISTS."
+            node.this, "A row of values before ANY, ALL, or an IN that is part of an expression", "Use EXISTS."
         )
     rows = _translate(block, query, "rows", 1).relation
     (operand,), value, scope = operands, rows.fields[0].expr, _scope(block, rows)

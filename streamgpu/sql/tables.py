@@ -18,9 +18,10 @@ from streamgpu.columns.batch import OP
 from streamgpu.columns.types import element_type, is_list_like
 from streamgpu.expr.api import Expr, coalesce, col
 from streamgpu.expr.resolve import resolve
+from streamgpu.operators.explode import Explode
 from streamgpu.operators.join.base import How
 from streamgpu.sql.block import OuterQuery, QueryContext
-from streamgpu.sql.conditions import Conjunct, conjuncts_of, equal, implied
+from streamgpu.sql.conditions import Conjunct, conjuncts_of, equal, implied, parts_of
 from streamgpu.sql.dialect import WindowTable
 from streamgpu.sql.errors import error, only, pointing_at, unsupported
 from streamgpu.sql.expressions import coerce, translate
@@ -34,6 +35,8 @@ from streamgpu.sql.types import sql_name
 from streamgpu.sql.values import one_row, shared_type, values
 from streamgpu.sql.windows import window_table
 
+IN_WHERE = "in where"
+"""Marks a part of an ON that its SELECT applies with WHERE."""
 _OUTER: dict[str, How] = {"LEFT": "left", "RIGHT": "right", "FULL": "full"}
 
 
@@ -218,17 +221,19 @@ class _Unnest:
     items: Expr
     column: pa.Field
     keeps_empty: bool
+    place: str | None
+    """The column for WITH ORDINALITY."""
 
     @property
     def schema(self) -> pa.Schema:
-        return self.source.schema.append(self.column)
+        return pa.schema([*self.source.schema, self.column, *([(self.place, pa.int64())] if self.place else [])])
 
     def plan(self, filters: Sequence[Conjunct]) -> Relation:
         early, filters = _split(filters, self.source.schema)
         relation, name = self.source.plan(early).settled(), self.column.name
         with pointing_at(self.node):
             stream = relation.stream.with_columns(self.items.alias(name))
-            stream = stream.explode(name, empty_as_null=self.keeps_empty, keep_nulls=self.keeps_empty)
+            stream = stream.apply(Explode((name,), self.keeps_empty, self.keeps_empty, self.place))
             return replace(relation, stream=stream).restrict(filters)
 
 
@@ -279,7 +284,7 @@ def _join(node: exp.Join, left: FromClause, context: QueryContext) -> FromClause
             tables = _unnest(item, left, context, keeps_empty=how == "left")
         else:
             tables = _lateral(item, left, context, how)
-        conjuncts = conjuncts_of([on] if on else [], context.scope(tables.fields, tables.schema))
+        conjuncts = conjuncts_of(_own_parts(on), context.scope(tables.fields, tables.schema))
         return replace(tables, tree=_InnerJoins(item, [tables.tree], conjuncts)) if conjuncts else tables
     if how != "inner" and not (on or node.args.get("using") or node.method):
         raise error(item, f"A {node.side} JOIN needs ON or USING.")
@@ -290,7 +295,7 @@ def _join(node: exp.Join, left: FromClause, context: QueryContext) -> FromClause
         raise error(item, f'Two tables are named "{min(twice)}". Give one an alias.')
     scope = context.scope([*left.fields, *right.fields], pa.schema([*left.schema, *right.schema]))
     fields, conjuncts = _merged(node, left, right, how, scope)
-    conjuncts += conjuncts_of([on] if on else [], scope)
+    conjuncts += conjuncts_of(_own_parts(on), scope)
     if time is not None:
         assert isinstance(right.tree, _Leaf | _LookedUp)
         return FromClause(_TemporalJoin(item.args["version"], left.tree, right.tree, how, conjuncts, time), fields)
@@ -298,6 +303,10 @@ def _join(node: exp.Join, left: FromClause, context: QueryContext) -> FromClause
         return FromClause(_OuterJoin(item, left.tree, right.tree, how, conjuncts), fields)
     conjuncts = [*_conditions(left.tree), *_conditions(right.tree), *conjuncts]
     return FromClause(_InnerJoins(item, [*_items(left.tree), *_items(right.tree)], conjuncts), fields)
+
+
+def _own_parts(on: exp.Expr | None) -> list[exp.Expr]:
+    return [each for each in parts_of(on) if IN_WHERE not in each.meta]
 
 
 def _merged(
@@ -432,9 +441,7 @@ def _renamed(fields: Sequence[Field], context: QueryContext) -> tuple[list[Field
 
 
 def _unnest(node: exp.Unnest, left: FromClause, context: QueryContext, *, keeps_empty: bool) -> FromClause:
-    if node.args.get("offset"):
-        raise unsupported(node, "WITH ORDINALITY")
-    only(node, "expressions", "alias", "joins")
+    only(node, "expressions", "alias", "joins", "offset")
     if len(node.expressions) != 1:
         raise unsupported(node, "UNNEST of several arrays")
     scope = context.scope(left.fields, left.schema)
@@ -447,7 +454,11 @@ def _unnest(node: exp.Unnest, left: FromClause, context: QueryContext, *, keeps_
         fields = [Field(name, element.struct.field(name)) for name in column.type.names]
     else:
         fields = [Field(node.alias or "EXPR$0", element)]
-    return FromClause(_Unnest(node, left.tree, items, column, keeps_empty), [*left.fields, *_aliased(node, fields)])
+    fields, place = _aliased(node, fields), None
+    if named := node.args.get("offset"):  # sqlglot moves the last of an alias's names here.
+        place = context.names.fresh("ordinality")
+        fields.append(Field("ORDINALITY" if named is True else named.name, col(place), node.alias or None))
+    return FromClause(_Unnest(node, left.tree, items, column, keeps_empty, place), [*left.fields, *fields])
 
 
 def _lateral(node: exp.Lateral, left: FromClause, context: QueryContext, how: How) -> FromClause:

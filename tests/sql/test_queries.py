@@ -66,6 +66,7 @@ def in_duckdb(query):
         "SELECT DISTINCT NULL AS nothing FROM r JOIN (SELECT NULL AS x) n ON TRUE",
         "SELECT * FROM (VALUES (1, 'a'), (2.5, NULL), (1 + 2, 'c')) AS v(n, s)",
         "SELECT a FROM r WHERE (a, b) IN (SELECT a, a * 10 FROM t)",
+        "SELECT r.a, c FROM r JOIN t ON r.a = t.a AND b >= (SELECT MIN(b) FROM r AS o WHERE o.a >= t.a)",
         "SELECT a, (SELECT c FROM t WHERE t.a = r.a) FROM r",
         "SELECT r.a, n FROM r, LATERAL (SELECT COUNT(*) AS n FROM t WHERE t.a < r.a) AS l",
         "SELECT r.a, c FROM r LEFT JOIN LATERAL (SELECT c FROM t WHERE t.a >= r.a ORDER BY c DESC LIMIT 1) l ON TRUE",
@@ -103,6 +104,11 @@ def test_collect_gives_rows_in_their_order(query):
         ("SELECT id, tag FROM nested LEFT JOIN UNNEST(tags) AS u(tag) ON TRUE WHERE id > 1", [(2, None), (3, None)]),
         ("SELECT id, sku FROM nested, UNNEST(items) AS i WHERE i.n > 0", [(1, "k"), (3, "m")]),
         ("SELECT k, v FROM nested, UNNEST(prices) AS p(k, v)", [("k", 5), ("l", 6)]),
+        (
+            "SELECT id, n FROM nested LEFT JOIN UNNEST(tags) WITH ORDINALITY AS u(tag, n) ON TRUE",
+            [(1, 1), (1, 2), (1, 3), (2, None), (3, None)],
+        ),
+        ("SELECT a FROM r WHERE (a, b) NOT IN (SELECT * FROM (VALUES (2, 30), (NULL, 10), (1, 40)))", [(-7,)]),
         ("SELECT * FROM UNNEST(ARRAY[1, 2]) AS u(n)", [(1,), (2,)]),
         ("SELECT AVG(a), AVG(b), AVG(CAST(a AS DECIMAL(3, 0))) FROM r WHERE a <> 2", [(-3, 20, Decimal(-3))]),
         ("SELECT AVG(a), COUNT(DISTINCT a, s) FROM r", [(0, 3)]),
@@ -121,6 +127,15 @@ def test_a_query_has_flinks_meaning(query, expected):
 def test_columns_are_named_as_in_flink():
     stream = topology_of().sql("SELECT r.a, t.a, b + 1, s AS Text, shop.town FROM r, t, nested")
     assert stream.schema.names == ["a", "a0", "EXPR$2", "Text", "town"]
+
+
+@pytest.mark.slow
+def test_text_in_views_is_collected_and_sorted():
+    """Arrow can neither take nor sort them."""
+    (topology := sg.Topology("views")).spout("r", MemorySpout(pa.table({"s": TABLES["r"]["s"].cast(pa.string_view())})))
+    counts = topology.sql("SELECT s, COUNT(*) FROM r GROUP BY s ORDER BY s DESC")
+    assert counts.schema.field("s").type == pa.string_view()
+    assert rows(counts.collect()) == [("z", 1), ("y", 1), ("x", 2), (None, 1)]
 
 
 @pytest.mark.slow
@@ -267,7 +282,7 @@ def test_filters_go_before_joins_and_no_table_is_joined_without_a_key_that_it_co
             "b",
         ),
         ("SELECT (SELECT MAX(b) FROM t) FROM r", "An aggregate of only an outer query's columns", "MAX"),
-        ("SELECT * FROM r JOIN t ON b IN (SELECT 1)", "A subquery in this place", None),
+        ("SELECT * FROM r LEFT JOIN t ON b IN (SELECT 1)", "A subquery in this place", None),
         ("SELECT * FROM r, LATERAL TABLE(split(s))", "A table function is not supported", None),
         ("SELECT * FROM r OUTER APPLY (SELECT 1) x", "APPLY is not supported", None),
         ("SELECT * FROM r OUTER JOIN t USING (a)", "must be LEFT, RIGHT or FULL", "t"),

@@ -165,6 +165,8 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
         return replace(given, columns={**given.columns, **{name: digest(search, name) for name in spec.added.names}})
     if isinstance(step, Transform) and isinstance(spec := step.spec, Explode):
         lists = [given.columns[name] for name in spec.columns]
+        if spec.place:
+            given = replace(given, columns={**given.columns, spec.place: digest("place", lists)})
         return replace(
             given, conditions=given.conditions | {digest("explode", lists, spec.empty_as_null, spec.keep_nulls)}
         )

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamgpu.columns.batch import OP, RETRACT, WEIGHT, Batch
+from streamgpu.columns.select import take_table
 from streamgpu.core.errors import DataError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.devices.cpu import HOST
@@ -75,7 +76,7 @@ def rows_left(changes: pa.Table) -> pa.Table:
     ids, copies, lasts = HOST.download_array(found.buffer)[: found.count], *np.zeros((2, index.count), np.int64)
     np.add.at(copies, ids, np.asarray(pc.if_else(pc.equal(changes[OP], RETRACT), -1, 1).fill_null(1)))
     np.maximum.at(lasts, ids, np.arange(len(ids)))
-    return rows.take(np.sort(np.repeat(lasts, copies.clip(0))))
+    return take_table(rows, pa.array(np.sort(np.repeat(lasts, copies.clip(0)))))
 
 
 def row_schema(batch: Batch) -> pa.Schema:
