@@ -31,6 +31,7 @@ def insert_rows(
     first: int, rows: int, capacity: int, found: Longs, {table}, {rows}{key_parameters}{value_parameters}
 ) -> None:
     picked, likely = longs_at(address_of(scratch())), longs_at(address_of(scratch()))
+    places = longs_at(address_of(scratch()))
     panes, next_panes = longs_at(address_of(scratch())), longs_at(address_of(scratch()))
     tags, next_tags = longs_at(address_of(scratch())), longs_at(address_of(scratch()))
     count, behind, size = control[COUNT], 0, 0
@@ -39,9 +40,9 @@ def insert_rows(
         for item in range(size):
             picked[taken] = item
             taken += tags[item] != 0
-        for pick in range(taken if count > CACHED_RECORDS else 0):
-            index = max(likely_index(slots, shift, tags[picked[pick]]), 0)
-            likely[pick] = address_of(record_at(records, index, {width}))
+        for pick in range(taken):
+            places[pick] = likely_place(slots, shift, tags[picked[pick]])
+            likely[pick] = address_of(record_at(records, slots[places[pick]] & INDEX, {width}))
             prefetch(likely[pick])
             prefetch(likely[pick] + 8 * {width} - 1)
         following, next_size = first + size, min(BLOCK_ROWS, rows - first - size)
@@ -63,7 +64,7 @@ def insert_rows(
             row, tag = first + item, tags[item]
             fetch_inputs(row + 3 * BLOCK_ROWS, times{columns})
             key = read_key(row, True, panes[item]{keys})
-            at = first_place(tag, shift)
+            at = places[pick]
             while True:
                 at, slot = probe(slots, shift, tag, at, 0)
                 record = record_at(records, slot & INDEX, {width})
@@ -237,7 +238,7 @@ def _fetches(layout: RecordLayout, columns: list[str]) -> str:
         if word < layout.key_end
         for line in (f"for at in range({count}):", f"    {fetch}(longs_at(records[at])[{word}])")
     ]
-    texts = [f"prefetch({name}[2 * row])" for name in views]
+    texts = [f"prefetch({name}[2 * row]{end})" for name in views for end in ("", f" + {name}[2 * row + 1]")]
     return "".join(
         [
             _function("fetch_inputs", ["row", "times", *columns], inputs),

@@ -40,7 +40,7 @@ It is passed to kernels as an argument. One that named it would be compiled agai
 BLOCK_ROWS = 128
 """How many rows the CPU prefetches for at a time: a word for each fills `scratch`."""
 CACHED_RECORDS = 1 << 10
-"""So few records, and their strings, stay in the CPU's cache, and need no prefetching."""
+"""The strings of so few records stay in the CPU's cache, and need no prefetching."""
 NEW_RECORD_BYTES_AHEAD = 512
 """How far beyond the last record the CPU prefetches, for the groups that are still to come."""
 ZONE_RECORDS = 64

@@ -53,11 +53,16 @@ def probe(slots: Longs, shift: int, tag: int, at: int, claim: int) -> tuple[int,
 
 
 @inline
-def likely_index(slots: Longs, shift: int, tag: int) -> int:
-    """For prefetching, with no branch: the index in the first of a key's first two slots that has its tag, or -1."""
+def likely_place(slots: Longs, shift: int, tag: int) -> int:
+    """A key's first place, or the next if another tag has that. Keys collide at random, so it has no branch."""
     at = first_place(tag, shift)
-    first, second = slots[at], slots[next_place(at, shift)]
-    slot = first ^ (first ^ second) * (first & TAG != tag)
+    return at + ((slots[at] & TAG != tag) & (slots[at] != 0)) & shift_right(-1, shift)
+
+
+@inline
+def likely_index(slots: Longs, shift: int, tag: int) -> int:
+    """For prefetching: the index at the `likely_place` if that has the tag, or else -1."""
+    slot = slots[likely_place(slots, shift, tag)]
     return slot & INDEX | -int(slot & (TAG | CLAIMED) != tag)
 
 
