@@ -25,6 +25,7 @@ _ROWS = {
     **dict.fromkeys(["kafka", "lz4", "relay"], "kafka"),
     "nexmark": "nexmark",
     "sql": "nexmark",
+    "patterns": "patterns",
     **dict.fromkeys(["nested", "log"], "formats"),
     "nearest": "vectors",
     "changes": "changes",

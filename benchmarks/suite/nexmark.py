@@ -58,7 +58,7 @@ def sql(bench: Bench) -> Iterator[Figure]:
 
 
 def _race(bench: Bench, racers: Sequence[Engine], rounds: int) -> Iterator[tuple[int, list[Rates]]]:
-    tasks = [_input(bench, bench.size(events)) for events in (_CHECKED, _SMALL, _LARGE)]
+    tasks = [nexmark_input(bench, bench.size(events)) for events in (_CHECKED, _SMALL, _LARGE)]
     with ExitStack() as stack:
         oracles = [stack.enter_context(_oracle(task)) for task in tasks]
         engines = {each: stack.enter_context(processes.started(each.program())) for each in racers}
@@ -88,7 +88,7 @@ def _race(bench: Bench, racers: Sequence[Engine], rounds: int) -> Iterator[tuple
 
 def distinct(bench: Bench) -> Iterator[Figure]:
     """The memory of q16, which keeps the most state: distinct bidders and auctions for each channel and day."""
-    task = dataclasses.replace(_input(bench, bench.size(5_000_000)), query=16)
+    task = dataclasses.replace(nexmark_input(bench, bench.size(5_000_000)), query=16)
     with _oracle(task) as oracle, bench.placed(dataclasses.replace(task, keep_rows=True)) as checked:
         processes.run([*OURS.program(), *OURS.arguments(checked)])
         if not _rows_agree(oracle, OURS, checked, 0):
@@ -97,7 +97,7 @@ def distinct(bench: Bench) -> Iterator[Figure]:
     yield Figure(f"Peak memory on Nexmark's q16, of {task.events:,} events", "MB", peaks, target=500, at_most=True)
 
 
-def _input(bench: Bench, count: int) -> Task:
+def nexmark_input(bench: Bench, count: int) -> Task:
     def tables(events: Events) -> dict[str, pa.Table]:
         return {"person": events.persons.table(), "auction": events.auctions.table(), "bid": events.bids.table()}
 

@@ -8,6 +8,7 @@ from streamgpu.operators.join.stream_join import Join
 from streamgpu.operators.join.updating_join import ChangelogJoin
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.ranking.updating import UpdatingTop
+from streamgpu.operators.sequence.patterns.spec import Match
 from streamgpu.operators.spec import OperatorSpec, Use
 
 
@@ -31,6 +32,8 @@ def kept_for_ever(spec: OperatorSpec, use: Use) -> str | None:
             return "every row of both sides that has not been retracted"
         case UpdatingTop() | Retractions():
             return "every row that has not been retracted"
+        case Match():
+            return "the partial match of every key" if spec.source.keys else None
         case Top():
             return f"the {'best rows' if spec.by else 'last row'} of every key" if spec.source.keys else None
     return "an entry for every key" if any(table.keys for table in lasting) else None

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def events(tmp_path_factory):
     """Half a minute of them, with DuckDB's copy."""
     folder = tmp_path_factory.mktemp("nexmark")
-    task = nexmark._input(Bench(folder, folder, peers=[], queries=[]), 30_000)
+    task = nexmark.nexmark_input(Bench(folder, folder, peers=[], queries=[]), 30_000)
     with nexmark._oracle(task) as oracle:
         yield task, oracle
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from benchmarks.jobs.flink.nexmark import QUERIES
+from benchmarks.jobs.flink.patterns import PATTERNS
 from benchmarks.suite.task import Task
 
 SETTINGS = {
@@ -42,7 +43,7 @@ def script(task: Task) -> str:
             "state.backend.rocksdb.memory.partitioned-index-filters": "true",  # Or whole filters thrash its cache.
             "table.optimizer.agg-phase-strategy": "ONE_PHASE",
         }
-    jobs = {"windows": _windows, "relay": _relay, "nexmark": _nexmark, "changes": _changes}
+    jobs = {"windows": _windows, "relay": _relay, "nexmark": _nexmark, "patterns": _nexmark, "changes": _changes}
     statements = _large_state(task) if task.memory_limit else jobs[task.job](task)
     text = "; ".join([*(f"SET {name}={value}" for name, value in settings.items()), *statements])
     return text.replace("\n", " ")
@@ -95,11 +96,12 @@ def _nexmark(task: Task) -> list[str]:
         for name, columns in task.tables.items()
     ]
     sink = {"connector": "tally"} | ({"path": Path(task.out, "rows.tsv")} if task.keep_rows else {})
+    query = list(PATTERNS.values())[task.query] if task.job == "patterns" else QUERIES[task.query]
     return [
         *tables,
         "CREATE TEMPORARY FUNCTION side_input AS 'Scripts$SideInput'",
         "CREATE TEMPORARY FUNCTION count_char AS 'Scripts$CountChar'",
-        f"CREATE TABLE results {_with(sink)} AS {QUERIES[task.query]}",
+        f"CREATE TABLE results {_with(sink)} AS {query}",
     ]
 
 
