@@ -19,7 +19,7 @@ from benchmarks.suite.figures import Figure
 from benchmarks.suite.nexmark import FROM_SQL, nexmark_input
 from benchmarks.suite.task import Task
 
-_CHECKED, _SMALL, _LARGE = 100_000, 200_000, 2_000_000
+_CHECKED, _SMALL, _LARGE = 100_000, 200_000, 1_000_000
 
 
 def patterns(bench: Bench) -> Iterator[Figure]:

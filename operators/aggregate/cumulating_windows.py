@@ -10,13 +10,13 @@ from streamgpu.columns.batch import ARRIVAL, Batch
 from streamgpu.columns.column import WordColumn
 from streamgpu.core.time import MILLISECOND_US
 from streamgpu.devices.base import DeviceStream
-from streamgpu.kernels.lang import INT_MAX, INT_MIN
+from streamgpu.kernels.lang import INT_MIN
 from streamgpu.operators import late
 from streamgpu.operators.aggregate.base import AggregatorConfig
 from streamgpu.operators.aggregate.fixed_windows import FixedWindowAggregator
 from streamgpu.operators.windows import START, Window
 from streamgpu.state.layout import BOUND
-from streamgpu.state.words import between, numbered, scaled, words_of
+from streamgpu.state.words import numbered, scaled, words_of
 
 
 class CumulatingWindowAggregator(FixedWindowAggregator):
@@ -46,10 +46,7 @@ class CumulatingWindowAggregator(FixedWindowAggregator):
             start_ms = (step // self._steps * self._steps * step_us + self._assigner.offset_us) // MILLISECOND_US
             for piece in totals.pieces(closed.records):
                 starts = WordColumn(BOUND, numbered(start_ms, piece.count, stream, step=0).buffer)
-                batch = self._results(piece).with_columns({START: starts})
-                if self._config.layout.weighted:  # All of a group's rows may have been retracted.
-                    batch.keep = between(words_of(batch, self._config.rows, stream), 1, INT_MAX, stream)
-                yield self._config.output(batch, totals.marks(piece), stream)
+                yield self._output(self._results(piece).with_columns({START: starts}), piece)
             self._emitted_until_us = max(self._emitted_until_us, (step + 1) * step_us + self._assigner.offset_us)
             if (step + 1) % self._steps:
                 totals.move(closed.records, numbered((step + 1) * step_us, closed.count, stream, step=0))

@@ -165,11 +165,13 @@ class FixedWindowAggregator(Aggregator):
             end_us = found.last_pane // 2 * self._shape.every_us + self._shape.size_us + self._assigner.offset_us
             self._emitted_until_us = max(self._emitted_until_us, self._watermark_us if self._assigner.days else end_us)
             for piece in totals.pieces(totals.groups.in_pane_order(found).records):
-                batch = self._results(piece)
-                if self._config.layout.weighted:  # All of a group's rows may have been retracted.
-                    batch.keep = between(words_of(batch, self._config.rows, self._stream), 1, INT_MAX, self._stream)
-                yield self._config.output(batch, totals.marks(piece), self._stream)
+                yield self._output(self._results(piece), piece)
             totals.remove(found.records)
+
+    def _output(self, results: Batch, records: Words) -> Batch:
+        if self._config.layout.weighted:  # All of a group's rows may have been retracted.
+            results.keep = between(words_of(results, self._config.rows, self._stream), 1, INT_MAX, self._stream)
+        return self._config.output(results, self._totals.marks(records), self._stream)
 
     def _results(self, records: Words) -> Batch:
         batch, stream, days = self._totals.results(records, self._shape.size_us), self._stream, self._assigner.days

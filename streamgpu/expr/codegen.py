@@ -38,7 +38,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class _Value:
+class TermSource:
     """A term as names in the source."""
 
     name: str
@@ -65,7 +65,7 @@ class KernelSource:
         self.nullable: list[bool] = []
         self.checks: list[Check] = []
         """Those that can fail."""
-        self._values: dict[Term, _Value] = {}
+        self._values: dict[Term, TermSource] = {}
         self._lines: list[tuple[str, str]] = []
         self._inputs: dict[str, Term] = {}
         self._literals: dict[str, Term] = {}
@@ -83,13 +83,18 @@ class KernelSource:
             self._add("", f"{name}[row] = {self._emit(term).name}")
         self._finish()
 
-    def _finish(self) -> None:
+    def _needed_lines(self) -> tuple[list[str], set[str]]:
+        """Return the statements and the lines that they depend on, in order, and the names that those use."""
         used: set[str] = set()
         body: list[str] = []
         for target, text in reversed(self._lines):
             if not target or target in used:
                 used.update(_NAME.findall(text))
                 body.append(f"{target} = {text}" if target else text)
+        return body[::-1], used
+
+    def _finish(self) -> None:
+        body, used = self._needed_lines()
         inputs = {name: term for name, term in self._inputs.items() if {f"{name}_values", f"{name}_valid"} & used}
         self.inputs = list(inputs.values())
         self.constants: list[int | float] = []
@@ -106,7 +111,7 @@ class KernelSource:
             *(f"    {parameter}," for parameter in parameters),
             ") -> None:",
             "    for row in range(thread_index(), rows, thread_count()):",
-            *(f"        {line}" for line in reversed(body)),
+            *(f"        {line}" for line in body),
         ]
         self._text = "\n".join(lines) + "\n"
 
@@ -145,15 +150,15 @@ class KernelSource:
         else:
             self._add("", f"{name}_out[row] = {value.name}")
         if value.valid:
-            self._add("", f"{name}_out_valid[row] = {_all(value.valid)}")
+            self._add("", f"{name}_out_valid[row] = {all_true(value.valid)}")
 
-    def _emit(self, root: Term) -> _Value:
+    def _emit(self, root: Term) -> TermSource:
         for term in walk([root], lambda term: () if term in self._values else term.children):
             if term not in self._values:
                 self._values[term] = self._shorten(self._term(term, [self._values[arg] for arg in term.args]))
         return self._values[root]
 
-    def _term(self, term: Term, args: list[_Value]) -> _Value:
+    def _term(self, term: Term, args: list[TermSource]) -> TermSource:
         op = term.op
         valid = tuple(dict.fromkeys(name for arg in args for name in arg.valid))
         faults = tuple(dict.fromkeys(name for arg in args for name in arg.faults))
@@ -165,44 +170,44 @@ class KernelSource:
             chooses = isinstance(op, HostCall) and op.chooses
             return replace(self._load(term, "host"), faults=self._chosen_faults(*args) if chooses else faults)
         if isinstance(op, Compute):
-            return args[0] if op == SAME else _Value(self._compute(term, op, args), valid, faults)
+            return args[0] if op == SAME else TermSource(self._compute(term, op, args), valid, faults)
         if isinstance(op, Require):
             failed, number = args[1], str(len(self.faults) + 1)
             if term.args[1].family is not Family.BOOL:
                 failed, number = replace(failed, name=f"({failed.name} != 0)"), f"{len(self.faults)} + {failed.name}"
             self.faults += ((term, reason) for reason in op.reasons)
             fault = self._let("fault", f"choose({_is_true(failed)}, {number}, 0)")
-            return _Value(args[0].name, args[0].valid, (*faults, fault))
+            return TermSource(args[0].name, args[0].valid, (*faults, fault))
         match op:
             case Form.KEPT:
-                return _Value("kept")
+                return TermSource("kept")
             case Form.PRESENT:
-                return _Value(self._let("present", _all(valid)), (), faults)
+                return TermSource(self._let("present", all_true(valid)), (), faults)
             case Form.HOLDS:
-                return _Value(self._let("holds", _is_true(args[0])) if valid else args[0].name, (), faults)
+                return TermSource(self._let("holds", _is_true(args[0])) if valid else args[0].name, (), faults)
             case Form.NULL_IF:
-                return _Value(args[0].name, (*valid, self._let("ok", f"not {args[1].name}")), faults)
+                return TermSource(args[0].name, (*valid, self._let("ok", f"not {args[1].name}")), faults)
             case Form.CHOOSE:
                 return self._choose(term, *args)
             case Form.AND | Form.OR:
-                return self._connect(op, args[0], args[1], _Value("", valid, faults))
+                return self._connect(op, args[0], args[1], TermSource("", valid, faults))
 
-    def _literal(self, term: Term, op: Literal) -> _Value:
+    def _literal(self, term: Term, op: Literal) -> TermSource:
         kind = kind_of(term.type)
         if op.value is None or not in_kernel(term.type):
-            return _Value(self._let("null", _nothing(term)), ("False",))
+            return TermSource(self._let("null", _nothing(term)), ("False",))
         name = self._fresh("literal")
         self._literals[name] = term
         if kind is Kind.STRING:
             self._add(name, f"(address_of(strings) + {name}_at, {name}_size)")
         elif is_wide(term.type):
             self._add(name, f"({name}_low, {name}_high)")
-        return _Value(self._let("flag", f"{name} != 0") if term.family is Family.BOOL else name)
+        return TermSource(self._let("flag", f"{name} != 0") if term.family is Family.BOOL else name)
 
-    def _load(self, term: Term, stem: str) -> _Value:
+    def _load(self, term: Term, stem: str) -> TermSource:
         kind, name = kind_of(term.type), self._fresh(stem)
         if not in_kernel(term.type):
-            return _Value(name)  # Only calls read it.
+            return TermSource(name)  # Only calls read it.
         self._inputs[name] = term
         self._add(f"{name}_ok", f"is_set({name}_valid, row)")
         if kind is Kind.STRING:
@@ -211,16 +216,16 @@ class KernelSource:
             self._add(name, f"({name}_values[2 * row], {name}_values[2 * row + 1])")
         else:
             self._add(name, f"{name}_values[row]" + (" != 0" if term.family is Family.BOOL else ""))
-        return _Value(name, (f"{name}_ok",))
+        return TermSource(name, (f"{name}_ok",))
 
-    def _compute(self, term: Term, op: Compute, args: list[_Value]) -> str:
+    def _compute(self, term: Term, op: Compute, args: list[TermSource]) -> str:
         self._functions.update((function.__name__, function) for function in op.uses)
         text = op.template.format(*(arg.name for arg in args))
         if term.keep is not None:
             text = f"{text} if {self._values[term.keep].name} else {_nothing(term)}"
         return self._let("value", text)
 
-    def _choose(self, term: Term, condition: _Value, chosen: _Value, other: _Value) -> _Value:
+    def _choose(self, term: Term, condition: TermSource, chosen: TermSource, other: TermSource) -> TermSource:
         test, a, b, kind = condition.name, chosen.name, other.name, kind_of(term.type)
         if term.family is Family.BOOL:
             text = _either(test, a, b)
@@ -230,37 +235,37 @@ class KernelSource:
             text = f"{'choose_float' if kind is Kind.FLOAT else 'choose'}({test}, {a}, {b})"
         valid = chosen.valid
         if other.valid != valid:
-            valid = (self._let("ok", _either(test, _all(chosen.valid), _all(other.valid))),)
-        return _Value(self._let("value", text), valid, self._chosen_faults(condition, chosen, other))
+            valid = (self._let("ok", _either(test, all_true(chosen.valid), all_true(other.valid))),)
+        return TermSource(self._let("value", text), valid, self._chosen_faults(condition, chosen, other))
 
-    def _chosen_faults(self, condition: _Value, chosen: _Value, other: _Value) -> tuple[str, ...]:
+    def _chosen_faults(self, condition: TermSource, chosen: TermSource, other: TermSource) -> tuple[str, ...]:
         if not chosen.faults and not other.faults:
             return condition.faults
         taken = self._let("fault", f"choose({condition.name}, {self._fault(chosen)}, {self._fault(other)})")
         return (*condition.faults, taken)
 
-    def _connect(self, op: Form, left: _Value, right: _Value, both: _Value) -> _Value:
+    def _connect(self, op: Form, left: TermSource, right: TermSource, both: TermSource) -> TermSource:
         """A side decides when it is false (for AND) or true (for OR). Then the other's null or fault is no matter."""
         if not both.valid and not both.faults:
-            return _Value(self._let("value", f"{left.name} {'&' if op is Form.AND else '|'} {right.name}"))
+            return TermSource(self._let("value", f"{left.name} {'&' if op is Form.AND else '|'} {right.name}"))
 
-        def decides(side: _Value) -> str:
+        def decides(side: TermSource) -> str:
             sound = [f"({self._fault(side)} == 0)"] if side.faults else []
             return " & ".join([f"(not {side.name})" if op is Form.AND else side.name, *side.valid, *sound])
 
         decided = self._let("decided", f"({decides(left)}) | ({decides(right)})")
-        return _Value(
+        return TermSource(
             self._let("value", f"not {decided}") if op is Form.AND else decided,
-            (self._let("ok", f"{decided} | ({_all(both.valid)})"),) if both.valid else (),
+            (self._let("ok", f"{decided} | ({all_true(both.valid)})"),) if both.valid else (),
             (self._let("fault", f"choose({decided}, 0, {self._fault(both)})"),) if both.faults else (),
         )
 
-    def _shorten(self, value: _Value) -> _Value:
+    def _shorten(self, value: TermSource) -> TermSource:
         if len(value.valid) > _MAX_TERMS_INLINE:
-            value = replace(value, valid=(self._let("ok", _all(value.valid)),))
+            value = replace(value, valid=(self._let("ok", all_true(value.valid)),))
         return replace(value, faults=(self._fault(value),)) if len(value.faults) > _MAX_TERMS_INLINE else value
 
-    def _fault(self, value: _Value) -> str:
+    def _fault(self, value: TermSource) -> str:
         if len(value.faults) <= 1:
             return value.faults[0] if value.faults else "0"
         return self._let("fault", reduce(lambda earlier, later: f"first_fault({earlier}, {later})", value.faults))
@@ -298,12 +303,12 @@ def _nothing(term: Term) -> str:
     return "(0, 0)" if is_pair(term) else "0.0" if kind_of(term.type) is Kind.FLOAT else "0"
 
 
-def _all(names: Sequence[str]) -> str:
+def all_true(names: Sequence[str]) -> str:
     return " & ".join(names) or "True"
 
 
-def _is_true(value: _Value) -> str:
-    return _all([value.name, *value.valid])
+def _is_true(value: TermSource) -> str:
+    return all_true([value.name, *value.valid])
 
 
 def _either(condition: str, chosen: str, other: str) -> str:

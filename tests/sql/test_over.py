@@ -29,7 +29,7 @@ def duckdb_rows(text, table=EVENTS):
     return rows(duck.sql(text).to_arrow_table())
 
 
-@pytest.mark.parametrize("variant", suite.variants(not_emulated=["small batches", "rebalance"]))
+@pytest.mark.parametrize("variant", suite.variants(not_emulated=["threads", "small batches", "rebalance"]))
 @pytest.mark.parametrize(
     "window",
     [

@@ -12,7 +12,7 @@ from streamgpu.columns.batch import OFFSET, SOURCE, TIME
 from streamgpu.columns.column import WORD_BYTES, Kind, is_wide, kind_of
 from streamgpu.columns.packing import unpacked_decimal
 from streamgpu.devices.cpu import HOST
-from streamgpu.expr.codegen import _NAME, Check, KernelSource, _all, _Value, can_fail, is_pair
+from streamgpu.expr.codegen import Check, KernelSource, TermSource, all_true, can_fail, is_pair
 from streamgpu.expr.functions.logic import as_condition
 from streamgpu.expr.syntax import describe
 from streamgpu.expr.terms import ReadColumn, Term, compute
@@ -132,13 +132,13 @@ class _TestSource(KernelSource):
 
     def _store(self, term: Term, name: str) -> None:
         value, at = self._emit(term), self._totals[self._updates[term]]
-        self._add("", f"taken[{at}] = {_all(value.valid)}")
+        self._add("", f"taken[{at}] = {all_true(value.valid)}")
         if is_pair(term):
             self._add("", f"taken[{at + 1}], taken[{at + 2}] = {value.name}")
         else:
             self._add("", f"taken[{at + 1}] = {'float_bits' * (kind_of(term.type) is Kind.FLOAT)}({value.name})")
 
-    def _load(self, term: Term, stem: str) -> _Value:
+    def _load(self, term: Term, stem: str) -> TermSource:
         assert isinstance(term.op, ReadColumn)
         name, source = self._fresh(stem), term.op.path[0]
         if source in self._totals:
@@ -155,7 +155,7 @@ class _TestSource(KernelSource):
             self._add(name, f"float_from_bits({word})")
         else:
             self._add(name, word + " != 0" * (term.family is Family.BOOL))
-        return _Value(name, (f"{name}_ok",))
+        return TermSource(name, (f"{name}_ok",))
 
     def _load_word(self, name: str, source: str) -> str:
         """Write the lines that find a read's record and validity, and return the source of its word."""
@@ -171,12 +171,7 @@ class _TestSource(KernelSource):
     def _finish(self) -> None:
         """`words` has the constants, and then the pool of strings."""
         self._add("", f"return 1 if {self._emit(self._holds).name} else 0")
-        used: set[str] = set()
-        body: list[str] = []
-        for target, text in reversed(self._lines):
-            if not target or target in used:
-                used.update(_NAME.findall(text))
-                body.append(f"{target} = {text}" if target else text)
+        body, used = self._needed_lines()
         self.constants, self.pool = [], bytearray()
         passed = [self._pass(name, term) for name, term in self._literals.items() if name in used]
         parameters = [parameter.split(": ") for each in passed for parameter in each.split(", ")]
@@ -186,7 +181,7 @@ class _TestSource(KernelSource):
                 f"{name} = {'float_from_bits' * (type == 'float')}(constants[{at}])"
                 for at, (name, type) in enumerate(parameters)
             ),
-            *reversed(body),
+            *body,
         ]
         self._text = "".join(f"    {line}\n" for line in lines)
         bits = (np.float64(each).view(np.int64) if isinstance(each, float) else signed(each) for each in self.constants)

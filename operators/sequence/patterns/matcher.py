@@ -95,6 +95,11 @@ class Matcher:
     def held_bytes(self) -> int:
         return self.rows.held_bytes + self.index.held_bytes + self._timers.held_bytes + self._arena.buffer.size
 
+    @property
+    def is_cluttered(self) -> bool:
+        """Whether enough rows have come since the last `sweep` to pay for another."""
+        return self.rows.count > self._sweep_at_rows
+
     def add(self, keys: Batch, batch: Batch, left_out: Buffer | None = None) -> Iterator[Matches]:
         """Take the next rows, in order of arrival, and yield the matches that they decide.
 
@@ -107,8 +112,6 @@ class Matcher:
         self._reserve(batch.rows + 2 * by_key.count * (1 + self._compiled.way_words))
         rows = nexts.buffer, stops.buffer, by_key.order.buffer, first, arrivals.buffer, left_out
         yield from self._run(by_key.firsts(ids, stream), (*rows, INT_MIN, INT_MIN), batch.rows)
-        if self.rows.count > self._sweep_at_rows:
-            self.sweep(INT_MIN)
 
     def time_out(self, watermark_us: int) -> Iterator[Matches]:
         """End the attempts whose time is up."""

@@ -18,7 +18,7 @@ from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.identity import readable
 from streamgpu.expr.resolve import Typed
 from streamgpu.kernels.kernel import Kernel
-from streamgpu.kernels.lang import INT_MAX, INT_MIN
+from streamgpu.kernels.lang import INT_MAX
 from streamgpu.operators import late
 from streamgpu.operators.buffering.base import InOrderOperator, OneInputSpec, Settings, Tables
 from streamgpu.operators.buffering.columns import BufferedColumns, due_after, listed, stable_names, with_words
@@ -135,12 +135,14 @@ class _MatchOperator(InOrderOperator):
     """
 
     def __init__(self, spec: Match, use: Use, stream: DeviceStream) -> None:
-        super().__init__(spec, use, stream, spec.lateness_us)
+        super().__init__(spec, use, stream, spec.pattern.lifetime_us)
         self._matcher = Matcher(use.bolt, spec.compiled(use), self._buffered.key_schema(), stream)
         self._program, self._use, self._lateness_us = spec.program(use), use, spec.lateness_us
         self._groups = self._program.new_groups(stream)
         self._buffers[_PENDING] = WaitingRows(spec.pending(use), [PLACE], stream)
         self._latest_us = BEFORE_ALL_US
+        self._settled_us = BEFORE_ALL_US
+        """The time before which every row has been handled, even while a watermark's rows are on their way."""
 
     @property
     def state_bytes(self) -> int:
@@ -160,6 +162,7 @@ class _MatchOperator(InOrderOperator):
             yield from self._output(matcher.finish(self._latest_us))
         else:
             yield from self._output(matcher.time_out(self._watermark_us))
+        self._settled_us = self._watermark_us
 
     def _handle(self, batch: Batch) -> Iterator[Batch]:
         stream = self._stream
@@ -167,6 +170,8 @@ class _MatchOperator(InOrderOperator):
         yield from self._output(self._matcher.add(self._buffered.keys_of(batch), batch, flags), batch)
         if flags is not None:
             yield from late.leave_out(batch, flags, stream)[1]
+        if self._matcher.is_cluttered:
+            self._matcher.sweep(self._settled_us - self._lateness_us + 1)
 
     def _output(self, found: Iterator[Matches], causes: Batch | None = None) -> Iterator[Batch]:
         matcher, buffered = self._matcher, self._buffered
@@ -193,7 +198,7 @@ class _MatchOperator(InOrderOperator):
 
     def _least_clock_us(self) -> int:
         handled_us = self._handled_us()
-        return INT_MAX if handled_us == AFTER_ALL_US else max(handled_us - self._lateness_us + 1, INT_MIN + 1)
+        return INT_MAX if handled_us == AFTER_ALL_US else handled_us - self._lateness_us + 1
 
     def _sweep(self) -> None:
         self._matcher.sweep(self._least_clock_us())
@@ -205,5 +210,6 @@ class _MatchOperator(InOrderOperator):
             yield from (self._named(own).with_columns(rows.columns) for own, rows in found)
 
     def _load(self, table: str, batches: Iterator[Batch], rows: int) -> None:
+        self._settled_us = BEFORE_ALL_US  # These keys may have rows from an earlier watermark.
         for batch in batches:
             self._matcher.set_clocks(self._buffered.keys_of(batch), batch)

@@ -9,6 +9,7 @@ import pytest
 
 import streamgpu as sg
 from streamgpu.connectors import MemorySpout
+from streamgpu.devices.base import DeviceStream
 from streamgpu.operators.sequence.patterns import matcher, syntax
 from streamgpu.testing import Harness
 from tests.harness import collect, rows, source
@@ -110,7 +111,8 @@ def test_an_absence_is_a_match_at_its_deadline_and_windows_can_follow(variant, d
 
 
 @pytest.mark.parametrize("variant", suite.variants(not_emulated=["crash", "rebalance", "small batches"]))
-def test_a_late_row_is_taken_if_its_key_has_had_no_later_row_or_timeout(variant, device_name):
+def test_a_late_row_is_taken_if_its_key_has_had_no_later_row_or_timeout(variant, device_name, monkeypatch):
+    monkeypatch.setattr(matcher, "SLACK_ROWS", 0)
     rules, arrived = falls_then_rises(within=150), sorted(test_late_rows.ROWS, key=lambda r: (r["arrival"], r["id"]))
     taken, left_out = [], []
     for row in arrived:
@@ -201,7 +203,8 @@ def check_random_pattern(seed, looks_back, device="cpu"):
     names = [var.name for var in rules.variables if var.kind != "absent"]
     ends = {f"{name} {end}": getattr(col(f"{name}.id"), end)() for name in names for end in ("first", "last")}
     topology = sg.Topology("random")
-    stream = topology.spout("e", MemorySpout(table, batch_rows=11), event_time="ts", max_delay=f"{DELAY_MS}ms")
+    max_delay = f"{DELAY_MS}ms" if seed % 5 else None
+    stream = topology.spout("e", MemorySpout(table, batch_rows=11), event_time="ts", max_delay=max_delay)
     try:
         sink = collect(pattern_of(stream, rules).define(**define).measures(**ends, at=sg.match_time()))
     except sg.TopologyError as error:
@@ -219,7 +222,8 @@ def check_random_pattern(seed, looks_back, device="cpu"):
 
 
 @pytest.mark.slow
-def test_random_patterns_equal_brute_force():
+def test_random_patterns_equal_brute_force(monkeypatch):
+    monkeypatch.setattr(matcher, "SLACK_ROWS", 5)
     assert sum(check_random_pattern(seed, False) > 0 for seed in range(10 * SEEDS or 150)) > 50
 
 
@@ -345,3 +349,21 @@ def test_mistakes_are_refused_at_the_call(pattern, options, define, measure, mes
 def test_keys_on_an_unbounded_stream_need_a_limit():
     with pytest.raises(sg.TopologyError, match="partial match for ever"):
         topology_of(lambda stream: stream.key_by("key").in_order().match("a b").measures(), {"e": EVENTS})
+
+
+def test_a_batch_may_decide_more_matches_than_a_launch_or_a_batch_can_hold(device_name, monkeypatch):
+    monkeypatch.setattr(DeviceStream, "batch_bytes", 2000)
+    columns, define = {"x": [*range(1, 200), 0]}, {"a": X > 0, "b": X == 0}
+    expected = [(first, sum(range(first, 200))) for first in range(1, 200)]
+    assert found(columns, "a+ b", define, {"x": X.first(), "sum": X.sum()}, device_name, skip="to next row") == expected
+
+
+def test_explain_shows_the_pattern_and_whether_its_state_lasts():
+    def explained(**options):
+        def build(stream):
+            return stream.key_by("key").in_order(unbounded=True).match("a b{2,}? c", **options).measures(x=X)
+
+        return topology_of(build, {"e": EVENTS}).explain()
+
+    assert "match (a b{2,}? c) within 1m, skipping past last row, by key" in explained(within="60s")
+    assert ["partial match of every key" in each for each in (explained(), explained(within="1m"))] == [True, False]
