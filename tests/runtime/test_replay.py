@@ -129,6 +129,21 @@ def test_arrow_batches_are_replayed_with_and_without_nulls(device_name, monkeypa
     assert sink.table().to_pylist() == wanted
 
 
+def test_rows_are_shuffled_by_key_in_a_recording(device_name, monkeypatch):
+    rows = [{"auction": at * at % 97, "name": f"n{at % 5}", "price": at % 300, "ts": START_MS} for at in range(9_000)]
+    topology = sg.Topology("shuffled")
+    bids = topology.spout("in", Lines(list(map(json.dumps, rows))), event_time="ts", max_delay="0s")
+    sink = collect(bids.key_by("auction", "name", parallelism=3).top_k(1, by="price"))
+
+    replayed, general = run(topology, device_name, 1, monkeypatch, replays=True)
+
+    assert replayed + general == 3 * len(rows) // 150 and replayed > 5 * general
+    best = {(row["auction"], row["name"]): row["price"] for row in sorted(rows, key=lambda row: row["price"])}
+    assert bag(sink.current().select(["auction", "name", "price"])) == Counter(
+        (*key, price) for key, price in best.items()
+    )
+
+
 def test_an_error_in_a_replayed_batch_names_its_row(device_name, monkeypatch):
     topology = sg.Topology("overflow")
     table = pa.table({"price": [1] * 5_000 + [1 << 62] + [1] * 99})

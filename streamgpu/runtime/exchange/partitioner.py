@@ -9,12 +9,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamgpu.columns.batch import HIDDEN, Batch
+from streamgpu.columns.column import ArrowColumn
 from streamgpu.columns.conform import as_array
 from streamgpu.columns.sizes import bounded
 from streamgpu.core.blame import Blame
 from streamgpu.core.errors import BoltError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.devices.cpu import HOST
+from streamgpu.devices.replay.replayer import Replayer
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Longs, thread_index
 from streamgpu.operators.python.collector import RECEIVER
@@ -102,6 +104,7 @@ class Partitioner:
         )
         self._stays = not self.sends_arrow and all(route.resident)
         self._leaves_node = max(route.distances) > SAME_NODE
+        self._replayer: Replayer | None = None
         self._blame = Blame(f"the custom grouping into {exchange.to.head}")
 
     def push(self, batch: Batch) -> Iterator[None]:
@@ -128,6 +131,9 @@ class Partitioner:
                 self._pending.append((route.outlet, data, ranges))
             else:
                 route.outlet.put(route.sender, (data, ranges))
+
+    def forget_recordings(self) -> None:
+        self._replayer = None
 
     def signal(self, message: Watermark | Barrier) -> Iterator[None]:
         if not self._exchange.ordered and carries(self._exchange, message):
@@ -184,8 +190,15 @@ class Partitioner:
         self._batches += 1
         if self._batches % _SAMPLE_EVERY == 1 and batch.rows:
             self._sample(batch, stream)
-        grouped, ends = self._keys.group(batch, self._grouping.keys, len(self._route.channels), stream)
+        if any(type(column) is ArrowColumn for column in batch.columns.values()):
+            grouped, ends = self._group(stream, batch)
+        else:
+            self._replayer = self._replayer or Replayer(stream, self._counters.totals)
+            grouped, ends = self._replayer.run(self._group, batch.rows, batch)
         return [(grouped, _ranges(ends))] if grouped.rows else []
+
+    def _group(self, stream: DeviceStream, batch: Batch) -> tuple[Batch, list[int]]:
+        return self._keys.group(batch, self._grouping.keys, len(self._route.channels), stream)
 
     def _sample(self, batch: Batch, stream: DeviceStream) -> None:
         """Count rows by key group, so that the autoscaler can tell a hot key group from the others."""

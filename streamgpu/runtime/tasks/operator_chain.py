@@ -138,7 +138,7 @@ class OperatorChain:
         self._budget, self._manage = budget, manage
         self._pending: PendingOutput = []
         self._operators: dict[Link, Operator] = {}
-        self._nodes: list[_ChainedOperator] = []
+        self._nodes: list[_Node] = []
         self._partials: dict[Link, StateAccount] = {}
         self.managed: ManagedOperator | None = None
         """The operator with state. It heads its stage, so a chain has one at most."""
@@ -249,7 +249,8 @@ class OperatorChain:
 
     def _node(self, target: Target) -> _Node:
         if isinstance(target, Exchange):
-            return Partitioner(target, self._routes[target], self._context, self._counters, self._pending)
+            self._nodes.append(Partitioner(target, self._routes[target], self._context, self._counters, self._pending))
+            return self._nodes[-1]
         if target.is_partial and self._skips_partial(target.targets[0]):
             return self._node(target.targets[0])
         readers = [self._node(reader) for reader in target.targets]
