@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
+from streamgpu.columns.concat import concat_ranges
 from streamgpu.core.groupings import Grouping
 from streamgpu.expr.program import Filter, Program, Project
 from streamgpu.formats.base import DecodingSpout
@@ -100,6 +101,10 @@ class Exchange:
         step = self.to.head.step
         return isinstance(step, Operate) and self.input in step.spec.timeless_inputs
 
+    def fragments(self, senders: int, receivers: int) -> bool:
+        """Return whether a receiver gets batches in small parts: because they are cut up, or from many senders."""
+        return receivers > 1 or (senders > 1 and not self.ordered)
+
 
 Target = Link | Exchange
 
@@ -186,6 +191,8 @@ class Plan:
                 kernels += step.spout.make_decoder(stage.decoded).kernels(on_gpu)
             kernels += step.time.kernels(on_gpu) if step.time else []
             kernels += [number_rows] if stage.numbers_rows else []
+        if isinstance(step, Operate) and self._gets_fragments(stage):
+            kernels.append(concat_ranges)
         for target in stage.walk():
             if isinstance(target, Exchange):
                 if target.grouping.keys and target.to.tasks > 1 and not (on_gpu and target.to_host):
@@ -197,6 +204,17 @@ class Plan:
             elif isinstance(target.operator, OrderExec):
                 kernels += OrderByValue.kernels()
         return list({kernel.digest: kernel for kernel in kernels}.values())
+
+    def _gets_fragments(self, stage: Stage) -> bool:
+        """Return whether the stage's tasks gather ranges of batches that are on their device."""
+        return any(
+            isinstance(each, Exchange)
+            and each.to is stage
+            and not each.to_host
+            and each.fragments(feeder.tasks, stage.tasks)
+            for feeder in self.stages
+            for each in feeder.walk()
+        )
 
     def use_of(self, operator: SpecExec) -> Use:
         """Return the operator's `Use`, which says whether its partial phase runs with the stages as they are."""

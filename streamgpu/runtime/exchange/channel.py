@@ -41,6 +41,8 @@ class Data:
     nbytes: int
     read_at: float = 0.0
     """When a spout read the rows that it comes from, in seconds since the epoch, or 0. It only measures latency."""
+    is_merged: bool = False
+    """Whether a gate has joined it from several batches on a device."""
     form: object = field(default=None, compare=False, repr=False)
     """Equal for batches that can be merged. It is worked out by the first receiver that needs it."""
     flattened: Flattened | None = field(default=None, compare=False, repr=False)
@@ -343,7 +345,8 @@ class InputGate:
             channel.room.review(channel)
         if channel.credit is not None:
             channel.credit(nbytes, self.channel_bytes)
-        return Data(_merged(shares, self.stream), nbytes, message[0].read_at), channel.input
+        batch = _merged(shares, self.stream)
+        return Data(batch, nbytes, message[0].read_at, len(shares) > 1 and isinstance(batch, Batch)), channel.input
 
     def _next(self) -> tuple[Share | Watermark | Barrier, Channel] | None:
         channels = self._channels

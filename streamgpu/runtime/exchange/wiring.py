@@ -57,7 +57,7 @@ class Wiring:
     def _connect(self, number: int, stage: Stage, exchange: Exchange) -> None:
         assignment, to = self._assignment, self._assignment.stages[exchange.to.name]
         every, is_spout = assignment.stages[stage.name], isinstance(stage.head.step, Read)
-        fragmented = len(to.subtasks) > 1 or (len(every.subtasks) > 1 and not exchange.ordered)
+        fragmented = exchange.fragments(len(every.subtasks), len(to.subtasks))
         for worker in every.workers:
             here = [each for each in every.subtasks if each.slot.worker == worker == self._worker]
             room = Room([self._tasks[each.id].wake for each in here])

@@ -16,6 +16,8 @@ from streamgpu.runtime.exchange.partitioner import PendingOutput, carries
 from streamgpu.runtime.source.decoder import DecodedChunk
 from streamgpu.runtime.source.watermarks import PartitionEvent, TimeEvent, WatermarkTracker
 
+_LEAST_SPARE_CHUNKS, _SPARE_SHARE = 4, 4
+
 
 @dataclass(frozen=True)
 class LeapCheck:
@@ -106,6 +108,8 @@ class ReorderBuffer:
         self._wakers = wakers
         self._outlets = outlets
         self._ordered = [outlet for exchange, outlet in outlets.items() if exchange.ordered]
+        # A chunk for each task, and some more so that tasks go on past a slow chunk. Each may keep ten megabytes.
+        self._most_in_flight = len(wakers) + max(min(len(wakers), _LEAST_SPARE_CHUNKS), len(wakers) // _SPARE_SHARE)
         self._holds_us = [BEFORE_ALL_US] * len(wakers)
         self.watermark = Watermark(BEFORE_ALL_US)
         """The watermark after the chunks that have been sent. No task has an earlier row still to process."""
@@ -126,7 +130,7 @@ class ReorderBuffer:
     @property
     def has_room(self) -> bool:
         """Whether few enough chunks are in flight for another to be read."""
-        return self._issued - self._sent <= 2 * len(self.queues)
+        return self._issued - self._sent <= self._most_in_flight
 
     @property
     def is_backpressured(self) -> bool:

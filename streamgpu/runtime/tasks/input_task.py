@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.model import TaskState
 from streamgpu.columns.batch import Batch
+from streamgpu.columns.sizes import bounded
 from streamgpu.core.bolt import Context
 from streamgpu.core.time import BEFORE_ALL_US, SECOND_US
 from streamgpu.kernels.lang import INT_MAX
@@ -33,6 +34,8 @@ from streamgpu.runtime.tasks.task import Task, TaskContext
 
 _QUEUED_SECONDS = 0.5
 """About how much work may wait for a task."""
+_TRICKLE_SHARE = 4
+"""A lone batch so much smaller than its channel says nothing of how large that should be."""
 _QUEUED_BATCHES, _WORKING_BATCHES = 4, 2
 _MOST_DIRTY_KEYS = 1 << 16
 _WRITTEN_KEYS_PER_SECOND = 1_000_000
@@ -128,14 +131,20 @@ class InputTask(Task):
             self.counters.read_at = getattr(message, "read_at", 0.0) or wall()
             if isinstance(message, Data):
                 started = clock()
-                yield from self._take_batch(message, input)
-                self._fit_input_gate(message.nbytes, clock() - started)
+                if message.is_merged:
+                    yield from self._take_merged(message, input)
+                else:
+                    yield from self._take_batch(message, input)
+                gate = self.input_gate
+                if gate.nbytes or _TRICKLE_SHARE * message.nbytes > gate.channel_bytes:
+                    self._fit_input_gate(message.nbytes, clock() - started)
                 self.counters.totals["rows_in"] += message.rows
                 self.counters.totals["bytes_in"] += message.nbytes
                 del taken, message  # Or an idle task would keep its last batch alive.
-                if self._has_much_to_save():
+                if self.context.uploader and self._has_much_to_save():
                     yield from self._write_behind()
-                yield AGAIN
+                if gate.nbytes:  # Otherwise it is about to find nothing, which is not worth a step of its own.
+                    yield AGAIN
             elif isinstance(message, Watermark):
                 self._watermark = message
                 yield from self._drive(self._on_watermark(message))
@@ -150,6 +159,11 @@ class InputTask(Task):
 
     def _take_batch(self, data: Data, input: int) -> Iterator[float]:
         return self._drive(self._on_batch(data.batch, input))
+
+    def _take_merged(self, data: Data, input: int) -> Iterator[float]:
+        """Rows on a device may share their strings, so a merged batch may stand for far more than it holds."""
+        for piece in bounded(data.batch, self.stream):
+            yield from self._take_batch(Data(piece, data.nbytes), input)
 
     def _due_us(self) -> int:
         """Return the least watermark that is worth waking for."""
@@ -228,7 +242,7 @@ class InputTask(Task):
             context.tell(ack)
 
     def _has_much_to_save(self) -> bool:
-        keys = self._dirty_keys() if self.context.uploader else 0
+        keys = self._dirty_keys()
         most = _MOST_DIRTY_KEYS_FOR_LOOKUPS if self._expects_lookups() else _MOST_DIRTY_KEYS
         now = self.context.clocks.monotonic()
         return most <= keys <= _WRITTEN_KEYS_PER_SECOND * (now - self._saved_at) and now >= self._may_write_behind_at

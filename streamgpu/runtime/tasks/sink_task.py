@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from types import TracebackType
 
 import pyarrow as pa
 
@@ -20,12 +21,26 @@ from streamgpu.planner.logical import Read, Write
 from streamgpu.planner.plan import Stage
 from streamgpu.runtime import messages
 from streamgpu.runtime.assignment import Assignment, Subtask
-from streamgpu.runtime.exchange.channel import Barrier
+from streamgpu.runtime.exchange.channel import Barrier, Data
 from streamgpu.runtime.messages import CheckpointAck
 from streamgpu.runtime.steppable import WHEN_WOKEN, Steps
 from streamgpu.runtime.tasks.input_task import InputTask
 from streamgpu.runtime.tasks.operator_chain import Work
 from streamgpu.runtime.tasks.task import TaskContext, on_failure
+
+
+class _Writing(Blame):
+    """The context of a call in which a sink may reject rows."""
+
+    may_reject = False
+
+    def __enter__(self) -> None:
+        self.may_reject = True
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.may_reject = False
+        if error is not None:
+            super().__exit__(kind, error, trace)
 
 
 class SinkTask(InputTask):
@@ -54,7 +69,8 @@ class SinkTask(InputTask):
         """The last checkpoint that the store has recorded as committed."""
         self._graph = graph
         self._bounded = all(node.step.spout.bounded for node in graph.nodes if isinstance(node.step, Read))
-        self._leaving = self._may_reject = False
+        self._leaving = False
+        self._writing = _Writing(self.name)
         self._rejected = deque[pa.RecordBatch]()
         self.own_thread = self._sink.scheduling_traits.blocking
 
@@ -205,7 +221,7 @@ class SinkTask(InputTask):
     def _before_barrier(self, barrier: Barrier) -> Work:
         """Prepare before the barrier is passed on, so that the rows which this rejects are in the same checkpoint."""
         if self._prepares_at(barrier):
-            with self._writing():
+            with self._writing:
                 if barrier.last:
                     self._sink.before_last_prepare(barrier.complete or not self._bounded)
                 prepared = self._sink.prepare(barrier.number)
@@ -218,29 +234,23 @@ class SinkTask(InputTask):
         ack = super()._acknowledge(barrier)
         return replace(ack, prepared=self._prepared[1]) if self._prepares_at(barrier) else ack
 
+    def _take_batch(self, data: Data, input: int) -> Iterator[float]:
+        rejected = self._on_batch(data.batch, input)
+        return self._drive(rejected) if self._rejected else iter(())
+
     def _on_batch(self, batch: pa.RecordBatch, input: int) -> Work:
-        with self._writing():
+        with self._writing:
             self._sink.write(batch)
         self.counters.wrote(batch, self.context.clocks.wall())
         return self._send_rejected()
 
     def _on_tick(self) -> Work:
-        with self._writing():
+        with self._writing:
             self._sink.on_tick()
         return self._send_rejected()
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """Surround a call in which the sink may reject rows."""
-        self._may_reject = True
-        try:
-            with self._blame:
-                yield
-        finally:
-            self._may_reject = False
-
     def _reject(self, rows: pa.RecordBatch, reason: str | pa.Array) -> None:
-        if not self._may_reject:
+        if not self._writing.may_reject:
             raise BoltError("ctx.reject() is for write(), on_tick() and prepare(). Later, no checkpoint has the rows.")
         if not rows.num_rows:
             return

@@ -41,12 +41,15 @@ class Dispatcher:
         self._policy = policy
         self._cores = self._slots = cores
         self._queues: dict[TenantClaim, RunQueue] = {}
+        self.has_choices = policy.ranks_bolts
+        """Whether the policy has anything to decide. If not, the one queue helps itself."""
 
     def use(self, policy: DispatchPolicy) -> None:
         with self.lock:
             self._policy = policy
             for claim in self._queues:
                 policy.join(claim)
+            self._count_slots()
 
     # The rest is for queues, which hold the lock.
 
@@ -65,12 +68,6 @@ class Dispatcher:
         queues = self._queues.values()
         for queue in queues:
             queue.rouse(now)
-        if len(queues) == 1 and not self._policy.ranks_bolts:
-            for queue in queues:
-                while queue.can_run:
-                    turn = _Turn(queue.first_ready, now + queue.patience_seconds)
-                    queue.give(turn, now, notify=queue is not taker or bool(queue.granted))
-            return
         while able := [queue for queue in queues if queue.can_run]:
             if sum(turn.overdue_at > now for queue in queues for turn in queue.running.values()) >= self._slots:
                 return
@@ -101,6 +98,7 @@ class Dispatcher:
 
     def _count_slots(self) -> None:
         self._slots = max([self._cores, *(queue.threads for queue in self._queues.values())])
+        self.has_choices = len(self._queues) > 1 or self._policy.ranks_bolts
 
 
 class RunQueue:
@@ -145,13 +143,6 @@ class RunQueue:
     def can_run(self) -> bool:
         return bool(self.ready) and len(self.running) < self.threads
 
-    @property
-    def first_ready(self) -> Steppable:
-        for member in self.ready:
-            if member.drains:
-                return member
-        return next(iter(self.ready))
-
     def expect(self, batch_seconds: float) -> None:
         """Say how long its steps should take."""
         self.patience_seconds = min(_OVERDUE_SECONDS, _OVERDUE_SLICES * batch_seconds)
@@ -185,7 +176,10 @@ class RunQueue:
         """
         with self._lock:
             now = time.monotonic()
-            if member in self._parked:
+            if member in self._parked and not self.running:
+                self._unpark([member], now)
+                self._offer(now)
+            elif member in self._parked:
                 self._park(member, min(self._parked[member], now + seconds))
                 self._lingering.add(member)
                 if threading.get_ident() not in self._serving:
@@ -224,16 +218,34 @@ class RunQueue:
         self._soonest = min(self._parked.values(), default=WHEN_WOKEN)
 
     def _offer(self, now: float) -> None:
-        self._dispatcher.grant(now)
-        self._keep_watch(now)
+        self._grant(now, None)
+        if self._sleepers:
+            self._keep_watch(now)
+
+    def _grant(self, now: float, taker: "RunQueue | None") -> None:
+        """Give turns to ready members. With no choices to make, those that drain channels go first."""
+        if self._dispatcher.has_choices:
+            self._dispatcher.grant(now, taker)
+            return
+        if self._soonest <= now or self._lingering:
+            self.rouse(now)
+        while self.ready and len(self.running) < self.threads:
+            for member in self.ready:
+                if member.drains:
+                    break
+            else:
+                member = next(iter(self.ready))
+            self.give(_Turn(member, now + self.patience_seconds), now, notify=taker is None or bool(self.granted))
 
     def _needs_watch_at(self, now: float) -> float:
         """Return when a member is due or, if one waits for a slot, when a step will be overdue."""
-        return min(self._soonest, self._dispatcher.next_overdue_at(now)) if self.can_run else self._soonest
+        if self.ready and self.can_run:
+            return min(self._soonest, self._dispatcher.next_overdue_at(now))
+        return self._soonest
 
     def _keep_watch(self, now: float) -> None:
         """Steps may be long, so an idle thread must watch the clock. Wake one, unless one will wake in time."""
-        if self._sleepers and self._needs_watch_at(now) < min(self._sleepers.values()):
+        if self._needs_watch_at(now) < min(self._sleepers.values()):
             self._notify()
 
     def _notify(self) -> None:
@@ -291,10 +303,11 @@ class RunQueue:
 
     def _next(self, bell: LockType, now: float) -> _Turn | None:
         while True:
-            self._dispatcher.grant(now, self)
+            self._grant(now, self)
             if self.granted:
                 turn = self.granted.popleft()
-                self._keep_watch(now)
+                if self._sleepers:
+                    self._keep_watch(now)
                 return turn
             if not self._lives:
                 self._started -= 1

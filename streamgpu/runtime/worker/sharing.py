@@ -32,7 +32,7 @@ _DOUBLING_SECONDS = 0.1
 """Sizes grow by the clock and not by the step, since a channel may still be full of batches of an earlier size."""
 _MOST_DOUBLINGS = 8
 _SWITCH_SECONDS = 0.0002
-_LINGER_SHARE, _MOST_LINGER_SECONDS = 1 / 4, 0.25
+_LINGER_SHARE, _MOST_LINGER_SECONDS = 1 / 8, 0.25
 """How long fragments may wait for others at an exchange, as a share of the latency target."""
 _IDLE_THREAD_BYTES, _IDLE_SHARE = 32 << 20, 16
 """What may be kept for reuse: two chunks and their columns for each thread, or this part of a memory limit."""
@@ -79,13 +79,18 @@ class GilThrottle:
         """Step a member, after waiting for real-time steps. A member with its own thread has no slot to wait for."""
         with contextlib.closing(life):
             while True:
+                if not self.defers_to:
+                    if (until := next(life, None)) is None:
+                        return
+                    yield until
+                    continue
                 latest = time.monotonic() + (_MOST_DEFERRED_SECONDS if member.own_thread else 0)
                 while (now := time.monotonic()) < latest and any(running() for running in self.defers_to):
                     yield now + _RECHECK_SECONDS
                 started = time.thread_time()
                 if (until := next(life, None)) is None:
                     return
-                if self.defers_to and time.thread_time() - started > _LONG_STEP_SECONDS:
+                if time.thread_time() - started > _LONG_STEP_SECONDS:
                     self._resize(-1)
                 yield until
 
