@@ -224,7 +224,7 @@ class RunQueue:
 
     def _grant(self, now: float, taker: "RunQueue | None") -> None:
         """Give turns to ready members. With no choices to make, those that drain channels go first."""
-        if self._dispatcher.has_choices:
+        if self._dispatcher.has_choices or not self._lives:  # One that has just left passes its slot on.
             self._dispatcher.grant(now, taker)
             return
         if self._soonest <= now or self._lingering:
