@@ -20,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from streamgpu.columns.sizes import arrow_bytes
 from streamgpu.connectors.kafka.client import io_thread
 from streamgpu.connectors.kafka.client.cluster import KafkaCluster
 from streamgpu.connectors.kafka.client.errors import (
@@ -132,7 +133,7 @@ class Producer(RequestRouter[SendQueue]):
         return partition_messages(encoded.messages, count, 0 if self._upserts else self._turn % count)
 
     def send(self, encoded: EncodedRows, runs: dict[int, RecordRun]) -> None:
-        nbytes = encoded.rows.nbytes + sum(run.nbytes + _RUN_BYTES for run in runs.values())
+        nbytes = arrow_bytes(encoded.rows) + sum(run.nbytes + _RUN_BYTES for run in runs.values())
         with self._changed:
             self._waiting_bytes += nbytes
         io_thread.post(self._enqueue, _PendingWrite(encoded, nbytes, len(runs)), runs)

@@ -1,6 +1,7 @@
 """Encodes record batches as JSON objects, on the host."""
 
 import ctypes
+import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -108,9 +109,14 @@ def _members(
 ) -> Iterator[_Step]:
     before = b"{"
     for field, array in zip(fields, arrays, strict=True):
-        yield from _steps(before + json.dumps(field.name, ensure_ascii=False).encode() + b":", array, style)
+        yield from _steps(before + _key(field.name), array, style)
         before = b","
     yield _Step(write.TEXT_ONLY, (b"}" if arrays else b"{}") + after)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _key(name: str) -> bytes:
+    return json.dumps(name, ensure_ascii=False).encode() + b":"
 
 
 def _steps(text: bytes, array: pa.Array, style: JsonStyle) -> list[_Step]:

@@ -59,7 +59,7 @@ def partition_messages(messages: OutgoingMessages, partitions: int, keyless: int
     """Return the messages of each partition that gets any. Those with no key go to the partition `keyless`."""
     count = messages.count
     chosen, order = HOST.allocate(count * WORD_BYTES), HOST.allocate(count * WORD_BYTES)
-    ends, sizes = HOST.filled(partitions * WORD_BYTES), HOST.filled(partitions * WORD_BYTES)
+    ends, sizes = HOST.write([0] * partitions), HOST.write([0] * partitions)
     HOST.launch(sort_by_partition, 1, count, *messages.buffers(), partitions, keyless, chosen, order, ends, sizes)
     rows, edges = HOST.download_array(order), [0, *HOST.read(ends)]
     return {

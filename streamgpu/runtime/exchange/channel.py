@@ -28,6 +28,8 @@ _RIPE_SHARE = 2
 """A channel is ripe when it is half full: it then has a whole batch's work, and its senders have yet to pause."""
 _LARGE_ROWS = 1 << 15
 """To copy so many rows costs about what a batch's Python does, so nothing is saved by merging them."""
+_LONG_QUEUE = 16
+"""Whole batches on a device are merged only once so many messages wait, so that most jobs never need the kernel."""
 
 Wake = Callable[[], None]
 Lock = AbstractContextManager[object]
@@ -395,7 +397,8 @@ class InputGate:
         shares, messages, overtaken = [first], channel.messages, None
         data, _, rows, nbytes = first
         if isinstance(data.batch, Batch):
-            most_rows, most_bytes = _LARGE_ROWS * channel.fragmented, self.channel_bytes
+            merges = channel.fragmented or len(messages) > _LONG_QUEUE
+            most_rows, most_bytes = _LARGE_ROWS * merges, self.channel_bytes
             enough_bytes = self.channel_bytes // _RIPE_SHARE
         else:
             most_rows, most_bytes = _LARGE_ROWS, _MERGED_ARROW_BYTES // 2 if channel.fragmented else _SMALL_BYTES
