@@ -19,7 +19,7 @@ _CLASS_BITS = 3
 _TRIM_SECONDS = 1.0
 
 
-class _Loan(np.ndarray):  # type: ignore[type-arg]
+class _Loan(np.ndarray):
     """The first bytes of a block. Whatever refers to those keeps it alive, and its end returns the block."""
 
     recycler: "Recycler"

@@ -190,8 +190,9 @@ class ReorderBuffer:
             if not isinstance(entry, DecodedChunk):
                 signal = self._pass_barrier(entry) if isinstance(entry, BarrierPositions) else self._pass_event(entry)
                 self._send(self._sequenced, [], signal)
-                for task in range(len(self.queues)) if isinstance(signal, Barrier) else ():
-                    self._give(task, signal)
+                if isinstance(signal, Barrier):
+                    for task in range(len(self.queues)):
+                        self._give(task, signal)
             elif self._needs_leap_check(entry):
                 self._blocked = True
                 self._give(entry.task, LeapCheck(entry))
