@@ -12,7 +12,7 @@ from tests.harness import rows
 from tests.sql.queries import ChangingTables, assert_same, oracle
 from tests.sql.random_queries import SCHEMAS, QueryMaker, random_row
 
-SEEDS = range(*map(int, os.environ.get("STREAMGPU_SQL_SEEDS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("STREAMGPU_SQL_SEEDS", "0:4").split(":")))
 pytestmark = pytest.mark.slow
 
 

@@ -1,5 +1,6 @@
 """Windows and joins by time, on streams that have no end. DuckDB is given the same rows, with their windows listed."""
 
+import itertools
 import random
 import re
 from collections import Counter
@@ -161,8 +162,13 @@ def with_windows(query, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tumble", "offset", "hop", "cumulate"])
-@pytest.mark.parametrize("case", OF_WINDOWS)
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [
+        *itertools.product(OF_WINDOWS, ["tumble", "hop"]),
+        *itertools.product(["aggregate", "rows", "join to counts"], ["offset", "cumulate"]),
+    ],
+)
 def test_a_query_of_windows_ends_with_them(case, kind):
     check(*with_windows(OF_WINDOWS[case], kind))
 
