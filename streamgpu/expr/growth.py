@@ -37,6 +37,8 @@ def _size(term: Term, args: Sequence[Counter[Path]]) -> Counter[Path]:
         return size
     if isinstance(op, ReadColumn):
         size[op.path] = 1
+    elif isinstance(op, Literal) and op.longest_part is not None:
+        size[_CONSTANT] = op.longest_part
     elif isinstance(op, Literal):
         size[_CONSTANT] = plain_bytes(pa.record_batch([pa.repeat(pa.scalar(op.value, term.type), 1)], [""]))
     elif isinstance(op, HostCall):

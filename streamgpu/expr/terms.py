@@ -39,6 +39,8 @@ class Literal:
 
     value: Any
     adapts: bool = False
+    longest_part: int | None = None
+    """For a pool of constants: the most of its bytes that one value has."""
 
 
 @dataclass(frozen=True)

@@ -313,3 +313,15 @@ def test_arguments_of_the_wrong_type_or_number_are_refused():
         resolve(product(1, col("x")), pa.schema({"x": FLOAT}))
     with pytest.raises(TopologyError, match="missing a required argument: 'b'"):
         product(col("x"))
+
+
+MANY_LABELS = (*map(str, range(10_000)), "x" * 300)
+
+
+@udf
+def label_of(n: int) -> str:
+    return MANY_LABELS[n]
+
+
+def test_a_batch_is_bounded_by_a_udfs_longest_string_and_not_by_its_whole_table():
+    assert program_of(pa.schema({"n": INT}), {"label": label_of(col("n"))}).added_bytes == 300

@@ -6,7 +6,7 @@ from streamgpu.expr.codegen import ROW_SHIFT
 from streamgpu.expr.errors import ExpressionError
 from streamgpu.expr.functions.casts import cast
 from streamgpu.expr.rows.python import none_failed_before
-from streamgpu.expr.terms import Compute, Require, Term, choose, compute, literal, null_if, present
+from streamgpu.expr.terms import Compute, Literal, Require, Term, choose, compute, literal, null_if, present
 from streamgpu.expr.types import BOOL, FLOAT64, INT64, NUMBERS, TEMPORAL, Family
 from streamgpu.expr.udf.code import NULL
 from streamgpu.expr.udf.translate import UNPACKED, Translation
@@ -35,7 +35,8 @@ def udf(*args: Term, function: Translation) -> Term:
         else:
             passed.append(arg)
             runs = compute(BOOL, "{0} & {1}", runs, present(arg))
-    pool = literal(function.pool, _TWO_WORDS) if function.pool else compute(_TWO_WORDS, "(0, 0)")
+    constants = Literal(function.pool, longest_part=function.longest_text)
+    pool = Term(_TWO_WORDS, constants) if function.pool else compute(_TWO_WORDS, "(0, 0)")
     text = f"{function.function.__name__}({{1}}[0], {', '.join(f'{{{at + 2}}}' for at in range(len(passed)))})"
     if function.loops:  # Its loops might run to their limit on the words of a null, or in each of many rows that fail.
         text = f"({text} if {{0}} and none_failed_before(errors, row << {ROW_SHIFT}) else (0, -{NULL}))"

@@ -45,6 +45,8 @@ class UdfModule:
     names: dict[Definition, str | None] = field(default_factory=dict)
     """Each function's name in the source, or None while it is being translated."""
     pool: bytearray = field(default_factory=bytearray)
+    longest_text: int = 0
+    """The bytes of the longest string in the pool."""
     reasons: list[str] = field(default_factory=list)
     identity: dict[str, None] = field(default_factory=dict)
     """The syntax and the outer constants that decide its results."""
@@ -110,6 +112,7 @@ class CodeWriter:
     def constant(self, value: bool | int | float | str) -> Value:
         if isinstance(value, str):
             data = value.encode(errors="surrogatepass")
+            self.module.longest_text = max(self.module.longest_text, len(data))
             return self.let(str, f"({self.module.place(data)}, {len(data)})")
         if isinstance(value, float) and not math.isfinite(value):
             return self.let(float, "math.nan" if math.isnan(value) else "math.inf" if value > 0 else "-math.inf")

@@ -310,6 +310,7 @@ class _Translator:
         out.module.identity[f"{ast.unparse(node)} = {items!r}"] = None
         if kinds == {str}:
             encoded = [each.encode() for each in items]
+            out.module.longest_text = max(out.module.longest_text, *map(len, encoded))
             data = out.module.place(b"".join(encoded))
             ends = f"longs_at({out.module.place(np.cumsum([0, *map(len, encoded)], dtype=np.int64).tobytes())})"
             return len(items), lambda at: out.let(str, f"({data} + {ends}[{at}], {ends}[{at} + 1] - {ends}[{at}])")
@@ -456,6 +457,7 @@ class Translation:
     function: Callable[..., Any]
     """In the kernel language. See `code` for what it takes and gives."""
     pool: bytes
+    longest_text: int
     reasons: tuple[str, ...]
     loops: bool
     digest: str
@@ -472,7 +474,7 @@ def translate(definition: Definition) -> Translation:
     # Two functions of one name may meet in a kernel, as when one factory made both.
     unique = f"{name}_{hashlib.sha256(repr(module.sources).encode()).hexdigest()[:8]}"
     function = define(unique, "\n\n".join(module.sources).replace(f"def {name}(", f"def {unique}("), _HELPERS)
-    facts = bytes(module.pool), tuple(module.reasons), module.loops, digest
+    facts = bytes(module.pool), module.longest_text, tuple(module.reasons), module.loops, digest
     return Translation(definition.name, definition.parameters, definition.returns, function, *facts)
 
 
