@@ -1,5 +1,6 @@
 """Scripts of SQL on a real broker, with librdkafka and fastavro at the other end."""
 
+import base64
 import io
 import json
 import signal
@@ -14,6 +15,7 @@ from streamgpu.state.rows.weights import rows_left
 from tests.cli.test_commands import COMMAND, ENVIRONMENT
 from tests.connectors.kafka.clients import confluent, consume, produce
 from tests.kafka_broker import PASSWORD, USER
+from tests.schema_registry import SmallRegistry
 from tests.scripts.support import files, options, own_folder, run  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.kafka, pytest.mark.xdist_group("kafka")]
@@ -115,6 +117,22 @@ def test_bare_avro_has_the_schema_that_flink_derives(kafka, capsys):
     rows = [fastavro.schemaless_reader(io.BytesIO(each.value()), schema) for each in consume(kafka, topic)]
     run(f"{table} SELECT * FROM t")
     assert rows == printed(capsys) == [{"id": 1, "name": "a"}, {"id": 2, "name": None}]
+
+
+def test_upserts_go_through_a_registry_that_wants_a_sign_in(kafka, capsys):
+    topic = kafka.create_topic()
+    with SmallRegistry() as registry:
+        registry.authorization = f"Basic {base64.b64encode(b'ada:open-sesame').decode()}"
+        formats = {}
+        for part in "key", "value":
+            formats[f"{part}_format"] = "avro-confluent"
+            formats[f"{part}_avro__confluent_url"] = registry.url
+            formats[f"{part}_avro__confluent_basic__auth_user__info"] = "ada:${pass}"
+        table = f"CREATE TABLE t (id BIGINT PRIMARY KEY, n INT) {topic_of(kafka, topic, 'upsert-kafka', **formats)};"
+        run(f"{table} INSERT INTO t VALUES (1, 5), (1, 6)", "pass=open-sesame")
+        run(f"{table} SELECT * FROM t", "pass=open-sesame")
+        assert sorted(registry.subjects) == [f"{topic}-key", f"{topic}-value"]
+    assert printed(capsys)[-1] == {"id": 1, "n": 6, "_op": "insert"}
 
 
 def test_debeziums_events_are_a_table(kafka):
