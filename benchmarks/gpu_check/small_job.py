@@ -16,7 +16,8 @@ from streamgpu.connectors import MemorySink, MemorySpout
 from streamgpu.topologies import hot_auctions
 from streamgpu.topologies.bids import write_bids
 
-_POINTS, _WIDTH = 256, 16
+_POINTS, _WIDTH = 4096, 16
+"""Enough for "auto" to give the search a GPU."""
 _BIDS_PER_QUERY = 100
 
 

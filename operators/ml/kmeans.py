@@ -85,7 +85,7 @@ class KMeans(StatefulSpec):
 
     def work(self, use: Use) -> RowCost:
         copied_bytes = self.features.row_bytes + WORD_BYTES * len(ASSIGNED)
-        return RowCost(search.OPERATIONS_PER_COORDINATE * self.centers.size, copied_bytes, 2 * self.centers.nbytes)
+        return RowCost(search.operations(*self.centers.shape), copied_bytes, 2 * self.centers.nbytes)
 
     def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:
         every = format_duration(self.every_us)

@@ -35,17 +35,25 @@ def tile_gaps(
         return sums[0]
 
     sums = _by_type(b, narrow_row, lambda own: _by_type(b, narrow_tile, lambda theirs: sums_of(own, theirs)))
-    limit = least = _spread(b, worst, _SUMS)
+    limit = _spread(b, worst, _SUMS)
     if not on_gpu:  # Each offer is a branch that cannot be predicted, and for one neighbour only the least can win.
-        least = _lesser(b, sums, least)
-        for distance in 8, 4, 2, 1:
-            least = _lesser(b, _lanes(b, least, least, [lane ^ distance for lane in range(_TILE)]), least)
-        limit = b.select(b.icmp_signed("==", k, I64(1)), least, limit)
+        limit = b.select(b.icmp_signed("==", k, I64(1)), _least_lane(b, _lesser(b, sums, limit)), limit)
     mask = ir.IntType(_TILE)
     nearer = b.zext(b.bitcast(b.fcmp_ordered("<=", sums, limit), mask), I64)
     with b.if_then(b.icmp_unsigned("!=", nearer, I64(0))):
         b.store(sums, element(b, gaps, I64(0), _SUMS), align=8)
     return nearer
+
+
+def least_bound(b: Builder, on_gpu: bool, bounds: Value, count: Value) -> Value:
+    vectors = b.udiv(count, I64(_LANES))
+    with _loop(b, vectors, [_SINGLES([float("inf")] * _LANES)]) as (at, lanes):
+        lanes[0] = _lesser(b, b.load(element(b, bounds, at, _SINGLES), align=4), lanes[0])
+    least = _least_lane(b, lanes[0])
+    with _loop(b, vectors, [_INTS([0] * _LANES), _INTS(list(range(_LANES)))]) as (at, places):
+        is_least = b.fcmp_ordered("==", b.load(element(b, bounds, at, _SINGLES), align=4), least)
+        places[:] = b.select(is_least, places[1], places[0]), b.add(places[1], _INTS([_LANES] * _LANES))
+    return b.zext(call(b, "llvm.vector.reduce.umax.v16i32", I32, places[0]), I64)
 
 
 def fetch(b: Builder, on_gpu: bool, address: Value) -> None:
@@ -86,7 +94,7 @@ def bound_group_in(
         with _loop(b, pairs, starts) as (pair, sums):
             points = [b.load(element(b, group, b.add(b.mul(each, pairs), pair), _INTS), align=4) for each in members]
             for row in range(_ROWS):
-                own = _spread(b, b.load(element(b, rows, b.add(b.mul(pairs, I64(row)), pair), I32)), _INTS)
+                own = b.load(element(b, rows, b.add(b.mul(pairs, I64(row)), pair), I32))
                 for at, each in enumerate(points, row * together):
                     sums[at] = b.add(sums[at], _pair_products(b, x86_bits, own, each))
         for row, address in enumerate(outs):
@@ -102,8 +110,9 @@ def bound_group_in(
             b.store(least, element(b, address, I64(0), _SINGLES), align=4)
 
 
-def _pair_products(b: Builder, x86_bits: int, left: Value, right: Value) -> Value:
-    """Each lane has two int16s, and gets the sum of their products. With VNNI, LLVM fuses the addition that follows."""
+def _pair_products(b: Builder, x86_bits: int, pair: Value, right: Value) -> Value:
+    """Each lane gets the dot product of its two int16s with `pair`'s. With VNNI, LLVM fuses the next addition."""
+    left = _spread(b, pair, _INTS)
     if x86_bits == 512:
         halves = (b.bitcast(each, ir.VectorType(_I16, 2 * _LANES)) for each in (left, right))
         return call(b, "llvm.x86.avx512.pmaddw.d.512", _INTS, *halves)
@@ -113,9 +122,12 @@ def _pair_products(b: Builder, x86_bits: int, left: Value, right: Value) -> Valu
             halves = (b.bitcast(_lanes(b, each, each, lanes), ir.VectorType(_I16, 16)) for each in (left, right))
             parts.append(call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), *halves))
         return _lanes(b, parts[0], parts[1], range(_LANES))
-    shift = _INTS([16] * _LANES)
-    lows = (b.ashr(b.shl(each, shift), shift) for each in (left, right))
-    return b.add(b.mul(*lows), b.mul(b.ashr(left, shift), b.ashr(right, shift)))
+    # In this form ARM gets its widening multiply-add, which is faster than that of 32 bits and needs fewer registers.
+    own, theirs = b.bitcast(pair, ir.VectorType(_I16, 2)), b.bitcast(right, ir.VectorType(_I16, 2 * _LANES))
+    lows, highs = (
+        (_lanes(b, own, own, [at] * _LANES), _lanes(b, theirs, theirs, range(at, 2 * _LANES, 2))) for at in (0, 1)
+    )
+    return b.add(*(b.mul(*(b.sext(each, _INTS) for each in halves)) for halves in (lows, highs)))
 
 
 @contextlib.contextmanager
@@ -151,6 +163,13 @@ def _by_type(b: Builder, narrow: Value, emit: Callable[[Value], Value]) -> Value
 def _lesser(b: Builder, value: Value, least: Value) -> Value:
     """A NaN in `value` is passed over."""
     return b.select(b.fcmp_ordered("<", value, least), value, least)
+
+
+def _least_lane(b: Builder, vector: Value) -> Value:
+    """Return a vector with the least of 16 lanes in each."""
+    for distance in 8, 4, 2, 1:
+        vector = _lesser(b, _lanes(b, vector, vector, [lane ^ distance for lane in range(_LANES)]), vector)
+    return vector
 
 
 def _spread(b: Builder, value: Value, type: Value) -> Value:

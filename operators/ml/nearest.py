@@ -56,7 +56,7 @@ class Nearest(StatelessSpec):
 
     def work(self, use: Use) -> RowCost:
         copied_bytes = self.features.row_bytes + 2 * WORD_BYTES * (self.k or 1)
-        operations = search.OPERATIONS_PER_COORDINATE * self.count * self.features.width
+        operations = search.operations(self.count, self.features.width, self.k or 1)
         return RowCost(operations, copied_bytes, self.resident_bytes)
 
     def describe(self, use: Use, on_gpu: bool) -> Sequence[str]:

@@ -46,8 +46,8 @@ from streamgpu.operators.ml import screening
 from streamgpu.operators.ml.features import Matrix, number_at
 from streamgpu.operators.ml.screening import TILE, RoundedPoints, Screen, bound_tiles_on_cpu, row_limit, upload_aligned
 
-OPERATIONS_PER_COORDINATE = 3
-"""A subtraction, a multiplication and an addition, for each row and each coordinate of each point."""
+_BOUNDED_PER_OPERATION = 16
+"""Coordinates that the product takes in the time that a visit takes for one."""
 _FEW_POINTS, _FEW_COORDINATES = 4 * TILE, 2048
 """Within either, to visit every tile costs less than to bound them."""
 _CPU_SECTION, _GPU_SECTION = 4096, 16_384
@@ -87,6 +87,14 @@ def _offer(found: Longs, gaps: Floats, k: int, point: int, gap: float) -> None:
         found[at], gaps[at] = point, gap
 
 
+@inline
+def _offer_all(found: Longs, gaps: Floats, k: int, point: int, sums: Floats, near: int) -> None:
+    """Offer those of a tile's points, from `point` on, that have a bit in `near`."""
+    while near != 0:
+        _offer(found, gaps, k, point + trailing_zeros(near), sums[trailing_zeros(near)])
+        near &= near - 1
+
+
 @intrinsic("streamgpu.operators.ml.lowering")
 def tile_gaps(
     row: int, narrow_row: int, width: int, tile: int, narrow_tile: int, k: int, worst: float, gaps: Floats
@@ -109,10 +117,7 @@ def _visit(
 ) -> None:
     """Offer the points of a tile, of which `point` is the first. `found` and `gaps` are the row's own."""
     sums = floats_at(address_of(scratch()))
-    near = tile_gaps(row, narrow, width, tile, narrow_tile, k, gaps[k - 1], sums)
-    while near != 0:
-        _offer(found, gaps, k, point + trailing_zeros(near), sums[trailing_zeros(near)])
-        near &= near - 1
+    _offer_all(found, gaps, k, point, sums, tile_gaps(row, narrow, width, tile, narrow_tile, k, gaps[k - 1], sums))
 
 
 @inline
@@ -164,16 +169,22 @@ def _of_row(found: Longs, gaps: Floats, first: int) -> tuple[Longs, Floats]:
     return longs_at(address_of(found) + first * WORD_BYTES), floats_at(address_of(gaps) + first * WORD_BYTES)
 
 
+@intrinsic("streamgpu.operators.ml.lowering")
+def least_bound(bounds: Float32s, count: int) -> int:
+    """`_least` in the CPU's vectors. `count` is a multiple of 16."""
+
+
 @inline
 def _least(bounds: Float32s, count: int) -> int:
-    """Return which of `count` bounds is the least. As integers, with their places, they reduce in vectors."""
+    """Return which of `count` bounds is the least. A warp reduces them as integers, each with its place."""
+    if not ON_GPU:
+        return least_bound(bounds, count)
     bits, least = int32s_at(address_of(bounds)), INT_MAX
-    for at in range(lane_index(), count, WARP_THREADS if ON_GPU else 1):
+    for at in range(lane_index(), count, WARP_THREADS):
         value = bits[at]
         least = min(least, (value ^ (value >> 63 & 0x7FFFFFFF)) << 32 | at)
-    if ON_GPU:
-        for power in range(5):
-            least = min(least, shuffle(ALL_LANES, least, lane_index() ^ 1 << power))
+    for power in range(5):
+        least = min(least, shuffle(ALL_LANES, least, lane_index() ^ 1 << power))
     return least & 0xFFFFFFFF
 
 
@@ -205,6 +216,44 @@ def _visit_by_bounds(
             bounds[best] = math.inf
         warp_barrier(ALL_LANES)
         best = _least(bounds, count)
+
+
+@inline
+def _visit_first(
+    row: int,
+    narrow: int,
+    width: int,
+    tiles: Floats,
+    narrow_tiles: int,
+    count: int,
+    k: int,
+    found: Longs,
+    gaps: Floats,
+    bounds: Float32s,
+    best: int,
+    room: Floats,
+) -> int:
+    """Visit a row's first `k` tiles together, and return the best that is left. `room` has `k (TILE + 1)` words.
+
+    Their nearest points are `k` points, so no point that is further than all of those need be offered. One by one, the
+    first tiles would offer most of theirs, only for later ones to push them out.
+    """
+    picked, worst = longs_at(_address(room, 0, k * TILE)), 0.0
+    for at in range(k):
+        picked[at], bounds[best] = best, math.inf
+        best = _least(bounds, count)
+    for at in range(k):
+        tile, sums = _address(tiles, narrow_tiles, picked[at] * TILE * width), floats_at(_address(room, 0, at * TILE))
+        nearest = tile_gaps(row, narrow, width, tile, narrow_tiles, 1, math.inf, sums)
+        if nearest == 0:  # The row has a NaN.
+            return best
+        worst = max(worst, sums[trailing_zeros(nearest)])
+    for at in range(k):
+        sums, near = floats_at(_address(room, 0, at * TILE)), 0
+        for lane in range(TILE):
+            near |= int(sums[lane] <= worst) << lane
+        _offer_all(found, gaps, k, picked[at] * TILE, sums, near)
+    return best
 
 
 @kernel
@@ -269,8 +318,12 @@ def search_section_on_cpu(
     points: Int32s,
     terms: Float32s,
     margin: int,
+    room: Floats,
 ) -> None:
-    """Bound and visit for a panel of rows at a time, so that its bounds never leave the cache."""
+    """Bound and visit for a panel of rows at a time, so that its bounds never leave the cache.
+
+    `room` is for `_visit_first`, and is given only with a set's first section, if that has `k` tiles.
+    """
     for first in range(0, rows, _CPU_PANEL):
         panel = min(_CPU_PANEL, rows - first)
         own_directions, own_lengths = address_of(directions) + 4 * first * pairs, address_of(lengths) + 4 * first
@@ -283,6 +336,10 @@ def search_section_on_cpu(
                 for at in range(0, _FETCHED_BYTES, 64):
                     fetch(_address(tiles, narrow_tiles, following * TILE * width) + at)
             own_found, own_gaps = _of_row(found, gaps, row * k)
+            if address_of(room) != 0:
+                best = _visit_first(
+                    vector, narrow, width, tiles, narrow_tiles, count, k, own_found, own_gaps, own, best, room
+                )
             _visit_by_bounds(
                 vector,
                 narrow,
@@ -321,6 +378,13 @@ def end_search(rows: int, cosine: int, k: int, found: Longs, gaps: Floats, valid
 
 def _is_screened(count: int, width: int) -> bool:
     return count > _FEW_POINTS and count * width > _FEW_COORDINATES and width <= screening.MAX_WIDTH
+
+
+def operations(count: int, width: int, k: int = 1) -> float:
+    """Return what a row's search costs a CPU, for `RowCost`. A visit takes about one operation for a coordinate."""
+    if not _is_screened(count, width):
+        return count * width
+    return (count / _BOUNDED_PER_OPERATION + min(k * TILE, count)) * width
 
 
 def kernels(count: int, width: int, on_gpu: bool) -> tuple[Kernel, ...]:
@@ -412,4 +476,7 @@ class PointSet:
                 screen.bound_on_gpu(rows, each.rounded, bounds, stream)
                 stream.launch(search_section_on_gpu, matrix.rows * WARP_THREADS, *given, *section, each.rounded.tiles)
             else:
-                stream.launch(search_section_on_cpu, matrix.rows, *given, *section, *screen.product(rows, each.rounded))
+                together = not each.first and 1 < k <= each.count // TILE
+                room = stream.allocate(k * (TILE + 1) * WORD_BYTES) if together else None
+                product = screen.product(rows, each.rounded)
+                stream.launch(search_section_on_cpu, matrix.rows, *given, *section, *product, room)

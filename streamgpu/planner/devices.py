@@ -181,7 +181,7 @@ class StageEstimate:
 def estimate(stage: Stage) -> StageEstimate:
     """Estimate a stage's arithmetic for each byte that running it on a GPU would copy.
 
-    The figures are rough, and need only tell a decoder or a filter (under 10) from a vector search (hundreds or more).
+    The figures are rough, and need only tell a decoder or a filter (under 10) from a large vector search (over 50).
     Every bolt is taken to see every row, since the planner cannot know how many rows a filter keeps.
     """
     operators = [link.operator for link in stage.links()]

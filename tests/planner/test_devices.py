@@ -34,7 +34,7 @@ from tests.scheduler.described import cluster, cpu, gpu
 
 WIDTH = 16
 RANDOM = np.random.default_rng(3)
-POINTS, QUERIES = RANDOM.normal(size=(256, WIDTH)), RANDOM.normal(size=(20, WIDTH)).astype(np.float32)
+POINTS, QUERIES = RANDOM.normal(size=(10_240, WIDTH)), RANDOM.normal(size=(20, WIDTH)).astype(np.float32)
 TABLE = pa.table({"v": pa.FixedSizeListArray.from_arrays(QUERIES.ravel(), WIDTH), "x": np.ones(20), "ts": range(20)})
 NEAREST = [((POINTS - query) ** 2).sum(axis=1).argmin() for query in QUERIES]
 TOO_OLD = UsableGpus((), "cuda:0 is too old")
@@ -95,6 +95,7 @@ LIGHT = {
     "JSON into a DeviceBolt": lambda: job(lambda t, s: search(t, t.bolt("mine", PassingColumns(), s)), as_json=True)[0],
     "a filter": lambda: job(lambda t, s: s.filter(sg.col("x").log() > 0))[0],
     "a search of a few points": lambda: job(lambda t, s: s.nearest("v", POINTS[:8]))[0],
+    "a search that the CPU's product makes cheap": lambda: job(lambda t, s: s.nearest("v", POINTS[:1024]))[0],
     "k-means with a few centres": lambda: job(lambda t, s: s.kmeans("v", POINTS[:8], every="1s"))[0],
     "a model in Python": lambda: job(lambda t, s: s.score(lambda matrix: matrix[:, 0], "v"))[0],
     "a search that names the CPU": lambda: job(lambda t, s: s.nearest("v", POINTS, device="cpu"))[0],
@@ -132,8 +133,8 @@ def test_heavy_expressions_earn_a_gpu(machine):
 
 def test_explain_gives_the_estimate(machine):
     machine(UsableGpus(("cuda:0",)))
-    # 3 operations for each of 256 x 16 coordinates, over 64 bytes up and 16 down, is 153.6.
-    assert "(device: about 150 operations for each byte copied, and a GPU pays from 30)" in job(search)[0].explain()
+    # 10,240 / 16 operations to bound and 16 to visit, for each of 16 coordinates, over 64 bytes up and 16 down: 131.2.
+    assert "(device: about 130 operations for each byte copied, and a GPU pays from 30)" in job(search)[0].explain()
     text = hot_auctions.build("bids.jsonl").explain()
     assert re.search(
         r'"bids".*\n.*\n.*about [1-4](\.\d)? operations for each byte copied, and a GPU pays from 30', text
@@ -184,7 +185,7 @@ def test_a_gpu_that_other_topologies_have_filled_is_passed_over(machine, caplog)
 
 def test_a_reference_set_over_the_memory_limit_stays_on_the_host(machine):
     machine(UsableGpus(("cuda:0",)))
-    text = job(lambda t, s: s.nearest("v", np.tile(POINTS, (32, 1))), memory_limit="1MiB")[0].explain()
+    text = job(search, memory_limit="1MiB")[0].explain()
     assert on_gpus(text) == {}
     assert "over its memory_limit" in text
 

@@ -100,9 +100,9 @@ def check(name, seed, count, width, k, stream, cosine=False, queries=30):
 def test_it_has_the_bits_of_a_plain_scan(name, stream):
     for seed in range(SEEDS):
         check(name, seed, 250, 9, 3, stream, queries=12)
-        for count, width, k in (
-            () if stream.device.is_gpu else [(2100, 1, 1), (900, 3, 1), (700, 64, 1), (300, 33, 40), (40, 5, 2)]
-        ):
+        # With 19 tiles, a `k` of 19 visits them all together, and one of 40 visits them one by one.
+        shapes = (2100, 1, 1), (900, 3, 1), (700, 64, 1), (700, 64, 10), (300, 33, 40), (289, 8, 19), (40, 5, 2)
+        for count, width, k in () if stream.device.is_gpu else shapes:
             check(name, seed, count, width, k, stream)
 
 
