@@ -78,7 +78,7 @@ class OnnxModel(Model):
         self.inputs = {name: ModelInput(tensor.dtype, tensor.width) for name, tensor in self._inputs.items()}
         self._fixed_rows = next((each.shape[0] for each in self._inputs.values() if each.shape and each.shape[0]), None)
 
-    def choose_outputs(self, declared: pa.Schema | None) -> pa.Schema:
+    def choose_outputs(self, declared: pa.Schema | None, *, may_rename: bool = True) -> pa.Schema:
         """Return the columns that it adds: those declared, or else one for each output that is a tensor."""
         listed = _listed(self._outputs)
         tensors = {name: tensor for name, tensor in self._outputs.items() if tensor.type in _TYPES}
@@ -87,8 +87,8 @@ class OnnxModel(Model):
                 raise mistake(f"the outputs of {self.name} ({listed}) are not tensors of known shape. Pass schema=.")
             types = {name: (_TYPES[tensor.type], tensor.width) for name, tensor in tensors.items()}
             declared = pa.schema({name: t if width == 1 else pa.list_(t, width) for name, (t, width) in types.items()})
-        renames = len(declared) == len(tensors) == 1
-        self._wanted = {each.name: next(iter(tensors)) if renames else each.name for each in declared}
+        self._renames = may_rename and len(declared) == len(tensors) == 1
+        self._wanted = {each.name: next(iter(tensors)) if self._renames else each.name for each in declared}
         for each in declared:
             if (tensor := tensors.get(self._wanted[each.name])) is None:
                 raise mistake(
@@ -103,7 +103,8 @@ class OnnxModel(Model):
         new = OnnxModel(data, self.name)
         if new.inputs != self.inputs:
             raise mistake(f"its inputs are {_listed(new._inputs)}, not {_listed(self._inputs)}.")
-        new.choose_outputs(self._declared)
+        # A column that was chosen by name among several outputs must not get whichever one is left.
+        new.choose_outputs(self._declared, may_rename=self._renames)
         return new
 
     def binds(self) -> bool:

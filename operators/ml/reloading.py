@@ -30,8 +30,13 @@ _Thing = TypeVar("_Thing")
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _SETTLED_SECONDS = 2
 """A file that changed more lately may still be being written. S3 also gives its times only to the second."""
+_READ_ATTEMPTS = 2
 _VERSION_DIGITS = 12
 _log = logging.getLogger("streamgpu")
+
+
+class UntriedError(Exception):
+    """A loader cannot tell yet whether a version is good. It is asked again at the next check."""
 
 
 @dataclass(frozen=True)
@@ -71,14 +76,16 @@ class ModelFile:
         return _Stamp((info.mtime_ns or 0) / 1e9, info.size)
 
     def read(self) -> bytes:
-        before = self.stamp()
-        if self._path is not None:
-            data = Path(self._path).read_bytes()
-        else:
-            data = self._connected().get(self._connected().root, 0, None).to_pybytes()
-        if self.stamp() != before:
-            raise OSError("it changed while it was being read")
-        return data
+        """A job must be able to start just as a new version is put in place, so a file that changes is read again."""
+        for _ in range(_READ_ATTEMPTS):
+            before = self.stamp()
+            if self._path is not None:
+                data = Path(self._path).read_bytes()
+            else:
+                data = self._connected().get(self._connected().root, 0, None).to_pybytes()
+            if self.stamp() == before:
+                return data
+        raise OSError("it changed while it was being read")
 
     def _connected(self) -> ObjectStore:
         assert self._address is not None
@@ -157,6 +164,8 @@ class Reloader(Generic[_Thing]):
                 self._take(data, load)
                 _log.info('Bolt "%s" now uses version %s of "%s"', self._bolt, self._version.name, self._file.label)
             self._logged = None
+        except UntriedError:
+            self._judged = None
         except DeviceFaultError:
             raise
         except Exception as error:  # A parser or a model may raise anything.

@@ -27,7 +27,7 @@ from streamgpu.operators.ml import binding
 from streamgpu.operators.ml.features import Features
 from streamgpu.operators.ml.model import BoundModel, Model, Predict
 from streamgpu.operators.ml.per_worker import PerWorker
-from streamgpu.operators.ml.reloading import Reloader, Reloading, Version
+from streamgpu.operators.ml.reloading import Reloader, Reloading, UntriedError, Version
 from streamgpu.operators.spec import InputSpec, OperatorContext, RowCost, StatefulSpec, Use
 
 MODEL_VERSION = pa.field("model_version", pa.string())
@@ -176,7 +176,9 @@ class _ScoreOperator(StatefulOperator):
 
     def _score(self, parts: list[Batch]) -> Iterator[Batch]:
         def load_and_try(data: bytes) -> _Loaded:
-            self._outputs(model := self._load_revision(data), parts)
+            tried = self._outputs(model := self._load_revision(data), parts).to_arrow(self._stream)
+            if tried[0].null_count == tried.num_rows:  # Every row had a null feature, so the model was not run.
+                raise UntriedError
             return model
 
         if not self._on_device and len(parts) > 1:

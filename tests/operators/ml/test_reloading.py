@@ -4,6 +4,7 @@ import hashlib
 import io
 import logging
 import os
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -166,6 +167,47 @@ def test_a_version_that_does_not_fit_is_refused_with_the_reason(build, good, bad
     publish(tmp_path / "file", bad())
     assert answer(harness) == before
     assert [reason in each for each in errors(caplog)] == [True], errors(caplog)
+
+
+def test_a_model_is_not_taken_until_it_has_scored_a_row(tmp_path, caplog):
+    publish(tmp_path / "file", model(2))
+    harness = Harness(job(scoring, tmp_path / "file"), device="cpu")
+    for data, expected in (model(99, "Gather"), model(2)), (model(3), model(3)):
+        publish(tmp_path / "file", data)
+        harness.advance("1s")
+        harness.push("in", {"x": [None]})
+        assert rows(harness.output("out"))[-1] == (None, name(model(2)))
+        assert answer(harness)[1] == name(expected)
+    assert ["out of data bounds" in each for each in errors(caplog)] == [True]
+
+
+def test_a_column_chosen_by_name_never_gets_another_output(tmp_path, caplog):
+    def chosen(stream, path):
+        return stream.score(path, "x", schema=pa.schema({"z": pa.float32()}), batch_rows=1, reload_every="1s")
+
+    onnx = pytest.importorskip("onnx")
+    both = onnx.load_from_string(model(2))
+    both.graph.node.append(onnx.helper.make_node("Neg", ["x"], ["z"]))
+    both.graph.output.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, [None, 1]))
+    publish(tmp_path / "file", both.SerializeToString())
+    harness = Harness(job(chosen, tmp_path / "file"), device="cpu")
+    publish(tmp_path / "file", model(2))
+    assert answer(harness)[1] == -10
+    assert ['"z", which is no tensor among the outputs' in each for each in errors(caplog)] == [True]
+
+
+def test_a_job_starts_though_its_file_is_replaced_as_it_is_read(tmp_path, monkeypatch):
+    publish(tmp_path / "file", npy([[10], [0]]))
+    read = Path.read_bytes
+
+    def read_and_replace(path):
+        monkeypatch.undo()
+        data = read(path)
+        publish(path, npy([[0], [10]]))
+        return data
+
+    monkeypatch.setattr(Path, "read_bytes", read_and_replace)
+    assert answer(Harness(job(searching, tmp_path / "file"), device="cpu"))[0] == 1
 
 
 def test_a_restore_takes_the_file_as_it_is_or_if_that_is_bad_the_last_good_version(versions, caplog):
