@@ -52,9 +52,8 @@ class Embedder:
             providers.insert(0, "CUDAExecutionProvider")
         options = runtime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Other tasks need the cores.
-        self.session = runtime.InferenceSession(
-            _file(model, "onnx/model.onnx"), options, providers, enable_fallback=False
-        )
+        pooled = _with_pooling(_file(model, "onnx/model.onnx"))
+        self.session = runtime.InferenceSession(pooled, options, providers, enable_fallback=False)
         if providers[0] not in self.session.get_providers():
             raise sg.DeviceError(f"ONNX Runtime could not start on a GPU. {missing_extra('That', 'onnx-gpu')}")
         self.tokenizer = _library("tokenizers", "text").Tokenizer.from_file(_file(model, "tokenizer.json")).compile()
@@ -74,8 +73,9 @@ class Embedder:
             tokens = ids[np.minimum(firsts[rows, None] + places, len(ids) - 1)] * mask
             tokens[np.arange(len(rows)), lengths[rows] - 1] = self.end
             given = {"input_ids": tokens, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * tokens}
-            states = self.session.run(None, {each.name: given[each.name] for each in self.session.get_inputs()})[0]
-            vectors[rows] = (states * mask[:, :, None]).sum(axis=1) / lengths[rows, None]
+            given["token_weights"] = (mask / lengths[rows, None]).astype(np.float32)[:, None]
+            (means,) = self.session.run(None, {each.name: given[each.name] for each in self.session.get_inputs()})
+            vectors[rows] = means[:, 0]
         return pa.FixedSizeListArray.from_arrays(vectors.ravel(), self.width, mask=texts.is_null())
 
     def tokens(self, texts: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
@@ -143,6 +143,22 @@ def reference_set(path: str | None, embedder: Embedder) -> pa.Table:
     if not (texts := pa.array([line for line in lines if line.strip()], pa.string())):
         raise sg.TopologyError(f'"{path}" has no text. Give it one on each line.')
     return pa.table({"text": texts, "embedding": embedder(texts)})
+
+
+def _with_pooling(path: str) -> bytes:
+    """Return the model with one output: the sum of a text's token vectors, each times its entry of `token_weights`.
+
+    So the tokens' vectors, which are nearly all of the bytes, never leave a GPU.
+    """
+    onnx = _library("onnx", "text")
+    model, tensor, floats = onnx.load(path), onnx.helper.make_tensor_value_info, onnx.TensorProto.FLOAT
+    graph, states = model.graph, model.graph.output[0].name
+    graph.input.append(tensor("token_weights", floats, [None, 1, None]))
+    graph.node.append(onnx.helper.make_node("MatMul", ["token_weights", states], ["mean_of_tokens"]))
+    graph.value_info.append(graph.output[0])  # It has the vectors' width, from which the runtime infers the mean's.
+    del graph.output[:]
+    graph.output.append(tensor("mean_of_tokens", floats, None))
+    return bytes(model.SerializeToString())
 
 
 def _file(model: str, name: str) -> str:

@@ -131,6 +131,10 @@ def test_a_null_text_has_a_null_embedding_and_no_text_changes_its_neighbours(fol
     np.testing.assert_allclose(found[3].as_py(), embed(pa.array(["b"]))[0].as_py(), atol=1e-5)
 
 
+def test_only_one_vector_for_each_text_leaves_the_model(folder):
+    assert [each.shape[1:] for each in text_matching.Embedder(folder).session.get_outputs()] == [[1, 384]]
+
+
 def test_a_missing_model_or_reference_is_named(folder, tmp_path):
     with pytest.raises(sg.TopologyError, match="has no onnx/model"):
         text_matching.build(model=str(tmp_path))
