@@ -115,25 +115,19 @@ def test_rows_are_gathered_and_scored_and_the_model_sees_no_null(sessions, fixed
     assert sessions[0].options["use_tf32"] == "0"
 
 
-def test_vectors_go_from_the_decoder_through_a_model_to_a_search_with_no_trip_to_the_host(
-    sessions, tmp_path, monkeypatch
-):
+def test_vectors_go_from_the_decoder_through_a_model_to_a_search_with_no_trip_to_the_host(sessions, tmp_path):
     vectors, points = np.random.default_rng(0).integers(-9, 9, (500, 3)), np.array([[0, 0], [9, 9], [-9, 9.5]])
     (tmp_path / "in.json").write_text("".join(f'{{"v": {each.tolist()}, "n": 1}}\n' for each in vectors))
     topology, schema = sg.Topology("test"), pa.schema({"v": pa.list_(pa.float32()), "n": pa.int64()})
     stream = topology.spout("in", FileSpout(tmp_path / "in.json", schema=schema, format="json"))
     scored = stream.score(onnx_model().SerializeToString(), {"x": "v", "id": "n"})
-    out, downloaded, download = collect(scored.nearest("y", points).select("neighbor")), [], CudaStream.download
-
-    def note(stream, buffer):
-        downloaded.extend([buffer.size] if stream.quota else [])  # The stand-in's own stream has no quota.
-        return download(stream, buffer)
-
-    monkeypatch.setattr(CudaStream, "download", note)
+    out, device = collect(scored.nearest("y", points).select("neighbor")), registry.get_device("emulated")
+    before = device.transfers()
     topology.run(device="cuda", threads=1)
+    stand_ins_own = sum(matrix.nbytes for matrix in sessions[0].fed)
     expected = (((vectors @ WEIGHTS)[:, None] - points) ** 2).sum(axis=2).argmin(axis=1)
     assert out.table()["neighbor"].to_pylist() == expected.tolist()
-    assert sum(downloaded) == 500 * (8 + 1)  # The neighbours, and whether each is valid.
+    assert (device.transfers() - before).download_bytes - stand_ins_own == 500 * (8 + 1)  # Neighbours, and validity.
 
 
 def one_operator(operator, given, made, shape=(None, 1), **attributes):
