@@ -14,6 +14,7 @@ from streamgpu.columns.types import decoded
 from streamgpu.dsl.joins import comparable
 from streamgpu.expr.api import Expr, struct
 from streamgpu.expr.syntax import MIRRORED
+from streamgpu.expr.types import zone_of
 from streamgpu.sql.errors import SqlError, only, pointing_at
 from streamgpu.sql.expressions import coerce, common_type, compare, condition, constant, translate
 from streamgpu.sql.operators import all_of, any_of
@@ -155,7 +156,7 @@ def _compared(op: str, left_node: exp.Expr, right_node: exp.Expr, scope: Scope) 
         found = Conjunct(compare(op, left, right, scope), _equality(left, right, scope) if op == "==" else None)
     if op == "!=":
         return found
-    if all(pa.types.is_timestamp(scope.type_of(each)) for each in (left, right)):
+    if _are_instants(scope.type_of(left), scope.type_of(right)):
         (later, later_us), (earlier, earlier_us) = _shifted(left_node, scope), _shifted(right_node, scope)
         reach_us = earlier_us - later_us
         least, most = {">": reach_us + 1, ">=": reach_us}.get(op), {"<": reach_us - 1, "<=": reach_us}.get(op)
@@ -164,6 +165,11 @@ def _compared(op: str, left_node: exp.Expr, right_node: exp.Expr, scope: Scope) 
         if way in ("<", "<=", "==") and type(number := _constant(bound, scope)) is int:
             return replace(found, limit=(value, number - (way == "<")), is_only_limit=way != "==" or number == 1)
     return found
+
+
+def _are_instants(*types: pa.DataType) -> bool:
+    """Whether they compare as their event times do. Beside a zone, a time with none is read on that zone's clock."""
+    return all(map(pa.types.is_timestamp, types)) and (all(each.tz for each in types) or not any(map(zone_of, types)))
 
 
 def _shifted(node: exp.Expr, scope: Scope) -> tuple[Expr, int]:

@@ -179,6 +179,20 @@ def test_sets_and_empty_groups_follow_changes_on_each_device(device_name):
     job.check()
 
 
+@pytest.mark.slow
+def test_a_join_to_a_groups_least_value_is_a_top_1_that_follows_changes():
+    query = """SELECT r.*, m.a, least FROM r, (SELECT a, MIN(b) AS least FROM r GROUP BY a) m
+        WHERE r.a = m.a AND b = least AND s <> 'z'"""
+    job = ChangingTables({"r": TABLES["r"].schema}, {"best": query}, updating=["r"])
+    assert " join " not in job.topology().explain()
+    job.change(
+        "r", [*TABLES["r"].to_pylist(), {"a": 1, "b": 10, "s": "y"}, {"a": 1, "b": 5, "s": "z"}, {"a": 4, "s": "x"}]
+    )
+    assert not job.check()
+    job.change("r", [], [6])
+    assert job.check()
+
+
 def test_an_updating_spouts_name_is_its_table():
     spout, topology = Pushed({"id": pa.int64(), "_op": pa.string()}), sg.Topology("spout")
     spout.changelog = sg.Changelog(("id",))

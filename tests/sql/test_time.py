@@ -305,6 +305,14 @@ def test_windows_follow_the_clock_of_their_times_zone(zone, hours):
     assert Counter(start for (start,) in rows(topology.sql(f"SELECT window_start FROM {windows}").collect())) == starts
 
 
+@pytest.mark.slow
+def test_a_time_with_no_zone_is_joined_by_the_other_sides_clock():
+    topology, noon = sg.Topology("zones"), datetime(2024, 1, 1, 12)
+    for name, time in ("a", noon), ("b", noon.replace(tzinfo=ZoneInfo("Asia/Tokyo"))):
+        topology.spout(name, MemorySpout(pa.table({"t": [time]})), event_time="t")
+    assert len(topology.sql(f"SELECT 1 FROM a JOIN b ON a.t BETWEEN b.t AND b.t + {seconds(1)}").collect()) == 1
+
+
 @pytest.mark.parametrize(
     ("query", "message"),
     [
