@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from streamgpu.columns.sizes import arrow_bytes
+from streamgpu.columns.sizes import word_row_bytes
 from streamgpu.connectors.kafka.client import io_thread
 from streamgpu.connectors.kafka.client.cluster import KafkaCluster
 from streamgpu.connectors.kafka.client.errors import (
@@ -133,7 +133,8 @@ class Producer(RequestRouter[SendQueue]):
         return partition_messages(encoded.messages, count, 0 if self._upserts else self._turn % count)
 
     def send(self, encoded: EncodedRows, runs: dict[int, RecordRun]) -> None:
-        nbytes = arrow_bytes(encoded.rows) + sum(run.nbytes + _RUN_BYTES for run in runs.values())
+        rows_bytes = word_row_bytes(encoded.rows.schema) * encoded.rows.num_rows or encoded.rows.nbytes
+        nbytes = rows_bytes + sum(run.nbytes + _RUN_BYTES for run in runs.values())
         with self._changed:
             self._waiting_bytes += nbytes
         io_thread.post(self._enqueue, _PendingWrite(encoded, nbytes, len(runs)), runs)
