@@ -12,7 +12,7 @@ from benchmarks.gpu_check.verdict import Phase, run_phases
 
 _ROOT = Path(__file__).resolve().parents[2]
 _BUDGET_SECONDS = 540
-_SECONDS = {"machine": 20, "compile": 60, "tests": 220, "speed": 120, "sanitizer": 30, "profile": 30, "sharing": 30}
+_SECONDS = {"machine": 20, "compile": 60, "tests": 200, "speed": 110, "sanitizer": 60, "profile": 30, "sharing": 30}
 """The phases in their order, with the time that each is sure of. Each is a function of `phases`."""
 
 

@@ -17,6 +17,11 @@ _METRICS = {
     "dram__bytes.sum": "bytes of device memory",
 }
 _MOST_LAUNCHES = 100
+_CLEAN_SUMMARIES = {
+    "memcheck": "ERROR SUMMARY: 0 errors",
+    "synccheck": "ERROR SUMMARY: 0 errors",
+    "racecheck": "RACECHECK SUMMARY: 0 hazards",
+}
 
 
 def find(tool: str) -> str | None:
@@ -24,11 +29,12 @@ def find(tool: str) -> str | None:
 
 
 def sanitize(tool: str, command: Sequence[str]) -> None:
-    """Raise unless the command succeeds, and memcheck has watched it and found nothing."""
-    # The engine acts on some errors of the driver, such as a refused green context, so those are not faults.
-    report = _under([tool, "--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "1"], command)
-    if "ERROR SUMMARY: 0 errors" not in report:
-        raise RuntimeError(f"memcheck gave no clean summary: {_gist(report)}")
+    """Raise unless the command succeeds under each of the sanitizer's checks, and none finds anything."""
+    for check, clean in _CLEAN_SUMMARIES.items():
+        # The engine acts on some errors of the driver, such as a refused green context, so those are not faults.
+        report = _under([tool, "--tool", check, "--report-api-errors", "no", "--error-exitcode", "1"], command)
+        if clean not in report:
+            raise RuntimeError(f"{check} gave no clean summary: {_gist(report)}")
 
 
 def profile(tool: str, command: Sequence[str]) -> dict[str, dict[str, float]]:

@@ -125,7 +125,7 @@ def insert_kernels(layout: RecordLayout, merging: bool, on_gpu: bool) -> list[Ke
     on_keys = _key_functions(layout, keys)
     accumulate = _function("accumulate", ["record", "row", "rows", "loans", *values], body or ["pass"])
     if on_gpu:
-        claim = on_keys + _loaded_key(layout) + accumulate
+        claim = on_keys + accumulate
         claim += gpu_insert.CLAIM.format(**blanks, **gpu_insert.claim_blanks(layout))
         add = accumulate + gpu_insert.ADD.format(**blanks)
         return [_kernel("claim_slots", claim), _kernel("add_rows", add)]
@@ -164,15 +164,6 @@ def partial_kernel(layout: RecordLayout) -> Kernel:
 def result_kernel(layout: RecordLayout) -> Kernel:
     """`overflow` gets the least of `row * outputs + output` among the values that do not fit."""
     return _reader("read_results", "every_ms: int, size_ms: int, overflow: Longs", layout.results, layout.width)
-
-
-def _loaded_key(layout: RecordLayout) -> str:
-    """Write `stored_key` for a GPU, with half the loads if records are aligned to 16."""
-    paired = layout.key_end & -2 if layout.width % 2 == 0 else 0
-    loads = [f"word{word}, word{word + 1} = load16(record, {8 * word})" for word in range(0, paired, 2)]
-    loads += [f"word{word} = record[{word}]" for word in range(paired, layout.key_end)]
-    words = ", ".join(f"word{word}{' & NULLS' * (word == HEADER)}" for word in range(layout.key_end))
-    return _function("loaded_key", ["record"], [*loads, f"return {words}"])
 
 
 def _key_columns(layout: RecordLayout) -> list[str]:
@@ -287,7 +278,7 @@ def _merge_body(layout: RecordLayout) -> tuple[list[str], list[str]]:
 
 
 def _reader(name: str, parameters: str, outputs: Sequence[OutputColumn], width: int) -> Kernel:
-    columns, body, writes = [], [f"record = record_at(records, indices[row], {width})"], []
+    columns, body, writes = [], [f"record = aligned_record_at(records, indices[row], {width})"], []
     for index, output in enumerate(outputs):
         out = f"out{index}"
         columns.append(out)

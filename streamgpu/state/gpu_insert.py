@@ -39,7 +39,7 @@ def claim_slots(rows: int, places: Longs, {table}, {rows}{key_parameters}{value_
                 if slot & CLAIMED:
                     other = read_key(index, True, pane_of(times[index], every, inverse, cut){keys})
                 else:
-                    other = loaded_key(record_at(records, index, {width}))
+                    other = stored_key(aligned_record_at(records, index, {width}))
                 if same_key(key, other):
                     place, at = slot & (CLAIMED | INDEX), -1
                     break

@@ -14,12 +14,14 @@ from streamgpu.kernels.lang import (
     atomic_add,
     atomic_max,
     atomic_min,
+    count_ones,
     inline,
     longs_at,
     prefetch,
     shift_right,
     thread_count,
     thread_index,
+    trailing_zeros,
 )
 from streamgpu.state.hashing import GOLDEN
 from streamgpu.state.slots import TAG, first_place, put_slot
@@ -44,6 +46,7 @@ CACHED_RECORDS = 1 << 10
 NEW_RECORD_BYTES_AHEAD = 512
 """How far beyond the last record the CPU prefetches, for the groups that are still to come."""
 ZONE_RECORDS = 64
+"""A word has a bit for each."""
 ZONE_WORDS = 2
 UNKNOWN_ZONE_BYTE = 0x80
 """Makes a word that is less than every pane, and whose complement is more."""
@@ -64,6 +67,12 @@ def fold(word: int) -> int:
 @inline
 def record_at(records: Longs, index: int, width: int) -> Longs:
     return longs_at(address_of(records) + 8 * width * index)
+
+
+@inline
+def aligned_record_at(records: Longs, index: int, width: int) -> Longs:
+    """`record_at`, by which a compiler can see that it may load words in pairs if the width is a constant and even."""
+    return longs_at(address_of(records) + 8 * width * index & (-8 if width & 1 else -16))
 
 
 @kernel
@@ -98,16 +107,14 @@ def find_records(
         for index in range(start, end):
             pane = records[index * width + PANE]
             if floor <= pane < before:
-                wanted, first, last = wanted + 1, min(first, pane), max(last, pane)
+                wanted, first, last = wanted | 1 << index - start, min(first, pane), max(last, pane)
             least, most = min(least, pane if pane != REMOVED else INT_MAX), max(most, pane)
         if end - start == ZONE_RECORDS:
             zones[ZONE_WORDS * zone], zones[ZONE_WORDS * zone + 1] = least, ~most
         if wanted != 0:
             atomic_min(found, _FIRST_PANE, first)
             atomic_max(found, _LAST_PANE, last)
-            at = atomic_add(found, _FOUND, wanted)
-            end = at + wanted
-            while at < end:
-                out[at] = start
-                at += floor <= records[start * width + PANE] < before
-                start += 1
+            at = atomic_add(found, _FOUND, count_ones(wanted))
+            while wanted != 0:
+                out[at] = start + trailing_zeros(wanted)
+                at, wanted = at + 1, wanted & wanted - 1

@@ -11,7 +11,16 @@ from streamgpu.columns.column import WORD_BYTES
 from streamgpu.core.errors import DeviceError
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Longs, atomic_load, atomic_swap_if, inline, shift_right, thread_count, thread_index
+from streamgpu.kernels.lang import (
+    ON_GPU,
+    Longs,
+    atomic_load,
+    atomic_swap_if,
+    inline,
+    shift_right,
+    thread_count,
+    thread_index,
+)
 
 TAG = -1 << 32
 CLAIMED = 1 << 31
@@ -74,9 +83,32 @@ def put_slot(slots: Longs, shift: int, slot: int) -> None:
         at = next_place(at, shift)
 
 
+@inline
+def _rehash_cluster(count: int, old: Longs, at: int, slot: int, slots: Longs, shift: int) -> None:
+    """Move the run of full slots that starts at `at` with `slot`, to an empty table that is no smaller.
+
+    Their new places lie within the same part of that table, so a thread needs no atomics for a run of its own.
+    """
+    place = first_place(slot, shift)
+    while True:
+        slots[place], at = slot, at + 1 & count - 1
+        slot = old[at]
+        if slot == 0:
+            return
+        place = first_place(slot, shift)
+        while slots[place] != 0:
+            place = next_place(place, shift)
+
+
 @kernel
 def rehash_slots(count: int, old: Longs, slots: Longs, shift: int) -> None:
     """Slots are nearly in the order of their tags, so this reads and writes memory in order."""
+    if ON_GPU:  # noqa: SIM102 (only a test of ON_GPU alone is settled at compile time)
+        if count - 1 <= shift_right(-1, shift):
+            for at in range(thread_index(), count, thread_count()):
+                if old[at] != 0 and old[at - 1 & count - 1] == 0:
+                    _rehash_cluster(count, old, at, old[at], slots, shift)
+            return
     for at in range(thread_index(), count, thread_count()):
         if old[at] != 0:
             put_slot(slots, shift, old[at])

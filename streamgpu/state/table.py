@@ -195,7 +195,7 @@ class AccumulatorTable:
             if self._count + self._unread_rows + rows > self._capacity:
                 self._settle()
                 if self._count + 2 * rows > self._capacity:
-                    self._rebuild(self._count + 2 * rows)
+                    self._rebuild(self._count + 2 * rows + rows // 4)  # With room for these rows' own groups.
         slots, span = self._slots, self._span if rows >= _COMBINED_BATCH_ROWS else 0
         return TableRoom(self._control, slots.buffer, slots.shift, self.records, self._capacity, self.sealed, span)
 

@@ -135,7 +135,10 @@ def tool(folder, report, status=0):
 
 
 def test_the_sanitizer_must_say_that_it_found_nothing(tmp_path):
-    tools.sanitize(tool(tmp_path, "========= ERROR SUMMARY: 0 errors\n"), ["job"])
+    clean = "========= ERROR SUMMARY: 0 errors\n"
+    tools.sanitize(tool(tmp_path, clean + "========= RACECHECK SUMMARY: 0 hazards displayed\n"), ["job"])
+    with pytest.raises(RuntimeError, match="racecheck gave no clean summary"):
+        tools.sanitize(tool(tmp_path, clean + "========= RACECHECK SUMMARY: 1 hazard displayed\n"), ["job"])
     with pytest.raises(RuntimeError, match="status 1: Invalid __global__ read"):
         tools.sanitize(tool(tmp_path, "========= Invalid __global__ read of size 8\n", 1), ["job"])
     with pytest.raises(RuntimeError, match="no clean summary: its report is empty"):

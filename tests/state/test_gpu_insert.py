@@ -1,5 +1,6 @@
 """A batch that is large enough for a GPU to combine its rows gives the sums of plain Python, and costs few atomics."""
 
+import itertools
 import statistics
 
 import numpy as np
@@ -8,10 +9,12 @@ import pytest
 
 from streamgpu.columns.batch import TIME, Batch
 from streamgpu.devices.emulated.costs import counted, total
+from streamgpu.kernels.lang import signed
 from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.codegen import partial_kernel, result_kernel
 from streamgpu.state.layout import RecordLayout
 from streamgpu.state.panes import Panes
+from streamgpu.state.slots import Slots
 from streamgpu.state.table import AccumulatorTable
 from tests.devices.support import own_device
 
@@ -89,3 +92,23 @@ def test_few_groups_cost_a_tenth_of_a_global_atomic_a_row(groups):
             table.add(Batch.from_arrow(pa.record_batch(columns | {TIME: np.zeros(rows, np.int64)})))
             assert table.count() == groups
     assert 0 < total(costs).atomics / (4 * rows) <= 0.1
+
+
+@pytest.mark.parametrize("room", [768, 1500, 6000])
+def test_every_slot_is_found_after_growing(stream, room):
+    """They are three quarters full, so there are long runs, of which one wraps around."""
+    tags = np.random.default_rng(0).integers(0, 1 << 32, 700) | 1
+    tags[:40] |= 0xFFFF0000
+    slots = {signed(int(tag) << 32 | index) for index, tag in enumerate(tags)}
+    old, words = Slots(stream, 768, dense=True), [0] * 1024
+    for slot in slots:
+        words[next(at % 1024 for at in itertools.count(slot >> old.shift) if not words[at % 1024])] = slot
+    old.buffer = stream.upload(np.array(words))
+
+    grown = old.grown(room)
+
+    words = stream.download_array(grown.buffer).tolist()
+    assert sorted(filter(None, words)) == sorted(slots)
+    for slot in slots:
+        probed = (words[at % len(words)] for at in itertools.count(slot >> grown.shift))
+        assert slot in itertools.takewhile(bool, probed)

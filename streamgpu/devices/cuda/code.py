@@ -32,6 +32,8 @@ class Resources:
     stack_bytes: int
     spill_bytes: int
     """Bytes that the assembler moved from registers to memory, because it ran out of registers."""
+    shared_bytes: int
+    """For each block."""
 
 
 class Image:
@@ -100,7 +102,8 @@ def resources(kernel: Kernel, sm: int, in_graph: bool = False) -> Resources:
     )
     if not (registers and stacks and spills):
         raise EngineError(f"the assembler's report on kernel {kernel.name} is in an unknown form:\n{report}")
-    return Resources(max(registers), sum(stacks), sum(spills))
+    shared_bytes = max(map(int, re.findall(r"(\d+) bytes smem", report)), default=0)
+    return Resources(max(registers), sum(stacks), sum(spills), shared_bytes)
 
 
 @functools.cache

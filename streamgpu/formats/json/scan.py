@@ -65,8 +65,9 @@ def not_digits(word: int) -> int:
 @inline
 def not_plain(word: int) -> int:
     """Like `not_digits`, for a quote, a backslash, a control character or a byte beyond ASCII."""
-    quotes, backslashes = (word ^ QUOTE * ONES) - ONES, (word ^ BACKSLASH * ONES) - ONES
-    return (word | word - SPACE * ONES | quotes | backslashes) & HIGH_BITS
+    # Flipping one bit puts the quote next to the control characters. Any byte beyond ASCII sets one of the two.
+    quotes_and_controls = (word ^ (QUOTE ^ SPACE) * ONES) - (SPACE + 1) * ONES
+    return (quotes_and_controls | (word ^ BACKSLASH * ONES) - ONES) & HIGH_BITS
 
 
 @inline

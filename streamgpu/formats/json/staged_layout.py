@@ -212,29 +212,29 @@ def _bits_before(marks: int) -> int:
 
 
 @inline
-def _short_integer(text: Bytes, at: int, follower: int) -> tuple[int, int]:
-    """The end and value of 1 to 15 digits before `follower`, with no leading zero. Otherwise the end is -1."""
+def _short_integer(text: Bytes, at: int, follower: int) -> tuple[int, int, int]:
+    """The end of 1 to 15 digits before `follower`, with no leading zero, or else -1. Then the digits, in two words.
+
+    The second word has the last eight at its top, and the first any that come before those.
+    """
     head = word_at(text, at)
-    others = not_digits(head)
+    others, starts_well = not_digits(head), below((head & 0xFF) - (ZERO + 1), 9)
     if others != 0:
         bits = _bits_before(others)
-        is_good = (head >> bits & 0xFF == follower) & (bits == 8 if head & 0xFF == ZERO else bits > 0)
-        return at + (bits >> 3) if is_good else -1, eight_digits(head << (-bits & 63))
+        is_good = (head >> bits & 0xFF == follower) & (starts_well | (bits == 8))
+        return at + (bits >> 3) if is_good else -1, 0, head << (-bits & 63)
     tail = word_at(bytes_at(address_after(text, 8)), at)
     bits = _bits_before(not_digits(tail) | INT_MIN)
-    # The last eight digits are joined in one word, and those before them are moved to the top of another.
-    value = eight_digits(head << 8 << 56 - bits) * 100_000_000 + eight_digits(
-        tail << 8 << 56 - bits | shift_right(head, bits)
-    )
-    return at + 8 + (bits >> 3) if (tail >> bits & 0xFF == follower) & (head & 0xFF != ZERO) else -1, value
+    stop = at + 8 + (bits >> 3) if (tail >> bits & 0xFF == follower) & starts_well else -1
+    return stop, head << 8 << 56 - bits, tail << 8 << 56 - bits | shift_right(head, bits)
 
 
 @inline
-def _plain_string(text: Bytes, at: int, end: int) -> int:
+def _plain_string(text: Bytes, at: int, end: int, is_line: bool) -> int:
     """The end of a string of plain ASCII, or -1. After the first, its words are aligned, and so take one load each."""
     word = word_at(text, at + 1)
     others, first, place = not_plain(word), at + 1, at + 9 & -8
-    while (others == 0) & (place < end):
+    while (others == 0) & (is_line | (place < end)):
         word, first = longs_at(address_after(text, place))[0], place
         others, place = not_plain(word), place + 8
     bits = _bits_before(others | INT_MIN)
@@ -249,12 +249,13 @@ def _leave_token(step: Longs, row: int, token: int, state: int) -> None:
 
 @inline
 def follow_layout_staged(
-    text: Bytes, origin: int, source: int, at: int, end: int, row: int, layout: Longs, found: Longs
+    text: Bytes, origin: int, source: int, at: int, end: int, is_line: bool, row: int, layout: Longs, found: Longs
 ) -> int:
     """Store what it can of a record, and return the nodes that it leaves, whose tokens are in `found`.
 
     `text`, which is aligned to 8, has the bytes of the chunk at `source` from `origin` on. `at` and `end` count from
     there. If the record is not laid out as the model, the result is `EVERY_NODE`, and what was stored means nothing.
+    A line needs few checks of its end, since no step and no value takes the newline there.
     """
     (texts_end, steps_end), place, left = load16(layout, 0), _FIRST_STEP, 0
     if (place == texts_end) | (at >= end):
@@ -266,40 +267,44 @@ def follow_layout_staged(
         if length > 8:
             wanted, compared = load16(step, 8 * _MORE_TEXT)
             differences |= (word_at(bytes_at(address_after(text, 8)), at) ^ wanted) & compared
-        if differences != 0:
-            return EVERY_NODE
         at, place = at + length, place + _STEP_BYTES
-        if (at >= end) | (place == texts_end):
+        if (differences != 0) | (at >= end) & (not is_line):
             break
         if tag == _NO_VALUE:
+            if place == texts_end:
+                break
             continue
         (action, follower), stop = load16(step, 8 * _ACTION), -1
         if tag == INTEGER:
-            stop, value = _short_integer(text, at, follower)
+            stop, high, low = _short_integer(text, at, follower)
             if (stop >= 0) & (action == SET_INTEGER):
                 (words, states), (least, most_above) = load16(step, 8 * _WORDS), load16(step, 8 * _LEAST)
+                value = eight_digits(low)
+                if high != 0:
+                    value += eight_digits(high) * 100_000_000
                 if not below(most_above, value - least):
                     longs_at(words)[row], bytes_at(states)[row], at = value, SET_VALID, stop
                     continue
         elif tag == STRING:
-            stop = _plain_string(text, at, end)
+            stop = _plain_string(text, at, end, is_line)
         if stop < 0:
             stop, its_tag = scan_scalar(text, at, end)
             if its_tag > OBJECT:
                 return EVERY_NODE
             action, tag = action if (its_tag == tag) | (action == _SKIP) else REFUSE, its_tag
-        token = make_token(origin + at, origin + stop, tag)
         if action == _MARK:
             bytes_at(step[_STATES])[row] = SET_VALID
-        elif action < SET_INTEGER:
-            _leave_token(step, row, token, action)
         elif action == SET_VIEW:
             store16(longs_at(step[_WORDS]), 16 * row, source + origin + at + 1, stop - at - 2)
             bytes_at(step[_STATES])[row] = SET_VALID
         elif action != _SKIP:
-            found[step[_NODE]], left = token, left | 1 << step[_NODE]
+            token = make_token(origin + at, origin + stop, tag)
+            if action < SET_INTEGER:
+                _leave_token(step, row, token, action)
+            else:
+                found[step[_NODE]], left = token, left | 1 << step[_NODE]
         at = stop
-    if (at != end) | (place != texts_end):
+    if (differences != 0) | (at != end) | (place != texts_end):
         return EVERY_NODE
     while place < steps_end:
         step, place = _step_at(layout, place), place + _STEP_BYTES

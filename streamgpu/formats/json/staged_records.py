@@ -65,10 +65,10 @@ def decode_record(
     if is_staged:
         text = bytes_at(address_after(stage, -low))
         end = trimmed_end(text, start, end, is_line, max_bytes)
-        unstored = follow_layout_staged(stage, low, source, start - low, end - low, row, layout, found)
+        unstored = follow_layout_staged(stage, low, source, start - low, end - low, is_line, row, layout, found)
     else:
         text, end = data, trimmed_end(data, start, end, is_line, max_bytes)
-        unstored = follow_layout_staged(data, 0, source, start, end, row, layout, found)
+        unstored = follow_layout_staged(data, 0, source, start, end, is_line, row, layout, found)
     keep[row] = 1
     if unstored == 0:
         return

@@ -2,18 +2,27 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import streamgpu as sg
 from streamgpu.columns.batch import Batch
+from streamgpu.devices import registry
 from streamgpu.devices.cuda import code
-from streamgpu.devices.cuda.device import CudaStream
-from streamgpu.devices.registry import get_device
+from streamgpu.devices.emulated.costs import counted, total
+from streamgpu.devices.emulated.stand_in import EmulatedGpu
+from streamgpu.devices.registry import CUDA_BATCH_BYTES, emulated_device
 from streamgpu.expr.api import col
 from streamgpu.expr.resolve import resolve
+from streamgpu.formats.json.staged_lines import TILE_BYTES
 from streamgpu.kernels.kernel import generate
 from streamgpu.operators.event_time import EventTime
 from streamgpu.operators.ml import search
+from streamgpu.planner.lowering import make_plan
+from streamgpu.primitives.compact import list_kept
+from streamgpu.state.accumulators import aggregate_of
+from streamgpu.state.codegen import combine_kernel
+from streamgpu.state.layout import RecordLayout
 from streamgpu.topologies import hot_auctions
 from streamgpu.topologies.bids import write_bids
 
@@ -21,36 +30,47 @@ pytestmark = pytest.mark.slow
 
 MOST_REGISTERS = 128
 """With more, a multiprocessor holds under 512 threads."""
+MOST_SHARED_BYTES = 40 << 10
+"""With more, an A100's multiprocessor holds under four blocks."""
+MEASURES = ("count", None), ("sum", "price"), ("max", "price")
 
 
-def launches(folder, bids, batch_bytes, threads):
-    """Run the reference job. Return each kernel that it launches, and its `Transfers`."""
-    device, launched, launch = get_device("emulated"), [], CudaStream.launch
-    write_bids(folder / "bids.jsonl", bids)
+def test_a_row_of_the_reference_job_costs_what_the_manual_says(tmp_path, monkeypatch):
+    """At a GPU's batch size and with its four readers. The mean is over the whole run, with the windows' output."""
+    bids, device = 1_000_000, emulated_device(EmulatedGpu(), CUDA_BATCH_BYTES)
+    write_bids(tmp_path / "bids.jsonl", bids)
+    monkeypatch.setitem(registry._devices, "emulated", device)
+    # Or the batches would shrink on a slow machine.
+    monkeypatch.setattr(sg, "Topology", lambda name, latency, make=sg.Topology: make(name, latency="1h"))
 
-    def note(stream, kernel, threads, *arguments):
-        launched.extend([kernel] if threads > 0 else [])
-        launch(stream, kernel, threads, *arguments)
+    def answer(device):
+        hot_auctions.build(str(tmp_path / "bids.jsonl"), out=str(tmp_path / device)).run(
+            threads=4, device=device, autoscale=False
+        )
+        table = pq.read_table(tmp_path / device / "auctions")
+        return table.sort_by([("window_start", "ascending"), ("auction", "ascending")])
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CudaStream, "launch", note)
-        patch.setattr(device, "batch_bytes", batch_bytes)
-        # Or the batches would shrink on a slow machine.
-        patch.setattr(sg, "Topology", lambda name, latency, make=sg.Topology: make(name, latency="1h"))
-        before = device.transfers()
-        topology = hot_auctions.build(str(folder / "bids.jsonl"), out=str(folder / "out"))
-        topology.run(threads=threads, device="emulated", autoscale=False)
-    return launched, device.transfers() - before
+    with counted() as costs:
+        found = answer("emulated")
+
+    assert found.equals(answer("cpu"))
+    _, instructions, sectors, atomics = (count / bids for count in total(costs))
+    print(f"For a row: {instructions:.0f} instructions, {sectors:.1f} sectors and {atomics:.2f} atomics")
+    assert 4.2 < sectors <= 20 and instructions <= 1500 and atomics <= 2, costs
 
 
-def test_the_reference_job_and_the_search_spill_no_registers(tmp_path):
-    launched = {kernel.digest: kernel for kernel in launches(tmp_path, 50_000, 1 << 20, 1)[0]}
-    assert {"decode_json_lines", "claim_slots", "add_rows"} <= {kernel.name for kernel in launched.values()}
-    for kernel in (*launched.values(), *search.kernels(4096, 64, True), search.search_tiles):
+def test_the_ready_made_kernels_spill_no_registers_and_leave_room_for_several_blocks():
+    plans = [make_plan(hot_auctions.build("bids.jsonl")._graph, threads=n, device="emulated") for n in (1, 4)]
+    kernels = {kernel.digest: kernel for plan in plans for stage in plan.stages for kernel in plan.kernels(stage)}
+    assert {"decode_json_lines", "claim_slots", "add_rows", "scatter_items"} <= {it.name for it in kernels.values()}
+    measures = [(name, column, aggregate_of(name, column and pa.int64(), 1)) for name, column in MEASURES]
+    combine = combine_kernel(RecordLayout(pa.schema({"auction": pa.int64()}), measures), False)
+    for kernel in (*kernels.values(), combine, list_kept, *search.kernels(4096, 64, True), search.search_tiles):
         for sm, in_graph in [*((sm, False) for sm in code.CHECKED_SMS), (code.CHECKED_SMS[-1], True)]:
             used = code.resources(kernel, sm, in_graph)
             assert used.spill_bytes == 0, (kernel.name, sm, used)
-            assert used.registers <= MOST_REGISTERS, (kernel.name, sm, used)
+            assert used.registers <= MOST_REGISTERS and used.shared_bytes <= MOST_SHARED_BYTES, (kernel.name, sm, used)
+            assert used.shared_bytes > TILE_BYTES or kernel.name != "decode_json_lines"
 
 
 def test_a_spill_would_be_noticed():

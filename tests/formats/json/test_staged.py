@@ -85,3 +85,8 @@ def test_a_gpu_reads_text_that_fits_its_stage_about_once(decode, length):
     with counted() as costs:
         decode(records, {"n": pa.int64()}, stream)
     assert 1 < total(costs).sectors * 32 / sum(map(len, records)) < 1.5
+
+
+def test_every_byte_at_every_place_of_a_strings_words(stream):
+    texts = [b"a" * place + bytes([byte]) + b"b" * 9 for byte in range(256) if byte != 10 for place in (0, 7, 8, 13)]
+    assert_as_python([b'{"s":"%s"}' % text for text in (b"", *texts) if b"\0" not in text], SCHEMA, stream)
