@@ -72,8 +72,12 @@ class Embedder:
             mask = places < lengths[rows, None]
             tokens = ids[np.minimum(firsts[rows, None] + places, len(ids) - 1)] * mask
             tokens[np.arange(len(rows)), lengths[rows] - 1] = self.end
-            given = {"input_ids": tokens, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * tokens}
-            given["token_weights"] = (mask / lengths[rows, None]).astype(np.float32)[:, None]
+            given: dict[str, NDArray[Any]] = {
+                "input_ids": tokens,
+                "attention_mask": mask.astype(np.int64),
+                "token_type_ids": 0 * tokens,
+                "token_weights": (mask / lengths[rows, None]).astype(np.float32)[:, None],
+            }
             (means,) = self.session.run(None, {each.name: given[each.name] for each in self.session.get_inputs()})
             vectors[rows] = means[:, 0]
         return pa.FixedSizeListArray.from_arrays(vectors.ravel(), self.width, mask=texts.is_null())
