@@ -18,12 +18,16 @@ ALL_MEMORY = 3 << 30
 OUT_OF_MEMORY, ILLEGAL_ADDRESS, DRIVER_MISMATCH = 2, 700, 803
 NVML_DRIVER_NOT_LOADED, NVML_GPU_IS_LOST = 9, 15
 
-# It has enough arithmetic for "auto" to want a GPU. Its small batches let a fault come in the middle.
+# The threshold is lowered so that "auto" wants a GPU for a search that is quick to emulate.
+# Its small batches let a fault come in the middle.
 JOB = """
 import ctypes, json, logging, sys
 import numpy as np, pyarrow as pa
 import streamgpu as sg
 from streamgpu.connectors import FileSink, MemorySpout
+from streamgpu.planner import devices
+
+devices.GPU_OPERATIONS_PER_BYTE = 1
 
 def run(out, **options):
     queries = np.load("queries.npy")
