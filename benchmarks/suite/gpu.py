@@ -174,8 +174,9 @@ def _race(bench: Bench, runs: Sequence[Run]) -> list[tuple[list[float], list[flo
             before, (events, seconds) = device.transfers(), run()
             moved = device.transfers() - before
             rates.append(events / seconds / 1e6)
-            traffic.append((moved.upload_bytes + moved.download_bytes + moved.write_bytes + moved.read_bytes) / events)
-            note(f"  {events:,} events: {seconds:.3f} s, {moved.launches} launches")
+            control_bytes = moved.write_bytes + moved.read_bytes + moved.graph_bytes
+            traffic.append((moved.upload_bytes + moved.download_bytes + control_bytes) / events)
+            note(f"  {events:,} events: {seconds:.3f} s, {moved.graphs} graphs, {moved.launches} other launches")
     return results
 
 

@@ -67,6 +67,8 @@ class Transfers:
     read_bytes: int = 0
     launches: int = 0
     graphs: int = 0
+    graph_bytes: int = 0
+    """Of the control blocks that graphs copy, either way."""
     waits: int = 0
     allocations: int = 0
 
@@ -376,7 +378,7 @@ class CudaStream(DeviceStream):
         self._unwaited += parts
         self._compute.launch_graph(graphs[key])
         self._held_back.clear()
-        self.device.count(graphs=1)
+        self.device.count(graphs=1, graph_bytes=sum(part.copied_bytes for part in parts))
 
     def _allocate(self, nbytes: int, stream: DriverStream) -> DeviceBuffer:
         # An empty buffer needs an address too: in a kernel, 0 means None.

@@ -43,6 +43,7 @@ class GraphPart:
     ) -> None:
         """`functions` take their parameters from the block, but for `run_operations`. `pinned` is twice the block."""
         self.reads = bool(recording.reads)
+        self.copied_bytes = block.size * (1 + self.reads)
         self.queued_at = -1
         """How often its stream had waited when it was last queued. It sends the block until the next wait."""
         self.graphs: dict[tuple[object, ...], CudaGraph] = {}

@@ -57,7 +57,7 @@ def test_a_full_batch_is_one_graph_and_one_wait_and_allocates_nothing(tmp_path, 
     for before, after in itertools.pairwise(readings[8:11]):
         moved = after - before
         assert (moved.graphs, moved.launches, moved.waits, moved.allocations) == (1, 0, 1, 0)
-        assert moved.uploads == 1 and moved.upload_bytes > 0.99 * FULL_BYTES
+        assert moved.uploads == 1 and moved.upload_bytes > 0.99 * FULL_BYTES and 0 < moved.graph_bytes < 16 << 10
     assert gpu.count("pageable_bytes") == gpu.count("spinning_waits") == 0
 
 
