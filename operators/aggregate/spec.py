@@ -21,12 +21,12 @@ from streamgpu.operators.aggregate.cumulating_windows import CumulatingWindowAgg
 from streamgpu.operators.aggregate.functions import ROWS, AggregateFunction, WholeRows
 from streamgpu.operators.aggregate.layout import EARLIEST, GROUPS, LATEST, OUTPUTS, GroupLayout, mark_of
 from streamgpu.operators.aggregate.partial import PartialAggregator
-from streamgpu.operators.aggregate.processing_time import ProcessingTimeWindows
 from streamgpu.operators.aggregate.signed_sums import formula_of
 from streamgpu.operators.aggregate.stored_form import CLOSED, LATE, MARKS, MARKS_TYPE, WAITING, StoredRowsForm
 from streamgpu.operators.aggregate.updating_windows import CorrectedWindowAggregator, RevisedWindowAggregator
 from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.late import late_schema
+from streamgpu.operators.processing_time import ProcessingTimeWindows
 from streamgpu.operators.spec import InputSpec, OperatorContext, PartialSpec, StatefulSpec, Use
 from streamgpu.operators.windows import END, START, Window
 from streamgpu.primitives.compact import list_kept

@@ -16,7 +16,6 @@ from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.identity import identity, readable
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX
-from streamgpu.operators.aggregate.processing_time import ProcessingTimeWindows
 from streamgpu.operators.base import Operator, StatefulOperator
 from streamgpu.operators.buffering.columns import (
     BufferedColumns,
@@ -28,6 +27,7 @@ from streamgpu.operators.buffering.columns import (
     upgraded,
 )
 from streamgpu.operators.late import LateRowBuffer
+from streamgpu.operators.processing_time import ProcessingTimeWindows
 from streamgpu.operators.spec import InputSpec, OperatorContext, StatefulSpec, Use
 from streamgpu.primitives.compact import list_kept
 from streamgpu.primitives.sort import SORT_KERNELS

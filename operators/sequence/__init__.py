@@ -1,1 +1,1 @@
-"""Operators that take each key's rows in event order: deduplication, rolling features and patterns."""
+"""Operators that take each key's rows in event order: deduplication and rolling features."""

@@ -10,8 +10,8 @@ from streamgpu.dsl.builder import BoltBuilder
 from streamgpu.expr.api import Expr, as_expr, col
 from streamgpu.expr.resolve import Typed
 from streamgpu.operators.buffering.columns import EVENT_ORDER, RowOrder
-from streamgpu.operators.sequence.patterns.references import MATCH_TIME, split_conditions, split_measures
-from streamgpu.operators.sequence.patterns.syntax import Pattern, PatternError, parse_skip, parse_variables
+from streamgpu.operators.patterns.references import MATCH_TIME, split_conditions, split_measures
+from streamgpu.operators.patterns.syntax import Pattern, PatternError, parse_skip, parse_variables
 from streamgpu.planner.event_time import require_time
 from streamgpu.planner.graph import Port, schema_of
 from streamgpu.planner.logical import PatternMatch

@@ -34,9 +34,9 @@ from streamgpu.expr.resolve import Typed, columns_of
 from streamgpu.operators.aggregate.functions import ROWS
 from streamgpu.operators.aggregate.spec import Trigger
 from streamgpu.operators.explode import Explode
+from streamgpu.operators.patterns.syntax import Pattern
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.python.window_bolt import WindowBolt
-from streamgpu.operators.sequence.patterns.syntax import Pattern
 from streamgpu.operators.spec import OperatorSpec, StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import END, START, Window

@@ -2,7 +2,7 @@
 
 from streamgpu.columns.batch import Path
 from streamgpu.core.location import mistake
-from streamgpu.operators.sequence.patterns.references import MATCH_TIME
+from streamgpu.operators.patterns.references import MATCH_TIME
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.planner.graph import Node, Port, TimeAttribute
 from streamgpu.planner.logical import (

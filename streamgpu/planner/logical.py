@@ -20,9 +20,9 @@ from streamgpu.operators.changes.upserts import PartialRows
 from streamgpu.operators.event_time import EventTime
 from streamgpu.operators.join.base import How
 from streamgpu.operators.join.condition import JoinCondition
+from streamgpu.operators.patterns.references import Conditions, Measures
+from streamgpu.operators.patterns.syntax import Pattern
 from streamgpu.operators.python.device_bolt import DeviceBolt
-from streamgpu.operators.sequence.patterns.references import Conditions, Measures
-from streamgpu.operators.sequence.patterns.syntax import Pattern
 from streamgpu.operators.spec import StatefulSpec, StatelessSpec
 from streamgpu.operators.stateless import BatchFunction
 from streamgpu.operators.windows import Window

@@ -6,9 +6,9 @@ from streamgpu.operators.changes.retractions import Retractions
 from streamgpu.operators.join.asof import AsOf
 from streamgpu.operators.join.stream_join import Join
 from streamgpu.operators.join.updating_join import ChangelogJoin
+from streamgpu.operators.patterns.spec import Match
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.ranking.updating import UpdatingTop
-from streamgpu.operators.sequence.patterns.spec import Match
 from streamgpu.operators.spec import OperatorSpec, Use
 
 

@@ -12,8 +12,8 @@ from streamgpu.core.time import parse_duration
 from streamgpu.dsl import patterns
 from streamgpu.expr.api import Expr, col, lit
 from streamgpu.expr.syntax import SyntaxNode
-from streamgpu.operators.sequence.patterns.references import MATCH_TIME_TYPE, split_conditions, split_measures
-from streamgpu.operators.sequence.patterns.syntax import Pattern, PatternError, parse_skip, parse_variables
+from streamgpu.operators.patterns.references import MATCH_TIME_TYPE, split_conditions, split_measures
+from streamgpu.operators.patterns.syntax import Pattern, PatternError, parse_skip, parse_variables
 from streamgpu.sql.calls import aggregate_call, aggregate_name, is_aggregate, is_subquery
 from streamgpu.sql.errors import SqlError, error, only, place_of, pointing_at, unsupported
 from streamgpu.sql.expressions import condition, constant, translate
@@ -70,7 +70,7 @@ def match_recognize(node: exp.MatchRecognize, source: Relation, bindings: Bindin
     order = replace(order, ties=[(col(name), descending) for name, (_, descending) in ties.items()])
 
     time = None if order.time is None or order.is_processing else source.field("", order.time)
-    translator = _Translator(pattern, rows, bindings, time and scope.type_of(time.expr))
+    translator = _PatternTranslator(pattern, rows, bindings, time and scope.type_of(time.expr))
     define = translator.conditions(defined)
     outputs, computed = [Field(each.name, col(name)) for name, each in keys.items()], {}
     for place, measure in enumerate(measures):
@@ -130,7 +130,7 @@ def _error_at(node: exp.MatchRecognize, before: str, message: str, offset: int =
     return text.error(message, found.end() + offset if found else start)
 
 
-class _Translator:
+class _PatternTranslator:
     """Translates the expressions of DEFINE and MEASURES, in which a variable's name qualifies a column."""
 
     def __init__(self, pattern: Pattern, rows: Relation, bindings: Bindings, time_type: pa.DataType | None) -> None:

@@ -11,9 +11,9 @@ from streamgpu.operators.join.asof import AsOf
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.join.stream_join import Join
 from streamgpu.operators.join.updating_join import ChangelogJoin
+from streamgpu.operators.patterns.spec import Match
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.ranking.updating import UpdatingTop
-from streamgpu.operators.sequence.patterns.spec import Match
 from streamgpu.operators.sequence.rolling import Rolling
 from streamgpu.operators.sequence.unique import Unique
 from streamgpu.planner import logical

@@ -22,7 +22,7 @@ from streamgpu.expr.syntax import AGGREGATES, SEQUENTIAL, SyntaxNode, describe, 
 from streamgpu.expr.terms import Call, Form, Require, Term
 from streamgpu.expr.types import MAX_DECIMAL_DIGITS, Family, family_of, in_kernel
 from streamgpu.operators.aggregate.functions import AggregateFunction, function_of
-from streamgpu.operators.sequence.patterns.syntax import Variable
+from streamgpu.operators.patterns.syntax import PatternVariable
 
 MATCH_TIME, MATCH_TIME_TYPE = "match_time()", pa.timestamp("us", "UTC")
 VARIABLE = " variable"
@@ -99,7 +99,7 @@ class Measures:
 class _Splitter:
     """What conditions and measures share: the meaning of a column's name, of `first`, `last` and `shift`."""
 
-    def __init__(self, variables: Sequence[Variable], schema: pa.Schema) -> None:
+    def __init__(self, variables: Sequence[PatternVariable], schema: pa.Schema) -> None:
         self.reads: dict[str, RowValue] = {}
         self._variables, self._input = variables, schema
         self._names: dict[tuple[RowPlace, str], str] = {}
@@ -169,7 +169,7 @@ class _ConditionSplitter(_Splitter):
     The rest goes in the matcher's kernel. So does a part that can fail, which must not fail on rows that never meet it.
     """
 
-    def __init__(self, variables: Sequence[Variable], schema: pa.Schema) -> None:
+    def __init__(self, variables: Sequence[PatternVariable], schema: pa.Schema) -> None:
         super().__init__(variables, schema)
         self._places: dict[SyntaxNode, RowPlace] = {}
         self._totals: dict[str, pa.DataType] = {}
@@ -290,7 +290,7 @@ class _ConditionSplitter(_Splitter):
 class _MeasureSplitter(_Splitter):
     """Splits measures. They are computed once a match is certain, from its rows' columns."""
 
-    def __init__(self, variables: Sequence[Variable], schema: pa.Schema) -> None:
+    def __init__(self, variables: Sequence[PatternVariable], schema: pa.Schema) -> None:
         super().__init__(variables, schema)
         self._values: dict[str, Typed] = {}
         self._functions: dict[str, AggregateFunction] = {}
@@ -332,11 +332,11 @@ class _MeasureSplitter(_Splitter):
         return _rewritten(outputs["it"]._node, ("col",), lambda column: columns[column.options["name"]])
 
 
-def split_conditions(variables: Sequence[Variable], define: Mapping[str, Expr], schema: pa.Schema) -> Conditions:
+def split_conditions(variables: Sequence[PatternVariable], define: Mapping[str, Expr], schema: pa.Schema) -> Conditions:
     return _ConditionSplitter(variables, schema).split(define)
 
 
-def split_measures(variables: Sequence[Variable], measures: Mapping[str, Expr], schema: pa.Schema) -> Measures:
+def split_measures(variables: Sequence[PatternVariable], measures: Mapping[str, Expr], schema: pa.Schema) -> Measures:
     return _MeasureSplitter(variables, schema).split(measures)
 
 

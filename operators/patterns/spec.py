@@ -22,12 +22,12 @@ from streamgpu.kernels.lang import INT_MAX
 from streamgpu.operators import late
 from streamgpu.operators.buffering.base import InOrderOperator, OneInputSpec, Settings, Tables
 from streamgpu.operators.buffering.columns import BufferedColumns, due_after, listed, stable_names, with_words
-from streamgpu.operators.sequence.patterns import kernels
-from streamgpu.operators.sequence.patterns.conditions import CompiledPattern
-from streamgpu.operators.sequence.patterns.matcher import DEADLINE, PLACE, Matcher, Matches
-from streamgpu.operators.sequence.patterns.measures import MeasureProgram
-from streamgpu.operators.sequence.patterns.references import Conditions, Measures, RowPlace
-from streamgpu.operators.sequence.patterns.syntax import Pattern
+from streamgpu.operators.patterns import kernels
+from streamgpu.operators.patterns.conditions import CompiledPattern
+from streamgpu.operators.patterns.matcher import DEADLINE, PLACE, Matcher, Matches
+from streamgpu.operators.patterns.measures import MeasureProgram
+from streamgpu.operators.patterns.references import Conditions, Measures, RowPlace
+from streamgpu.operators.patterns.syntax import Pattern
 from streamgpu.operators.spec import OperatorContext, Use
 from streamgpu.state.rows.waiting import WaitingRows
 from streamgpu.state.words import picked, put, words_of

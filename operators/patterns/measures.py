@@ -14,9 +14,9 @@ from streamgpu.expr.program import Program, Project
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.operators.aggregate.group_state import GroupState
 from streamgpu.operators.aggregate.layout import GROUPS, GroupLayout
-from streamgpu.operators.sequence.patterns import kernels
-from streamgpu.operators.sequence.patterns.matcher import Matches
-from streamgpu.operators.sequence.patterns.references import MATCH_TIME, MATCH_TIME_TYPE, VARIABLE, Measures, RowPlace
+from streamgpu.operators.patterns import kernels
+from streamgpu.operators.patterns.matcher import Matches
+from streamgpu.operators.patterns.references import MATCH_TIME, MATCH_TIME_TYPE, VARIABLE, Measures, RowPlace
 from streamgpu.state.codegen import find_kernel, result_kernel
 from streamgpu.state.panes import Panes
 from streamgpu.state.rows.spans import Spans

@@ -1,4 +1,4 @@
-"""Windows of processing time."""
+"""Processing time, for windows, rolling features and patterns."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +10,7 @@ from streamgpu.state.words import numbered
 
 
 class ProcessingTimeWindows(Operator):
-    """A wrapper that runs any aggregator with the wall clock in place of event times and watermarks."""
+    """A wrapper that runs a stateful operator with the wall clock in place of event times and watermarks."""
 
     def __init__(self, inner: Operator, context: OperatorContext, emit_ticks: int | None) -> None:
         """One tick in every `emit_ticks` is passed on to `inner`."""

@@ -12,9 +12,9 @@ from streamgpu.core.time import format_time
 from streamgpu.devices.base import Argument, Buffer, DeviceStream
 from streamgpu.kernels.lang import INT_MAX, INT_MIN
 from streamgpu.operators.buffering.base import SLACK_ROWS
-from streamgpu.operators.sequence.patterns import kernels, syntax
-from streamgpu.operators.sequence.patterns.conditions import CompiledPattern
-from streamgpu.operators.sequence.patterns.references import RowPlace
+from streamgpu.operators.patterns import kernels, syntax
+from streamgpu.operators.patterns.conditions import CompiledPattern
+from streamgpu.operators.patterns.references import RowPlace
 from streamgpu.primitives.compact import kept_rows
 from streamgpu.primitives.scan import prefix_sums
 from streamgpu.state.rows.keys import KeyIndex

@@ -32,7 +32,7 @@ class PatternError(TopologyError):
 
 
 @dataclass(frozen=True)
-class Variable:
+class PatternVariable:
     """One variable of a pattern, which takes a run of consecutive rows."""
 
     name: str
@@ -65,7 +65,7 @@ class Skip:
 class Pattern:
     """A sequence of variables, with the limits in time of a match."""
 
-    variables: Sequence[Variable]
+    variables: Sequence[PatternVariable]
     skip: Skip
     within_us: int | None = None
     forget_us: int | None = None
@@ -84,9 +84,9 @@ class Pattern:
         return " ".join(map(str, self.variables))
 
 
-def parse_variables(text: str) -> list[Variable]:
+def parse_variables(text: str) -> list[PatternVariable]:
     """Return the variables of a pattern's text, or raise a `PatternError`."""
-    variables: list[Variable] = []
+    variables: list[PatternVariable] = []
     at, depth, is_absent = _past_blanks(text, 0), 0, False
     while at < len(text):
         start, name = at, _NAME.match(text, at)
@@ -116,7 +116,7 @@ def parse_variables(text: str) -> list[Variable]:
     return variables
 
 
-def parse_skip(text: str, variables: Sequence[Variable]) -> Skip:
+def parse_skip(text: str, variables: Sequence[PatternVariable]) -> Skip:
     """Read what follows AFTER MATCH SKIP in SQL, or raise a `PatternError`."""
     if (found := _SKIP.fullmatch(text)) is None:
         raise PatternError(
@@ -139,9 +139,9 @@ def _past_blanks(text: str, at: int) -> int:
     return blanks.end()
 
 
-def _variable(name: str, quantifier: re.Match[str] | None, is_absent: bool) -> Variable:
+def _variable(name: str, quantifier: re.Match[str] | None, is_absent: bool) -> PatternVariable:
     if quantifier is None:
-        return Variable(name, 0, None, "absent") if is_absent else Variable(name)
+        return PatternVariable(name, 0, None, "absent") if is_absent else PatternVariable(name)
     if is_absent:
         raise PatternError(f"NOT {name} takes no quantifier.", quantifier.start())
     sign, low, comma, high, reluctant = quantifier.groups()
@@ -151,11 +151,11 @@ def _variable(name: str, quantifier: re.Match[str] | None, is_absent: bool) -> V
     if least > MOST_ROWS:
         raise PatternError(f"A match can have {MOST_ROWS:,} rows at most.", quantifier.start())
     if least == most or ((least, most) == (0, 1) and not reluctant):
-        return Variable(name, least, most)
-    return Variable(name, least, most, "reluctant" if reluctant else "greedy")
+        return PatternVariable(name, least, most)
+    return PatternVariable(name, least, most, "reluctant" if reluctant else "greedy")
 
 
-def _check_next(earlier: Sequence[Variable], variable: Variable, at: int) -> None:
+def _check_next(earlier: Sequence[PatternVariable], variable: PatternVariable, at: int) -> None:
     if variable.name in (each.name for each in earlier):
         raise PatternError(f'The pattern has "{variable.name}" twice. Give each place a variable of its own.', at)
     if earlier and earlier[-1].kind == "absent":
@@ -168,7 +168,7 @@ def _check_next(earlier: Sequence[Variable], variable: Variable, at: int) -> Non
         raise PatternError(f"A pattern can have {MOST_VARIABLES} variables at most.", at)
 
 
-def _check_whole(variables: Sequence[Variable]) -> None:
+def _check_whole(variables: Sequence[PatternVariable]) -> None:
     if not any(variable.least for variable in variables):
         raise PatternError("A pattern that can match no rows at all is not supported. One variable must need a row.")
     if variables[-1].kind in ("greedy", "absent"):

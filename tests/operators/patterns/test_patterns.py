@@ -10,13 +10,13 @@ import pytest
 import streamgpu as sg
 from streamgpu.connectors import MemorySpout
 from streamgpu.devices.base import DeviceStream
-from streamgpu.operators.sequence.patterns import matcher, syntax
+from streamgpu.operators.patterns import matcher, syntax
 from streamgpu.testing import Harness
 from tests.harness import collect, rows, source
 from tests.late_oracle import by_key, in_event_order, is_late
 from tests.operators import suite, test_late_rows
 from tests.operators.buffering.support import DELAY_MS, events, topology_of
-from tests.operators.sequence.pattern_oracle import Rules, Var, matches
+from tests.operators.patterns.oracle import Rules, Var, matches
 
 SEEDS = int(os.environ.get("STREAMGPU_PATTERN_SEEDS", 0))
 EVENTS = events(300)

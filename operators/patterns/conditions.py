@@ -19,9 +19,9 @@ from streamgpu.expr.terms import ReadColumn, Term, compute
 from streamgpu.expr.types import BOOL, Family
 from streamgpu.kernels.kernel import Kernel, define
 from streamgpu.kernels.lang import INT_MAX, inline, signed
-from streamgpu.operators.sequence.patterns import kernels, syntax
-from streamgpu.operators.sequence.patterns.references import CURRENT, Condition, Conditions
-from streamgpu.operators.sequence.patterns.syntax import Pattern
+from streamgpu.operators.patterns import kernels, syntax
+from streamgpu.operators.patterns.references import CURRENT, Condition, Conditions
+from streamgpu.operators.patterns.syntax import Pattern
 from streamgpu.state.rows.store import RowStore
 
 _KINDS = {"plain": kernels.PLAIN, "greedy": kernels.GREEDY, "reluctant": kernels.RELUCTANT, "absent": kernels.ABSENT}
@@ -80,7 +80,7 @@ class CompiledPattern:
         return f'cannot test a row for "{self.pattern.names[index]}": `{describe(term.source)}` {reason}'
 
 
-def _ends(variables: Sequence[syntax.Variable], index: int) -> tuple[int, int]:
+def _ends(variables: Sequence[syntax.PatternVariable], index: int) -> tuple[int, int]:
     """Return a variable's `ENOUGH` and `SETTLED`."""
     variable, last = variables[index], variables[-1]
     if any(later.least for later in variables[index + 1 :]):
