@@ -148,7 +148,7 @@ class _JsonChunkDecoder(Decoder):
         chunk, *later = chunks
         room: int | None = list_room(stream)
         while True:
-            data = chunk.stage(stream)
+            data = chunk.read(stream)
             try:
                 part = self._decode(chunk, data, stream, room)
             except ListsTooLargeError:
@@ -202,6 +202,7 @@ class _JsonChunkDecoder(Decoder):
                 layout.stored(self._wanted),
                 max_record_bytes=given.max_record_bytes,
                 inferred=given.inferred,
+                returns_end_lines=True,
                 known=FileLayout(layout.spellings).stored(given.schema) if given.inferred else None,
                 notes_absent=notes_absent,
             )

@@ -30,35 +30,18 @@ from streamgpu.connectors.files.content import (
 from streamgpu.connectors.files.drift import FileLayout
 from streamgpu.connectors.files.file_format import FileReader, origins
 from streamgpu.devices.base import DeviceStream
-from streamgpu.devices.cpu import HOST
 from streamgpu.formats.base import Chunk, Rows
 from streamgpu.formats.json.decoder import PADDING
-from streamgpu.formats.json.vectors import BLOCK, block_between
+from streamgpu.formats.json.lines import end_lines_at_returns
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
-from streamgpu.kernels.kernel import kernel
-from streamgpu.kernels.lang import Bytes, trailing_zeros
 
 _PROBE_BYTES = 4 << 10
 _DENSITY_BYTES = 1 << 10
 _CELLS_PER_BYTE = 2
 _SHORTEST_LINE_BYTES = len(b"0\n")
 _LINE_END_BYTES = len(b"\r\n")
-_LINE_FEED, _RETURN = b"\n\r"
+_LINE_FEED = ord("\n")
 _LINE_END = re.compile(rb"[\r\n]")
-
-_memchr = ctypes.CDLL(None).memchr
-_memchr.argtypes, _memchr.restype = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t], ctypes.c_void_p
-
-
-@kernel
-def replace_lone_returns(data: Bytes, size: int) -> None:
-    """On the host: put a line feed in place of each return that none follows. `data` has `PADDING` to spare."""
-    data[size] = 0
-    for at in range(0, size, BLOCK):
-        lone = block_between(data, at, _RETURN, _RETURN) & ~block_between(data, at + 1, _LINE_FEED, _LINE_FEED)
-        while lone != 0 and at + trailing_zeros(lone) < size:
-            data[at + trailing_zeros(lone)] = _LINE_FEED
-            lone &= lone - 1
 
 
 class LineText(ABC):
@@ -142,19 +125,22 @@ class LineChunk(Chunk):
     data: bytes | bytearray | None = None
     """The text, if framing had to read it."""
 
-    def stage(self, stream: DeviceStream) -> pa.Buffer:
-        """Return its bytes with `PADDING` to spare, and a line feed in place of each lone return."""
+    def read(self, stream: DeviceStream) -> pa.Buffer:
+        """Return its bytes with `PADDING` to spare."""
         data = stream.staging(self.size + PADDING)
         if self.data is None:
             self.text.file.read_into(data, self.offset, self.size)
         else:
             ctypes.memmove(data.address, pa.py_buffer(self.data).address, self.size)
-        if _memchr(data.address, _RETURN, self.size):
-            HOST.launch(replace_lone_returns, 1, data, self.size)
+        return data
+
+    def stage(self, stream: DeviceStream) -> pa.Buffer:
+        """`read` it, and put a line feed in place of each lone return."""
+        end_lines_at_returns(data := self.read(stream), self.size)
         return data
 
     def halves(self, staged: pa.Buffer) -> "tuple[LineChunk, LineChunk] | None":
-        """Cut what `stage` returned at a line end near its middle. None if it is one line."""
+        """Cut its text, once lone returns are line feeds, at a line end near its middle. None if it is one line."""
         data = ctypes.string_at(staged.address, self.size)
         cut = data.find(b"\n", self.size // 2, -1) + 1 or data.rfind(b"\n", 0, self.size // 2) + 1
         if not cut:

@@ -30,7 +30,7 @@ from streamgpu.expr.rows.spellings import vocabulary
 from streamgpu.formats.base import MAX_RECORD_BYTES, Rows, value_bytes
 from streamgpu.formats.json import passes
 from streamgpu.formats.json.concatenated import split_lines
-from streamgpu.formats.json.lines import find_lines, line_starts
+from streamgpu.formats.json.lines import end_lines_at_returns, find_lines, line_starts
 from streamgpu.formats.json.lists import split_json_lists
 from streamgpu.formats.json.nested import NO_ROWS, Decoding, JsonInput
 from streamgpu.formats.json.numbers import powers_of_ten
@@ -141,10 +141,12 @@ class JsonDecoder:
         inferred: bool = False,
         known: pa.Schema | None = None,
         notes_absent: bool = False,
+        returns_end_lines: bool = False,
     ) -> None:
         """Nobody chose an `inferred` schema's types, so they refuse a value that they would alter.
 
         `known` is `schema` with the fields that are not wanted. Give it to learn of keys that it lacks.
+        With `returns_end_lines`, a lone return is no white space: `decode_lines` writes a newline in its place.
         """
         if not 0 < max_record_bytes <= MAX_LENGTH:
             raise mistake(f"max_record_bytes={max_record_bytes} must be more than 0 and less than 512 MiB.")
@@ -161,7 +163,7 @@ class JsonDecoder:
         self._table = self._make_table()
         self._constants = ConstantText(powers_of_ten()), ConstantText(vocabulary())
         self._element_bytes: dict[str, int] = {}
-        self._max_record_bytes = max_record_bytes
+        self._max_record_bytes, self._returns_end_lines = max_record_bytes, returns_end_lines
         self._line_bytes = 0
         """The mean in the last chunk."""
 
@@ -176,6 +178,8 @@ class JsonDecoder:
         if size == 0:
             return self.decode_messages(data, size, NO_ROWS, NO_ROWS, stream)
         host = _padded(data, size)
+        if self._returns_end_lines and stream.device.is_gpu:
+            end_lines_at_returns(host, size)
         if host[size - 1] != NEWLINE:
             ctypes.memset(host.address + size, NEWLINE, 1)  # Arrow marks a slice read-only.
             size += 1
@@ -223,7 +227,7 @@ class JsonDecoder:
         """This is recorded, so the table and the guesses, which may change, are among its inputs."""
         host, size = payloads.host, payloads.size
         if most_rows is None:
-            decoding, (starts, rows) = None, line_starts(uploaded, size, stream)
+            decoding, (starts, rows) = None, line_starts(uploaded, size, stream, self._returns_end_lines)
         else:
             decoding = self._decode(host, uploaded, size, most_rows, None, None, stream, room, element_bytes)
             starts, rows = None, decoding.rows

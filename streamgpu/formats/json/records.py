@@ -80,6 +80,7 @@ from streamgpu.kernels.lang import (
     load8,
     longs_at,
     outline,
+    prefetch,
     shift_right,
 )
 
@@ -100,6 +101,7 @@ _HABIT_ROWS = 32 * TILE
 EMPTY = -1
 """In place of a fault, for a record with no text."""
 _FLOAT64_BITS = 53
+_LINE_WORDS = 8
 _BYTE_ORDER_MARK = 0xBFBBEF
 
 
@@ -189,6 +191,8 @@ def store_column(
     if not ON_GPU:
         column, count = longs_at(address_of(tokens) + 8 * node), stop_row - row
         out, flags = longs_at(address_of(words) + 8 * (row << wide)), bytes_at(address_of(states) + row)
+        for at in range(count << wide, 2 * count << wide, _LINE_WORDS):  # The next tile's, which are in no cache.
+            prefetch(address_of(out) + 8 * at)
         if integer == INTEGER:
             limits = least, most, table[entry + MOST_NEGATIVE]
             filled = store_integers(data, column, nodes, count, work, out, flags, limits)

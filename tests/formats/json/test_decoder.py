@@ -195,3 +195,11 @@ def test_reasons_name_the_column_and_the_cause(stream):
 def test_a_schema_that_json_cannot_fill(fields, message):
     with pytest.raises(TopologyError, match=message):
         check_schema(pa.schema(fields))
+
+
+@pytest.mark.parametrize("last", [b"", b"\r"])
+def test_a_lone_return_may_end_a_line_anywhere_in_a_block(stream, last):
+    ends = [b"\r", b"\r\n", b"\n", b"\r\r\n", b"\r\r"]
+    raw = b"".join(b'{"n":%d}' % n + ends[n % 5] for n in range(700)) + b'{"n":0}' + last
+    rows = decode_text(raw, {"n": pa.int64()}, stream, returns_end_lines=True)
+    assert outcomes(rows, stream) == [json.loads(line) if line else EMPTY for line in raw.splitlines()]
