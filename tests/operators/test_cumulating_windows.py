@@ -3,7 +3,7 @@ from collections import defaultdict
 import pytest
 
 import streamgpu as sg
-from tests.harness import source
+from tests.harness import collect, rows, source
 from tests.late_oracle import in_event_order
 from tests.operators import suite
 from tests.operators.test_late_rows import ROWS, X, check
@@ -33,12 +33,12 @@ def test_each_window_has_the_rows_since_its_periods_start_that_came_before_it_en
             return keyed.aggregate(first=sg.col("id").first(), values=X.n_unique())
         return keyed.aggregate(n=sg.count(), x=X.sum())
 
-    def results(rows):
-        values = [row["x"] for row in rows]
-        return (in_event_order(rows)[0]["id"], len(set(values))) if offset else (len(rows), sum(values))
+    def results(own):
+        values = [row["x"] for row in own]
+        return (in_event_order(own)[0]["id"], len(set(values))) if offset else (len(own), sum(values))
 
     groups, missed = windows_of(offset)
-    check(build, [(*group, *results(rows)) for group, rows in groups.items()], missed, variant, device_name)
+    check(build, [(*group, *results(own)) for group, own in groups.items()], missed, variant, device_name)
 
 
 def test_a_window_reads_as_the_call_that_makes_it():
@@ -59,3 +59,12 @@ def test_what_it_cannot_do_is_refused():
     ]:
         with pytest.raises(sg.TopologyError, match=message):
             call()
+
+
+def test_a_row_that_is_retracted_is_in_no_window():
+    """The late row takes key "a" from a count of 1 to 2, so no key is left with a count of 1."""
+    topology, stream = source({"key": [*"abab"], "ts": [0, 15, 1, 16]}, 1, event_time="ts", max_delay="0s")
+    counts = stream.key_by("key").window(sg.tumbling("10ms"), allowed_lateness="1s").aggregate(n=sg.count())
+    sink = collect(counts.key_by("n").window(sg.cumulating("30ms", every="10ms")).aggregate(keys=sg.count()))
+    topology.run(threads=1)
+    assert sorted(rows(sink)) == [(0, 10, 2, 1), (0, 20, 2, 2), (0, 30, 2, 2)]
