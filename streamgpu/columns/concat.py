@@ -51,7 +51,7 @@ def concat_ranges(ranges: int, columns: int, table: Longs) -> None:
 
 
 @dataclass(slots=True)
-class Flattened:
+class BatchBuffers:
     """A batch as lists of its buffers. It is made once, however many tasks then take ranges of the batch."""
 
     batch: Batch
@@ -65,9 +65,9 @@ class Flattened:
     """The columns on the host."""
 
     @staticmethod
-    def of(batch: Batch) -> "Flattened | None":
+    def of(batch: Batch) -> "BatchBuffers | None":
         """Return None if it has a list on the device, or Arrow values that rows share: those are not worth joining."""
-        flat = Flattened(batch)
+        flat = BatchBuffers(batch)
         flat._add_buffers(None, batch.keep, ())
         return flat if all(flat._add(name, column) for name, column in batch.columns.items()) else None
 
@@ -89,7 +89,7 @@ class Flattened:
         self.owners.append(owners)
 
 
-Ranges = Sequence[tuple[Flattened, int, int]]
+Ranges = Sequence[tuple[BatchBuffers, int, int]]
 """Batches of one `form`, each with a first row and a count."""
 
 
@@ -107,7 +107,7 @@ def concatenate(ranges: Ranges, stream: DeviceStream) -> Batch:
 
 
 class _Output:
-    """The maker of the columns that `concat_ranges` fills. They must be asked for in the order of a `Flattened`."""
+    """The maker of the columns that `concat_ranges` fills. They must be asked for in the order of a `BatchBuffers`."""
 
     def __init__(self, ranges: Ranges, stream: DeviceStream) -> None:
         self._ranges, self._stream = ranges, stream

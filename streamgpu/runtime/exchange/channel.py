@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.uploader import StateUploader
 from streamgpu.columns.batch import Batch
-from streamgpu.columns.concat import Flattened, concatenate
+from streamgpu.columns.concat import BatchBuffers, concatenate
 from streamgpu.columns.sizes import plain_bytes
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US
 from streamgpu.devices.base import DeviceStream
@@ -47,7 +47,7 @@ class Data:
     """Whether a gate has joined it from several batches on a device."""
     form: object = field(default=None, compare=False, repr=False)
     """Equal for batches that can be merged. It is worked out by the first receiver that needs it."""
-    flattened: Flattened | None = field(default=None, compare=False, repr=False)
+    buffers: BatchBuffers | None = field(default=None, compare=False, repr=False)
 
     @property
     def rows(self) -> int:
@@ -426,8 +426,8 @@ class InputGate:
 
 def _form_of(data: Data) -> object:
     if isinstance(data.batch, Batch):
-        data.flattened = Flattened.of(data.batch)
-        data.form = data.flattened.form if data.flattened else object()
+        data.buffers = BatchBuffers.of(data.batch)
+        data.form = data.buffers.form if data.buffers else object()
     else:
         data.form = [data.batch.schema]
     return data.form
@@ -438,5 +438,5 @@ def _merged(shares: Sequence[Share], stream: DeviceStream) -> pa.RecordBatch | B
     if len(shares) == 1:
         return data.batch if rows == data.rows else data.batch.slice(first, rows)
     if isinstance(data.batch, Batch):
-        return concatenate([(each.flattened, first, rows) for each, first, rows, _ in shares if each.flattened], stream)
+        return concatenate([(each.buffers, first, rows) for each, first, rows, _ in shares if each.buffers], stream)
     return pa.concat_batches([each.batch.slice(first, rows) for each, first, rows, _ in shares])
