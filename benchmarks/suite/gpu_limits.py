@@ -11,7 +11,7 @@ from streamgpu.kernels.lang import Floats, Longs, multiply_add, single, thread_c
 _UPLOAD_BYTES, _COPY_BYTES = 256 << 20, 1 << 30
 _THREADS, _TURNS = 1 << 20, 4096
 _OPERATIONS_A_TURN = 8
-_REFERENCE_COLUMN_BYTES = 270
+_REFERENCE_COLUMN_BYTES = 190
 """What the reference job's kernels read and write for an event beside its text. docs/gpus.md has the sum."""
 
 
@@ -44,8 +44,8 @@ class Peaks:
 
 
 def reference_demand(line_bytes: float) -> Demand:
-    """The text is written once and read twice. The marks of its newlines, an eighth of its size, are too."""
-    return Demand(line_bytes, 3 * line_bytes * (1 + 1 / 8) + _REFERENCE_COLUMN_BYTES)
+    """The text is written once and read once."""
+    return Demand(line_bytes, 2 * line_bytes + _REFERENCE_COLUMN_BYTES)
 
 
 def nearest_demand(points: int, width: int) -> Demand:

@@ -7,22 +7,29 @@ the null keys.
 
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
+    ALL_LANES,
     INT_MAX,
     INT_MIN,
+    ON_GPU,
+    WARP_THREADS,
     Longs,
     address_of,
     atomic_add,
     atomic_max,
     atomic_min,
+    ballot,
     count_ones,
     inline,
+    lane_index,
     longs_at,
     prefetch,
     shift_right,
+    shuffle32,
     thread_count,
     thread_index,
     trailing_zeros,
 )
+from streamgpu.primitives.block import rank_among
 from streamgpu.state.hashing import GOLDEN
 from streamgpu.state.slots import TAG, first_place, put_slot
 
@@ -75,9 +82,34 @@ def aligned_record_at(records: Longs, index: int, width: int) -> Longs:
     return longs_at(address_of(records) + 8 * width * index & (-8 if width & 1 else -16))
 
 
+def _move_in_warps(count: int, width: int, old: Longs, new: Longs, slots: Longs, shift: int, control: Longs) -> None:
+    """A warp takes 32 records, finds room for those that stay with one atomic, and copies their words side by side."""
+    first_lane, first_word = lane_index() // width, lane_index() % width
+    more_lanes, more_words = WARP_THREADS // width, WARP_THREADS % width
+    for first in range(thread_index() - lane_index(), count, thread_count()):
+        source = first + lane_index()
+        stays = source < count and old[source * width + PANE] != REMOVED
+        lanes = ballot(ALL_LANES, stays)
+        if lanes == 0:
+            continue
+        start = shuffle32(ALL_LANES, atomic_add(control, COUNT, count_ones(lanes)) if lane_index() == 0 else 0, 0)
+        if stays:
+            put_slot(slots, shift, old[source * width + HEADER] & TAG | start + rank_among(lanes))
+        lane, word = first_lane, first_word
+        while lanes >> lane != 0:
+            if lanes >> lane & 1:
+                index = start + count_ones(lanes & (1 << lane) - 1)
+                new[index * width + word] = old[(first + lane) * width + word]
+            carries = word + more_words >= width
+            lane, word = lane + more_lanes + carries, word + more_words - width * carries
+
+
 @kernel
 def move_records(count: int, width: int, old: Longs, records: Longs, slots: Longs, shift: int, control: Longs) -> None:
     """Add the records that have not been removed to an empty table."""
+    if ON_GPU:
+        _move_in_warps(count, width, old, records, slots, shift, control)
+        return
     for source in range(thread_index(), count, thread_count()):
         if source + _PREFETCH_RECORDS < count:
             prefetch(address_of(slots) + 8 * first_place(old[(source + _PREFETCH_RECORDS) * width + HEADER], shift))

@@ -125,8 +125,9 @@ static inline void check_race(Running *self, Block *block, u64 offset, u64 size,
     }
 }
 
-static void *checked_access(Thread *thread, u64 address, int size, int kind, int spaces, int line) {
+static void *checked_access(Thread *thread, u64 address, int size, int flags, int spaces, int line) {
     Running *self = (Running *)thread;
+    int kind = flags & ~UPDATE;
     Machine *m = self->machine;
     u64 space = address >> SPACE_SHIFT, index = index_of(address);
     s64 offset = offset_of(address);
@@ -153,7 +154,7 @@ static void *checked_access(Thread *thread, u64 address, int size, int kind, int
     check_bounds(m, offset, size, block->size, "device");
     if (m->grid) check_order(self, block, address, size, kind);
     else check_race(self, block, offset, size, kind);
-    if (m->counting) count_access(self, address, kind);
+    if (m->counting) count_access(self, address, flags);
     return block->bytes + offset;
 }
 

@@ -32,6 +32,7 @@ enum { GLOBAL = 1, LOCAL = 2, TABLE = 4, SHARED = 8, ANY_SPACE = 15 };
 #define SHARED_ADDRESS(index) ((u64)(index) << SHARED_INDEX_SHIFT | FIRST_OFFSET)
 
 enum { READ = 1, WRITE = 2, ATOMIC_READ = 4, ATOMIC_WRITE = 8 };
+enum { UPDATE = 16 }; /* Beside ATOMIC_WRITE: it also reads, so it is an atomic operation and not just a store. */
 enum { TO_NEAREST, TO_ZERO, DOWNWARD, UPWARD };
 enum { RETURNED, PAUSED };
 #define POISON 0xA5

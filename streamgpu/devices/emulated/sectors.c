@@ -37,5 +37,5 @@ static void count_access(Running *self, u64 address, int kind) {
     for (u32 loop = program->loop_of_line[m->line]; loop; loop = program->loops[loop].parent)
         request = mixed(request, self->thread.registers[program->loops[loop].turns_register].u64);
     program->costs->sectors += add_key(m, &m->sectors, mixed(request, address / SECTOR_BYTES) | 1);
-    program->costs->atomics += kind == ATOMIC_WRITE;
+    program->costs->atomics += !!(kind & UPDATE);
 }

@@ -279,7 +279,7 @@ class _FunctionWriter:
         opcode, space, operation = _groups(_ATOMIC, instruction.name)
         (type,) = instruction.types
         target, address, *sources = instruction.operands if opcode == "atom" else ("_", *instruction.operands)
-        access = self._access(instruction, address, bits_of(type) // 8, "ATOMIC_WRITE", space)
+        access = self._access(instruction, address, bits_of(type) // 8, "ATOMIC_WRITE | UPDATE", space)
         new, c_type = _UPDATES[operation].format(*(self._read(source, type) for source in sources)), _c_type(type)
         update = f"{c_type} old = at->{c_type}; at->{c_type} = {new}; {self._write(target, type, 'old')}"
         return f"{self._pause()} {access} {{ {update} }}"
