@@ -357,5 +357,7 @@ def _unpack(bitmap: pa.Buffer, offset: int, rows: int) -> np.ndarray:
 def _bitmap(valid: Buffer | None, rows: int, stream: DeviceStream) -> pa.Buffer | None:
     if valid is None:
         return None
-    flags = stream.download_array(valid.slice(0, rows), np.uint8)
-    return None if flags.all() else pa.py_buffer(np.packbits(flags, bitorder="little"))
+    flags = stream.download(valid.slice(0, rows))
+    if 0 not in flags.to_pybytes():  # For a small batch, even with the copy, this is far quicker than NumPy.
+        return None
+    return pa.py_buffer(np.packbits(np.frombuffer(flags, np.uint8), bitorder="little"))

@@ -24,6 +24,7 @@ MAX_RECORD_BYTES = 16 << 20
 MAX_NESTING = 128
 
 Rows = NDArray[np.int64]
+_NO_ROWS: Rows = np.empty(0, np.int64)
 
 
 class ListsTooLargeError(Exception):
@@ -53,7 +54,7 @@ class Decoded:
     """How many lines (or rows) of its partition it covers, where origins are numbered by them."""
     skipped: int = 0
     """Tombstones and empty messages."""
-    bad_rows: Rows = field(default_factory=np.empty(0, np.int64).view)
+    bad_rows: Rows = field(default_factory=lambda: _NO_ROWS)
     """In ascending order."""
     reasons: pa.Array | None = None
     """A string for each of `bad_rows`."""

@@ -23,6 +23,8 @@ from streamgpu.runtime.source.watermarks import PartitionEvent, Silence, Waterma
 _MAX_OPEN_BOUNDED = 128  # Each may hold a file and a decompressor.
 _OPEN_SHARE = 4
 _FIRST_BACKOFF_SECONDS = 0.001
+_FIRST_LIVE_BACKOFF_SECONDS = 0.004
+"""For a live partition that is at its end. To wake for an empty poll costs a quarter of what a small batch does."""
 _MAX_LINGER_SECONDS = 1.0
 _SLEEP_SECONDS = 0.25
 """Between the polls of a partition that is at its end, and will say when it has rows."""
@@ -225,7 +227,8 @@ class PartitionPoller:
         if reader.reports_arrivals and at_end and self._idle_seconds is None:
             reader.backoff_seconds = max(self._linger_seconds, _SLEEP_SECONDS)
         else:
-            reader.backoff_seconds = min(self._linger_seconds, 2 * reader.backoff_seconds or _FIRST_BACKOFF_SECONDS)
+            first = _FIRST_LIVE_BACKOFF_SECONDS if at_end and not self._bounded else _FIRST_BACKOFF_SECONDS
+            reader.backoff_seconds = min(self._linger_seconds, 2 * reader.backoff_seconds or first)
         heapq.heappush(self._resting, (now + reader.backoff_seconds, next(self._turn), reader))
 
     def _on_arrival(self, reader: OpenPartition) -> None:
