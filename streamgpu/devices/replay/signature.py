@@ -187,13 +187,15 @@ def _is_buffer(value: Any) -> bool:
     return hasattr(value, "address") and hasattr(value, "slice")
 
 
-@functools.cache
-def _fields(kind: type) -> list[str]:
+def _find_fields(kind: type) -> list[str]:
     """Return none unless the class is only its fields, so that it can be made again from them."""
     if not (dataclasses.is_dataclass(kind) and "__slots__" in vars(kind)) or hasattr(kind, "__post_init__"):
         return []
     fields = dataclasses.fields(kind)
     return [field.name for field in fields] if all(field.init and not field.kw_only for field in fields) else []
+
+
+_fields: Callable[[type], list[str]] = functools.cache(_find_fields)
 
 
 def _children(node: Any) -> list[Any]:
