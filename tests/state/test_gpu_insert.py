@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from streamgpu.columns.batch import TIME, Batch
+from streamgpu.columns.batch import TIME, WEIGHT, Batch
 from streamgpu.devices.emulated.costs import counted, total
 from streamgpu.kernels.lang import signed
 from streamgpu.state.accumulators import aggregate_of
@@ -16,6 +16,7 @@ from streamgpu.state.layout import RecordLayout
 from streamgpu.state.panes import Panes
 from streamgpu.state.slots import Slots
 from streamgpu.state.table import AccumulatorTable
+from streamgpu.state.words import Words
 from tests.devices.support import own_device
 
 ROWS = 5000
@@ -23,9 +24,9 @@ MEASURES = [("n", None, "count"), ("sum", "i", "sum"), ("max", "i", "max"), ("me
 TYPES = {None: None, "i": pa.int64(), "f": pa.float64()}
 
 
-def layout_of(key_type, measures):
+def layout_of(key_type, measures, **options):
     formulas = [(name, column, aggregate_of(function, TYPES[column], 1)) for name, column, function in measures]
-    return RecordLayout(pa.schema({"k": key_type}), formulas)
+    return RecordLayout(pa.schema({"k": key_type}), formulas, **options)
 
 
 def table_of(layout, stream):
@@ -78,6 +79,29 @@ def test_rows_with_string_keys_are_combined(stream):
     table, keys = table_of(layout_of(pa.string(), MEASURES[:1]), stream), np.arange(ROWS) % 3
     table.add(Batch.from_arrow(pa.record_batch({"k": pa.array(keys).cast(pa.string()), TIME: keys * 0})))
     assert {key: row["n"] for key, row in results(table, stream).items()} == {"0": 1667, "1": 1667, "2": 1666}
+
+
+def test_weighted_rows_are_combined_even_where_their_count_comes_to_nothing(stream):
+    table = table_of(layout_of(pa.int64(), MEASURES[:2], weighted=True), stream)
+    keys, values, weights = np.arange(ROWS) // 2 % 3, np.arange(ROWS) ** 2, np.resize([1, -1], ROWS)
+    for last in weights, weights * 0 + 2:
+        table.add(Batch.from_arrow(pa.record_batch({"k": keys, "i": values, WEIGHT: last, TIME: keys * 0})))
+    wanted = {key: (2 * (keys == key).sum(), (values * (weights + 2))[keys == key].sum()) for key in range(3)}
+    assert {key: (row["n"], row["sum"]) for key, row in results(table, stream).items()} == wanted
+
+
+@pytest.mark.parametrize("measures", [0, 2])
+def test_the_records_that_stay_are_found_after_the_others_are_freed(stream, measures):
+    table, keys = table_of(layout_of(pa.int64(), MEASURES[:measures]), stream), np.arange(700)
+    batch = Batch.from_arrow(pa.record_batch({"k": keys, "i": 3 * keys, TIME: keys * 0}))
+    table.add(batch)
+    stays = (keys % 7 == 3) & (keys < 400) | (keys > 620)
+    gone = stream.download_array(table.find(batch).buffer)[~stays]
+    table.remove(Words(stream.upload(gone), len(gone)), at_once=True)
+
+    assert np.array_equal(stream.download_array(table.find(batch).buffer) >= 0, stays)
+    found = {key: row.get("sum", 3 * key) for key, row in results(table, stream).items()}
+    assert found == {key: 3 * key for key in keys[stays].tolist()}
 
 
 @pytest.mark.slow
