@@ -4,6 +4,7 @@ The job runs on the emulated device, whose own work is taken out of the tasks' C
 the file into pinned memory, which threads do without the GIL.
 """
 
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,12 +28,12 @@ from streamgpu.topologies import hot_auctions
 _READERS, _TARGET_NS = 4, 1
 _FEW_EVENTS, _MANY_EVENTS = 3_500_000, 8_500_000
 """The smaller run is long enough for each reader to have made its recordings."""
-_LEAST_BATCH_BYTES, _LOADING_EVENTS = 1 << 16, 20_000
+_LEAST_BATCH_BYTES = 1 << 16
 
 
 def host(bench: Bench) -> Iterator[Figure]:
     batch_bytes = max(round(registry.CUDA_BATCH_BYTES * min(bench.scale, 1)), _LEAST_BATCH_BYTES)
-    device = registry.emulated_device(gpu := EmulatedGpu(), _LEAST_BATCH_BYTES)
+    device = registry.emulated_device(gpu := EmulatedGpu(), batch_bytes)
     spent: list[float] = []
     stage, retire, topology = LineChunk.stage, Task.retire, sg.Topology
 
@@ -65,10 +66,13 @@ def host(bench: Bench) -> Iterator[Figure]:
         # The emulator takes seconds over a batch, for which the job's own latency target would shrink them.
         mock.patch.object(sg, "Topology", lambda name, latency: topology(name, latency="1h")),
     ):
-        run(_LOADING_EVENTS)
-        device.batch_bytes = batch_bytes
+        run(few)  # Loads the kernels, some of which only batches of this size launch.
         seconds, batches, *counts = (high - low for low, high in zip(run(few), run(many), strict=True))
     work = f"Reference job in batches of {batch_bytes / 2**20:.3g} MiB, EMULATED, so no GPU's figure"
-    yield Figure(work, "ns of host time an event", [seconds / (many - few) * 1e9], target=_TARGET_NS, at_most=True)
+
+    def per(amount: float, count: float) -> list[float]:
+        return [amount / count if amount > 0 else math.nan]  # Lost in the noise.
+
+    yield Figure(work, "ns of host time an event", per(seconds * 1e9, many - few), target=_TARGET_NS, at_most=True)
     for name, count in zip(("graphs", "other launches", "waits", "allocations"), counts, strict=True):
-        yield Figure(work, f"{name} a batch", [count / batches])
+        yield Figure(work, f"{name} a batch", per(count, batches))
