@@ -69,6 +69,7 @@ class Lookup:
     def describe(self, use: Use) -> list[str]:
         table, spout = self.table_side(use), self.spout
         kind = "a fixed table" if spout.bounded else "a table that it keeps up to date"
+        kind = "a table that it reads again when that changes" if spout.changes_in_place else kind
         summary = f"{self.how} join of {listed(self.stream.keys)} to {listed(self.table.keys)} in {kind}"
         on_host = _program(table, use).on_host
         if self.condition:
@@ -160,7 +161,7 @@ class _TableReplica:
 
     def current(self) -> LookupTable:
         with self._lock:
-            if self.table is None:
+            if self.table is None or self._reader.is_outdated():
                 self.table = self._apply(LookupTable(self._buffered, self._identity, self._stream), self._reader.load())
             elif not self._lookup.spout.bounded:
                 self._apply(self.table, self._reader.changes())

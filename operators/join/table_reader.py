@@ -35,6 +35,7 @@ class TableReader:
 
     def load(self) -> Iterator[Batch]:
         """Yield all that is there now. This waits for the spout, since a row looked up sooner could miss its match."""
+        self.close()
         with self._blame:
             names = list(self._spout.partitions())
         for name in names:
@@ -48,8 +49,14 @@ class TableReader:
                     done = partition.finished() or (at_end and not self._spout.bounded)
                 if decoded is None and not done:
                     time.sleep(_WAIT_SECONDS)
-            if self._spout.bounded:
+            if self._spout.bounded and not self._spout.changes_in_place:
                 self.close()
+
+    def is_outdated(self) -> bool:
+        """Whether the table must be loaded again. Once another task has closed the reader, it cannot tell."""
+        with self._blame:
+            opened = self._open.values()
+            return self._spout.changes_in_place and (not opened or any(each.is_outdated() for each in opened))
 
     def changes(self) -> Iterator[Batch]:
         """Yield a bounded amount of what has arrived since, with no waiting."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from streamgpu.core.errors import StreamError, TopologyError, suggest
+from streamgpu.scripts.advice import advising_in_sql
 from streamgpu.topology import BEING_LOADED, Topology
 
 _MODULE = "streamgpu_job"
@@ -18,7 +19,7 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 def load_topology(file: Path, params: Sequence[str]) -> Topology:
     """Return what the file's `build(**params)` does, or else its `topology`, or the job of a script of SQL."""
     given = split_params(params)
-    if not _is_script(file):
+    if not is_script(file):
         return _load(file, _MODULE, lambda names: given)
     topology, used = _load_script(file, given)
     for name in given.keys() - used:
@@ -41,7 +42,7 @@ def load_topologies(files: Sequence[Path], params: Sequence[str]) -> list[Topolo
 
     topologies = []
     for number, file in enumerate(files, 1):
-        if _is_script(file):
+        if is_script(file):
             topology, mentioned = _load_script(file, given)
             used.update(mentioned)
         else:
@@ -52,7 +53,7 @@ def load_topologies(files: Sequence[Path], params: Sequence[str]) -> list[Topolo
     return topologies
 
 
-def _is_script(file: Path) -> bool:
+def is_script(file: Path) -> bool:
     return file.suffix.lower() == ".sql"
 
 
@@ -75,7 +76,8 @@ def _load_script(file: Path, given: Mapping[str, str]) -> tuple[Topology, set[st
     session, loading = ScriptSession(given), BEING_LOADED.set(True)
     try:
         statements = session.parse(SqlText(read_script(file), str(file)))
-        return topology_of(statements, session, file.stem), parameters_of(statements)
+        with advising_in_sql():
+            return topology_of(statements, session, file.stem), parameters_of(statements)
     finally:
         BEING_LOADED.reset(loading)
 

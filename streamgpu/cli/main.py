@@ -1,5 +1,6 @@
 """The commands."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,13 +10,14 @@ import typer
 from streamgpu.cli import checkpoints, simulate
 from streamgpu.cli import cluster as cluster_commands
 from streamgpu.cli.examples import add_examples, epilog
-from streamgpu.cli.loading import load_topologies, load_topology
+from streamgpu.cli.loading import is_script, load_topologies, load_topology
 from streamgpu.cli.logs import configure, reported
 from streamgpu.cli.options import CLUSTER, JOB, UI, File, LogFormat, LogLevel, Params, ReportFile, one_of, run_flags
 from streamgpu.cli.running import reporting, run_topologies, run_topology
 from streamgpu.cli.sources import peek, schema
 from streamgpu.core.options import RunOptions
 from streamgpu.core.time import SECOND_US, parse_duration
+from streamgpu.scripts.advice import advising_in_sql
 
 app = typer.Typer(
     help="Stream processing in Python, on compiled CPU and CUDA kernels.",
@@ -63,7 +65,8 @@ def run(
         names += [topology.name for topology in topologies]
         if len(topologies) > 1:
             raise typer.Exit(run_topologies(topologies, options, outcomes))
-        outcomes[names[0]] = run_topology(topologies[0], topologies[0]._completed(options))
+        with advising_in_sql() if is_script(files[0]) else contextlib.nullcontext():
+            outcomes[names[0]] = run_topology(topologies[0], topologies[0]._completed(options))
 
 
 @app.command()

@@ -23,10 +23,12 @@ from streamgpu.core.errors import StreamError, TopologyError
 from streamgpu.core.location import attributed_to
 from streamgpu.core.options import PREVIEW_SUFFIX, RunOptions
 from streamgpu.runtime.control.signals import CutShort
+from streamgpu.scripts.advice import advising_in_sql
 from streamgpu.scripts.connectors.base import TableConnector, TableSource
 from streamgpu.scripts.jobs import JobBuilder, writes
 from streamgpu.scripts.session import DEFINITIONS, ScriptSession
-from streamgpu.scripts.statements import CreateView, Inspection, SetBoundary
+from streamgpu.scripts.settings import JOB_IDENTITY
+from streamgpu.scripts.statements import CreateView, Inspection, SetBoundary, SetOption
 from streamgpu.scripts.tables import TableDefinition
 from streamgpu.sql.dialect import Flink
 from streamgpu.sql.errors import SqlText, error, location_of, pointing_at
@@ -67,10 +69,14 @@ class Shell:
         sys.path.insert(0, os.getcwd())
 
     def attach(self, source: str) -> None:
-        """Make a table of an argument, or take the definitions in a script."""
+        """Make a table of an argument, or take the definitions in a script.
+
+        The script's name and checkpoints stay its own, or an INSERT here would resume that job and fence its sinks.
+        """
         if source.lower().endswith(".sql"):
             for statement in self._session.parse(SqlText(read_script(Path(source)), source)):
-                if isinstance(statement, DEFINITIONS) and not writes(statement):
+                is_its_own = isinstance(statement, SetOption) and statement.name in JOB_IDENTITY
+                if isinstance(statement, DEFINITIONS) and not (writes(statement) or is_its_own):
                     self._session.define(statement)
             return
         named = None if os.path.exists(source) else _NAMED_SOURCE.fullmatch(source)
@@ -113,7 +119,7 @@ class Shell:
 
     def execute(self, text: str) -> None:
         for statement in self._session.parse(SqlText(text, "input")):
-            with attributed_to(location_of(statement)):
+            with attributed_to(location_of(statement)), advising_in_sql():
                 self._find_sources(statement)
                 self._carry_out(statement)
         if self._set and not self._is_interactive:

@@ -72,6 +72,10 @@ class Partition(ABC):
         """
         return False
 
+    def is_outdated(self) -> bool:
+        """With `Spout.changes_in_place`, once it has finished: whether another reading may give other rows."""
+        return False
+
     def next_boundary(self) -> int:
         """With `Spout.transaction_log`: the first place in the log after every transaction that it has begun to return.
 
@@ -98,6 +102,9 @@ class Spout(ABC):
 
     bounded: bool = False
     """Whether every partition finishes."""
+
+    changes_in_place: bool = False
+    """Whether it is bounded, but a later reading may differ. A lookup join then asks `Partition.is_outdated`."""
 
     changelog: Changelog | None = None
     """Set if its rows are changes to a table. Its stream is then updating."""

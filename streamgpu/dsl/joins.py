@@ -69,7 +69,7 @@ def add_lookup(bolt: BoltBuilder, join: EquiJoin, table: pa.Table | Spout) -> Po
             f"rows of this {type(spout).__name__} would pile up for ever. To join it by time, make it a stream "
             "with topology.spout(), and use within= or join_asof()."
         )
-    if port.is_updating and not spout.bounded:
+    if port.is_updating and (spout.changes_in_place or not spout.bounded):
         raise mistake(
             f"{who} looks up {port}, which is updating, in a table that changes. So a retraction could miss the match "
             "that its row had. Make the table a stream, with topology.spout(...).as_changelog(key=...), and join that."

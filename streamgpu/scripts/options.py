@@ -75,6 +75,8 @@ class Options:
                     raise self.error(name, f"The option '{name}' is not supported. {instead}".rstrip())
             if not any(fnmatchcase(name, pattern) for pattern in known.tuning):
                 near = suggest(name, [each for each in known.used + known.tuning if "*" not in each])
+                if is_secret(near):  # The line that the error shows has no name by which to mask it.
+                    remember_secret(self.given[name].args["value"].replace("'", "''"))
                 raise self.error(name, f"{whose} has no option '{name}'. {near}".rstrip())
 
     def text(self, name: str) -> str | None:
@@ -148,5 +150,9 @@ def variables_in(text: str) -> set[str]:
 def remember_secrets_in(script: str) -> None:
     """Find the secrets that are written in a script, before an error in its syntax can show their lines."""
     for name, value in _WRITTEN_OPTION.findall(script):
-        if is_secret(name) and not _VARIABLE.search(value):
+        variables = list(_VARIABLE.finditer(value))
+        if is_secret(name) and not variables:
             remember_secret(value)
+        for variable in variables:
+            if variable[3] and (is_secret(name) or is_secret(variable[2])):
+                remember_secret(variable[3])

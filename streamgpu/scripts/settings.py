@@ -18,8 +18,15 @@ from streamgpu.topology import Topology
 
 ZONE, _IDLE = "table.local-time-zone", "table.exec.source.idle-timeout"
 _STORES = "execution.checkpointing.dir", "state.checkpoints.dir"
+JOB_IDENTITY = ("pipeline.name", *_STORES)
+"""The settings by which a run is taken for another run of the same job."""
 _KEPT = "execution.checkpointing.num-retained", "state.checkpoints.num-retained"
 _INTERVAL, _TTL = "execution.checkpointing.interval", "table.exec.state.ttl"
+# These are listed, since a misspelt folder or interval must not pass for one of them.
+_CHECKPOINT_TUNING = """mode timeout min-pause max-concurrent-checkpoints tolerable-failed-checkpoints unaligned*
+externalized-checkpoint-retention aligned-checkpoint-timeout alignment-timeout incremental storage savepoint-dir
+local-backup.* file-merging.* checkpoints-after-tasks-finish* interval-during-backlog cleaner.* create-subdir
+data-inline-threshold write-buffer-size"""
 _KNOWN = KnownOptions(
     used=(
         *("pipeline.name", "pipeline.max-parallelism", "parallelism.default", "execution.runtime-mode", "io.tmp.dirs"),
@@ -30,7 +37,8 @@ _KNOWN = KnownOptions(
         *("table.exec.mini-batch.*", "table.optimizer.*", "table.exec.resource.*", "table.dml-sync"),
         *("table.exec.sink.upsert-materialize", "table.exec.sink.keyed-shuffle", "execution.buffer-timeout*"),
         *("pipeline.object-reuse", "pipeline.auto-watermark-interval", "pipeline.operator-chaining*"),
-        *("execution.checkpointing.*", "state.backend*", "state.savepoints.dir", "state.checkpoint-storage"),
+        *(f"execution.checkpointing.{name}" for name in _CHECKPOINT_TUNING.split()),
+        *("state.backend*", "state.savepoints.dir", "state.checkpoint-storage"),
         *("restart-strategy*", "jobmanager.*", "taskmanager.*", "rest.*", "sql-client.*", "metrics.*"),
     ),
     refused=dict.fromkeys(

@@ -38,8 +38,10 @@ class SqlText:
         """Make an error that points at the characters from `start` to `end`, both included."""
         first = self.text.rfind("\n", 0, start) + 1
         written = self.text[first:].split("\n", 1)[0].rstrip().replace("\t", " ")
-        line, column = escape(mask(mask_source(written))), len(escape(written[: start - first]))
-        width = max(1, min((end or start) - start + 1, len(line) - column, _SHOWN_AFTER))
+        # A mask has another length than its secret, so the caret's place is measured in masked text too.
+        line, column = _shown(written), len(_shown(written[: start - first]))
+        marked = len(_shown(written[: (end or start) - first + 1])) - column
+        width = max(1, min(marked, len(line) - column, _SHOWN_AFTER))
         skipped = max(column - _SHOWN_BEFORE, min(column, len(line) - len(line.lstrip())))
         cut, stop = "..." * bool(line[:skipped].strip()), column + width + _SHOWN_AFTER
         shown = cut + line[skipped:stop] + "..." * (len(line) > stop)
@@ -48,6 +50,10 @@ class SqlText:
         place = f"{self.file}:{number}" if self.file else f"line {number} of the query"
         caller = "" if self.file else f"\n  {user_line()}"
         return SqlError(f"{message}\n  {place}:\n    {shown}\n    {caret}{caller}")
+
+
+def _shown(source: str) -> str:
+    return escape(mask(mask_source(source)))
 
 
 def error(node: exp.Expr, message: str) -> SqlError:

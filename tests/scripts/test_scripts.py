@@ -208,7 +208,14 @@ COUNTS = "INSERT INTO t SELECT COUNT(*) FROM bids"
             "VIRTUAL",
             "`offset`",
         ),
-        (f"CREATE TABLE t (n BIGINT) WITH ({JDBC}); SELECT * FROM t", "Use 'postgres-cdc'", "t"),
+        (f"CREATE TABLE t (n INT) WITH ({JDBC}, 'scan.partition.num' = '2')", "One query", "'scan.partition.num'"),
+        (f"CREATE TABLE t (n INT) WITH ({JDBC}, 'password' = 'a long secret');SELECT nope", "no column", "nope"),
+        ("SET 'execution.checkpointing.dirr' = 'state'", '.dir"?', "'execution.checkpointing.dirr'"),
+        (
+            f"CREATE TABLE t (n INT, d INT) PARTITIONED BY (d) {files('out')}; INSERT OVERWRITE t VALUES (1, 2)",
+            "must keep the partitions that get no rows",
+            "t",
+        ),
         (f"CREATE TABLE t (n BIGINT) WITH ({JDBC}); {COUNTS}", "needs a PRIMARY KEY", "t"),
         (f"CREATE TABLE t (n BIGINT) WITH ({JDBC.replace('postgresql', 'mysql')}); {COUNTS}", "Only Postgres", "'url'"),
         (f"CREATE TABLE t (n INT) {files('${NO_SUCH_PATH}')}; SELECT * FROM t", "NO_SUCH_PATH is not set", "'path'"),
@@ -263,6 +270,32 @@ def test_a_secret_is_a_value_and_is_in_no_message(written, monkeypatch):
     shown.append(command("explain", "job.sql").output)
     assert ["PostgresSink" in shown[0], "***" in shown[1], "tabel" in shown[2]] == [True] * 3
     assert "hunter2" not in "".join(shown)
+
+
+@pytest.mark.parametrize("option", ["'pasword' = 'hunter2'", "'password' =\n'${UNSET:-hunter2}' 'tabel'"])
+def test_a_secret_under_a_misspelt_name_or_as_a_default_is_masked(option):
+    with pytest.raises(sg.TopologyError, match=r"\*\*\*") as caught:
+        load(f"CREATE TABLE t (n INT) WITH ({JDBC}, {option})")
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_an_untidy_file_is_read_with_the_options_that_its_errors_name(capsys):
+    Path("sales.csv").write_bytes("Sales\nname;day;amount\nMüller;01/02/2024;1.234\n".encode("cp1252"))
+
+    def script(columns="", **more):
+        return f"CREATE TABLE sales {columns} {files('sales.csv', 'csv', **more)}; SELECT * FROM sales"
+
+    settled = {"csv_encoding": "cp1252", "csv_date__order": "dmy", "csv_decimal": ",", "csv_header": "2"}
+    for missing, option in ("csv_encoding", "FORMAT.encoding"), ("csv_date__order", "FORMAT.date-order"):
+        Path("job.sql").write_text(script(**{name: value for name, value in settled.items() if name != missing}))
+        assert f"= is '{option}'" in command("run", "job.sql", "--device", "cpu").output
+    run(script(**settled))
+    run(script("(name STRING, `day` DATE, amount BIGINT)", **settled, csv_field__delimiter=";"))
+    found = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert found == [{"name": "Müller", "day": "2024-02-01", "amount": 1234}] * 2
+    Path("sales.csv").write_text("a\nb\n")
+    assert run(script(csv_header="false")).rows_read == 2
 
 
 @pytest.mark.slow

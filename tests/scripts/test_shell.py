@@ -57,6 +57,13 @@ def test_statements_come_from_standard_input_and_definitions_from_a_script():
     assert "keep price > 5" in said
 
 
+def test_an_insert_leaves_alone_the_checkpoints_of_a_script_that_gave_definitions():
+    Path("job.sql").write_text(f"""SET 'execution.checkpointing.dir' = 'state'; SET 'pipeline.name' = 'live';
+        CREATE TABLE copy (n INT) {files("copy", sink_if__exists="append")}""")
+    done = shell("job.sql", "-e", "INSERT INTO copy VALUES (1); INSERT INTO copy VALUES (1)")
+    assert (read_lines("copy"), Path("state").exists(), "live" in done.output) == ([{"n": 1}] * 2, False, False)
+
+
 def test_a_mistake_ends_a_run_that_is_not_interactive():
     done = shell("o=orders-2024.csv", "-e", "CREATE VIEW v AS SELECT prize FROM o; SHOW TABLES")
     assert (done.exit_code, 'Did you mean "price"' in done.stderr, done.stdout) == (2, True, "")

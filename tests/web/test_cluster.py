@@ -38,11 +38,21 @@ JOB = """
         topology.bolt("work", Work(), rows.fields_grouping("n")).sink("out", FileSink(name, format="json"))
         return topology
 """
+SCRIPT = """
+    SET 'execution.checkpointing.dir' = '${state}';
+    CREATE FUNCTION twice AS 'rules.double' LANGUAGE PYTHON;
+    CREATE TABLE given (n BIGINT) WITH ('connector' = 'filesystem', 'path' = 'rows.jsonl', 'format' = 'json');
+    CREATE TABLE doubled WITH ('connector' = 'filesystem', 'path' = 'doubled', 'format' = 'json')
+    AS SELECT twice(n) AS n FROM given
+"""
+RULES = "import streamgpu as sg\n@sg.udf\ndef double(n: int) -> int:\n    return 2 * n\n"
 
 
 def test_attached_and_submitted_jobs_are_shown_judged_and_steered(tmp_path):
     pytest.importorskip("ray")
     (tmp_path / "job.py").write_text(textwrap.dedent(JOB))
+    (tmp_path / "script.sql").write_text(SCRIPT)
+    (tmp_path / "rules.py").write_text(RULES)
     (tmp_path / "rows.jsonl").write_text('{"n": 7}\n')
     with contextlib.closing(Nodes()) as nodes:
         nodes.add("head", cpus=2)
@@ -92,6 +102,11 @@ def main(address):
             eventually(url, "/healthz", lambda status, body: (status, body["states"]) == (200, states))
             assert call(url, "/page?job=submitted")[1]["job"]["rows_written"] == 3
             assert call(url, "/metrics")[0] == 200
+            state = Path("state").absolute()
+            subprocess.run([*command, "submit", "script.sql", f"--param=state={state}", "--device=cpu"], check=True)
+            eventually(url, "/healthz", lambda _, body: body["states"].get("script") == "finished")
+            assert "".join(file.read_text() for file in Path("doubled").glob("*.jsonl")) == '{"n":14}\n' * 3
+            assert any(state.iterdir())
         finally:
             ui.send_signal(signal.SIGTERM)
     assert ui.returncode == 0

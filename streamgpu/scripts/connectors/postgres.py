@@ -1,6 +1,7 @@
-"""The connectors 'jdbc', which writes to Postgres, and 'postgres-cdc', which follows a table there."""
+"""The connectors 'jdbc', which reads and writes a table in Postgres, and 'postgres-cdc', which follows one."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pyarrow as pa
@@ -9,12 +10,13 @@ from streamgpu import connectors
 from streamgpu.core.masking import remember_secret
 from streamgpu.core.sink import Sink
 from streamgpu.expr.api import col, lit
-from streamgpu.expr.types import TEMPORAL, family_of
+from streamgpu.expr.types import TEMPORAL, Family, family_of
 from streamgpu.scripts.connectors.base import TableConnector, TableSource, metadata_column
 from streamgpu.scripts.options import KnownOptions
 
+_KEPT_FOR = "lookup.partial-cache.expire-after-write", "lookup.cache.ttl"
 _JDBC = KnownOptions(
-    used=("url", "table-name", "username", "password", "sink.create-table"),
+    used=("url", "table-name", "username", "password", "sink.create-table", *_KEPT_FOR),
     tuning=(
         "driver",
         "sink.buffer-flush.*",
@@ -22,7 +24,9 @@ _JDBC = KnownOptions(
         "connection.max-retry-timeout",
         "lookup.*",
         "scan.fetch-size",
+        "scan.auto-commit",
     ),
+    refused={"scan.partition.*": "One query reads the whole table. Put its bounds in WHERE."},
 )
 _IN_URL = {
     **{
@@ -61,25 +65,36 @@ def _dsn(settings: Mapping[str, str | None]) -> str:
 
 
 class JdbcConnector(TableConnector):
-    """A `PostgresSink`, which upserts if the table has a primary key."""
+    """A `PostgresScanSpout`, and a `PostgresSink`, which upserts if the table has a primary key."""
+
+    can_be_looked_up = True
 
     def known_options(self) -> KnownOptions:
         return _JDBC
 
     def source(self) -> TableSource:
-        raise self.refusal("A table of 'jdbc' cannot be read. Use 'postgres-cdc', which also follows its changes.")
+        from streamgpu.connectors.postgres.scan import PostgresScanSpout
+
+        # A decimal is read as text and then cast, since the spout refuses to round one.
+        as_read = {Family.TEXT: pa.string(), Family.DECIMAL: pa.string(), Family.FLOAT: pa.float64()}
+        columns = {each.name: as_read.get(family_of(each.type)) for each in self.table.schema or ()}
+        kept_for = next(filter(None, map(self.options.duration, _KEPT_FOR)), timedelta())
+        return TableSource(PostgresScanSpout(self._dsn(), self._name(), columns or None, kept_for.total_seconds()))
 
     def sink(self, schema: pa.Schema, overwrite: bool) -> Sink:
-        options = self.options
-        login = {"user": options.text("username"), "password": options.text("password")}
-        dsn = _dsn({**self._in_url(), **{name: value for name, value in login.items() if value is not None}})
-        # JDBC puts the name into its statements as it is, where Postgres folds a part that has no quotes.
-        parts = options.required("table-name").split(".")
+        create = self.options.flag("sink.create-table")
+        return connectors.PostgresSink(".".join(self._name()), dsn=self._dsn(), key=self.table.key, create=create)
+
+    def _dsn(self) -> str:
+        login = {"user": self.options.text("username"), "password": self.options.text("password")}
+        return _dsn({**self._in_url(), **{name: value for name, value in login.items() if value is not None}})
+
+    def _name(self) -> tuple[str, ...]:
+        """JDBC puts the name into its statements as it is, where Postgres folds a part that has no quotes."""
+        parts = self.options.required("table-name").split(".")
         name = tuple(part[1:-1] if part[:1] == part[-1:] == '"' else part.lower() for part in parts)
-        if len(name) == 1 and (own_schema := self._parameters().get("currentSchema")):
-            name = (own_schema, *name)
-        table = ".".join(name)
-        return connectors.PostgresSink(table, dsn=dsn, key=self.table.key, create=options.flag("sink.create-table"))
+        own_schema = self._parameters().get("currentSchema")
+        return (own_schema, *name) if own_schema and len(name) == 1 else name
 
     def _parameters(self) -> dict[str, str]:
         return dict(parse_qsl(self.options.required("url").partition("?")[2]))
