@@ -210,6 +210,8 @@ COUNTS = "INSERT INTO t SELECT COUNT(*) FROM bids"
         ),
         (f"CREATE TABLE t (n INT) WITH ({JDBC}, 'scan.partition.num' = '2')", "One query", "'scan.partition.num'"),
         (f"CREATE TABLE t (n INT) WITH ({JDBC}, 'password' = 'a long secret');SELECT nope", "no column", "nope"),
+        (f"CREATE TABLE t (r ROW<b ARRAY<BYTES>>) WITH ({KAFKA}); SELECT * FROM t", "BYTES in the format", "t"),
+        (f"CREATE TABLE t {files('out', 'csv')} AS SELECT x'61' AS b", "BYTES in the format 'csv'", "t"),
         ("SET 'execution.checkpointing.dirr' = 'state'", '.dir"?', "'execution.checkpointing.dirr'"),
         (
             f"CREATE TABLE t (n INT, d INT) PARTITIONED BY (d) {files('out')}; INSERT OVERWRITE t VALUES (1, 2)",

@@ -63,6 +63,7 @@ class FileConnector(TableConnector):
 
     def source(self) -> TableSource:
         format, schema = self._format, self.table.schema
+        format.check_columns(schema)
         settings: dict[str, Any] = {"schema": schema, "follow": self.options.duration(_FOLLOW) is not None}
         settings |= {"encoding": format.text("encoding"), "date_order": format.text("date-order")}
         if format.name == "csv":
@@ -108,6 +109,7 @@ class FileConnector(TableConnector):
         if format.name not in ("json", "csv", "parquet"):
             raise options.error("format", f"Files of '{format.name}' can be read, and not written.")
         self.metadata_in(schema)
+        format.check_columns(schema)
         if overwrite and self.table.partitioned_by:
             raise TopologyError(
                 "INSERT OVERWRITE of a partitioned table is not supported, since it must keep the partitions that get "

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import pyarrow as pa
+
+from streamgpu.core.errors import TopologyError
+from streamgpu.expr.types import Family, family_of
 from streamgpu.formats.options import JsonStyle
 from streamgpu.scripts.options import KnownOptions, Options
 
@@ -81,8 +85,21 @@ class TableFormat:
         style = self.options.choice(f"{self.prefix}timestamp-format.standard", styles, "SQL")
         return style if self.name == "json" else "default"
 
+    def check_columns(self, schema: pa.Schema | None) -> None:
+        """Flink spells bytes in base64, and our JSON and CSV as text, so each would misread the other's."""
+        for column in schema or ():
+            if self.name in ("json", "csv") and _has_bytes(column.type):
+                raise TopologyError(
+                    f"BYTES in the format '{self.name}' is not supported, and column \"{column.name}\" has them. "
+                    "As a STRING, it keeps the base64 that Flink writes."
+                )
+
     def flag(self, name: str, default: bool = False) -> bool:
         return self.options.flag(self.prefix + name, default)
 
     def text(self, name: str) -> str | None:
         return self.options.text(self.prefix + name)
+
+
+def _has_bytes(type: pa.DataType) -> bool:
+    return family_of(type) is Family.BINARY or any(_has_bytes(type.field(at).type) for at in range(type.num_fields))

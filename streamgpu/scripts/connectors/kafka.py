@@ -183,6 +183,7 @@ class KafkaConnector(TableConnector):
 
     def _value_settings(self, schema: pa.Schema | None) -> dict[str, Any]:
         format = self._value
+        format.check_columns(schema)
         if format.name == "raw":
             return {"format": "text" if schema is None or schema[0].type == pa.string() else "raw"}
         if format.name == "avro":
@@ -204,6 +205,7 @@ class KafkaConnector(TableConnector):
         if missing := [name for name in key if schema is not None and name not in schema.names]:
             raise self.options.error("key.fields", f'The table has no column "{missing[0]}".')
         fields = None if schema is None else pa.schema(map(schema.field, key))
+        format.check_columns(fields)
         if format.name == "raw":
             if len(key) != 1 or (fields is not None and fields[0].type not in (pa.string(), pa.binary())):
                 raise self.options.error("key.format", "A key in the format 'raw' is one column, of STRING or BYTES.")
