@@ -85,8 +85,10 @@ def main() -> None:
 
 def _machine() -> str:
     details = Path("/proc/cpuinfo")
-    model = details.exists() and re.search(r"model name\s*: (.*)", details.read_text())
-    return f"{core_count()} cores ({model[1] if model else platform.machine()})"
+    text = details.read_text() if details.exists() else ""
+    model = re.search(r"model name\s*: (.*)", text)
+    vectors = ", AVX-512" if "avx512bw" in text else ", AVX2" if "avx2" in text else ""
+    return f"{core_count()} cores ({model[1] if model else platform.machine()}{vectors})"
 
 
 def _save(results: Path, figure: figures.Figure) -> None:

@@ -11,15 +11,20 @@ from benchmarks.suite.bench import RATE
 from benchmarks.suite.figures import Figure, median
 
 _BEGIN, _END = "<!-- Written by python -m benchmarks -->\n", "<!-- End of what it writes -->\n"
-_TIMES = "\N{MULTIPLICATION SIGN}"
+_TIMES, _DAGGER = "\N{MULTIPLICATION SIGN}", "\N{DAGGER}"
 _NEXMARK_TARGET = 12
 
 
 def write(page: Path, figures: Sequence[Figure]) -> None:
     before, _, rest = page.read_text().partition(_BEGIN)
-    machines = "; ".join(dict.fromkeys(figure.machine for figure in figures))
-    chart, main = page.with_suffix(".svg"), summary(figures)
-    parts = [f"Measured on {machines}."]
+    machine, *others = dict.fromkeys(figure.machine for figure in figures)
+    chart = page.with_suffix(".svg")
+    main = [
+        figure if figure.machine == machine else dataclasses.replace(figure, work=f"{figure.work} {_DAGGER}")
+        for figure in summary(figures)
+    ]
+    elsewhere = f" Rows marked {_DAGGER} are from another machine: {'; '.join(others)}." if others else ""
+    parts = [f"Measured on {machine}.{elsewhere}"]
     if rates := [
         figure for figure in main if figure.unit == RATE and figure.theirs and not figure.beside.startswith("Itself")
     ]:
