@@ -19,10 +19,11 @@ from streamgpu.formats.json.lines import find_lines
 from streamgpu.formats.json.records import decode_json
 from streamgpu.kernels.kernel import Kernel, KernelFunction, generate
 from streamgpu.kernels.lang import INT_MAX, INT_MIN, signed
+from streamgpu.operators.ml.search import search_section_on_cpu
 from tests.devices.support import add_one, own_device
 
 EM_CUDA = 190
-CPU_ONLY = decode_json, find_lines
+CPU_ONLY = decode_json, find_lines, search_section_on_cpu
 """They use the CPU's vectors, and a GPU has kernels of its own for their work."""
 
 
