@@ -329,9 +329,8 @@ class _RollingOperator(InOrderOperator):
         for name, round in spec.rounds.items():
             self._buffers[name] = self._buffered.waiting_rows(spec.stored_history(self._buffered, round), stream)
         with_peers = {name: feature.type for name, feature in spec.features.items() if feature.with_peers}
-        assert not any(
-            feature.with_peers and feature.depth < len(self._histories) - 1 for feature in spec.features.values()
-        )
+        read_later = {path[0] for feature in spec.features.values() if feature.depth for path in feature.input.paths}
+        assert read_later.isdisjoint(with_peers), "a row has its peers' features only after the last round"
         self._peers = Peers(self._buffered, pa.schema(with_peers), stream) if with_peers else None
 
     @property

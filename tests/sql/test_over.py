@@ -78,6 +78,14 @@ def test_lag_dense_rank_frames_that_end_early_and_several_windows_equal_duckdbs(
     assert_same(ours(text, event_time="ts", max_delay=f"{DELAY_MS}ms"), duckdb_rows(text), text)
 
 
+def test_a_range_may_share_its_step_with_calls_that_take_two_rounds():
+    text = """
+        SELECT id, SUM(x) OVER w, DENSE_RANK() OVER w, COUNT(x) OVER v,
+            SUM(x) OVER (v ROWS BETWEEN 3 PRECEDING AND 1 PRECEDING)
+        FROM e WINDOW w AS (PARTITION BY key ORDER BY ts), v AS (PARTITION BY key ORDER BY ts, id)"""
+    assert_same(ours(text, event_time="ts", max_delay=f"{DELAY_MS}ms"), duckdb_rows(text), text)
+
+
 def test_a_table_with_no_time_may_be_in_any_order():
     text = "SELECT id, SUM(x) OVER (PARTITION BY key ORDER BY name DESC, x) FROM e"
     assert_same(ours(text), duckdb_rows(text), text)
