@@ -20,7 +20,7 @@ from streamgpu.expr.types import BOOL, Family
 from streamgpu.kernels.kernel import Kernel, define
 from streamgpu.kernels.lang import INT_MAX, inline, signed
 from streamgpu.operators.patterns import kernels, syntax
-from streamgpu.operators.patterns.references import CURRENT, Condition, Conditions
+from streamgpu.operators.patterns.references import CURRENT, WHOLE_MATCH, Condition, Conditions
 from streamgpu.operators.patterns.syntax import Pattern
 from streamgpu.state.rows.store import RowStore
 
@@ -49,6 +49,7 @@ class CompiledPattern:
         self.table += int(sorts_ties), pattern.within_us or kernels.NEVER, pattern.forget_us or kernels.NEVER
         self.table += lateness_us, syntax.MOST_ROWS, _SKIPS[pattern.skip.to]
         self.table.append(pattern.names.index(pattern.skip.variable) if pattern.skip.variable else 0)
+        self.key_words = kernels.KEY_WORDS
         self.constants: list[int] = []
         self._sources: dict[int, _TestSource] = {}
         for index, (variable, condition) in enumerate(zip(variables, conditions.by_variable, strict=True)):
@@ -58,7 +59,9 @@ class CompiledPattern:
                 self.constants += source.words
             watched = frozenset().union(*(later.watched for later in conditions.by_variable[index:]))
             self.table += _KINDS[variable.kind], variable.least, variable.most or INT_MAX, *_ends(variables, index)
-            self.table += sum(1 << each for each in watched), test
+            steady = _steady_rows(variable, index, conditions)
+            self.table += sum(1 << each for each in watched), test, steady, self.key_words
+            self.key_words += kernels.STRETCH_WORDS * (steady != INT_MAX)
 
     @functools.cached_property
     def kernel(self) -> Kernel:
@@ -88,6 +91,19 @@ def _ends(variables: Sequence[syntax.PatternVariable], index: int) -> tuple[int,
     if last.kind not in ("greedy", "absent"):
         return variable.least, INT_MAX
     return (last.most or INT_MAX) if variable is last else INT_MAX, variable.least
+
+
+def _steady_rows(variable: syntax.PatternVariable, index: int, conditions: Conditions) -> int:
+    """Return a variable's `STEADY`. It has none if a count, a total or a row from a way's start can matter later."""
+    rest = conditions.by_variable[index:]
+    if variable.most is not None or rest[0].updates or any(each < index for later in rest for each in later.watched):
+        return INT_MAX
+    names = {path[0] for later in rest if later.test is not None for path in later.test.paths}
+    places = (read.place for name, read in conditions.reads.items() if name in names)
+    reaches = (
+        INT_MAX if each.from_first else each.offset + 1 for each in places if each.variable in (index, WHOLE_MATCH)
+    )
+    return max(variable.least, 1, *reaches)
 
 
 def _stored_test(condition: Condition, conditions: Conditions, layout: RowStore) -> int | None:

@@ -8,6 +8,9 @@ An attempt follows every way in which the pattern can take its rows, in order of
 the pattern's end is the match. A way is the variable that it is at, a count of rows for each variable, and the running
 totals of the conditions.
 
+A stretch is a run of rows in which a lone way stayed at one variable. A later attempt that comes to be in the same
+state inside it jumps to its end, so the attempts that start in a long run do not each go over all of it.
+
 Pending rows and ways lie in an arena that only grows. A key stops where the arena or the output is full, with nothing
 half done, so the host can make room and launch again.
 """
@@ -34,11 +37,14 @@ MOST_WAYS = 1 << 10
 # A table has these words, and then `VARIABLE_WORDS` for each variable.
 VARIABLES, WAY_WORDS, ROW_WORDS, TIME_AT, SOURCE_AT, OFFSET_AT, SORTS_TIES = range(7)
 WITHIN, FORGET, LATENESS, ROW_LIMIT, SKIP, SKIP_VARIABLE, HEADER_WORDS = range(7, 14)
-KIND, LEAST, MOST, ENOUGH, SETTLED, WATCHED, TEST, VARIABLE_WORDS = range(8)
+KIND, LEAST, MOST, ENOUGH, SETTLED, WATCHED, TEST, STEADY, STRETCH, VARIABLE_WORDS = range(10)
 """A way is a match as soon as its count reaches `ENOUGH`, or if it has `SETTLED` when its time is up.
 
 `WATCHED` has a bit for each variable whose rows this one's or a later one's condition reads. `TEST` is where a row's
 record has the condition's result, or `ANY_ROW`, or the complement of where the generated test has its constants.
+
+Once a way has been at the variable for `STEADY` rows, its future does not depend on where it started. `STRETCH` is
+where a key's state has the variable's latest stretch.
 """
 PLAIN, GREEDY, RELUCTANT, ABSENT = range(4)
 PAST_LAST_ROW, TO_NEXT_ROW, TO_FIRST, TO_LAST = range(4)
@@ -47,8 +53,10 @@ ANY_ROW = 0
 # A key's state. `HEAD`, `END` and `LIMIT` bound its pending rows and their room in the arena.
 KNOWN, CLOCK, SOURCE, OFFSET, HEAD, END, LIMIT, DEADLINE, HAS_TIMER, _CAUSE = range(10)
 """`CLOCK` is the time of the key's latest row or timeout, and so of any match that is now decided."""
-_CURSOR, _WAYS, _WAYS_AT, _ROOM, _HALF, KEY_WORDS = range(10, 16)
+_CURSOR, _WAYS, _WAYS_AT, _ROOM, _HALF, _DROPPED, KEY_WORDS = range(10, 17)
 """The attempt has had `_CURSOR` rows. Its ways are in one of two halves of `_ROOM`, and the next go in the other."""
+_FROM, _UNTIL, STRETCH_WORDS = range(3)
+"""A stretch's bounds count all its key's rows, with the `_DROPPED` ones that are no longer pending."""
 
 _AT, COUNTS = range(2)
 """A way's words. Its totals follow its counts."""
@@ -129,6 +137,20 @@ def _is_repeat(way: Longs, ways: Longs, count: int, table: Longs) -> bool:
 
 
 @inline
+def _follow_stretch(key: Longs, way: Longs, table: Longs) -> None:
+    """Take the attempt's only way to the end of the stretch that it is in, or note the stretch that it has made."""
+    variable = _variable(table, way[_AT])
+    steady_rows = key[_CURSOR] - _rows_before(_at(way, COUNTS), way[_AT]) - variable[STEADY]
+    if steady_rows >= 0:
+        stretch, at = _at(key, variable[STRETCH]), key[_DROPPED] + key[_CURSOR]
+        if at > stretch[_UNTIL]:
+            stretch[_FROM], stretch[_UNTIL] = at - steady_rows, at
+        elif at >= stretch[_FROM]:
+            key[_CURSOR] += stretch[_UNTIL] - at
+            way[COUNTS + way[_AT]] += 0 if variable[KIND] == ABSENT else stretch[_UNTIL] - at
+
+
+@inline
 def step(key: Longs, arena: Longs, records: Longs, table: Longs, constants: Longs) -> int:
     """Give the attempt its next row."""
     if key[_ROOM] == 0:
@@ -176,6 +198,8 @@ def step(key: Longs, arena: Longs, records: Longs, table: Longs, constants: Long
             else:
                 index += direction
     key[_WAYS], key[_HALF], key[_CURSOR] = made, 1 - key[_HALF], key[_CURSOR] + 1
+    if made == 1:
+        _follow_stretch(key, new, table)
     return _WAITS if made else _FAILS
 
 
@@ -317,6 +341,7 @@ def match_rows(
                     _copy(_at(match, MATCH_COUNTS), counts, table[VARIABLES])
             if skipped > 0:
                 key[HEAD], key[_CURSOR], outcome = key[HEAD] + skipped, 0, _WAITS
+                key[_DROPPED] += skipped
         nexts[segment] = at
         if outcome == _CRAMPED:
             atomic_add(control, UNFINISHED, 1)

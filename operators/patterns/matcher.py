@@ -84,7 +84,7 @@ class Matcher:
 
     def __init__(self, bolt: str, compiled: CompiledPattern, keys: pa.Schema, stream: DeviceStream) -> None:
         self.rows = RowStore(compiled.schema, stream)
-        self.index = KeyIndex(keys, stream, state_words=kernels.KEY_WORDS)
+        self.index = KeyIndex(keys, stream, state_words=compiled.key_words)
         self._bolt, self._compiled, self._stream = bolt, compiled, stream
         self._table, self._constants = stream.write(compiled.table), stream.write(compiled.constants or [0])
         self._timers = SortedRuns(stream)

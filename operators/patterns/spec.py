@@ -80,15 +80,18 @@ class Match(OneInputSpec):
         }
 
     def difference_from(self, use: Use, stored: StoredBolt) -> str | None:
-        """A new measure may read a column that is null in the rows that were kept, but may not aggregate one."""
+        """A new measure may read a column that is null in the rows that were kept, but may not aggregate one.
+
+        A condition may read none. What is kept for the same condition can change with the types of its columns.
+        """
         if difference := super().difference_from(use, stored):
             return difference
         parts = [part for name, part in stored.parts.items() if part.rows and name != _CLOCKS]
-        for name, typed in self.measures.only(use.columns).values.items():
-            if any(name not in part.schema.names for part in parts):
-                return (
-                    f'its partial matches have not kept "{readable(typed.stable_name)}", which a measure now aggregates'
-                )
+        needs = [(read.value, "a condition now reads") for read in self.conditions.reads.values()]
+        needs += [(typed, "a measure now aggregates") for typed in self.measures.only(use.columns).values.values()]
+        for typed, why in needs:
+            if any(typed.identity not in part.schema.names for part in parts):
+                return f'its partial matches have not kept "{readable(typed.stable_name)}", which {why}'
         return None
 
     def null_columns(self, use: Use, stored: StoredBolt) -> set[str]:

@@ -282,6 +282,40 @@ def test_too_long_a_partial_match_is_an_error(monkeypatch):
         found({"x": [1, 2, 3, 4, 5, 0]}, *run)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "define", "within", "expected"),
+    [
+        ("a+ b", {"a": X > 0, "b": X < 0}, None, []),
+        ("a b+ c+ d", {"b": (X.shift() < X) & (X < 150_000), "c": X > 0, "d": col("c.x") < X}, None, []),
+        ("a b*? c", {"c": X == 0}, "150s", [(first, 0) for first in range(150_002, 300_001)]),
+        ("a NOT b", {"b": X == 0}, "150s", [(first, first) for first in (*range(1, 150_002), 0)]),
+    ],
+    ids=["fails", "two runs", "times out", "absence"],
+)
+def test_the_attempts_that_start_in_a_long_run_do_not_each_go_over_it(pattern, define, within, expected):
+    """If they did, each of these would take over 10,000,000,000 tests."""
+    table = pa.table({"x": [*range(1, 300_001), 0], "ts": range(300_001)})
+    stream = sg.Topology("long").spout("e", MemorySpout(table), event_time="ts", max_delay="0s")
+    match = stream.key_by().in_order().match(pattern, within=within, skip="to next row").define(**define)
+    found = match.measures(first=X.first(), last=X).collect(threads=1)
+    assert sorted(rows(found)) == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected"),
+    [
+        (col("a.x") == 2, 2),
+        (col("b.x").first() == 3, 2),
+        (col("b.x").shift(2).is_null(), 3),
+        (col("b.x").sum() == 12, 2),
+    ],
+    ids=["an earlier variable", "a first row", "an offset", "a total"],
+)
+def test_an_attempt_may_match_in_a_run_where_earlier_ones_failed(ends, expected):
+    define = {"c": ends & (X == 6)}
+    assert found({"x": [*range(1, 9)]}, "a b+? c", define, {"x": col("a.x")}) == [(expected,)]
+
+
 def test_ways_with_the_same_future_count_once_and_too_many_others_are_an_error():
     columns = {"x": [*range(1500), -1]}
     assert found(columns, "a b*? c*? d", {"d": X < 0}, {"b": col("b.x"), "c": col("c.x").first()}) == [(None, 1)]
@@ -314,6 +348,23 @@ def test_an_upgrade_may_change_measures_but_not_the_pattern_or_what_is_aggregate
     job.push("e", row(9, 2, 200))
     job.finish()
     assert rows(job.output("out").select(["key", "first", "second"])) == [("k", None, 9)]
+
+
+def test_an_upgrade_may_not_change_what_a_condition_needs_of_the_rows_that_were_kept():
+    """A sum of floats cannot fail, so only its comparison is kept. One of integers can, so the integer is kept."""
+
+    def topology(type):
+        def build(stream):
+            match = stream.key_by("key").in_order().match("a b", within="1s")
+            return match.define(a=X + 1 > 0).measures(id=col("a.id"))
+
+        return topology_of(build, {"e": EVENTS.set_column(2, "x", EVENTS["x"].cast(type))})
+
+    job = Harness(topology(pa.int64()), device="cpu")
+    job.push("e", pa.table({"id": [7], "key": ["k"], "x": [1], "ts": [0]}, schema=EVENTS.schema))
+    job.checkpoint()
+    with pytest.raises(sg.StreamError, match="which a condition now reads"):
+        job.restore(topology(pa.float64()))
 
 
 @pytest.mark.parametrize(
