@@ -43,6 +43,8 @@ _AHEAD = 16
 """How many loans early the CPU fetches their bytes. It fetches their views twice as early."""
 _MIN_CHUNK_BYTES = 4 << 10
 _MAX_CHUNK_BYTES = 4 << 20
+_LEAST_SHARERS = 8
+"""A chunk's end is wasted once a batch does not fit there. So a batch that would fill much of a chunk gets its own."""
 
 
 @inline
@@ -204,7 +206,8 @@ class StringArena:
         if count == 0:
             return
         if needed > self._free_bytes:
-            self._free_bytes = max(needed, min(max(self.used_bytes, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES))
+            shared_bytes = min(max(self.used_bytes, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
+            self._free_bytes = shared_bytes if _LEAST_SHARERS * needed <= shared_bytes else needed
             self._chunks.append(stream.allocate(self._free_bytes))
             self.held_bytes += self._free_bytes
         chunk = self._chunks[-1]
