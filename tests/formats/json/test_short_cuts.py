@@ -1,13 +1,17 @@
 """The CPU's short cuts agree with Python at the edges of their vectors, compiled for this CPU and for one with AVX2."""
 
+import ctypes
 import json
+import mmap
 import random
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from streamgpu.devices.cpu import HOST
+from streamgpu.formats.json.decoder import PADDING, JsonDecoder
 from tests.formats.json.support import BAD, decode_lines, decode_messages, expected, outcomes
 from tests.other_cpus import compiling_for
 
@@ -99,3 +103,27 @@ def test_a_layout_is_kept_from_tile_to_tile_only_for_the_records_that_have_it():
     runs = [(shape, rng.choice([1, 50, 300, 700]) if len(shape) < 99 else 5) for shape in rng.choices(shapes, k=40)]
     records = [shape % rng.randrange(1000) for shape, length in runs for _ in range(length)]
     assert BAD not in agrees(records, {"n": pa.int64(), "o": pa.struct({"s": pa.string()}), "w1099": pa.int64()})
+
+
+def before_a_guard_page(raw):
+    """A read of one byte beyond the padding ends the process."""
+    room = -(-len(raw) // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = mmap.mmap(-1, room + mmap.PAGESIZE)
+    pages[room - len(raw) : room] = raw
+    data, no_access = pa.py_buffer(pages), 0
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(data.address + room), mmap.PAGESIZE, no_access) == 0
+    return data.slice(room - len(raw), len(raw))
+
+
+@pytest.mark.parametrize("share_a_layout", [True, False])
+@pytest.mark.parametrize("filler", [b"x", b"1", b'"'])
+def test_a_last_record_that_is_cut_anywhere_is_read_within_the_padding(share_a_layout, filler):
+    schema = {"a": pa.string(), "long": pa.string(), "n": pa.int64(), "f": pa.float64()}
+    whole = b'{"a":"x","long":"%s","n":12,"f":1.5}' % (b"x" * 70)
+    earlier = [whole if share_a_layout else b'{"k%d":1}' % number for number in range(20)]
+    for length in range(1, len(whole) + 1):
+        records = [*earlier, whole[:length]]
+        raw, lengths = b"".join(records), np.array([len(record) for record in records])
+        data, starts = before_a_guard_page(raw + filler * PADDING), np.cumsum(lengths) - lengths
+        rows = JsonDecoder(pa.schema(schema)).decode_messages(data, len(raw), starts, lengths, HOST)
+        assert outcomes(rows, HOST)[-1] == expected(records[-1], schema)
