@@ -10,7 +10,6 @@ from typing import Literal
 import pyarrow as pa
 from sqlglot import exp
 
-from streamgpu.dsl.stream import Stream
 from streamgpu.expr.api import Expr
 from streamgpu.sql.calls import aggregate_name, is_aggregate, is_subquery
 from streamgpu.sql.catalog import Catalog
@@ -18,7 +17,7 @@ from streamgpu.sql.conditions import Conjunct
 from streamgpu.sql.divisors import guarded_divisor
 from streamgpu.sql.errors import SqlError, error, unsupported
 from streamgpu.sql.relation import ColumnNames, Relation
-from streamgpu.sql.scope import Bindings, Field, Scope
+from streamgpu.sql.scope import Bindings, Field, Scope, lookup
 
 _RANKINGS = "ROW_NUMBER", "RANK", "DENSE_RANK"
 _OF_A_WINDOW = re.compile("(TUMBLE|HOP|SESSION)_(START|END|ROWTIME)")
@@ -63,11 +62,15 @@ class QueryContext:
     """Those of WITH."""
     beyond: Scope | None = None
     """The names of an outer query that cannot be read from here."""
-    tables_read: list[Stream] = field(default_factory=list)
-    """Those that the present SELECT's FROM has named so far."""
+    changing: list[exp.Expr] = field(default_factory=list)
+    """The parts of the present SELECT's FROM so far whose rows may be retracted, or itself if the outer rows may."""
 
     def relation(self, query: exp.Expr) -> Relation:
         return self.translate(query, self, None).relation
+
+    def view(self, name: str) -> Callable[[], Relation] | None:
+        """A query in WITH hides a table of its name, but not one whose name differs in letter case."""
+        return None if name not in self.views and self.catalog.has(name) else lookup(name, self.views)
 
     def within(self, outer: OuterQuery | None) -> QueryContext:
         """Return the context of a subquery's parts that cannot read the query around it."""
@@ -78,11 +81,11 @@ class QueryContext:
 
     def _special(self, node: exp.Expr, scope: Scope) -> Expr | None:
         self.refuse_special(node, scope)
-        return guarded_divisor(node, scope, self.tables_read)
+        return guarded_divisor(node, scope) if self.changing else None
 
     def refuse_special(self, node: exp.Expr, scope: Scope) -> None:
         if isinstance(node, exp.Window):
-            raise error(node, "A function with OVER can only be in SELECT or ORDER BY, and not inside an aggregate.")
+            raise error(node, "A function with OVER can only be in SELECT, QUALIFY or ORDER BY, outside aggregates.")
         if is_aggregate(node):
             raise error(node, "An aggregate can only be in SELECT, HAVING or ORDER BY, and not inside another.")
         if (name := aggregate_name(node) or "") in _RANKINGS:
@@ -122,7 +125,8 @@ class SelectBlock:
         return Scope(self.relation.fields, self.relation.schema, self.context.bindings, outer, self._special)
 
     def _special(self, node: exp.Expr, scope: Scope) -> Expr | None:
-        if (divisor := guarded_divisor(node, scope, self.context.tables_read)) is not None:
+        may_change = self.relation.is_updating or self.context.changing
+        if may_change and (divisor := guarded_divisor(node, scope)) is not None:
             return divisor
         if id(node) in self.known:
             return self.known[id(node)]

@@ -42,6 +42,9 @@ class Catalog:
         """Keep what a query knows of its stream, such as its windows, for the queries that read it by a name."""
         self._results[result.stream._port.node] = result
 
+    def has(self, name: str) -> bool:
+        return name in self._defined or name in self._streams()
+
     def find(self, name: exp.Expr) -> Relation:
         streams = self._streams()
         found = pick(name, "table", {each: each for each in (*self._defined, *streams)})

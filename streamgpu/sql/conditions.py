@@ -18,7 +18,7 @@ from streamgpu.expr.types import zone_of
 from streamgpu.sql.errors import SqlError, only, pointing_at
 from streamgpu.sql.expressions import coerce, common_type, compare, condition, constant, translate
 from streamgpu.sql.operators import all_of, any_of
-from streamgpu.sql.rewriting import columns_read, identity_of, substitute
+from streamgpu.sql.rewriting import column_of, columns_read, identity_of, substitute
 from streamgpu.sql.scope import Scope
 
 COMPARISONS: dict[type[exp.Expr], str] = {
@@ -73,6 +73,11 @@ class Conjunct:
     @cached_property
     def reads(self) -> frozenset[str]:
         return columns_read(self.expr)
+
+    def rejects_nulls_in(self, columns: Collection[str]) -> bool:
+        """Whether it is known to fail where these columns are all null, as they are in a row with no partner."""
+        operands = (self.gap.earlier, self.gap.later) if self.gap else self.equality.sides if self.equality else ()
+        return any(column_of(each) in columns for each in operands)
 
     def over(self, columns: Mapping[str, Expr]) -> Conjunct:
         """Return it as a filter of the one table whose expressions these columns are."""

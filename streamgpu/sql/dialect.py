@@ -57,6 +57,10 @@ class FlinkParser(ScalarParser):
 
     def _parse_function_call(self, *arguments: Any, **options: Any) -> exp.Expr | None:
         name, call = self._curr, super()._parse_function_call(*arguments, **options)
+        predicate = self.SUBQUERY_PREDICATES.get(name.token_type)
+        if predicate and isinstance(call, exp.Anonymous) and len(call.expressions) == 1:
+            # sqlglot takes EXISTS or ALL for a function if its query starts with a parenthesis.
+            call = self.expression(predicate(this=call.expressions[0]))
         inner = call
         while isinstance(inner, exp.Window | exp.Filter):
             inner = inner.this

@@ -50,6 +50,8 @@ def group_by(
 
     With no keys there is always a row, or in a subquery one for each row of its `domain`, unless it is `sparse`.
     """
+    if len(_sets_of(select.args.get("group"))) > 1:
+        block.relation = _told_apart(block.relation, block.context.names)
     sets, window_call = _keys(block, select)
     keys = list({identity_of(key): key for keys in sets for key in keys}.values())
     source, before = block.relation, replace(block, known=dict(block.known)).scope()
@@ -206,9 +208,28 @@ def _meant(key: exp.Expr, select: exp.Select, scope: Scope) -> exp.Expr:
             raise error(key, f"SELECT has no expression number {key.this} to group by.")
         item: exp.Expr = items[int(key.this) - 1]
         return item.unalias()
-    if isinstance(key, exp.Column) and not key.table and all(f.name.lower() != key.name.lower() for f in scope.fields):
-        return next((item.this for item in items if isinstance(item, exp.Alias) and item.alias == key.name), key)
+    if isinstance(key, exp.Column) and not key.table:
+        aliases = {item.alias: item.this for item in reversed(items) if isinstance(item, exp.Alias)}
+        for fold in str, str.casefold:
+            if any(fold(each.name) == fold(key.name) for each in scope.fields):
+                break
+            if found := [node for alias, node in aliases.items() if fold(alias) == fold(key.name)]:
+                return found[0] if len(found) == 1 else key
     return key
+
+
+def _told_apart(relation: Relation, names: ColumnNames) -> Relation:
+    """Copy each field that has an earlier one's expression, since a set may have just one of the two as a key."""
+    identities = [None if each.hidden else identity_of(each.expr) for each in relation.fields]
+    repeats = [at for at, each in enumerate(identities) if each and each in identities[:at]]
+    if not repeats:
+        return relation
+    copies = {at: names.fresh(relation.fields[at].name) for at in repeats}
+    exprs = [relation.fields[at].expr.alias(name) for at, name in copies.items()]
+    if relation.pending and columns_read(*exprs) & {*relation.pending.columns}:
+        relation = relation.settled()
+    fields = [replace(f, expr=col(copies[at])) if at in copies else f for at, f in enumerate(relation.fields)]
+    return replace(relation, stream=relation.with_clock(exprs).stream.with_columns(*exprs), fields=fields)
 
 
 def _in_sets(

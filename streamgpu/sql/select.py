@@ -8,6 +8,7 @@ from sqlglot import exp
 
 from streamgpu.expr.api import Expr
 from streamgpu.sql.block import OuterQuery, QueryContext, SelectBlock, Subquery, find, own_nodes
+from streamgpu.sql.calls import is_aggregate
 from streamgpu.sql.conditions import Conjunct, conjuncts_of, parts_of
 from streamgpu.sql.errors import error, only, pointing_at, unsupported
 from streamgpu.sql.expressions import condition, constant, translate
@@ -22,7 +23,7 @@ from streamgpu.sql.scope import Field, Scope, lookup, pick
 from streamgpu.sql.subqueries import add_subqueries, filter_by_subquery, has_subquery
 from streamgpu.sql.tables import IN_WHERE, FromClause, from_clause, in_order_of
 
-_CLAUSES = "with_", "expressions", "distinct", "from_", "joins", "where", "group", "having", "windows"
+_CLAUSES = "with_", "expressions", "distinct", "from_", "joins", "where", "group", "having", "windows", "qualify"
 _MOST_ROWS = 1 << 30
 
 
@@ -31,16 +32,18 @@ def select(node: exp.Select, context: QueryContext, outer: OuterQuery | None) ->
     if not node.expressions:
         raise error(node, "SELECT has nothing to select.")
     _inline_windows(node)
-    context = replace(context, tables_read=[])
+    context = replace(context, changing=[node] if outer and outer.relation.is_updating else [])
     conditions = [*(each for part in _clause(node, "where") for each in parts_of(part)), *_from_on(node, outer)]
     tables = from_clause(node, context.within(outer), is_subquery=outer is not None)
-    readers = [*node.expressions, *_clause(node, "having"), *_order_nodes(node)]
+    readers = [*node.expressions, *_clause(node, "having"), *_clause(node, "qualify"), *_order_nodes(node)]
     calls, windows = aggregate_calls(readers), [each for each in own_nodes(readers) if isinstance(each, exp.Window)]
     is_grouped = bool(calls or node.args.get("group") or node.args.get("having"))
     is_whole = is_grouped and has_no_keys(node)
     has_more_steps = bool(windows) or any(map(node.args.get, ("distinct", "limit", "offset")))
     is_sparse = bool(outer and outer.purpose == "value" and is_whole)
     is_sparse &= not (has_more_steps or node.args.get("having") or has_subquery(*readers))
+    # A column outside the aggregates is the outer query's, which a group that is missing could not supply.
+    is_sparse &= not any(isinstance(each, exp.Column) for each in own_nodes(readers, is_aggregate))
     block, residual, domain = _rows(
         node, conditions, tables, context, outer, is_whole and not is_sparse, is_grouped or has_more_steps
     )
@@ -56,6 +59,10 @@ def select(node: exp.Select, context: QueryContext, outer: OuterQuery | None) ->
     fields: list[Field] = []
     for item in node.expressions:
         fields += _starred(item, visible, block) if _is_star(item) else [_field(item, len(fields), block)]
+    for test in _clause(node, "qualify"):
+        if not windows:
+            raise error(test, "QUALIFY needs a function with OVER, in itself or in SELECT.")
+        _qualify(block, test, fields)
     relation = ordered(node, block, fields)
     if (clause := node.args.get("distinct")) is not None:
         only(clause)
@@ -65,6 +72,9 @@ def select(node: exp.Select, context: QueryContext, outer: OuterQuery | None) ->
         with pointing_at(clause):
             relation = distinct(relation, context.names)
     relation, most = with_limit(node, relation, context)
+    if residual:  # It may bound the join by a time that is not selected.
+        times = (each for each in block.relation.fields if each.is_time or each.time_lag_us is not None)
+        relation = replace(relation, fields=[*relation.fields, *(replace(each, hidden=True) for each in times)])
     is_total = is_whole and not (is_sparse or has_more_steps or node.args.get("having"))
     return Subquery(relation, residual, is_whole or (most is not None and most <= 1), is_total, is_sparse)
 
@@ -162,11 +172,21 @@ def _add_windows(block: SelectBlock, calls: Sequence[exp.Window]) -> None:
         block.known[id(call)] = rank
 
 
+def _qualify(block: SelectBlock, test: exp.Expr, fields: Sequence[Field]) -> None:
+    """Filter by the functions with OVER. A name that no column has may be an alias of SELECT."""
+    for each in own_nodes([test], lambda part: id(part) in block.known):
+        if isinstance(each, exp.Column) and not each.table and (found := _output(each, fields, block)) is not None:
+            is_column = any(column.name == each.name for column in block.relation.fields)
+            block.known |= {} if is_column else {id(each): found}
+    block.relation = block.relation.restrict(conjuncts_of([test], block.scope()))
+
+
 def _inline_windows(node: exp.Select) -> None:
     """Copy each definition in WINDOW to the calls that name it."""
     named: dict[str, exp.Expr] = {}
     definitions = node.args.get("windows") or []
-    calls = (each for each in own_nodes([*node.expressions, *_order_nodes(node)]) if isinstance(each, exp.Window))
+    readers = [*node.expressions, *_clause(node, "qualify"), *_order_nodes(node)]
+    calls = (each for each in own_nodes(readers) if isinstance(each, exp.Window))
     for window in (*definitions, *calls):
         if (name := window.args.get("alias")) is not None:
             for part, value in pick(name, "window", named).copy().args.items():
@@ -215,7 +235,7 @@ def ordered(node: exp.Expr, block: SelectBlock, fields: Sequence[Field]) -> Rela
         only(clause, "expressions")
     for item in clause.expressions if clause else ():
         for each in own_nodes([item.this], lambda part: id(part) in block.known):
-            if isinstance(each, exp.Column) and not each.table and (found := _output(each, fields)) is not None:
+            if isinstance(each, exp.Column) and not each.table and (found := _output(each, fields, block)) is not None:
                 block.known[id(each)] = found
         if isinstance(item.this, exp.Literal) and item.this.is_int:
             if not 1 <= int(item.this.this) <= len(fields):
@@ -227,8 +247,10 @@ def ordered(node: exp.Expr, block: SelectBlock, fields: Sequence[Field]) -> Rela
     return replace(block.relation, fields=fields, order=order or block.relation.order)
 
 
-def _output(name: exp.Column, fields: Sequence[Field]) -> Expr | None:
+def _output(name: exp.Column, fields: Sequence[Field], block: SelectBlock) -> Expr | None:
     found = lookup(name.name, {each.name: each for each in fields})
+    if found and found.name != name.name and any(each.name == name.name for each in block.relation.fields):
+        return None
     if found and len({identity_of(each.expr) for each in fields if each.name == found.name}) > 1:
         raise error(name, f'"{name.name}" is ambiguous: SELECT has several columns of that name.')
     return found.expr if found else None

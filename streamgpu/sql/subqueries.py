@@ -12,6 +12,8 @@ from sqlglot import exp
 
 from streamgpu.columns.column import kind_of
 from streamgpu.expr.api import Expr, col, count, lit, when
+from streamgpu.expr.resolve import columns_of
+from streamgpu.operators.changes.settle import Settle
 from streamgpu.operators.join.base import How
 from streamgpu.operators.windows import END, START
 from streamgpu.sql.block import OuterQuery, Purpose, SelectBlock, Subquery, own_nodes
@@ -88,7 +90,13 @@ def _scalar(block: SelectBlock, node: exp.Subquery) -> Expr:
     value = inner.relation.fields[0].expr
     is_ordered = kind_of(Scope((), inner.relation.schema).type_of(value)) is not None
     picked = value.max() if is_ordered else value.min_by(lit(0))
-    only_one, is_several = _reduced(block, inner.relation, {"value": picked, "several rows": count() > 1})
+    reduced = group(inner.relation, [], {"value": picked, "several rows": count() > 1}, block.context.names)
+    only_one, is_several = (each.expr for each in reduced.fields)
+    if inner.relation.is_updating:  # A new row may overtake the retraction of the one that it replaces.
+        settle = Settle(columns_of(reduced.schema), reduced.stream._port.time.bounded)
+        lasting = reduced.stream.filter(is_several).apply(settle)
+        reduced = replace(reduced, stream=reduced.stream.filter(~is_several).union(lasting))
+    _join(block, reduced, "left")
     return operation("only_row", only_one, is_several)
 
 
@@ -141,8 +149,8 @@ def _translate(block: SelectBlock, query: exp.Expr, purpose: Purpose, columns: i
     block.relation = block.relation.settled()
     block.context.names.avoid(block.relation.schema.names)
     inner = block.context.translate(query, block.context, OuterQuery(block.relation, block.scope(), purpose))
-    if columns and len(inner.relation.fields) != columns:
-        raise error(query, f"This subquery has {len(inner.relation.fields)} columns, where {columns} can be used.")
+    if columns and (shown := sum(not each.hidden for each in inner.relation.fields)) != columns:
+        raise error(query, f"This subquery has {shown} columns, where {columns} can be used.")
     relation = replace(inner.relation, order=()).settled()
     if taken := {START, END} & {*relation.schema.names}:  # The engine's own names, which the outer rows may have too.
         names = {name: block.context.names.fresh(name) for name in sorted(taken)}

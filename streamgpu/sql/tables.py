@@ -28,6 +28,7 @@ from streamgpu.sql.expressions import coerce, translate
 from streamgpu.sql.extremes import best_rows
 from streamgpu.sql.joins import across, join, join_as_of, join_links, join_lookup
 from streamgpu.sql.match import match_recognize
+from streamgpu.sql.ranking import PendingRank
 from streamgpu.sql.relation import LookupSource, Relation
 from streamgpu.sql.rewriting import column_of
 from streamgpu.sql.scope import PROCTIME, Field, Scope, lookup
@@ -151,6 +152,9 @@ class _OuterJoin:
 
     def plan(self, filters: Sequence[Conjunct]) -> Relation:
         on, early = self.conjuncts, [list[Conjunct](), list[Conjunct]()]
+        padded = (self.left if self.how == "right" else self.right).schema.names
+        if self.how != "full" and any(each.rejects_nulls_in(padded) for each in filters):
+            return _InnerJoins(self.node, [self.left, self.right], on).plan(filters)
         if self.how != "full":
             trees, whole = (self.left, self.right), int(self.how == "right")
             early[whole], filters = _split(filters, trees[whole].schema)
@@ -300,6 +304,7 @@ def _join(node: exp.Join, left: FromClause, context: QueryContext) -> FromClause
         assert isinstance(right.tree, _Leaf | _LookedUp)
         return FromClause(_TemporalJoin(item.args["version"], left.tree, right.tree, how, conjuncts, time), fields)
     if how != "inner":
+        context.changing.append(node)
         return FromClause(_OuterJoin(item, left.tree, right.tree, how, conjuncts), fields)
     conjuncts = [*_conditions(left.tree), *_conditions(right.tree), *conjuncts]
     return FromClause(_InnerJoins(item, [*_items(left.tree), *_items(right.tree)], conjuncts), fields)
@@ -316,7 +321,7 @@ def _merged(
     names = [(each, each.name) for each in node.args.get("using") or ()]
     shown = [[each for each in side.fields if not each.hidden] for side in (left, right)]
     if node.method:
-        names = [(node.this, f.name) for f in shown[0] if lookup(f.name, {each.name: each for each in shown[1]})]
+        names = [(node.this, f.name) for f in shown[0] if any(each.name == f.name for each in shown[1])]
     merged, conjuncts, hidden = [], [], []
     for at, name in names:
         pair = []
@@ -344,7 +349,7 @@ def _version_time(version: exp.Expr, how: How, scope: Scope) -> Expr:
 
 def _versioned(node: exp.Expr, time: Expr, context: QueryContext) -> FromClause:
     only(node, "this", "alias", "version")
-    is_lookup = column_of(time) == PROCTIME and lookup(node.name, context.views) is None
+    is_lookup = column_of(time) == PROCTIME and context.view(node.name) is None
     if not (table := context.catalog.find_lookup(node.this) if is_lookup else None):
         return _leaf(node, _named(node, context), context, renames=True)
     fields, columns = _renamed(_aliased(node, table.fields), context)
@@ -399,14 +404,15 @@ def in_order_of(order: exp.Expr | None, source: Relation, context: QueryContext)
 def _named(node: exp.Expr, context: QueryContext) -> Relation:
     if not isinstance(node.this, exp.Identifier):
         raise unsupported(node.this, f"The table function {node.this.name.upper()}".rstrip())
-    return view() if (view := lookup(node.name, context.views)) else context.catalog.find(node.this)
+    return view() if (view := context.view(node.name)) else context.catalog.find(node.this)
 
 
 def _leaf(node: exp.Expr, relation: Relation, context: QueryContext, renames: bool) -> FromClause:
     relation = relation.aliased(None)
     relation = replace(relation, fields=_aliased(node, relation.fields))
     context.names.avoid(relation.schema.names)
-    context.tables_read.append(relation.stream)
+    if relation.is_updating or isinstance(relation.pending, PendingRank):
+        context.changing.append(node)
     if not renames:
         return FromClause(_Leaf(node, relation), relation.fields)
     fields, columns = _renamed(relation.fields, context)
@@ -470,6 +476,8 @@ def _lateral(node: exp.Lateral, left: FromClause, context: QueryContext, how: Ho
     right = replace(inner.relation, order=()).renamed(context.names)
     with pointing_at(node):
         joined = join_links(outer, right, how)
+    if joined.is_updating:
+        context.changing.append(node)
     return FromClause(_Leaf(node, joined), [*joined.fields, *_aliased(node, right.without_time().fields)])
 
 

@@ -66,7 +66,10 @@ class QueryMaker:
                 self.aggregate(columns, kind) if self.chance(0.6) or not keys else self.value(0, keys, kind)
                 for kind in kinds
             ]
-            form = "{}" if outer or self.chance(0.85) else self.rng.choice(["ROLLUP ({})", "CUBE ({})"])
+            if outer and kinds[0] == "number" and self.chance(0.2):
+                items[0] += f" + {self.column(outer, 'number')}"
+            forms = "ROLLUP ({})", "CUBE ({})", "GROUPING SETS ({})"
+            form = "{}" if outer or self.chance(0.75) else self.rng.choice(forms)
             text += f" GROUP BY {form.format(', '.join(name for name, _ in keys))}" if keys else ""
             if self.chance(0.25):
                 bound = self.scalar(depth, keys) if depth and self.chance(0.3) else self.rng.randrange(3)
@@ -122,7 +125,9 @@ class QueryMaker:
         limit = self.rng.choice(
             ["place = 1", "place <= 2", "place < 4", "3 >= place", "place = 2", "place BETWEEN 2 AND 3"]
         )
-        return f"SELECT {', '.join(kinds)} FROM ({inner}) WHERE {limit}", kinds
+        is_short = self.chance(0.3) and not any(name.endswith(".place") for name, _ in columns)
+        chosen = f"({inner} QUALIFY {limit})" if is_short else f"({inner}) WHERE {limit}"
+        return f"SELECT {', '.join(kinds)} FROM {chosen}", kinds
 
     def column(self, columns, kind):
         names = [name for name, own in columns if own == kind]

@@ -75,6 +75,15 @@ def in_duckdb(query):
         "SELECT shop.Town, COUNT(*) FROM nested GROUP BY shop",
         "WITH r AS (SELECT a + 1 AS a FROM r), u AS (SELECT * FROM r) SELECT * FROM u UNION SELECT a FROM r",
         "SELECT a FROM r UNION ALL SELECT a FROM t INTERSECT SELECT 2",
+        "SELECT x, y, COUNT(*) FROM (SELECT a AS x, a AS y FROM r) GROUP BY GROUPING SETS ((x), (y))",
+        "SELECT a, (SELECT COUNT(*) + r.b FROM t WHERE t.a = r.a) FROM r",
+        "SELECT a FROM r WHERE a <= ALL ((SELECT a FROM t) EXCEPT (SELECT NULL)) OR NOT EXISTS ((SELECT 1 FROM t))",
+        "SELECT (SELECT s FROM r WHERE b = (SELECT MAX(b) FROM r))",
+        "SELECT r.a, t.a FROM r LEFT JOIN t ON r.a >= t.a WHERE t.a = 1",
+        "SELECT r.a, t.a FROM r LEFT JOIN t ON r.a > t.a WHERE t.a IS NOT DISTINCT FROM r.a",
+        "SELECT a, b FROM r QUALIFY ROW_NUMBER() OVER (PARTITION BY a ORDER BY b DESC) = 1",
+        "SELECT s, RANK() OVER (ORDER BY SUM(b)) AS place FROM r GROUP BY s QUALIFY place <= 2 AND s > 'x'",
+        "SELECT -a AS a FROM r QUALIFY RANK() OVER (ORDER BY b) <= 3 AND a > 0",
     ],
 )
 def test_a_query_equals_duckdb(query):
@@ -117,6 +126,10 @@ def test_collect_gives_rows_in_their_order(query):
             [("x-y-x-z", [10, None, 30, 40, 30], 10, "z")],
         ),
         ("SELECT id, ID, name, c.`a.b` FROM cased AS C", [(1, 2, "n", 3)]),
+        ("SELECT -a AS A FROM r ORDER BY a DESC LIMIT 1", [(-2,)]),
+        ("SELECT a > 0 AS B, COUNT(*) FROM r WHERE a > 0 GROUP BY B", [(True, 3)]),
+        ("WITH T AS (SELECT 1) SELECT COUNT(*) FROM t", [(4,)]),
+        ("SELECT COUNT(*) FROM t NATURAL JOIN (SELECT 1 AS A)", [(4,)]),
         ("SELECT COUNT(*) FROM (SELECT * FROM r LIMIT 3)", [(3,)]),
     ],
 )
@@ -161,6 +174,45 @@ def test_a_count_that_is_0_only_for_want_of_rows_does_not_stop_a_job():
     for a in 1, None, 1:
         job.change("r", [{"a": a}])
         assert job.check() == set(queries)
+
+
+@pytest.mark.slow
+def test_a_row_that_waits_for_its_partner_is_not_divided_by_zero():
+    padded = "FROM r LEFT JOIN t ON r.a = t.a"
+    queries = {
+        "counted": f"SELECT a, 100 / n FROM (SELECT r.a, COUNT(t.a) AS n {padded} GROUP BY r.a)",
+        "filtered": f"SELECT r.a {padded} WHERE 100 / COALESCE(t.a, 0) > 1",
+    }
+    job = ChangingTables({name: pa.schema({"a": pa.int64()}) for name in "rt"}, queries, updating=[])
+    for name in "rt":
+        job.change(name, [{"a": 5}])
+    assert job.check() == set(queries)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("query", ["SELECT 1 / (a - 2) FROM r", "SELECT SUM(1 / (a - 2)) FROM r"])
+def test_a_row_that_stays_cannot_be_divided_by_zero(query):
+    with pytest.raises(sg.DataError, match="divides by zero"):
+        result(query)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pause", [Harness.checkpoint, Harness.finish, lambda h: [h.advance("1s") for _ in range(3)]])
+def test_a_subquery_for_one_value_may_have_two_only_for_a_moment(pause, device_name):
+    schemas = {name: pa.schema({"a": pa.int64(), "s": pa.string()}) for name in "rt"}
+    query = "SELECT (SELECT a FROM t WHERE t.s = r.s) FROM r"
+    job = ChangingTables(schemas, {"value": query}, updating=["t"], device=device_name)
+    job.change("r", [{"s": "x"}])
+    job.change("t", [{"a": 0, "s": "x"}])
+    for a in range(1, 40):
+        job.change("t", [{"a": a, "s": "x"}])
+        job.harness.advance("100ms")
+        job.change("t", [], [0])
+    assert job.check()
+    job.harness.restore()
+    job.change("t", [{"a": 0, "s": "x"}])
+    with pytest.raises(sg.DataError, match="more than one row"):
+        pause(job.harness)
 
 
 @pytest.mark.slow
@@ -222,6 +274,16 @@ def test_editing_one_query_keeps_the_state_of_the_others():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("edited", ["COUNT(*) + 1", "SUM(a)"])
+def test_an_edit_cannot_strand_the_row_of_no_input(edited):
+    job = ChangingTables({"r": pa.schema({"a": pa.int64()})}, {"total": "SELECT COUNT(*) AS n FROM r"}, updating=[])
+    job.check()
+    job.queries = {"total": f"SELECT {edited} AS n FROM r"}
+    with pytest.raises(sg.TopologyError, match="retractions would not match"):
+        job.harness.restore(job.topology())
+
+
+@pytest.mark.slow
 def test_edited_values_are_not_taken_for_those_that_were_read():
     def job(value):
         topology = sg.Topology("values")
@@ -279,7 +341,7 @@ def test_filters_go_before_joins_and_no_table_is_joined_without_a_key_that_it_co
         ("SELECT a FROM r LEFT JOIN t", "needs ON or USING", "t"),
         ("SELECT 1 FROM r GROUP BY CUBE (a, b, s, a, b, s, a)", "at most 64 grouping sets", None),
         ("SELECT GROUPING(b) FROM r GROUP BY ROLLUP (a)", "GROUPING takes keys", "GROUPING"),
-        ("SELECT a FROM r QUALIFY a > 1", "QUALIFY in SELECT is not supported", "a > 1"),
+        ("SELECT a FROM r QUALIFY a > 1", "QUALIFY needs a function with OVER", "a > 1"),
         ("SELECT DISTINCT ON (a) b FROM r", "ON in DISTINCT is not supported", "a"),
         ("SELECT * EXCEPT (a) FROM r", "EXCEPT in STAR is not supported", "a"),
         ("SELECT * FROM r TABLESAMPLE (5 PERCENT)", "SAMPLE in TABLE is not supported", "5"),

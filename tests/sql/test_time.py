@@ -89,6 +89,11 @@ BY_TIME = {
     "interval": f"SELECT a.id, b.id FROM a, b WHERE {NEAR} AND a.v <> b.v",
     "strict interval": f"SELECT a.id, b.id FROM a LEFT JOIN b ON a.t > b.t AND {seconds(2)} + b.t > a.t",
     "interval in EXISTS": f"SELECT id FROM a WHERE EXISTS (SELECT * FROM b WHERE {NEAR})",
+    "interval in NOT EXISTS": f"SELECT id FROM a WHERE NOT EXISTS (SELECT 1 FROM b WHERE {NEAR})",
+    "interval in IN": f"SELECT id FROM a WHERE v IN (SELECT v FROM b WHERE {NEAR})",
+    "interval after an outer join": f"SELECT a.id, b.id FROM a LEFT JOIN b ON a.v <> b.v WHERE {NEAR}",
+    "top by QUALIFY": f"""SELECT id FROM {{a}}
+        QUALIFY ROW_NUMBER() OVER (PARTITION BY {BOUNDS} ORDER BY v DESC, id) <= 2""",
     "windows after an interval": f"""WITH w AS (SELECT a.t, b.v FROM a JOIN b ON {NEAR})
         SELECT window_end, SUM(v) FROM {{w}} GROUP BY {BOUNDS}""",
     "two intervals": f"""SELECT a.id, b.id, c.id FROM a JOIN b ON {NEAR}

@@ -18,6 +18,8 @@ from streamgpu.expr.resolve import Typed
 from streamgpu.formats.checksums import RowChecksums
 from streamgpu.formats.table import TableSpout
 from streamgpu.operators.aggregate.spec import AggregateSpec
+from streamgpu.operators.changes.default_row import DefaultRow
+from streamgpu.operators.changes.settle import Settle
 from streamgpu.operators.explode import Explode
 from streamgpu.operators.join.base import SIDES
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
@@ -136,6 +138,8 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
     step, names = node.step, Port(node).schema.names
     if isinstance(step, Operate) and isinstance(step.spec, StagedLookup):  # It checks its table itself, as it reads it.
         return _looked_up(step.spec.lookup, inputs[0], {name: name for name in step.spec.lookup.spout.schema.names})
+    if isinstance(step, Operate) and isinstance(step.spec, DefaultRow | Settle) and inputs:  # They pass rows on.
+        return replace(inputs[0], sources=inputs[0].sources | {node.name})
     if isinstance(step, Operate):
         formulas = step.spec.formulas() if isinstance(step.spec, AggregateSpec) else {}
         if isinstance(step.spec, Top) and step.spec.rank:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from streamgpu.checkpoints.reader import Checkpoint
 from streamgpu.operators.aggregate.spec import AggregateSpec
+from streamgpu.operators.changes.default_row import DefaultRow
 from streamgpu.planner.graph import Node
 from streamgpu.planner.logical import Operate, Read, Write
 from streamgpu.runtime.recovery.edits import StateEdits, role_of
@@ -258,4 +259,7 @@ def _was_after(checkpoint: Checkpoint, node: Node, source: str) -> bool:
 
 
 def _has_rows(checkpoint: Checkpoint, bolt: str) -> bool:
-    return bolt in checkpoint.bolts and any(part.rows for part in checkpoint.bolts[bolt].parts.values())
+    if (stored := checkpoint.bolts.get(bolt)) is None:
+        return False
+    # A default row stores none, though its readers always have one.
+    return stored.facts[0]["kind"] == DefaultRow.kind or any(part.rows for part in stored.parts.values())
