@@ -17,7 +17,7 @@ from streamgpu.sql.grouping import group, with_default_row
 from streamgpu.sql.joins import join_links
 from streamgpu.sql.operands import choice, null
 from streamgpu.sql.relation import ColumnNames, Extreme, Relation
-from streamgpu.sql.rewriting import columns_read, identity_of
+from streamgpu.sql.rewriting import column_of, columns_read, identity_of
 from streamgpu.sql.scope import Field, Scope
 from streamgpu.sql.windows import GROUP_WINDOWS, PendingWindow, window_of, windowed
 
@@ -219,12 +219,15 @@ def _meant(key: exp.Expr, select: exp.Select, scope: Scope) -> exp.Expr:
 
 
 def _told_apart(relation: Relation, names: ColumnNames) -> Relation:
-    """Copy each field that has an earlier one's expression, since a set may have just one of the two as a key."""
-    identities = [None if each.hidden else identity_of(each.expr) for each in relation.fields]
-    repeats = [at for at, each in enumerate(identities) if each and each in identities[:at]]
-    if not repeats:
+    """Give each field a column of its own. Keys are matched by expression, and a set may lack one of two alike."""
+    columns = [None if each.hidden else column_of(each.expr) for each in relation.fields]
+    copies = {
+        at: names.fresh(each.name)
+        for at, each in enumerate(relation.fields)
+        if not each.hidden and columns[at] in (None, *columns[:at])
+    }
+    if not copies:
         return relation
-    copies = {at: names.fresh(relation.fields[at].name) for at in repeats}
     exprs = [relation.fields[at].expr.alias(name) for at, name in copies.items()]
     if relation.pending and columns_read(*exprs) & {*relation.pending.columns}:
         relation = relation.settled()

@@ -76,6 +76,7 @@ def in_duckdb(query):
         "WITH r AS (SELECT a + 1 AS a FROM r), u AS (SELECT * FROM r) SELECT * FROM u UNION SELECT a FROM r",
         "SELECT a FROM r UNION ALL SELECT a FROM t INTERSECT SELECT 2",
         "SELECT x, y, COUNT(*) FROM (SELECT a AS x, a AS y FROM r) GROUP BY GROUPING SETS ((x), (y))",
+        "SELECT x + 1, y FROM (SELECT a AS x, a + 1 AS y, 1 / (a - 2) FROM r) GROUP BY GROUPING SETS ((x), (y))",
         "SELECT a, (SELECT COUNT(*) + r.b FROM t WHERE t.a = r.a) FROM r",
         "SELECT a FROM r WHERE a <= ALL ((SELECT a FROM t) EXCEPT (SELECT NULL)) OR NOT EXISTS ((SELECT 1 FROM t))",
         "SELECT (SELECT s FROM r WHERE b = (SELECT MAX(b) FROM r))",
