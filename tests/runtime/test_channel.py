@@ -191,3 +191,27 @@ def test_a_task_gets_its_ranges_of_many_batches_as_one(stream, with_lists):
     taken = [message.batch for message, _ in iter(x.gates[1].take, None)]
     assert len(taken) == (4 if with_lists else 1)
     assert [row for each in taken for row in each.to_arrow(stream).to_pylist()] == expected
+
+
+@pytest.mark.parametrize("waiting", [data(7), Watermark(5)])
+def test_a_busy_channel_does_not_hold_up_a_quiet_one(waiting):
+    """The task never runs out of work, so no pause ends the quiet channel's rest."""
+    gate = InputGate(lambda: None, lambda lingers: None)
+    quiet, busy = gate.connect(0, Room([]), True), gate.connect(1, Room([]), False)
+    busy.put(Watermark(9))
+    quiet.put(data(6))
+    assert gate.take()[1] == 0
+    quiet.put(waiting)
+    taken = []
+    for _ in range(10):
+        busy.put(data(1))
+        taken.append(gate.take())
+    assert any(message == waiting or input == 0 for message, input in taken) and not quiet.messages
+
+
+def test_a_long_queue_of_whole_batches_is_taken_at_once():
+    """With a step for each, a task that has fallen behind would stay behind, and barriers would wait ever longer."""
+    gate, channel = channels(1)
+    for n in range(100):
+        channel.put(Data.of(Batch.from_arrow(pa.record_batch({"n": [n]}))))
+    assert gate.take()[0].batch.to_arrow(gate.stream)["n"].to_pylist() == list(range(100))

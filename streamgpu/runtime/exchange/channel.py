@@ -28,6 +28,8 @@ _RIPE_SHARE = 2
 """A channel is ripe when it is half full: it then has a whole batch's work, and its senders have yet to pause."""
 _LARGE_ROWS = 1 << 15
 """To copy so many rows costs about what a batch's Python does, so nothing is saved by merging them."""
+_REST_TURNS = 4
+"""An emptied channel is passed over only so often, or a busy neighbour would hold its rows and watermarks up."""
 _LONG_QUEUE = 16
 """Whole batches on a device are merged only once so many messages wait, so that most jobs never need the kernel."""
 
@@ -160,8 +162,8 @@ class Channel:
         self.nbytes = self.taken_bytes = 0
         self.watermark_us = BEFORE_ALL_US
         self.at_barrier = False
-        self.rests = False
-        """Whether it has been emptied since the task last paused, so that new shares are left to gather."""
+        self.rests = 0
+        """For how many turns new shares are left to gather, after it was emptied. A pause of the task ends that."""
 
     @property
     def limit_bytes(self) -> int:
@@ -170,6 +172,9 @@ class Channel:
     @property
     def full(self) -> bool:
         return self.nbytes >= self.input_gate.channel_bytes
+
+    def rest_if_empty(self) -> None:
+        self.rests = _REST_TURNS if self.fragmented and not self.messages else 0
 
     def put(self, message: Message) -> None:
         with self.input_gate.lock:
@@ -242,7 +247,7 @@ def put_shares(channels: Sequence[OutputChannel], data: Data, ranges: TaskRanges
         if channel.nbytes >= gate.channel_bytes:
             channel.room.full.add(channel)
         if _RIPE_SHARE * channel.nbytes >= gate.channel_bytes:
-            channel.rests = False
+            channel.rests = 0
             if gate.urgency < _NOW:
                 gate.alert(_NOW)
         elif gate.urgency < (urgency := _SOON if channel.fragmented else _NEXT):
@@ -261,7 +266,7 @@ def put_signal(channels: Sequence[OutputChannel], signal: Watermark | Barrier) -
             messages.pop()
         messages.append(signal)
         if time_us is None or time_us == AFTER_ALL_US:
-            channel.rests = False
+            channel.rests = 0
             gate.alert(_NOW)
         elif time_us >= gate.due_us and gate.urgency < (urgency := _SOON if channel.fragmented else _NEXT):
             gate.alert(urgency)
@@ -323,7 +328,7 @@ class InputGate:
         with self.lock:
             marks = [(channel, channel.taken_bytes + channel.nbytes) for channel in self._channels]
             for channel in self._channels:
-                channel.rests = False
+                channel.rests = 0
         return lambda: all(channel.taken_bytes >= mark for channel, mark in marks)
 
     def take(self) -> tuple[Message, int] | None:
@@ -355,7 +360,10 @@ class InputGate:
         for _ in range(len(channels) if self._risen is None else 0):
             channel = channels[0]
             channels.rotate(-1)
-            while channel.messages and not (channel.at_barrier or channel.rests):
+            if channel.rests and channel.messages:
+                channel.rests -= 1
+                continue
+            while channel.messages and not channel.at_barrier:
                 message = channel.messages.popleft()
                 if isinstance(message, tuple):
                     return message, channel
@@ -363,7 +371,7 @@ class InputGate:
                     channel.at_barrier, self._barrier = True, message
                     continue
                 self._advance(channel, message)
-                channel.rests = channel.fragmented and not channel.messages
+                channel.rest_if_empty()
                 if self._risen is not None:
                     break
             if self._risen is not None:
@@ -388,9 +396,9 @@ class InputGate:
     def _end_round(self) -> None:
         self.urgency = _UNALERTED
         for channel in self._channels:
-            if channel.rests and channel.messages:
+            if channel.messages and not channel.at_barrier:
                 self.alert(_SOON)
-            channel.rests = False
+            channel.rests = 0
 
     def _take_shares(self, first: Share, channel: Channel) -> tuple[list[Share], int]:
         """Also take the small shares that wait behind `first`. They may overtake a watermark, which makes it later."""
@@ -420,7 +428,7 @@ class InputGate:
             messages.popleft()
         if overtaken is not None:
             self._advance(channel, overtaken)
-        channel.rests = channel.fragmented and not messages
+        channel.rest_if_empty()
         return shares, nbytes
 
 
