@@ -5,6 +5,7 @@ then faulted in and zeroed again, which can cost more than decoding it.
 """
 
 import contextlib
+import mmap
 import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable
@@ -17,6 +18,9 @@ _MOST_BYTES = 32 << 20
 _CLASS_BITS = 3
 """Sizes are rounded up to so many leading bits, so that a batch can use the blocks of a slightly different batch."""
 _TRIM_SECONDS = 1.0
+_CROWDED_BYTES, _LEAST_MAPPED_BYTES = 256 << 20, 256 << 10
+"""Only many threads are allowed so much. Their larger blocks are mapped one by one, since Arrow's allocator would back
+them with huge pages, and each thread would then pay for parts of its blocks that it never touches."""
 
 
 class _Loan(np.ndarray):
@@ -72,7 +76,7 @@ class Recycler:
             block = blocks.pop()
             self.idle_bytes -= size
         except IndexError:
-            block = pa.allocate_buffer(size)
+            block = self._new_block(size)
         self._fewest[size] = min(self._fewest.get(size, 0), len(blocks))
         loan = _Loan(nbytes, np.uint8, block)
         loan.recycler, loan.block = self, block
@@ -82,6 +86,14 @@ class Recycler:
         if self.idle_bytes + (size := block.size) <= self._most_idle_bytes:
             self.idle_bytes += size
             self._idle[size].append(block)
+
+    def _new_block(self, size: int) -> pa.Buffer:
+        if size < _LEAST_MAPPED_BYTES or self._most_idle_bytes <= _CROWDED_BYTES:
+            return pa.allocate_buffer(size)
+        try:
+            return pa.py_buffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        except OSError as error:
+            raise MemoryError(f"cannot map {size} bytes: {error.strerror}") from error
 
     def _trim_until(self, stopped: threading.Event) -> None:
         while not stopped.wait(_TRIM_SECONDS):

@@ -50,3 +50,15 @@ def test_a_block_that_stays_idle_is_freed(monkeypatch):
     wait_until(lambda: not any(pool._idle.values()))
     assert pool.idle_bytes == 0
     pool.allow("job", 0)
+
+
+def test_the_blocks_of_many_threads_are_not_arrows_and_outlive_the_job(pool):
+    pool.allow("job", 1024 * MEGABYTE)
+    before, buffer = pa.total_allocated_bytes(), pool.allocate(MEGABYTE)
+    assert pa.total_allocated_bytes() <= before and buffer.is_mutable and buffer.address % 64 == 0
+    address = buffer.address
+    del buffer
+    kept = np.frombuffer(pool.allocate(MEGABYTE), np.int64)
+    kept[:] = 7
+    pool.allow("job", 0)
+    assert kept.ctypes.data == address and (kept == 7).all()
