@@ -19,8 +19,15 @@ _CLASS_BITS = 3
 """Sizes are rounded up to so many leading bits, so that a batch can use the blocks of a slightly different batch."""
 _TRIM_SECONDS = 1.0
 _CROWDED_BYTES, _LEAST_MAPPED_BYTES = 256 << 20, 256 << 10
-"""Only many threads are allowed so much. Their larger blocks are mapped one by one, since Arrow's allocator would back
-them with huge pages, and each thread would then pay for parts of its blocks that it never touches."""
+"""Only many threads are allowed so much. Their larger blocks are mapped here, since Arrow's huge pages are zeroed
+whether or not a task touches them. An untouched page is then free, so sizes are powers of two, and fit more batches."""
+
+
+def _mapped(nbytes: int) -> pa.Buffer:
+    try:
+        return pa.py_buffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
+    except OSError as error:
+        raise MemoryError(f"cannot map {nbytes} bytes: {error.strerror}") from error
 
 
 class _Loan(np.ndarray):
@@ -70,13 +77,14 @@ class Recycler:
         """Return uninitialised memory, aligned to 64 bytes."""
         if not _LEAST_BYTES <= nbytes <= min(_MOST_BYTES, self._most_idle_bytes):
             return pa.allocate_buffer(nbytes)
-        shift = nbytes.bit_length() - _CLASS_BITS
+        is_mapped = nbytes >= _LEAST_MAPPED_BYTES and self._most_idle_bytes > _CROWDED_BYTES
+        shift = nbytes.bit_length() - (1 if is_mapped else _CLASS_BITS)
         blocks = self._idle[size := -(-nbytes >> shift) << shift]
         try:
             block = blocks.pop()
             self.idle_bytes -= size
         except IndexError:
-            block = self._new_block(size)
+            block = _mapped(size) if is_mapped else pa.allocate_buffer(size)
         self._fewest[size] = min(self._fewest.get(size, 0), len(blocks))
         loan = _Loan(nbytes, np.uint8, block)
         loan.recycler, loan.block = self, block
@@ -86,14 +94,6 @@ class Recycler:
         if self.idle_bytes + (size := block.size) <= self._most_idle_bytes:
             self.idle_bytes += size
             self._idle[size].append(block)
-
-    def _new_block(self, size: int) -> pa.Buffer:
-        if size < _LEAST_MAPPED_BYTES or self._most_idle_bytes <= _CROWDED_BYTES:
-            return pa.allocate_buffer(size)
-        try:
-            return pa.py_buffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
-        except OSError as error:
-            raise MemoryError(f"cannot map {size} bytes: {error.strerror}") from error
 
     def _trim_until(self, stopped: threading.Event) -> None:
         while not stopped.wait(_TRIM_SECONDS):
