@@ -62,6 +62,8 @@ class Rates:
     engine: Engine
     per_cpu_second: list[float]
     per_second: list[float]
+    large_runs: Sequence[Cost] = ()
+    """What each run of the large input cost in all."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ def rates(engine: Engine, further_events: int, small: Sequence[Cost], large: Seq
         return [further_events / each / 1e6 if each > 0 else math.nan for each in further]  # Lost in the noise.
 
     per_cpu_second, per_second = marginal(lambda cost: cost.cpu_seconds), marginal(lambda cost: cost.wall_seconds)
-    return Rates(engine, per_cpu_second, per_second)
+    return Rates(engine, per_cpu_second, per_second, large)
 
 
 def against(work: str, results: Sequence[Rates], targets: Mapping[str, float]) -> Iterator[Figure]:

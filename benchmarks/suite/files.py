@@ -70,12 +70,20 @@ def threads(bench: Bench) -> Iterator[Figure]:
 
 
 def tasks(bench: Bench) -> Iterator[Figure]:
-    """The plan of a large machine, on however few cores this one has. What more tasks add is mostly Python."""
+    """The plan of a large machine, on however few cores this one has.
+
+    More tasks add Python to each batch. They also cost something once, in page faults and in their own recordings,
+    which only the figures of the whole process show.
+    """
     plain = bench.pair(OURS, Bids(LARGE), SMALL)
     results = bench.race([tuple(case.but(threads=_MANY_THREADS) for case in plain), plain], 5)
     many, one = ([1000 / rate for rate in each.per_cpu_second] for each in results)
-    work = f"Planned for {_MANY_THREADS} threads"
-    yield Figure(work, "ns of CPU an event", many, "Itself with one thread", one, 1.3, at_most=True)
+    work, beside = f"Planned for {_MANY_THREADS} threads", "Itself with one thread"
+    yield Figure(work, "ns of CPU an event", many, beside, one, 1.3, at_most=True)
+    many, one = ([cost.cpu_seconds for cost in each.large_runs] for each in results)
+    yield Figure(f"{work}, whole process", "s of CPU", many, beside, one, 1.3, at_most=True)
+    many, one = ([cost.peak_mb for cost in each.large_runs] for each in results)
+    yield Figure(f"{work}, peak memory", "MB", many, beside, one, at_most=True)
 
 
 def checkpoints(bench: Bench) -> Iterator[Figure]:
