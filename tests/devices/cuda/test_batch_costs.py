@@ -4,17 +4,13 @@ import itertools
 import re
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-import streamgpu as sg
 from streamgpu.devices import registry
-from streamgpu.devices.emulated.stand_in import EmulatedGpu
-from streamgpu.runtime.source.decoder import ChunkDecoder
 from streamgpu.runtime.source.sizer import BatchSizer
 from streamgpu.runtime.tasks.operator_chain import OperatorChain
-from streamgpu.topologies import hot_auctions
 from streamgpu.topologies.bids import bid_lines
+from tests.devices.cuda.reference_job import auctions, run_stepped
 
 pytestmark = pytest.mark.slow
 
@@ -23,22 +19,15 @@ FULL_BYTES, BID_BYTES = registry.CUDA_BATCH_BYTES, 133
 
 def run(folder, monkeypatch, lines, sizes, threads):
     """Run the job on chunks of these sizes. Return its GPU, and the device's traffic as each chunk was begun."""
-    device = registry.emulated_device(gpu := EmulatedGpu(), FULL_BYTES)
-    readings, decode = [], ChunkDecoder.decode
-    monkeypatch.setitem(registry._devices, "emulated", device)
     monkeypatch.setattr(BatchSizer, "next_bytes", lambda sizer: next(sizes))
-    monkeypatch.setattr(ChunkDecoder, "decode", lambda *given: readings.append(device.transfers()) or decode(*given))
-    # The emulator takes seconds over what a GPU does well within the latency target.
-    monkeypatch.setattr(sg, "Topology", lambda name, latency, make=sg.Topology: make(name, latency="1h"))
     (folder / "bids.jsonl").write_text("".join(lines))
 
-    hot_auctions.build(str(folder / "bids.jsonl"), out=str(folder)).run(
-        threads=threads, device="emulated", autoscale=False
-    )
+    gpu, readings, readers = run_stepped(folder, monkeypatch, threads)
 
     prices = [int(price) for price in re.findall(r'"price":(\d+)', "".join(lines))]
-    assert sum(pq.read_table(folder / "auctions")["total"].to_pylist()) == sum(each for each in prices if each >= 100)
-    return gpu, [*readings, device.transfers()]
+    assert sum(auctions(folder)["total"].to_pylist()) == sum(each for each in prices if each >= 100)
+    assert readers == threads
+    return gpu, readings
 
 
 def bids(count, time_of):
@@ -70,6 +59,7 @@ def test_four_readers_close_their_windows_together(tmp_path, monkeypatch):
     gpu, readings = run(tmp_path, monkeypatch, lines, itertools.repeat(chunk_rows * BID_BYTES), threads=4)
 
     moved, batches = readings[-1] - readings[100], len(readings) - 101
+    print(f"In {batches} batches: {moved}")
     assert moved.graphs / batches < 1.2 and moved.launches / batches < 1.5
     assert moved.waits / batches < 2 and moved.allocations / batches < 5
     assert gpu.count("pageable_bytes") == 0

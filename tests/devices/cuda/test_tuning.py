@@ -2,16 +2,12 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-import streamgpu as sg
 from streamgpu.columns.batch import Batch
-from streamgpu.devices import registry
 from streamgpu.devices.cuda import code
 from streamgpu.devices.emulated.costs import counted, total
-from streamgpu.devices.emulated.stand_in import EmulatedGpu
-from streamgpu.devices.registry import CUDA_BATCH_BYTES, emulated_device
+from streamgpu.devices.registry import CUDA_BATCH_BYTES
 from streamgpu.expr.api import col
 from streamgpu.expr.resolve import resolve
 from streamgpu.formats.json.staged_lines import TILE_BYTES
@@ -25,6 +21,7 @@ from streamgpu.state.codegen import combine_kernel
 from streamgpu.state.layout import RecordLayout
 from streamgpu.topologies import hot_auctions
 from streamgpu.topologies.bids import write_bids
+from tests.devices.cuda.reference_job import auctions, run_stepped
 
 pytestmark = pytest.mark.slow
 
@@ -37,23 +34,15 @@ MEASURES = ("count", None), ("sum", "price"), ("max", "price")
 
 def test_a_row_of_the_reference_job_costs_what_the_manual_says(tmp_path, monkeypatch):
     """At a GPU's batch size and with its four readers. The mean is over the whole run, with the windows' output."""
-    bids, device = 1_000_000, emulated_device(EmulatedGpu(), CUDA_BATCH_BYTES)
-    write_bids(tmp_path / "bids.jsonl", bids)
-    monkeypatch.setitem(registry._devices, "emulated", device)
-    # Or the batches would shrink on a slow machine.
-    monkeypatch.setattr(sg, "Topology", lambda name, latency, make=sg.Topology: make(name, latency="1h"))
-
-    def answer(device):
-        hot_auctions.build(str(tmp_path / "bids.jsonl"), out=str(tmp_path / device)).run(
-            threads=4, device=device, autoscale=False
-        )
-        table = pq.read_table(tmp_path / device / "auctions")
-        return table.sort_by([("window_start", "ascending"), ("auction", "ascending")])
+    bids = 1_000_000
+    write_bids(source := tmp_path / "bids.jsonl", bids)
+    hot_auctions.build(str(source), out=str(tmp_path / "cpu")).run(threads=1, device="cpu")
 
     with counted() as costs:
-        found = answer("emulated")
+        outcome = run_stepped(tmp_path, monkeypatch, threads=4)
 
-    assert found.equals(answer("cpu"))
+    assert auctions(tmp_path).equals(auctions(tmp_path / "cpu"))
+    assert outcome.readers == 4 and len(outcome.readings) - 1 == -(-source.stat().st_size // CUDA_BATCH_BYTES)
     _, instructions, sectors, atomics = (count / bids for count in total(costs))
     print(f"For a row: {instructions:.0f} instructions, {sectors:.1f} sectors and {atomics:.2f} atomics")
     assert 4.2 < sectors <= 20 and instructions <= 1500 and atomics <= 2, costs
