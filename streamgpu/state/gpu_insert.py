@@ -65,11 +65,11 @@ _RECORD_OF = """
 @inline
 def record_of(row, places, slots):
     place = places[row]
-    if place < CLAIMED:
+    if below(place + 1, CLAIMED + 1):  # The last slot of the largest table also makes a place negative.
         return place
     if place & TAG == 0:
         return places[place & INDEX] & INDEX
-    int32s_at(address_of(slots))[2 * (place >> 32) - 2] = place & INDEX
+    int32s_at(address_of(slots))[2 * shift_right(place, 32) - 2] = place & INDEX
     return -1
 """
 """The record that a row has yet to be added to, or -1. The row that made a record puts its index in its slot."""

@@ -9,12 +9,14 @@ import pytest
 
 from streamgpu.columns.batch import TIME, WEIGHT, Batch
 from streamgpu.devices.emulated.costs import counted, total
+from streamgpu.kernels.kernel import generate
 from streamgpu.kernels.lang import signed
+from streamgpu.state import gpu_insert
 from streamgpu.state.accumulators import aggregate_of
 from streamgpu.state.codegen import partial_kernel, result_kernel
 from streamgpu.state.layout import RecordLayout
 from streamgpu.state.panes import Panes
-from streamgpu.state.slots import Slots
+from streamgpu.state.slots import _MAX_SLOTS, CLAIMED, INDEX, TAG, Slots
 from streamgpu.state.table import AccumulatorTable
 from streamgpu.state.words import Words
 from tests.devices.support import own_device
@@ -136,3 +138,20 @@ def test_every_slot_is_found_after_growing(stream, room):
     for slot in slots:
         probed = (words[at % len(words)] for at in itertools.count(slot >> grown.shift))
         assert slot in itertools.takewhile(bool, probed)
+
+
+@pytest.mark.parametrize("at", [0, _MAX_SLOTS - 2, _MAX_SLOTS - 1])
+def test_the_row_that_made_a_record_fills_in_its_slot_even_at_the_end_of_the_largest_table(stream, at):
+    """Only that one slot of the table exists."""
+    source = f"""{gpu_insert._RECORD_OF}
+def settle(at: int, places: Longs, slot: Longs, out: Longs) -> None:
+    for row in range(thread_index(), 4, thread_count()):
+        out[row] = record_of(row, places, longs_at(address_of(slot) - 8 * at))
+"""
+    settle = generate("settle", source, {"CLAIMED": CLAIMED, "INDEX": INDEX, "TAG": TAG})
+    places = stream.upload(np.array([signed(at + 1 << 32 | 7), CLAIMED | 0, -1, 5]))
+    slot, out = stream.write([3 << 32 | CLAIMED | 0]), stream.allocate(32)
+
+    stream.launch(settle, 4, at, places, slot, out)
+
+    assert stream.read(out) == [-1, 7, -1, 5] and stream.read(slot) == [3 << 32 | 7]

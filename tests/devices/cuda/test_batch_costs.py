@@ -59,7 +59,6 @@ def test_four_readers_close_their_windows_together(tmp_path, monkeypatch):
     gpu, readings = run(tmp_path, monkeypatch, lines, itertools.repeat(chunk_rows * BID_BYTES), threads=4)
 
     moved, batches = readings[-1] - readings[100], len(readings) - 101
-    print(f"In {batches} batches: {moved}")
     assert moved.graphs / batches < 1.2 and moved.launches / batches < 1.5
     assert moved.waits / batches < 2 and moved.allocations / batches < 5
     assert gpu.count("pageable_bytes") == 0
