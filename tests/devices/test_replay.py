@@ -115,6 +115,16 @@ def test_a_small_result_does_not_keep_a_large_batchs_arena_alive(stream):
     assert max(sizes[:2]) > 8 * 30_000 and max(sizes[2:]) < 4 * 8 * 300
 
 
+def test_a_small_batchs_proportion_does_not_size_a_large_batchs_arena(stream):
+    """Such as one row with a long list, and then a full batch of rows with short ones."""
+    runs, sizes = Runs(stream, lambda stream, nbytes: stream.allocate(nbytes)), []
+    assert [runs(1, 100_000)[1] for _ in range(PATIENCE + 1)][-1]
+    allocate, usual = runs.replayer._allocate, stream.batch_bytes
+    runs.replayer._allocate = lambda nbytes: sizes.append(nbytes) or allocate(min(nbytes, 4 * usual))
+    assert [runs(100_000, nbytes)[1] for nbytes in (usual, 3 * usual, 3 * usual)] == [True, False, True]
+    assert max(sizes) < 4 * usual
+
+
 def test_an_array_is_passed_on_and_another_type_gets_its_own_recording(stream):
     runs = Numbering(stream).warm(5, 9, pa.array([1]))
     assert runs.take(5, 9, pa.array([2, 3]))
@@ -122,6 +132,18 @@ def test_an_array_is_passed_on_and_another_type_gets_its_own_recording(stream):
     assert replayed == [False] * 2 * PATIENCE + [True]
     assert runs.take(6, 9, pa.array([4]))
     runs.check()
+
+
+def test_a_buffer_that_is_given_twice_is_one_buffer_in_a_recording(stream):
+    """The string columns of a chunk of JSON all have its text as their owner."""
+    runs = Runs(stream, lambda stream, owners: list({id(each): each for each in owners}.values()))
+    for at in range(PATIENCE + 1):
+        text = stream.write([at])
+        [owner], replayed = runs(1, (text, text))
+        assert owner is text
+    assert replayed
+    owners, replayed = runs(1, (text, stream.write([7])))
+    assert [stream.read(each) for each in owners] == [[PATIENCE], [7]] and not replayed
 
 
 def test_a_branch_that_has_become_usual_is_recorded(stream):

@@ -49,23 +49,26 @@ class _ArenaSizer:
     """The size of an arena for the next batch: what does not depend on the batch, and the rest in proportion to it.
 
     A result keeps its whole arena alive, while queues count only its own bytes. So the proportion falls at once after
-    a batch that needed far less.
+    a batch that needed far less. And a small batch's proportion may be thousands of times a large one's, so an arena is
+    never much larger than the stream's micro-batch, or than some batch has needed.
     """
 
-    def __init__(self, allocations: Sequence[TracedAllocation], arena: int, size: int) -> None:
+    def __init__(self, allocations: Sequence[TracedAllocation], arena: int, size: int, batch_bytes: int) -> None:
         allocations = [each for each in allocations if each.arena == arena]
         fixed = [aligned(value_of(each.nbytes)) for each in allocations if not isinstance(each.nbytes, TracedInt)]
         self._fixed_bytes = sum(fixed) + ALIGNMENT * (len(allocations) - len(fixed))
         self._spare_bytes = self._fixed_bytes + _SPARE_BYTES * (len(fixed) < len(allocations))
-        self._ratio = 0.0
+        self._ratio, self._most_bytes = 0.0, _MOST_SLACK * batch_bytes
         self.observe(sum(aligned(value_of(each.nbytes)) for each in allocations), size)
 
     def nbytes(self, size: int) -> int:
-        return self._spare_bytes + int(size * self._ratio * _HEADROOM) & -ALIGNMENT
+        return self._spare_bytes + min(int(size * self._ratio * _HEADROOM), self._most_bytes) & -ALIGNMENT
 
     def observe(self, used_bytes: int, size: int) -> None:
         size, earlier = size or 1, self._ratio * _DECAY
         self._ratio = max((used_bytes - self._fixed_bytes) / size, min(earlier, _MOST_SLACK * used_bytes / size))
+        if _MOST_SLACK * used_bytes > self._most_bytes:
+            self._most_bytes = _MOST_SLACK * used_bytes
 
 
 @dataclass(slots=True)
@@ -160,7 +163,9 @@ class Replayer:
                 _log.debug("%s is not recorded: %s", function.__qualname__, repr(error))
                 return result
             if (play := stream.load(recording)) is not None:
-                scratch, results = (_ArenaSizer(tracer.allocations, arena, size) for arena in (SCRATCH, RESULTS))
+                scratch, results = (
+                    _ArenaSizer(tracer.allocations, arena, size, batch_bytes) for arena in (SCRATCH, RESULTS)
+                )
                 replay = _Replay(
                     match, play, build, tracer.calls, scratch, results, tracer.constant_buffers, batch_bytes
                 )

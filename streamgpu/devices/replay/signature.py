@@ -62,6 +62,8 @@ class Signature:
         self._words: list[str] = []
         self._nodes: list[Any] = []
         """The stand-in for each node of the inputs."""
+        self._buffers: dict[int, int] = {}
+        """The first node of each buffer among the inputs, by its id."""
         self._contents: list[tuple[Any, list[Any]]] = []
         self._built: dict[int, str] = {}
         self.stand_ins: tuple[Any, ...] = self._take_apart(inputs, "inputs")
@@ -99,6 +101,9 @@ class Signature:
             refuse_if(other_kind)
             self._words.append(f"{name}, ")
             stand_in = given(value)
+        elif _is_buffer(value) and (first := self._buffers.setdefault(id(value), index)) < index:
+            refuse_if(f"{name} is not n{first}")  # Code may go by that, as when it lists a column's owners once each.
+            stand_in = self._nodes[first]
         elif _is_buffer(value):
             refuse_if(other_kind)
             self._words.append(f"{name}.address, {name}.size, ")
