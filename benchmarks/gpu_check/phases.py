@@ -30,7 +30,7 @@ from benchmarks.suite.figures import Figure
 from streamgpu.connectors import MemorySink
 from streamgpu.devices.base import Lease
 from streamgpu.devices.cpu import core_count
-from streamgpu.devices.known_answer import check_known_answers
+from streamgpu.devices.known_answer import check_known_answers, check_replayed_answers
 from streamgpu.devices.nvml import read_gpu
 from streamgpu.devices.registry import cuda_api, get_device
 from streamgpu.kernels.kernel import Kernel
@@ -69,6 +69,9 @@ def machine(options: Options) -> None:
         findings.facts(driver=api.call(api.cu.cuDriverGetVersion))
     with checking("known answers"):
         check_known_answers(device)
+    with checking("a graph"):
+        if not check_replayed_answers(device):
+            raise RuntimeError("none ran, for the reason in the log. Jobs would run, as separate launches")
     with checking("NVML"):
         if (reading := read_gpu(0)).temperature_c is None:
             raise RuntimeError("it does not measure this GPU. Jobs run without it, but its calls are left untested")

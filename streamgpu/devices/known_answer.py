@@ -1,11 +1,13 @@
 """A short check that a device gives the answers that Python does. It catches a broken compiler, driver or GPU."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 
 from streamgpu.core.errors import DeviceError
-from streamgpu.devices.base import Device, DeviceStream
+from streamgpu.devices.base import Buffer, Device, DeviceStream
+from streamgpu.devices.replay.replayer import PATIENCE, Replayer
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import (
     Bytes,
@@ -55,30 +57,60 @@ def known_answers(rows: int, tenth: float, data: Bytes, ints: Longs, floats: Flo
 
 def check_known_answers(device: Device, stream: DeviceStream | None = None) -> None:
     """Raise a `DeviceError` that names what is wrong: copies, integers, floats or atomics."""
-    data = np.random.default_rng(0).bytes(_ROWS + 7)
-    rows = [int.from_bytes(data[row : row + 8], "little", signed=True) for row in range(_ROWS)]
-    stream = stream or device.stream()
+    data, stream = _data(), stream or device.stream()
     staged = stream.staging(len(data))
     memoryview(staged).cast("B")[:] = data
-    uploaded, ints, floats = stream.upload(staged), stream.allocate(8 * _ROWS), stream.allocate(8 * _ROWS)
-    words, total = stream.write([0, 0, 0, 0]), stream.filled(8)
-    stream.launch(known_answers, _ROWS, _ROWS, 0.1, uploaded, ints, floats, words, total)
+    answers = _launch(stream, _ROWS, uploaded := stream.upload(staged))
     stream.hold(uploaded)  # This records an event, which a driver may refuse on the CUDA stream of a partition.
 
     copied = uploaded.slice(3, 100), stream.upload(data), stream.filled(9, _FILL)
+    copies = [stream.download(buffer).to_pybytes() for buffer in copied]
+    wrong = [] if copies == [data[3:103], data, bytes([_FILL] * 9)] else ["copies"]
+    _raise_for(device, wrong + _wrong_kinds(stream, answers, data))
+
+
+def check_replayed_answers(device: Device) -> bool:
+    """Check the same kernel in a recording, which on a GPU is a graph. Return False if the device would not run one."""
+    data, stream = _data(), device.stream()
+    replayer, uploaded = Replayer(stream, defaultdict(float)), stream.upload(data)
+    for rows in [_ROWS // 2] * PATIENCE + [_ROWS]:
+        answers = replayer.run(_read_then_launch, rows, stream.write([rows]), uploaded)
+    _raise_for(device, [f"replayed {kind}" for kind in _wrong_kinds(stream, answers, data)])
+    return replayer.replays > 0
+
+
+def _data() -> bytes:
+    return np.random.default_rng(0).bytes(_ROWS + 7)
+
+
+def _launch(stream: DeviceStream, rows: int, data: Buffer) -> tuple[Buffer, ...]:
+    answers = stream.allocate(8 * rows), stream.allocate(8 * rows), stream.write([0, 0, 0, 0]), stream.filled(8)
+    stream.launch(known_answers, rows, rows, 0.1, data, *answers)
+    return answers
+
+
+def _read_then_launch(stream: DeviceStream, rows: Buffer, data: Buffer) -> tuple[Buffer, ...]:
+    """After the read, it is the device that sizes the buffers and fills in the launch."""
+    return _launch(stream, stream.read(rows)[0], data)
+
+
+def _wrong_kinds(stream: DeviceStream, answers: tuple[Buffer, ...], data: bytes) -> list[str]:
+    ints, floats, words, total = answers
+    rows = [int.from_bytes(data[row : row + 8], "little", signed=True) for row in range(_ROWS)]
     found = {
-        "copies": [stream.download(buffer).to_pybytes() for buffer in copied],
         "integers": stream.download_array(ints).tolist(),
         "floats": stream.download_array(floats, np.float64).tolist(),
         "atomics": [*stream.read(words), *stream.download_array(total, np.float64)],
     }
     wanted = {
-        "copies": [data[3:103], data, bytes([_FILL] * 9)],
         "integers": [_mixed(word) for word in rows],
         "floats": [(0.1 * row - row / 10) + math.sqrt(row) * 1e-14 for row in range(_ROWS)],
         "atomics": [signed(sum(rows) & _MASK), min(rows), max(rows), len(rows[::64]), sum(range(_ROWS)) / 4],
     }
-    wrong = [name for name in wanted if found[name] != wanted[name]]
+    return [name for name in wanted if found[name] != wanted[name]]
+
+
+def _raise_for(device: Device, wrong: list[str]) -> None:
     if wrong:
         kinds = ", ".join(wrong)
         raise WrongAnswerError(f'device "{device.name}" ({device.describe()}) gave wrong answers for {kinds}')

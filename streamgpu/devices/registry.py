@@ -149,13 +149,14 @@ def _gpu(name: str) -> "CudaDevice":
 
 
 def _cuda(ordinal: int) -> "CudaDevice":
-    from streamgpu.devices.known_answer import WrongAnswerError, check_known_answers
+    from streamgpu.devices.known_answer import WrongAnswerError, check_known_answers, check_replayed_answers
 
     if ordinal in _wrong_answers:
         raise WrongAnswerError(_wrong_answers[ordinal])
     device = _unchecked_cuda(ordinal)
     try:
         check_known_answers(device)
+        check_replayed_answers(device)  # A driver that refuses graphs is warned of, and runs separate launches.
     except WrongAnswerError as error:
         _wrong_answers[ordinal] = str(error)
         raise

@@ -202,10 +202,11 @@ def test_every_phase_passes_on_the_stand_in_and_the_verdict_says_that_it_is_no_g
     ("machine", "problem"),
     [
         ({"sm": 70}, "opening the GPU failed"),
+        ({"cuGraphInstantiateWithFlags": 801}, "a graph failed"),
         ({"green_events": 0}, "a green context failed"),
         ({"nvml": 0}, "NVML failed"),
     ],
-    ids=["an old card", "no green contexts", "no NVML"],
+    ids=["an old card", "no graphs", "no green contexts", "no NVML"],
 )
 def test_a_fault_of_the_machine_is_named(bare_python, tmp_path, machine, problem):
     assert check(bare_python, tmp_path, "machine", **machine).wait() == 1

@@ -80,6 +80,9 @@ def machine(tmp_path):
     return Machine(tmp_path)
 
 
+CHECK_LAUNCHES = 9
+"""Those of the known answers, with which a GPU is opened. A graph's kernels count one by one."""
+MID_JOB = CHECK_LAUNCHES + 1
 DEFAULT_JOB = 'run("out"); print(count("launches"))'
 UNFIT = {
     "a CUDA 12 driver": ({"driver": 12040}, "it supports CUDA 12.4, and CUDA 13.0"),
@@ -96,7 +99,7 @@ UNFIT = {
 @pytest.mark.parametrize("settings", [{}, {"sm": 140}], ids=["an H100", "a card that is newer than the compiler"])
 def test_a_default_job_uses_a_sound_gpu(machine, settings):
     launches, logged = machine.runs(DEFAULT_JOB, **settings)
-    assert launches > 1 and logged == []
+    assert launches > CHECK_LAUNCHES and logged == []
 
 
 @pytest.mark.parametrize("kind", UNFIT)
@@ -118,13 +121,13 @@ except sg.DeviceError as error:
 
 def test_a_gpu_with_little_memory_free_is_left_alone(machine):
     launches, [line] = machine.runs(DEFAULT_JOB, taken=ALL_MEMORY - 50_000_000)
-    assert launches == 1 and "cuda:0 has only 50.0 MB of memory free" in line
+    assert launches == CHECK_LAUNCHES and "cuda:0 has only 50.0 MB of memory free" in line
 
 
 def test_a_sound_gpu_is_used_beside_an_old_one(machine):
     script = 'run("out"); print([count("launches", gpu) for gpu in (0, 1)])'
     (old, sound), logged = machine.runs(script, gpus=2, **{"0.sm": 70})
-    assert old == 0 and sound > 1 and logged == []
+    assert old == 0 and sound > CHECK_LAUNCHES and logged == []
 
 
 @pytest.mark.parametrize(
@@ -135,7 +138,7 @@ def test_a_sound_gpu_is_used_beside_an_old_one(machine):
 )  # fmt: skip
 def test_a_gpu_works_whatever_nvml_does(machine, settings, lines):
     launches, logged = machine.runs(DEFAULT_JOB, **settings)
-    assert launches > 1
+    assert launches > CHECK_LAUNCHES
     assert ["NVML cannot measure cuda:0" in line for line in logged] == [True] * lines
 
 
@@ -169,42 +172,45 @@ seen = [gpu_count(), count("launches"), usable_gpus().names]
 run("out", device="cuda")
 launches = count("launches")
 run("after", device="emulated")
-print(json.dumps([*seen, launches > 1, count("launches") - launches]))
+print(json.dumps([*seen, launches, count("launches") - launches]))
 """
-    assert machine.runs(script)[0] == [1, 0, ["cuda:0"], True, 0]
+    *seen, launches, later_launches = machine.runs(script)[0]
+    assert seen == [1, 0, ["cuda:0"]] and launches > CHECK_LAUNCHES and later_launches == 0
     assert machine.found("before") == machine.found("after") == machine.expected
 
 
 def test_a_default_job_outlasts_a_neighbour_that_takes_all_the_memory(machine):
-    launches, logged = machine.runs(DEFAULT_JOB, taken=ALL_MEMORY, after=2)
-    assert launches > 2 and "has run out of memory on cuda:0" in logged[0]
+    launches, logged = machine.runs(DEFAULT_JOB, taken=ALL_MEMORY, after=MID_JOB)
+    assert launches > MID_JOB and "has run out of memory on cuda:0" in logged[0]
 
 
 def test_a_long_default_job_leaves_a_gpu_that_stays_full(machine):
     random = np.random.default_rng(1)
     machine.use(random.normal(size=(600, WIDTH)), random.normal(size=(POINTS, WIDTH)))
-    _, logged = machine.runs('BATCH = 2; run("out")', taken=ALL_MEMORY, after=2)
+    _, logged = machine.runs('BATCH = 2; run("out")', taken=ALL_MEMORY, after=MID_JOB)
     assert any("is moving to the host" in line for line in logged)
 
 
 def test_a_job_that_names_the_gpu_fails_when_it_is_full(machine):
-    done = machine.python('run("out", device="cuda")', taken=ALL_MEMORY, after=2)
+    done = machine.python('run("out", device="cuda")', taken=ALL_MEMORY, after=MID_JOB)
     assert done.returncode and "cuda:0 is out of memory" in done.stderr
 
 
 def test_a_default_job_starts_on_the_cpu_if_its_kernels_do_not_load(machine):
-    launches, [line] = machine.runs(DEFAULT_JOB, cuModuleLoadData=OUT_OF_MEMORY, after=1)
-    assert launches == 1 and "goes on with the CPU" in line and "out of memory" in line
+    launches, [line] = machine.runs(DEFAULT_JOB, cuModuleLoadData=OUT_OF_MEMORY, after=CHECK_LAUNCHES)
+    assert launches == CHECK_LAUNCHES and "goes on with the CPU" in line and "out of memory" in line
 
 
 def test_after_a_sticky_fault_a_default_job_goes_on_from_its_checkpoint_on_the_cpu(machine):
     script = 'print(run("out", checkpoint="store").restarts)'
-    restarts, logged = machine.runs(script, cuLaunchKernel=ILLEGAL_ADDRESS, after=2)
+    restarts, logged = machine.runs(script, cuLaunchKernel=ILLEGAL_ADDRESS, after=MID_JOB)
     assert restarts == 1 and any("goes on with the CPU" in line and "cuda:0 has failed" in line for line in logged)
 
 
 def test_a_sticky_fault_fails_a_job_that_names_the_gpu_even_with_checkpoints(machine):
-    done = machine.python('run("out", device="cuda", checkpoint="store")', cuLaunchKernel=ILLEGAL_ADDRESS, after=2)
+    done = machine.python(
+        'run("out", device="cuda", checkpoint="store")', cuLaunchKernel=ILLEGAL_ADDRESS, after=MID_JOB
+    )
     assert done.returncode and "cuda:0 has failed" in done.stderr and "with the CPU" not in done.stderr
 
 
@@ -216,7 +222,7 @@ except sg.DeviceError as error:
     print(json.dumps(str(error)))
 run("out")
 """
-    error, logged = machine.runs(script, cuLaunchKernel=ILLEGAL_ADDRESS, after=2)
+    error, logged = machine.runs(script, cuLaunchKernel=ILLEGAL_ADDRESS, after=MID_JOB)
     assert "cuda:0 has failed" in error and "With a checkpoint store" in error
     assert "runs on the CPU: cuda:0 has failed" in logged[-1]
     assert not list(machine.folder.glob("failed/*.parquet"))
