@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import StoredBolt
-from streamgpu.columns.batch import TIME, Batch
+from streamgpu.columns.batch import ARRIVAL, TIME, Batch
 from streamgpu.columns.column import WordColumn
 from streamgpu.core.errors import CheckpointError
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MILLISECOND_US, closing_time
@@ -27,9 +27,11 @@ from streamgpu.operators.aggregate.changelog import ChangelogEmitter
 from streamgpu.operators.aggregate.layout import GROUPS, PANES, WINDOWS
 from streamgpu.operators.aggregate.sliding import SlidingWindows
 from streamgpu.operators.aggregate.stored_form import PANE_LAST, Due, due_after, due_at_window_end
+from streamgpu.operators.base import RecordableStep
 from streamgpu.operators.windows import END, START, CalendarWindows, Window
 from streamgpu.state.layout import BOUND
 from streamgpu.state.panes import Panes
+from streamgpu.state.table import Insertion, TableRoom
 from streamgpu.state.words import Words, between, scaled, words_of
 
 EMITTED_UNTIL = "emitted_until_us"
@@ -38,7 +40,7 @@ _SPREAD_RECORDS = 1 << 20
 """About the most that one step of a long jump in time spreads over windows, before those that have closed go out."""
 
 
-class FixedWindowAggregator(Aggregator):
+class FixedWindowAggregator(Aggregator, RecordableStep):
     """The aggregator for tumbling, hopping and calendar windows, with any aggregate function and optional updates."""
 
     def __init__(self, config: AggregatorConfig, window: Window, updating: bool, stream: DeviceStream) -> None:
@@ -66,7 +68,8 @@ class FixedWindowAggregator(Aggregator):
 
     @property
     def state_bytes(self) -> int:
-        return sum(each.held_bytes for each in {self._totals, self._windows, self._sliding} if each)
+        held = self._totals.held_bytes + (self._sliding.held_bytes if self._sliding else 0)
+        return held + (self._windows.held_bytes if self._changes else 0)
 
     @property
     def due_us(self) -> int:
@@ -89,6 +92,25 @@ class FixedWindowAggregator(Aggregator):
                 self._windows.add(copies, starts)
         self._input.add(*self._assigner.assign(batch))
         return left_out
+
+    def prepare(self, batch: Batch) -> TableRoom | None:
+        """A usual batch has partial groups, or rows that are on time and whose event times pick their panes."""
+        state, assigner = self._input, self._assigner
+        if table := self._config.layout.table_of(batch):
+            is_usual = table == GROUPS
+        else:
+            is_usual = ARRIVAL not in batch.columns and state.only_inserts(batch)
+            is_usual = is_usual and not (assigner.offset_us or assigner.days)
+        return state.groups.make_room(batch.rows) if is_usual and not self._config.facts["processing"] else None
+
+    def apply(self, batch: Batch, prepared: TableRoom, stream: DeviceStream) -> Insertion:
+        if self._config.layout.table_of(batch):
+            return self._input.groups.insert(batch, prepared, stream, merging=True)
+        return self._input.insert(batch, prepared, stream)
+
+    def finish(self, applied: Insertion) -> Iterable[Batch]:
+        self._input.groups.finish(applied)
+        return ()
 
     def advance(self, watermark_us: int) -> Iterator[Batch]:
         self._watermark_us = watermark_us = max(self._watermark_us, watermark_us)

@@ -129,8 +129,12 @@ class GroupState:
         """Return whether `add` would only insert into `groups`, so that `insert` may stand for it."""
         return not (self._members or self._layout.compacts or MARKS in batch.columns)
 
-    def insert(self, batch: Batch, room: TableRoom, stream: DeviceStream) -> Insertion:
+    def insert(
+        self, batch: Batch, room: TableRoom, stream: DeviceStream, pane_times: Column | None = None
+    ) -> Insertion:
         """The part of `add` that can be recorded. See `AccumulatorTable.make_room`."""
+        if pane_times is not None:
+            batch = batch.with_columns({_PANE_TIME: pane_times})
         return self.groups.insert(self._measured(batch, stream), room, stream)
 
     def _measured(self, batch: Batch, stream: DeviceStream) -> Batch:

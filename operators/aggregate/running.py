@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns.batch import ARRIVAL, TIME, Batch
+from streamgpu.columns.column import Column
 from streamgpu.core.time import AFTER_ALL_US, MILLISECOND_US
 from streamgpu.devices.base import DeviceStream
 from streamgpu.kernels.kernel import kernel
@@ -22,15 +23,17 @@ from streamgpu.operators.aggregate.changelog import ChangelogEmitter
 from streamgpu.operators.aggregate.group_state import GroupState
 from streamgpu.operators.aggregate.layout import GROUPS, LATEST, ROW_TIME, STORED_LATEST, STORED_TIMES
 from streamgpu.operators.aggregate.stored_form import due_after
+from streamgpu.operators.base import RecordableStep
 from streamgpu.state.panes import Panes
 from streamgpu.state.rows.keys import KeyIndex
 from streamgpu.state.rows.sorting import segments_of
+from streamgpu.state.table import Insertion, TableRoom
 from streamgpu.state.words import NO_ROW, Words, picked, put, where, words_of, zeros
 
 _ONE_PANE = Panes(MILLISECOND_US, MILLISECOND_US)
 
 
-class RunningAggregator(Aggregator):
+class RunningAggregator(Aggregator, RecordableStep):
     """The aggregator with no window. It keeps one group for each key, and emits a changelog."""
 
     outlasts_stream = True
@@ -51,9 +54,24 @@ class RunningAggregator(Aggregator):
     def process(self, batch: Batch) -> Iterable[Batch]:
         if not (batch := batch.compact(self._stream)).rows:
             return ()
-        nothing = zeros(batch.rows, self._stream).column
-        self._changes.pending.add(Batch(batch.rows, {TIME: nothing, **batch.columns}), nothing)
-        self._pending_rows += batch.rows
+        self._changes.pending.add(*_in_one_pane(batch, self._stream))
+        return self._after_adding(batch.rows)
+
+    def prepare(self, batch: Batch) -> TableRoom | None:
+        pending = self._changes.pending
+        is_usual = pending.only_inserts(batch) and not self._config.facts["processing"]
+        return pending.groups.make_room(batch.rows) if is_usual else None
+
+    def apply(self, batch: Batch, prepared: TableRoom, stream: DeviceStream) -> Insertion:
+        batch, pane_times = _in_one_pane(batch, stream)
+        return self._changes.pending.insert(batch, prepared, stream, pane_times)
+
+    def finish(self, applied: Insertion) -> Iterable[Batch]:
+        self._changes.pending.groups.finish(applied)
+        return self._after_adding(applied.rows)
+
+    def _after_adding(self, rows: int) -> Iterable[Batch]:
+        self._pending_rows += rows
         # Emitting may read every member. With many members, it waits for enough rows to amortise that, or for a tick.
         is_due = self._totals.member_count() <= FEW_MEMBERS + MEMBERS_PER_ROW * self._pending_rows
         return self.flush() if self._eager and is_due else ()
@@ -69,6 +87,12 @@ class RunningAggregator(Aggregator):
 
     def current(self) -> Iterable[Batch]:
         return self._changes.current(())
+
+
+def _in_one_pane(batch: Batch, stream: DeviceStream) -> tuple[Batch, Column]:
+    """Return the rows, with an event time if they have none, and the times that pick their pane."""
+    nothing = zeros(batch.rows, stream).column
+    return Batch(batch.rows, {TIME: nothing, **batch.columns}, batch.keep), nothing
 
 
 @kernel

@@ -13,6 +13,7 @@ from streamgpu.operators.aggregate.changelog import ChangelogEmitter
 from streamgpu.operators.aggregate.fixed_windows import FixedWindowAggregator, window_ends
 from streamgpu.operators.aggregate.stored_form import due_again
 from streamgpu.operators.windows import Window
+from streamgpu.state.table import Insertion
 from streamgpu.state.words import scaled, words_of
 
 
@@ -30,7 +31,14 @@ class RevisedWindowAggregator(FixedWindowAggregator):
     def process(self, batch: Batch) -> Iterable[Batch]:
         """No row is too late for a window that never closes."""
         super().process(batch.select(name for name in batch.columns if name not in LATENESS))
-        self._pending_rows += batch.rows
+        return self._after_adding(batch.rows)
+
+    def finish(self, applied: Insertion) -> Iterable[Batch]:
+        super().finish(applied)
+        return self._after_adding(applied.rows)
+
+    def _after_adding(self, rows: int) -> Iterable[Batch]:
+        self._pending_rows += rows
         is_due = self._totals.member_count() <= FEW_MEMBERS + MEMBERS_PER_ROW * self._pending_rows
         return self.flush() if self._eager and is_due else ()
 

@@ -1,5 +1,6 @@
 """Places a table's keys and accumulators in its records, and names the columns that are read out of them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class OutputColumn:
     valid: str | None = None
     overflow: str | None = None
 
-    @property
+    @functools.cached_property
     def is_string(self) -> bool:
         return word_kind(self.type) is Kind.STRING
 

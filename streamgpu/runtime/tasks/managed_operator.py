@@ -12,8 +12,10 @@ from streamgpu.checkpoints.reader import Checkpoint
 from streamgpu.columns.batch import Batch
 from streamgpu.core.time import BEFORE_ALL_US
 from streamgpu.devices.base import DeviceStream
-from streamgpu.operators.base import Operator, StatefulOperator, ToAllKeys
+from streamgpu.devices.replay.replayer import ReplayTotals
+from streamgpu.operators.base import Operator, RecordableStep, StatefulOperator, ToAllKeys
 from streamgpu.runtime.memory import StateAccount, StateBudget
+from streamgpu.runtime.tasks.recorded_steps import RecordedSteps
 from streamgpu.runtime.tasks.state_writer import PendingState
 from streamgpu.runtime.tasks.stored_state import StoredState
 from streamgpu.state.store.run import Tags, distinct, groups_of, hashes_of, keys_in, tags_of
@@ -42,13 +44,14 @@ class ManagedOperator(Operator):
         budget: StateBudget,
         key_groups: int,
         wake: Callable[[], None],
+        totals: ReplayTotals,
     ) -> None:
         """`make` gives another operator like the first, with no state. `wake` has the task call `spill_if_over`."""
-        self.bolt, self.operator = bolt, operator
+        self.bolt, self._make, self._stream, self._budget, self._totals = bolt, make, stream, budget, totals
+        self._install(operator)
         self.store = StateStore(stream, budget.area, key_groups)
         for name, spec in operator.tables.items():
             self.store.declare(name, spec)
-        self._make, self._stream, self._budget = make, stream, budget
         specs = operator.tables.values()
         self._is_keyed = bool(operator.input_keys and specs) and all(spec.keys is not None for spec in specs)
         self.account = budget.open(self, StateAccount(bolt, wake if self._is_keyed else None))
@@ -165,7 +168,8 @@ class ManagedOperator(Operator):
     def _take(self, batch: Batch, input: int) -> Iterator[Batch]:
         keys = functools.partial(self._keys_of, batch, input) if self._is_keyed else None
         self.store.touch(self.operator.writes(input), keys)
-        return iter(self.operator.receive(batch, input))
+        count, applied = self._recorded.apply(batch) if self._recorded and batch.rows else (0, None)
+        return iter(self._step.finish(applied) if count else self.operator.receive(batch, input))
 
     def _load_and_take(self, batch: Batch, input: int, tags: Tags) -> Iterator[Batch]:
         wanted = distinct(tags)
@@ -218,7 +222,15 @@ class ManagedOperator(Operator):
         facts = self.operator.facts()
         self.store.evict(self.operator, facts["watermark_us"], lambda: self._renew([facts]), is_last)
 
+    def _install(self, operator: StatefulOperator) -> None:
+        """A recording lies under the store, so a batch's keys are loaded and noted whether or not it is replayed."""
+        self.operator = operator
+        self._recorded: RecordedSteps | None = None
+        if isinstance(operator, RecordableStep):
+            self._step, self._recorded = operator, RecordedSteps([operator], self._stream, self._totals)
+
     def _discard_operator(self) -> None:
+        self._recorded = None
         self.operator.close()
         vars(self.operator).clear()  # A cycle among its parts must not keep its tables until the collector comes.
 
@@ -226,7 +238,7 @@ class ManagedOperator(Operator):
         self._discard_operator()
         operator = self._make()
         assert isinstance(operator, StatefulOperator)
-        self.operator = operator
+        self._install(operator)
         operator.resume(facts)
 
     def _rebuild_without(self, leaving: NDArray[np.bool_]) -> dict[str, list[pa.RecordBatch]]:

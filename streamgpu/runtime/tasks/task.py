@@ -204,10 +204,8 @@ class Task(Steppable):
                 self.context.send(worker, PartialsFlushed(order.read, order.subtask, worker))
 
     def _manage(self, bolt: str, operator: StatefulOperator, make: Callable[[], Operator]) -> ManagedOperator:
-        context = self.context
-        return ManagedOperator(
-            bolt, operator, make, self.stream, context.host.budget, context.key_groups, self.ask_to_spill
-        )
+        budget, key_groups, totals = self.context.host.budget, self.context.key_groups, self.counters.totals
+        return ManagedOperator(bolt, operator, make, self.stream, budget, key_groups, self.ask_to_spill, totals)
 
     def _drive(self, work: Work) -> Iterator[float]:
         """Do `work`, pausing while a channel downstream is full."""
