@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from streamgpu.checkpoints.model import StoredBolt
 from streamgpu.columns import convert
-from streamgpu.columns.batch import HIDDEN, Batch, Path
+from streamgpu.columns.batch import HIDDEN, WEIGHT, Batch, Path
 from streamgpu.columns.column import WORD_BYTES
 from streamgpu.columns.sizes import ceiling_bytes, cuts, row_sizes
 from streamgpu.core.errors import DataError
@@ -23,12 +23,12 @@ from streamgpu.expr.resolve import Typed
 from streamgpu.formats.base import DecodingSpout
 from streamgpu.kernels.kernel import Kernel
 from streamgpu.kernels.lang import INT_MAX
-from streamgpu.operators.base import Operator, StatefulOperator
+from streamgpu.operators.base import Operator, RecordableStep, StatefulOperator
 from streamgpu.operators.buffering.base import arrow_lines, common_kernels
 from streamgpu.operators.buffering.columns import BufferedColumns, OperatorInput, listed
 from streamgpu.operators.join.base import How, makes_pairs
 from streamgpu.operators.join.condition import JoinCondition, PairFilter, read_by
-from streamgpu.operators.join.lookup_table import LookupTable
+from streamgpu.operators.join.lookup_table import LookupTable, TableContents
 from streamgpu.operators.join.table_reader import TableReader
 from streamgpu.operators.spec import InputSpec, OperatorContext, StatefulSpec, StatelessSpec, Use
 from streamgpu.state.rows.lists import find_lists, set_lists
@@ -184,7 +184,15 @@ class _TableReplica:
         return table
 
 
-class _LookupJoiner(Operator):
+@dataclass(slots=True)
+class _Found:
+    """A batch with no `keep`, and the id of each row's key in the table."""
+
+    batch: Batch
+    ids: Words
+
+
+class _LookupJoiner(Operator, RecordableStep):
     """The base of the lookup operators, which probe the table with each batch."""
 
     def __init__(self, lookup: Lookup, use: Use, stream: DeviceStream) -> None:
@@ -193,6 +201,8 @@ class _LookupJoiner(Operator):
         self._filter = PairFilter(lookup.condition, use.bolt, stream) if lookup.condition else None
         self._copy: _TableReplica | None = _TableReplica.of(lookup, use, stream)
         self._stream = stream
+        self._probed: LookupTable | None = None
+        """The table of the batch in hand, which must live on even if another task replaces it meanwhile."""
 
     @property
     def state_bytes(self) -> int:
@@ -200,29 +210,64 @@ class _LookupJoiner(Operator):
 
     def process(self, batch: Batch) -> Iterator[Batch]:
         assert self._copy is not None
-        stream, batch = self._stream, batch.compact(self._stream)
-        if batch.rows == 0:
-            return
-        table = self._copy.current()
+        if (batch := batch.compact(self._stream)).rows:
+            table = self._copy.current()
+            yield from self._output(self._look_up(batch, table, self._stream), table)
+
+    def prepare(self, batch: Batch) -> TableContents | None:
+        """The table is an input of the recording, so one recording serves however it changes or is replaced."""
+        assert self._copy is not None
+        if self._filter:
+            return None
+        self._probed = self._copy.current()
+        return self._probed.contents()
+
+    def apply(self, batch: Batch, prepared: TableContents, stream: DeviceStream) -> Batch | _Found | None:
+        assert self._probed is not None
+        batch = batch.compact(stream)
+        return self._look_up(batch, self._probed.view(prepared, stream), stream) if batch.rows else None
+
+    def finish(self, applied: Batch | _Found | None) -> Iterable[Batch]:
+        assert self._probed is not None
+        table, self._probed = self._probed, None
+        return () if applied is None else self._output(applied, table)
+
+    def _look_up(self, batch: Batch, table: LookupTable, stream: DeviceStream) -> Batch | _Found:
+        """Return the output, unless some row has several matches or the output must be cut into pieces."""
         ids = table.lists.index.find(self._probe.keys_of(batch))
-        hidden = {name: column for name, column in batch.columns.items() if name.startswith(HIDDEN)}
-        ours = Batch(batch.rows, self._probe.renamed(batch) | hidden)
         if self._how != "inner" and (self._filter or not makes_pairs(self._how)):
-            ids = self._with_matches(batch, ids, table)
+            ids = self._with_matches(batch, ids, table, stream)
         if not makes_pairs(self._how):
             wanted = (0, INT_MAX) if self._how == "semi" else (NO_ROW, NO_ROW)
-            yield Batch(ours.rows, ours.columns, between(ids, *wanted, stream))
-            return
+            return Batch(batch.rows, self._ours(batch).columns, between(ids, *wanted, stream))
         spans = table.lists.spans(ids, pad=True)
-        for places, rows in _bounded_pairs(spans, batch, table, stream):
-            whole = rows.count == spans.total == batch.rows
-            columns = (ours if whole else ours.take(places.buffer, rows.count, stream)).columns
-            theirs = table.store.take(rows, set(self._table.outputs.values()), missing=True)
-            yield Batch(rows.count, columns | self._table.renamed(theirs), self._shown(batch, places, rows, table))
+        if spans.total > batch.rows or batch.rows * table.store.widest_bytes > ceiling_bytes(stream):
+            return _Found(batch, ids)
+        return self._paired(batch, self._ours(batch), *spans.all_pairs(), table, stream)
 
-    def _with_matches(self, batch: Batch, ids: Words, table: LookupTable) -> Words:
+    def _output(self, found: Batch | _Found, table: LookupTable) -> Iterator[Batch]:
+        if isinstance(found, Batch):
+            yield found
+            return
+        stream, batch, ours = self._stream, found.batch, self._ours(found.batch)
+        for places, rows in _bounded_pairs(table.lists.spans(found.ids, pad=True), batch, table, stream):
+            yield self._paired(batch, ours.take(places.buffer, rows.count, stream), places, rows, table, stream)
+
+    def _ours(self, batch: Batch) -> Batch:
+        """Return the batch's share of the output's columns."""
+        hidden = {name: column for name, column in batch.columns.items() if name.startswith(HIDDEN)}
+        return Batch(batch.rows, self._probe.renamed(batch) | hidden)
+
+    def _paired(
+        self, batch: Batch, ours: Batch, places: Words, rows: Words, table: LookupTable, stream: DeviceStream
+    ) -> Batch:
+        """`ours` has the batch's rows at `places`, which match the table's `rows`."""
+        theirs = self._table.renamed(table.store.take(rows, self._table.outputs.values(), missing=True))
+        return Batch(rows.count, ours.columns | theirs, self._shown(batch, places, rows, table, stream))
+
+    def _with_matches(self, batch: Batch, ids: Words, table: LookupTable, stream: DeviceStream) -> Words:
         """Return the ids of the batch's keys, with `NO_ROW` for each row that has no match."""
-        stream, matched = self._stream, numbered(NO_ROW, ids.count, self._stream, step=0)
+        matched = numbered(NO_ROW, ids.count, stream, step=0)
         if self._filter:
             pairs = _bounded_pairs(table.lists.spans(ids), batch, table, stream)
             found: Iterable[Words] = (picked(at, self._passing(batch, at, rows, table), stream) for at, rows in pairs)
@@ -237,9 +282,11 @@ class _LookupJoiner(Operator):
         ours = batch.select(self._filter.reads[0]).take(places.buffer, places.count, self._stream)
         return self._filter.passing(ours, table.store.take(rows, self._filter.reads[1], borrow=True))
 
-    def _shown(self, batch: Batch, places: Words, rows: Words, table: LookupTable) -> Buffer | None:
+    def _shown(
+        self, batch: Batch, places: Words, rows: Words, table: LookupTable, stream: DeviceStream
+    ) -> Buffer | None:
         """Return the `keep` of some pairs, among which a row with no match is paired with `NO_ROW`."""
-        stream, least = self._stream, 0 if self._how == "inner" else NO_ROW
+        least = 0 if self._how == "inner" else NO_ROW
         if not self._filter:
             return between(rows, 0, INT_MAX, stream) if self._how == "inner" else None
         paired, shown = where(rows, stream, 0), joined([rows], stream)
@@ -250,7 +297,7 @@ class _LookupJoiner(Operator):
 
     def close(self) -> None:
         if self._copy is not None:
-            copy, self._copy = self._copy, None
+            copy, self._copy, self._probed = self._copy, None, None
             copy.close()
 
 
@@ -281,6 +328,12 @@ class _ChainedJoiner(_LookupJoiner):
         for piece in self._program.run_in_pieces(batch, self._stream):
             yield from super().process(piece)
 
+    def prepare(self, batch: Batch) -> TableContents | None:
+        return super().prepare(batch) if self._program.takes_whole(batch.rows, self._stream) else None
+
+    def apply(self, batch: Batch, prepared: TableContents, stream: DeviceStream) -> Batch | _Found | None:
+        return super().apply(self._program.run(batch, stream), prepared, stream)
+
 
 class _StagedJoiner(_LookupJoiner, StatefulOperator):
     """The operator of a `StagedLookup`. It applies the table's changes at each tick, and checkpoints no rows.
@@ -306,6 +359,9 @@ class _StagedJoiner(_LookupJoiner, StatefulOperator):
             self._checksums, self._must_check = now, False
         # The output may be cut into pieces, so no retraction may be left ahead of its own row.
         return super().process(consolidate(batch, self._stream))
+
+    def prepare(self, batch: Batch) -> TableContents | None:
+        return None if self._must_check or WEIGHT in batch.columns else super().prepare(batch)
 
     def tick(self) -> Iterable[Batch]:
         assert self._copy is not None

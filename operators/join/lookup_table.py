@@ -4,6 +4,7 @@ In a table that changes, each record also has an identity, such as its Kafka key
 record replaces the row of the same identity, and a tombstone deletes it.
 """
 
+import copy
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -14,14 +15,16 @@ from streamgpu.operators.buffering.base import SLACK_ROWS
 from streamgpu.operators.buffering.columns import BufferedColumns
 from streamgpu.primitives.compact import kept_rows
 from streamgpu.state.rows.keys import KeyIndex
-from streamgpu.state.rows.lists import KeyLists
+from streamgpu.state.rows.lists import KeyLists, ListContents
 from streamgpu.state.rows.sorting import SortKey, segments_of
-from streamgpu.state.rows.store import RowStore
+from streamgpu.state.rows.store import RowContents, RowStore
 from streamgpu.state.store.run import hashes_of
 from streamgpu.state.words import Words, allocated, joined, numbered, picked, put, where, zeros
 
 _KEY_ID, _DELETED, _ROW_WORDS = range(3)
 _PRESENT, _ROW, _IDENTITY_WORDS = range(3)
+
+TableContents = tuple[RowContents, ListContents]
 
 
 class LookupTable:
@@ -44,6 +47,15 @@ class LookupTable:
     @property
     def held_bytes(self) -> int:
         return self.store.held_bytes + self.lists.held_bytes + self._identities.held_bytes
+
+    def contents(self) -> TableContents:
+        return self.store.contents(), self.lists.contents()
+
+    def view(self, contents: TableContents, stream: DeviceStream) -> "LookupTable":
+        """See `RowStore.view`."""
+        view = copy.copy(self)
+        view.store, view.lists = self.store.view(contents[0], stream), self.lists.view(contents[1], stream)
+        return view
 
     def checksums(self) -> dict[str, int]:
         """Return a checksum of each column beside the keys, and of all together. The order of rows plays no part."""

@@ -49,23 +49,23 @@ def expected(lines, key):
 class Lines(sg.EncodedSpout):
     bounded = True
 
-    def __init__(self, lines):
-        super().__init__(SCHEMA)
-        self.lines = lines
+    def __init__(self, lines, schema=SCHEMA, batch_rows=150):
+        super().__init__(schema)
+        self.lines, self.batch_rows = lines, batch_rows
 
     def partitions(self):
         return ["lines"]
 
     def open(self, partition, position):
-        return _Lines(self.lines)
+        return _Lines(self.lines, self.batch_rows)
 
 
 class _Lines(sg.Partition):
-    def __init__(self, lines):
-        self.lines, self.at = lines, 0
+    def __init__(self, lines, batch_rows):
+        self.lines, self.batch_rows, self.at = lines, batch_rows, 0
 
     def poll(self, max_bytes):
-        first, self.at = self.at, self.at + 150
+        first, self.at = self.at, self.at + self.batch_rows
         return sg.EncodedRecords(self.lines[first : self.at], first=first)
 
     def position(self):

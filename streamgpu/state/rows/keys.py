@@ -1,6 +1,8 @@
 """Gives each distinct key a small whole number, its id, and a few words of state."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +25,7 @@ from streamgpu.kernels.lang import (
 )
 from streamgpu.state.hashing import GOLDEN, mix
 from streamgpu.state.records import TABLE_SEED
-from streamgpu.state.rows.store import RowStore
+from streamgpu.state.rows.store import RowContents, RowStore
 from streamgpu.state.slots import (
     CLAIMED,
     INDEX,
@@ -167,6 +169,15 @@ def by_position(types: Iterable[pa.DataType]) -> pa.Schema:
     return pa.schema((str(place), type) for place, type in enumerate(types))
 
 
+@dataclass(slots=True)
+class IndexContents:
+    """The `RowContents` of an index."""
+
+    keys: RowContents
+    slots: Buffer
+    shift: int
+
+
 class KeyIndex:
     """A hash index that gives each distinct key an id, counting from 0.
 
@@ -203,6 +214,16 @@ class KeyIndex:
     @property
     def held_bytes(self) -> int:
         return self.keys.held_bytes + self._slots.buffer.size
+
+    def contents(self) -> IndexContents:
+        return IndexContents(self.keys.contents(), self._slots.buffer, self._slots.shift)
+
+    def view(self, contents: IndexContents, stream: DeviceStream) -> "KeyIndex":
+        """See `RowStore.view`."""
+        view, slots = copy.copy(self), copy.copy(self._slots)
+        slots.buffer, slots.shift = contents.slots, contents.shift
+        view.keys, view._slots, view._stream = self.keys.view(contents.keys, stream), slots, stream
+        return view
 
     def add(self, batch: Batch) -> Words:
         """Return the id of each row of a batch with no `keep`. New keys' state is 0. Waits for the stream."""

@@ -1,12 +1,15 @@
 """A list of rows for each key. Each list is always in one piece, so that `Spans` can expand it."""
 
+import copy
+from dataclasses import dataclass
+
 import pyarrow as pa
 
 from streamgpu.columns.column import WORD_BYTES
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import kernel
 from streamgpu.kernels.lang import Longs, address_of, atomic_add, thread_count, thread_index
-from streamgpu.state.rows.keys import KeyIndex
+from streamgpu.state.rows.keys import IndexContents, KeyIndex
 from streamgpu.state.rows.sorting import segments_of
 from streamgpu.state.rows.spans import Spans
 from streamgpu.state.rows.store import RowStore
@@ -105,6 +108,14 @@ def _with_room(items: Words, used: int, needed: int, stream: DeviceStream) -> Wo
     return larger
 
 
+@dataclass(slots=True)
+class ListContents:
+    """The `RowContents` of some `KeyLists`."""
+
+    index: IndexContents
+    items: Words
+
+
 class KeyLists:
     """A list of row numbers for each key, in order. A list that changes is written afresh at the end.
 
@@ -120,6 +131,15 @@ class KeyLists:
     @property
     def held_bytes(self) -> int:
         return self.index.held_bytes + self._items.buffer.size
+
+    def contents(self) -> ListContents:
+        return ListContents(self.index.contents(), self._items)
+
+    def view(self, contents: ListContents, stream: DeviceStream) -> "KeyLists":
+        """See `RowStore.view`."""
+        view = copy.copy(self)
+        view.index, view._items, view._stream = self.index.view(contents.index, stream), contents.items, stream
+        return view
 
     def spans(self, ids: Words, *, pad: bool = False) -> Spans:
         """With `pad`, an id that has no rows gets `NO_ROW`. They hold until the next `replace`."""

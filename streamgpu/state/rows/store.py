@@ -5,7 +5,9 @@ numbers, the strings' cells (see `state.strings`), then spare words for the stor
 A nested value or a wide decimal is kept as a string, by `columns.packing`.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -94,6 +96,16 @@ def unpack_rows(count: int, rows: Longs, columns: int, table: Longs, width: int,
                 valid[at] = rows[at] >= 0 and records[rows[at] * width + (word >> 6)] >> (word & 63) & 1 == 0
 
 
+@dataclass(slots=True)
+class RowContents:
+    """All that reading needs of a store beside its schema, in a form that recorded code can take as an input."""
+
+    records: Buffer
+    count: int
+    widest_bytes: int
+    nullable: frozenset[str]
+
+
 class RowStore:
     """An append-only store of rows on a device. Rows are numbered as they come, until `keep` renumbers them."""
 
@@ -138,6 +150,17 @@ class RowStore:
         """How many rows make a micro-batch, even if all are the largest. `pieces` gives more where rows are small."""
         budget = self._stream.batch_bytes
         return max(min(budget // self.mean_bytes, _WIDEST_BATCHES * budget // self.widest_bytes), 1)
+
+    def contents(self) -> RowContents:
+        """They hold until the store next changes. It keeps their strings alive."""
+        return RowContents(self.records, self.count, self._widest_bytes, frozenset(self._nullable))
+
+    def view(self, contents: RowContents, stream: DeviceStream) -> "RowStore":
+        """Return a store of the same schema that has these contents, and is only to be read, on `stream`."""
+        view = copy.copy(self)
+        view.records, view.count, view._widest_bytes = contents.records, contents.count, contents.widest_bytes
+        view._nullable, view._stream = set(contents.nullable), stream
+        return view
 
     def word_of(self, name: str) -> int:
         """Where a column lies in a record. Its null mark is bit `word % 64` of word `word // 64`."""
