@@ -1,5 +1,6 @@
 """A job gives one answer with and without recordings, whatever turns up in the middle of its input."""
 
+import io
 import json
 import math
 import random
@@ -49,8 +50,8 @@ def expected(lines, key):
 class Lines(sg.EncodedSpout):
     bounded = True
 
-    def __init__(self, lines, schema=SCHEMA, batch_rows=150):
-        super().__init__(schema)
+    def __init__(self, lines, schema=SCHEMA, batch_rows=150, **options):
+        super().__init__(schema, **options)
         self.lines, self.batch_rows = lines, batch_rows
 
     def partitions(self):
@@ -142,6 +143,39 @@ def test_rows_are_shuffled_by_key_in_a_recording(device_name, monkeypatch):
     assert bag(sink.current().select(["auction", "name", "price"])) == Counter(
         (*key, price) for key, price in best.items()
     )
+
+
+@pytest.mark.parametrize("price_type", [pa.int64(), pa.float32()], ids=["in_kernel", "converted_on_host"])
+def test_avro_is_replayed_around_its_rare_records(device_name, price_type, monkeypatch):
+    fastavro = pytest.importorskip("fastavro")
+    channel = {"type": "enum", "name": "Channel", "symbols": ["web", "app"]}
+    types = {"channel": channel, "tags": {"type": "array", "items": "string"}, "price": ["null", "long"], "ts": "long"}
+    writer = {"type": "record", "name": "Bid", "fields": [{"name": name, "type": type} for name, type in types.items()]}
+    schema = pa.schema({"channel": pa.string(), "tags": pa.list_(pa.string()), "price": price_type, "ts": pa.int64()})
+    parsed, messages, wanted = fastavro.parse_schema(writer), [], []
+    for at in range(6_000):
+        tags = [f"t{at}"] * (3_000 if at == 4_000 else at % 3)  # One list outgrows the arenas.
+        row = {"channel": channel["symbols"][at % 2], "tags": tags, "price": at % 300 or None, "ts": START_MS + at}
+        row["ts"] -= 5_000 * (at in (2_000, 5_000))
+        fastavro.schemaless_writer(out := io.BytesIO(), parsed, row)
+        messages.append({2_001: out.getvalue()[:-2], 2_500: b"\x08" + out.getvalue()[1:], 3_000: b""}.get(at))
+        if messages[-1] is None:
+            messages[-1] = out.getvalue()
+            wanted.append(row)
+
+    for replays in (True, False):
+        topology = sg.Topology("avro", latency="1h")
+        spout = Lines(messages, schema, 100, format="avro", message_schema=writer)
+        bids = topology.spout("in", spout, event_time="ts", max_delay="1s")
+        sink, late, bad = collect(bids), collect(bids.late, "late"), collect(bids.rejected, "bad")
+
+        replayed, general = run(topology, device_name, 1, monkeypatch, replays)
+
+        assert replayed > 45 and general > 4 if replays else replayed == 0
+        assert sorted(sink.table().to_pylist() + late.table().to_pylist(), key=str) == sorted(
+            pa.Table.from_pylist(wanted, schema).to_pylist(), key=str
+        )
+        assert (late.table().num_rows, bad.table().num_rows) == (2, 2)
 
 
 def test_an_error_in_a_replayed_batch_names_its_row(device_name, monkeypatch):

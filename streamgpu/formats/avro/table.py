@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from streamgpu.columns.column import WIDE_DIGITS, WORD_BYTES, WORD_DIGITS, Kind, kind_of
 from streamgpu.core.time import DAY_SECONDS
+from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.formats.avro import read
 from streamgpu.formats.avro.resolution import (
     PROMOTIONS,
@@ -19,11 +20,11 @@ from streamgpu.formats.avro.resolution import (
     same_name,
 )
 from streamgpu.formats.avro.schema import NO_DEFAULT, PRIMITIVES, Type, row_type
-from streamgpu.formats.base import Rows
 from streamgpu.formats.fit import fits, is_list, mismatch
 from streamgpu.formats.json.table import TICKS, ConstantText
 from streamgpu.formats.messages import NO_SHARED_FIELD, Authority, SchemaError
-from streamgpu.kernels.lang import INT_MAX, INT_MIN, signed
+from streamgpu.kernels.kernel import kernel
+from streamgpu.kernels.lang import INT_MAX, INT_MIN, Longs, signed, thread_count, thread_index
 
 types = pa.types
 
@@ -74,6 +75,13 @@ class AvroSlot:
     nullable: bool = False
 
 
+@kernel
+def address_outputs(count: int, words: Longs, which: Longs, addresses: Longs, table: Longs) -> None:
+    """Copy a table's words, with one of the `addresses` in place of each for which `which` is not negative."""
+    for at in range(thread_index(), count, thread_count()):
+        table[at] = addresses[which[at]] if which[at] >= 0 else words[at]
+
+
 class AvroTable:
     """The table of steps that the Avro kernel follows. Steps are made last to first, so each step knows the next."""
 
@@ -108,16 +116,19 @@ class AvroTable:
         except RecursionError:
             raise SchemaError("is nested too deeply") from None
         self._words[read.LEVELS] = self.levels
-        self._array = np.array([*self._words, 0], np.int64)  # The kernel reads 8 bytes at a time.
-        self.words = ConstantText(self._array)
+        words = np.array([*self._words, 0], np.int64)  # The kernel reads 8 bytes at a time.
+        addresses = np.full(len(words), -1, np.int64)
+        for step, output in self._stores:
+            addresses[[step + read.VALUES, step + read.FLAGS]] = 2 * output, 2 * output + 1
+        self.words = ConstantText(words)
         """The table as it stores nothing."""
+        self._addresses, self._word_count = ConstantText(addresses), len(words)
 
-    def storing_in(self, addresses: Sequence[tuple[int, int]]) -> Rows:
-        """Return the table for one chunk, given the addresses of each output's values and flags."""
-        table = self._array.copy()
-        if self._stores:
-            steps, outputs = np.array(self._stores).T
-            table[steps + read.VALUES], table[steps + read.FLAGS] = np.array(addresses, np.int64)[outputs].T
+    def storing_in(self, addresses: Sequence[int], stream: DeviceStream) -> Buffer:
+        """Return the table for one chunk, given the address of each output's values and then of its flags."""
+        count, table = self._word_count, stream.allocate(self._word_count * WORD_BYTES)
+        given = self.words.on(stream), self._addresses.on(stream), stream.write(addresses)
+        stream.launch(address_outputs, count, count, *given, table)
         return table
 
     def describe(self, fault: int) -> str:
