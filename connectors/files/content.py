@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamgpu.connectors.files.paths import reading
+from streamgpu.connectors.files.paths import reading, unreadable
 from streamgpu.core.errors import DROP_SPOUT, ConnectorError
 
 STEP_BYTES = 1 << 20
@@ -67,7 +67,7 @@ class File:
 
     def read_into(self, buffer: Any, offset: int, count: int) -> None:
         view = memoryview(buffer)[:count]
-        with reading(self.path):
+        try:  # Every batch comes here twice, and `reading` would cost it six calls each time.
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 while view and (got := os.preadv(descriptor, [view], offset)):
@@ -75,6 +75,8 @@ class File:
                 status = os.fstat(descriptor)  # Afterwards, so that it shows a write that came during the read.
             finally:
                 os.close(descriptor)
+        except OSError as error:
+            raise unreadable(self.path, error) from error
         if status.st_ino != self.inode:
             raise ConnectorError(f'"{self.path}" was replaced while it was being read.')
         if view:

@@ -75,7 +75,11 @@ def reading(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ConnectorError(f'Cannot read "{error.filename or path}": {error.strerror or error}.') from error
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: str, error: OSError) -> ConnectorError:
+    return ConnectorError(f'Cannot read "{error.filename or path}": {error.strerror or error}.')
 
 
 def status_of(path: str, *, follow_links: bool = True) -> os.stat_result | None:

@@ -56,6 +56,7 @@ class FixedWindowAggregator(Aggregator, RecordableStep):
         self._is_final = not updating and not config.facts["processing"]
         """Whether each window is emitted once, and by every task at the same watermark."""
         self._first_open = self._assigner.first_open_window(BEFORE_ALL_US)
+        self._first_end_us = self._assigner.window_end_us(self._first_open)
         self._first_open_pane, self._may_be_due = INT_MIN, False
         self._emitted_until_us = BEFORE_ALL_US
         self.independent_rows = not updating
@@ -73,9 +74,7 @@ class FixedWindowAggregator(Aggregator, RecordableStep):
 
     @property
     def due_us(self) -> int:
-        if not self._is_final or self._may_be_due:
-            return BEFORE_ALL_US
-        return self._assigner.window_end_us(self._first_open)
+        return self._first_end_us if self._is_final and not self._may_be_due else BEFORE_ALL_US
 
     def reads(self, input: int) -> Iterable[str]:
         return () if self.independent_rows else self.tables
@@ -163,6 +162,7 @@ class FixedWindowAggregator(Aggregator, RecordableStep):
     def _open_from(self, window: int) -> None:
         self._first_open, self._may_be_due = window, False
         if self._is_final:
+            self._first_end_us = self._assigner.window_end_us(window)
             self._totals.groups.sealed = 2 * window
             self._input.groups.sealed = 2 * (window - 1) + self._shape.span if self._sliding else 2 * window
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from streamgpu.columns.batch import HIDDEN, TIME, WEIGHT, Batch
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, StructColumn, WordColumn
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, StructColumn, WordColumn, is_packed
 from streamgpu.columns.convert import to_arrow, to_words
 from streamgpu.columns.packing import unpack
 from streamgpu.core.errors import DataError
@@ -59,6 +59,8 @@ class GroupState:
         self._unknown = AccumulatorTable(layout.layouts[UNKNOWN], panes, stream)
         self._members = {name: MemberStore(layout.layouts[name], stream) for name in layout.member_tables}
         self._tables = {GROUPS: self.groups, UNKNOWN: self._unknown} | {n: s.table for n, s in self._members.items()}
+        self._may_overflow = any(output.overflow for output in self.groups.layout.results)
+        self._has_packed = any(is_packed(output.type) for output in self.groups.layout.results)
         self._readers: dict[str, Kernel] = {}
         self._next_serial = FIRST_SERIAL
         self.added_bytes = 0
@@ -66,7 +68,7 @@ class GroupState:
 
     @property
     def held_bytes(self) -> int:
-        members = sum(store.held_bytes for store in self._members.values())
+        members = sum(store.held_bytes for store in self._members.values()) if self._members else 0
         return self.groups.held_bytes + self._unknown.held_bytes + members
 
     @property
@@ -215,12 +217,13 @@ class GroupState:
         """Return a row for each group: its keys, each function's result, and the bounds of a window of this size."""
         stream, table, rows = self._stream, self.groups, records.count
         outputs = table.layout.results
-        overflow = stream.write([INT_MAX]) if any(output.overflow for output in outputs) else None
+        overflow = stream.write([INT_MAX]) if self._may_overflow else None
         durations_ms = self.panes.every_us // MILLISECOND_US, size_us // MILLISECOND_US
         batch = table.read(self._read_results, outputs, records.buffer, rows, *durations_ms, overflow)
         if overflow is not None and (first := stream.read(overflow)[0]) != INT_MAX:
             raise self._overflow_error(batch, *divmod(first, len(outputs)), size_us)
-        batch = unpacked(table.own_strings(batch, outputs), stream)
+        batch = table.own_strings(batch, outputs)
+        batch = unpacked(batch, stream) if self._has_packed else batch
         members = {
             name: GroupMembers(store, self._serials_of(records), stream) for name, store in self._members.items()
         }

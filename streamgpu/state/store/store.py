@@ -69,6 +69,7 @@ class StateStore:
         self.spilled_bytes = 0
         """The size of the rows that are not in their owner's memory. While it is 0, nothing need be looked for."""
         self._stream, self._area, self._key_groups = stream, area, key_groups
+        self._keyed: set[str] = set()
         self._touched: set[str] = set()
         self._is_clean = True
         """Whether no table with key columns has been touched."""
@@ -82,6 +83,7 @@ class StateStore:
 
     def declare(self, name: str, spec: TableSpec) -> None:
         self.tables[name] = StateTable(spec, self._area)
+        self._keyed = {name for name, table in self.tables.items() if table.spec.keys}
 
     @property
     def held_bytes(self) -> int:
@@ -95,7 +97,9 @@ class StateStore:
     @property
     def held_us(self) -> int:
         """The time at which spilled rows hold the output watermark."""
-        holding = [table for table in self.tables.values() if table.spec.holds and self.spilled_bytes]
+        if not self.spilled_bytes:
+            return AFTER_ALL_US
+        holding = [table for table in self.tables.values() if table.spec.holds]
         if holding:
             self._settle()
         return min((run.held_us for each in holding for run in each.runs if run.counts[SPILLED]), default=AFTER_ALL_US)
@@ -108,7 +112,7 @@ class StateStore:
         """
         tables = list(tables)
         self._touched.update(tables)
-        if not any(self.tables[name].spec.keys for name in tables):
+        if self._keyed.isdisjoint(tables):
             return  # Such a table is written whole.
         if self._is_clean:
             self._is_clean = False
