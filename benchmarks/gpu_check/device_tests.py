@@ -19,6 +19,8 @@ _EXPECTED_SKIPS = (
     # The package is what is compared with, or makes the input. For lists, streamgpu's Avro decoder needs it too.
     ("tests/formats/avro/", "could not import 'fastavro'"),
     ("tests/", "could not import 'confluent_kafka"),
+    ("tests/sql/", "could not import 'duckdb'"),
+    ("tests/", "could not import 'sqlglot'"),
     ("tests/", "the public data sets are not in"),
 )
 """The start of a test's id, and a part of its reason."""

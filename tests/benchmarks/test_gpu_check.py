@@ -229,6 +229,7 @@ def test_a_check_that_is_stopped_leaves_a_failed_verdict(bare_python, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("gpu check")
+@pytest.mark.timeout(1800)
 def test_no_device_test_needs_a_package_that_a_bare_host_lacks(bare_python, tmp_path, request, monkeypatch):
     """One case of each runs on the CPU device, which imports what a GPU would and is far quicker than the emulator."""
     monkeypatch.chdir(ROOT)

@@ -46,6 +46,7 @@ def test_a_sort_by_time_loses_only_late_rows(variant, device_name):
 
 @pytest.mark.parametrize("batch_rows", [7, None])
 def test_a_late_row_still_counts_in_its_open_windows_when_they_become_its_time(batch_rows, device_name):
+    pytest.importorskip("sqlglot")
     topology, _ = source(TABLE, batch_rows, event_time="ts", max_delay="500ms", late="drop")
     counted = topology.sql(
         """SELECT window_end, COUNT(*) FROM HOP(TABLE `in`, DESCRIPTOR(ts), INTERVAL '1' SECOND, INTERVAL '2' SECOND)

@@ -3,6 +3,9 @@
 import pyarrow as pa
 import pytest
 
+pytest.importorskip("sqlglot")
+pytest.importorskip("duckdb")
+
 import streamgpu as sg
 from streamgpu.connectors import MemorySink, MemorySpout
 from streamgpu.devices.base import DeviceStream

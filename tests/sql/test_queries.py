@@ -6,6 +6,9 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+pytest.importorskip("sqlglot")
+pytest.importorskip("duckdb")
+
 import streamgpu as sg
 from streamgpu.connectors import MemorySink, MemorySpout
 from streamgpu.testing import Harness

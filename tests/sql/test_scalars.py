@@ -11,6 +11,9 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+pytest.importorskip("sqlglot")
+pytest.importorskip("duckdb")
+
 import streamgpu as sg
 from streamgpu.expr import stored
 from streamgpu.expr.api import Expr

@@ -10,6 +10,9 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pytest
 
+pytest.importorskip("sqlglot")
+pytest.importorskip("duckdb")
+
 import streamgpu as sg
 from streamgpu.connectors import MemorySink, MemorySpout
 from streamgpu.sql.catalog import Catalog
