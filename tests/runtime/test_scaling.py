@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import sys
 import threading
 
@@ -12,8 +13,13 @@ import pytest
 import streamgpu as sg
 from streamgpu.columns.batch import Batch
 from streamgpu.columns.convert import to_words
+from streamgpu.core.options import RunOptions
 from streamgpu.devices.cpu import HOST
 from streamgpu.runtime.exchange.channel import Data, Watermark
+from streamgpu.runtime.source.spout_task import SpoutTask
+from streamgpu.runtime.steppable import Clocks
+from streamgpu.testing.stepper import SteppedRun
+from tests.harness import Pushed
 from tests.runtime.test_channel import exchange
 
 ROWS, KEYS = 20_000, 4_000
@@ -91,6 +97,25 @@ class Seconds(sg.Partition):
 class Discard(sg.Sink):
     def write(self, batch):
         pass
+
+
+@pytest.mark.parametrize("partitions", ["a", "abc"])
+def test_a_trickle_takes_its_spout_one_step_for_each_batch(partitions):
+    spout, topology, now = Pushed({"ts": pa.int64()}, partitions), sg.Topology("trickle", latency="1s"), 0.0
+    topology.spout("in", spout, event_time="ts", max_delay="0s").sink("out", Discard())
+    settings, clocks = RunOptions(device="cpu", threads=1, autoscale=False), Clocks(lambda: now, lambda: now)
+    run = SteppedRun(topology._graph, settings, None, clocks, random.Random(0), ())
+    run.settle()
+    for batch in range(1, 4):
+        now, stepped = batch / 4, []
+        for name in partitions:
+            spout.push(name, ts=[1_700_000_000_000 + batch])
+        while ready := run.ready():
+            run.step(ready[0])
+            stepped.append(ready[0])
+        assert sum(isinstance(each, SpoutTask) for each in stepped) == len(partitions)
+        assert stepped[-1].counters.totals["rows_written"] == batch * len(partitions)
+    run.cancel()
 
 
 JOBS = {

@@ -100,6 +100,12 @@ class PartitionPoller:
         return bool(self._due or self._arrived or self._partitions.unopened)
 
     @property
+    def is_resting(self) -> bool:
+        """Whether a poll before `next_poll_at` would do nothing: no partition is due, paused, or pausing others."""
+        is_aligning = self._paused or self._watermarks.behind_us < AFTER_ALL_US
+        return not (self._bounded or self.has_due or is_aligning)
+
+    @property
     def next_poll_at(self) -> float:
         return min(self._discover_at, self._recheck_at, self._resting[0][0] if self._resting else math.inf)
 

@@ -115,7 +115,7 @@ class SourceReader:
         """The latest progress of the same spout on each other worker."""
         self._tasks_past_barrier = self._chunks = 0
         self._idle: set[int] = set()
-        """The tasks whose last poll found nothing."""
+        """The tasks that have nothing to read."""
         self._watched_until = AGAIN
         """When the first task will poll again unless it is woken. It watches the clock for all."""
         self._epoch_is_ending = self._reported_exhausted = self._has_unread_input = self._has_polled = False
@@ -244,19 +244,33 @@ class SourceReader:
         A task that gets a chunk wakes one more task if there is more to read. So a trickle occupies one task.
         """
         with self._lock:
-            polled, wakers = self._poll(), self.epoch.wakers if self.epoch else ()
+            if isinstance(polled := self._poll(), float):
+                return self._rest(task, polled)
             if task == 0:
-                self._watched_until = polled if isinstance(polled, float) else AGAIN
-            if not isinstance(polled, float):
-                self._idle.discard(task)
-                if self._idle and self._poller.has_due:
-                    self._idle.remove(helper := min(self._idle))
-                    wakers[helper]()
-                return polled
-            self._idle.add(task)
-            if task and polled < self._watched_until:
-                wakers[0]()
-            return WHEN_WOKEN if task else polled
+                self._watched_until = AGAIN
+            self._idle.discard(task)
+            if self._idle and self._poller.has_due and self.epoch is not None:
+                self._idle.remove(helper := min(self._idle))
+                self.epoch.wakers[helper]()
+            return polled
+
+    def next_poll_at(self, task: int) -> float:
+        """Return when a task that has finished a chunk is to poll. In a trickle, a poll now would find nothing."""
+        with self._lock:
+            poller, has_signal = self._poller, self._signals or self._boundary.order is not None
+            if has_signal or not poller.is_resting or self.reorder_buffer.is_backpressured:
+                return AGAIN
+            return self._rest(task, at) if (at := poller.next_poll_at) > self._context.clocks.monotonic() else AGAIN
+
+    def _rest(self, task: int, until: float) -> float:
+        """Note that a task has nothing to read until then, and return when to step it."""
+        self._idle.add(task)
+        if task == 0:
+            self._watched_until = until
+            return until
+        if until < self._watched_until:
+            self._wake_one()
+        return WHEN_WOKEN
 
     def _poll(self) -> tuple[int, str, Chunk | pa.RecordBatch, int] | float:
         self._release_barrier()
@@ -274,7 +288,7 @@ class SourceReader:
             if (polled := self._poller.poll(self._context.clocks.monotonic, not holds_barrier)) is not None:
                 self._chunks += 1
                 return buffer.issue(), *polled
-            if self._release_barrier():  # A partition can reach a boundary with no row to show for it.
+            if holds_barrier and self._release_barrier():  # A boundary can be reached with no row to show for it.
                 self._wake_all(self.epoch)
                 return AGAIN
             if not self._poller.exhausted:

@@ -106,7 +106,9 @@ class ReorderBuffer:
         self._watermarks = watermarks
         self._offsets = offsets
         self._wakers = wakers
-        self._outlets = outlets
+        self._outlets = list(outlets.values())
+        self._timed = {each: outlet for each, outlet in outlets.items() if carries(each, Watermark(BEFORE_ALL_US))}
+        """The outlets that carry watermarks."""
         self._ordered = [outlet for exchange, outlet in outlets.items() if exchange.ordered]
         # A chunk for each task, and some more so that tasks go on past a slow chunk. Each may keep ten megabytes.
         self._most_in_flight = len(wakers) + max(min(len(wakers), _LEAST_SPARE_CHUNKS), len(wakers) // _SPARE_SHARE)
@@ -158,8 +160,8 @@ class ReorderBuffer:
         """Keep the watermark at or before this time for a task, and wake the task when the watermark would pass it."""
         if time_us != self._holds_us[task]:
             self._holds_us[task], hold = time_us, Watermark(time_us)
-            for exchange, outlet in self._outlets.items():
-                if not exchange.ordered and carries(exchange, hold):
+            for exchange, outlet in self._timed.items():
+                if not exchange.ordered:
                     outlet.put(task, hold)
 
     def is_held_by(self, task: int) -> bool:
@@ -262,10 +264,10 @@ class ReorderBuffer:
             outlet.put(0, (data, ranges))
         if signal is None:
             return
-        for exchange, outlet in self._outlets.items():
-            if carries(exchange, signal):
-                outlet.put(outlet.senders - 1, signal)
+        for outlet in self._timed.values() if isinstance(signal, Watermark) else self._outlets:
+            outlet.put(outlet.senders - 1, signal)
         if isinstance(signal, Watermark):
             self.watermark = signal
-            for task in [task for task, hold_us in enumerate(self._holds_us) if hold_us < signal.time_us]:
-                self._wakers[task]()
+            for task, hold_us in enumerate(self._holds_us):
+                if hold_us < signal.time_us:
+                    self._wakers[task]()

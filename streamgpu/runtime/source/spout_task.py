@@ -53,8 +53,6 @@ class SpoutTask(Task):
         self._backpressure_seen = source.backpressure.seconds
         self._chunk: DecodedChunk | None = None
         """The chunk that it is processing."""
-        self._unsent: PendingOutput = []
-        """What that chunk has given the ordered exchanges."""
 
     def retire(self) -> None:
         super().retire()
@@ -98,9 +96,11 @@ class SpoutTask(Task):
             self._deferred_chunks = self._deferred_chunks + (next_step == AGAIN) if defers else 0
             if defers and next_step != AGAIN and buffer.has_room:  # No chunk is on its way, so the watermark is due.
                 self._deferred_chunks, next_step = _MOST_DEFERRED_CHUNKS, AGAIN
+            entry_was_chunk = False
             while queue:
                 entry = queue.popleft()
                 self.counters.read_at = getattr(entry, "read_at", 0.0)
+                entry_was_chunk = isinstance(entry, DecodedChunk)
                 if isinstance(entry, DecodedChunk):
                     yield from self._drive(self._process(entry, first_serial))
                     if entry.decoded.rest is not None:
@@ -116,6 +116,8 @@ class SpoutTask(Task):
                         return entry
                 del entry  # Or an idle task would keep its last chunk alive.
                 next_step = AGAIN  # A pause for a full channel may have used up a wake that was meant for the poll.
+            if entry_was_chunk and not (buffer.is_held_by(self._local_index) or self._has_reads_to_serve()):
+                next_step = self.source.next_poll_at(self._local_index)
             yield next_step
 
     def _defers_watermark(self) -> bool:
@@ -147,7 +149,7 @@ class SpoutTask(Task):
 
     def _continue(self, part: DecodedChunk) -> Iterator[float]:
         """Send the output of one part of a chunk, and decode the next part."""
-        output, self._unsent = self._unsent + self.chain.take_pending(), []
+        output = self.chain.take_pending()
         while self.backpressure.run_if(not self.source.reorder_buffer.send_early(part, output, part.watermark)):
             yield WHEN_WOKEN
         del output
@@ -173,8 +175,7 @@ class SpoutTask(Task):
 
     def _must_pause(self) -> bool:
         """Also pause for the chunk's turn, if the bolts have made much more of the chunk than it was."""
-        unsent, chunk = self._unsent, self._chunk
-        unsent += self.chain.take_pending()
+        unsent, chunk = self.chain.pending, self._chunk
         if chunk is not None and len(unsent) > 1 and _comes_in_pieces(unsent):
             most_bytes = max(self.stream.batch_bytes, _HELD_GROWTH * chunk.decoded.batch.nbytes)
             if sum(data.nbytes for _, data, _ in unsent) > most_bytes:
@@ -213,8 +214,7 @@ class SpoutTask(Task):
         self._chunk = None
         self._hold_watermark()
         if chunk.decoded.rest is None:
-            output, self._unsent = self._unsent + self.chain.take_pending(), []
-            source.reorder_buffer.release(chunk, output)
+            source.reorder_buffer.release(chunk, self.chain.take_pending())
         seconds = chunk.decode_seconds + clock() - started
         before, self._backpressure_seen = (
             self._backpressure_seen,

@@ -136,7 +136,8 @@ class OperatorChain:
         self._report = report
         self._counters = counters
         self._budget, self._manage = budget, manage
-        self._pending: PendingOutput = []
+        self.pending: PendingOutput = []
+        """What was pushed to ordered exchanges. They get it, and their signals, from the `ReorderBuffer`."""
         self._operators: dict[Link, Operator] = {}
         self._nodes: list[_Node] = []
         self._partials: dict[Link, StateAccount] = {}
@@ -231,9 +232,8 @@ class OperatorChain:
                 yield from node.signal(message)
 
     def take_pending(self) -> PendingOutput:
-        """Return what was pushed to ordered exchanges. They get their signals from the `ReorderBuffer`."""
-        pending = self._pending.copy()
-        self._pending.clear()
+        pending = self.pending.copy()
+        self.pending.clear()
         return pending
 
     def _build(self) -> None:
@@ -249,7 +249,7 @@ class OperatorChain:
 
     def _node(self, target: Target) -> _Node:
         if isinstance(target, Exchange):
-            self._nodes.append(Partitioner(target, self._routes[target], self._context, self._counters, self._pending))
+            self._nodes.append(Partitioner(target, self._routes[target], self._context, self._counters, self.pending))
             return self._nodes[-1]
         if target.is_partial and self._skips_partial(target.targets[0]):
             return self._node(target.targets[0])

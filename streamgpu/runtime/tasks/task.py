@@ -178,9 +178,12 @@ class Task(Steppable):
     def _is_being_read(self) -> bool:
         return bool(self._flushes)
 
+    def _has_reads_to_serve(self) -> bool:
+        return bool(self._has_overrun or self._flushing_until) or self._is_being_read()
+
     def _serve_reads(self) -> Iterator[float]:
         """Between two pieces of work: serve reads, and go on doing so until channels that were overfilled have room."""
-        while self._has_overrun or self._flushing_until or self._is_being_read():
+        while self._has_reads_to_serve():
             self._flush_partials()
             self._has_overrun = self.backpressure.run_if(self._has_overrun and self.chain.full)
             yield from self._answer_reads(self._has_overrun)
