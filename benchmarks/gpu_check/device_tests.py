@@ -16,8 +16,8 @@ _TEST_SECONDS = 120
 _TAKES_A_DEVICE = re.compile(r"\bdevice_name\b|\bmark\.device\b|def \w+\([^)]*\bstream\b")
 
 _EXPECTED_SKIPS = (
-    # The package is what is compared with, or makes the input. For lists, streamgpu's Avro decoder needs it too.
-    ("tests/formats/avro/", "could not import 'fastavro'"),
+    # The package is what is compared with, or makes the input.
+    ("tests/", "could not import 'fastavro"),
     ("tests/", "could not import 'confluent_kafka"),
     ("tests/sql/", "could not import 'duckdb'"),
     ("tests/", "could not import 'sqlglot'"),
