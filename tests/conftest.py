@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -19,6 +20,8 @@ os.environ.setdefault("STREAMGPU_ASSEMBLE", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Compiler processes last for the whole run, since a new one must import Numba and compile the shared functions again.
 build.IDLE_SECONDS = 3600
+# A shell starts a background job with SIGINT ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not importlib.util.find_spec("cloudpickle"):  # On a GPU host, Numba's copy serves.
     sys.modules["cloudpickle"] = importlib.import_module("numba.cloudpickle")
