@@ -8,7 +8,7 @@ from benchmarks.suite import processes
 from benchmarks.suite.answers import read_answer, result_files
 from benchmarks.suite.bench import RATE, Bench, Case, Rates, against, note, warm
 from benchmarks.suite.bids import Bids
-from benchmarks.suite.engines import BYTEWAX, DUCKDB, FLINK, OURS, PATHWAY, SPARK, STORM, Engine
+from benchmarks.suite.engines import BYTEWAX, CHDB, DUCKDB, FLINK, OURS, PATHWAY, SPARK, STORM, Engine
 from benchmarks.suite.figures import Figure
 
 REFERENCE = "Reference job, from a file"
@@ -18,12 +18,13 @@ _SIZES = {
     **dict.fromkeys(["bytewax", "pathway"], (200_000, 1_000_000)),
 }
 """Slower engines get fewer events."""
+_MANY_THREADS = 16
 _START_EVENTS = 150_000  # The first full window closes at about this event.
 
 
 def file(bench: Bench) -> Iterator[Figure]:
-    results = _reference(bench, DUCKDB, FLINK, BYTEWAX)
-    yield from against(REFERENCE, results, {"duckdb": 3, "flink": 15, "bytewax": 50})
+    results = _reference(bench, DUCKDB, CHDB, FLINK, BYTEWAX)
+    yield from against(REFERENCE, results, {"duckdb": 4, "chdb": 4, "flink": 15, "bytewax": 50})
 
 
 def memory(bench: Bench) -> Iterator[Figure]:
@@ -41,16 +42,16 @@ def others(bench: Bench) -> Iterator[Figure]:
 
 
 def shuffled(bench: Bench) -> Iterator[Figure]:
-    yield from _variation(bench, "With shuffled key order and spaces", Bids(LARGE // 2, shuffled=True))
+    yield from _variation(bench, "With shuffled key order and spaces", Bids(LARGE // 2, shuffled=True), 3)
 
 
 def strings(bench: Bench) -> Iterator[Figure]:
-    yield from _variation(bench, "With string keys and float values", Bids(LARGE // 2, textual=True))
+    yield from _variation(bench, "With string keys and float values", Bids(LARGE // 2, textual=True), 3)
 
 
 def keys(bench: Bench) -> Iterator[Figure]:
     """All its bids fall in one window, and those that are kept have 5 million of the 5.25 million keys."""
-    yield from _variation(bench, "With 5 M live keys", Bids(LARGE, keys=5_250_000, per_ms=2500))
+    yield from _variation(bench, "With 5 M live keys", Bids(LARGE, keys=5_250_000, per_ms=2500), 1.5)
 
 
 def threads(bench: Bench) -> Iterator[Figure]:
@@ -66,6 +67,23 @@ def threads(bench: Bench) -> Iterator[Figure]:
     )
     beside = (DUCKDB.title, duckdb[0], 1) if duckdb else ()
     yield Figure("Two threads against one, wall clock", "gain", ours, *beside)
+
+
+def tasks(bench: Bench) -> Iterator[Figure]:
+    """The plan of a large machine, on however few cores this one has.
+
+    More tasks add Python to each batch. They also cost something once, in page faults and in their own recordings,
+    which only the figures of the whole process show.
+    """
+    plain = bench.pair(OURS, Bids(LARGE), SMALL)
+    results = bench.race([tuple(case.but(threads=_MANY_THREADS) for case in plain), plain], 5)
+    many, one = ([1000 / rate for rate in each.per_cpu_second] for each in results)
+    work, beside = f"Planned for {_MANY_THREADS} threads", "Itself with one thread"
+    yield Figure(work, "ns of CPU an event", many, beside, one, 1.3, at_most=True)
+    many, one = ([cost.cpu_seconds for cost in each.large_runs] for each in results)
+    yield Figure(f"{work}, whole process", "s of CPU", many, beside, one, 1.3, at_most=True)
+    many, one = ([cost.peak_mb for cost in each.large_runs] for each in results)
+    yield Figure(f"{work}, peak memory", "MB", many, beside, one, at_most=True)
 
 
 def checkpoints(bench: Bench) -> Iterator[Figure]:
@@ -105,6 +123,6 @@ def _reference(bench: Bench, *peers: Engine) -> list[Rates]:
     return bench.race([bench.pair(engine, Bids(large), small) for engine, (small, large) in sizes.items()], 3)
 
 
-def _variation(bench: Bench, work: str, bids: Bids) -> Iterator[Figure]:
-    pairs = [bench.pair(engine, bids, bids.events // 10) for engine in bench.wanted(DUCKDB)]
-    yield from against(work, bench.race(pairs, 3), {"duckdb": 1.5})
+def _variation(bench: Bench, work: str, bids: Bids, target: float) -> Iterator[Figure]:
+    pairs = [bench.pair(engine, bids, bids.events // 10) for engine in bench.wanted(DUCKDB, CHDB)]
+    yield from against(work, bench.race(pairs, 3), {"duckdb": target, "chdb": target})

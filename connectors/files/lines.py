@@ -32,6 +32,7 @@ from streamgpu.connectors.files.file_format import FileReader, origins
 from streamgpu.devices.base import DeviceStream
 from streamgpu.formats.base import Chunk, Rows
 from streamgpu.formats.json.decoder import PADDING
+from streamgpu.formats.json.lines import end_lines_at_returns
 from streamgpu.formats.rejects import OVERLONG_PAYLOAD_BYTES
 
 _PROBE_BYTES = 4 << 10
@@ -39,11 +40,8 @@ _DENSITY_BYTES = 1 << 10
 _CELLS_PER_BYTE = 2
 _SHORTEST_LINE_BYTES = len(b"0\n")
 _LINE_END_BYTES = len(b"\r\n")
-_LINE_FEED, _RETURN = b"\n\r"
+_LINE_FEED = ord("\n")
 _LINE_END = re.compile(rb"[\r\n]")
-
-_memchr = ctypes.CDLL(None).memchr
-_memchr.argtypes, _memchr.restype = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t], ctypes.c_void_p
 
 
 class LineText(ABC):
@@ -127,22 +125,22 @@ class LineChunk(Chunk):
     data: bytes | bytearray | None = None
     """The text, if framing had to read it."""
 
-    def stage(self, stream: DeviceStream) -> pa.Buffer:
-        """Return its bytes with `PADDING` to spare, and a line feed in place of each lone return."""
+    def read(self, stream: DeviceStream) -> pa.Buffer:
+        """Return its bytes with `PADDING` to spare."""
         data = stream.staging(self.size + PADDING)
         if self.data is None:
             self.text.file.read_into(data, self.offset, self.size)
         else:
             ctypes.memmove(data.address, pa.py_buffer(self.data).address, self.size)
-        if _memchr(data.address, _RETURN, self.size):
-            text = np.ctypeslib.as_array(ctypes.cast(data.address, ctypes.POINTER(ctypes.c_uint8)), (self.size + 1,))
-            text[self.size] = 0
-            returns = np.flatnonzero(text == _RETURN)
-            text[returns[text[returns + 1] != _LINE_FEED]] = _LINE_FEED
+        return data
+
+    def stage(self, stream: DeviceStream) -> pa.Buffer:
+        """`read` it, and put a line feed in place of each lone return."""
+        end_lines_at_returns(data := self.read(stream), self.size)
         return data
 
     def halves(self, staged: pa.Buffer) -> "tuple[LineChunk, LineChunk] | None":
-        """Cut what `stage` returned at a line end near its middle. None if it is one line."""
+        """Cut its text, once lone returns are line feeds, at a line end near its middle. None if it is one line."""
         data = ctypes.string_at(staged.address, self.size)
         cut = data.find(b"\n", self.size // 2, -1) + 1 or data.rfind(b"\n", 0, self.size // 2) + 1
         if not cut:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from streamgpu.columns.batch import HIDDEN, TIME, WEIGHT, Batch
-from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, StructColumn, WordColumn
+from streamgpu.columns.column import WORD_BYTES, ArrowColumn, Column, StructColumn, WordColumn, is_packed
 from streamgpu.columns.convert import to_arrow, to_words
 from streamgpu.columns.packing import unpack
 from streamgpu.core.errors import DataError
@@ -27,7 +27,7 @@ from streamgpu.operators.windows import START
 from streamgpu.state.codegen import partial_kernel, result_kernel
 from streamgpu.state.panes import Panes
 from streamgpu.state.partition import leaving_rows
-from streamgpu.state.table import AccumulatorTable
+from streamgpu.state.table import AccumulatorTable, Insertion, TableRoom
 from streamgpu.state.words import NO_ROW, Words, allocated, joined, picked, where
 
 _PANE_TIME = HIDDEN + "pane time"
@@ -47,21 +47,20 @@ class GroupState:
         panes: Panes,
         stream: DeviceStream,
         *,
-        replicate: bool = False,
         rows: str | None = None,
     ) -> None:
-        """With `replicate`, a group that has no members may have several records.
+        """`rows` is the measure that counts a group's rows, if the state has all of them and not just some changes.
 
-        `rows` is the measure that counts a group's rows, if the state has all the rows of its groups and not just some
-        changes to them. Then a group or member whose count is 0 is as good as absent, and is freed by `sweep`.
+        Then a group or member whose count is 0 is as good as absent, and is freed by `sweep`.
         """
         self._rows, self._emptied = rows if layout.weighted else None, 0
         self._layout, self.panes, self._stream = layout, panes, stream
-        replicate = replicate and not layout.member_tables
-        self.groups = AccumulatorTable(layout.layouts[GROUPS], panes, stream, replicate=replicate)
+        self.groups = AccumulatorTable(layout.layouts[GROUPS], panes, stream)
         self._unknown = AccumulatorTable(layout.layouts[UNKNOWN], panes, stream)
         self._members = {name: MemberStore(layout.layouts[name], stream) for name in layout.member_tables}
         self._tables = {GROUPS: self.groups, UNKNOWN: self._unknown} | {n: s.table for n, s in self._members.items()}
+        self._may_overflow = any(output.overflow for output in self.groups.layout.results)
+        self._has_packed = any(is_packed(output.type) for output in self.groups.layout.results)
         self._readers: dict[str, Kernel] = {}
         self._next_serial = FIRST_SERIAL
         self.added_bytes = 0
@@ -69,12 +68,16 @@ class GroupState:
 
     @property
     def held_bytes(self) -> int:
-        members = sum(store.held_bytes for store in self._members.values())
+        members = sum(store.held_bytes for store in self._members.values()) if self._members else 0
         return self.groups.held_bytes + self._unknown.held_bytes + members
 
     @property
     def used_bytes(self) -> int:
         return sum(table.used_bytes for table in self._tables.values())
+
+    def record_count(self) -> int:
+        """Return how many groups, members and marks it has."""
+        return sum(table.count() for table in self._tables.values())
 
     def member_count(self) -> int:
         """Return how many members results are read from, less those that an index or a fixed bound makes cheap."""
@@ -107,17 +110,14 @@ class GroupState:
         if not (batch := batch.compact(stream) if layout.compacts else batch).rows:
             return
         batch = self.groups.with_packed_keys(batch)
-        columns = {
-            ROW_TIME: batch.columns[TIME],
-            **batch.columns,
-            TIME: batch.columns.get(_PANE_TIME, batch.columns[TIME]),
-        }
-        for function in layout.functions:
-            columns.update(() if function.member_table else function.prepare(batch, stream))
-        self.groups.add(rows := Batch(batch.rows, columns, batch.keep))
+        rows, serials = self._measured(batch, stream), None
+        if self._members:
+            serials = self._serials(self.groups.add_and_find(rows))
+        else:
+            self.groups.add(rows)
+        columns = rows.columns
         if MARKS in columns:
             self._add_marks(rows.compact(stream))
-        serials = self._serials(self.groups.find(rows)) if self._members else None
         for name, sharers in layout.member_tables.items():
             assert serials is not None
             prepared = [function.prepare(batch, stream) for function in sharers.values()]
@@ -126,6 +126,26 @@ class GroupState:
             weights |= {MEMBER: member, member_column(name): member, TIME: serials.column}
             weights |= {WEIGHT: columns[WEIGHT]} if WEIGHT in columns else {}
             self._members[name].add(Batch(batch.rows, weights, member.valid))
+
+    def only_inserts(self, batch: Batch) -> bool:
+        """Return whether `add` would only insert into `groups`, so that `insert` may stand for it."""
+        return not (self._members or self._layout.compacts or MARKS in batch.columns)
+
+    def insert(
+        self, batch: Batch, room: TableRoom, stream: DeviceStream, pane_times: Column | None = None
+    ) -> Insertion:
+        """The part of `add` that can be recorded. See `AccumulatorTable.make_room`."""
+        if pane_times is not None:
+            batch = batch.with_columns({_PANE_TIME: pane_times})
+        return self.groups.insert(self._measured(batch, stream), room, stream)
+
+    def _measured(self, batch: Batch, stream: DeviceStream) -> Batch:
+        """Return the rows with all that the table of groups reads."""
+        time = batch.columns[TIME]
+        columns = {ROW_TIME: time, **batch.columns, TIME: batch.columns.get(_PANE_TIME, time)}
+        for function in self._layout.functions:
+            columns.update(() if function.member_table else function.prepare(batch, stream))
+        return Batch(batch.rows, columns, batch.keep)
 
     def merge(self, table: str, partials: Batch) -> None:
         """Take a table's partial form. Members may come before their groups do."""
@@ -197,12 +217,13 @@ class GroupState:
         """Return a row for each group: its keys, each function's result, and the bounds of a window of this size."""
         stream, table, rows = self._stream, self.groups, records.count
         outputs = table.layout.results
-        overflow = stream.write([INT_MAX]) if any(output.overflow for output in outputs) else None
+        overflow = stream.write([INT_MAX]) if self._may_overflow else None
         durations_ms = self.panes.every_us // MILLISECOND_US, size_us // MILLISECOND_US
         batch = table.read(self._read_results, outputs, records.buffer, rows, *durations_ms, overflow)
         if overflow is not None and (first := stream.read(overflow)[0]) != INT_MAX:
             raise self._overflow_error(batch, *divmod(first, len(outputs)), size_us)
-        batch = unpacked(table.own_strings(batch, outputs), stream)
+        batch = table.own_strings(batch, outputs)
+        batch = unpacked(batch, stream) if self._has_packed else batch
         members = {
             name: GroupMembers(store, self._serials_of(records), stream) for name, store in self._members.items()
         }

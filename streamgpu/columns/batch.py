@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from streamgpu.columns import convert
 from streamgpu.columns.column import ArrowColumn, Column, ListColumn, StructColumn, WideColumn, WordColumn
-from streamgpu.columns.select import kept_rows, slice_column, take_columns
+from streamgpu.columns.select import slice_column, take_columns
 from streamgpu.devices.base import Buffer, DeviceStream
+from streamgpu.primitives.compact import kept_rows
 
 HIDDEN = "\0"
 """Starts the name of a column that the engine carries and users never see."""
@@ -57,7 +58,7 @@ class Batch:
         kept = self.compact(stream)
         if not kept.columns:
             return pa.record_batch([pa.nulls(kept.rows)], names=[""]).select([])
-        arrays = [convert.to_arrow(column, kept.rows, stream) for column in kept.columns.values()]
+        arrays = convert.to_arrays(list(kept.columns.values()), kept.rows, stream)
         return pa.RecordBatch.from_arrays(arrays, names=list(kept.columns))
 
     def column(self, path: Path) -> Column:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from streamgpu.columns.batch import Batch, Path
 from streamgpu.columns.column import (
     WORD_BYTES,
+    WORD_TYPE_IDS,
     ArrowColumn,
     Column,
     Kind,
@@ -62,6 +63,10 @@ def bounded(
     To bound what a step will make of the batch, give how many times each column counts, and what it adds to each row.
     """
     most_bytes, rows = ceiling_bytes(stream), batch.rows
+    is_words = weights is None and WORD_TYPE_IDS.issuperset([each.type.id for each in batch.columns.values()])
+    if is_words and rows * (added_bytes + WORD_BYTES * len(batch.columns)) <= most_bytes:
+        yield batch
+        return
     if weights is None:
         counted = [(column, 1) for column in batch.columns.values()]
     else:
@@ -96,10 +101,16 @@ def cuts(sizes: Sizes, rows: int, most_bytes: int) -> Iterator[tuple[int, int]]:
 
 
 def plain_bytes(batch: pa.RecordBatch) -> int:
-    """Return a record batch's plain size, which is its `nbytes` unless rows share values."""
-    if not any(map(shares_values, batch.schema.types)):
-        return int(batch.nbytes)
-    return sum(map(_array_total, batch.columns))
+    """Return a record batch's plain size, which is about its `nbytes` unless rows share values."""
+    if row_bytes := word_row_bytes(schema := batch.schema):
+        return row_bytes * len(batch)
+    return sum(map(_array_total, batch.columns)) if any(map(shares_values, schema.types)) else int(batch.nbytes)
+
+
+def word_row_bytes(schema: pa.Schema) -> int:
+    """Return a row's size if every value is a word, or else 0. It spares asking Arrow for `nbytes`, which is slow."""
+    ids = [type.id for type in schema.types]
+    return WORD_BYTES * len(ids) if WORD_TYPE_IDS.issuperset(ids) else 0
 
 
 def row_sizes(batch: Batch, stream: DeviceStream) -> Sizes:
@@ -111,7 +122,9 @@ def shares_values(type: pa.DataType) -> bool:
     """Return whether many rows of this type can share one value."""
     if isinstance(type, pa.BaseExtensionType):
         return shares_values(type.storage_type)
-    return type.id in _SHARING or any(shares_values(type.field(index).type) for index in range(type.num_fields))
+    if type.id in _SHARING or not type.num_fields:
+        return type.id in _SHARING
+    return any(shares_values(type.field(index).type) for index in range(type.num_fields))
 
 
 def varies_in_size(type: pa.DataType) -> bool:

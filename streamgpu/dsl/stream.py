@@ -23,10 +23,10 @@ from streamgpu.core.spout import Spout
 from streamgpu.core.time import SECOND_US, Duration
 from streamgpu.core.verbs import no_such_verb
 from streamgpu.devices.registry import check_device_name
-from streamgpu.dsl import changes, checks, exploring, joins, models, sequences
+from streamgpu.dsl import changes, checks, exploring, joins, models, patterns, sequences
 from streamgpu.dsl.aggregates import aggregate, whole_windows
 from streamgpu.dsl.builder import BoltBuilder, add_node, automatic_name, free_name
-from streamgpu.dsl.checks import Columns, Scope
+from streamgpu.dsl.checks import CallScope, Columns
 from streamgpu.dsl.models import Vector
 from streamgpu.expr.api import Expr, col
 from streamgpu.expr.arguments import check_choice
@@ -34,6 +34,7 @@ from streamgpu.expr.resolve import Typed, columns_of
 from streamgpu.operators.aggregate.functions import ROWS
 from streamgpu.operators.aggregate.spec import Trigger
 from streamgpu.operators.explode import Explode
+from streamgpu.operators.patterns.syntax import Pattern
 from streamgpu.operators.python.collector import MAIN
 from streamgpu.operators.python.window_bolt import WindowBolt
 from streamgpu.operators.spec import OperatorSpec, StatefulSpec, StatelessSpec
@@ -50,7 +51,7 @@ from streamgpu.state.rows.weights import rows_left
 _ON = "on", "left_on", "right_on"
 
 
-class _Owner(Protocol):
+class StreamOwner(Protocol):
     """What a stream needs of its `Topology`."""
 
     _graph: Graph
@@ -84,7 +85,7 @@ class Output:
 class Stream:
     """Rows of one schema, on their way from a spout or a bolt. Any number of bolts and sinks may read it."""
 
-    def __init__(self, topology: _Owner, port: Port) -> None:
+    def __init__(self, topology: StreamOwner, port: Port) -> None:
         self._topology = topology
         self._graph = topology._graph
         self._port = port
@@ -288,7 +289,7 @@ class Stream:
         With `emit`, an `aggregate`'s changes go out only that often. With `ttl`, an `aggregate` or `top_k` with no
         window forgets a key that has had no row for that long in event time, and retracts its result.
         """
-        typed = Scope.of("key_by", self._port).columns(keys, {})
+        typed = CallScope.of("key_by", self._port).columns(keys, {})
         for each in typed.values():
             checks.key(each, "key_by")
         plain = {name: _plain(each) for name, each in typed.items()}
@@ -415,7 +416,7 @@ class Stream:
         With no `within` each key is kept once, which on an unbounded stream needs `unbounded=True`.
         `keep="last"` gives each key's latest row so far, as an updating stream. "any" is the same as "first".
         """
-        typed = Scope.of("unique()", self._port).keys(
+        typed = CallScope.of("unique()", self._port).keys(
             "subset", self._port.row_schema.names if subset is None else subset
         )
         checks.column_names((key.name for key in typed), "unique()")
@@ -442,13 +443,18 @@ class Stream:
         *,
         k: int | None = None,
         metric: Literal["euclidean", "cosine"] = "euclidean",
+        ids: str | None = None,
+        reload_every: Duration | None = None,
         device: str | None = None,
     ) -> Stream:
         """Add `neighbor`, the index of the nearest row of the matrix `reference`, and its `distance`.
 
         With `k` it adds lists, `neighbors` and `distances`, nearest first. `metric` is "euclidean" or "cosine".
+        `reference` may also be a table, whose column `ids` then takes the place of indices, or a .npy or Parquet file.
+        With `reload_every`, a changed file is taken up as the job runs, and rows get a `reference_version`.
         """
-        return self._at(models.nearest(self._bolt("nearest", None, device), vector, reference, k, metric))
+        bolt = self._bolt("nearest", None, device)
+        return self._at(models.nearest(bolt, vector, reference, k, metric, ids, reload_every))
 
     def kmeans(
         self,
@@ -475,6 +481,7 @@ class Stream:
         schema: pa.Schema | None = None,
         batch_rows: int = 8192,
         max_wait: Duration | None = None,
+        reload_every: Duration | None = None,
         parallelism: int = 1,
         device: str | None = None,
     ) -> Stream:
@@ -482,10 +489,11 @@ class Stream:
 
         `model` is an ONNX file, a function of a matrix, or a class whose one instance in each worker is such a
         function. It gets `batch_rows` rows at a time, or fewer after `max_wait` (a quarter of `latency`). `schema`
-        has the columns that it adds: by default an ONNX model's outputs, or a float `score`.
+        has the columns that it adds: by default an ONNX model's outputs, or a float `score`. With `reload_every`, a
+        changed ONNX file is taken up as the job runs, and rows get a `model_version`.
         """
         bolt = self._bolt("score", parallelism, device)
-        return self._at(models.score(bolt, model, features, schema, batch_rows, max_wait))
+        return self._at(models.score(bolt, model, features, schema, batch_rows, max_wait, reload_every))
 
     def sink(self, name: str, sink: Sink, *, parallelism: int | None = None) -> Output:
         """Write every row to `sink`. What it returns has the rows that the sink's server refuses, as `.rejected`.
@@ -608,7 +616,7 @@ class Stream:
         who, names = f"{kind}_grouping", checks.flat(fields)
         if not names or not all(isinstance(name, str) for name in names):
             raise mistake(f"{who}() needs the names of one or more columns.")
-        keys = list(map(Scope.of(who, self._port).expression, names))
+        keys = list(map(CallScope.of(who, self._port).expression, names))
         for typed in keys:
             checks.key(typed, who)
         paths = tuple(typed.path for typed in keys if typed.path)
@@ -686,6 +694,8 @@ class KeyedStream:
         trigger = Trigger(window, time == "processing", keyed._emit_us or self._emit_us, lateness_us=lateness_us)
         if lateness_us is not None and trigger.processing:
             raise mistake('allowed_lateness= is for event time. With time="processing", no row is ever late.')
+        if window._kind == "cumulating" and trigger != Trigger(window):
+            raise mistake(f"{window} goes by event time, and takes neither emit= nor allowed_lateness=.")
         if lateness_us is not None and window._kind == "count":
             raise mistake(
                 f"allowed_lateness= cannot correct {window}, since a late row would shift every later window of its "
@@ -723,7 +733,7 @@ class KeyedStream:
         return self._stream._at(sequences.top_k(bolt, self._keys, k, by, reverse, ties, rank, ttl_us=self._ttl_us))
 
     def in_order(self, *, forget_after: Duration | None = None, unbounded: bool = False) -> OrderedStream:
-        """Take each key's rows in event order, for a `with_columns` that looks back over them.
+        """Take each key's rows in event order, for a `with_columns` that looks back over them, or to `match` a pattern.
 
         A key starts afresh after a silence of `forget_after`. On an unbounded stream, features that count rows need
         that or `unbounded=True`.
@@ -849,10 +859,47 @@ class OrderedStream:
         port = sequences.rolling(bolt, keys, checks.flat(columns), named, self._forget_us, self._unbounded)
         return self._keyed._stream._at(port)
 
+    def match(self, pattern: str, *, within: Duration | None = None, skip: str = "past last row") -> PatternStream:
+        """Find runs of each key's rows that match a pattern of variables, such as "start down+ up" or "a NOT b".
+
+        A match's rows span less than `within`. `skip` says where the search goes on after a match: "past last row",
+        "to next row", "to first VARIABLE" or "to last VARIABLE".
+        """
+        within_us = checks.optional_duration(within, "within")
+        return PatternStream(self, patterns.parse(pattern, skip, within_us, self._forget_us), {})
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            raise no_such_verb(self, name, f"in_order() is followed by .with_columns(...), not by .{name}.")
+            raise no_such_verb(self, name, f"in_order() is followed by .with_columns() or .match(), not by .{name}.")
+
+
+class PatternStream:
+    """An ordered stream with its pattern, as `match` returns it. `measures` adds the bolt.
+
+    In its expressions `col("down.price")` is the price in the last row that the variable `down` has taken.
+    """
+
+    def __init__(self, ordered: OrderedStream, pattern: Pattern, conditions: Mapping[str, Expr]) -> None:
+        self._ordered = ordered
+        self._pattern = pattern
+        self._conditions = conditions
+
+    def define(self, /, **conditions: Expr) -> PatternStream:
+        """Say which rows each variable may take. A variable with no condition takes any row."""
+        patterns.check_defined(self._pattern, list(conditions))
+        return PatternStream(self._ordered, self._pattern, {**self._conditions, **conditions})
+
+    def measures(self, /, **measures: Any) -> Stream:
+        """Give a row for each match: the keys, then these. They may have `first`, `last`, `shift` and aggregates."""
+        keyed, unbounded = self._ordered._keyed, self._ordered._unbounded
+        port = patterns.match(keyed._bolt("match"), keyed._keys, self._pattern, self._conditions, measures, unbounded)
+        return keyed._stream._at(port)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_such_verb(self, name, f"match() is followed by .define(...).measures(...), not by .{name}.")
 
 
 def _plain(key: Typed) -> Typed:

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from streamgpu.columns.batch import HIDDEN, Batch, Path
-from streamgpu.columns.sizes import bounded
+from streamgpu.columns.sizes import bounded, ceiling_bytes
 from streamgpu.devices.base import DeviceStream
 from streamgpu.expr.codegen import Check, can_fail
 from streamgpu.expr.functions.logic import as_condition
@@ -68,6 +68,12 @@ class Program:
         """Like `run`, but cuts a batch first if long constants or string functions could make too many bytes of it."""
         return (self.run(piece, stream) for piece in bounded(batch, stream, self._copies, self.added_bytes))
 
+    def takes_whole(self, rows: int, stream: DeviceStream) -> bool:
+        """Return whether kernels alone run it, and any batch of so many rows is one piece."""
+        return not (
+            self.on_host or self._copies or (self.added_bytes and rows * self.added_bytes > ceiling_bytes(stream))
+        )
+
     def run(self, batch: Batch, stream: DeviceStream) -> Batch:
         made: Made = {}
         for stage in self._stages:
@@ -114,12 +120,12 @@ class _Fusion:
         return bound[root]
 
     def _shared(self, term: Term) -> Term:
-        """A call that was made already, for these rows or more, is not made again: a pattern for each group, say."""
+        """Costly work that was done already, for these rows or more, is not done again: a pattern or a udf, say."""
         op: object = (type(term.op), _identity(term.op.function)) if isinstance(term.op, Call) else term.op
         op = repr(op.value) if isinstance(op, Literal) else op  # 0.0 equals -0.0.
         alike = op, term.type, tuple(self._first_alike.get(arg, arg) for arg in term.args)
         first = self._first_alike[term] = self._firsts.setdefault(alike, term)
-        return first if isinstance(term.op, Call) else term
+        return term if term.keep is None else first
 
     def _read(self, term: Term, path: Path) -> Term:
         if self.columns is not None and not path[0].startswith(HIDDEN):

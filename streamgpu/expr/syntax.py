@@ -13,13 +13,15 @@ AGGREGATES = (
 )
 Interpolation = Literal["nearest", "lower", "higher", "midpoint", "linear"]
 """What a quantile gives where it falls between two values."""
-_ROLLING = "sum", "mean", "min", "max", "var", "std", "count", "n_unique"
+_ROLLING = "sum", "mean", "min", "max", "var", "std", "count", "n_unique", "first", "last"
 SEQUENTIAL = ("shift", "ewm_mean", *(f"rolling_{name}" for name in _ROLLING))
 """The methods that look back over a key's earlier rows."""
 CALENDAR_PERIOD = re.compile(r"([1-9][0-9]{0,5})(mo|q|y)")
 MONTHS = {"mo": 1, "q": 3, "y": 12}
 MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 """Each comparison, and the one that means the same with its operands swapped."""
+SQL = "sql."
+"""Starts the name of an operation that only SQL has, or that has another meaning there."""
 _INFIX = {"+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "&", "|", "^"}
 _PREFIX = {"negate": "-", "invert": "~"}
 _MAX_TEXT = 600
@@ -72,7 +74,7 @@ def describe(root: SyntaxNode) -> str:
 
 
 def _text(node: SyntaxNode, args: list[str]) -> str:
-    op, options = node.op, node.options
+    op, options = node.op.removeprefix(SQL), node.options
     if "text" in options:  # An aggregate's result is shown as its call.
         return str(options["text"])
     if op == "col":
@@ -87,10 +89,13 @@ def _text(node: SyntaxNode, args: list[str]) -> str:
         return f"{'.'.join(branches)}.otherwise({args[-1]})"
     if op == "udf":
         return f"{options['function'].name}({', '.join(args)})"
+    if op != node.op and op not in _INFIX:
+        given = [_show(value) for name, value in options.items() if name not in ("reason", "strict")]
+        return f"{op.upper()}({', '.join(args + given)})"
     if op in ("coalesce", "struct") or not args:
         return f"{op}({', '.join(args)})"
     operands = [
-        f"({text})" if without_alias(arg).op in _INFIX or text.startswith(("-", "~")) else text
+        f"({text})" if without_alias(arg).op.removeprefix(SQL) in _INFIX or text.startswith(("-", "~")) else text
         for arg, text in zip(node.args, args, strict=True)
     ]
     if op in _INFIX:

@@ -8,8 +8,9 @@ import pyarrow as pa
 from streamgpu.columns.conform import conform
 from streamgpu.columns.sizes import bounded_arrow, shares_values
 from streamgpu.columns.types import plain_schema
+from streamgpu.core.errors import TopologyError
 from streamgpu.core.location import mistake
-from streamgpu.core.spout import Partition, Position, Spout
+from streamgpu.core.spout import Partition, Position, Spout, Standing
 
 _MOST_EXPANSION = 4
 """A batch of dictionaries may have a plain size of so many times the bytes that a poll asks for."""
@@ -56,6 +57,28 @@ class TableSpout(Spout):
         return TablePartition(self.table, None, position or 0)
 
 
+class ConstantSpout(TableSpout):
+    """Rows that are written in a query. Later steps keep them, so it cannot resume once they have been edited."""
+
+    def __init__(self, table: pa.Table, digest: str) -> None:
+        """`digest` stands for the rows, and for whatever the query computes from them alone."""
+        super().__init__(table)
+        self._digest = digest
+
+    def open(self, partition: str, position: Position | None) -> Partition:
+        return _ConstantPartition(self.table, position["rows"] if isinstance(position, dict) else 0, self._digest)
+
+    def restore_positions(self, stored: Standing) -> Standing:
+        """It is the job that has changed. For changed input, a spout that has ended would only be warned of."""
+        for position, _ in stored.values():
+            if isinstance(position, dict) and position["rows"] and position["digest"] != self._digest:
+                raise TopologyError(
+                    "Cannot resume: the rows of VALUES have changed. Put them back, or name this spout and the steps "
+                    "that keep its rows in drop_state."
+                )
+        return stored
+
+
 class TablePartition(Partition):
     """A table's rows from `row` on, `batch_rows` at a time if that is given. Its position is the next row's number."""
 
@@ -88,3 +111,14 @@ class TablePartition(Partition):
 
     def lag(self) -> int:
         return int(self._table.num_rows - self._row)
+
+
+class _ConstantPartition(TablePartition):
+    """The partition of a `ConstantSpout`, whose position says what it was reading."""
+
+    def __init__(self, table: pa.Table, row: int, digest: str) -> None:
+        super().__init__(table, None, row)
+        self._digest = digest
+
+    def position(self) -> Position:
+        return {"rows": self._row, "digest": self._digest}

@@ -23,10 +23,12 @@ from streamgpu.planner.logical import (
     Aggregate,
     LookupJoin,
     Operate,
+    PatternMatch,
     Process,
     Read,
     RegularJoin,
     Relational,
+    RollingFeatures,
     Step,
     Transform,
     UpdatingJoin,
@@ -133,6 +135,8 @@ class Node:
                 return [edge for input, edge in enumerate(self.inputs) if spec.takes_time_from(input)]
             case Aggregate(trigger) if trigger.processing:
                 return []
+            case RollingFeatures(order=order) | PatternMatch(order=order) if order.processing:
+                return []
             case RegularJoin(right_is_table=True):
                 return [self.inputs[0]]
             case UpdatingJoin(between_us=None, window=None, time_from=inputs):
@@ -238,6 +242,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     priority: str = "normal"
     share: float | None = None
+    step_prefix: str = ""
+    """Starts the automatic names of the steps that are being added, while those are a named query's."""
 
     @property
     def used_nodes(self) -> list[Node]:

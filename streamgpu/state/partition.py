@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from streamgpu.columns.batch import Batch, Path
 from streamgpu.columns.column import WORD_BYTES, Kind, WordColumn, flag_at, is_set, word_kind
-from streamgpu.columns.select import count_kept, gather, kept_rows, list_kept
+from streamgpu.columns.select import gather
 from streamgpu.devices.base import Buffer, DeviceStream
 from streamgpu.kernels.kernel import Kernel, kernel
 from streamgpu.kernels.lang import Bytes, Longs, address_of, bytes_at, multiply_high, thread_count, thread_index
-from streamgpu.state.buckets import group_rows, last_cursors, sort_kernels
+from streamgpu.primitives.compact import kept_rows, list_kept
+from streamgpu.primitives.partition import group_rows, partition_kernels
 from streamgpu.state.hashing import GOLDEN, NULL_WORD, float_key, hash_bytes, mix
 from streamgpu.state.words import Words
 
@@ -48,7 +49,7 @@ def choose_tasks(
         if address_of(others) != 0:
             other = task + 1 + multiply_high(mix(hashes[row] + GOLDEN), tasks - 1)
             others[row] = other if other < tasks else other - tasks
-        hashes[row] = task if is_set(keep, row) else tasks
+        hashes[row] = tasks - (tasks - task) * flag_at(keep, row, hashes)  # A branch on `keep` would be mispredicted.
 
 
 class KeyPartitioner:
@@ -62,27 +63,26 @@ class KeyPartitioner:
         self._key_groups = key_groups
 
     def kernels(self, on_gpu: bool = False) -> list[Kernel]:
-        """A GPU needs two small kernels more, which are otherwise compiled when they are first launched."""
+        """A GPU needs a small kernel more, which is otherwise compiled when it is first launched."""
         hashers = dict.fromkeys(hash_strings if kind is Kind.STRING else hash_numbers for kind in self._kinds)
-        return [*hashers, choose_tasks, gather, *sort_kernels(on_gpu), *([last_cursors] if on_gpu else [])]
+        return [*hashers, choose_tasks, gather, *partition_kernels(on_gpu)]
 
-    def split(self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream) -> list[Batch | None]:
-        """Return each task's kept rows in their order, or None if it has none. Waits for the stream."""
-        if batch.rows == 0:
-            return [None] * tasks
-        if tasks == 1:
+    def group(self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream) -> tuple[Batch, list[int]]:
+        """Return the kept rows by task and then in order, and where each task's rows end. Waits for the stream."""
+        if batch.rows == 0 or tasks == 1:
             kept = batch.compact(stream)
-            return [kept if kept.rows else None]
+            return kept, [kept.rows] * tasks
         if self._owners is not None and stream not in self._uploaded:
             self._uploaded[stream] = stream.upload(np.array(self._owners, np.int64))
         chosen = self._tasks(batch, keys, batch.rows, tasks, self._uploaded.get(stream), None, stream)
         order, ends = group_rows(chosen, batch.rows, tasks + 1, stream)
         ends.pop()  # The last bucket has the dropped rows.
-        if ends[-1] == 0:
-            return [None] * tasks
-        # One gather and then views, so that the launches do not multiply with the tasks.
-        taken = batch.take(order, ends[-1], stream)
-        return [taken.slice(start, end - start) if end > start else None for start, end in pairwise([0, *ends])]
+        return batch.take(order, ends[-1], stream), ends
+
+    def split(self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream) -> list[Batch | None]:
+        """Return a view of each task's kept rows, or None if it has none. Waits for the stream."""
+        grouped, ends = self.group(batch, keys, tasks, stream)
+        return [grouped.slice(start, end - start) if end > start else None for start, end in pairwise([0, *ends])]
 
     def choices(
         self, batch: Batch, keys: Sequence[Path], tasks: int, stream: DeviceStream
@@ -133,7 +133,7 @@ def flag_leaving(rows: int, key_groups: int, leaving: Bytes, hashes: Longs, flag
         flags[row] = leaving[multiply_high(hashes[row], key_groups)]
 
 
-LEAVING_KERNELS = *HASH_KERNELS, flag_leaving, count_kept, list_kept
+LEAVING_KERNELS = *HASH_KERNELS, flag_leaving, list_kept
 """The kernels that `leaving_rows` launches."""
 
 

@@ -135,7 +135,10 @@ def tool(folder, report, status=0):
 
 
 def test_the_sanitizer_must_say_that_it_found_nothing(tmp_path):
-    tools.sanitize(tool(tmp_path, "========= ERROR SUMMARY: 0 errors\n"), ["job"])
+    clean = "========= ERROR SUMMARY: 0 errors\n"
+    tools.sanitize(tool(tmp_path, clean + "========= RACECHECK SUMMARY: 0 hazards displayed\n"), ["job"])
+    with pytest.raises(RuntimeError, match="racecheck gave no clean summary"):
+        tools.sanitize(tool(tmp_path, clean + "========= RACECHECK SUMMARY: 1 hazard displayed\n"), ["job"])
     with pytest.raises(RuntimeError, match="status 1: Invalid __global__ read"):
         tools.sanitize(tool(tmp_path, "========= Invalid __global__ read of size 8\n", 1), ["job"])
     with pytest.raises(RuntimeError, match="no clean summary: its report is empty"):
@@ -199,10 +202,11 @@ def test_every_phase_passes_on_the_stand_in_and_the_verdict_says_that_it_is_no_g
     ("machine", "problem"),
     [
         ({"sm": 70}, "opening the GPU failed"),
+        ({"cuGraphInstantiateWithFlags": 801}, "a graph failed"),
         ({"green_events": 0}, "a green context failed"),
         ({"nvml": 0}, "NVML failed"),
     ],
-    ids=["an old card", "no green contexts", "no NVML"],
+    ids=["an old card", "no graphs", "no green contexts", "no NVML"],
 )
 def test_a_fault_of_the_machine_is_named(bare_python, tmp_path, machine, problem):
     assert check(bare_python, tmp_path, "machine", **machine).wait() == 1
@@ -225,6 +229,7 @@ def test_a_check_that_is_stopped_leaves_a_failed_verdict(bare_python, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("gpu check")
+@pytest.mark.timeout(1800)
 def test_no_device_test_needs_a_package_that_a_bare_host_lacks(bare_python, tmp_path, request, monkeypatch):
     """One case of each runs on the CPU device, which imports what a GPU would and is far quicker than the emulator."""
     monkeypatch.chdir(ROOT)

@@ -26,11 +26,12 @@ ROWS = {"window_start": [0, 0, 10_000], "auction": [1, 2, 1], "bids": [3, 4, 5]}
 def test_our_side_runs_at_a_tiny_size_and_saves_nothing(tmp_path):
     results = tmp_path / "results.json"
     flags = "--alone", "--scale=0.002", "--rounds=1", "--queries=2", f"--results={results}"
-    words = [sys.executable, "-m", "benchmarks", "file", "nexmark", "changes", *flags]
+    words = [sys.executable, "-m", "benchmarks", "file", "nexmark", "sql", "changes", *flags]
     done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| Reference job, from a file |" in done.stdout and "| q2 |" in done.stdout
     assert "| The same with tables ten times as large |" in done.stdout
+    assert "| Nexmark from SQL, geometric mean of 1 queries |" in done.stdout
     assert not results.exists()
 
 
@@ -125,6 +126,6 @@ def test_the_page_is_written_from_the_latest_saved_figures(tmp_path):
     assert "DuckDB 1.0" not in text and text.endswith("The end.\n")
     assert "| 6.00 | DuckDB 2.0 | 3.00 | 2.00x | at least 3x | **missed** |" in text
     assert "| 0.200x | at most 0.25x | met |" in text
-    assert f"only 2 of 22 queries | {RATE} | 8.00 | Flink 2 | 1.00 | 8.00x | at least 5x | met |" in text
+    assert f"only 2 of 22 queries | {RATE} | 8.00 | Flink 2 | 1.00 | 8.00x | at least 12x | **missed** |" in text
     assert "worst query (q0)" in text and "[Joins](joins.md#figures)" in text
     assert "Files: DuckDB 2.0" in page.with_suffix(".svg").read_text()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from streamgpu.core.errors import EngineError
+from streamgpu.devices.recording import PARAMETERS, THREADS
 from streamgpu.kernels import cache
 from streamgpu.kernels.build import CompileTarget, build
 from streamgpu.kernels.kernel import Kernel
@@ -31,6 +32,8 @@ class Resources:
     stack_bytes: int
     spill_bytes: int
     """Bytes that the assembler moved from registers to memory, because it ran out of registers."""
+    shared_bytes: int
+    """For each block."""
 
 
 class Image:
@@ -57,21 +60,50 @@ def ptx(kernels: Sequence[Kernel], sm: int = 80) -> list[str]:
     return [code.decode().replace(ENTRY, entry) for code, entry in zip(built, entries, strict=True)]
 
 
+def indirect(text: str) -> str:
+    """Return a kernel's PTX with one parameter in place of its own: the address of a recorded launch's words.
+
+    It does nothing unless those words give it threads. The rewrite spares compiling every kernel twice, and leaves
+    ordinary launches their parameters in constant memory.
+    """
+    entry = re.search(r"(\.entry\s+([\w$]+)\s*)\([^)]*\)([^{]*)\{", text)
+    assert entry is not None
+    name, word = entry[2], 8
+    start = f"""{entry[1]}(.param .u64 {name}_launch){entry[3]}{{
+        .reg .b64 %launch, %threads;
+        .reg .pred %skipped;
+        ld.param.u64 %launch, [{name}_launch];
+        cvta.to.global.u64 %launch, %launch;
+        ld.global.nc.u64 %threads, [%launch+{THREADS * word}];
+        setp.le.s64 %skipped, %threads, 0;
+        @%skipped ret;"""
+    body = re.sub(
+        rf"ld\.param(\.\w+\s+[^;]+), \[{re.escape(name)}_param_(\d+)(?:\+(\d+))?\]",
+        lambda load: f"ld.global.nc{load[1]}, [%launch+{(PARAMETERS + int(load[2])) * word + int(load[3] or 0)}]",
+        text[entry.end() :],
+    )
+    if f"{name}_param_" in body:
+        raise EngineError(f"the PTX of {name} uses a parameter in an unknown way")
+    return text[: entry.start()] + start + body
+
+
 def cubins(kernels: Sequence[Kernel], sm: int) -> list[bytes]:
     """A driver refuses PTX that is newer than itself, but loads a cubin from any toolkit of its major version."""
     return [assemble(text, sm, kernel.name) for kernel, text in zip(kernels, ptx(kernels, sm), strict=True)]
 
 
-def resources(kernel: Kernel, sm: int) -> Resources:
+def resources(kernel: Kernel, sm: int, in_graph: bool = False) -> Resources:
     """Read the assembler's report."""
-    _, report = _link(ptx([kernel], sm)[0], sm, kernel.name)
+    [text] = ptx([kernel], sm)
+    _, report = _link(indirect(text) if in_graph else text, sm, kernel.name)
     registers, stacks, spills = (
         [int(number) for number in re.findall(pattern, report)]
         for pattern in (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes spill stores")
     )
     if not (registers and stacks and spills):
         raise EngineError(f"the assembler's report on kernel {kernel.name} is in an unknown form:\n{report}")
-    return Resources(max(registers), sum(stacks), sum(spills))
+    shared_bytes = max(map(int, re.findall(r"(\d+) bytes smem", report)), default=0)
+    return Resources(max(registers), sum(stacks), sum(spills), shared_bytes)
 
 
 @functools.cache

@@ -63,6 +63,7 @@ _INTEGER = {
     "bfe": ("TTUU", "extract_field({0}, {1}, {2}, {signed})"),
     "bfi": ("TTTUU", "insert_field({0}, {1}, {2}, {3})"),
     "prmt": ("TTTT", "permute({0}, {1}, {2})"),
+    "prmt.f4e": ("TTTT", _JOINED + " >> 8 * ({2} & 3)"),
     "add.cc": ("TTT", "add_carry(t, {0}, {1}, 0, {bits})"),
     "addc": ("TTT", "{0} + {1} + t->carry"),
     "addc.cc": ("TTT", "add_carry(t, {0}, {1}, t->carry, {bits})"),
@@ -77,6 +78,8 @@ _INTEGER = {
     "madc.hi.cc": ("TTTT", f"add_carry(t, {_HIGH}, {{2}}, t->carry, {{bits}})"),
     # Each space has addresses of its own here, so a generic address is the same number.
     **{f"cvta{way}.{space}": ("TT", "{0}") for way in ("", ".to") for space in ("global", "local", "const")},
+    "cvta.shared": ("TT", "SHARED_WINDOW + {0}"),
+    "cvta.to.shared": ("TT", "{0} - SHARED_WINDOW"),
 }
 
 _PREDICATE = {name: _INTEGER[name] for name in ("mov", "and", "or", "xor")} | {"not": ("TT", "!{0}")}

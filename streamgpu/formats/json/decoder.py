@@ -22,7 +22,6 @@ from streamgpu.columns.column import (
     WordColumn,
     is_wide,
 )
-from streamgpu.columns.scan import scan_tiles, sum_tiles
 from streamgpu.core.errors import DataError
 from streamgpu.core.location import mistake
 from streamgpu.devices.base import Buffer, DeviceStream
@@ -31,11 +30,12 @@ from streamgpu.expr.rows.spellings import vocabulary
 from streamgpu.formats.base import MAX_RECORD_BYTES, Rows, value_bytes
 from streamgpu.formats.json import passes
 from streamgpu.formats.json.concatenated import split_lines
-from streamgpu.formats.json.lines import find_lines, line_starts, mark_newlines
+from streamgpu.formats.json.lines import end_lines_at_returns, find_lines, line_starts
 from streamgpu.formats.json.lists import split_json_lists
 from streamgpu.formats.json.nested import NO_ROWS, Decoding, JsonInput
 from streamgpu.formats.json.numbers import powers_of_ten
 from streamgpu.formats.json.records import decode_json
+from streamgpu.formats.json.staged import STAGED_KERNELS
 from streamgpu.formats.json.table import (
     MAX_NAME_BYTES,
     READ_EXACT,
@@ -46,6 +46,7 @@ from streamgpu.formats.json.table import (
     JsonTable,
 )
 from streamgpu.formats.json.tokens import MAX_LENGTH, MAX_START, NEWLINE, RETURN
+from streamgpu.formats.replay import runner_for
 from streamgpu.kernels.kernel import Kernel
 
 PADDING = 128
@@ -60,6 +61,8 @@ _USUAL_PASSES = {
     READ_EXACT: passes.read_json_exact,
 }
 _MOST_PROBES = 32
+_SAMPLE_BYTES, _SAMPLED_CHUNK_BYTES = 4 << 10, 256 << 10
+_SPARE_ROWS = 64
 _SEVERAL_RECORDS = re.compile(rb"\0|\}\s*\{")
 
 
@@ -89,6 +92,35 @@ class JsonRows:
     """The paths of the wanted fields that no row has, not even as null. Only with `notes_absent`."""
 
 
+@dataclass(slots=True)
+class _LinePayloads:
+    """The bytes of a chunk's lines. They are seldom asked for, so the lines are only then found again, on the host."""
+
+    host: pa.Buffer
+    size: int
+
+    def spans(self, wanted: Rows) -> tuple[Rows, Rows]:
+        bounds = HOST.download_array(line_starts(self.host, self.size, HOST)[0])
+        first, end = bounds[wanted], bounds[wanted + 1] - 1
+        end -= (end > first) & (np.frombuffer(self.host, np.uint8)[end - 1] == RETURN)
+        return first, end - first
+
+    def __call__(self, wanted: Rows) -> pa.Array:
+        return gather(self.host, *self.spans(wanted))
+
+
+@dataclass(slots=True)
+class _MessagePayloads:
+    """The bytes of a chunk's messages."""
+
+    host: pa.Buffer
+    starts: Rows
+    lengths: Rows
+
+    def __call__(self, wanted: Rows) -> pa.Array:
+        return gather(self.host, self.starts[wanted], np.maximum(self.lengths[wanted], 0))
+
+
 def check_schema(schema: pa.Schema) -> None:
     """Raise TopologyError if JSON cannot fill one of the columns."""
     JsonTable(pa.struct(schema))
@@ -109,15 +141,18 @@ class JsonDecoder:
         inferred: bool = False,
         known: pa.Schema | None = None,
         notes_absent: bool = False,
+        returns_end_lines: bool = False,
     ) -> None:
         """Nobody chose an `inferred` schema's types, so they refuse a value that they would alter.
 
         `known` is `schema` with the fields that are not wanted. Give it to learn of keys that it lacks.
+        With `returns_end_lines`, a lone return is no white space: `decode_lines` writes a newline in its place.
         """
         if not 0 < max_record_bytes <= MAX_LENGTH:
             raise mistake(f"max_record_bytes={max_record_bytes} must be more than 0 and less than 512 MiB.")
         self._probed: dict[str, list[str]] = {}
-        self._watches, self._notes_absent = known is not None, notes_absent
+        self._watches = self._must_sample = known is not None
+        self._notes_absent = notes_absent
         self._make_table = functools.partial(
             JsonTable,
             pa.struct(schema),
@@ -128,35 +163,74 @@ class JsonDecoder:
         self._table = self._make_table()
         self._constants = ConstantText(powers_of_ten()), ConstantText(vocabulary())
         self._element_bytes: dict[str, int] = {}
-        self._max_record_bytes = max_record_bytes
+        self._max_record_bytes, self._returns_end_lines = max_record_bytes, returns_end_lines
+        self._line_bytes = 0
+        """The mean in the last chunk."""
 
     def kernels(self, on_gpu: bool) -> list[Kernel]:
         """Those that ordinary input launches on the stream. The rest are compiled if they are ever needed."""
-        usual = [decode_json, find_lines, *(_USUAL_PASSES[action] for action in sorted(self._table.passes))]
-        usual += [split_json_lists] if self._table.lists else []
-        return [*usual, mark_newlines, sum_tiles, scan_tiles] if on_gpu else usual
+        usual = [*STAGED_KERNELS] if on_gpu else [decode_json, find_lines]
+        usual += [_USUAL_PASSES[action] for action in sorted(self._table.passes)]
+        return [*usual, split_json_lists] if self._table.lists else usual
 
     def decode_lines(self, data: pa.Buffer, size: int, stream: DeviceStream, room: int | None = None) -> JsonRows:
         """Return a row for each record of `data[:size]`. If it ends with no newline, one is written in the padding."""
         if size == 0:
             return self.decode_messages(data, size, NO_ROWS, NO_ROWS, stream)
         host = _padded(data, size)
+        if self._returns_end_lines and stream.device.is_gpu:
+            end_lines_at_returns(host, size)
         if host[size - 1] != NEWLINE:
             ctypes.memset(host.address + size, NEWLINE, 1)  # Arrow marks a slice read-only.
             size += 1
-        uploaded = stream.upload(host)
-        starts, rows = line_starts(uploaded, size, stream)
-        on_host = None if stream.device.is_gpu else starts
+        if self._must_sample and size > _SAMPLED_CHUNK_BYTES:
+            self._must_sample = False
+            self._sample(host.slice(0, _SAMPLE_BYTES + PADDING), stream)
+        runner, most_rows = runner_for(stream), self._most_rows(host, size) if stream.device.is_gpu else None
+        given = _LinePayloads(host, size), runner.upload(host), most_rows, room, self._table, self._element_bytes
+        decoded = runner.run(self._decode_lines, size, *given)
+        self._line_bytes = size // (decoded.batch.rows + decoded.left_out)
+        return decoded
 
-        def spans(wanted: Rows) -> tuple[Rows, Rows]:
-            bounds = HOST.download_array(line_starts(host, size, HOST)[0] if on_host is None else on_host)
-            first, end = bounds[wanted], bounds[wanted + 1] - 1
-            end -= (end > first) & (np.frombuffer(host, np.uint8)[end - 1] == RETURN)
-            return first, end - first
+    def _sample(self, head: pa.Buffer, stream: DeviceStream) -> None:
+        """Each new key costs a decoding, so the usual ones are found in the first few lines."""
+        if rows := _newlines(head, _SAMPLE_BYTES):
+            uploaded = stream.upload(head)
+            starts = None if stream.device.is_gpu else line_starts(uploaded, _SAMPLE_BYTES, stream)[0]
+            self._decode(head, uploaded, _SAMPLE_BYTES, rows, starts, None, stream, None, {})
 
-        def payloads(wanted: Rows) -> pa.Array:
-            return gather(host, *spans(wanted))
+    def _most_rows(self, host: pa.Buffer, size: int) -> int:
+        """Guess how many rows a GPU must have room for, since it counts the lines only as it decodes them."""
+        line_bytes = self._line_bytes or min(size, _SAMPLE_BYTES) // max(_newlines(host, min(size, _SAMPLE_BYTES)), 1)
+        affordable = max(_SPARSE_BYTES, _SPARSE_GROWTH * size) // (self._table.row_words * WORD_BYTES)
+        return max(min(5 * size // (4 * line_bytes) + _SPARE_ROWS, affordable), 1)
 
+    def decode_messages(
+        self, data: pa.Buffer, size: int, starts: Rows, lengths: Rows, stream: DeviceStream, room: int | None = None
+    ) -> JsonRows:
+        """Return a row for each message within `data[:size]`. One whose length is 0 or -1 is empty."""
+        host, runner = _padded(data, size), runner_for(stream)
+        places = runner.upload(pa.py_buffer(np.concatenate((starts, lengths), dtype=np.int64)))
+        given = _MessagePayloads(host, starts, lengths), runner.upload(host), places, room
+        return runner.run(self._decode_messages, size + places.size, *given, self._table, self._element_bytes)
+
+    def _decode_lines(
+        self,
+        stream: DeviceStream,
+        payloads: _LinePayloads,
+        uploaded: Buffer,
+        most_rows: int | None,
+        room: int | None,
+        table: JsonTable,
+        element_bytes: dict[str, int],
+    ) -> JsonRows:
+        """This is recorded, so the table and the guesses, which may change, are among its inputs."""
+        host, size = payloads.host, payloads.size
+        if most_rows is None:
+            decoding, (starts, rows) = None, line_starts(uploaded, size, stream, self._returns_end_lines)
+        else:
+            decoding = self._decode(host, uploaded, size, most_rows, None, None, stream, room, element_bytes)
+            starts, rows = None, decoding.rows
         # Each line is a row in every column, so newlines alone would take many times their own size.
         if size <= 2 * rows and size == rows + host.slice(0, size).to_pybytes().count(b"\r\n"):
             zeros = stream.filled(2 * rows * WORD_BYTES)
@@ -166,27 +240,32 @@ class JsonDecoder:
                 frozenset(_paths(self._table) if self._notes_absent else ()),
             )
             return JsonRows(batch, rows, NO_ROWS, None, payloads, absent=absent)
-        if rows * self._table.row_words * WORD_BYTES > max(_SPARSE_BYTES, _SPARSE_GROWTH * size):
-            return self._decode_records(host, spans(np.arange(rows)), stream, room)
-        decoding = self._decode(host, uploaded, rows, starts, None, stream, room)
+        column_bytes = rows * table.row_words * WORD_BYTES
+        if (column_bytes > _SPARSE_BYTES) & (column_bytes > _SPARSE_GROWTH * size):  # One check for every size.
+            return self._decode_records(host, payloads.spans(np.arange(rows)), stream, room)
+        if decoding is None or not decoding.is_whole:
+            decoding = self._decode(host, uploaded, size, rows, starts, None, stream, room, element_bytes)
         if len(decoding.malformed) and _SEVERAL_RECORDS.search(
             value_bytes(payloads(decoding.malformed).cast(pa.large_binary()))
         ):
-            return self._decode_records(host, spans(np.arange(rows)), stream, room)
+            return self._decode_records(host, payloads.spans(np.arange(rows)), stream, room)
         return self._result(decoding, rows, payloads)
 
-    def decode_messages(
-        self, data: pa.Buffer, size: int, starts: Rows, lengths: Rows, stream: DeviceStream, room: int | None = None
+    def _decode_messages(
+        self,
+        stream: DeviceStream,
+        payloads: _MessagePayloads,
+        uploaded: Buffer,
+        places: Buffer,
+        room: int | None,
+        table: JsonTable,
+        element_bytes: dict[str, int],
     ) -> JsonRows:
-        """Return a row for each message within `data[:size]`. One whose length is 0 or -1 is empty."""
-        host = _padded(data, size)
-        places = stream.upload(np.concatenate((starts, lengths), dtype=np.int64))
-        half = len(starts) * WORD_BYTES
-        halves = places.slice(0, half), places.slice(half, half)
-        decoding = self._decode(host, stream.upload(host), len(starts), *halves, stream, room)
-        return self._result(
-            decoding, len(starts), lambda rows: gather(host, starts[rows], np.maximum(lengths[rows], 0))
-        )
+        half = places.size // 2
+        rows, halves = half // WORD_BYTES, (places.slice(0, half), places.slice(half, half))
+        size = uploaded.size - PADDING
+        decoding = self._decode(payloads.host, uploaded, size, rows, *halves, stream, room, element_bytes)
+        return self._result(decoding, rows, payloads)
 
     def _decode_records(
         self, host: pa.Buffer, spans: tuple[Rows, Rows], stream: DeviceStream, room: int | None
@@ -213,20 +292,22 @@ class JsonDecoder:
         self,
         host: pa.Buffer,
         data: Buffer,
+        size: int,
         rows: int,
-        starts: Buffer,
+        starts: Buffer | None,
         lengths: Buffer | None,
         stream: DeviceStream,
         room: int | None,
+        element_bytes: dict[str, int],
     ) -> Decoding:
         """Decode again if a list was not what it seemed, or there is a new key to count."""
-        source = JsonInput(host, data, stream, *self._constants, self._element_bytes)
+        source = JsonInput(host, data, size, stream, *self._constants, element_bytes)
         while True:
             source.room = room
             decoding = Decoding(self._table, source, rows, starts, lengths, self._max_record_bytes)
             if decoding.misplaced_trust and source.trusting and not stream.device.is_gpu:
                 source.trusting = False
-            elif not (self._watches and self._add_probes(decoding)):
+            elif not (self._watches and decoding.is_whole and self._add_probes(decoding)):
                 return decoding
 
     def _add_probes(self, decoding: Decoding) -> bool:
@@ -262,7 +343,7 @@ def decode_texts(texts: pa.Array, type: pa.DataType) -> pa.Array:
     host = _padded(pa.py_buffer(b"".join((value_bytes(texts), bytes(PADDING)))), size)
     lengths = np.asarray(pc.binary_length(texts))
     places = HOST.upload(np.cumsum(lengths) - lengths), HOST.upload(lengths)
-    source = JsonInput(host, host, HOST, ConstantText(powers_of_ten()), ConstantText(vocabulary()))
+    source = JsonInput(host, host, size, HOST, ConstantText(powers_of_ten()), ConstantText(vocabulary()))
     source.trusting, table = False, _table_of(type)
     decoding = Decoding(table, source, len(texts), *places, MAX_LENGTH)
     values = Batch(len(texts), {"": decoding.column(table.root)}, decoding.keep).to_arrow(HOST).column(0)
@@ -292,6 +373,10 @@ def _nulls(node: FieldNode, rows: int, zeros: Buffer) -> Column:
     if pa.types.is_decimal(node.plain) and node.words == 2:
         return WideColumn(node.type, values, valid) if is_wide(node.type) else ArrowColumn(pa.nulls(rows, node.type))
     return WordColumn(node.type, values, valid)
+
+
+def _newlines(host: pa.Buffer, size: int) -> int:
+    return bytes(host.slice(0, size)).count(NEWLINE)
 
 
 def _padded(data: pa.Buffer, size: int) -> pa.Buffer:

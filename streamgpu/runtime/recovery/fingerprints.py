@@ -18,11 +18,14 @@ from streamgpu.expr.resolve import Typed
 from streamgpu.formats.checksums import RowChecksums
 from streamgpu.formats.table import TableSpout
 from streamgpu.operators.aggregate.spec import AggregateSpec
+from streamgpu.operators.changes.default_row import DefaultRow
+from streamgpu.operators.changes.settle import Settle
 from streamgpu.operators.explode import Explode
 from streamgpu.operators.join.base import SIDES
 from streamgpu.operators.join.lookup import ChainedLookup, Lookup, StagedLookup
 from streamgpu.operators.join.updating_join import ChangelogJoin
 from streamgpu.operators.ml.nearest import Nearest
+from streamgpu.operators.ml.reference import ReferenceSet
 from streamgpu.operators.ranking.top_k import Top
 from streamgpu.operators.spec import Use
 from streamgpu.operators.stateless import BatchFunction
@@ -135,6 +138,8 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
     step, names = node.step, Port(node).schema.names
     if isinstance(step, Operate) and isinstance(step.spec, StagedLookup):  # It checks its table itself, as it reads it.
         return _looked_up(step.spec.lookup, inputs[0], {name: name for name in step.spec.lookup.spout.schema.names})
+    if isinstance(step, Operate) and isinstance(step.spec, DefaultRow | Settle) and inputs:  # They pass rows on.
+        return replace(inputs[0], sources=inputs[0].sources | {node.name})
     if isinstance(step, Operate):
         formulas = step.spec.formulas() if isinstance(step.spec, AggregateSpec) else {}
         if isinstance(step.spec, Top) and step.spec.rank:
@@ -157,11 +162,15 @@ def _lineage_of(node: Node, inputs: list[_Lineage], stored_name: str) -> _Lineag
     if isinstance(step, Transform) and isinstance(step.spec, ChainedLookup):
         return _looked_up(step.spec.lookup, given, _table_checksums(step.spec.lookup))
     if isinstance(step, Transform) and isinstance(spec := step.spec, Nearest):
-        vector, reference = list(map(given.of, spec.features.pieces.values())), spec.reference.ravel()
-        search = digest(vector, _checksums(pa.table({"": reference})), spec.k, spec.metric)
+        assert isinstance(spec.reference, ReferenceSet)  # One that reloads takes no updating stream.
+        vector, ids = list(map(given.of, spec.features.pieces.values())), spec.reference.ids
+        sums = _checksums(pa.table({"": spec.reference.points.astype("f8", copy=False).ravel()}))
+        search = digest(vector, sums if ids is None else sums | _checksums(pa.table({"ids": ids})), spec.k, spec.metric)
         return replace(given, columns={**given.columns, **{name: digest(search, name) for name in spec.added.names}})
     if isinstance(step, Transform) and isinstance(spec := step.spec, Explode):
         lists = [given.columns[name] for name in spec.columns]
+        if spec.place:
+            given = replace(given, columns={**given.columns, spec.place: digest("place", lists)})
         return replace(
             given, conditions=given.conditions | {digest("explode", lists, spec.empty_as_null, spec.keep_nulls)}
         )

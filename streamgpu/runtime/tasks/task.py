@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -113,6 +114,9 @@ class Task(Steppable):
     def wake(self) -> None:
         self.context.host.wake(self)
 
+    def wake_soon(self, lingers: bool) -> None:
+        self.context.host.wake_soon(self, lingers)
+
     def ask_to_spill(self) -> None:
         """Any thread may call it, so that a task with no input gives up its memory too."""
         self._is_asked_to_spill = True
@@ -154,6 +158,15 @@ class Task(Steppable):
         context = OperatorContext(self.stream, lambda: round(wall() * SECOND_US), self.index, assigned.tasks)
         self.chain.connect(channels.routes, context, alone=len(assigned.subtasks) == 1)
 
+    def _work_seconds(self) -> float:
+        """Return a clock that runs while the task works. For built-in work on the CPU, that is its CPU time.
+
+        Time spent waiting for a core or for the GIL is no reason for smaller batches, which would only add to it.
+        """
+        if self.step_began_cpu is None or self.python or self.device != CPU:
+            return self.context.clocks.monotonic() - self.backpressure.seconds
+        return self.cpu_seconds + time.thread_time() - self.step_began_cpu
+
     def _must_pause(self) -> bool:
         """State is whole only between two pieces of work. So for a read, a task finishes first and pauses after."""
         if not self.chain.full:
@@ -165,9 +178,12 @@ class Task(Steppable):
     def _is_being_read(self) -> bool:
         return bool(self._flushes)
 
+    def _has_reads_to_serve(self) -> bool:
+        return bool(self._has_overrun or self._flushing_until) or self._is_being_read()
+
     def _serve_reads(self) -> Iterator[float]:
         """Between two pieces of work: serve reads, and go on doing so until channels that were overfilled have room."""
-        while self._has_overrun or self._flushing_until or self._is_being_read():
+        while self._has_reads_to_serve():
             self._flush_partials()
             self._has_overrun = self.backpressure.run_if(self._has_overrun and self.chain.full)
             yield from self._answer_reads(self._has_overrun)
@@ -191,10 +207,8 @@ class Task(Steppable):
                 self.context.send(worker, PartialsFlushed(order.read, order.subtask, worker))
 
     def _manage(self, bolt: str, operator: StatefulOperator, make: Callable[[], Operator]) -> ManagedOperator:
-        context = self.context
-        return ManagedOperator(
-            bolt, operator, make, self.stream, context.host.budget, context.key_groups, self.ask_to_spill
-        )
+        budget, key_groups, totals = self.context.host.budget, self.context.key_groups, self.counters.totals
+        return ManagedOperator(bolt, operator, make, self.stream, budget, key_groups, self.ask_to_spill, totals)
 
     def _drive(self, work: Work) -> Iterator[float]:
         """Do `work`, pausing while a channel downstream is full."""

@@ -15,6 +15,7 @@ from streamgpu.core.location import mistake
 from streamgpu.core.time import SECOND_US
 from streamgpu.devices.base import DeviceStream, Lease
 from streamgpu.devices.cpu import CPU, core_count
+from streamgpu.devices.recycler import RECYCLER
 from streamgpu.devices.registry import get_device
 from streamgpu.runtime.memory import StateBudget
 from streamgpu.runtime.steppable import Steppable, Steps
@@ -31,6 +32,10 @@ _DOUBLING_SECONDS = 0.1
 """Sizes grow by the clock and not by the step, since a channel may still be full of batches of an earlier size."""
 _MOST_DOUBLINGS = 8
 _SWITCH_SECONDS = 0.0002
+_LINGER_SHARE, _MOST_LINGER_SECONDS = 1 / 8, 0.25
+"""How long fragments may wait for others at an exchange, as a share of the latency target."""
+_IDLE_THREAD_BYTES, _IDLE_SHARE = 32 << 20, 16
+"""What may be kept for reuse: two chunks and their columns for each thread, or this part of a memory limit."""
 _ROUNDING = 1e-9
 _log = logging.getLogger("streamgpu")
 
@@ -74,13 +79,18 @@ class GilThrottle:
         """Step a member, after waiting for real-time steps. A member with its own thread has no slot to wait for."""
         with contextlib.closing(life):
             while True:
+                if not self.defers_to:
+                    if (until := next(life, None)) is None:
+                        return
+                    yield until
+                    continue
                 latest = time.monotonic() + (_MOST_DEFERRED_SECONDS if member.own_thread else 0)
                 while (now := time.monotonic()) < latest and any(running() for running in self.defers_to):
                     yield now + _RECHECK_SECONDS
                 started = time.thread_time()
                 if (until := next(life, None)) is None:
                     return
-                if self.defers_to and time.thread_time() - started > _LONG_STEP_SECONDS:
+                if time.thread_time() - started > _LONG_STEP_SECONDS:
                     self._resize(-1)
                 yield until
 
@@ -220,9 +230,12 @@ class Tenant:
         self._pressures: dict[str, MemoryPressure] = {}
         self._opening = threading.Lock()
         self._batch_seconds = math.inf
+        self._linger_seconds = min(self.claim.latency_seconds * _LINGER_SHARE, _MOST_LINGER_SECONDS)
         self._cancelled = self._closed = False
         check_limit(config.name, config.memory_limit_bytes)
         worker.admit(self)
+        idle_bytes, limit_bytes = (1 + threads) * _IDLE_THREAD_BYTES, config.memory_limit_bytes
+        RECYCLER.allow(self, idle_bytes if limit_bytes is None else min(idle_bytes, limit_bytes // _IDLE_SHARE))
 
     def add(self, member: Steppable) -> None:
         """Start stepping a member. `ended` is called once for it, on its thread, with its error if it failed."""
@@ -256,6 +269,10 @@ class Tenant:
         if (queue := self._queues.get(member)) is not None:
             queue.wake(member)
 
+    def wake_soon(self, member: Steppable, lingers: bool) -> None:
+        if (queue := self._queues.get(member)) is not None:
+            queue.wake_soon(member, self._linger_seconds * lingers)
+
     def cancel(self) -> None:
         """End every member at its next step, and those that are added later."""
         with self._lock:
@@ -272,6 +289,7 @@ class Tenant:
             for pressure in self._pressures.values():
                 pressure.quota.close()
             ALLOCATOR.forget(self)
+            RECYCLER.allow(self, 0)
         self._worker.dismiss(self)
 
     def stream(self, device_name: str) -> DeviceStream:

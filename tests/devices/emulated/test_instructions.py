@@ -158,6 +158,7 @@ def integer_cases():
     yield case("shf.l.clamp", "b32", lambda a, b, n: (b << 32 | a) << min(n, 32) >> 32)
     yield case("shf.r.clamp", "b32", lambda a, b, n: (b << 32 | a) >> min(n, 32))
     yield case("prmt", "b32", permuted)
+    yield "prmt.b32.f4e %w4, %w0, %w1, %w2", "b32", ["b32"] * 3, lambda a, b, c: (b << 32 | a) >> 8 * (c & 3)
 
     u32, u64 = ["u32"] * 4, ["u64"] * 4
     yield "lop3.b32 %w4, %w0, %w1, %w2, 0x1A", "u32", u32, lambda a, b, c, d: (a & b | c) ^ a
@@ -288,8 +289,8 @@ def test_float_instructions_at_the_edges():
 
 
 @pytest.mark.parametrize(
-    "text", ["bar.sync 0", "ld.shared.u32 %w4, [%d0]", "add.sat.s32 %w4, %w0, %w1", "mul.f64 %f4, %f0, %f1",
-             "mov.u32 %w4, %laneid", "add.u32 %w4, %w0", "atom.inc.u32 %w4, [%d0], 1", ".shared .b8 tile[8]"],
+    "text", ["bar.sync 1", "ld.acquire.gpu.u32 %w4, [%d0]", "add.sat.s32 %w4, %w0, %w1", "mul.f64 %f4, %f0, %f1",
+             "mov.u32 %w4, %laneid", "add.u32 %w4, %w0", "atom.inc.u32 %w4, [%d0], 1", ".shared .b8 tile[]"],
 )  # fmt: skip
 def test_what_it_does_not_know_is_an_error(text):
     with pytest.raises(EngineError, match=r"does not know line \d+ of the PTX") as raised:
