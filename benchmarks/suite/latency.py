@@ -50,7 +50,7 @@ def latency(bench: Bench) -> Iterator[Figure]:
         note(f"  {relay.engine.title}, idle: {percent:.1f}% of a core")
     ours, *flink = relays
     work = "Kafka append to result, at 100,000 events/s"
-    for name, target in ("p50", None), ("p99", 1):
+    for name, target in ("p50", None), ("p99", 0.5):
         beside = (FLINK.title, getattr(flink[0], f"{name}_ms"), target) if flink else ()
         yield Figure(f"{work}: {name}", "ms", getattr(ours, f"{name}_ms"), *beside, at_most=True)
     yield Figure("The same job, idle", "% of a core", idle[:1], target=2, at_most=True)

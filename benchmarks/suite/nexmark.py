@@ -27,6 +27,8 @@ from tests.topologies.nexmark_sql import SQL
 _CHECKED, _SMALL, _LARGE = 100_000, 200_000, 2_000_000
 _PER_SECOND = 1000
 """Flink's event time is in milliseconds. At this rate no two events tie, so each query has one right answer."""
+_OUR_REPEATS = 5
+"""Our runs take a tenth of a second, which one page fault storm can double. Flink's take seconds."""
 _SESSIONS, _BY_WALL_CLOCK = 11, 12
 FROM_SQL = Engine("sql", "streamgpu from SQL", lambda: [sys.executable, "-m", "benchmarks.jobs.ours_sql"])
 _DSL = "Itself, from the DSL"
@@ -34,7 +36,7 @@ _SIGN = "if(_op = 'insert', 1, -1), * EXCLUDE (_op)"
 
 
 def nexmark(bench: Bench) -> Iterator[Figure]:
-    for query, results in _race(bench, bench.wanted(ROOMY_FLINK), 1):
+    for query, results in _race(bench, bench.wanted(ROOMY_FLINK), 1, _OUR_REPEATS):
         yield from against(f"q{query}", results, {"flink": 5})
 
 
@@ -57,7 +59,7 @@ def sql(bench: Bench) -> Iterator[Figure]:
     )
 
 
-def _race(bench: Bench, racers: Sequence[Engine], rounds: int) -> Iterator[tuple[int, list[Rates]]]:
+def _race(bench: Bench, racers: Sequence[Engine], rounds: int, repeats: int = 1) -> Iterator[tuple[int, list[Rates]]]:
     tasks = [nexmark_input(bench, bench.size(events)) for events in (_CHECKED, _SMALL, _LARGE)]
     with ExitStack() as stack:
         oracles = [stack.enter_context(_oracle(task)) for task in tasks]
@@ -81,7 +83,7 @@ def _race(bench: Bench, racers: Sequence[Engine], rounds: int) -> Iterator[tuple
             for _ in range(bench.rounds(rounds)):
                 for size in (1, 2):
                     for engine, spent in costs.items():
-                        spent[size - 1].append(run(engine, size, query))
+                        spent[size - 1] += [run(engine, size, query) for _ in range(repeats if engine is OURS else 1)]
             results = [rates(engine, tasks[2].events - tasks[1].events, *spent) for engine, spent in costs.items()]
             yield query, results
 
