@@ -43,7 +43,7 @@ def nexmark(bench: Bench) -> Iterator[Figure]:
 def sql(bench: Bench) -> Iterator[Figure]:
     """Flink's own scripts, run by streamgpu, beside the same queries in the DSL."""
     pairs = {}
-    for query, (from_sql, from_dsl) in _race(bench, [FROM_SQL, OURS], 3):
+    for query, (from_sql, from_dsl) in _race(bench, [FROM_SQL, OURS], 9):
         pairs[query] = median(from_sql.per_cpu_second), median(from_dsl.per_cpu_second)
         note(f"  q{query}: {pairs[query][0]:.2f} from SQL, and {pairs[query][1]:.2f} from the DSL")
     means = [[statistics.geometric_mean(each)] for each in zip(*pairs.values(), strict=True)]
@@ -83,7 +83,8 @@ def _race(bench: Bench, racers: Sequence[Engine], rounds: int, repeats: int = 1)
             for _ in range(bench.rounds(rounds)):
                 for size in (1, 2):
                     for engine, spent in costs.items():
-                        spent[size - 1] += [run(engine, size, query) for _ in range(repeats if engine is OURS else 1)]
+                        times = repeats if engine is OURS else 1
+                        spent[size - 1].extend(run(engine, size, query) for _ in range(times))
             results = [rates(engine, tasks[2].events - tasks[1].events, *spent) for engine, spent in costs.items()]
             yield query, results
 
