@@ -23,7 +23,7 @@ def write(page: Path, figures: Sequence[Figure]) -> None:
         figure if figure.machine == machine else dataclasses.replace(figure, work=f"{figure.work} {_DAGGER}")
         for figure in summary(figures)
     ]
-    elsewhere = f" Rows marked {_DAGGER} are from another machine: {'; '.join(others)}." if others else ""
+    elsewhere = f" Rows marked {_DAGGER} are from an earlier run, on {'; '.join(others)}." if others else ""
     parts = [f"Measured on {machine}.{elsewhere}"]
     if rates := [
         figure for figure in main if figure.unit == RATE and figure.theirs and not figure.beside.startswith("Itself")
