@@ -94,18 +94,24 @@ def _bit_length(value: Wide) -> int:
     return choose(value[1] != 0, 128 - leading_zeros(value[1]), 64 - leading_zeros(value[0]))
 
 
-def _divide(number: Wide, divisor: Wide) -> tuple[int, int, int, int]:
-    """Return the quotient's words and the remainder's. Neither number is negative, and the divisor is not 0."""
-    if (number[1] | divisor[1] == 0) & (number[0] | divisor[0] >= 0):
-        return number[0] // divisor[0], 0, number[0] % divisor[0], 0
-    quotient, rest = widen(0), widen(0)
-    for bit in range(_bit_length(number) - 1, -1, -1):
+@inline
+def _long_division(rest: Wide, number: Wide, bits: int, divisor: Wide) -> tuple[int, int, int, int]:
+    """Divide `rest` followed by the low `bits` of `number`. `rest` is below the divisor."""
+    quotient = widen(0)
+    for bit in range(bits - 1, -1, -1):
         rest = _doubled(rest, choose(bit < 64, number[0], number[1]) >> (bit & 63) & 1)
         goes = not _is_below(rest, divisor)
         if goes:
             rest = wide_sum(rest, negated_if(True, divisor))
         quotient = _doubled(quotient, choose(goes, 1, 0))
     return quotient[0], quotient[1], rest[0], rest[1]
+
+
+def _divide(number: Wide, divisor: Wide) -> tuple[int, int, int, int]:
+    """Return the quotient's words and the remainder's. Neither number is negative, and the divisor is not 0."""
+    if (number[1] | divisor[1] == 0) & (number[0] | divisor[0] >= 0):
+        return number[0] // divisor[0], 0, number[0] % divisor[0], 0
+    return _long_division(widen(0), number, _bit_length(number), divisor)
 
 
 def rounded_quotient(value: Wide, divisor: Wide, mode: int) -> Wide:
@@ -132,16 +138,10 @@ def _divide_product(left: Wide, right: Wide, divisor: Wide) -> tuple[int, int, i
     low = _full_product(left[0], right[0])
     cross = wide_sum(_full_product(left[0], right[1]), _full_product(left[1], right[0]))
     middle = wide_sum(cross, (low[1], 0))
-    rest, quotient = wide_sum(_full_product(left[1], right[1]), (middle[1], 0)), widen(0)
+    rest = wide_sum(_full_product(left[1], right[1]), (middle[1], 0))
     if not _is_below(rest, divisor):
         return -1, -1, 0, 0
-    for bit in range(127, -1, -1):
-        rest = _doubled(rest, choose(bit < 64, low[0], middle[0]) >> (bit & 63) & 1)
-        goes = not _is_below(rest, divisor)
-        if goes:
-            rest = wide_sum(rest, negated_if(True, divisor))
-        quotient = _doubled(quotient, choose(goes, 1, 0))
-    return quotient[0], quotient[1], rest[0], rest[1]
+    return _long_division(rest, (low[0], middle[0]), 128, divisor)
 
 
 @inline
