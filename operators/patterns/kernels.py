@@ -62,7 +62,7 @@ _AT, COUNTS = range(2)
 """A way's words. Its totals follow its counts."""
 KEY, FIRST, TIME, CAUSE, ARRIVAL, MATCH_COUNTS = range(6)
 """A match's words. Its rows are in the arena from `FIRST`. `CAUSE` is the batch's row that decided it, or -1."""
-USED, CAPACITY, MATCHES, MOST_MATCHES, UNFINISHED, ERROR, CONTROL_WORDS = range(7)
+USED, CAPACITY, MATCHES, MOST_MATCHES, UNFINISHED, ERROR = range(6)
 
 # What a step gives, other than the address of the way that is a match.
 _WAITS, _FAILS, _CRAMPED, TOO_MANY_WAYS, TOO_MANY_ROWS, SKIPS_NOWHERE, SKIPS_TO_START, FAULT = range(0, -8, -1)
