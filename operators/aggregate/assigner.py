@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamgpu.columns.batch import TIME, Batch
+from streamgpu.columns.batch import ARRIVAL, TIME, Batch
 from streamgpu.columns.column import Column
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, closing_time
 from streamgpu.devices.base import DeviceStream
@@ -20,6 +20,10 @@ class PaneAssigner:
         self.offset_us = 0 if self.days else window._offset_us
         """How far the time of its panes is behind event time."""
         self._stream = stream
+
+    def goes_by_event_time(self, batch: Batch) -> bool:
+        """Return whether event times alone pick the rows' panes: none is late, and `assign` would change nothing."""
+        return not (ARRIVAL in batch.columns or self.offset_us or self.days)
 
     def assign(self, batch: Batch) -> tuple[Batch, Column | None]:
         """Return the rows, and the times that pick their panes if their event times do not."""

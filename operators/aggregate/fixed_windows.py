@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamgpu.checkpoints.model import StoredBolt
-from streamgpu.columns.batch import ARRIVAL, TIME, Batch
+from streamgpu.columns.batch import TIME, Batch
 from streamgpu.columns.column import WordColumn
 from streamgpu.core.errors import CheckpointError
 from streamgpu.core.time import AFTER_ALL_US, BEFORE_ALL_US, MILLISECOND_US, closing_time
@@ -94,12 +94,11 @@ class FixedWindowAggregator(Aggregator, RecordableStep):
 
     def prepare(self, batch: Batch) -> TableRoom | None:
         """A usual batch has partial groups, or rows that are on time and whose event times pick their panes."""
-        state, assigner = self._input, self._assigner
+        state = self._input
         if table := self._config.layout.table_of(batch):
             is_usual = table == GROUPS
         else:
-            is_usual = ARRIVAL not in batch.columns and state.only_inserts(batch)
-            is_usual = is_usual and not (assigner.offset_us or assigner.days)
+            is_usual = self._assigner.goes_by_event_time(batch) and state.only_inserts(batch)
         return state.groups.make_room(batch.rows) if is_usual and not self._config.facts["processing"] else None
 
     def apply(self, batch: Batch, prepared: TableRoom, stream: DeviceStream) -> Insertion:

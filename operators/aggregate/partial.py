@@ -68,9 +68,9 @@ class PartialAggregator(Operator, RecordableStep):
         return itertools.chain(passed, self._after_adding(batch.rows))
 
     def prepare(self, batch: Batch) -> TableRoom | None:
-        state, assigner = self._state, self._assigner
-        is_usual = self._rows_to_pass <= 0 and ARRIVAL not in batch.columns and state.only_inserts(batch)
-        return state.groups.make_room(batch.rows) if is_usual and not (assigner.offset_us or assigner.days) else None
+        state = self._state
+        is_usual = self._rows_to_pass <= 0 and self._assigner.goes_by_event_time(batch) and state.only_inserts(batch)
+        return state.groups.make_room(batch.rows) if is_usual else None
 
     def apply(self, batch: Batch, prepared: TableRoom, stream: DeviceStream) -> Insertion:
         return self._state.insert(batch, prepared, stream)
